@@ -70,8 +70,6 @@ def _fetch_from_hub(repo: str) -> Path:
     cached = _cached_snapshot(repo)
     if cached and _knows_vocabulary(cached):
         return cached
-    from huggingface_hub import errors
-
     try:
         return _download(repo)
     except InputError:
@@ -79,10 +77,8 @@ def _fetch_from_hub(repo: str) -> Path:
     except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
         if cached:
             return cached
-        if isinstance(error, errors.RepositoryNotFoundError | errors.EntryNotFoundError):
-            reason = "there is no such model, or it needs a token"
-        else:
-            reason = _brief(error)
+        absent = _is_absent(error)
+        reason = "there is no such model, or it needs a token" if absent else _brief(error)
         raise InputError(
             f"--initial_checkpoint: {repo} is not a folder here, and could not be fetched from "
             f"Hugging Face ({reason}). Check the name. {_OFFLINE}"
@@ -123,7 +119,7 @@ def _download(repo: str) -> Path:
         try:
             hub.hf_hub_download(repo, file)
         except hub.errors.EntryNotFoundError as error:
-            if isinstance(error, hub.errors.LocalEntryNotFoundError):  # the network failed
+            if not _is_absent(error):
                 raise
             return False
         return True
@@ -149,6 +145,18 @@ def _download(repo: str) -> Path:
         for file in shard_names(folder / INDEX_FILE):
             hub.hf_hub_download(repo, file)
     return folder
+
+
+def _is_absent(error: BaseException | None) -> bool:
+    """Whether the hub said that it lacks the model or file, as opposed to not answering."""
+    from huggingface_hub import errors
+
+    # A mirror's 404 lacks the hub's own headers, so the client takes it for a failed network.
+    if isinstance(error, errors.LocalEntryNotFoundError):
+        error = error.__cause__
+    return isinstance(error, errors.RepositoryNotFoundError) or (
+        isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+    )
 
 
 def _brief(error: Exception) -> str:

@@ -27,6 +27,7 @@ def point_at(monkeypatch, port):
 def hub(tmp_path, monkeypatch):
     """A hub on loopback that serves one folder as toys/bert, and an empty cache."""
     folder, requests = tmp_path / "served", []
+    served = types.SimpleNamespace(folder=folder, requests=requests, explains=True)
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -36,7 +37,7 @@ def hub(tmp_path, monkeypatch):
             found = known and file.is_file()
             body = file.read_bytes() if found else b""
             self.send_response(200 if found else 404)
-            if not found:
+            if not found and served.explains:
                 self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -58,7 +59,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield types.SimpleNamespace(folder=folder, requests=requests)
+        yield served
         server.shutdown()
 
 
@@ -75,6 +76,15 @@ def test_a_name_is_downloaded_once(hub, kind):
         assert (source.kind, source.task, source.vocabulary) == (kind, model.task, model.vocabulary)
         np.testing.assert_equal(source.load(None, 0), model.weights)
         assert bool(hub.requests) == (name == "toys/bert")
+
+
+def test_a_mirror_may_answer_a_plain_404_for_files_that_a_model_does_without(hub):
+    model, hub.explains = toy_model(), False
+    write_format("huggingface", model, hub.folder)
+    (hub.folder / "tokenizer_config.json").unlink()
+    np.testing.assert_equal(open_source(ModelSettings("toys/bert")).load(None, 0), model.weights)
+    with pytest.raises(InputError, match="no such model"):
+        open_source(ModelSettings("toys/ernie"))
 
 
 def test_a_pickle_is_not_even_downloaded(hub):
