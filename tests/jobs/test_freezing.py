@@ -2,10 +2,12 @@
 
 import pytest
 
+from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.weights.source import open_source
 from tests.commands import metrics, train, weights
 from tests.jobs.test_resume import STEPPING, assert_same_run, interrupt
+from tests.toys import toy_architecture
 
 
 def test_a_run_resumes_exactly_with_another_loop_and_budget(toy, tmp_path):
@@ -37,3 +39,20 @@ def test_a_run_resumes_exactly_with_another_loop_and_budget(toy, tmp_path):
 def test_layers_that_the_model_lacks_are_refused(toy, tmp_path, layers, said):
     assert said in train(tmp_path / "job", *toy, f"--freeze_layers={layers}", status=2).stderr
     assert not (tmp_path / "job").exists()
+
+
+@pytest.mark.parametrize(("depth", "layers"), [(1, 0), (2, 0), (4, 1), (6, 2), (12, 4), (24, 8)])
+def test_the_fast_recipe_freezes_the_lowest_third_of_any_model(depth, layers):
+    training = parse_train(["--flagfile=mrpc.flags", "--flagfile=fast.flags"]).training
+    assert training.frozen_blocks(toy_architecture(num_hidden_layers=depth)) == 1 + layers
+
+
+def test_the_fast_recipe_trains_the_job_that_comes_before_it(toy, tmp_path):
+    train(tmp_path / "job", *toy, "--flagfile=fast.flags")
+
+    before = open_source(ModelSettings(toy[0].partition("=")[2])).load(None, 0)
+    after = weights(tmp_path / "job")
+    encoder = [name for name in before if not name.startswith("head/")]
+    moved = {name.split("/")[0] for name in encoder if (after[name] != before[name]).any()}
+    assert moved == {"layer_1", "layer_2", "pooler"}
+    assert metrics(tmp_path / "job")["train"]["steps"] == 2 * 7
