@@ -1,9 +1,9 @@
 """Fine-tune with the Hugging Face Trainer: as it comes, or grouped by length with fused AdamW."""
 
-import random
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from peer_job import Progress, read_job, read_rows, scores
 from transformers import (
@@ -17,10 +17,10 @@ from transformers import (
 )
 
 
-class ShuffledBatches(torch.utils.data.Sampler):
-    """The grouped sampler's own batches, in random order.
+class SpreadBatches(torch.utils.data.Sampler):
+    """The grouped sampler's own batches, in an order in which any few have the epoch's lengths.
 
-    It yields them from long to short, so the first steps alone would be no fair sample.
+    It yields them from long to short, and a few random ones can be a third off the mean.
     """
 
     def __init__(self, sampler: Any, size: int) -> None:
@@ -32,10 +32,13 @@ class ShuffledBatches(torch.utils.data.Sampler):
     def __iter__(self) -> Iterator[int]:
         order = list(self.sampler)
         whole = len(order) - len(order) % self.size
-        starts = list(range(0, whole, self.size))
-        random.shuffle(starts)
-        for start in [*starts, whole]:
-            yield from order[start : start + self.size]
+        batches = [order[start : start + self.size] for start in range(0, whole, self.size)]
+        batches.sort(key=lambda batch: sum(self.sampler.lengths[i] for i in batch))
+        # Neighbouring multiples of the golden ratio lie evenly between 0 and 1.
+        places = (0.5 + np.arange(len(batches)) * (5**0.5 - 1) / 2) % 1
+        for rank in places.argsort().argsort():
+            yield from batches[rank]
+        yield from order[whole:]
 
 
 class CountingTrainer(Trainer):
@@ -49,7 +52,7 @@ class CountingTrainer(Trainer):
         sampler = super()._get_train_sampler(*args, **kwargs)
         if self.args.train_sampling_strategy != "group_by_length":
             return sampler
-        return ShuffledBatches(sampler, self.args.train_batch_size)
+        return SpreadBatches(sampler, self.args.train_batch_size)
 
 
 class Reporter(TrainerCallback):
