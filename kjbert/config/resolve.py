@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kjbert.config.reader import Given
-from kjbert.config.settings import JobSettings, Stages
+from kjbert.config.settings import JobSettings, Origin, Stages
 from kjbert.config.table import GLUE_TASKS, SECTION_OF
 from kjbert.errors import InputError
 
@@ -54,6 +54,7 @@ def build_settings(given: Mapping[str, Given]) -> JobSettings:
         values["train_batch_size"] = _global_batch(given, values)
     if "log_steps" in values:
         values["steps_per_loop"] = values["log_steps"]
+    unset = frozenset(SECTION_OF).difference(given, values)
     if values.get("optimizer", "adamw") != "adamw":
         values.setdefault("weight_decay", 0.0)
     if "predict_checkpoint_path" in values:
@@ -67,7 +68,7 @@ def build_settings(given: Mapping[str, Given]) -> JobSettings:
     if "data_dir" not in given and os.environ.get("GLUE_DIR") and _reads_glue(stages, values):
         values["data_dir"] = os.path.expanduser(os.environ["GLUE_DIR"])
 
-    settings = JobSettings(stages=stages)
+    settings = JobSettings(stages=stages, origin=Origin(unset))
     for name, value in values.items():
         if section := SECTION_OF.get(name):
             changed = replace(getattr(settings, section), **{name: value})

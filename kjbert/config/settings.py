@@ -134,6 +134,13 @@ class Stages:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where the values came from."""
+
+    unset: frozenset[str] = frozenset()  # flags that were not given, so a stored run may set them
+
+
+@dataclass(frozen=True)
 class JobSettings:
     stages: Stages = field(default_factory=Stages)
     data: DataSettings = field(default_factory=DataSettings)
@@ -143,3 +150,4 @@ class JobSettings:
     hosts: HostSettings = field(default_factory=HostSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
+    origin: Origin = field(default_factory=Origin, compare=False)

@@ -1,7 +1,8 @@
 """The flags of `train`.
 
 To add one, add its entry here and a field of the same name in settings.py, which holds its
-default. Then run `python -m kjbert.config.usage docs/flags.md`.
+default. Then run `python -m kjbert.config.usage docs/flags.md`. If it decides the result, also
+add it to `FIRST_DEFAULTS` in defaults.py and to `DECIDING` in jobs/record.py.
 """
 
 from dataclasses import fields, replace
@@ -15,7 +16,7 @@ GLUE_TASKS = ("cola", "sst2", "mrpc", "rte", "wnli", "stsb", "qnli", "qqp", "mnl
 SECTION_OF = {
     field.name: section.name
     for section in fields(JobSettings)
-    if section.name != "stages"
+    if section.name not in ("stages", "origin")
     for field in fields(getattr(JobSettings(), section.name))
 }
 

@@ -5,7 +5,8 @@ import importlib
 import logging
 from dataclasses import dataclass
 
-from kjbert.config.render import render_flags
+from kjbert.config.defaults import with_defaults, with_values
+from kjbert.config.render import flag_values, render_flags
 from kjbert.config.settings import JobSettings, TrainingSettings
 from kjbert.data.cached import load_training_data
 from kjbert.data.examples import JobData
@@ -15,7 +16,7 @@ from kjbert.inference.metrics import metric_names
 from kjbert.jobs import hosts
 from kjbert.jobs import record as records
 from kjbert.jobs.exports import wanted_exports
-from kjbert.jobs.record import JobRecord
+from kjbert.jobs.record import DECIDING, JobRecord
 from kjbert.runtime.background import background
 from kjbert.runtime.machine import ALONE
 from kjbert.runtime.plan import CorePlan
@@ -27,6 +28,14 @@ from kjbert.storage.folder import Folder
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
+
+# What a resume need not repeat. It names its own data and model, since files may move.
+_REMEMBERED = (
+    *DECIDING,
+    *("max_seq_length", "text_columns", "label_column", "id_column", "problem_type"),
+    *("label_separator", "validation_fraction", "class_weights", "truncation", "skip_bad_rows"),
+    "do_lower_case",
+)
 
 
 @dataclass
@@ -44,9 +53,17 @@ class Job:
     folder: Folder
 
 
-def read_inputs(settings: JobSettings, team: Team | None) -> Job:
-    folder, training = Folder(settings.output.job_dir), settings.training
-    _refuse_own_outputs(settings)
+def read_inputs(asked: JobSettings, team: Team | None) -> Job:
+    folder = Folder(asked.output.job_dir)
+    _refuse_own_outputs(asked)
+    earlier = JobRecord.read(folder) if team is None or team.leads else None
+    kept = _kept_values(asked, earlier) if earlier else {}
+    kept = team.from_leader(kept) if team else kept
+    if kept:
+        flags = " ".join(f"--{name}={text}" for name, text in kept.items())
+        log.info("Not given, and so as the job in %s has them: %s", folder.path, flags)
+    settings = with_values(asked, kept)
+    training = settings.training
     source = open_source(settings.model)
     exports = wanted_exports(settings.output, source.kind)
     architecture = training.applied_to(source.architecture)
@@ -60,35 +77,61 @@ def read_inputs(settings: JobSettings, team: Team | None) -> Job:
     log.info("Model: %s", source.description)
     _log_freezing(training, architecture)
 
-    def read() -> tuple[JobData, Weights, JobRecord]:
-        data = load_training_data(
-            settings.data,
-            settings.stages,
-            architecture=architecture,
-            vocabulary=source.vocabulary,
-            trained_task=source.task,
-            seed=training.seed,
-        )
-        metric, known = settings.validation.best_metric, metric_names(data.task)
-        if metric and metric not in known:
-            raise InputError(
-                f"--best_metric={metric} is not a metric of this task. "
-                f"Choose from {', '.join(known)}."
-            )
-        weights = source.load(data.task, training.seed)
-        return data, weights, JobRecord.of(settings, architecture, weights, data)
-
     # Mostly outside the interpreter, so JAX loads meanwhile.
-    reading = background(read)
+    reading = background(lambda: _read(settings, source, architecture))
     # While TensorFlow Datasets loads, it replaces the import function of every thread.
     with IMPORT_LOCK:
         importlib.import_module("kjbert.training.trainer")
     data, weights, record = reading.result()
+    if kept and asked.output.overwrite:
+        replaces = earlier and record.differences(earlier, settings.stages.evaluate)
+        if team.from_leader(replaces) if team else replaces:
+            log.info("The data or the model has changed, so a new run begins, with the defaults.")
+            settings, architecture = asked, asked.training.applied_to(source.architecture)
+            del data, weights
+            data, weights, record = _read(settings, source, architecture)
     if team:
         hosts.check_same_job(team, settings, record)
     else:
         hosts.suggest_processes(settings, architecture, data)
     return Job(settings, source, architecture, cores, data, weights, exports, record, folder)
+
+
+def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
+    """The earlier run's value of each flag that is unset, where it is not today's default."""
+    stored = {name: earlier.flags[name] for name in _REMEMBERED if name in earlier.flags}
+    if asked.output.overwrite:
+        # Only the command that began an unfinished run resumes it. Any other gets a new run.
+        then = flag_values(with_defaults(asked, earlier.defaults))
+        if then["precision"] == earlier.precision:  # run.flags spells out what auto chose
+            then["precision"] = stored["precision"]
+        if earlier.finished or any(then[name] != stored.get(name) for name in DECIDING):
+            return {}
+        stored = {name: then[name] for name in stored}
+    elif not asked.stages.evaluate:  # these need validation
+        del stored["best_metric"], stored["early_stopping_patience"]
+    now = flag_values(asked)
+    return {n: text for n, text in stored.items() if n in asked.origin.unset and text != now[n]}
+
+
+def _read(
+    settings: JobSettings, source: Source, architecture: Architecture
+) -> tuple[JobData, Weights, JobRecord]:
+    data = load_training_data(
+        settings.data,
+        settings.stages,
+        architecture=architecture,
+        vocabulary=source.vocabulary,
+        trained_task=source.task,
+        seed=settings.training.seed,
+    )
+    metric, known = settings.validation.best_metric, metric_names(data.task)
+    if metric and metric not in known:
+        raise InputError(
+            f"--best_metric={metric} is not a metric of this task. Choose from {', '.join(known)}."
+        )
+    weights = source.load(data.task, settings.training.seed)
+    return data, weights, JobRecord.of(settings, architecture, weights, data)
 
 
 def _log_freezing(training: TrainingSettings, architecture: Architecture) -> None:

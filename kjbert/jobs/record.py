@@ -2,21 +2,22 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.config.render import flag_values
-from kjbert.config.settings import DataSettings, JobSettings, ModelSettings, TrainingSettings
+from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.errors import InputError
 from kjbert.spec import Architecture, Weights
 from kjbert.storage.folder import Folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no `defaults`
 FILE = "job.json"
 VALIDATION = "the validation data"
 # All that a job writes. Any other file in its directory is the user's, and is left alone.
@@ -33,15 +34,34 @@ OUTPUTS = (
     "report.html",
 )
 
-_DECIDING = ["num_eval_per_epoch", "best_metric", "early_stopping_patience"]
-_DECIDING += [
-    f.name
-    for f in dataclasses.fields(TrainingSettings)
-    # These change no weight.
-    if f.name not in ("use_keras_compile_fit", "steps_per_loop", "frozen_cache_gb")
-]
+# The flags that decide the result. The other training flags may change in a resume.
+DECIDING = (
+    *("num_eval_per_epoch", "best_metric", "early_stopping_patience", "num_train_epochs"),
+    *("max_steps", "train_batch_size", "learning_rate", "end_lr", "warmup_proportion"),
+    *("optimizer", "weight_decay", "max_grad_norm", "dropout_rate", "freeze_layers", "seed"),
+    *("pack", "precision", "scale_loss"),
+)
 # These count by what they lead to, so that files may move.
 _INPUTS = [f.name for section in (DataSettings, ModelSettings) for f in dataclasses.fields(section)]
+
+# What the fingerprints hash, in order. Stored jobs and the names of trials depend on it, so
+# anything new may be hashed only where it differs from what earlier jobs had.
+_EXAMPLES = ("token_ids", "segment_ids", "offsets", "labels", "weights")
+_ARCHITECTURE = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"),
+    *("intermediate_size", "max_position_embeddings", "type_vocab_size", "hidden_dropout_prob"),
+    *("attention_probs_dropout_prob", "initializer_range"),
+)
+_EMBEDDINGS = ("word", "position", "segment", "norm/gamma", "norm/beta")
+_LAYER = (
+    *("query/kernel", "query/bias", "key/kernel", "key/bias", "value/kernel", "value/bias"),
+    *("attention_output/kernel", "attention_output/bias"),
+    *("attention_norm/gamma", "attention_norm/beta"),
+    *("intermediate/kernel", "intermediate/bias", "output/kernel", "output/bias"),
+    *("output_norm/gamma", "output_norm/beta"),
+)
+_POOLER = ("pooler/kernel", "pooler/bias")
+_HEAD = ("head/kernel", "head/bias")
 
 
 @dataclass
@@ -52,23 +72,27 @@ class JobRecord:
     finished: bool = False
     predicted: str | None = None  # fingerprint of the data behind test_results.tsv
     written: list[str] = field(default_factory=list)  # exports that are of this run's model
+    defaults: dict[str, str] = field(default_factory=current_defaults)  # when the run began
 
     @classmethod
     def of(
         cls, settings: JobSettings, architecture: Architecture, weights: Weights, data: JobData
     ) -> "JobRecord":
         values = flag_values(settings)
-        body = [array for name, array in weights.items() if not name.startswith("head/")]
-        head = [array for name, array in weights.items() if name.startswith("head/")]
+        body = [f"embeddings/{name}" for name in _EMBEDDINGS]
+        body += [f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER]
+        body += _POOLER
+        body += sorted(weights.keys() - {*body, *_HEAD})
+        config = [getattr(architecture, name) for name in _ARCHITECTURE]
         content = {
             "the training data": fingerprint([data.train]),
-            VALIDATION: fingerprint(data.evals.values()),
+            VALIDATION: validation_fingerprint(data.evals),
             "the labels": _checksum([_text(data.task.problem_type, *data.task.labels)]),
-            "the model's config": _checksum([_text(*dataclasses.astuple(architecture))]),
-            "the initial weights": _checksum(body),
-            "the initial head": _checksum(head),
+            "the model's config": _checksum([_text(*config)]),
+            "the initial weights": _checksum(weights[name] for name in body if name in weights),
+            "the initial head": _checksum(weights[name] for name in _HEAD if name in weights),
         }
-        return cls({name: values.get(name, "") for name in _DECIDING + _INPUTS}, content)
+        return cls({name: values.get(name, "") for name in (*DECIDING, *_INPUTS)}, content)
 
     @classmethod
     def read(cls, folder: Folder) -> "JobRecord | None":
@@ -81,6 +105,10 @@ class JobRecord:
                     f"{folder.url(FILE)} was written by a newer kjbert. Upgrade kjbert, or "
                     "choose another --job-dir."
                 )
+            # A flag that an older kjbert lacked had the effect of its first default.
+            first = {n: text for n, text in FIRST_DEFAULTS.items() if n in (*DECIDING, *_INPUTS)}
+            stored["flags"] = first | stored["flags"]
+            stored["defaults"] = FIRST_DEFAULTS | stored.get("defaults", {})
             return cls(**stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
@@ -100,9 +128,7 @@ class JobRecord:
         """What would make this run's result differ from the earlier one's."""
 
         def changed(names: Iterable[str]) -> list[str]:
-            # A flag that an older kjbert did not record was at its default.
-            defaults = flag_values(JobSettings())
-            pairs = {n: (earlier.flags.get(n, defaults.get(n, "")), self.flags[n]) for n in names}
+            pairs = {name: (earlier.flags.get(name, ""), self.flags[name]) for name in names}
             return [
                 f"--{name} was {old or 'not set'}, and is {new or 'not set'}"
                 for name, (old, new) in pairs.items()
@@ -111,8 +137,10 @@ class JobRecord:
 
         # run.flags spells out what --precision=auto chose.
         settled = self.flags["precision"] == earlier.precision
-        flags = changed(name for name in _DECIDING if not (name == "precision" and settled))
-        content = [name for name, print_ in self.content.items() if earlier.content[name] != print_]
+        flags = changed(name for name in DECIDING if not (name == "precision" and settled))
+        content = [
+            n for n, print_ in self.content.items() if earlier.content.get(n, print_) != print_
+        ]
         if VALIDATION in content and earlier.finished and not (validates and earlier.validated):
             content.remove(VALIDATION)
         if "the initial head" in content and (flags or len(content) > 1):
@@ -134,9 +162,12 @@ def clear(folder: Folder, keep: str = "") -> None:
 
 
 def fingerprint(splits: Iterable[Examples | None]) -> str:
-    fields = [f.name for f in dataclasses.fields(Examples)]
-    arrays = [getattr(split, name) for split in splits if split is not None for name in fields]
+    arrays = [getattr(split, name) for split in splits if split is not None for name in _EXAMPLES]
     return _checksum([array for array in arrays if array is not None])
+
+
+def validation_fingerprint(evals: Mapping[str, Examples]) -> str:
+    return fingerprint(evals[name] for name in sorted(evals))
 
 
 def _text(*values: Any) -> np.ndarray:

@@ -96,7 +96,7 @@ def evaluate(
     logits = {name: predictor.logits(split) for name, split in data.evals.items()}
     scores = {name: score(data.task, logits[name], data.evals[name]) for name in logits}
     fresh = results.validation_metrics(data, scores, logits["eval"])
-    scored = records.fingerprint(data.evals.values())
+    scored = records.validation_fingerprint(data.evals)
     if record and not record.validated:
         record.content[records.VALIDATION] = scored
     elif record and record.content[records.VALIDATION] != scored:

@@ -38,6 +38,11 @@ def take_over(job: Job, store: CheckpointStore) -> Checkpoint | None:
         except InputError:
             if not overwrite:
                 raise
+    if earlier and same and not (earlier.finished and overwrite):
+        # The command that began the run must still name it, however this one spells its flags.
+        job.record.defaults = earlier.defaults
+        if checkpoint:
+            job.record.flags["precision"] = earlier.flags["precision"]
     settle_precision(job, earlier.precision if earlier and checkpoint else "")
     if checkpoint is None:
         records.clear(folder, keep=records.FILE if same else "")
