@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from kjbert.config.defaults import with_defaults
 from kjbert.config.reader import Given
 from kjbert.config.resolve import build_settings, check_complete, drop_overridden
 from kjbert.config.settings import JobSettings
@@ -56,7 +57,7 @@ def expand(request: Request) -> list[Group]:
         settings: dict[tuple[str, ...], Setting] = {}
         for change in changes:
             flags = {**request.base, **fixed, **change}
-            jobs = [_job({**flags, "seed": seed}) for seed in request.seeds]
+            jobs = [_job({**flags, "seed": seed}, request.defaults) for seed in request.seeds]
             values = {name: _text(name, flags, jobs[0]) for name in varied}
             settings.setdefault(tuple(values.values()), Setting(values, jobs))
         names = {name: item.flag.write(item.value) for name, item in fixed.items()}
@@ -77,8 +78,8 @@ def _product(axes: Mapping[str, Sequence[Given]]) -> list[dict[str, Given]]:
     return [dict(zip(axes, items, strict=True)) for items in itertools.product(*axes.values())]
 
 
-def _job(flags: Mapping[str, Given]) -> JobSettings:
-    job = build_settings(drop_overridden(flags))
+def _job(flags: Mapping[str, Given], defaults: Mapping[str, str]) -> JobSettings:
+    job = with_defaults(build_settings(drop_overridden(flags)), defaults)
     if not (job.stages.train and job.stages.evaluate):
         raise InputError(
             "A sweep compares validation scores, so each trial trains and validates. Leave out "

@@ -4,11 +4,12 @@ import csv
 import logging
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Any
 
 from kjbert.config import foreign
+from kjbert.config.defaults import current_defaults
 from kjbert.config.flag import Flag
 from kjbert.config.reader import Given, Reader
 from kjbert.config.table import TRAIN_FLAGS
@@ -74,6 +75,7 @@ class Request:
     rank_by: str | None
     keep_models: str
     dry_run: bool
+    defaults: dict[str, str] = field(default_factory=current_defaults)  # that the sweep began with
 
 
 def parse_request(argv: Sequence[str]) -> Request:

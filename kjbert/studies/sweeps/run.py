@@ -3,10 +3,12 @@
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
+from kjbert.config.defaults import current_defaults
 from kjbert.errors import InputError, RunError
 from kjbert.reports.summary import duration
 from kjbert.runtime.cores import memory_limit, usable_cores
@@ -26,13 +28,14 @@ _LISTED = 40  # settings of a group, unless it is a dry run
 
 def run_sweep(request: Request) -> None:
     with Stop("raise") as stop:
+        store = Store(request.job_dir)
+        request = replace(request, defaults=store.defaults)
         groups, cores = expand(request), request.num_cores or usable_cores()
         if cores > usable_cores():
             raise InputError(
                 f"--num_cores={cores}, but this process may use only {usable_cores()}. "
                 "Lower it, or leave it out to use them all."
             )
-        store = Store(request.job_dir)
         comparisons = check_groups(request, groups)
         trials = in_order(comparisons)
         # Cores follow from the machine alone; how many trials start, also from what is free now.
@@ -41,6 +44,7 @@ def run_sweep(request: Request) -> None:
             min(estimates.MEMORY_SHARE * memory_limit(), psutil.virtual_memory().available)
         )
         store.refresh(trials)
+        _show_defaults(request, trials)
         _show_trials(request, comparisons, trials, store)
         _show_costs(request, len(comparisons), trials, costs, store, cores, memory)
         if request.dry_run:
@@ -66,6 +70,17 @@ def run_sweep(request: Request) -> None:
             f"{len(store.failed)} of {len(trials)} trials failed; "
             f"{store.folder.url('results.csv')} says why. The same command tries them again."
         )
+
+
+def _show_defaults(request: Request, trials: Sequence[Trial]) -> None:
+    unset = {name for trial in trials for name in trial.job.origin.unset}
+    kept = [
+        f"--{name}={request.defaults[name]}"
+        for name, text in current_defaults().items()
+        if name in unset and request.defaults[name] != text
+    ]
+    if kept:
+        log.info("The sweep keeps the defaults that it began with: %s", " ".join(kept))
 
 
 def _show_trials(

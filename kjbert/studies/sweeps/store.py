@@ -1,6 +1,6 @@
 """The sweep's directory: which trials have finished or failed, and who is at work on which.
 
-sweep.json                    the format's version
+sweep.json                    the format's version, and the defaults that the sweep began with
 trials/NAME/                  the trial's job directory, and its log.txt
 state/NAME.finished.json      or NAME.failed.json
 state/NAME/                   the claim of the process that runs it
@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.errors import InputError
 from kjbert.jobs import record as jobs
 from kjbert.jobs.results import read_metrics
@@ -20,7 +21,7 @@ from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock
 from kjbert.studies.sweeps.trials import Trial
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no defaults in its marker
 _MARKER = "sweep.json"
 _OUTPUTS = {"trials", "state", "plots", "results.csv", "summary.csv", "best.flags", "report.html"}
 
@@ -31,6 +32,7 @@ class Store:
     def __init__(self, path: str) -> None:
         """Refuse a directory that is not a sweep's. Nothing is written yet."""
         self.folder = Folder(path)
+        self.defaults = current_defaults()
         self.finished: dict[str, Record] = {}
         self.failed: dict[str, Record] = {}
         self._claims_seen: dict[str, tuple[list[bytes], float]] = {}
@@ -44,16 +46,19 @@ class Store:
                     f"{self.folder.path} holds {min(taken)}, and is not a sweep's directory. "
                     "Choose another --job-dir."
                 )
-        elif self._read(_MARKER) is None:
+            return
+        marker = self._read(_MARKER)
+        if marker is None or not isinstance(stored := marker.get("defaults", {}), dict):
             raise InputError(
                 f"{self.folder.url(_MARKER)} is damaged, or is not kjbert's. Choose another "
                 "--job-dir."
             )
+        self.defaults |= FIRST_DEFAULTS | stored
 
     def create(self) -> None:
         self.folder.check_writable()
         if not self.folder.exists(_MARKER):
-            self._write(_MARKER, {})
+            self._write(_MARKER, {"defaults": self.defaults})
 
     def job(self, trial: Trial) -> Folder:
         return Folder(self.folder.url(f"trials/{trial.name}"))

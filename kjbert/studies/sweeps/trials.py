@@ -1,9 +1,9 @@
 """Checks every job's model and data, and names each trial after all that decides its result."""
 
-import dataclasses
 import json
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,13 @@ from kjbert.weights.source import Source, open_source
 
 # What a trial's job.json must hold too, or else a file changed after the checks.
 _CONTENT = ("the training data", "the validation data")
+# What a trial's name hashes. Stored sweeps depend on it, so anything new may be hashed only where
+# it differs from what earlier trials had.
+_NAMING = (*_CONTENT, "the labels", "the model's config", "the initial weights", "the initial head")
+_TASK = (
+    *("problem_type", "labels", "name", "metrics", "max_seq_length", "truncation", "num_texts"),
+    *("text_columns", "label_column", "id_column", "label_separator", "trained"),
+)
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ class Comparison:
 
 
 def check_groups(request: Request, groups: list[Group]) -> list[Comparison]:
-    checker = _Checker()
+    checker = _Checker(request.defaults)
     known: dict[str, Trial] = {}
     comparisons = []
     for group in groups:
@@ -108,7 +115,8 @@ def in_order(comparisons: list[Comparison]) -> list[Trial]:
 class _Checker:
     """Opens each model, and reads each set of data, once."""
 
-    def __init__(self) -> None:
+    def __init__(self, defaults: Mapping[str, str]) -> None:
+        self._usual = {**flag_values(JobSettings()), **defaults}
         self._sources: dict[ModelSettings, Source] = {}
         self._inputs: dict[object, Inputs] = {}
         self._weights: dict[ModelSettings, dict[str, np.ndarray]] = {}
@@ -126,13 +134,12 @@ class _Checker:
         if job.validation.best_metric:
             _check_metric("best_metric", job.validation.best_metric, inputs.task)
         # Files count by their content, so they may move, or lie elsewhere on another host. A flag
-        # at its default is left out, so that a later kjbert with more flags finds the same trials.
-        usual = flag_values(JobSettings())
+        # at the sweep's default is left out, so that a later kjbert finds the same trials.
         flags = {
             name: text
             for name, text in flag_values(job).items()
             if TRAIN_FLAGS[name].kind not in ("path", "paths", "source")
-            and text != usual.get(name)
+            and text != self._usual.get(name)
             and name != "max_seq_length"  # the task holds it, resolved
             and not (name == "num_train_epochs" and job.training.max_steps)
         }
@@ -165,7 +172,8 @@ class _Checker:
         if job.model not in self._weights:
             self._weights = {job.model: source.load(None, 0)}  # only the latest, to save memory
         content = JobRecord.of(job, source.architecture, self._weights[job.model], data).content
-        parts = [content, fingerprint([data.test]), dataclasses.asdict(data.task)]
+        task = {name: getattr(data.task, name) for name in _TASK}
+        parts = [{name: content[name] for name in _NAMING}, fingerprint([data.test]), task]
         return Inputs(
             data.task,
             source.architecture,
