@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 from kjbert.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from kjbert.api import Model, fine_tune, load
+    from kjbert.api import Model, fine_tune, keras_model, load
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Model", "RunError", "__version__", "fine_tune", "load"]
+__all__ = ["InputError", "Model", "RunError", "__version__", "fine_tune", "keras_model", "load"]
 
 
 def __getattr__(name: str) -> Any:

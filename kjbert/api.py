@@ -1,11 +1,13 @@
 """The Python API. `kjbert` exports these names, and nothing else in the package is public."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 from kjbert.config.parse import settings_from_values
 from kjbert.config.settings import CoreSettings
+from kjbert.data.given_texts import text_rows
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
 from kjbert.inference.writers import prediction_records
@@ -29,7 +31,35 @@ def load(path: str | os.PathLike[str], *, num_cores: int = 0, num_devices: int =
         if not isinstance(value, int) or value < 0:
             raise InputError(f"{name}={value!r}, but it must be a whole number, 0 or more.")
     cores = CoreSettings(num_cores=num_cores, num_devices=num_devices)
-    return Model(Predictor.load(os.path.expanduser(path), cores, small_tiles=True))
+    return Model(Predictor.load(os.path.expanduser(path), cores))
+
+
+def keras_model(
+    initial_checkpoint: str | os.PathLike[str],
+    num_labels: int,
+    *,
+    seed: int = 0,
+    precision: str = "auto",
+    kernels: str = "auto",
+    num_cores: int = 0,
+    num_devices: int = 0,
+) -> Any:
+    """The `keras.Model` that kjbert trains, with its KerasNLP backbone as `.backbone`.
+
+    >>> model = kjbert.keras_model("google/bert_uncased_L-2_H-128_A-2", num_labels=2)
+    >>> model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    >>> model.fit(model.tokenize(["a great film", "awful"]), np.array([1, 0]))
+    """
+    if not isinstance(num_labels, Integral) or num_labels < 1:
+        raise InputError(f"num_labels={num_labels!r}, but it must be a whole number, 1 or more.")
+    flags = {"seed": seed, "precision": precision, "kernels": kernels}
+    flags |= {"num_cores": num_cores, "num_devices": num_devices}
+    # A job's flags are checked together, so this one names a job that is never run.
+    unused = {"job_dir": ".", "mode": "export_only"}
+    settings = settings_from_values({"initial_checkpoint": initial_checkpoint, **flags, **unused})
+    from kjbert.jobs.for_keras import open_keras_model
+
+    return open_keras_model(settings, int(num_labels))
 
 
 class Model:
@@ -45,36 +75,11 @@ class Model:
 
     def warm_up(self) -> None:
         """Compile now, so that no later call does."""
-        self._predictor.warm_up()
         self.predict([("a",) * (self._predictor.task.num_texts or 1)])
 
     def predict(self, texts: Iterable[str | Sequence[str]]) -> list[dict[str, Any]]:
         """For each text or pair of texts, what `kjbert predict` writes as a JSONL line."""
-        if isinstance(texts, str | bytes):
-            raise InputError("predict takes a list of texts. For one text, pass [text].")
-        # Looping over a dict or a data frame would give its keys.
-        if not _is_ordered(texts) or hasattr(texts, "columns"):
-            raise InputError(
-                f"predict takes a list of texts or of pairs, not a {type(texts).__name__}. "
-                "From a table, pass its column of text."
-            )
         predictor = self._predictor
-        rows = [self._row(index, item) for index, item in enumerate(texts)]
+        rows = text_rows(texts, predictor.task.num_texts, "predict")
         logits = predictor.logits(predictor.tokenizer.encode(rows).examples)
         return prediction_records(predictor.task, logits)
-
-    def _row(self, index: int, item: Any) -> tuple[str, ...]:
-        row = tuple(item) if _is_ordered(item) and not isinstance(item, str) else (item,)
-        wanted = self._predictor.task.num_texts
-        if len(row) not in ((wanted,) if wanted else (1, 2)) or not all(
-            isinstance(text, str) for text in row
-        ):
-            kind = {1: "a string", 2: "a pair of strings", None: "a string or a pair of strings"}
-            raise InputError(
-                f"Item {index} is {repr(item)[:60]}, but this model takes {kind[wanted]}."
-            )
-        return row
-
-
-def _is_ordered(items: object) -> bool:
-    return isinstance(items, Iterable) and not isinstance(items, Mapping | Set)

@@ -215,8 +215,18 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
         ),
         (
             "precision",
-            training.precision == "bfloat16" and not training.pack,
+            training.precision in ("bfloat16", "int16") and not training.pack,
             "does not apply to --nopack, which is float32. Remove one",
+        ),
+        (
+            "precision",
+            training.precision == "int16" and training.kernels == "xla",
+            "needs the native kernels, not --kernels=xla. Remove one",
+        ),
+        (
+            "kernels",
+            training.kernels == "native" and not training.pack,
+            "does not apply to --nopack, which is the stock backbone. Remove one",
         ),
         (
             "freeze_layers",

@@ -55,7 +55,8 @@ class TrainingSettings:
     frozen_cache_gb: float = 2.0
     seed: int = 0
     pack: bool = True
-    precision: str = "float32"
+    precision: str = "auto"
+    kernels: str = "auto"
     scale_loss: bool = False
     use_keras_compile_fit: bool = False
     steps_per_loop: int = 200

@@ -105,8 +105,11 @@ _TOPICS = {
         Flag("pack", "boolean",
              "Train without padding. --nopack trains the stock BertBackbone on padded batches."),
         Flag("precision", "string",
-             "Of the operands of training's large matmuls. auto takes bfloat16 where a probe "
-             "shows a gain.", choices=("float32", "bfloat16", "auto")),
+             "Of the operands of training's large matmuls. auto takes int16 where the processor "
+             "gains by it, else float32.", choices=("auto", "float32", "int16", "bfloat16")),
+        Flag("kernels", "choice",
+             "native is kjbert's own in C, and refuses to run without them; xla is their plain JAX "
+             "twins. auto takes native where they are built.", choices=("auto", "native", "xla")),
         Flag("scale_loss", "boolean",
              "Each replica divides its loss by N and gradients are summed, rather than averaged. "
              "The result is the same up to rounding."),
@@ -130,7 +133,9 @@ _TOPICS = {
         Flag("log_device_placement", "boolean", "Log which device holds what."),
     ),
     "validation": (
-        Flag("eval_batch_size", "integer", "Examples scored at a time. It never changes a score.",
+        Flag("eval_batch_size", "integer",
+             "The most examples that a device scores at a time, kept between 32 and 128. It never "
+             "changes a score.",
              minimum=1),
         Flag("predict_batch_size", "integer", "Examples predicted at a time.", minimum=1,
              default_text="eval_batch_size"),

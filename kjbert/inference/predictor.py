@@ -2,16 +2,15 @@
 
 import os
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kjbert.config.settings import CoreSettings, ModelSettings
+from kjbert.config.settings import CoreSettings, ModelSettings, TrainingSettings
 from kjbert.data.examples import Examples
-from kjbert.data.tiling import plan_inference
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
+from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import Task, TrainedModel
@@ -19,15 +18,15 @@ from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 
 if TYPE_CHECKING:
-    from kjbert.data.packing import Tile
     from kjbert.inference.scorer import Scorer
-    from kjbert.model.blocks import Block
+
+_DEFAULTS = TrainingSettings()
 
 
 class Predictor:
-    """Loads JAX and compiles on the first call, or in `warm_up`. Threads may share one.
+    """Loads JAX and compiles on the first call, for all later ones. Threads may share one.
 
-    With `small_tiles`, a few short texts cost less than a full tile, for two more compilations.
+    Of `settings`, only `kernels` and `pack` count: predictions are float32.
     """
 
     def __init__(
@@ -35,21 +34,18 @@ class Predictor:
         model: TrainedModel,
         cores: CorePlan,
         batch_size: int = 32,
-        small_tiles: bool = False,
-        pack: bool = True,
+        settings: TrainingSettings = _DEFAULTS,
     ) -> None:
         self.task: Task = model.task
         self.cores = cores
         self._model, self._batch_size = model, batch_size
-        self._small_tiles, self._pack = small_tiles, pack
+        self._form, self._pack = choose_form(settings.kernels, settings.pack), settings.pack
         self._opening = threading.Lock()
-        self._opened: tuple[Scorer, list[Block]] | None = None
+        self._opened: tuple[Scorer, dict[str, Any]] | None = None
         self._tokenizer: Tokenizer | None = None
 
     @classmethod
-    def load(
-        cls, path: str, cores: CoreSettings | None = None, small_tiles: bool = False
-    ) -> "Predictor":
+    def load(cls, path: str, cores: CoreSettings | None = None) -> "Predictor":
         """Open a job directory, its `model/`, or any checkpoint with a trained head."""
         source = _open_model(path)
         task = stored_task(source.task, source.head_outputs, source.architecture)
@@ -60,7 +56,7 @@ class Predictor:
             )
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
         model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
-        return cls(model, plan, small_tiles=small_tiles)
+        return cls(model, plan)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -75,44 +71,34 @@ class Predictor:
             )
         return self._tokenizer
 
-    def warm_up(self) -> None:
-        """Compile all that any later call can need."""
-        scorer, weights = self._open()
-        nothing = Examples(np.zeros(1, np.int32), np.zeros(1, np.int8), np.zeros(1, np.int64))
-        tiles = scorer.encoder.empty_tiles(nothing)
-        scorer.compile(weights, tiles)
-        for device in range(self.cores.devices):
-            for tile in tiles:
-                scorer.encoder.logits(device, weights, tile)
-
     def logits(self, examples: Examples) -> np.ndarray:
         """[examples, outputs]."""
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
         scorer, weights = self._open()
-        tiles: Sequence[Tile] = scorer.encoder.scoring_tiles(examples)
-        if len(tiles) > 1:
-            scorer.compile(weights, tiles)  # side by side, rather than each when it is first run
-        return scorer.logits(weights, tiles)
+        return scorer.logits(weights, examples)
 
-    def _open(self) -> tuple["Scorer", list["Block"]]:
+    def _open(self) -> tuple["Scorer", dict[str, Any]]:
         from kjbert.inference.scorer import Scorer
-        from kjbert.model.encoder import Encoder
-        from kjbert.model.packed import PackedEncoder
-        from kjbert.model.padded import PaddedEncoder
+        from kjbert.model.encoder import Encoder, PackedEncoder
+        from kjbert.model.stock import StockEncoder
+        from kjbert.runtime.mesh import local_mesh
 
         with self._opening:
             if self._opened is None:
                 model, longest = self._model, self.task.max_seq_length
                 encoder: Encoder
                 if self._pack:
-                    plan = plan_inference(longest, self._small_tiles)
-                    encoder = PackedEncoder(model.architecture, self.task, plan, trains=False)
+                    ops = make_ops(self._form, threads=self.cores.threads_a_device)
+                    encoder = PackedEncoder(model.architecture, ops, longest)
                 else:
-                    encoder = PaddedEncoder(model.architecture, self.task, longest, 32)
-                weights = encoder.layout.to_blocks(model.weights)
+                    from kjbert.model.classifier import Classifier
+
+                    stock = Classifier.without_values(model.architecture, self.task.num_outputs)
+                    encoder = StockEncoder(stock, longest)
+                scorer = Scorer(encoder, local_mesh(self.cores.devices), longest, self._batch_size)
+                self._opened = scorer, scorer.placed(model.weights)
                 self._model = TrainedModel(model.architecture, {}, model.task, model.vocabulary)
-                self._opened = Scorer(encoder, self.cores.devices, self._batch_size), weights
             return self._opened
 
 

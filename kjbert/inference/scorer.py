@@ -1,73 +1,81 @@
-"""Computes logits for a set of examples, on all devices."""
+"""Runs the model forward on a set of examples, on all of a process's devices."""
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from kjbert.data.packing import Tile
-from kjbert.model.blocks import Block
-from kjbert.model.encoder import Encoder
-from kjbert.runtime.buffers import placed
-from kjbert.runtime.devices import DeviceThreads
+from kjbert.data.examples import Examples
+from kjbert.data.packing import Capacity, Tile, balance, fill, lay_out
+from kjbert.kernels.dropout import Array
+from kjbert.model.encoder import Encoder, Named, PackedEncoder
+from kjbert.model.stock import TILE_TOKENS
+from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device, place
+from kjbert.spec import Weights
+
+_FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a tile
+_TOKENS_AN_EXAMPLE = 32
+
+
+class Forward:
+    """A function of the weights and a tile, compiled once. It has no collective, so it can run
+    beside a step."""
+
+    def __init__(self, function: Callable[[Named, Tile], Array], mesh: Mesh, capacity: Capacity):
+        def on_device(weights: Named, tile: Tile) -> Array:
+            return function(weights, jax.tree.map(lambda array: array[0, 0], tile))[None]
+
+        self._run = jax.jit(on_each_device(on_device, mesh, (WHOLE, SPLIT), SPLIT))
+        self._devices, self._capacity = mesh.size, capacity
+
+    def __call__(
+        self,
+        weights: Named,
+        examples: Examples,
+        indices: np.ndarray,
+        complete: Callable[[Tile, np.ndarray], Tile] = lambda tile, _: tile,
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each tile: its examples, their starts, and the function's result."""
+        devices, room, offsets = self._devices, self._capacity, examples.offsets
+        tokens = max(room.longest, devices * (room.tokens - room.longest))
+        lengths = offsets[indices + 1] - offsets[indices]
+        for part in fill(indices, lengths, tokens, devices * room.examples):
+            shares = balance(part, offsets[part + 1] - offsets[part], devices)
+            tile, places = lay_out(examples, shares, room)
+            results = self._run(weights, complete(tile, places))
+            yield from zip(shares, tile.starts[:, 0], np.asarray(results), strict=True)
 
 
 class Scorer:
-    """Devices claim parts of the work until none is left.
+    """With the native kernels, no bit of a logit depends on the other examples or the devices."""
 
-    A part is as many whole tiles as hold `batch_size` examples. The tiles are fixed beforehand, so
-    neither the batch size nor which device takes a part changes any logit.
-    """
+    def __init__(self, encoder: Encoder, mesh: Mesh, longest: int, batch_size: int) -> None:
+        examples = min(max(batch_size, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+        if isinstance(encoder, PackedEncoder):
+            self.capacity = Capacity(examples * _TOKENS_AN_EXAMPLE + longest, examples, longest)
+        else:
+            examples = max(1, min(batch_size, TILE_TOKENS // longest))
+            self.capacity = Capacity((examples + 1) * longest, examples, longest)
+        self._mesh, self._forward = mesh, Forward(encoder.logits, mesh, self.capacity)
 
-    def __init__(self, encoder: Encoder, devices: int, batch_size: int) -> None:
-        self.encoder, self._batch_size = encoder, batch_size
-        self._threads = DeviceThreads(devices, "score")
-
-    def compile(self, weights: Sequence[Block], tiles: Sequence[Tile]) -> None:
-        """Start compiling for these tiles. The weights may be shapes."""
-        for tile in {len(tile.token_ids): tile for tile in tiles}.values():
-            self.encoder.logits(None, weights, tile)
+    def placed(self, weights: Weights) -> dict[str, Any]:
+        return {name: place(a, self._mesh, WHOLE, writable=False) for name, a in weights.items()}
 
     def logits(
         self,
-        weights: Sequence[Block],
-        tiles: Sequence[Tile],
-        check: Callable[[], None] = lambda: None,
-        examples: int | None = None,
+        weights: Named,
+        examples: Examples,
+        own: slice = slice(None),
+        complete: Callable[[Tile, np.ndarray], Tile] = lambda tile, _: tile,
     ) -> np.ndarray:
-        """[examples, outputs], in the examples' own order. `check` may raise to stop.
+        """[examples, outputs], from `placed` weights. Rows other than the `own` are 0.
 
-        Where the tiles hold only some of that many `examples`, the other rows are 0.
+        `complete` sees each round's tiles before they run. It may add to them, or raise to stop.
         """
-        count = sum(len(tile.indices) for tile in tiles)
-        result = np.zeros((examples or count, weights[-1]["head"].shape[1]), np.float32)
-        waiting, claiming = iter(tiles), threading.Lock()
-        part_size = min(self._batch_size, count // self._threads.count)
-
-        def claim() -> list[Tile]:
-            part, size = [], 0
-            with claiming:
-                for tile in waiting:
-                    part.append(tile)
-                    size += len(tile.indices)
-                    if size >= part_size:
-                        break
-            return part
-
-        def work(device: int) -> None:
-            own = None
-            while part := claim():
-                own = own or placed(device, list(weights))
-                for tile in part:
-                    check()
-                    logits = np.asarray(self.encoder.logits(device, own, tile))
-                    result[tile.indices] = logits[: len(tile.indices)]
-
-        if len(tiles) == 1:
-            work(0)  # a service's single text need not wait for threads to wake
-        else:
-            self._threads.each(work)
+        result = np.zeros((len(examples), weights["head/bias"].size), np.float32)
+        indices = np.arange(len(examples))[own]
+        for share, _, logits in self._forward(weights, examples, indices, complete):
+            result[share] = logits[: len(share)]
         return result
-
-    def close(self) -> None:
-        self._threads.close()

@@ -42,8 +42,8 @@ def revisit(job: Job, clock: Clock) -> results.Metrics:
         if predicts:
             predict_test_set(job, model)
         if scores:
-            batch_size, pack = job.settings.validation.eval_batch_size, job.settings.training.pack
-            predictor = Predictor(model, job.cores, batch_size, pack=pack)
+            batch_size = job.settings.validation.eval_batch_size
+            predictor = Predictor(model, job.cores, batch_size, job.settings.training)
             metrics = evaluate(job.settings, predictor, job.data, metrics, record, clock)
         record.written = [*record.written, *missing]
         record.write(folder)
@@ -55,6 +55,6 @@ def predict_test_set(job: Job, model: TrainedModel) -> None:
     test, checks = job.data.test, job.settings.validation
     if test is not None:
         batch_size = checks.predict_batch_size or checks.eval_batch_size
-        predictor = Predictor(model, job.cores, batch_size, pack=job.settings.training.pack)
+        predictor = Predictor(model, job.cores, batch_size, job.settings.training)
         results.write_predictions(job.folder, model.task, predictor.logits(test))
         job.record.predicted = records.fingerprint([test])

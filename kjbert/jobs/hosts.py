@@ -30,7 +30,7 @@ def check_same_job(team: Team, settings: JobSettings, record: JobRecord) -> None
         if TRAIN_FLAGS[name].kind not in ("path", "paths", "source")
         and TRAIN_FLAGS[name].topic != "cores"
     }
-    values |= {name: importlib.metadata.version(name) for name in ("jaxlib", "keras")}
+    values |= {name: importlib.metadata.version(name) for name in ("jax", "keras")}
     values["kjbert"] = __version__
     (first, first_content), *others = team.exchange([values, record.content])
     for process, (theirs, content) in enumerate(others, 1):

@@ -17,6 +17,7 @@ from kjbert.jobs import hosts
 from kjbert.jobs import record as records
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.record import DECIDING, JobRecord
+from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.background import background
 from kjbert.runtime.machine import ALONE
 from kjbert.runtime.plan import CorePlan
@@ -64,13 +65,14 @@ def read_inputs(asked: JobSettings, team: Team | None) -> Job:
         log.info("Not given, and so as the job in %s has them: %s", folder.path, flags)
     settings = with_values(asked, kept)
     training = settings.training
+    choose_precision(training.precision, choose_form(training.kernels, training.pack))
     source = open_source(settings.model)
     exports = wanted_exports(settings.output, source.kind)
     architecture = training.applied_to(source.architecture)
     company = team.company if team else ALONE
     cores = start_runtime(settings.cores, architecture, training.train_batch_size, company)
     if team:
-        team.connect(cores)
+        team.share_plans(cores)
         log.info("%d processes with %d devices in all.", team.size, team.whole.devices)
     per_device = f"{training.train_batch_size / (team.whole if team else cores).devices:.3g}"
     log.info("Using %s. Batch %d, %s a device.", cores, training.train_batch_size, per_device)

@@ -58,7 +58,7 @@ def scoring_job(settings: JobSettings, clock: Clock) -> results.Metrics:
     model = TrainedModel(source.architecture, source.load(task, 0), task, source.vocabulary)
     checks = settings.validation
     batch_size = (data.test is not None and checks.predict_batch_size) or checks.eval_batch_size
-    predictor = Predictor(model, cores, batch_size, pack=settings.training.pack)
+    predictor = Predictor(model, cores, batch_size, settings.training)
 
     with JobLock(folder):
         folder.recover()

@@ -1,13 +1,17 @@
 """Decides whether a training job starts, resumes, or has finished already."""
 
 import dataclasses
+import logging
 
 from kjbert.errors import InputError
 from kjbert.jobs import record as records
 from kjbert.jobs.exports import check_export_path
 from kjbert.jobs.inputs import Job, resolved_flags
 from kjbert.jobs.record import JobRecord
+from kjbert.kernels.choice import choose_form, choose_precision, describe
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
+
+log = logging.getLogger(__name__)
 
 
 def take_over(job: Job, store: CheckpointStore) -> Checkpoint | None:
@@ -54,11 +58,10 @@ def take_over(job: Job, store: CheckpointStore) -> Checkpoint | None:
 
 
 def settle_precision(job: Job, earlier: str) -> None:
-    from kjbert.model.precision import choose_precision
-
+    """A resume keeps the `earlier` choice of `auto`, whatever the processor."""
     training = job.settings.training
-    if training.precision == "auto":
-        chosen = earlier or (choose_precision(job.architecture) if training.pack else "float32")
-        training = dataclasses.replace(training, precision=chosen)
-        job.settings = dataclasses.replace(job.settings, training=training)
-    job.record.precision = training.precision
+    form = choose_form(training.kernels, training.pack)
+    chosen = job.record.precision = choose_precision(earlier or training.precision, form)
+    training = dataclasses.replace(training, precision=chosen)
+    job.settings = dataclasses.replace(job.settings, training=training)
+    log.info("Kernels: %s. Precision: %s.", describe(form, training.pack), chosen)

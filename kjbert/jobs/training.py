@@ -3,7 +3,6 @@
 import importlib
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from kjbert.config.settings import JobSettings
@@ -12,9 +11,8 @@ from kjbert.jobs.exports import write_exports, write_model
 from kjbert.jobs.finished import predict_test_set, revisit
 from kjbert.jobs.inputs import Job, read_inputs, resolved_flags
 from kjbert.jobs.takeover import settle_precision, take_over
-from kjbert.model.backbone import assign_weights, build_classifier, read_weights
+from kjbert.kernels.choice import choose_form
 from kjbert.reports.summary import duration
-from kjbert.runtime.background import background
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.team import Team
 from kjbert.spec import TrainedModel
@@ -61,7 +59,7 @@ def _follow(job: Job, team: Team, clock: Clock, stop: Stop) -> None:
         trainer = _trainer(job, CheckpointStore(job.folder, 1), clock, stop, lambda: None, team)
         trainer.prepare(job.weights, hosts.share_checkpoint(team, None))
         job.weights = {}
-        trainer.run(_loop(job), at_end=lambda: None)
+        trainer.run(_loop(job))
 
 
 def _trainer(job: Job, *arguments: Any) -> "Trainer":
@@ -77,29 +75,19 @@ def _loop(job: Job) -> Callable[["Trainer"], None]:
 
 
 def _train(job: Job, trainer: "Trainer", clock: Clock) -> results.Metrics:
-    from kjbert.runtime.programs import compilations
-
     task, folder = job.data.task, job.folder
-    built: list[Future[Any]] = []
-
-    def build_backbone() -> None:
-        built.append(background(lambda: build_classifier(job.architecture, task.num_outputs)))
-
-    trainer.run(_loop(job), at_end=build_backbone)
+    trainer.run(_loop(job))
 
     clock.enter("export")
     chosen = trainer.validation.chosen
-    blocks = chosen.weights if chosen and chosen.weights else trainer.state.snapshot()
-    trainer.state.blocks.clear()  # the moments' memory serves the exports
-    classifier = built.pop().result()
-    assign_weights(classifier, trainer.state.layout.to_named(blocks))
-    model = TrainedModel(job.architecture, read_weights(classifier), task, job.source.vocabulary)
+    weights = chosen.weights if chosen and chosen.weights else trainer.state.snapshot()
+    trainer.state.release()  # its memory serves the exports
+    model = TrainedModel(job.architecture, weights, task, job.source.vocabulary)
     write_model(folder, model, job.exports)
     write_exports(folder, model, job.exports)
     predict_test_set(job, model)
 
     metrics = _metrics(job, trainer)
-    clock.background["compilation"] = sum(compilations())
     metrics["time"] = clock.report(job.cores.cores)
     results.write_metrics(folder, metrics)
     results.write_training_summary(folder, task, metrics, trainer.history.last_loop().metric)
@@ -115,7 +103,7 @@ def _train(job: Job, trainer: "Trainer", clock: Clock) -> results.Metrics:
 
 def _metrics(job: Job, trainer: "Trainer") -> results.Metrics:
     _, _, _, tokens, seconds, _ = trainer.history.steps().sum(0).tolist()
-    steps, chosen = trainer.state.step, trainer.validation.chosen
+    steps, chosen, training = trainer.state.step, trainer.validation.chosen, job.settings.training
     metrics = results.base_metrics(job.data.task, job.source.description, job.cores)
     if (processes := job.settings.hosts.num_processes) > 1:
         metrics["cores"]["processes"] = processes
@@ -126,6 +114,7 @@ def _metrics(job: Job, trainer: "Trainer") -> results.Metrics:
         "seconds": round(seconds, 3),
         "tokens_per_second": round(tokens / seconds, 1),
         "precision": job.record.precision,
+        "kernels": "native" if choose_form(training.kernels, training.pack) else "xla",
         "stopped_early": steps < trainer.schedule.total,
     }
     metrics["exported_step"] = chosen.step if chosen else steps

@@ -3,7 +3,6 @@
 import math
 import os
 import platform
-import subprocess
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -75,13 +74,11 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def processor_features() -> str:
-    """Tells apart processors that cannot run each other's compiled code."""
-    wanted = ("model name", "flags", "Features", "CPU implementer", "CPU part")
+    """The processor's name, family and instruction sets, as far as the system tells them."""
+    wanted = ("model name", "cpu family", "flags", "Features")
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return "\n".join(sorted({line for line in lines if line.startswith(wanted)}))
-    with suppress(OSError, subprocess.CalledProcessError):
-        return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True)
     return platform.processor()
 
 

@@ -1,8 +1,4 @@
-"""Carries the processes' decisions, signals and ends, through process 0.
-
-JAX's coordination service could carry them too, but it answers the death of a process by aborting
-all others with a stack dump, and takes a suspended one for dead.
-"""
+"""Carries the processes' decisions, signals and ends, through process 0."""
 
 import os
 import queue
@@ -43,7 +39,7 @@ class Lifeline:
         return values
 
     def explain(self, error: Exception) -> NoReturn:
-        """Raise the reason why a collective failed, which is nearly always another's end."""
+        """Raise the reason why a sum failed, which is nearly always another's end."""
         if self._ended.wait(_SAVING_SECONDS):
             self._raise_outcome()
         reason = str(error).partition("\n")[0]
@@ -129,7 +125,7 @@ class Lifeline:
                     inbox.put(_ENDED)
                 self._ended.set()
         if grace is not None and not self._closed.wait(grace):
-            # The main thread is in a long computation, or in a collective that will never return.
+            # The main thread is in a long computation, or in a sum that will never return.
             status, text = self._outcome
             with suppress(OSError):
                 os.write(2, f"error: {text}\n".encode() if text else b"Stopped.\n")

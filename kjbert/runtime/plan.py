@@ -13,14 +13,15 @@ _MOST_DEVICES = 16  # each adds a whole gradient to sum
 class CorePlan:
     cores: int
     devices: int
-    threads: int  # that compute, over all devices
-    # Whether they are one pool of XLA's, or each device computes in a thread of its own. The pool
-    # passes every small kernel between threads, which costs small models a sixth of their speed.
-    shared_pool: bool = True
+    threads: int  # in XLA's pool, which all devices share
+
+    @property
+    def threads_a_device(self) -> int:
+        return -(-self.threads // self.devices)
 
     def __str__(self) -> str:
-        threads = _count(self.threads, "thread") + (" in one pool" if self.shared_pool else "")
-        return f"{_count(self.cores, 'core')}, {_count(self.devices, 'XLA host device')}, {threads}"
+        devices = _count(self.devices, "XLA host device")
+        return f"{_count(self.cores, 'core')}, {devices}, {_count(self.threads, 'thread')}"
 
 
 def _count(number: int, thing: str) -> str:
@@ -30,10 +31,10 @@ def _count(number: int, thing: str) -> str:
 def memory_needed(parameters: int, devices: int) -> int:
     """The bytes of a process that trains.
 
-    Weights, two moments, a snapshot and a checkpoint are shared. Each device adds a gradient and
-    one tile's activations.
+    Two moments, a snapshot and a checkpoint are shared. Each device adds its weights, a gradient
+    and one tile's activations.
     """
-    return 28 * parameters + (1 << 30) + devices * (4 * parameters + (512 << 20))
+    return 24 * parameters + (1 << 30) + devices * (8 * parameters + (512 << 20))
 
 
 def plan_cores(
@@ -66,4 +67,4 @@ def plan_cores(
     asked = settings.intra_op_parallelism_threads
     # Two parts of one matmul gain nothing from sharing a core, so the pool leaves hyperthreads out.
     pool = asked or settings.num_cores or min(cores, whole_cores or cores)
-    return CorePlan(cores, devices, max(devices, pool), bool(asked) or devices < pool)
+    return CorePlan(cores, devices, max(devices, pool))

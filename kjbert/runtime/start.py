@@ -18,6 +18,11 @@ from kjbert.spec import Architecture, weight_shapes
 log = logging.getLogger(__name__)
 
 _DEVICE_COUNT = "--xla_force_host_platform_device_count"
+# XLA ends the process when a device has waited 40 s for another, as it may after Ctrl-Z.
+_PATIENCE = [
+    f"--xla_cpu_collective_call_{name}_seconds={7 * 24 * 3600}"
+    for name in ("terminate_timeout", "warn_stuck_timeout")
+]
 _started: list[CorePlan] = []
 
 
@@ -47,13 +52,13 @@ def start_runtime(
         KERAS_BACKEND="jax",
         JAX_PLATFORMS="cpu",
         # XLA drops all that follows a word that is not one of its flags, so ours goes first.
-        XLA_FLAGS=" ".join([f"{_DEVICE_COUNT}={plan.devices}", *users_xla_flags()]),
-        PJRT_NPROC=str(plan.threads if plan.shared_pool else 1),
+        XLA_FLAGS=" ".join([f"{_DEVICE_COUNT}={plan.devices}", *_PATIENCE, *_users_xla_flags()]),
+        PJRT_NPROC=str(plan.threads),
     )
     os.environ.setdefault("RAYON_NUM_THREADS", str(plan.cores))
     _keep_freed_memory()
-    # A device's thread needs the interpreter for a moment between programs, and would otherwise
-    # wait 5 ms each time that the packer has it.
+    # The main thread needs the interpreter for a moment between steps, and would otherwise wait
+    # 5 ms each time that the packer has it.
     sys.setswitchinterval(0.0002)
     _started[:] = [plan]
     return plan
@@ -73,14 +78,24 @@ def running_plan() -> CorePlan:
     return _started[0]
 
 
-def users_xla_flags() -> list[str]:
+def _users_xla_flags() -> list[str]:
     words = os.environ.get("XLA_FLAGS", "").split()
-    return [word for word in words if not word.startswith(_DEVICE_COUNT)]
+    return [word for word in words if not word.startswith((_DEVICE_COUNT, *_PATIENCE))]
 
 
 def _jax_is_running() -> bool:
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return bridge is not None and bridge.backends_are_initialized()
+    """JAX has no public question for this, but it refuses a new number of devices once it runs."""
+    if "jax" not in sys.modules:
+        return False
+    import jax
+
+    before = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(before) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", before)
+    return False
 
 
 def _check_running(settings: CoreSettings) -> CorePlan:
@@ -101,7 +116,7 @@ def _check_running(settings: CoreSettings) -> CorePlan:
 
 
 def _keep_freed_memory() -> None:
-    """Have glibc reuse a step's buffers; otherwise the kernel zeroes fresh pages for each tile."""
+    """Have glibc reuse a step's buffers; otherwise the kernel zeroes fresh pages for each step."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is not None:
         trim_threshold, mmap_max, arena_max = -1, -4, -8

@@ -6,7 +6,6 @@ from concurrent.futures import Future, wait
 
 import numpy as np
 
-from kjbert.model.blocks import Block
 from kjbert.runtime.background import background
 from kjbert.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
@@ -52,9 +51,7 @@ class Checkpointing:
         arrays = {**state.to_arrays(), "history": self._history.steps()}
         # A snapshot of this very step is made again from the state.
         snapshots = [s for s in (chosen, pending) if s and s.weights and s.step != step]
-        attachments = {
-            _name(s.step): state.layout.to_named(s.weights) for s in snapshots if s.weights
-        }
+        attachments = {_name(s.step): s.weights for s in snapshots}
         if chosen:
             arrays["chosen_logits"] = chosen.logits
         meta = {
@@ -83,20 +80,19 @@ class Checkpointing:
         if self._writing is not None:
             wait([self._writing])
 
-    def restore(self, checkpoint: Checkpoint, initial: Weights) -> Snapshot | None:
-        """Put everything back. Returns an earlier step's snapshot that is still to be scored."""
-        state, meta = self._state, checkpoint.meta
-        state.restore(checkpoint.arrays, initial)
-        state.step = self._saved_step = checkpoint.step
+    def restore(self, checkpoint: Checkpoint) -> Snapshot | None:
+        """Put back all but the state's arrays, which are loaded already.
+
+        Returns an earlier step's snapshot that is still to be scored.
+        """
+        state, meta, self._saved_step = self._state, checkpoint.meta, checkpoint.step
         state.idle_word_factor = meta["idle_word_factor"]
         self._history.restore(checkpoint.arrays["history"], meta["validations"])
         self._validation.without_gain = meta["without_gain"]
         stored = dict(checkpoint.attachments)
 
-        def weights_at(step: int) -> list[Block]:
-            if step == state.step:
-                return state.snapshot()
-            return state.layout.to_blocks(stored.pop(_name(step)))
+        def weights_at(step: int) -> Weights:
+            return state.snapshot() if step == state.step else stored.pop(_name(step))
 
         if step := meta["chosen_step"]:
             self._validation.chosen = Scored(

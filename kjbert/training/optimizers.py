@@ -1,107 +1,140 @@
-"""Keras's optimizers as pure functions of one block of weights.
+"""The update: AdamW as one native kernel, or any optimizer as Keras wrote it."""
 
-Rate, decay and step are arguments, so that runs which differ in them share compiled programs.
-"""
+from dataclasses import dataclass
+from typing import Any
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
-from kjbert.model.blocks import UNDECAYED, Block
+from kjbert.config.settings import TrainingSettings
+from kjbert.kernels.dropout import Array
+from kjbert.kernels.native import NativeOps
 from kjbert.runtime.frameworks import import_keras
+from kjbert.runtime.mesh import AXIS, SPLIT, WHOLE, on_each_device
+from kjbert.training.step import Arrays, State, slot_spec
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-6
+MOMENTS = ("first_moment", "second_moment")
+NATIVE = ("adamw", "adam")
+WORD = "embeddings/word"
 # LazyAdam is Adam, with the word rows that a batch lacks left as they were.
-_KERAS_NAMES = {
-    "adamw": "AdamW",
-    "adam": "Adam",
-    "adamax": "Adamax",
-    "nadam": "Nadam",
-    "lazy_adam": "Adam",
-}
+_KERAS_NAMES = {"adamw": "AdamW", "adamax": "Adamax", "nadam": "Nadam"}
+_UNDECAYED = ("bias", "gamma", "beta")
 
 
-class Scalars(NamedTuple):
-    updates: Any  # int32: how many came before this one
-    learning_rate: Any
-    weight_decay: Any
-    gradient_scale: Any  # averaging over devices, and clipping
-    momentum_product: Any  # Nadam's; a function of `updates`
-
-
-def scalars(updates: int, learning_rate: float, weight_decay: float, scale: float) -> Scalars:
-    # After a thousand steps the product is 0 in float32.
-    steps = np.arange(1, min(updates, 1000) + 1)
-    product = np.prod(BETA_1 * (1 - 0.5 * 0.96**steps))
-    floats = (learning_rate, weight_decay, scale, product)
-    return Scalars(np.array(updates, np.int32), *(np.array(x, np.float32) for x in floats))
-
-
-def sum_gradients(own: Block, others: list[Block]) -> tuple[Block, Any]:
-    """The sum of all devices' gradients for a block, and its squared norm."""
-    total = {key: sum((other[key] for other in others), own[key]) for key in own}
-    return total, sum(jnp.sum(array * array) for array in total.values())
-
-
-def update(
-    name: str,
-    state: list[Block],
-    gradient: Block,
-    words: Any,
-    values: Scalars,
-) -> list[Block]:
-    """One step of `state`, which is the weights and their two moments.
-
-    For the embeddings, `words` gives the table's row for each row of the word gradient, and a
-    number past the table's end for each that the batch does not use.
-    """
-    if words is not None:
-        spread = jnp.zeros_like(state[0]["word"]).at[words].set(gradient["word"], mode="drop")
-        gradient = {**gradient, "word": spread}
-    scaled = {key: array * values.gradient_scale for key, array in gradient.items()}
-    result = _apply(name, state, scaled, values)
-    if words is not None and name == "lazy_adam":
-        used = jnp.zeros((len(spread), 1), bool).at[words].set(True, mode="drop")
-        for new, old in zip(result, state, strict=True):
-            new["word"] = jnp.where(used, new["word"], old["word"])
-    return result
-
-
-def keras_optimizer(name: str, weights: list[Any], learning_rate: Any, weight_decay: Any) -> Any:
-    """Keras's optimizer, built for variables that have the names of a block's arrays."""
-    optimizer = getattr(import_keras().optimizers, _KERAS_NAMES[name])(
-        learning_rate, beta_1=BETA_1, beta_2=BETA_2, epsilon=EPSILON
+def keras_optimizer(settings: TrainingSettings) -> Any:
+    optimizer = getattr(import_keras().optimizers, _KERAS_NAMES.get(settings.optimizer, "Adam"))(
+        settings.learning_rate,
+        beta_1=BETA_1,
+        beta_2=BETA_2,
+        epsilon=EPSILON,
+        weight_decay=settings.weight_decay,
+        global_clipnorm=settings.max_grad_norm or None,
     )
-    optimizer.weight_decay = weight_decay
-    optimizer.exclude_from_weight_decay([w for w in weights if w.name in UNDECAYED])
-    optimizer.build(weights)
+    optimizer.exclude_from_weight_decay(var_names=[f"^{name}$" for name in _UNDECAYED])
     return optimizer
 
 
-def split_variables(
-    variables: Sequence[Any], weights: int
-) -> tuple[Any, list[Any], list[Any], list[Any]]:
-    """An optimizer's step count, first moments, second moments, and Nadam's product, if any."""
-    count, *slots = variables
-    return count, slots[0 : 2 * weights : 2], slots[1 : 2 * weights : 2], slots[2 * weights :]
-
-
-def _apply(name: str, state: list[Block], gradient: Block, values: Scalars) -> list[Block]:
-    """The optimizer and its variables exist only while this is traced, and hold its tracers."""
-    keys = list(state[0])
-    weights = [import_keras().Variable(state[0][key], name=key) for key in keys]
-    optimizer = keras_optimizer(name, weights, lambda: values.learning_rate, values.weight_decay)
-    count, first, second, products = split_variables(optimizer.variables, len(keys))
-    count.assign(values.updates)
-    for product in products:
-        product.assign(values.momentum_product)
-    for variables, block in ((first, state[1]), (second, state[2])):
-        for variable, key in zip(variables, keys, strict=True):
-            variable.assign(block[key])
-    optimizer.apply([gradient[key] for key in keys])
-    return [
-        {key: variable.value for key, variable in zip(keys, variables, strict=True)}
-        for variables in (weights, first, second)
+def slots_by_name(optimizer: Any, weights: list[str]) -> dict[str, Any]:
+    """The variables of a `keras_optimizer` that was built for these weights, in their order."""
+    names = [
+        "updates",
+        "learning_rate",
+        *(f"{part}/{name}" for name in weights for part in MOMENTS),
     ]
+    return dict(zip([*names, "momentum_product"], optimizer.variables, strict=False))
+
+
+def scalar_slots(updates: int) -> dict[str, np.ndarray]:
+    """The slots that follow from the number of updates so far, and so are in no checkpoint."""
+    # Nadam's product is 0 in float32 after a thousand steps.
+    steps = np.arange(1, min(updates, 1000) + 1)
+    return {
+        "updates": np.array(updates, np.int32),
+        "learning_rate": np.array(0, np.float32),
+        "momentum_product": np.array(np.prod(BETA_1 * (1 - 0.5 * 0.96**steps)), np.float32),
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class KerasUpdate:
+    """See `Update`. XLA divides the work as the moments are divided."""
+
+    optimizer: Any
+    weights: list[str]  # in the order of the variables that it was built for
+    slots: list[str]  # in the order of its own
+    factor: float = 1.0  # of the summed gradient
+    lazy: bool = False
+
+    def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
+        summed = {name: gradients[name].sum(0) * self.factor for name in self.weights}
+        norm = jnp.sqrt(sum(jnp.sum(array * array) for array in summed.values()))
+        weights, slots = self.optimizer.stateless_apply(
+            [state.slots[name] for name in self.slots],
+            list(summed.values()),
+            [state.weights[name] for name in self.weights],
+        )
+        sound = jnp.isfinite(norm + losses.sum())
+
+        def kept(names: list[str], new: list[Array], old: Arrays) -> Arrays:
+            def changes(name: str) -> Array:
+                lazy = self.lazy and name.endswith(WORD)
+                return sound & summed[WORD].any(1, keepdims=True) if lazy else sound
+
+            return {n: jnp.where(changes(n), a, old[n]) for n, a in zip(names, new, strict=True)}
+
+        weights = kept(self.weights, weights, state.weights)
+        return State(weights, kept(self.slots, slots, state.slots)), norm
+
+
+@dataclass(frozen=True)
+class NativeUpdate:
+    """See `Update`. Its twin is `KerasUpdate` with a `keras_optimizer`, on the same slots."""
+
+    ops: NativeOps
+    mesh: Mesh
+    settings: TrainingSettings
+    factor: float = 1.0
+
+    def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
+        slots = {name: slot_spec(array.shape, self.mesh) for name, array in state.slots.items()}
+        layout = State(dict.fromkeys(state.weights, WHOLE), slots)
+        update = on_each_device(self._on_device, self.mesh, (layout, SPLIT, SPLIT), (layout, WHOLE))
+        return update(state, gradients, losses)
+
+    def _on_device(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
+        (weights, slots), devices = state, self.mesh.size
+        updates, rate = slots["updates"] + 1, slots["learning_rate"]
+        first, second = (
+            1 - np.float32(beta) ** updates.astype(np.float32) for beta in (BETA_1, BETA_2)
+        )
+        decays = np.array([not name.endswith(_UNDECAYED) for name in weights], np.float32)
+        step_size, decays = (
+            rate * jnp.sqrt(second) / first,
+            rate * decays * self.settings.weight_decay,
+        )
+        fixed = [jax.lax.axis_index(AXIS), losses, step_size, decays]
+        own = [[weights[name], *(slots[f"{part}/{name}"] for part in MOMENTS)] for name in weights]
+        norm, *results = self.ops.call(
+            "adamw",
+            [rate, *(array for three in own for array in three)],
+            *fixed,
+            *(
+                a
+                for name, three in zip(weights, own, strict=True)
+                for a in (*three, gradients[name])
+            ),
+            in_place={len(fixed) + i + i // 3: 1 + i for i in range(3 * len(own))},
+            devices=devices,
+            factor=self.factor,
+            max_norm=self.settings.max_grad_norm,
+            beta_1=BETA_1,
+            beta_2=BETA_2,
+            epsilon=EPSILON,
+        )
+        slots = slots | {"updates": updates}
+        for n, part in enumerate(MOMENTS, 1):
+            slots |= {f"{part}/{name}": a for name, a in zip(weights, results[n::3], strict=True)}
+        return State(dict(zip(weights, results[::3], strict=True)), slots), norm

@@ -4,70 +4,84 @@ Every process holds the whole state and makes the same update from the same summ
 the gradient and the validation's logits are computed in parts.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
-from kjbert.data.packing import Tile
-from kjbert.model.blocks import Block
 from kjbert.runtime.background import background
+from kjbert.runtime.mesh import aligned
 from kjbert.runtime.team import Team
-from kjbert.training.batches import Batch
 from kjbert.training.history import History, Scores, StepRecord
-from kjbert.training.step import TrainStep
+from kjbert.training.optimizers import WORD
+from kjbert.training.step import (
+    Arrays,
+    Batch,
+    Outcome,
+    Recipe,
+    State,
+    Step,
+    gradients_of,
+    take_step,
+)
 from kjbert.training.validation import Scored, Snapshot, Validation
 
-_ROW = 256  # floats; each array starts on a row, so that XLA reads it in place
 
+class SharedStep(Step):
+    """The step's two halves, with the sum over the processes between them."""
 
-class SharedStep(TrainStep):
-    def __init__(self, team: Team, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._team, self._replicas = team, team.whole.devices
+    def __init__(self, team: Team, recipe: Recipe, state: State) -> None:
+        super().__init__(recipe, state)
+        whole, split, self._team = self._whole, self._split, team
+        self._gradients: Any = jax.jit(
+            partial(gradients_of, recipe), in_shardings=(whole, whole, split), out_shardings=split
+        )
+        self.program = self._jit(partial(take_step, recipe), split, split, split)
 
-    def _gradients(
-        self, batch: Batch, check: Callable[[], None]
-    ) -> tuple[list[dict[int, Block]], float, float]:
-        gradients, *own = super()._gradients(batch, check)
-        # Past this exchange, every process finishes the step.
-        loss, metric = map(sum, zip(*self._team.exchange(own), strict=True))
-        return gradients, loss, metric
+    def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
+        first = self._gradients.lower(state.weights, frozen, batch)
+        second = self.program.lower(state, *first.out_info)
 
-    def _squared_norm(self, totals: dict[int, Block], squares: list[float]) -> float:
-        """Turn `totals` into the sums over all processes, a block at a time in a fixed order."""
-        team, square = self._team, 0.0
-        for i in sorted(totals):
-            totals[i], rows = sum_block(team, totals[i])
-            # Each squares its part, so that hosts whose processors round differently clip alike.
-            part = np.array_split(rows, team.size)[team.process]
-            square += float(np.einsum("ij,ij->i", part, part).sum(dtype=np.float64))
-        return sum(team.exchange(square))
+        def compile_both() -> None:
+            self._gradients, self.program = first.compile(), second.compile()
 
+        return compile_both
 
-def sum_block(team: Team, block: Mapping[str, Any]) -> tuple[Block, np.ndarray]:
-    """The sum over the processes, in one collective, and the [rows, _ROW] that it lies in."""
-    arrays = {key: np.asarray(block[key]) for key in sorted(block)}
-    starts = np.cumsum([0, *(-(-array.size // _ROW) * _ROW for array in arrays.values())])
-    memory = np.empty(starts[-1] + 16, np.float32)
-    flat = memory[-memory.ctypes.data % 64 // 4 :][: starts[-1]]
-    for array, start, stop in zip(arrays.values(), starts, starts[1:], strict=False):
-        flat[start : start + array.size] = array.ravel()
-        flat[start + array.size : stop] = 0
-    total = team.sum(flat)
-    return {
-        key: total[start : start + array.size].reshape(array.shape)
-        for (key, array), start in zip(arrays.items(), starts, strict=False)
-    }, total.reshape(-1, _ROW)
+    def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
+        gradients, losses, logits = jax.block_until_ready(
+            self._gradients(state.weights, frozen, batch)
+        )
+        self._team.exchange(None)  # past this, every process finishes the step
+        for name in sorted(gradients):
+            gradients[name] = self._summed(gradients[name], sparse=name == WORD)
+        return self._run(state, gradients, self._summed(losses), logits)
+
+    def _summed(self, array: jax.Array, sparse: bool = False) -> jax.Array:
+        """The first device gets the sum over all processes' devices, and the others get zeros."""
+        first, *others = (np.asarray(shard.data) for shard in array.addressable_shards)
+        total = aligned(first, copy=True)
+        for other in others:
+            total += other
+        if sparse:  # only the rows of the batch's words travel
+            rows = self._team.sum(total[0].any(1).astype(np.int32)) > 0
+            total[0, rows] = self._team.sum(total[0, rows])
+        else:
+            self._team.sum(total)
+        parts = [total, *[aligned(np.zeros_like(total))] * len(others)] if others else [total]
+        devices = [shard.device for shard in array.addressable_shards]
+        shards = jax.device_put(parts, devices, may_alias=True)
+        return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
 
 
 class SharedValidation(Validation):
-    """Each process scores its part of the tiles in the background. All count one result."""
+    """Each process scores its part of the examples in the background. All count one result."""
 
     def __init__(self, team: Team, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._team = team
+        self._team, self._own = team, slice(team.process, None, team.size)
         self._part: Future[dict[str, np.ndarray]] | None = None
 
     def start(self, snapshot: Snapshot, check: Callable[[], None]) -> None:
@@ -82,7 +96,7 @@ class SharedValidation(Validation):
         assert self.pending is not None
         part = self._part.result()
         team.exchange(None)
-        logits = {name: team.sum(a.ravel()).reshape(a.shape) for name, a in part.items()}
+        logits = {name: team.sum(own) for name, own in part.items()}
         own = self._judge(self.pending, logits)
         # The last digit of a score may depend on the processor, and no decision must.
         scored = Scored(own.step, team.from_leader(own.scores), own.logits, own.weights)
@@ -95,9 +109,6 @@ class SharedValidation(Validation):
         if self._part is not None:
             wait([self._part])
         super().close()
-
-    def _own(self, tiles: list[Tile]) -> list[Tile]:
-        return tiles[self._team.process :: self._team.size]
 
 
 class UnwrittenHistory(History):

@@ -1,101 +1,161 @@
-"""The weights and the optimizer's moments, sharded over the devices.
+"""A job's Keras model and optimizer, and their variables' values on the mesh."""
 
-Each block belongs to one device, which alone holds its moments and updates it. The other devices
-read its weights where they lie, so the weights exist once however many devices there are.
-"""
-
-import math
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from kjbert.model.blocks import Block, Layout, joined, map_blocks
-from kjbert.runtime.buffers import owned
-from kjbert.runtime.programs import shape
-from kjbert.spec import Weights
-
-_WORD = "embeddings/word"
-_PARTS = ("weights", "first_moment", "second_moment")
+from kjbert.config.settings import TrainingSettings
+from kjbert.data.examples import Examples
+from kjbert.runtime.mesh import WHOLE, aligned, place
+from kjbert.spec import Architecture, Weights, weight_shapes
+from kjbert.training.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
+from kjbert.training.step import Arrays, State, slot_spec
+from kjbert.weights.stored import split_heads
 
 
 class TrainState:
-    """Only the word rows that occur in the training set take part in a step.
+    """The backbone's vocabulary is the training set's words, unless it is frozen or not packed.
 
-    The others have no gradient and so no moments: all that happens to them is weight decay, which
-    is kept as one factor and applied to a copy. The first `frozen` blocks have no moments, no
-    owner and no place in a checkpoint.
+    The other words have no gradient and so no moments: all that happens to them is weight decay,
+    which is kept as one factor and applied to a snapshot. Frozen weights are in no checkpoint.
+
+    As in Keras's `fit()`, steps pass `values` on, and the variables get them when they are read.
     """
 
     def __init__(
-        self, layout: Layout, trained_words: np.ndarray, devices: int, frozen: int = 0
+        self,
+        architecture: Architecture,
+        num_outputs: int,
+        settings: TrainingSettings,
+        examples: Examples,
+        mesh: Mesh,
     ) -> None:
-        self.layout, self.trained_words = layout, trained_words
-        self.step = 0
-        self.idle_word_factor = 1.0
-        self.initial_words = np.zeros(0, np.float32)
-        shapes = layout.shapes()
-        self.frozen = map_blocks(shape, shapes[:frozen])
-        shapes[0]["word"] = (len(trained_words), shapes[0]["word"][1])
-        shapes = shapes[frozen:]
-        # For each trained block: weights and both moments. Only their shapes until loaded.
-        self.blocks: list[list[Block]] = [[block] * 3 for block in map_blocks(shape, shapes)]
-        self.owners = share_out([sum(map(math.prod, block.values())) for block in shapes], devices)
+        self.step, self.idle_word_factor = 0, 1.0
+        self.model: Any = None
+        self._settings, self._mesh, self._num_outputs = settings, mesh, num_outputs
+        self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
+        self._plain_shapes = weight_shapes(architecture, num_outputs)
 
-    @property
-    def weights(self) -> list[Block]:
-        return [*self.frozen, *(parts[0] for parts in self.blocks)]
+        whole = bool(frozen) or not settings.pack
+        present = np.full(architecture.vocab_size, whole)
+        present[examples.token_ids] = True
+        self.trained_words = np.flatnonzero(present)
+        self.word_rows = np.maximum(np.cumsum(present) - 1, 0).astype(np.uint32)
+        # Rows of zeros at its end let the table's moments be split.
+        rows = len(self.trained_words) + (0 if whole else -len(self.trained_words) % mesh.size)
+        self._architecture = dataclasses.replace(architecture, vocab_size=rows)
 
-    def start_from(self, weights: Weights) -> None:
-        self._keep_initial(weights)
-        trained = {**weights, _WORD: weights[_WORD][self.trained_words]}
-        for i in range(len(self.blocks)):
-            block = self.layout.block(len(self.frozen) + i, trained)
-            zeros = {key: np.zeros_like(array) for key, array in block.items()}
-            self._place(i, [block, zeros, zeros])
+        # Only shapes until they are loaded, so that the step compiles meanwhile.
+        heads = architecture.num_attention_heads
+        shapes = {
+            name: jax.ShapeDtypeStruct(split_heads(name, shape, heads), np.float32)
+            for name, shape in weight_shapes(self._architecture, num_outputs).items()
+        }
+        blocks = ["embeddings/", *(f"layer_{i}/" for i in range(architecture.num_hidden_layers))]
+        self.frozen: Arrays = {
+            n: s for n, s in shapes.items() if n.startswith(tuple(blocks[:frozen]))
+        }
+        weights = {name: shape for name, shape in shapes.items() if name not in self.frozen}
+        slots: Arrays = {f"{part}/{n}": shape for n, shape in weights.items() for part in MOMENTS}
+        slots |= scalar_slots(0)
+        if settings.optimizer != "nadam":
+            del slots["momentum_product"]
+        self.values = State(weights, slots)
 
-    def snapshot(self) -> list[Block]:
-        """A copy of the weights, with the whole word table."""
-        trained = self.weights[len(self.frozen) :]
-        blocks = map_blocks(lambda array: joined([np.asarray(array)]), trained)
-        if self.frozen:
-            return [*self.frozen, *blocks]
-        words = joined([self.initial_words])
-        words *= np.float32(self.idle_word_factor)
-        words[self.trained_words] = blocks[0]["word"]
-        blocks[0]["word"] = words
-        return blocks
+    def build(self) -> None:
+        """Load Keras, and make `model` with its optimizer. Their variables have no values yet."""
+        from kjbert.model.classifier import uninitialized
+        from kjbert.training.keras_model import Trainable
+
+        self.model = model = Trainable.without_values(self._architecture, self._num_outputs)
+        model.set_dropout(self._frozen_blocks)
+        self._named = model.variables_by_name()
+        for name in self.frozen:
+            self._named[name].trainable = False
+        optimizer, names = (
+            keras_optimizer(self._settings),
+            model.names_of(model.trainable_variables),
+        )
+        if self._settings.optimizer == "nadam":  # it makes one variable from a value
+            optimizer.build(model.trainable_variables)
+        else:
+            uninitialized(lambda: optimizer.build(model.trainable_variables))
+        self.variables = State({n: self._named[n] for n in names}, slots_by_name(optimizer, names))
+        model.compile(optimizer=optimizer, loss=None, jit_compile=False)
+
+    def load(self, initial: Weights, saved: Mapping[str, np.ndarray] | None = None) -> None:
+        """Take the values from the arrays of a checkpoint, or else start from `initial`."""
+        mesh, (weights, slots) = self._mesh, self.values
+        self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}
+        self._initial_words = initial[WORD]
+        self.frozen = {
+            name: place(self.frozen_weights[name].reshape(shape.shape), mesh, WHOLE, writable=False)
+            for name, shape in self.frozen.items()
+        }
+        if saved is None:
+            saved = {f"weights/{name}": initial[name] for name in weights}
+            if WORD in weights:
+                saved[f"weights/{WORD}"] = initial[WORD][self.trained_words]
+        known = {**saved, **scalar_slots(self.step)}
+
+        def placed(key: str, wanted: Any, spec: Any) -> jax.Array:
+            array = known[key] if key in known else np.zeros(wanted.shape, np.float32)
+            if key.endswith(WORD):
+                array = np.pad(array, ((0, wanted.shape[0] - len(array)), (0, 0)))
+            return place(array.reshape(wanted.shape), mesh, spec, writable=True)
+
+        self.values = State(
+            {name: placed(f"weights/{name}", shape, WHOLE) for name, shape in weights.items()},
+            {key: placed(key, shape, slot_spec(shape.shape, mesh)) for key, shape in slots.items()},
+        )
+
+    def synchronize(self) -> None:
+        """Give the Keras variables the present values."""
+        for name, array in self.frozen.items():
+            self._named[name].assign(array)
+        for variables, values in zip(self.variables, self.values, strict=True):
+            for name, variable in variables.items():
+                variable.assign(values[name])
+
+    def snapshot(self) -> Weights:
+        """A copy of the model's weights, with the whole word table."""
+        self.synchronize()
+        weights = self.frozen_weights | {
+            n: self._copy(n, v) for n, v in self.variables.weights.items()
+        }
+        if WORD not in self.frozen:
+            words = aligned(self._initial_words, copy=True)
+            words *= np.float32(self.idle_word_factor)
+            words[self.trained_words] = weights[WORD]
+            weights[WORD] = words
+        return {name: weights[name] for name in self._plain_shapes}
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """A copy for a checkpoint, by name: it depends on neither the devices nor the blocks."""
-        arrays = {"trained_words": self.trained_words}
-        for n, part in enumerate(_PARTS):
-            blocks = map_blocks(np.asarray, [parts[n] for parts in self.blocks])
-            named = self.layout.to_named(blocks, len(self.frozen))
-            arrays |= {f"{part}/{name}": array.copy() for name, array in named.items()}
-        return arrays
+        """A copy for a checkpoint, by name: it does not depend on the devices."""
+        self.synchronize()
+        (weights, slots), arrays = self.variables, {"trained_words": self.trained_words}
+        arrays |= {f"weights/{name}": self._copy(name, v) for name, v in weights.items()}
+        return arrays | {
+            f"{part}/{name}": self._copy(name, slots[f"{part}/{name}"])
+            for part in MOMENTS
+            for name in weights
+        }
 
-    def restore(self, arrays: Mapping[str, np.ndarray], initial: Weights) -> None:
-        self._keep_initial(initial)
-        parts = [
-            {name.split("/", 1)[1]: a for name, a in arrays.items() if name.startswith(f"{part}/")}
-            for part in _PARTS
-        ]
-        for i in range(len(self.blocks)):
-            self._place(i, [self.layout.block(len(self.frozen) + i, named) for named in parts])
+    def release(self) -> None:
+        """Free the values' memory."""
+        for array in jax.tree.leaves(self.values):
+            array.delete()
 
-    def _keep_initial(self, weights: Weights) -> None:
-        self.frozen = [self.layout.block(i, weights) for i in range(len(self.frozen))]
-        if not self.frozen:
-            self.initial_words = weights[_WORD]
-
-    def _place(self, index: int, parts: list[Block]) -> None:
-        self.blocks[index] = map_blocks(lambda array: owned(self.owners[index], array), parts)
-
-
-def share_out(sizes: list[int], devices: int) -> list[int]:
-    """Give each block, largest first, to the device that has least so far."""
-    loads, owners = [0] * devices, [0] * len(sizes)
-    for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
-        owners[i] = loads.index(min(loads))
-        loads[owners[i]] += sizes[i]
-    return owners
+    def _copy(self, name: str, variable: Any) -> np.ndarray:
+        value = variable.value
+        shards = [np.asarray(shard.data) for shard in value.addressable_shards]
+        array = (
+            aligned(shards[0], copy=True) if value.is_fully_replicated else np.concatenate(shards)
+        )
+        if name == WORD:
+            return array[: len(self.trained_words)]
+        return array.reshape(self._plain_shapes[name])

@@ -1,153 +1,144 @@
-"""One data-parallel training step."""
+"""The training step: one pure function, on a mesh of devices."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from kjbert.config.settings import TrainingSettings
-from kjbert.errors import RunError
-from kjbert.model.blocks import Block
+from kjbert.data.packing import Tile
+from kjbert.kernels.dropout import Array
 from kjbert.model.encoder import Encoder
-from kjbert.runtime.devices import DeviceThreads
-from kjbert.runtime.programs import Program
-from kjbert.training import optimizers
-from kjbert.training.batches import Batch
-from kjbert.training.state import TrainState
+from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device
+
+Arrays = dict[str, Array]
+
+# Steps that are queued together can deadlock in XLA, and the native update has one meeting place.
+_ONE_AT_A_TIME = threading.Lock()
 
 
-class TrainStep:
-    """Three phases, each on all devices at once.
+class State(NamedTuple):
+    """The values of the Keras variables that a step changes, by name."""
 
-    1. Each device computes the gradient of its share of the batch.
-    2. Each sums all devices' gradients for the blocks that it owns, and takes their norm.
-    3. Each clips by the norm over all blocks, and updates its own.
+    weights: Arrays
+    slots: Arrays  # the optimizer's
 
-    Only the third changes the state, so a step that stops or fails earlier leaves it whole.
-    """
 
-    def __init__(
-        self, encoder: Encoder, state: TrainState, settings: TrainingSettings, devices: int
-    ) -> None:
-        self.state = state
-        self._encoder, self._settings = encoder, settings
-        self._threads = DeviceThreads(devices, "train")
-        self._replicas = devices  # in all processes
-        self._sum = Program(optimizers.sum_gradients, donate=[0], quick=True)
-        self._update = Program(optimizers.update, settings.optimizer, donate=[0])
+class Batch(NamedTuple):
+    """Every array starts with [devices, tiles], and is split over the devices."""
 
-    def compile(self, batch: Batch) -> None:
-        """Start compiling all that batches of this one's shapes need."""
-        self._encoder.prepare(None, self.state.weights, batch.upcoming, lambda: None)
-        gradient, _ = self._encoder.gradients(
-            None, self.state.weights, batch.tiles[0], len(batch.words), lambda: None
-        )
-        values = optimizers.scalars(0, 0.0, 0.0, 0.0)
-        for block in gradient:
-            self._sum(None, block, [block] * (self._threads.count - 1))
-        for i, block in enumerate(gradient):
-            whole = self.state.blocks[i][0] | block  # the weights stand for the pool's gradients
-            self._update(None, self.state.blocks[i], whole, _words(batch, block), values)
+    tiles: Tile
+    labels: Array  # [examples, ...]
+    shares: Array  # float32 [examples]: each loss's factor; 0 for an empty place
 
-    def __call__(
-        self, batch: Batch, learning_rate: float, check: Callable[[], None]
-    ) -> tuple[float, float]:
-        """Update the state, and return the batch's loss and accuracy (in regression, its MSE).
 
-        `check` may raise to drop the step.
+class Outcome(NamedTuple):
+    losses: Array  # [devices]: each one's sum of share times loss
+    logits: Array  # [devices, tiles, examples, outputs]
+    norm: Array  # of the gradient
+
+
+class Update(Protocol):
+    def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
+        """The next state and the gradient's norm, from each device's gradient [devices, ...].
+
+        Where a loss or the norm is not finite, the weights and their moments stay as they are.
         """
-        state, settings = self.state, self._settings
-        gradients, loss, metric = self._gradients(batch, check)
-        totals: dict[int, Block] = {}
-        squares = [0.0] * len(state.blocks)
-
-        def add_up(device: int) -> None:
-            for i in self._blocks_of(device):
-                parts = [gradient.pop(i) for gradient in gradients]
-                totals[i], square = self._sum(device, parts.pop(device), parts)
-                squares[i] = float(np.asarray(square))
-                if pool := self._encoder.pool:
-                    kernels, square = pool.take(len(state.frozen) + i)
-                    totals[i] |= kernels
-                    squares[i] += square
-
-        self._threads.each(add_up)
-        scale = 1.0 if settings.scale_loss else 1 / self._replicas
-        loss, norm = loss * scale, math.sqrt(self._squared_norm(totals, squares)) * scale
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise RunError(
-                f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
-                f"{batch.step}, so training stopped. Lower --learning_rate (now "
-                f"{settings.learning_rate:g}), and check the labels and the initial weights."
-            )
-        if 0 < settings.max_grad_norm < norm:
-            scale *= settings.max_grad_norm / norm
-        values = optimizers.scalars(state.step, learning_rate, settings.weight_decay, scale)
-
-        def update(device: int) -> None:
-            for i in self._blocks_of(device):
-                total = totals.pop(i)
-                state.blocks[i] = self._update(
-                    device, state.blocks[i], total, _words(batch, total), values
-                )
-
-        self._threads.each(update)
-        if settings.optimizer != "lazy_adam":
-            state.idle_word_factor *= 1 - learning_rate * settings.weight_decay
-        state.step += 1
-        return loss, metric
-
-    def close(self) -> None:
-        self._threads.close()
-
-    def _gradients(
-        self, batch: Batch, check: Callable[[], None]
-    ) -> tuple[list[dict[int, Block]], float, float]:
-        """Each device's gradient by block, the sum of the devices' losses, and the mean metric."""
-        results = device_gradients(self._encoder, self._threads, self.state.weights, batch, check)
-        loss = metric = 0.0
-        for tiles, (_, outcomes) in zip(batch.tiles, results, strict=True):
-            for work, (losses, metrics) in zip(tiles, map(np.asarray, outcomes), strict=True):
-                real = len(work.tile.indices)
-                loss += float(np.sum(losses[:real] * work.shares[:real], dtype=np.float64))
-                metric += float(metrics[:real].sum()) / batch.size
-        return [dict(enumerate(gradient)) for gradient, _ in results], loss, metric
-
-    def _squared_norm(self, totals: dict[int, Block], squares: list[float]) -> float:
-        return sum(squares)
-
-    def _blocks_of(self, device: int) -> list[int]:
-        return [i for i, owner in enumerate(self.state.owners) if owner == device]
 
 
-def device_gradients(
-    encoder: Encoder,
-    threads: DeviceThreads,
-    weights: list[Block],
-    batch: Batch,
-    check: Callable[[], None],
-) -> list[tuple[list[Block], list[Any]]]:
-    """A step's first phase: each device's `Encoder.gradients`, and those of the encoder's pool."""
-    pool = encoder.pool
+@dataclass(frozen=True)
+class Recipe:
+    """All that a step has compiled in."""
 
-    def compute(device: int) -> tuple[list[Block], list[Any]]:
-        try:
-            result = encoder.gradients(
-                device, weights, batch.tiles[device], len(batch.words), check
-            )
-        finally:
-            if pool:
-                pool.leave()
-        if pool:
-            pool.multiply(device, check)
-        return result
-
-    encoder.prepare(threads, weights, batch.upcoming, check)
-    if pool:
-        pool.begin(threads.count, sum(map(len, batch.tiles)))
-    return threads.each(compute)
+    mesh: Mesh
+    encoder: Encoder
+    losses: Callable[[Array, Array], Array]  # of each example, from labels and logits
+    update: Update
 
 
-def _words(batch: Batch, block: Block) -> Any:
-    return batch.words if "word" in block else None
+def train_step(recipe: Recipe, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
+    return take_step(recipe, state, *gradients_of(recipe, state.weights, frozen, batch))
+
+
+def gradients_of(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Batch) -> Any:
+    """Each device's gradient, loss and logits."""
+    on_device = partial(_device_gradient, recipe)
+    everywhere = on_each_device(on_device, recipe.mesh, (WHOLE, WHOLE, SPLIT), SPLIT)
+    return everywhere(weights, frozen, batch)
+
+
+@jax.named_scope("optimizer")
+def take_step(
+    recipe: Recipe, state: State, gradients: Arrays, losses: Array, logits: Array
+) -> tuple[State, Outcome]:
+    state, norm = recipe.update(state, gradients, losses)
+    return state, Outcome(losses, logits, norm)
+
+
+def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Batch) -> Any:
+    def loss(weights: Arrays, own: Batch) -> tuple[Array, Array]:
+        logits = recipe.encoder.logits(weights | frozen, own.tiles, training=True)
+        return (recipe.losses(own.labels, logits) * own.shares).sum(), logits
+
+    def of_tile(number: Any) -> Any:
+        own = jax.tree.map(lambda array: array[0, number], batch)
+        (value, logits), gradient = jax.value_and_grad(loss, has_aux=True)(weights, own)
+        return gradient, value, logits
+
+    def add_tile(number: Array, totals: Any) -> Any:
+        *sums, logits = of_tile(number)
+        return *jax.tree.map(jnp.add, list(totals[:2]), sums), totals[2].at[number].set(logits)
+
+    if batch.shares.shape[1] == 1:  # with no sums to clear and to add to
+        gradient, value, logits = of_tile(0)
+        totals = gradient, value, logits[None]
+    else:
+        outputs = (weights | frozen)["head/bias"].size
+        logits = jnp.zeros((*batch.shares.shape[1:], outputs), jnp.float32)
+        nothing = jax.tree.map(jnp.zeros_like, weights), jnp.float32(0), logits
+        totals = jax.lax.fori_loop(0, jnp.count_nonzero(batch.tiles.tokens), add_tile, nothing)
+    return jax.tree.map(lambda array: array[None], totals)
+
+
+def slot_spec(shape: Collection[int], mesh: Mesh) -> PartitionSpec:
+    """A device holds a slice of each matrix's moments, where its rows divide among the devices."""
+    rows, *rest = shape or [1]
+    return SPLIT if rest and not rows % mesh.size else WHOLE
+
+
+class Step:
+    """`train_step`, compiled. A call uses up the arrays of the state that it is given."""
+
+    def __init__(self, recipe: Recipe, state: State) -> None:
+        """Only the shapes of `state` count."""
+        mesh = recipe.mesh
+        self._whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
+        slots = {k: NamedSharding(mesh, slot_spec(v.shape, mesh)) for k, v in state.slots.items()}
+        self._layout = State(dict.fromkeys(state.weights, self._whole), slots)
+        self.program = self._jit(partial(train_step, recipe), self._whole, self._split)
+
+    def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
+        """Trace for these shapes. What is returned compiles, and leaves the interpreter free."""
+        lowered = self.program.lower(state, frozen, batch)
+        return lambda: setattr(self, "program", lowered.compile())
+
+    def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
+        return self._run(state, frozen, batch)
+
+    def _run(self, state: State, *arguments: Any) -> tuple[State, Outcome]:
+        with _ONE_AT_A_TIME:
+            state, outcome = self.program(state, *arguments)
+            jax.block_until_ready(outcome)
+        return state, outcome
+
+    def _jit(self, function: Callable[..., Any], *layouts: NamedSharding) -> Any:
+        return jax.jit(
+            function,
+            in_shardings=(self._layout, *layouts),
+            out_shardings=(self._layout, Outcome(self._split, self._split, self._whole)),
+            donate_argnums=0,
+        )

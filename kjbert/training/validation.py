@@ -8,12 +8,10 @@ import numpy as np
 
 from kjbert.config.settings import ValidationSettings
 from kjbert.data.examples import JobData
-from kjbert.data.packing import Tile
 from kjbert.errors import RunError
 from kjbert.inference import metrics
-from kjbert.inference.scorer import Scorer
-from kjbert.model.blocks import Block
 from kjbert.runtime.background import background
+from kjbert.spec import Weights
 from kjbert.training.clock import Clock
 from kjbert.training.history import Scores
 
@@ -21,7 +19,7 @@ from kjbert.training.history import Scores
 @dataclass(frozen=True)
 class Snapshot:
     step: int
-    weights: list[Block]
+    weights: Weights
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class Scored:
     step: int
     scores: Scores
     logits: np.ndarray  # on the first validation set
-    weights: list[Block] | None  # kept only for the best model
+    weights: Weights | None  # kept only for the best model
 
 
 class _Cancelled(Exception):
@@ -45,7 +43,7 @@ class Validation:
 
     def __init__(
         self,
-        scorer: Scorer,
+        score: Callable[[Weights, slice, Callable[[], None]], dict[str, np.ndarray]],
         data: JobData,
         settings: ValidationSettings,
         overlap: bool,
@@ -58,14 +56,10 @@ class Validation:
         self.metric = settings.best_metric
         if settings.early_stopping_patience and not self.metric:
             self.metric = metrics.headline(data.task)[0]
-        self._scorer, self._data, self._overlap = scorer, data, overlap
+        self._score, self._data, self._overlap = score, data, overlap
         self._patience = settings.early_stopping_patience
         self._clock, self._on_result = clock, on_result
-        self._tiles = background(
-            lambda: {
-                name: scorer.encoder.scoring_tiles(split) for name, split in data.evals.items()
-            }
-        )
+        self._own = slice(None)  # of each set's examples
         self._result: Future[Scored] | None = None
         self._cancelled = False
 
@@ -101,16 +95,12 @@ class Validation:
         self._cancelled = True
         if self._result is not None:
             wait([self._result])
-        self._scorer.close()
 
     def _beats(self, new: Scored, old: Scored) -> bool:
         if self.metric is None:
             return True
         gain = new.scores["eval"][self.metric] - old.scores["eval"][self.metric]
         return gain > 0 if metrics.higher_is_better(self.metric) else gain < 0
-
-    def _own(self, tiles: list[Tile]) -> list[Tile]:
-        return tiles
 
     def _logits(self, snapshot: Snapshot, check: Callable[[], None]) -> dict[str, np.ndarray]:
         def go_on() -> None:
@@ -119,12 +109,7 @@ class Validation:
             check()
 
         with self._clock.beside("validation"):
-            return {
-                name: self._scorer.logits(
-                    snapshot.weights, self._own(tiles), go_on, len(self._data.evals[name])
-                )
-                for name, tiles in self._tiles.result().items()
-            }
+            return self._score(snapshot.weights, self._own, go_on)
 
     def _judge(self, snapshot: Snapshot, logits: dict[str, np.ndarray]) -> Scored:
         with self._clock.beside("validation"):

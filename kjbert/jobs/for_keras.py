@@ -1,0 +1,59 @@
+"""Opens a pretrained model as the Keras model that `kjbert.keras_model` returns."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kjbert.config.settings import JobSettings
+from kjbert.data.fit import check_length
+from kjbert.data.given_texts import text_rows
+from kjbert.data.tokenizer import Tokenizer
+from kjbert.errors import InputError
+from kjbert.kernels.choice import choose_form, choose_precision
+from kjbert.runtime.start import start_runtime
+from kjbert.spec import Architecture, Task, Vocabulary
+from kjbert.weights.source import open_source
+
+_SHORTEST = 5  # as for --max_seq_length
+
+
+def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
+    training, source = settings.training, open_source(settings.model)
+    precision = choose_precision(training.precision, choose_form(training.kernels))
+    task = source.task
+    if task is None or task.num_outputs != num_labels:
+        labels = tuple(map(str, range(num_labels)))
+        task = Task("single_label", labels) if num_labels > 1 else Task("regression")
+    weights = source.load(task, training.seed)
+    cores = start_runtime(settings.cores, source.architecture, training.train_batch_size)
+
+    from kjbert.training.keras_model import Trainable
+
+    model = Trainable.without_values(source.architecture, num_labels)
+    model.assign(weights)
+    model.kernels, model.precision, model.num_devices = training.kernels, precision, cores.devices
+    model.tokenize = _Tokenize(source.architecture, source.vocabulary)
+    return model
+
+
+class _Tokenize:
+    def __init__(self, architecture: Architecture, vocabulary: Vocabulary | None) -> None:
+        self._architecture, self._vocabulary = architecture, vocabulary
+
+    def __call__(
+        self, texts: Iterable[str | Sequence[str]], max_seq_length: int | None = None
+    ) -> dict[str, np.ndarray]:
+        """The model's input for texts or pairs of texts, padded to the longest."""
+        if self._vocabulary is None:
+            raise InputError("The model has no vocabulary. Open one that has a vocab.txt.")
+        length = max_seq_length or min(128, self._architecture.max_position_embeddings)
+        if length < _SHORTEST:
+            raise InputError(f"max_seq_length={length}, but it must be at least {_SHORTEST}.")
+        check_length(length, self._architecture)
+        rows = text_rows(texts, None, "tokenize")
+        examples = Tokenizer(self._vocabulary, length, "head").encode(rows).examples
+        real = np.arange(examples.lengths.max(initial=1)) < examples.lengths[:, None]
+        ids, segments = np.zeros((2, *real.shape), np.int32)
+        ids[real], segments[real] = examples.token_ids, examples.segment_ids
+        return {"token_ids": ids, "segment_ids": segments, "padding_mask": real.astype(np.int32)}

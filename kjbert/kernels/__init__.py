@@ -1,0 +1,1 @@
+"""The operations of an encoder on packed tokens: in C, and as plain JAX twins."""

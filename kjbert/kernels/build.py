@@ -1,0 +1,94 @@
+"""Compiles the kernels, with the C compiler of the ziglang package: `python build.py [NAME ...]`.
+
+Installing runs this file as a script, so it imports nothing of kjbert.
+"""
+
+import hashlib
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+SOURCES = Path(__file__).resolve().parent / "c"
+BUILT = SOURCES.with_name("built")
+
+
+class Form(NamedTuple):
+    """The kernels for one instruction set."""
+
+    name: str
+    machine: str
+    cpu: str  # as zig names it
+    header: str  # in c/processors/
+    needs: frozenset[str] = frozenset()  # as /proc/cpuinfo names them
+
+
+_V3 = frozenset({"avx2", "fma", "bmi2", "f16c", "movbe"})
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+# The best first.
+FORMS = (
+    Form("avx512_vnni", "x86_64", "x86_64_v4+avx512vnni", "avx512", _V4 | {"avx512_vnni"}),
+    Form("avx512", "x86_64", "x86_64_v4", "avx512", _V4),
+    Form("avx2", "x86_64", "x86_64_v3", "avx2", _V3),
+    Form("portable", "x86_64", "x86_64", "portable"),
+    Form("neon", "aarch64", "generic", "neon"),
+)
+_SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos"}
+_OPTIONS = ("-std=gnu11", "-O2", "-fno-math-errno", "-fno-strict-aliasing", "-Wall", "-Werror")
+
+
+def this_machine() -> str:
+    return {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
+
+
+def library_path(form: Form, system: str = sys.platform) -> Path:
+    """The name holds a digest of the sources, so that a library of other sources is never loaded."""
+    texts = (path.read_text("utf-8") for path in sorted(SOURCES.rglob("*.[ch]")))
+    digest = hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
+    return BUILT / f"{system}-{form.name}-{digest}.so"
+
+
+def compiler_arguments(form: Form) -> list[str]:
+    """What any clang needs, apart from the target and the output."""
+    import jax.ffi
+
+    return [
+        *_OPTIONS,
+        *("-shared", "-fPIC", "-fvisibility=hidden", f"-I{jax.ffi.include_dir()}"),
+        f'-DPROCESSOR="processors/{form.header}.h"',
+        *map(str, sorted(SOURCES.glob("*.c"))),
+    ]
+
+
+def compile_form(form: Form, system: str, output: Path, more: Sequence[str] = ()) -> None:
+    target = ["-target", f"{form.machine}-{_SYSTEMS[system]}", f"-mcpu={form.cpu}"]
+    command = [sys.executable, "-m", "ziglang", "cc", *target, *compiler_arguments(form), *more]
+    draft = output.with_name(f"{os.getpid()}-{output.name}")
+    subprocess.run([*command, "-s", "-o", str(draft)], check=True, stdin=subprocess.DEVNULL)
+    draft.replace(output)
+
+
+def build(names: Iterable[str] = ()) -> list[Path]:
+    """Build what is missing: for this system, and for the Linux servers that a bundle goes to."""
+    forms = [form for form in FORMS if not names or form.name in names]
+    wanted = {library_path(form, "linux"): (form, "linux") for form in forms}
+    if sys.platform == "darwin":
+        own = (form for form in forms if form.machine == this_machine())
+        wanted |= {library_path(form): (form, "darwin") for form in own}
+    BUILT.mkdir(exist_ok=True)
+    digest = library_path(FORMS[0]).name.rpartition("-")[2]
+    for path in BUILT.iterdir():
+        if not path.name.endswith(digest):
+            path.unlink()
+    missing = [path for path in wanted if not path.exists()]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda path: compile_form(*wanted[path], path), missing))
+    return list(wanted)
+
+
+if __name__ == "__main__":
+    build(sys.argv[1:])

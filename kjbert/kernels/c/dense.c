@@ -1,0 +1,104 @@
+// A dense layer and its gradients: matrix products of any size, in blocks that fit the caches.
+
+#include <stdlib.h>
+
+#include "call.h"
+#include "matmul.h"
+#include "rows.h"
+
+#ifndef BLOCK_WORDS
+#define BLOCK_WORDS 256
+#define BLOCK_COLUMNS 128
+#endif
+
+typedef struct {
+  Lines a, b;
+  long rows, columns, depth;
+  float *result;
+  const float *bias;
+  float *line_sums;  // of b, if they are wanted
+  bool int16;
+  long block_depth, room, padded_rows, row_groups;
+  float *words, *units;  // all of a, packed block by block
+} Product;
+
+static void pack_rows(Call *call, long start, long stop) {
+  const Product *p = call->shared;
+  for (long k = 0, at = start; k < p->depth; k += p->block_depth, at += p->padded_rows) {
+    pack_left(from(p->a, start, k), stop - start, least(p->block_depth, p->depth - k), p->room,
+              p->words + at * p->room, p->int16 ? p->units + at : NULL);
+  }
+}
+
+// Weights come from main memory. Fetching them beside the arithmetic hides the wait.
+static Ahead block_after(const Product *p, long column, long k) {
+  if ((k += p->block_depth) >= p->depth) k = 0, column += BLOCK_COLUMNS;
+  if (column >= p->columns) return (Ahead){0};
+  long lines = least(BLOCK_COLUMNS, p->columns - column), depth = least(p->block_depth, p->depth - k);
+  const float *data = from(p->b, column, k).data;
+  return p->b.depth_step == 1 ? (Ahead){data, lines, depth, p->b.line_step}
+                              : (Ahead){data, depth, lines, p->b.depth_step};
+}
+
+// A part is a block of columns, or a group of its rows where threads would otherwise stay idle.
+static void multiply_parts(Call *call, long start, long stop) {
+  const Product *p = call->shared;
+  float *memory = scratch(call, BLOCK_COLUMNS * (p->room + 1));
+  if (!memory) return;
+  Right right = {memory, p->int16 ? memory + BLOCK_COLUMNS * p->room : NULL};
+  long group = round_up(parts_of(p->rows, p->row_groups), ROWS);
+  for (long part = start; part < stop; part++) {
+    long column = part / p->row_groups * BLOCK_COLUMNS, row = part % p->row_groups * group;
+    if (row >= p->rows) continue;
+    Target c = {p->result + row * p->columns + column, p->columns, least(group, p->rows - row),
+                least(BLOCK_COLUMNS, p->columns - column), p->bias ? p->bias + column : NULL, 0};
+    for (long k = 0, at = row; k < p->depth; k += p->block_depth, at += p->padded_rows) {
+      long depth = least(p->block_depth, p->depth - k);
+      Lines block = from(p->b, column, k);
+      pack_right(block, c.columns, depth, right);
+      if (p->line_sums && !row) {
+        add_rows(p->line_sums + column, block.data, NULL, depth, c.columns, p->columns);
+      }
+      Left left = packed_left(p->a, p->room, p->words + at * p->room, p->units + at);
+      multiply(left, right, depth, c, block_after(p, column, k));
+      c.base = c.data, c.base_step = c.step;
+    }
+  }
+  free(memory);
+}
+
+static void product(Call *call, Product p) {
+  if (p.line_sums) memset(p.line_sums, 0, 4 * p.columns);
+  if (!p.depth) memset(p.result, 0, 4 * p.rows * p.columns);
+  if (!p.depth || !p.rows) return;
+  p.int16 = attribute(call, "int16");
+  // Equal blocks, the same on every processor, since int16's rounding depends on them.
+  p.block_depth = round_up(parts_of(p.depth, parts_of(p.depth, BLOCK_WORDS << p.int16)), 32);
+  p.room = room_for(p.block_depth, p.int16);
+  p.padded_rows = round_up(p.rows, ROWS);
+  long lines = parts_of(p.depth, p.block_depth) * p.padded_rows;
+  long blocks = parts_of(p.columns, BLOCK_COLUMNS);
+  p.row_groups = least(parts_of(2 * call->threads - 1, blocks), parts_of(p.rows, 8 * ROWS));
+  if (!(p.words = scratch(call, lines * (p.room + 1)))) return;
+  p.units = p.words + lines * p.room;
+  call->shared = &p;
+  share_out(call, p.rows, 16 * ROWS, pack_rows);
+  share_out(call, blocks * p.row_groups, 1, multiply_parts);
+  free(p.words);
+}
+
+// rows, x, kernel, bias -> y
+KERNEL(dense) {
+  long inputs = width_of(argument(call, 1)), outputs = width_of(result(call, 0));
+  product(call, (Product){rows_of(in(call, 1), inputs), columns_of(in(call, 2), outputs),
+                          real_rows(call), outputs, inputs, out(call, 0), .bias = in(call, 3)});
+}
+
+// rows, x, kernel, dy -> dx, d_kernel, d_bias
+KERNEL(dense_gradients) {
+  long inputs = width_of(argument(call, 1)), outputs = width_of(argument(call, 3));
+  product(call, (Product){columns_of(in(call, 1), inputs), columns_of(in(call, 3), outputs), inputs,
+                          outputs, real_rows(call), out(call, 1), .line_sums = out(call, 2)});
+  product(call, (Product){rows_of(in(call, 3), outputs), rows_of(in(call, 2), outputs),
+                          real_rows(call), inputs, outputs, .result = out(call, 0)});
+}

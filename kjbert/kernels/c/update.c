@@ -1,0 +1,146 @@
+// AdamW for all weights, together with the sum over devices that it needs.
+//
+// The devices share the process's memory, so they meet here and use each other's arrays in place.
+// Each takes its slice of every weight: it sums the devices' gradients for that slice, and writes
+// the new values to all replicas. XLA's own collectives copy, in one thread.
+
+#include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "call.h"
+
+// These arguments come first, and then four for each weight. The results are the gradient's norm,
+// and the first three of the four again, in place.
+enum { DEVICE, LOSS, STEP_SIZE, DECAY_FACTORS, FIXED };
+enum { WEIGHT, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, EACH };
+enum { MOST_DEVICES = 1024, CHUNK = 4096 };
+
+typedef struct {
+  Call *call;
+  long number, devices, weights;
+  double *squares, total;  // of each weight's slice, and their sum
+  float scale;
+} Device;
+
+// One step runs at a time: see training/step.py.
+static Device *team[MOST_DEVICES];
+
+static void meet(long devices) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  static pthread_cond_t all_here = PTHREAD_COND_INITIALIZER;
+  static long present, meetings;
+  if (devices == 1) return;
+  pthread_mutex_lock(&lock);
+  long meeting = meetings;
+  if (++present == devices) {
+    present = 0, meetings++;
+    pthread_cond_broadcast(&all_here);
+  }
+  while (meetings == meeting) pthread_cond_wait(&all_here, &lock);
+  pthread_mutex_unlock(&lock);
+}
+
+INLINE Device *member(Device *own, long d) { return own->devices == 1 ? own : team[d]; }
+
+INLINE float *array_of(Device *own, long d, long weight, int part) {
+  Call *call = member(own, d)->call;
+  return part == GRADIENT ? in(call, FIXED + EACH * weight + part) : out(call, 1 + 3 * weight + part);
+}
+
+typedef struct {
+  long start, stop;
+  bool sharded;  // whether the device holds only this slice of the moments
+} Slice;
+
+static Slice slice_of(Device *own, long weight) {
+  long size = size_of(argument(own->call, FIXED + EACH * weight + WEIGHT));
+  long held = size_of(argument(own->call, FIXED + EACH * weight + FIRST_MOMENT));
+  return (Slice){size * own->number / own->devices, size * (own->number + 1) / own->devices, held < size};
+}
+
+// Points `gradients` at element `at` of each device's.
+INLINE void find_gradients(Device *own, long weight, long at, const float **gradients) {
+  for (long d = 0; d < own->devices; d++) gradients[d] = array_of(own, d, weight, GRADIENT) + at;
+}
+
+INLINE Floats summed(const float **gradients, long devices, long i, long left) {
+  Floats sum = load(gradients[0] + i, left);
+  for (long d = 1; d < devices; d++) sum += load(gradients[d] + i, left);
+  return sum;
+}
+
+static void square_slices(Call *call, long first, long last) {
+  Device *own = call->shared;
+  const float *gradients[MOST_DEVICES];
+  for (long weight = first; weight < last; weight++) {
+    Slice slice = slice_of(own, weight);
+    find_gradients(own, weight, 0, gradients);
+    double total = 0;
+    for (long at = slice.start; at < slice.stop; at += CHUNK) {
+      Floats squares = {0};
+      for (long i = at, stop = least(at + CHUNK, slice.stop); i < stop; i += LANES) {
+        Floats gradient = summed(gradients, own->devices, i, stop - i);
+        squares += gradient * gradient;
+      }
+      total += sum_of(squares);
+    }
+    own->squares[weight] = total;
+  }
+}
+
+static void update_slices(Call *call, long first, long last) {
+  Device *own = call->shared;
+  float rest_1 = 1 - attribute(call, "beta_1"), rest_2 = 1 - attribute(call, "beta_2");
+  float epsilon = attribute(call, "epsilon"), step_size = *(float *)in(call, STEP_SIZE);
+  float scale = own->scale;
+  long devices = own->devices;
+  const float *gradients[MOST_DEVICES];
+  for (long weight = first; weight < last; weight++) {
+    Slice slice = slice_of(own, weight);
+    float decay = ((float *)in(call, DECAY_FACTORS))[weight];
+    for (long at = slice.start; at < slice.stop; at += CHUNK) {
+      long size = least(CHUNK, slice.stop - at), held_at = slice.sharded ? at - slice.start : at;
+      float *w = array_of(own, own->number, weight, WEIGHT) + at;
+      float *m = array_of(own, own->number, weight, FIRST_MOMENT) + held_at;
+      float *v = array_of(own, own->number, weight, SECOND_MOMENT) + held_at;
+      find_gradients(own, weight, at, gradients);
+      for (long i = 0, left = size; left > 0; i += LANES, left -= LANES) {
+        Floats g = summed(gradients, devices, i, left) * scale, value = load(w + i, left);
+        Floats mean = load(m + i, left), square = load(v + i, left);
+        mean += (g - mean) * rest_1;
+        square += (g * g - square) * rest_2;
+        value -= value * decay;
+        value -= mean * step_size / (__builtin_elementwise_sqrt(square) + epsilon);
+        store(m + i, mean, left), store(v + i, square, left), store(w + i, value, left);
+      }
+      for (long d = 0; d < devices; d++) {
+        for (int part = 0; d != own->number && part < (slice.sharded ? 1 : 3); part++) {
+          memcpy(array_of(own, d, weight, part) + at, array_of(own, own->number, weight, part) + at, 4 * size);
+        }
+      }
+    }
+  }
+}
+
+KERNEL(adamw) {
+  Device own = {call, .devices = attribute(call, "devices"), (call->frame->args.size - FIXED) / EACH};
+  double squares[own.weights];
+  own.squares = squares;
+  if (own.devices > 1) team[own.number = *(int32_t *)in(call, DEVICE)] = &own;
+  call->shared = &own;
+  meet(own.devices);
+  share_out(call, own.weights, 1, square_slices);
+  for (long weight = 0; weight < own.weights; weight++) own.total += squares[weight];
+  meet(own.devices);
+  double total = 0, loss = 0, limit = attribute(call, "max_norm");
+  for (long d = 0; d < own.devices; d++) {
+    total += member(&own, d)->total;
+    loss += *(float *)in(member(&own, d)->call, LOSS);
+  }
+  double factor = attribute(call, "factor");
+  float norm = *(float *)out(call, 0) = factor * sqrt(total);
+  own.scale = factor * (0 < limit && limit < norm ? limit / norm : 1);
+  if (isfinite(norm) && isfinite(loss)) share_out(call, own.weights, 1, update_slices);
+  meet(own.devices);  // until now, the others read this device's arrays
+}

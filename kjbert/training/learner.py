@@ -1,0 +1,163 @@
+"""A job's state, batches and compiled step: training without files or validation."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+
+from kjbert.data.examples import JobData
+from kjbert.data.packing import Capacity, Tile
+from kjbert.errors import RunError
+from kjbert.inference.scorer import Forward, Scorer
+from kjbert.kernels.choice import choose_form, make_ops
+from kjbert.kernels.native import NativeOps
+from kjbert.model.encoder import Encoder, PackedEncoder
+from kjbert.model.losses import example_losses, example_metrics
+from kjbert.model.stock import StockEncoder
+from kjbert.runtime.background import background
+from kjbert.runtime.mesh import WHOLE, local_mesh, place
+from kjbert.runtime.plan import CorePlan
+from kjbert.runtime.team import Team
+from kjbert.spec import Architecture, Weights
+from kjbert.training.batches import Batches, Drawn
+from kjbert.training.frozen import FrozenOutputs
+from kjbert.training.history import StepRecord
+from kjbert.training.optimizers import NATIVE, KerasUpdate, NativeUpdate
+from kjbert.training.schedule import Schedule
+from kjbert.training.shared import SharedStep
+from kjbert.training.state import TrainState
+from kjbert.training.step import Batch, Recipe, Step, Update
+
+
+class Learner:
+    """Making one traces the step. `compile` may then run in a thread, beside `load`."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        architecture: Architecture,
+        data: JobData,
+        cores: CorePlan,
+        eval_batch_size: int,
+        team: Team | None = None,
+    ) -> None:
+        assert data.train is not None
+        settings = schedule.settings
+        self._schedule, self._architecture, self._data = schedule, architecture, data
+        self._examples, self._team = data.train, team
+        self._mesh = mesh = local_mesh(cores.devices)
+        self._frozen = settings.frozen_blocks(architecture)
+        self._form = choose_form(settings.kernels, settings.pack)
+        self._threads = cores.threads_a_device
+        self._longest = max(
+            int(split.lengths.max()) for split in (data.train, *data.evals.values())
+        )
+        self.state = state = TrainState(
+            architecture, data.task.num_outputs, settings, data.train, mesh
+        )
+        devices, own = (team.whole.devices, team.own_devices) if team else (mesh.size, slice(None))
+        self.batches = Batches(data.train, schedule, architecture, state.word_rows, devices, own)
+        self.frozen_outputs: FrozenOutputs | None = None
+
+        ops = make_ops(self._form, settings.precision, self._threads)
+        self._factor = 1.0 if settings.scale_loss else 1 / devices
+        update: Update
+        if isinstance(ops, NativeOps) and settings.optimizer in NATIVE:
+            update = NativeUpdate(ops, mesh, settings, self._factor)
+        else:
+            state.build()
+            lazy, (weights, slots) = settings.optimizer == "lazy_adam", map(list, state.variables)
+            update = KerasUpdate(state.model.optimizer, weights, slots, self._factor, lazy)
+        encoder = self._encoder(settings.precision, self.batches.capacity.longest)
+        scoring = self._encoder("float32", self._longest)
+        self._scorer = Scorer(scoring, mesh, self._longest, eval_batch_size)
+        losses = partial(example_losses, data.task.problem_type)
+        recipe = Recipe(mesh, encoder, losses, update)
+        self.step = SharedStep(team, recipe, state.values) if team else Step(recipe, state.values)
+        self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
+
+    def load(self, initial: Weights, saved: dict[str, np.ndarray] | None = None) -> None:
+        """See `TrainState.load`."""
+        state, settings = self.state, self._schedule.settings
+        loading = background(lambda: state.load(initial, saved))
+        if state.model is None:
+            state.build()
+        loading.result()
+        state.synchronize()
+        if self._frozen and settings.pack:
+            # In float32, since validation shares them.
+            ops, room = make_ops(self._form, "float32", self._threads), self.batches.capacity
+            encoder = PackedEncoder(self._architecture, ops, self._longest, self._frozen)
+            capacity = Capacity(room.tokens + self._longest, room.examples, self._longest)
+            weights = {
+                n: place(a, self._mesh, WHOLE, False) for n, a in state.frozen_weights.items()
+            }
+            features = Forward(encoder.features, self._mesh, capacity)
+            self.frozen_outputs = FrozenOutputs(
+                features, weights, int(settings.frozen_cache_gb * 1e9)
+            )
+
+    def score(
+        self, weights: Weights, own: slice, check: Callable[[], None]
+    ) -> dict[str, np.ndarray]:
+        """Each validation set's logits, for its `own` examples. `check` may raise to stop."""
+        placed = self._scorer.placed(weights)
+
+        def complete(name: str, tile: Tile, places: np.ndarray) -> Tile:
+            check()
+            if self.frozen_outputs is None:
+                return tile
+            return self.frozen_outputs.add_to(name, self._data.evals[name], True, tile, places)
+
+        return {
+            name: self._scorer.logits(placed, examples, own, partial(complete, name))
+            for name, examples in self._data.evals.items()
+        }
+
+    def train(self, drawn: Drawn, learning_rate: float) -> StepRecord:
+        """Take a step. With several processes, all finish it or none does."""
+        started, state, settings = time.perf_counter(), self.state, self._schedule.settings
+        (step, examples, tokens), batch, places = map(int, drawn.totals), drawn.batch, drawn.places
+        if self.frozen_outputs:
+            epoch = self._schedule.steps_per_epoch
+            recurs = -(-step // epoch) * epoch < self._schedule.total
+            tiles = self.frozen_outputs.add_to("train", self._examples, recurs, batch.tiles, places)
+            batch = batch._replace(tiles=tiles)
+        labels, rate = batch.labels[places >= 0], np.array(learning_rate, np.float32)
+        state.values.slots["learning_rate"] = place(rate, self._mesh, WHOLE, writable=True)
+        state.values, outcome = self.step(state.values, state.frozen, batch)
+
+        loss = float(np.asarray(outcome.losses).sum(dtype=float)) * self._factor
+        logits = np.asarray(outcome.logits)[places >= 0]
+        metric = (
+            float(example_metrics(self._data.task.problem_type, labels, logits).sum()) / examples
+        )
+        if self._team:
+            metric = self._team.sum(np.array([metric])).item()
+        if not (math.isfinite(loss) and np.isfinite(outcome.norm)):
+            raise RunError(
+                f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
+                f"{step}, so training stopped. Lower --learning_rate (now "
+                f"{settings.learning_rate:g}), and check the labels and the initial weights."
+            )
+        if settings.optimizer != "lazy_adam":
+            state.idle_word_factor *= 1 - learning_rate * settings.weight_decay
+        state.step += 1
+        return StepRecord(step, loss, learning_rate, tokens, time.perf_counter() - started, metric)
+
+    def _encoder(self, precision: str, longest: int) -> Encoder:
+        if not self._schedule.settings.pack:
+            return StockEncoder(self.state.model, longest)
+        ops = make_ops(self._form, precision, self._threads)
+        return PackedEncoder(self._architecture, ops, longest, self._frozen)
+
+    def _first_batch(self) -> Batch:
+        batch = self.batches.make(1).batch
+        if not (self._frozen and self._schedule.settings.pack):
+            return batch
+        shape = (*batch.tiles.token_ids.shape, self._architecture.hidden_size)
+        features = jax.ShapeDtypeStruct(shape, np.float32)
+        return batch._replace(tiles=batch.tiles._replace(features=features))
