@@ -39,7 +39,8 @@ FLAGS = (
     Flag(
         "cache",
         "choice",
-        "kjbert's compilation cache. With warm, each job first runs once untimed.",
+        "With cold, kjbert starts with an empty cache folder. With warm, each of its jobs first runs "
+        "once untimed, which leaves downloads and converted checkpoints there.",
         default="cold",
         choices=("cold", "warm"),
         topic="benchmark",

@@ -52,6 +52,7 @@ def test_needed_flops_of_bert_base():
 
 def test_the_limit_is_the_faster_probe_during_the_steady_steps():
     record = record_of(*WARM_UP, *[(1, 100)] * 4, (1, 7, {"accuracy": 0.7, "mcc": 0.4}))
+    record.loaded_seconds = 6
     slow = record_of(*[(0.5, 1)] * 60)
     fast_later = record_of(*[(1, 1)] * 10, *[(0.25, 1)] * 80)
     product = 2 * 2048 * 768 * 3072
@@ -60,6 +61,7 @@ def test_the_limit_is_the_faster_probe_during_the_steady_steps():
     assert result["matmul_gflops"] == pytest.approx(4 * product / 1e9)
     assert result["share_of_limit"] == pytest.approx(0.5)
     assert (result["first_step_seconds"], result["seconds"], result["score"]) == (10, 20, 0.4)
+    assert result["loaded_to_first_step_seconds"] == 4
     assert (result["busy_cores"], result["peak_gb"], result["tokens"]) == (1.5, 2, 700)
 
 

@@ -13,7 +13,14 @@ from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import read_tsv
 from kjbert.errors import InputError
 from kjbert.spec import TrainedModel
-from kjbert.studies.benchmark import arena, environment, inputs, predict_suite, train_suite
+from kjbert.studies.benchmark import (
+    arena,
+    environment,
+    inputs,
+    peer_jobs,
+    predict_suite,
+    train_suite,
+)
 from kjbert.studies.benchmark.peer_jobs import plan_steps
 from kjbert.studies.benchmark.process import Event, Program, Record
 from kjbert.weights.huggingface import write_huggingface
@@ -51,6 +58,9 @@ def seen(monkeypatch):
                 path = settings.data.eval_dataset_path
                 rows = path and list(read_tsv(path, RTE, RTE.splits["eval"].layout))
                 seen[program.name] = settings, rows, program.environment
+                program.progress.parent.mkdir()
+                metrics = {"train": {"precision": "int16", "kernels": "native"}}
+                program.progress.with_name("metrics.json").write_text(json.dumps(metrics))
             elif program.progress:
                 job = json.loads(Path(program.command[2]).read_text())
                 rows = "train" in job and Path(job["train"]).read_text().splitlines()
@@ -94,6 +104,30 @@ def test_all_programs_get_the_same_job(flags, seen, tmp_path, capsys):
     assert result["versions"]["kjbert"]["jax"] and result["hardware"]["cores"] >= 1
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["real", "tokens", "a", "second", "100", "50", "50", "50"] in lines
+
+
+@pytest.mark.parametrize(
+    ("features", "fastest"),
+    [
+        ("flags : avx2 f16c avx512f avx512_vnni", "float32"),
+        ("flags : avx2 avx512_bf16", "bfloat16"),
+        ("flags : amx_bf16 amx_tile", "bfloat16"),
+        ("Features : asimd bf16", "bfloat16"),
+    ],
+)
+def test_the_grouped_trainer_gets_its_fastest_precision_and_all_are_named(
+    flags, seen, tmp_path, capsys, monkeypatch, features, fastest
+):
+    monkeypatch.setattr(peer_jobs, "processor_features", lambda: features)
+    bench.main([*flags, f"--peers_python={sys.executable}"])
+    assert [seen[name][0]["precision"] for name in ("hf_default", "hf_grouped")] == [
+        "float32",
+        fastest,
+    ]
+    assert figures_of(tmp_path)["programs"]["hf_grouped"]["precision"] == fastest
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["precision", "int16", "float32", "float32", fastest] in lines
+    assert ["kernels", "native", "-", "-", "-"] in lines
 
 
 def test_variants_need_no_peers_and_warm_their_own_caches(flags, seen, tmp_path):

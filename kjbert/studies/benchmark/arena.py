@@ -72,7 +72,14 @@ class Arena:
 
     def train(self, name: str, *more_flags: str) -> Program:
         program = self.kjbert(name, "kjbert.train", *self._train_flags(name, more_flags))
-        return replace(program, progress=self.job_dir(name) / "history.jsonl")
+        # A job writes run.flags once it has read the model and the data, and before it compiles.
+        folder = self.job_dir(name)
+        return replace(program, progress=folder / "history.jsonl", loaded=folder / "run.flags")
+
+    def arithmetic(self, name: str) -> dict[str, str]:
+        """The precision and kernels that a finished job used, or the first trial of a sweep."""
+        train = json.loads(min(self.job_dir(name).rglob("metrics.json")).read_text())["train"]
+        return {key: train[key] for key in ("precision", "kernels")}
 
     def job_dir(self, name: str) -> Path:
         return self.scratch / name / "job"

@@ -109,11 +109,13 @@ def training_figures(
     needed = speed * flops / 1e9 if speed and flops else None
     scores = validations[-1].line["eval"] if validations else {}
     metric = next((m for m in (metric, "accuracy", "pearson", "loss") if m in scores), None)
+    loaded = record.loaded_seconds
     return {
         "tokens_per_second": speed,
         "share_of_limit": ratio(needed, gflops),
         "matmul_gflops": gflops or None,
         "first_step_seconds": steps[0].clock if steps else None,
+        "loaded_to_first_step_seconds": steps[0].clock - loaded if steps and loaded else None,
         **resources(record),
         "metric": metric,
         "score": scores.get(metric),

@@ -1,11 +1,13 @@
 """A job's settings as the peers' scripts take them."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
+from kjbert.runtime.cores import processor_features
 from kjbert.studies.benchmark import inputs
 from kjbert.training.schedule import Schedule
 
@@ -20,6 +22,12 @@ _NOT_FOR_PEERS = (
     *("bert_config_file", "best_metric", "early_stopping_patience", "export_formats"),
     "freeze_layers",
 )
+
+
+def arithmetic(peer: str) -> dict[str, str]:
+    """The grouped Trainer gets its fastest precision. The others run as they come."""
+    has_bfloat16 = re.search(r"\b(amx_|avx512_)?bf16\b", processor_features())
+    return {"precision": "bfloat16" if peer == "hf_grouped" and has_bfloat16 else "float32"}
 
 
 def plan_steps(settings: JobSettings, examples: int) -> tuple[int, list[int]]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kjbert.errors import RunError
+from kjbert.kernels.choice import choose_form
 from kjbert.studies.benchmark import figures, inputs
 from kjbert.studies.benchmark.arena import Arena
 from kjbert.studies.benchmark.process import Record
@@ -58,7 +59,12 @@ def run(arena: Arena) -> dict[str, Any]:
     job = {"model": str(model), "rows": texts, "progress": str(progress)}
     program = arena.kjbert("latency", f"{__package__}.measure", "latency", json.dumps(job))
     records["latency"] = run_alone(replace(program, progress=progress))
-    return summarize(records, counts)
+    result = summarize(records, counts)
+    for name, own in result["programs"].items():
+        own["precision"] = "float32"  # whatever the model was trained in
+        if name in counts:
+            own["kernels"] = "native" if choose_form("auto") else "xla"
+    return result
 
 
 def summarize(records: Mapping[str, Record], counts: Mapping[str, int]) -> dict[str, Any]:

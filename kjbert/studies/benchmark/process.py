@@ -42,6 +42,7 @@ class Program:
     environment: Mapping[str, str] | None = None
     endless: bool = False  # a yardstick, which is ended when all the others have finished
     share: float = 1.0  # of a turn; for endless programs
+    loaded: Path | None = None  # a file that appears once the model is loaded
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Record:
 
     events: list[Event] = field(default_factory=list)
     seconds: float = 0.0
+    loaded_seconds: float | None = None
     cpu_seconds: float = 0.0
     peak_bytes: int = 0
     ended: float = 0.0  # on the wall's clock
@@ -182,7 +184,10 @@ class Contestant:
             self.record.peak_bytes = max(self.record.peak_bytes, total)
 
     def _read_progress(self, origin: float) -> None:
-        path = self.program.progress
+        path, loaded = self.program.progress, self.program.loaded
+        # The job's own clock, in metrics.json, runs on while it is stopped.
+        if self.record.loaded_seconds is None and loaded and loaded.exists():
+            self.record.loaded_seconds = time.monotonic() - origin
         if path is None:
             return
         if self._progress is None:

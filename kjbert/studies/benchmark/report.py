@@ -9,6 +9,8 @@ FORMAT_VERSION = 1
 
 # Key, heading and format of each row. A row that no program has a figure for is left out.
 ROWS = (
+    ("precision", "precision", "{}"),
+    ("kernels", "kernels", "{}"),
     ("tokens_per_second", "real tokens a second", "{:,.0f}"),
     ("rows_per_second", "rows a second", "{:,.1f}"),
     ("speed_ratio", "  times {baseline}", "{:.2f}"),
@@ -17,6 +19,7 @@ ROWS = (
     ("command_ratio", "  times as fast as {baseline}", "{:.2f}"),
     ("first_step_seconds", "first step done, s", "{:.1f}"),
     ("first_step_to_import", "  times KerasNLP's import", "{:.2f}"),
+    ("loaded_to_first_step_seconds", "  since the model was loaded, s", "{:.1f}"),
     ("read_seconds", "reading and tokenizing, s", "{:.2f}"),
     ("peak_gb", "peak memory, GB", "{:.2f}"),
     ("cpu_seconds", "CPU time, s", "{:.1f}"),

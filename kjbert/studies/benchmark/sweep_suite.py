@@ -35,7 +35,7 @@ def run(arena: Arena) -> dict[str, Any]:
     logger.info("Preparing. The jobs go to a scratch folder, not to --job-dir.")
     run_alone(train_suite.import_program(arena))
     if arena.peers:
-        job = peer_jobs.describe_job(settings, arena.folder("rows"))
+        job = peer_jobs.describe_job(settings, arena.folder("rows")) | peer_jobs.arithmetic(PEER)
         runs = [
             arena.peer(f"{PEER}_{i}", peer_jobs.SCRIPTS[PEER], {**job, "learning_rate": rate})
             for i, rate in enumerate(rates)
@@ -60,6 +60,7 @@ def run(arena: Arena) -> dict[str, Any]:
     for name, record in records.items():
         scores = [score for _, score in trials[name] if score is not None]
         results[name] = {
+            **(peer_jobs.arithmetic(name) if name == PEER else arena.arithmetic(name)),
             **figures.resources(record),
             "command_ratio": figures.ratio(records[baseline].seconds, record.seconds),
             "trials": len(trials[name]),

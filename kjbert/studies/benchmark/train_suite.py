@@ -65,7 +65,8 @@ def run(arena: Arena) -> dict[str, Any]:
     }
     job = peer_jobs.describe_job(settings, arena.folder("rows")) if arena.peers else {}
     ours = [arena.train(name, *flags) for name, flags in extras.items()]
-    peers = [arena.peer(name, peer_jobs.SCRIPTS[name], job) for name in arena.peers]
+    theirs = {name: peer_jobs.arithmetic(name) for name in arena.peers}
+    peers = [arena.peer(name, peer_jobs.SCRIPTS[name], job | theirs[name]) for name in theirs]
     probes = _probes(arena)
     importer = [import_program(arena)] if ours else []
 
@@ -75,7 +76,7 @@ def run(arena: Arena) -> dict[str, Any]:
     for program in importer:
         run_alone(program)
     for program in ours if arena.cache == "warm" else ():
-        logger.info("Running %s once to fill its cache.", program.name)
+        logger.info("Running %s once, untimed.", program.name)
         run_alone(program)
         shutil.rmtree(arena.job_dir(program.name))
 
@@ -84,6 +85,8 @@ def run(arena: Arena) -> dict[str, Any]:
     records = take_turns(ours + importer + peers + probes, arena.turn_seconds)
     task = lookup_task(settings.data.task_name)
     result = summarize(records, flops, task.metrics[0] if task else None)
+    for name, own in result["programs"].items():
+        own |= theirs.get(name) or arena.arithmetic(name)
     for name, text in variants.items():
         result["programs"][name]["variant"] = text
     _warn_of_weak_figures(result)

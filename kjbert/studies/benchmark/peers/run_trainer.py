@@ -89,6 +89,7 @@ def main() -> None:
     arguments = TrainingArguments(
         output_dir=job["output"],
         use_cpu=True,
+        bf16=job["precision"] == "bfloat16",
         max_steps=job["steps"],
         per_device_train_batch_size=job["train_batch_size"],
         per_device_eval_batch_size=job["eval_batch_size"],
@@ -100,7 +101,7 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **(tuned if job["name"] == "hf_grouped" else {}),
+        **(tuned if job["name"].startswith("hf_grouped") else {}),
     )
     trainer = CountingTrainer(
         model=BertForSequenceClassification.from_pretrained(
