@@ -1,4 +1,4 @@
-"""Makes .venv from the pinned lists, with the standard library alone.
+"""Makes .venv from the pinned lists and builds the kernels, with the standard library alone.
 
 Usage: environment.py [--check] [EXTRA ...]. With --check it only says, by its exit status, whether
 the environment that runs it is up to date. $KJBERT_EXTRAS names further extras.
@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ PINS = ROOT / "launch" / "pins"
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 STAMP = VENV / "kjbert-stamp.json"
+KERNEL_BUILDER = ROOT / "kjbert" / "kernels" / "build.py"
 PROGRAM = '#!/bin/sh\nexec "$(dirname "$0")/python" -P -m kjbert "$@"\n'
 
 
@@ -62,6 +64,14 @@ def create() -> Path:
     return site
 
 
+def pip_install(names: list[str]) -> bool:
+    lists = [f"--requirement={PINS / name}.txt" for name in names]
+    # Without --no-deps, keras-hub would bring tensorflow-text and TensorFlow.
+    options = ["--no-deps", "--no-compile", "--quiet", "--disable-pip-version-check"]
+    pip = [str(PYTHON), "-I", "-m", "pip", "install", *options, *lists]
+    return subprocess.run(pip, stdout=sys.stderr, stdin=subprocess.DEVNULL).returncode == 0
+
+
 def install(extras: list[str]) -> None:
     site, before = site_packages(), installed()
     if site is None or before.get("root", str(ROOT)) != str(ROOT):
@@ -71,13 +81,9 @@ def install(extras: list[str]) -> None:
     # Extras of earlier runs stay, and must move with the base list.
     extras = sorted({*extras, *(name for name in known_extras() if f"{name}.txt" in before)})
     print(f"Installing into {VENV}: {', '.join(['base', *extras])}.", file=sys.stderr, flush=True)
-    lists = [f"--requirement={PINS / name}.txt" for name in ("base", *extras)]
-    # Without --no-deps, keras-hub would bring tensorflow-text and TensorFlow.
-    options = ["--no-deps", "--no-compile", "--quiet", "--disable-pip-version-check"]
-    pip = [str(PYTHON), "-I", "-m", "pip", "install", *options, *lists]
     # A stamp with no list in it, so that an install cut short is done again.
     STAMP.write_text(json.dumps({key: "" for key in before} | {"root": str(ROOT)}))
-    if subprocess.run(pip, stdout=sys.stderr, stdin=subprocess.DEVNULL).returncode:
+    if not pip_install(["base", *extras]):
         sys.exit("error: pip could not install the pinned packages. BUILD_NOTES.md may help.")
     (site / "kjbert.pth").write_bytes(os.fsencode(ROOT) + b"\n")
     (VENV / "bin" / "kjbert").write_text(PROGRAM)
@@ -88,8 +94,20 @@ def install(extras: list[str]) -> None:
     STAMP.write_text(json.dumps(wanted(extras), indent=2))
 
 
+def lacks_kernels() -> bool:
+    return bool(runpy.run_path(str(KERNEL_BUILDER))["missing"]())
+
+
+def build_kernels() -> None:
+    """A failure only warns, since kjbert runs without them. The next launch tries again."""
+    print("Compiling the native kernels.", file=sys.stderr, flush=True)
+    if not pip_install(["build"]):
+        print("warning: pip could not install the C compiler, ziglang.", file=sys.stderr)
+    subprocess.run([PYTHON, "-I", KERNEL_BUILDER], stdout=sys.stderr, stdin=subprocess.DEVNULL)
+
+
 def known_extras() -> list[str]:
-    return sorted(path.stem for path in PINS.glob("*.txt") if path.stem != "base")
+    return sorted({path.stem for path in PINS.glob("*.txt")} - {"base", "build"})
 
 
 def main(argv: list[str]) -> int:
@@ -98,7 +116,8 @@ def main(argv: list[str]) -> int:
     unknown = sorted(set(extras) - set(known_extras()))
     if "--check" in argv:
         on_path = str(ROOT) in sys.path  # false once the environment's Python has changed version
-        return 0 if on_path and not unknown and wanted(extras).items() <= installed().items() else 1
+        current = on_path and not unknown and wanted(extras).items() <= installed().items()
+        return 0 if current and not lacks_kernels() else 1
     if unknown:
         choices = ", ".join(known_extras())
         print(f"error: KJBERT_EXTRAS has {unknown[0]}; choose from {choices}.", file=sys.stderr)
@@ -108,6 +127,8 @@ def main(argv: list[str]) -> int:
         with contextlib.suppress(OSError):  # some network file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
         install(extras)
+        if lacks_kernels():
+            build_kernels()
     return 0
 
 

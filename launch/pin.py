@@ -52,9 +52,12 @@ def resolve(requirements: list[str], preferred: list[str], options: list[str]) -
 
 
 def main(options: list[str]) -> None:
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = settings["project"]
     base, extras = project["dependencies"], project["optional-dependencies"]
     groups = {name: expand(lines, extras) for name, lines in extras.items()}
+    # The launcher builds no wheel, and takes XLA's header from the base list's JAX.
+    groups["build"] = [line for line in settings["build-system"]["requires"] if "ziglang" in line]
     old = [line for path in PINS.glob("*.txt") for line in path.read_text().splitlines()]
     # All together first, so that any choice of extras agrees on every version.
     every = resolve(base + [line for lines in groups.values() for line in lines], old, options)

@@ -8,7 +8,7 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +46,7 @@ def this_machine() -> str:
 
 
 def library_path(form: Form, system: str = sys.platform) -> Path:
-    """The name holds a digest of the sources, so that a library of other sources is never loaded."""
+    """The name holds a digest of the sources, so that a stale library is never loaded."""
     texts = (path.read_text("utf-8") for path in sorted(SOURCES.rglob("*.[ch]")))
     digest = hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
     return BUILT / f"{system}-{form.name}-{digest}.so"
@@ -67,28 +67,37 @@ def compiler_arguments(form: Form) -> list[str]:
 def compile_form(form: Form, system: str, output: Path, more: Sequence[str] = ()) -> None:
     target = ["-target", f"{form.machine}-{_SYSTEMS[system]}", f"-mcpu={form.cpu}"]
     command = [sys.executable, "-m", "ziglang", "cc", *target, *compiler_arguments(form), *more]
-    draft = output.with_name(f"{os.getpid()}-{output.name}")
+    draft = output.with_name(f".{os.getpid()}-{output.name}")
     subprocess.run([*command, "-s", "-o", str(draft)], check=True, stdin=subprocess.DEVNULL)
     draft.replace(output)
 
 
-def build(names: Iterable[str] = ()) -> list[Path]:
-    """Build what is missing: for this system, and for the Linux servers that a bundle goes to."""
-    forms = [form for form in FORMS if not names or form.name in names]
-    wanted = {library_path(form, "linux"): (form, "linux") for form in forms}
+def missing() -> dict[Path, tuple[Form, str]]:
+    """An install has this system's libraries, and those of every server that a bundle may go to."""
+    wanted = [(form, "linux") for form in FORMS]
     if sys.platform == "darwin":
-        own = (form for form in forms if form.machine == this_machine())
-        wanted |= {library_path(form): (form, "darwin") for form in own}
+        wanted += [(form, "darwin") for form in FORMS if form.machine == this_machine()]
+    return {path: pair for pair in wanted if not (path := library_path(*pair)).exists()}
+
+
+def build(names: Collection[str] = ()) -> None:
+    """Remove the stale libraries, and compile the missing ones: all, or those of these forms."""
     BUILT.mkdir(exist_ok=True)
     digest = library_path(FORMS[0]).name.rpartition("-")[2]
     for path in BUILT.iterdir():
         if not path.name.endswith(digest):
             path.unlink()
-    missing = [path for path in wanted if not path.exists()]
+    todo = {path: pair for path, pair in missing().items() if not names or pair[0].name in names}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda path: compile_form(*wanted[path], path), missing))
-    return list(wanted)
+        list(pool.map(lambda path: compile_form(*todo[path], path), todo))
 
 
 if __name__ == "__main__":
-    build(sys.argv[1:])
+    try:
+        build(sys.argv[1:])
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = error if isinstance(error, OSError) else "the compiler failed"
+        sys.exit(
+            f"warning: kjbert's native kernels were not all built: {reason}. Where they are "
+            "missing, XLA's slower ones run."
+        )
