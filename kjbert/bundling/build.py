@@ -16,6 +16,7 @@ from kjbert.bundling.standalone import Standalone, inspect_archive
 from kjbert.bundling.target import Target, oldest_glibc, pinned_lists, shipped
 from kjbert.bundling.wheels import gather_wheels
 from kjbert.errors import InputError, RunError
+from kjbert.kernels.build import FORMS, library_path
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ def build_bundle(order: Order) -> None:
         raise InputError(f"--output={order.output} exists already. Give a new folder.")
     if any(output.is_relative_to(own) for own in (_PACKAGE, shipped("flags"), shipped("launch"))):
         raise InputError(f"--output={order.output} lies in kjbert's own files. Give another.")
+    _require_kernels(order.machine)
     python = None
     if order.python_archive:
         python = inspect_archive(order.python_archive, order.machine, order.python)
@@ -52,6 +54,17 @@ def build_bundle(order: Order) -> None:
     _say_what_next(order, size)
 
 
+def _require_kernels(machine: str) -> None:
+    """They travel inside the package, and the server has nothing to compile them with."""
+    forms = [form for form in FORMS if form.machine == machine]
+    if absent := [form.name for form in forms if not library_path(form, "linux").exists()]:
+        raise InputError(
+            f"This install lacks native kernels for {machine} Linux ({', '.join(absent)}), which "
+            "the bundle must carry. Install kjbert again (in a checkout, run launch/setup.sh); "
+            "`pip install -v` shows why a build fails."
+        )
+
+
 def _fill(root: Path, order: Order, target: Target, python: Standalone | None) -> None:
     inputs = Inputs(root)
     for job in order.work.jobs:
@@ -66,7 +79,7 @@ def _fill(root: Path, order: Order, target: Target, python: Standalone | None) -
 
     _copy_source(_PACKAGE, root / "kjbert", leave=("flags", "launch"))
     _copy_source(shipped("flags"), root / "flags")
-    _copy_source(shipped("launch"), root / "launch", leave=("test.sh", "pin.py"))
+    _copy_source(shipped("launch"), root / "launch", leave=("test.sh", "pin.py", "hatch_hook.py"))
     manifest = {
         "format_version": installer.FORMAT_VERSION,
         "kjbert": kjbert.__version__,
