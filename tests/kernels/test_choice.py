@@ -1,0 +1,84 @@
+import types
+
+import pytest
+
+from kjbert.errors import InputError
+from kjbert.kernels import choice
+from kjbert.kernels.build import FORMS
+
+AVX2 = "sse2 avx avx2 fma bmi2 f16c movbe"
+AVX512 = f"{AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
+EVERY_FORM = [form.name for form in FORMS]
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Sets the processor, and the forms whose libraries load."""
+
+    def apply(flags=AVX2, family=6, machine="x86_64", built=EVERY_FORM):
+        def load(name):
+            if name not in built:
+                raise OSError(name)
+
+        features = f"cpu family\t: {family}\nflags\t\t: {flags}"
+        monkeypatch.setattr(choice, "processor_features", lambda: features)
+        monkeypatch.setattr(choice, "this_machine", lambda: machine)
+        monkeypatch.setattr(choice, "library_path", lambda form: form.name)
+        monkeypatch.setattr(choice, "ctypes", types.SimpleNamespace(CDLL=load))
+
+    def forget():
+        choice._loadable_form.cache_clear()
+        choice._announce_fallback.cache_clear()
+
+    forget()
+    yield apply
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("flags", "family", "machine", "name", "precision"),
+    [
+        (f"{AVX512} avx512_vnni sse4a", 26, "x86_64", "avx512_vnni", "int16"),  # Zen 5
+        (AVX512, 6, "x86_64", "avx512", "int16"),  # Skylake
+        (f"{AVX2} avx512f avx512cd", 6, "x86_64", "avx2", "int16"),  # Xeon Phi
+        (f"{AVX2} sse4a", 25, "x86_64", "avx2", "int16"),  # Zen 3
+        (f"{AVX2} sse4a", 23, "x86_64", "avx2", "float32"),  # Zen 1
+        ("sse2 avx", 6, "x86_64", "portable", "float32"),
+        ("fp asimd", 0, "aarch64", "neon", "float32"),
+        (AVX512, 6, "aarch64", "neon", "float32"),  # an emulator shows its host's flags
+    ],
+)
+def test_auto_follows_the_processor(pretend, flags, family, machine, name, precision):
+    pretend(flags, family, machine)
+    form = choice.choose_form("auto")
+    assert choice.describe(form) == f"native, for {name}"
+    assert choice.choose_precision("auto", form) == precision
+    assert [choice.choose_precision(p, form) for p in ("int16", "float32")] == ["int16", "float32"]
+
+
+def test_a_library_that_does_not_load_gives_way_to_the_next(pretend):
+    pretend(AVX512, built=["avx2", "portable"])
+    assert choice.choose_form("native").name == "avx2"
+
+
+@pytest.mark.parametrize("lack", [{"built": []}, {"machine": "riscv64"}])
+def test_the_fallback_is_announced_in_one_line(pretend, caplog, lack):
+    pretend(**lack)
+    assert [choice.choose_form("auto") for _ in range(2)] == [None, None]
+    [line] = caplog.text.splitlines()
+    assert "XLA's slower ones" in line and "launch/setup.sh" in line
+    assert choice.choose_precision("auto", None) == "float32"
+
+
+def test_what_needs_native_kernels_is_refused_without_them(pretend):
+    pretend(built=[])
+    with pytest.raises(InputError, match="--kernels=native, but none are built"):
+        choice.choose_form("native")
+    with pytest.raises(InputError, match="int16, which needs the native kernels"):
+        choice.choose_precision("int16", None)
+
+
+def test_xla_by_request_is_no_fallback(pretend, caplog):
+    pretend()
+    assert choice.choose_form("xla") is None and choice.choose_form("auto", pack=False) is None
+    assert not caplog.text
