@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Builds an aarch64 bundle, installs it and trains a toy BERT on an emulated ARMv8.0 with no
-# network, and compares the losses with this machine's. Run it by hand; emulation takes minutes.
+# network, on the NEON kernels, and compares the losses with this machine's. Then it runs tests of
+# those kernels there, in float32 and int16. Run it by hand; emulation takes minutes.
 #
-# Usage: .ci/check-aarch64.sh WORK_DIR
-# It needs x86-64 Debian 12 with qemu-user-static and iproute2. $PYTHON has kjbert's dependencies.
+# Usage: .ci/check-aarch64.sh WORK_DIR [WHICH_TESTS], the second as pytest's -k takes it
+# It needs x86-64 Debian 12 with qemu-user-static and iproute2. $PYTHON has kjbert's test extra.
 set -euo pipefail
 mkdir -p "${1:?Give a folder to work in.}"
 work=$(cd "$1" && pwd -P)
@@ -38,7 +39,8 @@ import sys
 from pathlib import Path
 from tests.commands import toy_flags
 folder = Path(sys.argv[1])
-flags = [*toy_flags(folder), "--max_steps=14"]
+# Set, since `auto` may be int16 on this machine and not on the other.
+flags = [*toy_flags(folder), "--max_steps=14", "--kernels=native", "--precision=float32"]
 (folder / "toy.flags").write_text("\n".join(flags) + "\n")
 END
 "$python" -m kjbert.bundle --platform=aarch64 --python_archive="$work/python.tar" \
@@ -55,7 +57,9 @@ offline sh bundle/install.sh --nocompile
 "$python" -W ignore -m compileall -qq "$work"/bundle/.venv/lib/*/site-packages/{jax,keras,numpy} \
   "$work"/bundle/.python-*/python/lib || true
 offline bundle/.venv/bin/python -c 'import platform; assert platform.machine() == "aarch64"'
-offline bundle/launch/run.sh --flagfile=bundle/bundle.flags --job-dir=aarch64
+offline bundle/launch/run.sh --flagfile=bundle/bundle.flags --job-dir=aarch64 2>&1 |
+  tee "$work/log.txt"
+grep -q 'Kernels: native, for neon' "$work/log.txt"
 
 "$python" - "$work" <<'END'
 import sys
@@ -71,3 +75,11 @@ print(f"Losses differ by at most {np.abs(x86 - arm).max():.1e},", end=" ")
 print(f"and weights by {max(np.abs(ours[name] - theirs[name]).max() for name in ours):.1e}.")
 np.testing.assert_allclose(arm, x86, atol=1e-5, rtol=0)
 END
+
+# pytest is plain Python, so this machine's will do. By default only one ragged dense layer is
+# tested, since XLA takes long to compile the twins here.
+site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+offline env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 bundle/.venv/bin/python -c \
+  'import sys; sys.path.append(sys.argv.pop(1)); import pytest; sys.exit(pytest.main())' "$site" \
+  -q -o addopts= --confcutdir="$PWD/tests/kernels" "$PWD/tests/kernels/test_operations.py" \
+  -k "neon and (${2:-dense-531x133})"
