@@ -7,6 +7,7 @@ from itertools import zip_longest
 
 from kjbert.config.settings import CoreSettings
 from kjbert.runtime.plan import CorePlan, plan_cores
+from kjbert.studies.tuning.messages import PROFILED_STEPS
 
 # Why a setting is timed. One setting can serve several of these.
 DEFAULT = "train's default"
@@ -21,13 +22,13 @@ AUTOMATIC = "train's choice for the cores"
 NO_TIME = "not within the time budget"
 NO_MEMORY = "not enough memory beside the default"
 
-ONE_CORE = CorePlan(1, 1, 1, shared_pool=False)  # what speed-ups are measured from
+ONE_CORE = CorePlan(1, 1, 1)  # what speed-ups are measured from
 
 PLANNED_ROUNDS = 6  # with fewer, hardly any difference stands out from the noise
 _TURN_SECONDS = 0.5  # on one core
 _SCALING = 0.8  # a guess, for planning only: speed grows as cores to this power
 _CORES_PER_START = 4
-_TILE_BYTES = 320 << 20
+_TILE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,6 @@ def choose_candidates(
     every = machine.cores
     default = candidate(DEFAULT, every, 0)
     devices, threads = default.plan.devices, default.plan.threads
-    # Naming a number of threads makes them one pool, which the default may not have.
-    pool = threads if default.plan.shared_pool else 0
     counts = _ladder(every)
     # A small machine has so few settings that there is time to try more devices than cores.
     device_counts = _ladder(max(devices, min(batch_size, 2 * every if every <= 8 else every)))
@@ -74,7 +73,7 @@ def choose_candidates(
         [candidate(DEVICES, every, n) for n in _nearest_first({devices, *device_counts}, devices)],
         [candidate(THREADS, every, devices, n) for n in _nearest_first(thread_counts, threads)],
         [candidate(EQUAL, n, n) for n in _coarse_first(counts)],
-        [candidate(CORES, n, devices, pool) for n in _coarse_first(counts)],
+        [candidate(CORES, n, devices, threads) for n in _coarse_first(counts)],
         [candidate(AUTOMATIC, n, 0) for n in _coarse_first(counts)],
     ]
     # Each series gives one new setting in turn, so that a short budget leaves none of them empty.
@@ -127,15 +126,16 @@ class Costs:
 
     def memory(self, plan: CorePlan) -> int:
         more = plan.devices - self.default.devices
-        # A device adds a gradient, which lacks most word rows, and a tile's activations.
-        most = min(4 * self.parameters + _TILE_BYTES, self.peak_bytes // self.default.devices)
-        each = most if more > 0 else 3 * self.parameters
+        # A device adds weights and a gradient, which lack most word rows, and a tile's activations.
+        most = min(8 * self.parameters + _TILE_BYTES, self.peak_bytes // self.default.devices)
+        each = most if more > 0 else 6 * self.parameters
         return max(self.peak_bytes + more * each, self.peak_bytes // self.default.devices)
 
     def turns(self, group: Sequence[Candidate], rounds: int) -> float:
-        """Seconds for the group's warm-up steps, and its rounds beside the default."""
+        """Seconds for the group's warm-up and profiled steps, and its rounds beside the default."""
         own = sum(self.step(one.plan) for one in group)
-        return own + rounds * self.steps_per_turn * (own + self.step_seconds)
+        turns = rounds * self.steps_per_turn * (own + self.step_seconds)
+        return (1 + PROFILED_STEPS) * own + turns
 
     def seconds(self, group: Sequence[Candidate], rounds: int) -> float:
         starts = math.ceil(len(group) / self.starts_at_once)

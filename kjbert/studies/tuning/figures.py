@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from kjbert.studies.tuning.candidates import ONE_CORE, Candidate
-from kjbert.studies.tuning.messages import PARTS
 from kjbert.studies.tuning.turns import Timings
 
 # Student's t for a two-sided 95% interval, by degrees of freedom.
@@ -67,19 +66,17 @@ def summarize(timings: Timings) -> list[Result]:
     single = next((speed[0] for one, speed in speeds.items() if one.plan == ONE_CORE), None)
     results = []
     for one, (relative, low, high) in speeds.items():
-        turns = [turns[one] for turns in timings.rounds if one in turns]
-        total = sum(turn.seconds for turn in turns)
         results.append(
             Result(
                 one,
-                len(turns),
+                sum(one in turns for turns in timings.rounds),
                 relative,
                 low,
                 high,
                 step_seconds=seconds / steps / relative,
                 tokens_per_second=tokens / seconds * relative,
                 speed_up=None if single is None else relative / single,
-                shares={part: sum(turn.parts[part] for turn in turns) / total for part in PARTS},
+                shares=timings.warm_ups[one].shares,
                 peak_bytes=timings.warm_ups[one].peak_bytes,
                 loss=timings.warm_ups[one].loss,
             )
@@ -110,16 +107,3 @@ def _gain(result: Result) -> str:
     if result.rounds < 2:
         spread = "in a single round"
     return f"{result.relative - 1:.1%} faster than train's default ({spread})"
-
-
-def split_step(result: Result, feed_forward_share: float) -> dict[str, float]:
-    """The shares of the step's time, with the layers divided."""
-    shares = result.shares
-    return {
-        "attention": shares["layers"] * (1 - feed_forward_share),
-        "feed-forward": shares["layers"] * feed_forward_share,
-        "embeddings": shares["embeddings"],
-        "optimizer": shares["optimizer"],
-        "communication": shares["summing"] + shares["waiting"],
-        "other": shares["other"],
-    }

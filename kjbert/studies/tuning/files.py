@@ -12,7 +12,7 @@ from kjbert.errors import InputError
 from kjbert.jobs.record import OUTPUTS, holds_outputs
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.studies.tuning.candidates import Candidate
-from kjbert.studies.tuning.figures import Result, split_step
+from kjbert.studies.tuning.figures import Result
 from kjbert.studies.tuning.messages import PARTS
 from kjbert.studies.tuning.turns import Timings
 
@@ -21,7 +21,7 @@ _COLUMNS = (
     *("cores", "devices", "threads", "shared_pool", "roles", "status", "recommended", "rounds"),
     *("step_seconds", "tokens_per_second", "relative_speed", "relative_low", "relative_high"),
     *("speed_up", "efficiency"),
-    *(f"{part}_seconds" for part in ("attention", "feed_forward", *PARTS)),
+    *(f"{part}_seconds" for part in (*PARTS[:2], "layers", *PARTS[2:])),
     *("peak_bytes", "loss", "cpus", "format_version"),
 )
 
@@ -55,10 +55,8 @@ def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> 
     writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
     writer.writeheader()
     for result in results:
-        shares = dict(result.shares)
-        if result.candidate == timings.default:
-            split = split_step(result, timings.feed_forward_share)
-            shares |= {"attention": split["attention"], "feed_forward": split["feed-forward"]}
+        layers = result.shares["attention"] + result.shares["feed_forward"]
+        shares = result.shares | {"layers": layers}
         numbers = {
             "step_seconds": result.step_seconds,
             "tokens_per_second": result.tokens_per_second,
@@ -90,7 +88,7 @@ def _setting(candidate: Candidate, status: str, recommended: bool) -> dict[str, 
         "cores": plan.cores,
         "devices": plan.devices,
         "threads": plan.threads,
-        "shared_pool": str(plan.shared_pool).lower(),
+        "shared_pool": "true",  # the devices always share one
         "roles": "; ".join(candidate.roles),
         "status": status,
         "recommended": str(recommended).lower(),

@@ -1,13 +1,13 @@
 """What `tune` and a candidate's process tell each other."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kjbert.config.settings import JobSettings
 from kjbert.data.examples import JobData
 from kjbert.spec import Architecture
 
-# The parts of a step that are timed directly. The layers are divided afterwards.
-PARTS = ("layers", "embeddings", "optimizer", "summing", "waiting", "other")
+PARTS = ("attention", "feed_forward", "embeddings", "optimizer", "summing", "waiting", "other")
+PROFILED_STEPS = 2  # unless they are quick
 
 
 @dataclass(frozen=True)
@@ -18,10 +18,6 @@ class Job:
     architecture: Architecture
     data: JobData
 
-    def in_precision(self, precision: str) -> "Job":
-        training = replace(self.settings.training, precision=precision)
-        return replace(self, settings=replace(self.settings, training=training))
-
 
 @dataclass(frozen=True)
 class WarmUp:
@@ -29,6 +25,7 @@ class WarmUp:
     peak_bytes: int
     loss: float
     cpus: tuple[int, ...]  # that the process may run on
+    shares: dict[str, float]  # of a step's time, by PARTS
 
 
 @dataclass(frozen=True)
@@ -36,4 +33,3 @@ class Turn:
     steps: int
     tokens: int
     seconds: float
-    parts: dict[str, float]  # seconds of the mean device, by PARTS; they add up to `seconds`

@@ -23,7 +23,7 @@ class OutOfTime(Exception):
 
 
 class CandidateProcess:
-    """Idle but between a request and its answer. Once ready, it answers with its precision."""
+    """Idle but between a request and its answer. It answers once unasked, when it is ready."""
 
     def __init__(self, candidate: Candidate, job: Job) -> None:
         self.candidate = candidate

@@ -28,7 +28,7 @@ from kjbert.studies.tuning.candidates import (
     THREADS,
     Candidate,
 )
-from kjbert.studies.tuning.figures import Result, recommend, split_step
+from kjbert.studies.tuning.figures import Result, recommend
 from kjbert.studies.tuning.messages import PARTS
 from kjbert.studies.tuning.turns import Timings
 
@@ -40,18 +40,16 @@ _TURNS = (
     "highest and lowest fifth; ranges and bars are 95% intervals."
 )
 _SPLIT = (
-    "Every compiled program of the timed steps is clocked, and the times are averaged over the "
-    "devices. A layer is one program. Feed-forward is the part of the layers' time that goes when "
-    "the same batch runs, in turns, with feed-forward blocks one unit wide. Attention is the rest: "
-    "it includes its four projections, the layer norms and the head. Communication is summing the "
-    "gradients across devices (with their norm), and waiting for other devices. Other is the time "
-    "between programs: Python, and fetching word rows."
+    "A few further steps of each setting are profiled, and each operation counts for the part of "
+    "the model that it comes from. Attention is all of the layers but their feed-forward blocks: "
+    "it includes its four projections, the layer norms and the head. Communication is XLA's sums "
+    "across devices, and waiting for other devices. The native AdamW sums the gradients itself, "
+    "which counts as optimizer. Other is the time outside the step's program, mostly Python."
 )
-_PADDED = "With --nopack the whole model is one program, so the embeddings count as attention."
 
 
 def render_report(
-    results: Sequence[Result], timings: Timings, facts: Mapping[str, str], flags: str, pack: bool
+    results: Sequence[Result], timings: Timings, facts: Mapping[str, str], flags: str
 ) -> str:
     chosen, verdict = recommend(results)
     ranked = sorted(results, key=lambda result: -result.relative)
@@ -61,8 +59,8 @@ def render_report(
         section("Settings", _speeds(ranked, chosen), paragraph(_TURNS)),
         section(
             "Where a step's time goes",
-            _split(results[0], timings.feed_forward_share),
-            paragraph(_SPLIT if pack else f"{_SPLIT} {_PADDED}"),
+            _split(results[0]),
+            paragraph(_SPLIT),
             _parts(ranked),
         ),
     ]
@@ -74,8 +72,7 @@ def render_report(
 
 def _setting(candidate: Candidate) -> list[Value]:
     plan = candidate.plan
-    kind = "in one pool" if plan.shared_pool else "(one a device)"
-    return [plan.cores, plan.devices, f"{plan.threads} {kind}"]
+    return [plan.cores, plan.devices, plan.threads]
 
 
 def _roles(candidate: Candidate) -> str:
@@ -136,7 +133,7 @@ def _scaling(results: Sequence[Result]) -> list[Markup]:
                 line_plot(
                     [series],
                     title=f"{count.capitalize()}, on all cores",
-                    x_title="threads in one pool" if role == THREADS else count,
+                    x_title=count,
                     y_title="speed over the default's",
                     x_scale="category",
                     references={"train's default": 1.0},
@@ -166,13 +163,19 @@ def _speeds(ranked: Sequence[Result], chosen: Result) -> Markup:
     return table((*_SETTING, *header, "Turns", "Role"), rows, caption=caption)
 
 
-def _split(default: Result, feed_forward_share: float) -> Markup:
-    shares = split_step(default, feed_forward_share)
+def _split(default: Result) -> Markup:
+    shares = {_title(part): share for part, share in default.shares.items()}
+    shares["communication"] = shares.pop("summing") + shares.pop("waiting")
+    shares["other"] = shares.pop("other")  # last
     bars = {
         f"{part} ({share:.0%})": 1000 * share * default.step_seconds
         for part, share in shares.items()
     }
     return plots(bar_plot(bars, title="A step with train's default", x_title="milliseconds"))
+
+
+def _title(part: str) -> str:
+    return part.replace("_", "-")
 
 
 def _parts(ranked: Sequence[Result]) -> Markup:
@@ -184,5 +187,5 @@ def _parts(ranked: Sequence[Result]) -> Markup:
         ]
         for result in ranked
     )
-    header = (*_SETTING, *(part.capitalize() for part in PARTS), "Peak memory (GB)")
+    header = (*_SETTING, *(_title(part).capitalize() for part in PARTS), "Peak memory (GB)")
     return table(header, rows, caption="Percent of each setting's step.")

@@ -10,6 +10,7 @@ import psutil
 
 from kjbert.config.settings import JobSettings
 from kjbert.data.load import load_job_data
+from kjbert.kernels.choice import choose_form, choose_precision, describe
 from kjbert.reports.summary import duration
 from kjbert.runtime.cores import allowed_cpus, memory_limit, restrict_to, usable_cores
 from kjbert.runtime.machine import read_machine
@@ -57,9 +58,11 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         chosen, verdict = recommend(results)
         flags = tuned_flags(chosen.candidate, verdict, settings)
         assert job.data.train is not None
+        training = job.settings.training
         spent = duration(time.monotonic() - limits.started)
         facts = {
-            "Model": f"{model}, in {timings.precision}",
+            "Model": f"{model}, in {training.precision}",
+            "Kernels": describe(choose_form(training.kernels, training.pack), training.pack),
             "Data": f"{len(job.data.train):,} examples of {job.data.train.lengths.mean():.1f} "
             f"tokens on average, in batches of {batch}",
             "Machine": f"{cores} usable cores, {machine.memory / 1e9:.0f} GB",
@@ -70,7 +73,7 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         folder = results_folder(settings.output.job_dir, own_folder)
         folder.write_text("scaling.csv", scaling_csv(results, chosen, timings))
         folder.write_text("tuned.flags", flags)
-        page = render_report(results, timings, facts, flags, settings.training.pack)
+        page = render_report(results, timings, facts, flags)
         folder.write_text("report.html", page)
         _log_results(results, timings)
         log.info("%s", verdict)
@@ -79,7 +82,10 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
 
 
 def read_job(settings: JobSettings) -> tuple[Job, str]:
-    """The job, and its model in words."""
+    """The job with its precision decided, and its model in words."""
+    training = settings.training
+    precision = choose_precision(training.precision, choose_form(training.kernels, training.pack))
+    settings = replace(settings, training=replace(training, precision=precision))
     source = open_source(settings.model)
     architecture = settings.training.applied_to(source.architecture)
     data = load_job_data(
@@ -90,8 +96,7 @@ def read_job(settings: JobSettings) -> tuple[Job, str]:
         trained_task=source.task,
         seed=settings.training.seed,
     )
-    # The validation sets stay: their longest example is part of the tile plan.
-    data = replace(data, test=None, eval_texts=None)
+    data = replace(data, test=None, evals={}, eval_texts=None)
     return Job(settings, architecture, data), source.description
 
 

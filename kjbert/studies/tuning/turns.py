@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 NOT_ASKED = "beyond --max_settings"
 _FEWEST_ROUNDS = 3  # no further process is waited for at the cost of these
 _ENDING_SECONDS = 2.0  # to end the processes and write the results
-_SPLIT_SHARE = 0.03  # of the budget, for dividing the layers' time
 
 
 @dataclass(frozen=True)
@@ -42,8 +41,6 @@ class Timings:
     rounds: list[dict[Candidate, Turn]] = field(default_factory=list)  # each has the default
     warm_ups: dict[Candidate, WarmUp] = field(default_factory=dict)
     left_out: dict[Candidate, str] = field(default_factory=dict)
-    precision: str = "float32"
-    feed_forward_share: float = 0.0  # of the default's time in the layers
 
 
 def time_candidates(
@@ -60,7 +57,7 @@ def time_candidates(
     if not timings.rounds:
         raise InputError(
             f"--time_budget={limits.time_budget:g} seconds ran out before anything was timed. "
-            "Raise it. What has been compiled is kept for the next try."
+            "Raise it."
         )
     timed = {one for turns in timings.rounds for one in turns}
     timings.left_out = {
@@ -83,7 +80,7 @@ class _Study:
         timings = self._timings
         self._measure_default(parameters)
         while True:
-            # Planned anew each time: the default may have started from the cache, unlike the rest.
+            # Planned anew each time: a group's start tells more than the default's did.
             seconds = self._deadline - time.monotonic()
             groups, left_out = fit_to_budget(waiting, self._costs, seconds, memory, self._rounds)
             timings.left_out |= left_out
@@ -97,17 +94,14 @@ class _Study:
 
     def _measure_default(self, parameters: int) -> None:
         default, deadline, timings = self._default, self._deadline, self._timings
-        plan, timings.precision = default.candidate.plan, default.answer(deadline)
-        # What --precision=auto chose for the default holds for all.
-        self._job = self._job.in_precision(timings.precision)
+        plan = default.candidate.plan
+        default.answer(deadline)
         start_seconds = time.monotonic() - default.started
         warm = timings.warm_ups[default.candidate] = default.ask(deadline, "warm_up")
         self._costs = Costs(plan, parameters, start_seconds, warm.step_seconds, warm.peak_bytes)
         log.info(
             "It started in %s, and a step takes %.3g s.", duration(start_seconds), warm.step_seconds
         )
-        seconds = _SPLIT_SHARE * self._limits.time_budget
-        timings.feed_forward_share = default.ask(deadline, "feed_forward_share", seconds)
 
     def _run_group(self, group: Sequence[Candidate], end: float) -> None:
         log.info("Starting %d more, to take turns with the default.", len(group))

@@ -24,14 +24,10 @@ def main(argv: list[str]) -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
 
-    from kjbert.model.precision import choose_precision
     from kjbert.studies.tuning.rig import Rig
 
-    if job.settings.training.precision == "auto":
-        packs = job.settings.training.pack
-        job = job.in_precision(choose_precision(job.architecture) if packs else "float32")
     rig = Rig(job, plan)
-    pipe.send(job.settings.training.precision)
+    pipe.send(None)
     request = requests.get()
     if job.settings.cores.num_cores:
         restrict_to(plan.cores)

@@ -8,7 +8,7 @@ from kjbert.studies.tuning import candidates as c
 
 BASE, GB = 110_000_000, 10**9
 LARGE = c.Machine(64, 64, 256 * GB)
-ONE_CORE = CorePlan(1, 1, 1, shared_pool=False)
+ONE_CORE = CorePlan(1, 1, 1)
 
 
 def choose(machine=LARGE, **given):
@@ -43,12 +43,6 @@ def test_flags_lead_train_to_the_plan_and_no_plan_comes_twice(cores):
     assert len({one.plan for one in found}) == len(found)
     for one in found:
         assert plan_cores(one.flags, cores, machine.memory, BASE, 32) == one.plan
-
-
-def test_a_pool_is_not_the_same_as_a_thread_for_each_device():
-    plans = [one.plan for one in choose(c.Machine(2, 2, 16 * GB))]
-    assert plans[0] == CorePlan(2, 2, 2, shared_pool=False)
-    assert CorePlan(2, 2, 2, shared_pool=True) in plans
 
 
 def test_jax_ignores_a_quota_and_the_users_flags_are_a_candidate():

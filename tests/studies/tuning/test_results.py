@@ -17,12 +17,12 @@ from tests import browser
 
 FOUND = choose_candidates(Machine(2, 2, 16 << 30), 10**6, 32, CoreSettings())
 DEFAULT, SINGLE, JAX = FOUND[:3]
-SHARES = dict(zip(PARTS, (0.7, 0.02, 0.1, 0.05, 0.1, 0.03), strict=True))
+SHARES = dict(zip(PARTS, (0.28, 0.42, 0.02, 0.1, 0.05, 0.1, 0.03), strict=True))
 
 
 def timings_of(groups, noise=0.0, rounds=8):
     """Each group gives its settings' seconds. The machine slows down by a fifth every round."""
-    rng, timings, drift = np.random.default_rng(0), Timings(DEFAULT, feed_forward_share=0.6), 1.0
+    rng, timings, drift = np.random.default_rng(0), Timings(DEFAULT), 1.0
     for group in groups:
         for _ in range(rounds):
             drift *= 1.2
@@ -30,13 +30,8 @@ def timings_of(groups, noise=0.0, rounds=8):
                 one: value * drift * np.exp(rng.normal(0, noise))
                 for one, value in {DEFAULT: 1.0, **group}.items()
             }
-            timings.rounds.append(
-                {
-                    one: Turn(1, 100, total, {p: share * total for p, share in SHARES.items()})
-                    for one, total in seconds.items()
-                }
-            )
-            timings.warm_ups |= dict.fromkeys(seconds, WarmUp(1.0, 1 << 30, 0.7, (0, 1)))
+            timings.rounds.append({one: Turn(1, 100, total) for one, total in seconds.items()})
+            timings.warm_ups |= dict.fromkeys(seconds, WarmUp(1.0, 1 << 30, 0.7, (0, 1), SHARES))
     timings.left_out = {one: NO_TIME for one in FOUND if one not in timings.warm_ups}
     return timings
 
@@ -81,7 +76,7 @@ def test_tuned_flags_replace_the_jobs_own_and_keep_its_batch(tmp_path):
     assert settings.training.train_batch_size == 24
 
 
-def test_the_table_splits_the_default_and_lists_what_was_left_out():
+def test_the_table_splits_the_step_and_lists_what_was_left_out():
     timings = timings_of([{SINGLE: 1.8}])
     results = summarize(timings)
     rows = list(csv.DictReader(io.StringIO(scaling_csv(results, results[0], timings))))
@@ -89,13 +84,20 @@ def test_the_table_splits_the_default_and_lists_what_was_left_out():
     step = float(rows[0]["step_seconds"])
     assert float(rows[0]["feed_forward_seconds"]) == pytest.approx(0.42 * step, rel=1e-4)
     assert float(rows[0]["attention_seconds"]) == pytest.approx(0.28 * step, rel=1e-4)
-    assert rows[1]["attention_seconds"] == ""
+    assert float(rows[1]["layers_seconds"]) == pytest.approx(0.7 * 1.8 * step, rel=1e-4)
+    assert ",".join(rows[0]) == (
+        "cores,devices,threads,shared_pool,roles,status,recommended,rounds,step_seconds,"
+        "tokens_per_second,relative_speed,relative_low,relative_high,speed_up,efficiency,"
+        "attention_seconds,feed_forward_seconds,layers_seconds,embeddings_seconds,"
+        "optimizer_seconds,summing_seconds,waiting_seconds,other_seconds,peak_bytes,loss,cpus,"
+        "format_version"
+    )
 
 
 @pytest.mark.parametrize("group", [{}, {JAX: 0.9}, {SINGLE: 2.0}])
 def test_a_study_cut_short_has_a_report_and_names_stay_text(group):
     timings = timings_of([group], rounds=1)
-    page = render_report(summarize(timings), timings, {"Model": "<b>x</b>"}, "", pack=True)
+    page = render_report(summarize(timings), timings, {"Model": "<b>x</b>"}, "")
     document = browser.parse(page)
     assert browser.tables(document, "Result") == [[["Model", "<b>x</b>"]]]
     assert len(browser.tables(document, "Left out")[0]) == len(FOUND) - len(group)

@@ -1,0 +1,92 @@
+"""Divides a step's time, by JAX's profile of it and the scopes that its operations lie in."""
+
+import re
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+from kjbert.studies.tuning.messages import PARTS
+
+# The first pattern that an instruction's line matches gives its part. The scopes are kjbert's, or
+# with --nopack the names of KerasNLP's layers.
+_PATTERNS = {
+    "nested": r" (while|call|conditional)\(",  # what it runs has events of its own
+    "summing": r" (all-[a-z-]+|reduce-scatter|collective-permute)\(",
+    "native_update": r'custom_call_target="kjbert_adamw',
+    "optimizer": r'op_name="[^"]*optimizer',
+    "embeddings": r'op_name="[^"]*embedding',
+    "feed_forward": r'op_name="[^"]*feed_?forward',
+}
+_MEETINGS = {"summing": "summing", "native_update": "optimizer"}  # where devices wait for others
+
+
+class Operation(NamedTuple):
+    """One device's run of one instruction."""
+
+    name: str
+    run: int  # of the program
+    start: float  # in seconds
+    end: float
+
+
+def profile(work: Callable[[], object], program: str) -> dict[str, float]:
+    """The shares of the time of `work`, by PARTS. It runs the compiled `program`, given as text."""
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory(prefix="kjbert-profile-") as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            started = time.perf_counter()
+            work()
+            seconds = time.perf_counter() - started
+        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    module = re.split(r"[ ,]", program, maxsplit=2)[1]
+    return divide(_operations(trace, module), program, seconds)
+
+
+def divide(operations: Iterable[Operation], program: str, seconds: float) -> dict[str, float]:
+    """The shares of `seconds`, by PARTS."""
+    kinds = {
+        name: next((kind for kind, says in _PATTERNS.items() if re.search(says, line)), "attention")
+        for name, line in re.findall(r"^\s*(?:ROOT )?%(\S+) =(.*)", program, re.MULTILINE)
+    }
+    durations: dict[tuple[int, str], list[float]] = defaultdict(list)
+    spans: dict[int, tuple[float, float]] = {}
+    for name, run, start, end in operations:
+        durations[run, name].append(end - start)
+        first, last = spans.get(run, (start, end))
+        spans[run] = min(first, start), max(last, end)
+    busy = dict.fromkeys(PARTS, 0.0)
+    for (_, name), each in durations.items():
+        kind = kinds.get(name, "attention")
+        if kind in _MEETINGS:  # the last device to arrive does not wait
+            busy[_MEETINGS[kind]] += min(each) * len(each)
+            busy["waiting"] += sum(own - min(each) for own in each)
+        elif kind != "nested":
+            busy[kind] += sum(each)
+    # Operations overlap, so their times only say in which proportion to divide the program's.
+    inside, total = sum(last - first for first, last in spans.values()), sum(busy.values())
+    inside = min(1.0, inside / seconds)
+    return {part: own and inside * own / total for part, own in busy.items()} | {
+        "other": 1 - inside
+    }
+
+
+def _operations(trace: jax.profiler.ProfileData, module: str) -> Iterator[Operation]:
+    events = [
+        (event, dict(event.stats))
+        for plane in trace.planes
+        for line in plane.lines
+        for event in line.events
+    ]
+    # An operation that hands work to the pool returns early. A second event, linked to the first
+    # as consumer to producer, marks its real end.
+    ends = {stats.get("_c"): e.end_ns for e, stats in events if e.name.startswith("end: ")}
+    for event, stats in events:
+        if stats.get("hlo_module") == module and "hlo_op" in stats:
+            end = max(event.end_ns, ends.get(stats.get("_p", ""), 0))
+            yield Operation(stats["hlo_op"], stats["run_id"], event.start_ns / 1e9, end / 1e9)
