@@ -15,10 +15,14 @@ FLAGS = (
         "suite",
         "choice",
         "What to time: the job; the job on texts of mixed lengths up to 512; the job with 5,000 "
-        "validation rows four times an epoch; reading large tables; prediction; a sweep; or the "
-        "rates from which it estimates the step on larger machines.",
+        "validation rows four times an epoch; reading large tables; prediction; a sweep; each "
+        "native kernel beside XLA's; or the rates from which it estimates the step on larger "
+        "machines.",
         default="train",
-        choices=("train", "long_texts", "validation", "read", "predict", "sweep", "scaling"),
+        choices=(
+            *("train", "long_texts", "validation", "read", "predict", "sweep"),
+            *("kernels", "scaling"),
+        ),
         topic="benchmark",
     ),
     Flag(
@@ -39,8 +43,8 @@ FLAGS = (
     Flag(
         "cache",
         "choice",
-        "With cold, kjbert starts with an empty cache folder. With warm, each of its jobs first runs "
-        "once untimed, which leaves downloads and converted checkpoints there.",
+        "With cold, kjbert starts with an empty cache folder. With warm, each of its jobs first "
+        "runs once untimed, which leaves downloads and converted checkpoints there.",
         default="cold",
         choices=("cold", "warm"),
         topic="benchmark",

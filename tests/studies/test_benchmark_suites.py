@@ -12,6 +12,7 @@ from kjbert.config.settings import JobSettings, TrainingSettings, ValidationSett
 from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import read_tsv
 from kjbert.errors import InputError
+from kjbert.kernels.choice import choose_form
 from kjbert.spec import TrainedModel
 from kjbert.studies.benchmark import (
     arena,
@@ -167,6 +168,19 @@ def test_the_read_suite_counts_every_row(flags, tmp_path):
     assert result["read_ratio"] == pytest.approx(large["read_seconds"] / small["read_seconds"])
 
 
+@pytest.mark.skipif(choose_form("auto") is None, reason="needs the native kernels")
+def test_the_kernels_suite_times_each_kernel_beside_its_twin(flags, tmp_path, capsys):
+    bench.main([*flags, "--suite=kernels", "--num_devices=2"])
+    result = figures_of(tmp_path)
+    peak, *rows = result["kernel_rates"]
+    assert result["examples"] == 2 and peak["float32"] > 0 < peak["int16"]
+    names = [row["kernel"].split()[0].rstrip(",") for row in rows]
+    assert names == ["dense"] * 6 + ["attention"] * 2 + ["GELU"] * 2 + ["add_norm"] * 2 + ["AdamW"]
+    assert all(row["float32"] > 0 < row["xla"] for row in rows)
+    assert ["int16" in row for row in rows] == [name == "dense" for name in names]
+    assert "| attention, backward | Gop/s |" in capsys.readouterr().out
+
+
 def test_an_endless_peer_may_end_when_only_its_imports_are_tried(tmp_path):
     (tmp_path / "peer.py").write_text("print('imported')")
     command = [sys.executable, str(tmp_path / "peer.py"), "job.json"]
@@ -194,6 +208,7 @@ def test_prediction_rates_leave_out_the_start_and_share_a_stretch():
         (["--variant=--num_device=1"], "num_devices"),
         (["--variant=--seed='1"], "cannot be split"),
         (["--suite=read", "--cache=warm"], "--cache has no effect"),
+        (["--suite=kernels", "--kernels=xla"], "needs the native kernels"),
         (["--rows=100"], "--rows has no effect"),
         (["--programs=hf_pipeline"], "no part in --suite=train"),
         (["--programs=none"], "nothing to time"),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kjbert.studies.benchmark.kernels_suite import render_kernels
 from kjbert.studies.benchmark.scaling_model import render_scaling
 
 FORMAT_VERSION = 1
@@ -49,6 +50,8 @@ def render(result: Mapping[str, Any]) -> str:
     """A table with a column for each program, then the figures of the run as a whole."""
     if "estimates" in result:
         return render_scaling(result)
+    if "kernel_rates" in result:
+        return render_kernels(result)
     programs = result["programs"]
     metric = next((p["metric"] for p in programs.values() if p.get("metric")), "score")
     table = [["", *programs]]

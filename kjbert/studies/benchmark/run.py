@@ -15,6 +15,7 @@ from typing import Any
 from kjbert.errors import InputError, RunError
 from kjbert.storage import paths
 from kjbert.studies.benchmark import (
+    kernels_suite,
     predict_suite,
     read_suite,
     scaling_suite,
@@ -35,6 +36,7 @@ SUITES = {
     "read": (read_suite.run, ("kjbert",), ("rows",)),
     "predict": (predict_suite.run, ("kjbert", "hf_pipeline"), ("rows",)),
     "sweep": (sweep_suite.run, ("kjbert", sweep_suite.PEER), ("trials",)),
+    "kernels": (kernels_suite.run, ("kjbert",), ()),
     "scaling": (scaling_suite.run, ("kjbert",), ()),
 }
 
