@@ -11,9 +11,8 @@ from tests import commands
 WORK = Work(
     flops_per_token=1e9,
     parameters=10**8,
-    gradient_bytes=10**8,
+    batch_bytes=10**8,
     updated_bytes=2 * 10**8,
-    pooling_limit=20,
 )
 RATES = Rates(matmul_flops=1e11, memory_bytes=1e10, all_reduce_bytes=2e9)
 
@@ -21,9 +20,9 @@ RATES = Rates(matmul_flops=1e11, memory_bytes=1e10, all_reduce_bytes=2e9)
 def test_the_parts_of_a_step():
     # Four devices with four threads each; the busiest has the example of 40 tokens.
     parts = step_seconds(WORK, RATES, [np.array([40, 10, 10, 10])], CorePlan(8, 2, 8), 2)
-    assert parts == pytest.approx({"matmul": 0.1, "memory": 23e8 / 4e10, "all_reduce": 0.05})
-    pooled = step_seconds(WORK, RATES, [np.full(4, 5)], CorePlan(8, 2, 8), 2)
-    assert pooled["memory"] == pytest.approx(21e8 / 4e10)
+    assert parts == pytest.approx({"matmul": 0.1, "memory": 42e8 / 4e10, "all_reduce": 0.05})
+    alone = step_seconds(WORK, RATES, [np.array([40, 10, 10, 10])], CorePlan(8, 2, 8))
+    assert (alone["memory"], alone["all_reduce"]) == pytest.approx((30e8 / 4e10, 0))
 
 
 def test_hosts_are_held_to_the_networks_rate():
@@ -41,3 +40,4 @@ def test_the_command(toy, tmp_path):
     assert [check["cores"] for check in result["checks"]] == [1, 2]
     assert [row["batch"] for row in result["estimates"]] == [16] * 4 + [128] * 4
     assert "| 4 hosts of 16 cores | 128 | 4 × 8 |" in done.stdout
+    assert f"Precision: {result['precision']}." in done.stdout and result["precision"] != "auto"

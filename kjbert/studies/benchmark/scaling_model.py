@@ -37,9 +37,8 @@ class Rates:
 class Work:
     flops_per_token: float
     parameters: int
-    gradient_bytes: int  # without the word rows that a batch lacks
+    batch_bytes: int  # of the weights, without the word rows that a batch lacks
     updated_bytes: int  # without those that the training set lacks
-    pooling_limit: float  # tokens a device
 
 
 def step_seconds(
@@ -57,20 +56,20 @@ def step_seconds(
             for lengths in batches
         ]
     )
-    # Each device reads the weights both ways and writes a gradient, which the sum reads. The sum
-    # is written once. The update reads four arrays and writes three.
-    passes = 4 * plan.devices + 1.0
-    if plan.devices > 1 and busiest < work.pooling_limit:
-        # Instead of the gradient it writes the smaller factors, which are stacked and then read.
-        passes = (2 + 4 * float(busiest) / work.pooling_limit) * plan.devices + 1
-    traffic = passes * work.gradient_bytes + 7 * work.updated_bytes
+    # Each device reads its weights both ways, and writes a whole gradient. The update reads all
+    # gradients twice, for the norm and for the step, and a weight with its two moments once. It
+    # writes the moments, and each device's weights.
+    passes = 4 * plan.devices + 5
+    if processes > 1:  # a process adds up its devices' gradients before the ring does
+        passes += 3 * plan.devices
+    traffic = 2 * plan.devices * work.batch_bytes + passes * work.updated_bytes
     link = min(rates.all_reduce_bytes, NETWORK_BYTES) if hosts > 1 else rates.all_reduce_bytes
     device_flops = rates.matmul_flops * plan.threads / plan.devices
     return {
         "matmul": float(busiest * work.flops_per_token / device_flops),
         "memory": traffic / (rates.memory_bytes * min(plan.cores, SATURATING_CORES)),
         # In a ring each process sends 2 (P - 1) / P of the vector, which is all of it for two.
-        "all_reduce": 2 * (processes - 1) / processes * work.gradient_bytes / link,
+        "all_reduce": 2 * (processes - 1) / processes * work.batch_bytes / link,
     }
 
 
@@ -103,7 +102,7 @@ def estimates(work: Work, rates: Rates, batches: Sequence[np.ndarray]) -> list[d
 def render_scaling(result: Mapping[str, Any]) -> str:
     """Markdown tables, as docs/scaling.md shows them."""
     lines = [
-        "| measured on | matmul, GFLOP/s a core | memory, GB/s a core | step, s | estimate, s "
+        "| measured on | matmul, Gop/s a core | memory, GB/s a core | step, s | estimate, s "
         "| estimate / measured |",
         "|---|---|---|---|---|---|",
     ]
@@ -129,4 +128,5 @@ def render_scaling(result: Mapping[str, Any]) -> str:
             f"| {parts} | {float(format(row['tokens_per_second'], '.2g')):,.0f} |"
         )
     hardware = result["hardware"]
-    return "\n".join([*lines, "", f"{hardware['cpu']}, {hardware['system']}."])
+    used = f"Kernels: {result['kernels']}. Precision: {result['precision']}"
+    return "\n".join([*lines, "", f"{used}. {hardware['cpu']}, {hardware['system']}."])

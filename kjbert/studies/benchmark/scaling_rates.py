@@ -9,14 +9,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from kjbert import cli
 from kjbert.config.settings import CoreSettings, HostSettings
+from kjbert.kernels.choice import choose_form, make_ops
+from kjbert.kernels.plain import PlainOps
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.start import start_runtime
 from kjbert.runtime.team import Team, joined
 from kjbert.spec import Architecture
+from kjbert.studies.benchmark.kernel_rates import cold_kernels, dense_calls, rows_of
 
 _TOKENS = 256
 _FLOATS = 1 << 25  # of one array, far more than a cache holds
@@ -30,10 +34,10 @@ def main(argv: list[str]) -> None:
     architecture = Architecture(**job["architecture"])
     with Stop("exit") as stop, joined(HostSettings(job["address"], 2, job["id"]), stop) as team:
         assert team is not None
-        team.connect(start_runtime(CoreSettings(1, 1), architecture, None))
-        rates = _measure(
-            team, architecture.hidden_size, architecture.intermediate_size, job["cpus"]
-        )
+        start_runtime(CoreSettings(1, 1), architecture, None)
+        ops = make_ops(choose_form(job["kernels"]), job["precision"])
+        hidden, inner = architecture.hidden_size, architecture.intermediate_size
+        rates = _measure(team, ops, hidden, inner, job["cpus"])
         if team.leads:
             Path(job["result"]).write_text(json.dumps(rates))
 
@@ -45,21 +49,18 @@ def _pin(cpus: list[int]) -> None:
                 os.sched_setaffinity(int(thread), cpus)
 
 
-def _measure(team: Team, hidden: int, inner: int, cpus: list[int]) -> list[dict[str, float]]:
+def _measure(
+    team: Team, ops: PlainOps, hidden: int, inner: int, cpus: list[int]
+) -> list[dict[str, float]]:
     """The fields of `Rates` for one core, and for two."""
-    import jax
-
-    from kjbert.training.shared import sum_block
-
-    tokens = jax.device_put(np.ones((_TOKENS, hidden), np.float32))
-    kernel = jax.device_put(np.ones((hidden, inner), np.float32))
-    product = jax.jit(lambda x, y: x @ y)
-    repeats = max(1, 10**10 // (2 * _TOKENS * hidden * inner) if hidden >= 128 else 1)
+    calls = dense_calls(ops, rows_of(np.array([_TOKENS])), cold_kernels(hidden, inner))
+    operations = 6 * _TOKENS * hidden * inner
+    repeats = max(1, 10**10 // operations if hidden >= 128 else 1)
     first, second = np.ones(_FLOATS, np.float32), np.ones(_FLOATS, np.float32)
 
     def multiply() -> None:
-        for _ in range(repeats):
-            product(tokens, kernel).block_until_ready()
+        for call in calls * repeats:
+            jax.block_until_ready(call())
 
     def seconds(work: Callable[[], Any], cores: int) -> float:
         times = []
@@ -73,14 +74,14 @@ def _measure(team: Team, hidden: int, inner: int, cpus: list[int]) -> list[dict[
 
     rates = [
         {
-            "matmul_flops": repeats * 2 * _TOKENS * hidden * inner / seconds(multiply, cores),
+            "matmul_flops": repeats * operations / seconds(multiply, cores),
             "memory_bytes": 12 * _FLOATS / seconds(lambda: np.add(first, second, first), cores),
         }
         for cores in (1, 2)
     ]
-    # gloo has a thread of its own, which in a real job finds a free core.
+    # The ring sends from a thread of its own, which in a real job finds a free core.
     _pin(cpus)
-    summing = seconds(lambda: sum_block(team, {"part": first[:_SUMMED]}), 2)
+    summing = seconds(lambda: team.sum(first[:_SUMMED]), 2)
     return [{**own, "all_reduce_bytes": 4 * _SUMMED / summing} for own in rates]
 
 

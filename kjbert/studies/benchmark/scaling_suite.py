@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from kjbert.config.settings import CoreSettings
-from kjbert.data.tiling import pooling_limit
 from kjbert.errors import InputError, RunError
+from kjbert.kernels.choice import choose_form
 from kjbert.runtime.cores import allowed_cpus, best_cpus
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.rendezvous import free_port
@@ -28,7 +28,7 @@ from kjbert.studies.tuning.run import read_job
 
 logger = logging.getLogger(__name__)
 
-_PLANS = [CorePlan(n, n, n, shared_pool=False) for n in (1, 2)]
+_PLANS = [CorePlan(n, n, n) for n in (1, 2)]
 _MOST_STEPS = 24
 _TIMING_TURNS = 15  # of --turn_seconds, after which no further step is begun
 _LARGER_BATCH = 8
@@ -40,11 +40,11 @@ def run(arena: Arena) -> dict[str, Any]:
     if arena.cores < 2:
         raise InputError("--suite=scaling needs two cores.")
     cores, training = replace(settings.cores, num_cores=0), settings.training
-    plain = training.precision == "float32" and training.pack and not training.freeze_layers
+    plain = training.pack and not training.freeze_layers
     if cores != CoreSettings() or not plain:
         raise InputError(
-            "--suite=scaling estimates the packed float32 step under the default plan. Leave out "
-            "--nopack, --precision, --freeze_layers, and the flags for devices and threads."
+            "--suite=scaling estimates the packed step under the default plan. Leave out "
+            "--nopack, --freeze_layers, and the flags for devices and threads."
         )
     job, model = read_job(settings)
     assert job.data.train is not None
@@ -69,7 +69,14 @@ def run(arena: Arena) -> dict[str, Any]:
         for plan, own, seconds in zip(_PLANS, rates, token_seconds, strict=True)
     ]
     rows = estimates(work, rates[1], usual) + estimates(work, rates[1], larger)
-    return {"model": model, "work": asdict(work), "checks": checks, "estimates": rows}
+    return {
+        "model": model,
+        "kernels": "native" if choose_form(training.kernels) else "xla",
+        "precision": job.settings.training.precision,
+        "work": asdict(work),
+        "checks": checks,
+        "estimates": rows,
+    }
 
 
 def _time_steps(job: Job, budget: float) -> list[float]:
@@ -97,6 +104,8 @@ def _rates(arena: Arena, job: Job) -> list[Rates]:
     shared = {
         "address": f"127.0.0.1:{free_port('127.0.0.1')}",
         "architecture": asdict(job.architecture),
+        "kernels": job.settings.training.kernels,
+        "precision": job.settings.training.precision,
         "result": str(result),
         "cpus": best_cpus(allowed_cpus(), 2),
     }
@@ -131,5 +140,4 @@ def _work(job: Job, batch_size: int) -> Work:
         parameters,
         4 * (body + in_batch * hidden),
         4 * (body + words * hidden),
-        pooling_limit(arch),
     )

@@ -76,11 +76,11 @@ def _cost(trial: Trial, width: int, cores: int, memory: int) -> Cost:
     flops = (dense - fixed) * (6 * trained * epochs + 2 * scored * validations)
     flops += fixed * 2 * (trained * min(1.0, epochs) + scored)
     work = flops / _FLOPS_PER_CORE + schedule.total * (dense - fixed) * _UPDATE_SECONDS
-    # Weights, two moments, a snapshot and a checkpoint; for each device a gradient and a tile.
-    size = _PROCESS_BYTES + 28 * weights + devices * (4 * weights + activations)
+    # Two moments, a snapshot and a checkpoint; for each device weights, a gradient and a tile.
+    size = _PROCESS_BYTES + 24 * weights + devices * (8 * weights + activations)
     if frozen:
         outputs = 4 * arch.hidden_size * (trained + scored)
-        size += min(outputs, int(job.training.frozen_cache_gb * 1e9)) - 20 * fixed
+        size += min(outputs, int(job.training.frozen_cache_gb * 1e9)) - (16 + 4 * devices) * fixed
     return Cost(width, size + 10 * inputs.train_tokens, _START_SECONDS + work / width)
 
 
