@@ -1,7 +1,6 @@
 """Toy jobs, run through the real commands.
 
-Every new model size, tile plan or optimizer costs a compilation of several seconds. So tests share
-one toy model, and data whose lengths lead to the same tiles.
+A process costs several seconds, so a test that needs none of its own uses `train_here`.
 """
 
 import json
@@ -12,7 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
+from kjbert.jobs.run import run_job
 from kjbert.spec import Task, TrainedModel, weight_shapes
 from kjbert.weights.head import draw
 from kjbert.weights.preset import write_preset
@@ -86,6 +87,12 @@ def run(command, *flags, status=0, env=None, under=(), **options):
 
 def train(job, *flags, **options):
     return run("train", *flags, f"--job-dir={job}", **options)
+
+
+def train_here(job, *flags):
+    """The same job in this process."""
+    run_job(parse_train([*map(str, flags), f"--job-dir={job}"]))
+    return job
 
 
 def metrics(job):

@@ -11,25 +11,29 @@ ROOT = Path(__file__).resolve().parent.parent
 _user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 _cache = tempfile.TemporaryDirectory(prefix="kjbert-tests-")
 os.environ.setdefault("HF_HOME", str(_user_cache / "huggingface"))
-# KJBERT_TEST_CACHE keeps compiled programs from one run of the tests to the next.
-# Through it, pytest's workers also share them.
-os.environ["XDG_CACHE_HOME"] = os.environ.setdefault("KJBERT_TEST_CACHE", _cache.name)
+os.environ["XDG_CACHE_HOME"] = _cache.name
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["NO_GCE_CHECK"] = "true"
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
 os.environ.pop("GLUE_DIR", None)
 # A shell's background job ignores SIGINT, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def four_devices():
+def eight_devices():
     """Or else the first test that trains in this process would choose the devices for all."""
     from kjbert.config.settings import CoreSettings
     from kjbert.runtime.start import start_runtime
     from tests.toys import toy_architecture
 
-    start_runtime(CoreSettings(num_devices=4), toy_architecture(), None)
+    start_runtime(CoreSettings(num_devices=8), toy_architecture(), None)
+
+
+@pytest.fixture
+def users_cache(monkeypatch):
+    """For what is too large to install for each run of the tests."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(_user_cache))
 
 
 @pytest.fixture(scope="session")

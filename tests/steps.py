@@ -1,24 +1,28 @@
 """The training step in this process, on toy examples."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.data.examples import Examples
-from kjbert.data.tiling import TilePlan
-from kjbert.model.packed import PackedEncoder
+from kjbert.data.examples import Examples, JobData
+from kjbert.data.packing import Capacity, capacity_for
+from kjbert.runtime.plan import CorePlan
 from kjbert.spec import Task
-from kjbert.training.batches import Batches
+from kjbert.training import batches
+from kjbert.training.learner import Learner
+from kjbert.training.optimizers import BETA_1
 from kjbert.training.schedule import Schedule
-from kjbert.training.state import TrainState
-from kjbert.training.step import TrainStep
 from tests.toys import random_weights, toy_architecture
 
 TASK = Task("single_label", ("a", "b", "c"))
 LONGEST = 40
-# Small enough that a batch takes several tiles, of two sizes, with windows of two widths.
-PLAN = TilePlan(sizes=(32, 96), examples=6, widths=(16, 48))
-DROPPING = toy_architecture(hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.3)
-STILL = toy_architecture(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+# No size is a multiple of a vector's length.
+ODD = toy_architecture(
+    hidden_size=21, num_attention_heads=3, intermediate_size=37, num_hidden_layers=2
+)
+DROPPING = replace(ODD, hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.3)
+STILL = replace(ODD, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
 
 
 def random_examples(count, seed=0, words=60, task=TASK):
@@ -46,43 +50,63 @@ def padded_inputs(examples, indices):
     }
 
 
+def use_small_tiles(monkeypatch):
+    """From now on, a device's share takes several tiles, as it does with a large model."""
+    real = batches.plan_capacity
+
+    def small(*arguments, **options):
+        tokens, examples, longest, *_ = real(*arguments, **options)
+        return capacity_for(tokens, examples, longest, Capacity(longest, 4, longest))
+
+    monkeypatch.setattr(batches, "plan_capacity", small)
+
+
 class Run:
-    def __init__(self, examples, arch=STILL, devices=2, encoder=None, task=TASK, **settings):
-        settings = TrainingSettings(**{"train_batch_size": 12, "learning_rate": 2e-3, **settings})
+    """It validates on its training examples. `saved` is a step, and a checkpoint's arrays."""
+
+    def __init__(
+        self, examples, arch=STILL, devices=2, threads=1, task=TASK, saved=(0, None), **settings
+    ):
+        usual = {"train_batch_size": 12, "learning_rate": 2e-3, "precision": "float32"}
+        self.schedule = Schedule(TrainingSettings(**usual | settings), len(examples))
         self.initial = random_weights(arch, task.num_outputs)
-        self.encoder = encoder or PackedEncoder(arch, task, PLAN, trains=True)
-        self.schedule = Schedule(settings, len(examples))
-        self.batches = Batches(examples, self.schedule, self.encoder, devices)
-        self.state = TrainState(
-            self.encoder.layout, self.batches.trained_words, devices, self.encoder.frozen
+        data, cores = (
+            JobData(task, examples, {"eval": examples}),
+            CorePlan(2, devices, devices * threads),
         )
-        self.state.start_from(self.initial)
-        self.step = TrainStep(self.encoder, self.state, settings, devices)
+        self.learner = Learner(self.schedule, arch, data, cores, 32)
+        self.state, self.batches = self.learner.state, self.learner.batches
+        self.state.step, arrays = saved
+        self.learner.load(random_weights(arch, task.num_outputs), arrays)
 
     def train(self, steps=None):
         """The losses of the next steps, or of all that are left."""
         first = self.state.step + 1
         return [
-            self.step(self.batches.make(n), self.schedule.learning_rate(n), lambda: None)[0]
+            self.learner.train(self.batches.make(n), self.schedule.learning_rate(n)).loss
             for n in range(first, first + steps if steps else self.schedule.total + 1)
         ]
 
     def weights(self):
-        return self.state.layout.to_named(self.state.snapshot())
+        return self.state.snapshot()
 
-    def gradient(self, step):
-        """Of that step's mean loss, by name, with the whole word table. For one device."""
-        batch = self.batches.make(step)
-        (tiles,) = batch.tiles
-        blocks, _ = self.encoder.gradients(
-            0, self.state.weights, tiles, len(batch.words), lambda: None
-        )
-        blocks = [{key: np.asarray(array) for key, array in block.items()} for block in blocks]
-        words = np.zeros_like(self.initial["embeddings/word"])
-        used = batch.words < len(self.state.trained_words)
-        words[self.state.trained_words[batch.words[used]]] = blocks[0]["word"][used]
-        blocks[0]["word"] = words
-        return self.state.layout.to_named(blocks)
+    def logits(self, weights=None):
+        return self.learner.score(weights or self.weights(), slice(None), lambda: None)["eval"]
+
+
+def first_step(examples, arch, **settings):
+    """The run, and the loss and gradient of one step on all examples. Adam's moment has it."""
+    run = Run(examples, arch, train_batch_size=len(examples), max_grad_norm=0.0, **settings)
+    (loss,), arrays = run.train(1), run.state.to_arrays()
+    gradient = {name: arrays[f"first_moment/{name}"] / (1 - BETA_1) for name in run.initial}
+    words = np.zeros_like(run.initial["embeddings/word"])
+    words[arrays["trained_words"]] = gradient["embeddings/word"]
+    return run, loss, gradient | {"embeddings/word": words}
+
+
+def without_key_biases(weights):
+    """Softmax cancels them, so their gradient is rounding noise, which Adam amplifies."""
+    return {name: array for name, array in weights.items() if not name.endswith("key/bias")}
 
 
 def assert_close(found, expected, atol, rtol=0.0):

@@ -18,7 +18,7 @@ class Capacity(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """What a program sees of some examples. On the host, each array starts with [devices, tiles]."""
+    """What a program sees of some examples. On the host, arrays start with [devices, tiles]."""
 
     tokens: Any  # int32 []
     examples: Any  # int32 []

@@ -20,7 +20,7 @@ _SHORTEST = 5  # as for --max_seq_length
 
 def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     training, source = settings.training, open_source(settings.model)
-    precision = choose_precision(training.precision, choose_form(training.kernels))
+    choose_precision(training.precision, choose_form(training.kernels))  # to refuse early
     task = source.task
     if task is None or task.num_outputs != num_labels:
         labels = tuple(map(str, range(num_labels)))
@@ -32,7 +32,8 @@ def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
 
     model = Trainable.without_values(source.architecture, num_labels)
     model.assign(weights)
-    model.kernels, model.precision, model.num_devices = training.kernels, precision, cores.devices
+    model.kernels, model.precision = training.kernels, training.precision
+    model.num_devices = cores.devices
     model.tokenize = _Tokenize(source.architecture, source.vocabulary)
     return model
 

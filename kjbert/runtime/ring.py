@@ -42,7 +42,7 @@ class Ring:
         self._sender = ThreadPoolExecutor(1, "kjbert-ring")
 
     def sum(self, vector: np.ndarray) -> None:
-        """In place. Each part is summed once and then copied, so all processes get the same bits."""
+        """In place. Each part is summed once and then copied, so all get the same bits."""
         size, parts = self._size, np.array_split(vector, self._size)
         received = np.empty(min(_PIECE, len(vector)), vector.dtype)
         for turn in range(2 * size - 2):

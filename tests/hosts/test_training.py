@@ -10,13 +10,13 @@ from tests import commands
 from tests.hosts.processes import ends, started, wait_until
 
 LONGER = ["--num_train_epochs=30", "--learning_rate=1e-3", "--best_metric=loss"]
+LONGER += ["--precision=float32"]  # over so many steps, int16 would drift further
 
 
 @pytest.fixture(scope="module")
 def alone(toy, tmp_path_factory):
     job = tmp_path_factory.mktemp("alone")
-    commands.train(job, *toy, *LONGER)
-    return job
+    return commands.train_here(job, *toy, *LONGER)
 
 
 def pair(toy, folder, *more):
@@ -79,6 +79,16 @@ def test_a_run_of_two_goes_on_as_one(toy, alone, tmp_path):
         assert ends(processes)[0] == [130, 130]
     assert "Resuming" in commands.train(job, *toy, *LONGER).stderr
     assert_same_run(job, alone)
+
+
+def test_three_processes_equal_one_at_the_default_precision(toy, tmp_path):
+    flags = [*toy, "--max_steps=10"]
+    with started(*[[*flags, "--num_devices=1", f"--job-dir={tmp_path / 'three'}"]] * 3) as three:
+        statuses, outputs = ends(three)
+    assert statuses == [0, 0, 0], outputs
+    one = commands.train_here(tmp_path / "one", *flags)
+    rounding = {"float32": 1e-5, "int16": 1e-3}[commands.metrics(one)["train"]["precision"]]
+    assert commands.losses(tmp_path / "three") == pytest.approx(commands.losses(one), abs=rounding)
 
 
 @pytest.mark.parametrize("other", ["flags", "data"])

@@ -5,7 +5,7 @@ import pytest
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.weights.source import open_source
-from tests.commands import metrics, train, weights
+from tests.commands import metrics, train, train_here, weights
 from tests.jobs.test_resume import STEPPING, assert_same_run, interrupt
 from tests.toys import toy_architecture
 
@@ -29,7 +29,7 @@ def test_a_run_resumes_exactly_with_another_loop_and_budget(toy, tmp_path):
     assert (after["layer_2/query/kernel"] != before["layer_2/query/kernel"]).all()
 
     scored = tmp_path / "scored"
-    train(scored, *toy, "--mode=eval", f"--initial_checkpoint={whole}")
+    train_here(scored, *toy, "--mode=eval", f"--initial_checkpoint={whole}")
     assert metrics(scored)["eval"] == pytest.approx(metrics(whole)["eval"], abs=1e-5)
 
 
@@ -48,7 +48,7 @@ def test_the_fast_recipe_freezes_the_lowest_third_of_any_model(depth, layers):
 
 
 def test_the_fast_recipe_trains_the_job_that_comes_before_it(toy, tmp_path):
-    train(tmp_path / "job", *toy, "--flagfile=fast.flags")
+    train_here(tmp_path / "job", *toy, "--flagfile=fast.flags")
 
     before = open_source(ModelSettings(toy[0].partition("=")[2])).load(None, 0)
     after = weights(tmp_path / "job")

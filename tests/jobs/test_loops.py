@@ -5,8 +5,9 @@ import threading
 import pytest
 
 import kjbert
-from kjbert.model.packed import PackedEncoder
+from kjbert.inference.scorer import Scorer
 from kjbert.training import checkpointing
+from kjbert.training.keras_model import Trainable
 from kjbert.training.trainer import Trainer
 from tests.commands import losses, validations, weights
 from tests.steps import assert_close
@@ -27,32 +28,28 @@ def fine_tune(toy, tmp_path):
     return run
 
 
-def test_validation_runs_in_parallel_parts_during_later_steps(fine_tune, monkeypatch):
+def test_validation_runs_during_later_steps(fine_tune, monkeypatch):
     flags = {"num_train_epochs": 2, "eval_batch_size": 4, "best_metric": "loss"}
     serial = fine_tune("serial", overlap_eval=False, **flags)
 
-    real_logits, real_train = PackedEncoder.logits, Trainer.train
-    both_parts, later_step = threading.Barrier(2, timeout=PATIENCE), threading.Event()
-    met = set()
+    real_logits, real_train = Scorer.logits, Trainer.train
+    later_step = threading.Event()
 
-    def logits(self, device, *arguments):
-        if device is not None and device not in met:
-            met.add(device)
-            both_parts.wait()
-            assert later_step.wait(PATIENCE)
-        return real_logits(self, device, *arguments)
+    def logits(*arguments):
+        assert later_step.wait(PATIENCE)
+        return real_logits(*arguments)
 
     def train(self, batch):
         record = real_train(self, batch)
-        if batch.step == 12:  # the first validation is of step 7
+        if record.step == 12:  # the first validation is of step 7
             assert self.validation.pending.step == 7
             later_step.set()
         return record
 
-    monkeypatch.setattr(PackedEncoder, "logits", logits)
+    monkeypatch.setattr(Scorer, "logits", logits)
     monkeypatch.setattr(Trainer, "train", train)
     overlapped = fine_tune("overlapped", **flags)
-    assert met == {0, 1}
+    assert later_step.is_set()
     assert list(validations(serial)) == [7, 14]
     assert validations(overlapped) == validations(serial)
     assert losses(overlapped) == losses(serial)
@@ -77,20 +74,19 @@ def test_checkpoints_are_also_written_by_the_clock(fine_tune, monkeypatch):
     assert steps(fine_tune("hurried", max_steps=9, keep_checkpoints=3)) == [7, 8, 9]
 
 
-@pytest.mark.parametrize("optimizer", ["nadam", "lazy_adam"])
+@pytest.mark.parametrize("optimizer", ["adamw", "nadam"])
 def test_fit_trains_kerass_own_variables_to_the_custom_loops_result(
     fine_tune, monkeypatch, optimizer
 ):
-    from kjbert.training.fit import PackedClassifier
-
-    models, real = [], PackedClassifier.fit
-    monkeypatch.setattr(
-        PackedClassifier, "fit", lambda m, *a, **k: (models.append(m), real(m, *a, **k))
-    )
+    # The export frees the variables' memory.
+    monkeypatch.setattr("kjbert.training.state.TrainState.release", lambda _: None)
+    models, real = [], Trainable.fit
+    monkeypatch.setattr(Trainable, "fit", lambda m, *a, **k: (models.append(m), real(m, *a, **k)))
     custom = fine_tune("custom", optimizer=optimizer, max_steps=9)
     fitted = fine_tune("fit", optimizer=optimizer, max_steps=9, use_keras_compile_fit=True)
     assert_close(weights(fitted), weights(custom), atol=0)
     (model,) = models
-    (pooler,) = (variable for variable in model.trainable_variables if variable.name == "pooler")
+    assert type(model.backbone).__name__ == "BertBackbone"
+    pooler = model.backbone.pooled_dense.kernel
     assert (pooler.value == weights(custom)["pooler/kernel"]).all()
     assert model.optimizer.iterations.value == 9

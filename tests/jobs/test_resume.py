@@ -9,14 +9,23 @@ import sys
 import numpy as np
 import pytest
 
-from tests.commands import environment, history, losses, metrics, train, validations, weights
+from tests.commands import (
+    environment,
+    history,
+    losses,
+    metrics,
+    train,
+    train_here,
+    validations,
+    weights,
+)
 from tests.steps import assert_close
 
 # Where a signal comes: the function, and which of its calls in that process.
 READING = "kjbert.jobs.inputs:load_training_data", 1
-COMPILING = "kjbert.runtime.programs:_compile", 2
-STEPPING = "kjbert.model.packed:PackedEncoder._add_top", 9
-UPDATING = "kjbert.training.optimizers:scalars", 4
+COMPILING = "jax.stages:Lowered.compile", 1
+STEPPING = "kjbert.training.step:Step.__call__", 5
+UPDATED = "kjbert.training.learner:example_metrics", 4  # and the step is not yet counted
 VALIDATING = "kjbert.inference.metrics:score", 2
 SAVING = "kjbert.storage.checkpoints:CheckpointStore._prune", 2
 WRITING = "kjbert.storage.array_file:write", 3
@@ -34,22 +43,21 @@ def flags(toy):
 @pytest.fixture(scope="module")
 def unbroken(flags, tmp_path_factory):
     job = tmp_path_factory.mktemp("unbroken")
-    train(job, *flags)
-    return job
+    return train_here(job, *flags)
 
 
-def start_interrupted(job, flags, name, point, **env):
+def start_interrupted(job, flags, name, point):
     command = [sys.executable, "-m", "tests.jobs.interrupted", name, *map(str, point)]
     return subprocess.Popen(
         [*command, *flags, f"--job-dir={job}"],
-        env=environment(**env),
+        env=environment(),
         stderr=subprocess.PIPE,
         text=True,
     )
 
 
-def interrupt(job, flags, name, point, **env):
-    process = start_interrupted(job, flags, name, point, **env)
+def interrupt(job, flags, name, point):
+    process = start_interrupted(job, flags, name, point)
     _, said = process.communicate(timeout=1800)
     number = signal.Signals[name]
     assert process.returncode == (-number if name == "SIGKILL" else 128 + number), said
@@ -73,9 +81,9 @@ def assert_same_run(job, unbroken):
 
 @pytest.fixture(scope="module")
 def halfway(flags, tmp_path_factory):
-    """A job that SIGINT stopped in its 11th step."""
+    """A job that SIGINT stopped in its 10th step, which it finished."""
     job = tmp_path_factory.mktemp("halfway")
-    said = interrupt(job, flags, "SIGINT", ("kjbert.training.step:TrainStep.__call__", 11))
+    said = interrupt(job, flags, "SIGINT", (STEPPING[0], 10))
     assert "Stopped after step 10." in said
     assert [path.name for path in checkpoints(job)] == [
         "step-00000009.safetensors",
@@ -93,10 +101,10 @@ def stopped(halfway, tmp_path):
 def test_signals_in_every_phase_change_nothing(flags, unbroken, tmp_path, name):
     job = tmp_path / "job"
     interrupt(job, flags, name, READING)
-    interrupt(job, flags, name, COMPILING, XDG_CACHE_HOME=str(tmp_path / "cold"))
+    interrupt(job, flags, name, COMPILING)
     assert not checkpoints(job)
-    for point in (STEPPING, UPDATING, VALIDATING, SAVING, WRITING):
-        fit = ["--use_keras_compile_fit"] if point in (UPDATING, SAVING) else []
+    for point in (STEPPING, UPDATED, VALIDATING, SAVING, WRITING):
+        fit = ["--use_keras_compile_fit"] if point in (UPDATED, SAVING) else []
         interrupt(job, [*flags, *fit], name, point)
         if name == "SIGTERM":  # no finished step is lost
             assert checkpoints(job)[-1].name == f"step-{len(losses(job)):08}.safetensors"
@@ -111,8 +119,9 @@ def test_signals_in_every_phase_change_nothing(flags, unbroken, tmp_path, name):
 
 
 def test_another_number_of_devices_resumes_to_rounding(flags, unbroken, stopped):
-    train(stopped, *[flag for flag in flags if "num_devices" not in flag], "--num_devices=3")
-    np.testing.assert_allclose(losses(stopped), losses(unbroken), atol=2e-4)
+    train_here(stopped, *flags, "--num_devices=3")
+    rounding = {"float32": 2e-4, "int16": 1e-3}[metrics(stopped)["train"]["precision"]]
+    np.testing.assert_allclose(losses(stopped), losses(unbroken), atol=rounding)
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])
@@ -136,7 +145,7 @@ def test_a_full_disk_is_one_message_and_loses_nothing(flags, unbroken, stopped):
     last = train(stopped, *flags, status=1, under=no_room).stderr.splitlines()[-1]
     assert last.startswith("error:") and "checkpoints" in last
     assert {path: path.read_bytes() for path in checkpoints(stopped)} == before
-    train(stopped, *flags)
+    train_here(stopped, *flags)
     assert_same_run(stopped, unbroken)
 
 
@@ -188,7 +197,7 @@ def test_an_early_stop_is_the_same_serial_overlapped_and_resumed(flags, tmp_path
     # Accuracy reaches 1 and so stops gaining.
     flags = [*flags, "--best_metric=accuracy", "--early_stopping_patience=3", "--max_steps=140"]
     serial, overlapped = tmp_path / "serial", tmp_path / "overlapped"
-    train(serial, *flags, "--nooverlap_eval")
+    train_here(serial, *flags, "--nooverlap_eval")
     steps, result = list(validations(serial)), metrics(serial)
     assert result["train"]["stopped_early"] and result["train"]["steps"] == steps[-1]
     assert result["exported_step"] == steps[-4]

@@ -27,15 +27,16 @@ SETTINGS = [
     "--eval_batch_size=32",
     "--learning_rate=1e-3",
     "--steps_per_loop=30",
+    "--precision=float32",
 ]
 SAYS_WHO_STEPS = """
 import traceback
-from kjbert.training.step import TrainStep
-step = TrainStep.__call__
+from kjbert.training.step import Step
+step = Step.__call__
 def watched(*arguments):
     print(any(f.name == "fit" and "/keras/" in f.filename for f in traceback.extract_stack()))
     return step(*arguments)
-TrainStep.__call__ = watched
+Step.__call__ = watched
 """
 READS_EVENTS = """
 import glob, json, sys

@@ -2,19 +2,32 @@
 
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
 import termios
 
+import jax
 import numpy as np
 import pytest
 
-from kjbert.model import precision
+from kjbert.errors import RunError
+from kjbert.kernels import choice
 from kjbert.runtime.frameworks import import_keras_nlp
-from tests.commands import environment, history, losses, metrics, run, toy_rows, train, weights
+from tests.commands import (
+    environment,
+    history,
+    losses,
+    metrics,
+    run,
+    toy_rows,
+    train,
+    train_here,
+    weights,
+)
 from tests.steps import assert_close
-from tests.toys import toy_architecture, toy_vocabulary
+from tests.toys import toy_vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +51,13 @@ def test_a_job_learns_and_says_what_it_did(finished):
     ]
     assert sum(phases) == pytest.approx(time["total"], abs=0.01)
     assert "2 XLA host devices" in done.stderr.splitlines()[0]
+    form = choice.choose_form("native")
+    precision = choice.choose_precision("auto", form)
+    assert (
+        f"Kernels: native, for {form.name}. Precision: {precision}." in done.stderr.splitlines()[:5]
+    )
+    assert (result["train"]["kernels"], result["train"]["precision"]) == ("native", precision)
+    assert result["cores"]["devices"] == 2
     assert "Device 1: 8 examples" in done.stderr
     assert "accuracy 1.0000 (majority class: 0." in done.stderr
     assert "\r" not in done.stderr and not done.stdout
@@ -81,7 +101,7 @@ def test_another_run_is_replaced_only_with_overwrite(finished, toy, tmp_path):
     assert "--overwrite" in train(job, *toy, "--max_steps=2", status=2).stderr
     train(job, *toy, "--overwrite", "--best_metric=pearson", status=2)
     assert metrics(job) == metrics(finished[0])
-    train(job, *toy, "--max_steps=2", "--overwrite")
+    train_here(job, *toy, "--max_steps=2", "--overwrite")
     assert len(losses(job)) == metrics(job)["train"]["steps"] == 2
     assert [path.name for path in job.glob("checkpoints/step-*")] == ["step-00000002.safetensors"]
     assert (job / "notes.txt").read_text() == "mine"
@@ -93,37 +113,53 @@ def test_a_loss_that_is_not_finite_stops_the_run(toy, tmp_path):
     assert not (tmp_path / "model").exists()
 
 
-def test_the_default_path_equals_the_plain_one(toy, tmp_path):
-    flags = [flag for flag in toy if "num_devices" not in flag]
-    flags += ["--dropout_rate=0", "--max_steps=10"]
-    fast, plain = tmp_path / "fast", tmp_path / "plain"
-    train(fast, *flags)
-    train(plain, *flags, "--nopack", "--num_devices=1", "--nooverlap_eval")
-    np.testing.assert_allclose(losses(fast), losses(plain), atol=1e-5)
-    assert metrics(fast)["eval"] == pytest.approx(metrics(plain)["eval"], abs=1e-5)
-    assert sorted(os.listdir(fast)) == sorted(os.listdir(plain))
+def test_a_loss_that_is_not_finite_stops_fit_too(toy, tmp_path):
+    with pytest.raises(RunError, match="not finite"):
+        train_here(tmp_path, *toy, "--learning_rate=1e30", "--use_keras_compile_fit")
 
 
-def test_bfloat16_stays_near_float32(finished, toy, tmp_path):
-    train(tmp_path, *toy, "--num_train_epochs=8", "--precision=bfloat16")
-    gaps = np.abs(np.subtract(losses(tmp_path), losses(finished[0])))[:10]
-    assert 1e-6 < gaps.max() < 5e-3
-    assert metrics(tmp_path)["eval"]["accuracy"] == 1.0
+@pytest.fixture(scope="module")
+def exact(toy, tmp_path_factory):
+    flags = [*toy, "--dropout_rate=0", "--max_steps=10", "--precision=float32"]
+    return train_here(tmp_path_factory.mktemp("exact"), *flags), flags
 
 
 @pytest.mark.parametrize(
-    ("features", "gain", "chosen"),
+    ("more", "devices", "kernels", "precision", "rounding"),
     [
-        ("flags: avx2 fma", 2.0, "float32"),
-        ("flags: avx512f avx512_bf16", 1.05, "float32"),
-        ("flags: amx_bf16", 2.0, "bfloat16"),
-        ("Features: asimd bf16", 2.0, "bfloat16"),
+        ("--nopack --nooverlap_eval", 1, "XLA's, on the stock backbone", "float32", 1e-5),
+        ("--kernels=xla", 2, "XLA's", "float32", 1e-5),
+        ("--precision=int16", 3, "native", "int16", 1e-3),
+        ("--precision=bfloat16", 2, "native", "bfloat16", 5e-3),
     ],
 )
-def test_auto_precision_needs_the_instructions_and_a_gain(monkeypatch, features, gain, chosen):
-    monkeypatch.setattr(precision, "processor_features", lambda: features)
-    monkeypatch.setattr(precision, "probe_gain", lambda _: gain)
-    assert precision.choose_precision(toy_architecture()) == chosen
+def test_each_path_equals_the_default_one_and_says_what_runs(
+    exact, tmp_path, caplog, monkeypatch, more, devices, kernels, precision, rounding
+):
+    (default, flags), programs, real = exact, [], jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda self: programs.append(self.as_text()) or real(self)
+    )
+    caplog.set_level("INFO", "kjbert")
+    train_here(tmp_path, *flags, *more.split(), f"--num_devices={devices}")
+    gap, result = np.abs(np.subtract(losses(tmp_path), losses(default))).max(), metrics(tmp_path)
+    assert gap < rounding and (precision == "float32" or gap > 1e-6)
+    assert result["eval"]["loss"] == pytest.approx(metrics(default)["eval"]["loss"], abs=rounding)
+    assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(default))
+
+    (step,), native = programs, kernels == "native"
+    assert f"num_partitions = {devices} " in step
+    assert ("custom_call @kjbert_" in step, "bf16" in step) == (native, precision == "bfloat16")
+    assert f"{devices} XLA host device" in caplog.messages[0]
+    assert re.search(rf"Kernels: {kernels}(, for \w+)?\. Precision: {precision}\.", caplog.text)
+    assert result["cores"]["devices"] == devices
+    assert result["train"]["kernels"] == ("native" if native else "xla")
+    assert result["train"]["precision"] == precision
+
+
+def test_auto_precision_is_float32_on_xlas_kernels(toy, tmp_path):
+    train_here(tmp_path, *toy, "--kernels=xla", "--max_steps=1")
+    assert metrics(tmp_path)["train"]["precision"] == "float32"
 
 
 def test_the_quickstart_learns(tmp_path):

@@ -3,16 +3,15 @@ import itertools
 import numpy as np
 import pytest
 
-from kjbert.model import dropout
+from kjbert.kernels.dropout import Dropout, token_keys
 
 FEATURES = np.arange(256, dtype=np.uint32)
 
 
-def mask(seed=0, step=1, first=0, layer=0, site=dropout.FEED_FORWARD, head=None, rate=0.5):
+def mask(seed=0, step=1, first=0, place=13, head=0, rate=0.5):
     """[examples, positions, features]"""
-    keys = dropout.token_keys(seed, step, first + np.arange(16)[:, None], np.arange(64))
-    features = FEATURES if head is None else dropout.attention_features(np.uint32(head), FEATURES)
-    return dropout.keep(dropout.layer_dropout(layer, rate, rate), site, keys[..., None], features)
+    keys = token_keys(seed, step, first + np.arange(16)[:, None], np.arange(64))
+    return Dropout.at(place, rate).keeps(keys[..., None], FEATURES + np.uint32(head << 20))
 
 
 def correlation(a, b):
@@ -30,8 +29,8 @@ def test_the_share_dropped_is_the_rate(rate):
 
 def test_masks_are_independent_across_all_that_keys_them():
     masks = [mask(seed=1), mask(seed=1 << 32), mask(step=2), mask(seed=1, step=0), mask(first=16)]
-    masks += [mask(layer=layer, site=site) for layer in (-1, 0, 1) for site in range(5)]
-    masks += [mask(site=dropout.PROBABILITIES, head=head) for head in (1, 2, 11)]
+    masks += [mask(place=place) for place in range(5, 20)]
+    masks += [mask(head=head) for head in (1, 2, 11)]
     # 262,144 independent elements have a correlation with a deviation of 0.002.
     assert max(correlation(a, b) for a, b in itertools.combinations(masks, 2)) < 0.009
 

@@ -22,17 +22,17 @@ CONTAINER = replace(XEON, memory=16 * GB, quota=2.5)
 @pytest.mark.parametrize(
     ("machine", "batch", "processes", "each"),
     [
-        (plain(2, 24), 32, 1, CorePlan(2, 2, 2, False)),
-        (PHYTIUM, 32, 8, CorePlan(8, 2, 8, True)),
-        (PHYTIUM, 256, 8, CorePlan(8, 8, 8, False)),
-        (PHYTIUM, 8, 2, CorePlan(32, 2, 32, True)),
-        (replace(PHYTIUM, memory=32 * GB), 256, 4, CorePlan(16, 2, 16, True)),
-        (replace(PHYTIUM, allocated=16), 32, 2, CorePlan(8, 4, 8, True)),
-        (XEON, 32, 2, CorePlan(32, 4, 16, True)),
-        (XEON, 128, 2, CorePlan(32, 16, 16, False)),
-        (replace(CONTAINER, memory=8 * GB), 32, 1, CorePlan(3, 2, 3, True)),
-        (CONTAINER, 32, 1, CorePlan(3, 3, 3, False)),
-        (plain(10, 16), 32, 1, CorePlan(10, 8, 10, True)),  # a Mac
+        (plain(2, 24), 32, 1, CorePlan(2, 2, 2)),
+        (PHYTIUM, 32, 8, CorePlan(8, 2, 8)),
+        (PHYTIUM, 256, 8, CorePlan(8, 7, 8)),
+        (PHYTIUM, 8, 2, CorePlan(32, 2, 32)),
+        (replace(PHYTIUM, memory=32 * GB), 256, 4, CorePlan(16, 2, 16)),
+        (replace(PHYTIUM, allocated=16), 32, 2, CorePlan(8, 4, 8)),
+        (XEON, 32, 2, CorePlan(32, 4, 16)),
+        (XEON, 128, 2, CorePlan(32, 16, 16)),
+        (replace(CONTAINER, memory=8 * GB), 32, 1, CorePlan(3, 2, 3)),
+        (CONTAINER, 32, 1, CorePlan(3, 3, 3)),
+        (plain(10, 16), 32, 1, CorePlan(10, 7, 10)),  # a Mac
     ],
 )
 def test_plans(machine, batch, processes, each):

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -17,14 +18,14 @@ GB, BASE = 1 << 30, 110_000_000
 @pytest.mark.parametrize(
     ("settings", "cores", "memory", "batch", "expected"),
     [
-        ({}, 1, 8, 32, CorePlan(1, 1, 1, False)),
-        ({}, 2, 4, 1, CorePlan(2, 2, 2, False)),
-        ({}, 64, 256, 32, CorePlan(64, 8, 64, True)),
-        ({}, 64, 256, 512, CorePlan(64, 16, 64, True)),
-        ({}, 8, 8, 32, CorePlan(8, 2, 8, True)),
-        ({}, 8, 8, None, CorePlan(8, 8, 8, False)),
-        ({"num_cores": 4, "num_devices": 3}, 8, 64, 32, CorePlan(4, 3, 4, True)),
-        ({"num_devices": 4, "intra_op_parallelism_threads": 2}, 8, 64, 32, CorePlan(8, 4, 4, True)),
+        ({}, 1, 8, 32, CorePlan(1, 1, 1)),
+        ({}, 2, 4, 1, CorePlan(2, 2, 2)),
+        ({}, 64, 256, 32, CorePlan(64, 8, 64)),
+        ({}, 64, 256, 512, CorePlan(64, 16, 64)),
+        ({}, 8, 8, 32, CorePlan(8, 2, 8)),
+        ({}, 8, 8, None, CorePlan(8, 8, 8)),
+        ({"num_cores": 4, "num_devices": 3}, 8, 64, 32, CorePlan(4, 3, 4)),
+        ({"num_devices": 4, "intra_op_parallelism_threads": 2}, 8, 64, 32, CorePlan(8, 4, 4)),
     ],
 )
 def test_plans(settings, cores, memory, batch, expected):
@@ -81,6 +82,7 @@ def test_the_flags_act_on_xla_and_the_users_flags_stay():
     env = environment(XLA_FLAGS=f"{own} --xla_force_host_platform_device_count=7")
     printed = subprocess.check_output([sys.executable, "-c", PROBE, "[1, 3, 5]"], env=env)
     devices, cpus, pool, flags = json.loads(printed)
-    assert (devices, flags) == (3, f"--xla_force_host_platform_device_count=3 {own}")
+    assert (devices, flags.split()[-1]) == (3, own)
+    assert re.findall(r"device_count=(\d+)", flags) == ["3"]
     if hasattr(os, "sched_getaffinity"):
         assert (cpus, pool) == (1, 5)

@@ -1,81 +1,67 @@
 """Frozen layers in the step, and the cache of their output."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.inference.scorer import Scorer
-from kjbert.model.frozen import FrozenOutputs
-from kjbert.model.packed import PackedEncoder
-from kjbert.model.padded import PaddedEncoder
-from tests.steps import DROPPING, LONGEST, PLAN, STILL, TASK, Run, assert_close, random_examples
+from kjbert.inference.scorer import Forward
+from tests.steps import DROPPING, STILL, Run, assert_close, random_examples, use_small_tiles
 from tests.toys import toy_architecture
 
 EXAMPLES = random_examples(50)  # 5 steps an epoch
 ALL_BYTES = 4 * STILL.hidden_size * len(EXAMPLES.token_ids)
 
 
-def frozen_run(layers, arch=DROPPING, devices=2, budget=ALL_BYTES, **settings):
-    encoder = PackedEncoder(arch, TASK, PLAN, trains=True, frozen=layers + 1, budget=budget)
-    return Run(EXAMPLES, arch, devices, encoder, **{"max_steps": 15, **settings})
+def frozen_run(layers, arch=DROPPING, devices=2, budget=2 * ALL_BYTES, **settings):
+    usual = {"max_steps": 15, "freeze_layers": layers or 0.1, "frozen_cache_gb": (budget + 1) / 1e9}
+    return Run(EXAMPLES, arch, devices, **usual | settings)
 
 
 @pytest.fixture
 def computed(monkeypatch):
-    """The examples that go through the frozen layers."""
-    seen, real = [], FrozenOutputs._hold
+    """The examples that go through a forward program: in training, the frozen layers'."""
+    seen, real = [], Forward.__call__
 
-    def hold(self, tile, x):
-        seen.extend(tile.indices.tolist())
-        real(self, tile, x)
+    def counted(self, weights, examples, indices, *more):
+        seen.extend(indices.tolist())
+        return real(self, weights, examples, indices, *more)
 
-    monkeypatch.setattr(FrozenOutputs, "_hold", hold)
+    monkeypatch.setattr(Forward, "__call__", counted)
     return seen
 
 
-@pytest.mark.parametrize("layers", [0, 1, 2, 3])
-def test_frozen_weights_stay_as_they_were_and_all_others_move(layers):
-    run = frozen_run(layers, weight_decay=0.4)
-    run.train()
+@pytest.mark.parametrize("layers", [0, 1, 2])
+def test_frozen_weights_stay_and_the_losses_are_the_stock_backbones(layers):
+    run, stock = (frozen_run(layers, STILL, weight_decay=0.4, pack=pack) for pack in (True, False))
+    np.testing.assert_allclose(run.train(), stock.train(), atol=1e-5)
     frozen = ("embeddings/", *(f"layer_{i}/" for i in range(layers)))
-    # The last layer's key bias gets no gradient, and biases do not decay.
-    expected = {name for name in run.initial if name.startswith(frozen)} | {"layer_2/key/bias"}
-    assert {n for n, w in run.weights().items() if (w == run.initial[n]).all()} == expected
-    assert not any(name.split("/", 1)[-1].startswith(frozen) for name in run.state.to_arrays())
+    for one in (run, stock):
+        kept = {name for name, w in one.weights().items() if (w == one.initial[name]).all()}
+        assert kept == {name for name in one.initial if name.startswith(frozen)}
+        assert not any(name.split("/", 1)[-1].startswith(frozen) for name in one.state.to_arrays())
 
 
-@pytest.mark.parametrize("layers", [1, 3])
-def test_the_losses_are_the_stock_backbones(layers):
-    stock = PaddedEncoder(STILL, TASK, LONGEST, share=6, frozen=layers + 1)
-    expected = Run(EXAMPLES, STILL, 1, stock, max_steps=15).train()
-    np.testing.assert_allclose(frozen_run(layers, STILL).train(), expected, atol=1e-5)
-    assert np.abs(np.subtract(Run(EXAMPLES, max_steps=15).train(), expected)).max() > 1e-3
-
-
-@pytest.mark.parametrize("pack", [True, False])
-def test_frozen_layers_drop_nothing(pack):
-    def first_loss(arch, layers):
-        if pack:
-            return frozen_run(layers, arch).train(1)
-        return Run(EXAMPLES, arch, 1, PaddedEncoder(arch, TASK, LONGEST, 6, layers + 1)).train(1)
-
+def test_frozen_layers_drop_nothing():
     # This dropout is in the layers alone, not in the head.
-    arch = toy_architecture(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.5)
-    undropped = Run(EXAMPLES).train(1)
-    assert first_loss(arch, 3) == pytest.approx(undropped, abs=1e-6)
-    if pack:
-        assert first_loss(arch, 2) != pytest.approx(undropped, abs=1e-4)
+    arch = replace(STILL, attention_probs_dropout_prob=0.5)
+    undropped = frozen_run(2, STILL).train(1)
+    for pack in (True, False):
+        assert frozen_run(2, arch, pack=pack).train(1) == pytest.approx(undropped, abs=1e-6)
+    assert frozen_run(1, arch).train(1) != pytest.approx(undropped, abs=1e-4)
 
 
-def test_the_budget_changes_the_work_but_no_bit_of_the_result(computed):
+@pytest.mark.parametrize("path", [{"precision": "int16"}, {"kernels": "xla"}], ids=str)
+def test_the_budget_changes_the_work_but_no_bit_of_the_result(computed, path):
     results, counts = [], []
     for budget in (ALL_BYTES, ALL_BYTES // 2, 0):
         computed.clear()
-        run = frozen_run(2, budget=budget)
+        run = frozen_run(1, budget=budget, **path)
         results.append((run.train(), run.weights()))
         counts.append(len(computed))
-        assert sum(output.nbytes for output in run.encoder._outputs._kept.values()) <= budget
-    assert counts[0] == 50 < counts[1] < counts[2] <= 150
+        assert sum(output.nbytes for output in run.learner.frozen_outputs._kept.values()) <= budget
+    assert counts[0] == 50 < counts[1] < counts[2] == 150
     for losses, weights in results[1:]:
         assert losses == results[0][0]
         assert_close(weights, results[0][1], atol=0)
@@ -84,29 +70,28 @@ def test_the_budget_changes_the_work_but_no_bit_of_the_result(computed):
 def test_a_single_epoch_keeps_nothing(computed):
     run = frozen_run(2, max_steps=5)
     run.train()
-    assert sorted(computed) == list(range(50)) and not run.encoder._outputs._kept
+    assert sorted(computed) == list(range(50)) and not run.learner.frozen_outputs._kept
 
 
-def test_any_number_of_devices_and_a_resume_give_the_same_losses():
-    expected = frozen_run(1).train()
-    for devices in (1, 3):
-        np.testing.assert_allclose(frozen_run(1, devices=devices).train(), expected, atol=1e-5)
-    first, second = frozen_run(1), frozen_run(1)
-    first.train(7)
-    second.state.restore(first.state.to_arrays(), first.initial)
-    second.state.step = 7
-    assert second.train() == expected[7:]
+def test_other_devices_and_tiles_and_a_resume_give_the_same_losses(monkeypatch):
+    first = frozen_run(1)
+    start, saved = first.train(7), (7, first.state.to_arrays())
+    rest = first.train()
+    assert frozen_run(1, saved=saved).train() == rest
+    use_small_tiles(monkeypatch)
+    np.testing.assert_allclose(frozen_run(1, devices=3).train(), start + rest, atol=1e-5)
 
 
-def test_validation_runs_the_frozen_layers_once_and_scores_as_without_them():
-    run, plain = frozen_run(2, budget=10 * ALL_BYTES), PackedEncoder(DROPPING, TASK, PLAN, True)
-    scorer, tiles = Scorer(run.encoder, 2, 8), run.encoder.scoring_tiles(random_examples(20, 1))
-    scorer.logits(run.state.snapshot(), tiles)
+def test_validation_runs_the_frozen_layers_once_and_scores_as_without_them(computed):
+    run = frozen_run(1)
+    run.logits()
     run.train(5)
-    weights = run.state.snapshot()
-    expected = Scorer(plain, 2, 8).logits(weights, tiles)
-    weights[1] = {key: np.zeros_like(array) for key, array in weights[1].items()}
-    np.testing.assert_array_equal(scorer.logits(weights, tiles), expected)
+    weights = run.weights()
+    expected = Run(EXAMPLES, DROPPING).logits(weights)
+    computed.clear()
+    weights["layer_0/output/kernel"] = np.zeros_like(weights["layer_0/output/kernel"])
+    np.testing.assert_array_equal(run.logits(weights), expected)
+    assert len(computed) == 50  # for the trained layers
 
 
 @pytest.mark.parametrize(

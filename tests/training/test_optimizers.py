@@ -1,62 +1,65 @@
-"""Each optimizer over several steps, against its formula."""
+"""Each optimizer over several steps, against plain Keras training of the stock classifier."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.steps import Run, assert_close, random_examples
+from kjbert.model.classifier import keras
+from tests.steps import STILL, Run, assert_close, padded_inputs, random_examples, without_key_biases
+from tests.weights.reference import stock_classifier, values, variables_by_name
 
-B1, B2, EPSILON = 0.9, 0.999, 1e-6
+ARCH = replace(STILL, num_hidden_layers=1)
 # Many words and small batches, so that most rows are absent from any one batch.
 EXAMPLES = random_examples(50)
+IN_KERAS = {
+    "adamw": "AdamW",
+    "adam": "Adam",
+    "lazy_adam": "Adam",
+    "adamax": "Adamax",
+    "nadam": "Nadam",
+}
 
 
-def adam(w, m, v, g, rate, t):
-    m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g * g
-    return w - rate * np.sqrt(1 - B2**t) / (1 - B1**t) * m / (np.sqrt(v) + EPSILON), m, v
+class ModelGarden(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, done):
+        return 5e-3 * keras.ops.where(done < 2, done / 2, 1 - done / 20)
 
 
-def adamax(w, m, u, g, rate, t):
-    m, u = B1 * m + (1 - B1) * g, np.maximum(B2 * u, np.abs(g))
-    return w - rate / (1 - B1**t) * m / (u + EPSILON), m, u
+@pytest.mark.parametrize("name", IN_KERAS)
+def test_twenty_steps_equal_plain_keras_training(name):
+    decay = 0.0 if name == "adam" else 0.4
+    settings = {"learning_rate": 5e-3, "weight_decay": decay, "max_grad_norm": 0.5}
+    run = Run(EXAMPLES, ARCH, optimizer=name, train_batch_size=4, max_steps=20, **settings)
 
+    classifier = stock_classifier(ARCH, run.initial)
+    model = keras.Model(classifier.input, classifier.output)
+    optimizer = getattr(keras.optimizers, IN_KERAS[name])(
+        ModelGarden(), weight_decay=decay, epsilon=1e-6, global_clipnorm=0.5
+    )
+    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    optimizer.build(model.trainable_variables)
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    words = classifier.backbone.token_embedding.embeddings
+    lazy = [
+        v for v in (words, *optimizer.variables) if name == "lazy_adam" and v.shape == words.shape
+    ]
+    expected = []
+    for step in range(1, 21):
+        # The short batch is repeated to the full size: the same mean, and one compilation.
+        indices = np.resize(run.batches.indices(step), 4)
+        inputs, before = padded_inputs(EXAMPLES, indices), [np.array(v.value) for v in lazy]
+        expected.append(model.train_on_batch(inputs, EXAMPLES.labels[indices]))
+        used = np.isin(range(ARCH.vocab_size), inputs["token_ids"][inputs["padding_mask"] > 0])
+        for variable, old in zip(lazy, before, strict=True):
+            variable.assign(np.where(used[:, None], variable.value, old))
 
-def nadam(w, m, v, g, rate, t):
-    """Keras 3's, whose momentum schedule has 0.96^t where Dozat's has 0.96^(0.004 t)."""
-    mu = B1 * (1 - 0.5 * 0.96 ** np.arange(1, t + 2))
-    m, v = B1 * m + (1 - B1) * g, B2 * v + (1 - B2) * g * g
-    ahead = (1 - mu[-2]) * g / (1 - mu[:-1].prod()) + mu[-1] * m / (1 - mu.prod())
-    return w - rate * ahead / (np.sqrt(v / (1 - B2**t)) + EPSILON), m, v
-
-
-FORMULAS = {"adamw": adam, "adam": adam, "lazy_adam": adam, "adamax": adamax, "nadam": nadam}
-
-
-@pytest.mark.parametrize("name", FORMULAS)
-def test_optimizer_follows_its_formula_on_two_devices(name):
-    decay = 0.0 if name == "adam" else 0.3
-    settings = {"optimizer": name, "weight_decay": decay, "train_batch_size": 3, "max_steps": 6}
-    run = Run(EXAMPLES, devices=2, max_grad_norm=0.7, **settings)
-    probe = Run(EXAMPLES, devices=1, **settings)
-    state = {key: [array.astype(float), 0 * array, 0 * array] for key, array in run.initial.items()}
-
-    for t in range(1, 7):
-        probe.state.start_from(run.weights())
-        gradient, rate = probe.gradient(t), run.schedule.learning_rate(t)
-        norm = np.sqrt(sum(np.square(g, dtype=float).sum() for g in gradient.values()))
-        for key, before in state.items():
-            w, m, v = before
-            if not key.endswith(("bias", "gamma", "beta")):
-                w = w - rate * decay * w
-            after = FORMULAS[name](w, m, v, gradient[key] * min(1, 0.7 / norm), rate, t)
-            if name == "lazy_adam" and key == "embeddings/word":
-                spans = [EXAMPLES.offsets[i : i + 2] for i in run.batches.indices(t)]
-                ids = np.concatenate([EXAMPLES.token_ids[a:b] for a, b in spans])
-                used = np.isin(np.arange(len(w)), ids)[:, None]
-                after = [np.where(used, new, old) for new, old in zip(after, before, strict=True)]
-            state[key] = list(after)
-        run.train(1)
-
-    # The key's bias has only rounding noise for a gradient.
-    found = {key: array for key, array in run.weights().items() if "key/bias" not in key}
-    assert_close(found, {key: state[key][0] for key in found}, atol=2e-5)
-    assert np.abs(found["pooler/kernel"] - run.initial["pooler/kernel"]).max() > 2e-3
+    np.testing.assert_allclose(run.train(), expected, atol=1e-5)
+    found, plain = run.weights(), values(variables_by_name(classifier))
+    assert_close(without_key_biases(found), without_key_biases(plain), atol=3e-5)
+    assert np.abs(found["pooler/kernel"] - run.initial["pooler/kernel"]).max() > 1e-2
+    # The words that no example has are not in the trained table, and decay all the same.
+    assert len(run.state.trained_words) < 60
+    np.testing.assert_allclose(
+        found["embeddings/word"][60:], plain["embeddings/word"][60:], rtol=2e-6
+    )

@@ -1,7 +1,10 @@
 """A plain NumPy BERT in float64, and the batches that loaded and exported models are held to."""
 
+import types
+
 import numpy as np
 
+from kjbert.model.classifier import Classifier, keras_nlp, uninitialized
 from kjbert.spec import Task, TrainedModel
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
 
@@ -25,6 +28,38 @@ def random_batch(arch, rows, length):
 
 def keras_inputs(ids, mask, segments):
     return {"token_ids": ids, "padding_mask": mask, "segment_ids": segments}
+
+
+def stock_classifier(arch, weights):
+    """KerasNLP's own, without dropout."""
+
+    def build():
+        backbone = keras_nlp.models.BertBackbone(
+            vocabulary_size=arch.vocab_size,
+            num_layers=arch.num_hidden_layers,
+            num_heads=arch.num_attention_heads,
+            hidden_dim=arch.hidden_size,
+            intermediate_dim=arch.intermediate_size,
+            dropout=0.0,
+            max_sequence_length=arch.max_position_embeddings,
+            num_segments=arch.type_vocab_size,
+        )
+        outputs = len(weights["head/bias"])
+        return keras_nlp.models.BertTextClassifier(backbone, outputs, dropout=0.0, compile=False)
+
+    classifier = uninitialized(build)
+    for name, variable in variables_by_name(classifier).items():
+        variable.assign(np.reshape(weights[name], variable.shape).copy())
+    return classifier
+
+
+def variables_by_name(stock):
+    parts = types.SimpleNamespace(backbone=stock.backbone, head=stock.output_dense)
+    return Classifier.variables_by_name(parts)
+
+
+def values(variables):
+    return {name: np.array(variable.value) for name, variable in variables.items()}
 
 
 def stock_logits(classifier, *batch):

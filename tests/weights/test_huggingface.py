@@ -9,13 +9,12 @@ from safetensors.numpy import load_file, save_file
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.model.backbone import variables_by_name
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.spec import Task
 from kjbert.weights.export import write_format
 from kjbert.weights.source import open_source
 from tests.conftest import ROOT
-from tests.weights.reference import COLOURS, toy_model
+from tests.weights.reference import COLOURS, toy_model, variables_by_name
 
 MODEL = toy_model()
 

@@ -9,12 +9,20 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.model.backbone import assign_weights, build_classifier, read_weights
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.spec import Task
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
-from tests.weights.reference import random_batch, reference_logits, stock_logits, toy_model
+from tests.steps import assert_close
+from tests.weights.reference import (
+    random_batch,
+    reference_logits,
+    stock_classifier,
+    stock_logits,
+    toy_model,
+    values,
+    variables_by_name,
+)
 
 
 @pytest.fixture
@@ -48,7 +56,7 @@ def test_a_model_without_a_vocabulary_has_no_preprocessor(tmp_path, keras_nlp, c
     assert open_path(tmp_path).vocabulary is None
     classifier = keras_nlp.models.BertTextClassifier.from_preset(str(tmp_path))
     assert classifier.preprocessor is None
-    np.testing.assert_equal(read_weights(classifier), toy_model().weights)
+    assert_close(values(variables_by_name(classifier)), toy_model().weights, atol=0)
 
 
 @pytest.mark.parametrize("task", [Task("regression", name="stsb"), Task("multi_label", ("a", "é"))])
@@ -65,8 +73,7 @@ def test_a_job_directory_gives_back_the_whole_model(tmp_path, task):
 @pytest.mark.parametrize("saved", ["classifier", "backbone", "shards"])
 def test_presets_written_by_keras_nlp_load(tmp_path, keras_nlp, saved):
     model = toy_model()
-    classifier = build_classifier(model.architecture, 3)
-    assign_weights(classifier, model.weights)
+    classifier = stock_classifier(model.architecture, model.weights)
     if saved == "classifier":
         classifier.save_to_preset(str(tmp_path))
     else:

@@ -8,13 +8,12 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.model.backbone import assign_weights, build_classifier
 from kjbert.spec import Architecture, Task, weight_shapes
 from kjbert.weights import tf_checkpoint, tf_names
 from kjbert.weights.source import open_source
 from kjbert.weights.stored import Tensor
 from tests.weights import tensorflow_side
-from tests.weights.reference import reference_logits, stock_logits
+from tests.weights.reference import reference_logits, stock_classifier, stock_logits
 
 NOT_WEIGHTS = re.compile(r"^cls/|adam_[mv]$|global_step|OPTIMIZER|^optimizer/|save_counter|GRAPH")
 
@@ -35,8 +34,8 @@ def test_the_garden_classifier_gives_its_own_logits(garden):
     source = garden.source
     assert (source.kind, source.head_outputs, source.task) == ("tensorflow", 2, None)
     assert source.vocabulary.lower_case
-    classifier = build_classifier(source.architecture, 2)
-    assign_weights(classifier, source.load(Task("single_label", ("0", "1")), 0))
+    weights = source.load(Task("single_label", ("0", "1")), 0)
+    classifier = stock_classifier(source.architecture, weights)
     logits = stock_logits(classifier, *garden.batch)
     np.testing.assert_allclose(logits, garden.logits, atol=1e-6, rtol=0)
 
