@@ -69,7 +69,10 @@ class KerasUpdate:
     lazy: bool = False
 
     def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
-        summed = {name: gradients[name].sum(0) * self.factor for name in self.weights}
+        summed = {
+            name: gradients[name].reshape(-1, *state.weights[name].shape).sum(0) * self.factor
+            for name in self.weights
+        }
         norm = jnp.sqrt(sum(jnp.sum(array * array) for array in summed.values()))
         weights, slots = self.optimizer.stateless_apply(
             [state.slots[name] for name in self.slots],

@@ -66,8 +66,8 @@ class SharedStep(Step):
         for other in others:
             total += other
         if sparse:  # only the rows of the batch's words travel
-            rows = self._team.sum(total[0].any(1).astype(np.int32)) > 0
-            total[0, rows] = self._team.sum(total[0, rows])
+            rows = self._team.sum(total.any(1).astype(np.int32)) > 0
+            total[rows] = self._team.sum(total[rows])
         else:
             self._team.sum(total)
         parts = [total, *[aligned(np.zeros_like(total))] * len(others)] if others else [total]

@@ -44,9 +44,10 @@ class Outcome(NamedTuple):
 
 class Update(Protocol):
     def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
-        """The next state and the gradient's norm, from each device's gradient [devices, ...].
+        """The next state and the gradient's norm, from the devices' gradients.
 
-        Where a loss or the norm is not finite, the weights and their moments stay as they are.
+        Those lie end to end along the first axis: an axis of their own would take XLA seconds to
+        compile. Where a loss or the norm is not finite, the weights and their moments stay as they are.
         """
 
 
@@ -95,13 +96,14 @@ def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Bat
 
     if batch.shares.shape[1] == 1:  # with no sums to clear and to add to
         gradient, value, logits = of_tile(0)
-        totals = gradient, value, logits[None]
+        logits = logits[None]
     else:
         outputs = (weights | frozen)["head/bias"].size
         logits = jnp.zeros((*batch.shares.shape[1:], outputs), jnp.float32)
         nothing = jax.tree.map(jnp.zeros_like, weights), jnp.float32(0), logits
-        totals = jax.lax.fori_loop(0, jnp.count_nonzero(batch.tiles.tokens), add_tile, nothing)
-    return jax.tree.map(lambda array: array[None], totals)
+        tiles = jnp.count_nonzero(batch.tiles.tokens)
+        gradient, value, logits = jax.lax.fori_loop(0, tiles, add_tile, nothing)
+    return gradient, value[None], logits[None]
 
 
 def slot_spec(shape: Collection[int], mesh: Mesh) -> PartitionSpec:
