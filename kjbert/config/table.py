@@ -124,7 +124,7 @@ _TOPICS = {
         Flag("num_cores", "integer", "Cores to use; 0 is all that affinity and the quota allow.",
              minimum=0),
         Flag("num_devices", "integer", "N, the virtual devices that share a batch; 0 is automatic.",
-             minimum=0, aliases=("inter_op_parallelism_threads",)),
+             minimum=0, maximum=1024, aliases=("inter_op_parallelism_threads",)),
         Flag("per_device_batch_size", "integer",
              "b. It needs num_devices, and sets train_batch_size to N*b; 0 leaves that alone.",
              minimum=0),

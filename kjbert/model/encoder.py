@@ -16,6 +16,8 @@ from kjbert.spec import Architecture
 Named = Mapping[str, Array]  # under the names of `spec.weight_shapes`
 
 _EPSILON, _GELU = 1e-12, "tanh"  # BertBackbone's
+# Beyond this the backward pass computes GELU again, which saves a quarter of the activations.
+_KEPT_GELU_BYTES = 64 << 20
 # The sites where Google's BERT drops. The embeddings count as layer -1.
 _EMBEDDINGS, _PROBABILITIES, _ATTENTION_OUTPUT, _FEED_FORWARD, _POOLED = _SITES = range(5)
 
@@ -103,8 +105,14 @@ class PackedEncoder:
         dropout = self._dropout(layer, _PROBABILITIES, training)
         context = ops.attention(asking, rows, q, k, v, heads, self.longest, dropout)
         x = add_norm("attention_norm", dense("attention_output", context), x, _ATTENTION_OUTPUT)
+
+        def narrow(wide: Array) -> Array:
+            return dense("output", ops.gelu(asking, wide, _GELU))
+
         with jax.named_scope("feed_forward"):
-            fed = dense("output", ops.gelu(asking, dense("intermediate", x), _GELU))
+            wide = dense("intermediate", x)
+            large = wide.nbytes * self.architecture.num_hidden_layers > _KEPT_GELU_BYTES
+            fed = (jax.checkpoint(narrow) if large else narrow)(wide)
         return add_norm("output_norm", fed, x, _FEED_FORWARD)
 
     def _dropout(self, layer: int, site: int, training: bool) -> Dropout:

@@ -17,7 +17,7 @@ from kjbert.training.step import Batch
 
 _AHEAD = 4
 _ALL = slice(None)
-_ACTIVATION_BYTES = 448 << 20  # for one device's backward pass
+_ACTIVATION_BYTES = 320 << 20  # for one device's backward pass
 _MOST_TOKENS = 4096  # of a tile; more only leave the caches
 
 
@@ -38,7 +38,7 @@ def plan_capacity(
         return Capacity(rows * longest, rows, longest, -(-examples // rows))
     hidden, inner = architecture.hidden_size, architecture.intermediate_size
     layers = max(1, architecture.num_hidden_layers - 1)
-    token_bytes = 4 * layers * (8 * hidden + 2 * inner)
+    token_bytes = 4 * layers * (8 * hidden + inner)
     # A single tile needs no second gradient to add up in, so it may have that memory too.
     gradient_bytes = 4 * layers * hidden * (4 * hidden + 2 * inner)
     alone = tokens * token_bytes <= _ACTIVATION_BYTES + gradient_bytes

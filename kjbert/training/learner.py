@@ -25,7 +25,7 @@ from kjbert.spec import Architecture, Weights
 from kjbert.training.batches import Batches, Drawn
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.history import StepRecord
-from kjbert.training.optimizers import NATIVE, KerasUpdate, NativeUpdate
+from kjbert.training.optimizers import KerasUpdate, NativeUpdate
 from kjbert.training.schedule import Schedule
 from kjbert.training.shared import SharedStep
 from kjbert.training.state import TrainState
@@ -65,7 +65,7 @@ class Learner:
         ops = make_ops(self._form, settings.precision, self._threads)
         self._factor = 1.0 if settings.scale_loss else 1 / devices
         update: Update
-        if isinstance(ops, NativeOps) and settings.optimizer in NATIVE:
+        if isinstance(ops, NativeOps):
             update = NativeUpdate(ops, mesh, settings, self._factor)
         else:
             state.build()

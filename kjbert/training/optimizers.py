@@ -1,4 +1,4 @@
-"""The update: AdamW as one native kernel, or any optimizer as Keras wrote it."""
+"""The update: a job's optimizer as one native kernel, or any optimizer as Keras wrote it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,6 @@ from kjbert.training.step import Arrays, State, slot_spec
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-6
 MOMENTS = ("first_moment", "second_moment")
-NATIVE = ("adamw", "adam")
 WORD = "embeddings/word"
 # LazyAdam is Adam, with the word rows that a batch lacks left as they were.
 _KERAS_NAMES = {"adamw": "AdamW", "adamax": "Adamax", "nadam": "Nadam"}
@@ -108,36 +107,48 @@ class NativeUpdate:
         return update(state, gradients, losses)
 
     def _on_device(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
-        (weights, slots), devices = state, self.mesh.size
-        updates, rate = slots["updates"] + 1, slots["learning_rate"]
-        first, second = (
-            1 - np.float32(beta) ** updates.astype(np.float32) for beta in (BETA_1, BETA_2)
-        )
-        decays = np.array([not name.endswith(_UNDECAYED) for name in weights], np.float32)
-        step_size, decays = (
-            rate * jnp.sqrt(second) / first,
-            rate * decays * self.settings.weight_decay,
-        )
-        fixed = [jax.lax.axis_index(AXIS), losses, step_size, decays]
-        own = [[weights[name], *(slots[f"{part}/{name}"] for part in MOMENTS)] for name in weights]
+        settings, names = self.settings, list(state.weights)
+        scalars, factors = _advance(settings.optimizer, state.slots)
+        decays = np.array([not name.endswith(_UNDECAYED) for name in names], np.float32)
+        decays = state.slots["learning_rate"] * decays * settings.weight_decay
+        arguments, in_place = [jax.lax.axis_index(AXIS), losses, jnp.stack(factors), decays], {}
+        for name in names:
+            for array in (
+                state.weights[name],
+                *(state.slots[f"{part}/{name}"] for part in MOMENTS),
+            ):
+                in_place[len(arguments)] = 1 + len(in_place)
+                arguments.append(array)
+            arguments.append(gradients[name])
         norm, *results = self.ops.call(
-            "adamw",
-            [rate, *(array for three in own for array in three)],
-            *fixed,
-            *(
-                a
-                for name, three in zip(weights, own, strict=True)
-                for a in (*three, gradients[name])
-            ),
-            in_place={len(fixed) + i + i // 3: 1 + i for i in range(3 * len(own))},
-            devices=devices,
+            "update",
+            [factors[0], *(arguments[i] for i in in_place)],
+            *arguments,
+            in_place=in_place,
+            devices=self.mesh.size,
             factor=self.factor,
-            max_norm=self.settings.max_grad_norm,
+            max_norm=settings.max_grad_norm,
             beta_1=BETA_1,
             beta_2=BETA_2,
             epsilon=EPSILON,
+            maximum=settings.optimizer == "adamax",
+            lazy=names.index(WORD) if settings.optimizer == "lazy_adam" and WORD in names else -1,
         )
-        slots = slots | {"updates": updates}
+        slots = state.slots | scalars
         for n, part in enumerate(MOMENTS, 1):
-            slots |= {f"{part}/{name}": a for name, a in zip(weights, results[n::3], strict=True)}
-        return State(dict(zip(weights, results[::3], strict=True)), slots), norm
+            slots |= {f"{part}/{name}": a for name, a in zip(names, results[n::3], strict=True)}
+        return State(dict(zip(names, results[::3], strict=True)), slots), norm
+
+
+def _advance(optimizer: str, slots: Arrays) -> tuple[Arrays, list[Array]]:
+    """The scalar slots after this update, and a, b and c of its step (a m + b g) / (√(c v) + ε)."""
+    updates, rate = slots["updates"] + 1, slots["learning_rate"]
+    t, zero, one = updates.astype(np.float32), np.float32(0), np.float32(1)
+    first, second = (1 - np.float32(beta) ** t for beta in (BETA_1, BETA_2))
+    if optimizer != "nadam":
+        correction = one if optimizer == "adamax" else jnp.sqrt(second)
+        return {"updates": updates}, [rate * correction / first, zero, one]
+    now, then = (BETA_1 * (1 - 0.5 * np.float32(0.96) ** step) for step in (t, t + 1))
+    product = slots["momentum_product"] * now
+    factors = [rate * then / (1 - product * then), rate * (1 - now) / (1 - product), 1 / second]
+    return {"updates": updates, "momentum_product": product}, factors

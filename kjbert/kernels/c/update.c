@@ -1,4 +1,4 @@
-// AdamW for all weights, together with the sum over devices that it needs.
+// Adam and its variants for all weights, together with the sum over devices that it needs.
 //
 // The devices share the process's memory, so they meet here and use each other's arrays in place.
 // Each takes its slice of every weight: it sums the devices' gradients for that slice, and writes
@@ -12,9 +12,9 @@
 
 // These arguments come first, and then four for each weight. The results are the gradient's norm,
 // and the first three of the four again, in place.
-enum { DEVICE, LOSS, STEP_SIZE, DECAY_FACTORS, FIXED };
+enum { DEVICE, LOSS, FACTORS, DECAYS, FIXED };
 enum { WEIGHT, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, EACH };
-enum { MOST_DEVICES = 1024, CHUNK = 4096 };
+enum { MOST_DEVICES = 1024 /* as --num_devices */, CHUNK = 4096 };
 
 typedef struct {
   Call *call;
@@ -89,41 +89,64 @@ static void square_slices(Call *call, long first, long last) {
   }
 }
 
+INLINE bool any_gradient(Device *own, long weight, long start, long size) {
+  const float *gradients[MOST_DEVICES];
+  find_gradients(own, weight, start, gradients);
+  Floats sizes = {0};
+  for (long i = 0; i < size; i += LANES) {
+    sizes += __builtin_elementwise_abs(summed(gradients, own->devices, i, size - i));
+  }
+  return sum_of(sizes) > 0;
+}
+
+// The step is (a m + b g) / (sqrt(c v) + epsilon). For Adamax, v is a maximum and takes no root.
+// The rows of the `lazy` weight that have no gradient stay as they are.
 static void update_slices(Call *call, long first, long last) {
   Device *own = call->shared;
+  const float *factors = in(call, FACTORS), *gradients[MOST_DEVICES];
+  float a = factors[0], b = factors[1], c = factors[2], scale = own->scale;
   float rest_1 = 1 - attribute(call, "beta_1"), rest_2 = 1 - attribute(call, "beta_2");
-  float epsilon = attribute(call, "epsilon"), step_size = *(float *)in(call, STEP_SIZE);
-  float scale = own->scale;
-  long devices = own->devices;
-  const float *gradients[MOST_DEVICES];
+  float beta_2 = attribute(call, "beta_2"), epsilon = attribute(call, "epsilon");
+  bool maximum = attribute(call, "maximum");
+  long devices = own->devices, lazy = attribute(call, "lazy");
   for (long weight = first; weight < last; weight++) {
     Slice slice = slice_of(own, weight);
-    float decay = ((float *)in(call, DECAY_FACTORS))[weight];
-    for (long at = slice.start; at < slice.stop; at += CHUNK) {
-      long size = least(CHUNK, slice.stop - at), held_at = slice.sharded ? at - slice.start : at;
+    float decay = ((float *)in(call, DECAYS))[weight];
+    long chunk = weight == lazy ? width_of(argument(call, FIXED + EACH * weight)) : CHUNK;
+    for (long at = slice.start, size; at < slice.stop; at += size) {
+      size = least(chunk - at % chunk, slice.stop - at);
+      if (weight == lazy && !any_gradient(own, weight, at - at % chunk, chunk)) continue;
+      long held_at = slice.sharded ? at - slice.start : at;
       float *w = array_of(own, own->number, weight, WEIGHT) + at;
       float *m = array_of(own, own->number, weight, FIRST_MOMENT) + held_at;
       float *v = array_of(own, own->number, weight, SECOND_MOMENT) + held_at;
       find_gradients(own, weight, at, gradients);
       for (long i = 0, left = size; left > 0; i += LANES, left -= LANES) {
         Floats g = summed(gradients, devices, i, left) * scale, value = load(w + i, left);
-        Floats mean = load(m + i, left), square = load(v + i, left);
+        Floats mean = load(m + i, left), spread = load(v + i, left), divisor;
         mean += (g - mean) * rest_1;
-        square += (g * g - square) * rest_2;
+        if (maximum) {
+          Floats now = __builtin_elementwise_abs(g);
+          divisor = spread = choose(spread * beta_2 > now, spread * beta_2, now);
+        } else {
+          spread += (g * g - spread) * rest_2;
+          divisor = __builtin_elementwise_sqrt(spread * c);
+        }
         value -= value * decay;
-        value -= mean * step_size / (__builtin_elementwise_sqrt(square) + epsilon);
-        store(m + i, mean, left), store(v + i, square, left), store(w + i, value, left);
+        value -= (mean * a + g * b) / (divisor + epsilon);
+        store(m + i, mean, left), store(v + i, spread, left), store(w + i, value, left);
       }
+      float *changed[] = {w, m, v};
       for (long d = 0; d < devices; d++) {
         for (int part = 0; d != own->number && part < (slice.sharded ? 1 : 3); part++) {
-          memcpy(array_of(own, d, weight, part) + at, array_of(own, own->number, weight, part) + at, 4 * size);
+          memcpy(array_of(own, d, weight, part) + at, changed[part], 4 * size);
         }
       }
     }
   }
 }
 
-KERNEL(adamw) {
+KERNEL(update) {
   Device own = {call, .devices = attribute(call, "devices"), (call->frame->args.size - FIXED) / EACH};
   double squares[own.weights];
   own.squares = squares;
