@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -65,6 +66,7 @@ def set_up_logging() -> None:
 def run(main: Callable[[list[str]], None], argv: Sequence[str] | None = None) -> NoReturn:
     """Call `main` with the arguments after the program's name, and end the process."""
     set_up_logging()
+    gc.set_threshold(100_000)  # at Python's 700, a quarter of the start-up goes to collections
     status = _status_of(main, list(sys.argv[1:] if argv is None else argv))
     # The usual exit joins every thread, and a compilation in one cannot be interrupted.
     try:

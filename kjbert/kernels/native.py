@@ -65,6 +65,20 @@ class NativeOps(PlainOps):
             x,
         )
 
+    def dense_of_gelu(self, rows: Rows, x: Array, form: str, kernel: Array, bias: Array) -> Array:
+        call, both = partial(self.call, erf=form == "erf"), super().dense_of_gelu
+
+        def forward(rows: Rows, x: Array, *weights: Array) -> tuple[Array, Any]:
+            return both(rows, x, form, *weights), (x, weights)
+
+        def backward(rows: Rows, x: Array, weights: Any, dy: Array) -> Sequence[Array]:
+            # The kernel ignores dy. Without it, XLA would keep the forward pass's result instead.
+            (again,) = call("gelu", [x], rows.count, x, dy)
+            d_again, *d_weights = jax.vjp(partial(self.dense, rows), again, *weights)[1](dy)
+            return *call("gelu_gradient", [x], rows.count, x, d_again), *d_weights
+
+        return _with_gradient(forward, backward, rows, x, kernel, bias)
+
     def dropout(self, rows: Rows, x: Array, dropout: Dropout) -> Array:
         def drop(fixed: Sequence[Array], x: Array) -> Sequence[Array]:
             return self.call("dropout", [x], *fixed, x, **dropout._asdict())

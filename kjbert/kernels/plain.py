@@ -47,6 +47,10 @@ class PlainOps:
         """`form` is "tanh" or "erf"."""
         return jax.nn.gelu(x, approximate=form == "tanh")
 
+    def dense_of_gelu(self, rows: Rows, x: Array, form: str, kernel: Array, bias: Array) -> Array:
+        """Both in one, so that GELU's result need not be kept for the gradient."""
+        return self.dense(rows, self.gelu(rows, x, form), kernel, bias)
+
     def dropout(self, rows: Rows, x: Array, dropout: Dropout) -> Array:
         return _drop(dropout, x, rows.keys[:, None], np.arange(x.shape[1], dtype=np.uint32))
 

@@ -105,14 +105,12 @@ class PackedEncoder:
         dropout = self._dropout(layer, _PROBABILITIES, training)
         context = ops.attention(asking, rows, q, k, v, heads, self.longest, dropout)
         x = add_norm("attention_norm", dense("attention_output", context), x, _ATTENTION_OUTPUT)
-
-        def narrow(wide: Array) -> Array:
-            return dense("output", ops.gelu(asking, wide, _GELU))
-
         with jax.named_scope("feed_forward"):
-            wide = dense("intermediate", x)
-            large = wide.nbytes * self.architecture.num_hidden_layers > _KEPT_GELU_BYTES
-            fed = (jax.checkpoint(narrow) if large else narrow)(wide)
+            wide, output = dense("intermediate", x), _dense(weights, f"layer_{layer}/output")
+            if wide.nbytes * self.architecture.num_hidden_layers > _KEPT_GELU_BYTES:
+                fed = ops.dense_of_gelu(asking, wide, _GELU, *output)
+            else:
+                fed = ops.dense(asking, ops.gelu(asking, wide, _GELU), *output)
         return add_norm("output_norm", fed, x, _FEED_FORWARD)
 
     def _dropout(self, layer: int, site: int, training: bool) -> Dropout:

@@ -1,6 +1,5 @@
 """Sets the process up before JAX loads, when devices and threads can still be chosen."""
 
-import ctypes
 import dataclasses
 import logging
 import math
@@ -11,6 +10,7 @@ import sys
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
 from kjbert.runtime.cores import restrict_to, usable_cores
+from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import Architecture, weight_shapes
@@ -56,7 +56,7 @@ def start_runtime(
         PJRT_NPROC=str(plan.threads),
     )
     os.environ.setdefault("RAYON_NUM_THREADS", str(plan.cores))
-    _keep_freed_memory()
+    keep_heap()
     # The main thread needs the interpreter for a moment between steps, and would otherwise wait
     # 5 ms each time that the packer has it.
     sys.setswitchinterval(0.0002)
@@ -113,13 +113,3 @@ def _check_running(settings: CoreSettings) -> CorePlan:
                 "anything else uses JAX."
             )
     return dataclasses.replace(plan, devices=devices)
-
-
-def _keep_freed_memory() -> None:
-    """Have glibc reuse a step's buffers; otherwise the kernel zeroes fresh pages for each step."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt is not None:
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        mallopt(trim_threshold, -1)  # never
-        mallopt(mmap_max, 0)
-        mallopt(arena_max, 1)

@@ -46,11 +46,12 @@ class SharedStep(Step):
         second = self.program.lower(state, *first.out_info)
 
         def compile_both() -> None:
-            self._gradients, self.program = first.compile(), second.compile()
+            self._gradients, self.program = self._compiled(first), second.compile()
 
         return compile_both
 
     def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
+        self._workspace.follow()
         gradients, losses, logits = jax.block_until_ready(
             self._gradients(state.weights, frozen, batch)
         )

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples
+from kjbert.runtime.heap import release_free_pages
 from kjbert.runtime.mesh import WHOLE, aligned, place
 from kjbert.spec import Architecture, Weights, weight_shapes
 from kjbert.training.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
@@ -136,6 +137,7 @@ class TrainState:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """A copy for a checkpoint, by name: it does not depend on the devices."""
+        release_free_pages()  # the copy may not land where the step's buffers were
         self.synchronize()
         (weights, slots), arrays = self.variables, {"trained_words": self.trained_words}
         arrays |= {f"weights/{name}": self._copy(name, v) for name, v in weights.items()}

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from kjbert.data.packing import Tile
 from kjbert.kernels.dropout import Array
 from kjbert.model.encoder import Encoder
+from kjbert.runtime.heap import Workspace
 from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device
 
 Arrays = dict[str, Array]
@@ -47,7 +48,7 @@ class Update(Protocol):
         """The next state and the gradient's norm, from the devices' gradients.
 
         Those lie end to end along the first axis: an axis of their own would take XLA seconds to
-        compile. Where a loss or the norm is not finite, the weights and their moments stay as they are.
+        compile. Where a loss or the norm is not finite, the weights and moments stay as they are.
         """
 
 
@@ -117,7 +118,7 @@ class Step:
 
     def __init__(self, recipe: Recipe, state: State) -> None:
         """Only the shapes of `state` count."""
-        mesh = recipe.mesh
+        mesh, self._workspace = recipe.mesh, Workspace(0, 0)
         self._whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
         slots = {k: NamedSharding(mesh, slot_spec(v.shape, mesh)) for k, v in state.slots.items()}
         self._layout = State(dict.fromkeys(state.weights, self._whole), slots)
@@ -126,10 +127,18 @@ class Step:
     def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
         """Trace for these shapes. What is returned compiles, and leaves the interpreter free."""
         lowered = self.program.lower(state, frozen, batch)
-        return lambda: setattr(self, "program", lowered.compile())
+        return lambda: setattr(self, "program", self._compiled(lowered))
 
     def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
+        self._workspace.follow()
         return self._run(state, frozen, batch)
+
+    def _compiled(self, lowered: Any) -> Any:
+        """For the program that holds the activations."""
+        program = lowered.compile()
+        size = program.memory_analysis().temp_size_in_bytes
+        self._workspace = Workspace(size, self._whole.num_devices)
+        return program
 
     def _run(self, state: State, *arguments: Any) -> tuple[State, Outcome]:
         with _ONE_AT_A_TIME:

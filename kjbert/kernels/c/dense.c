@@ -6,10 +6,9 @@
 #include "matmul.h"
 #include "rows.h"
 
-#ifndef BLOCK_WORDS
-#define BLOCK_WORDS 256
-#define BLOCK_COLUMNS 128
-#endif
+// A block of the right operand stays in the second cache. Many rows do not, and are read again for
+// each block, so they get wider ones where that cache is large, as it is with AVX-512.
+enum { BLOCK_WORDS = 256, NARROW = 128, WIDE = LANES == 16 ? 256 : NARROW, MANY_ROWS = 400 };
 
 typedef struct {
   Lines a, b;
@@ -18,7 +17,7 @@ typedef struct {
   const float *bias;
   float *line_sums;  // of b, if they are wanted
   bool int16;
-  long block_depth, room, padded_rows, row_groups;
+  long block_depth, block_columns, room, padded_rows, row_groups;
   float *words, *units;  // all of a, packed block by block
 } Product;
 
@@ -32,9 +31,9 @@ static void pack_rows(Call *call, long start, long stop) {
 
 // Weights come from main memory. Fetching them beside the arithmetic hides the wait.
 static Ahead block_after(const Product *p, long column, long k) {
-  if ((k += p->block_depth) >= p->depth) k = 0, column += BLOCK_COLUMNS;
+  if ((k += p->block_depth) >= p->depth) k = 0, column += p->block_columns;
   if (column >= p->columns) return (Ahead){0};
-  long lines = least(BLOCK_COLUMNS, p->columns - column), depth = least(p->block_depth, p->depth - k);
+  long lines = least(p->block_columns, p->columns - column), depth = least(p->block_depth, p->depth - k);
   const float *data = from(p->b, column, k).data;
   return p->b.depth_step == 1 ? (Ahead){data, lines, depth, p->b.line_step}
                               : (Ahead){data, depth, lines, p->b.depth_step};
@@ -43,15 +42,15 @@ static Ahead block_after(const Product *p, long column, long k) {
 // A part is a block of columns, or a group of its rows where threads would otherwise stay idle.
 static void multiply_parts(Call *call, long start, long stop) {
   const Product *p = call->shared;
-  float *memory = scratch(call, BLOCK_COLUMNS * (p->room + 1));
+  float *memory = scratch(call, p->block_columns * (p->room + 1));
   if (!memory) return;
-  Right right = {memory, p->int16 ? memory + BLOCK_COLUMNS * p->room : NULL};
+  Right right = {memory, p->int16 ? memory + p->block_columns * p->room : NULL};
   long group = round_up(parts_of(p->rows, p->row_groups), ROWS);
   for (long part = start; part < stop; part++) {
-    long column = part / p->row_groups * BLOCK_COLUMNS, row = part % p->row_groups * group;
+    long column = part / p->row_groups * p->block_columns, row = part % p->row_groups * group;
     if (row >= p->rows) continue;
     Target c = {p->result + row * p->columns + column, p->columns, least(group, p->rows - row),
-                least(BLOCK_COLUMNS, p->columns - column), p->bias ? p->bias + column : NULL, 0};
+                least(p->block_columns, p->columns - column), p->bias ? p->bias + column : NULL, 0};
     for (long k = 0, at = row; k < p->depth; k += p->block_depth, at += p->padded_rows) {
       long depth = least(p->block_depth, p->depth - k);
       Lines block = from(p->b, column, k);
@@ -77,7 +76,8 @@ static void product(Call *call, Product p) {
   p.room = room_for(p.block_depth, p.int16);
   p.padded_rows = round_up(p.rows, ROWS);
   long lines = parts_of(p.depth, p.block_depth) * p.padded_rows;
-  long blocks = parts_of(p.columns, BLOCK_COLUMNS);
+  p.block_columns = p.rows > MANY_ROWS ? WIDE : NARROW;
+  long blocks = parts_of(p.columns, p.block_columns);
   p.row_groups = least(parts_of(2 * call->threads - 1, blocks), parts_of(p.rows, 8 * ROWS));
   if (!(p.words = scratch(call, lines * (p.room + 1)))) return;
   p.units = p.words + lines * p.room;

@@ -1,25 +1,48 @@
 #include "matmul.h"
 
+enum { STRETCH = LANES == 16 ? 16 : 512 };  // words; smaller tiles lose by being interrupted
+
+// Cache lines to ask for, so many before each stretch of the depth. Asked for all at once, they
+// would fill the processor's queue and stall it.
+typedef struct {
+  Ahead ahead;
+  long at, lines;
+} Fetch;
+
+INLINE void fetch(Fetch *f) {
+  for (long n = 0; n < f->lines && f->ahead.runs; n++) {
+    __builtin_prefetch(f->ahead.data + f->at, 0, 2);
+    if ((f->at += 16) >= f->ahead.length) f->at = 0, f->ahead.data += f->ahead.step, f->ahead.runs--;
+  }
+}
+
 // The microkernel: ROWS × PANEL sums stay in registers over the whole depth. Only the ragged tiles
 // at the edges, which are not `whole`, pay for checks.
 INLINE void multiply_tile(bool int16, bool whole, const Left *a, const Right *b, long words,
-                          const Target *target) {
+                          const Target *target, Fetch *next) {
   const float *lines[ROWS], *panel = b->words;
   UNROLLED for (int i = 0; i < ROWS; i++) {
     lines[i] = a->words + (whole ? i : least(i, target->rows - 1)) * a->line_step;
   }
   Floats sums[ROWS][PANEL_VECTORS] = {0};
+  for (long k = 0, step = a->word_step, done = 0, row = 0; done < words; done += STRETCH) {
+    fetch(next);
+    for (long stop = least(row + STRETCH / 8, target->rows); row < stop; row++) {
+      const float *sums_to = target->data + row * target->step;
+      UNROLLED for (int j = 0; j < PANEL; j += 16) __builtin_prefetch(sums_to + j, 1);
+    }
 #pragma clang loop unroll(disable)
-  for (long k = 0, step = a->word_step; k < words * step; k += step, panel += PANEL) {
-    Floats right[PANEL_VECTORS];
-    UNROLLED for (int j = 0; j < PANEL_VECTORS; j++) right[j] = load(panel + j * LANES, LANES);
-    UNROLLED for (int i = 0; i < ROWS; i++) {
-      int32_t word;
-      memcpy(&word, lines[i] + k, sizeof word);
-      Ints left = word + (Ints){0};
-      UNROLLED for (int j = 0; j < PANEL_VECTORS; j++) {
-        sums[i][j] = int16 ? (Floats)add_products((Ints)sums[i][j], left, (Ints)right[j])
-                           : sums[i][j] + (Floats)left * right[j];
+    for (long stop = least(done + STRETCH, words) * step; k < stop; k += step, panel += PANEL) {
+      Floats right[PANEL_VECTORS];
+      UNROLLED for (int j = 0; j < PANEL_VECTORS; j++) right[j] = load(panel + j * LANES, LANES);
+      UNROLLED for (int i = 0; i < ROWS; i++) {
+        int32_t word;
+        memcpy(&word, lines[i] + k, sizeof word);
+        Ints left = word + (Ints){0};
+        UNROLLED for (int j = 0; j < PANEL_VECTORS; j++) {
+          sums[i][j] = int16 ? (Floats)add_products((Ints)sums[i][j], left, (Ints)right[j])
+                             : sums[i][j] + (Floats)left * right[j];
+        }
       }
     }
   }
@@ -40,9 +63,9 @@ INLINE void multiply_tile(bool int16, bool whole, const Left *a, const Right *b,
 }
 
 // A function for each case: inlined, the loops around it would take the microkernel's registers.
-#define TILE(name, int16, whole)                                              \
-  static void name(const Left *a, const Right *b, long words, const Target *c) { \
-    multiply_tile(int16, whole, a, b, words, c);                              \
+#define TILE(name, int16, whole)                                                            \
+  static void name(const Left *a, const Right *b, long words, const Target *c, Fetch *next) { \
+    multiply_tile(int16, whole, a, b, words, c, next);                                      \
   }
 TILE(ragged_float32, false, false)
 TILE(whole_float32, false, true)
@@ -54,20 +77,14 @@ static typeof(whole_int16) *const TILES[2][2] = {{ragged_float32, whole_float32}
 void multiply(Left a, Right b, long depth, Target c, Ahead ahead) {
   bool int16 = b.units;
   long words = words_in(depth, int16), tiles = parts_of(c.rows, ROWS) * parts_of(c.columns, PANEL);
-  long fetches = ahead.runs ? parts_of(ahead.runs * parts_of(ahead.length, 16), tiles) : 0, fetched = 0;
+  long lines = ahead.runs * parts_of(ahead.length, 16);
+  Fetch next = {ahead, 0, lines ? parts_of(lines, tiles * parts_of(words, STRETCH)) : 0};
   for (long i = 0; i < c.rows; i += ROWS, a.words += a.tile_step) {
     for (long j = 0; j < c.columns; j += PANEL) {
       Right panel = {b.words + j * words, int16 ? b.units + j : NULL};
       Target tile = {c.data + i * c.step + j, c.step, least(ROWS, c.rows - i), c.columns - j,
                      c.base ? c.base + i * c.base_step + j : NULL, c.base_step};
-      for (long row = 0; row < tile.rows; row++) {
-        for (long k = 0; k < PANEL; k += 16) __builtin_prefetch(tile.data + row * c.step + k, 1);
-      }
-      for (long n = 0; n < fetches && ahead.runs; n++) {
-        __builtin_prefetch(ahead.data + fetched, 0, 2);
-        if ((fetched += 16) >= ahead.length) fetched = 0, ahead.data += ahead.step, ahead.runs--;
-      }
-      TILES[int16][tile.rows == ROWS && tile.columns >= PANEL](&a, &panel, words, &tile);
+      TILES[int16][tile.rows == ROWS && tile.columns >= PANEL](&a, &panel, words, &tile, &next);
     }
     if (int16) a.units += ROWS;
   }

@@ -64,9 +64,15 @@ INLINE void find_gradients(Device *own, long weight, long at, const float **grad
   for (long d = 0; d < own->devices; d++) gradients[d] = array_of(own, d, weight, GRADIENT) + at;
 }
 
+// One core draws more from main memory when it asks well ahead.
+INLINE Floats streamed(const float *from, long left) {
+  __builtin_prefetch((const void *)((uintptr_t)from + 1024));
+  return load(from, left);
+}
+
 INLINE Floats summed(const float **gradients, long devices, long i, long left) {
-  Floats sum = load(gradients[0] + i, left);
-  for (long d = 1; d < devices; d++) sum += load(gradients[d] + i, left);
+  Floats sum = streamed(gradients[0] + i, left);
+  for (long d = 1; d < devices; d++) sum += streamed(gradients[d] + i, left);
   return sum;
 }
 
@@ -122,8 +128,8 @@ static void update_slices(Call *call, long first, long last) {
       float *v = array_of(own, own->number, weight, SECOND_MOMENT) + held_at;
       find_gradients(own, weight, at, gradients);
       for (long i = 0, left = size; left > 0; i += LANES, left -= LANES) {
-        Floats g = summed(gradients, devices, i, left) * scale, value = load(w + i, left);
-        Floats mean = load(m + i, left), spread = load(v + i, left), divisor;
+        Floats g = summed(gradients, devices, i, left) * scale, value = streamed(w + i, left);
+        Floats mean = streamed(m + i, left), spread = streamed(v + i, left), divisor;
         mean += (g - mean) * rest_1;
         if (maximum) {
           Floats now = __builtin_elementwise_abs(g);

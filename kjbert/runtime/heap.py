@@ -1,0 +1,59 @@
+"""Spares a job page faults, where the allocator is glibc's. XLA allocates anew for each step."""
+
+import ctypes
+import mmap
+import os
+import platform
+from ctypes import c_size_t, c_void_p
+
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from malloc.h
+_ALIGNMENT_BYTES = 128  # what an aligned block needs beyond its size
+_NEAR, _RESERVE = 8 << 20, 4 << 30
+_LARGE = 256 << 20  # below it, a second place costs less than new pages would
+
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+if _glibc:
+    _glibc.malloc.restype = c_void_p
+
+
+def keep_heap() -> None:
+    """Reuse all that is freed, and ask for huge pages."""
+    if _glibc:
+        _glibc.mallopt(_TRIM_THRESHOLD, -1)  # never
+        _glibc.mallopt(_MMAP_MAX, 0)
+        _glibc.mallopt(_ARENA_MAX, 1)
+        release_free_pages()
+
+
+def release_free_pages() -> None:
+    if not _glibc:
+        return
+    _glibc.malloc_trim(c_size_t(0))
+    # Huge pages are granted by address, so the heap gets addresses to grow into.
+    size = min(_RESERVE, os.sysconf("SC_PHYS_PAGES") // 4 * mmap.PAGESIZE)
+    if block := _glibc.malloc(c_size_t(size)):
+        _glibc.madvise(c_void_p(block - block % mmap.PAGESIZE), c_size_t(size), mmap.MADV_HUGEPAGE)
+        _glibc.free(c_void_p(block))
+
+
+class Workspace:
+    """The blocks, one a device, that XLA allocates for each call of a program and then frees.
+
+    Once a few bytes of their place are taken, the next call's blocks go elsewhere. The old place
+    would stay in memory: for BERT-base, up to 1.7 GB more.
+    """
+
+    def __init__(self, size: int, devices: int) -> None:
+        self._size, self._devices, self._places = size + _ALIGNMENT_BYTES, devices, set[int]()
+
+    def follow(self) -> None:
+        """Before a call: if its blocks will lie in a new place, give all other free pages back."""
+        if not _glibc or self._size < _LARGE:
+            return
+        blocks = [_glibc.malloc(c_size_t(self._size)) or 0 for _ in range(self._devices)]
+        places = {block // _NEAR for block in blocks}
+        if places != self._places:
+            self._places = places
+            release_free_pages()
+        for block in blocks:
+            _glibc.free(c_void_p(block))
