@@ -1,8 +1,7 @@
 """Makes each step's batch, as a function of the seed and the step alone."""
 
-from collections import deque
 from collections.abc import Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from kjbert.spec import Architecture
 from kjbert.training.schedule import Schedule
 from kjbert.training.step import Batch
 
-_AHEAD = 4
+_AHEAD = 8
 _ALL = slice(None)
 _ACTIVATION_BYTES = 320 << 20  # for one device's backward pass
 _MOST_TOKENS = 4096  # of a tile; more only leave the caches
@@ -118,15 +117,21 @@ class Batches:
         return Drawn(batch, places, np.array([step, len(indices), self._lengths[indices].sum()]))
 
     def ahead(self, first: int) -> Generator[Drawn, None, None]:
-        """The batches from step `first` on, made in a thread that stays a few steps ahead."""
+        """The batches from step `first` on, made in a thread that stays a few steps ahead.
+
+        It makes several at a time, since it competes for the interpreter with the start of a step.
+        """
+
+        def make_from(start: int) -> list[Drawn]:
+            return [self.make(step) for step in range(start, min(start + _AHEAD, end))]
+
+        end = self._schedule.total + 1
         with ThreadPoolExecutor(1, "kjbert-pack") as packer:
-            made: deque[Future[Drawn]] = deque()
-            for step in range(first, self._schedule.total + 1):
-                made.append(packer.submit(self.make, step))
-                if len(made) > _AHEAD:
-                    yield made.popleft().result()
-            while made:
-                yield made.popleft().result()
+            made = make_from(first)
+            for start in range(first + _AHEAD, end + _AHEAD, _AHEAD):
+                making = packer.submit(make_from, start)
+                yield from made
+                made = making.result()
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         seed = self._schedule.settings.seed

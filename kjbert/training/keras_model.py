@@ -61,7 +61,8 @@ class _TrainFunction:
         plan, form = running_plan(), choose_form(model.kernels)
         plan = dataclasses.replace(plan, devices=model.num_devices or plan.devices)
         self._model, self._mesh = model, local_mesh(plan.devices)
-        self._ops = make_ops(form, choose_precision(model.precision, form), plan.threads_a_device)
+        self._threads = plan.threads_a_device
+        self._ops = make_ops(form, choose_precision(model.precision, form), self._threads)
         self._weights: Any = model.names_of(model.trainable_variables)
         self._others = model.names_of(model.non_trainable_variables)
         self._slots = [str(i) for i in range(len(model.optimizer.variables))]
@@ -139,7 +140,8 @@ class _TrainFunction:
             self._capacity: Capacity = plan_capacity(model.architecture, *most)
             encoder = PackedEncoder(model.architecture, self._ops, length)
             update = KerasUpdate(model.optimizer, self._weights, self._slots)
-            self._step = Step(Recipe(self._mesh, encoder, self._losses, update), state)
+            recipe = Recipe(self._mesh, encoder, self._losses, update, self._threads)
+            self._step = Step(recipe, state)
 
     def _losses(self, labels: tuple[Array, Array], logits: Array) -> Array:
         """The labels come with whether each place is real: an empty one's loss may be NaN."""

@@ -75,7 +75,7 @@ class Learner:
         scoring = self._encoder("float32", self._longest)
         self._scorer = Scorer(scoring, mesh, self._longest, eval_batch_size)
         losses = partial(example_losses, data.task.problem_type)
-        recipe = Recipe(mesh, encoder, losses, update)
+        recipe = Recipe(mesh, encoder, losses, update, self._threads)
         self.step = SharedStep(team, recipe, state.values) if team else Step(recipe, state.values)
         self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
 
@@ -126,8 +126,8 @@ class Learner:
             recurs = -(-step // epoch) * epoch < self._schedule.total
             tiles = self.frozen_outputs.add_to("train", self._examples, recurs, batch.tiles, places)
             batch = batch._replace(tiles=tiles)
-        labels, rate = batch.labels[places >= 0], np.array(learning_rate, np.float32)
-        state.values.slots["learning_rate"] = place(rate, self._mesh, WHOLE, writable=True)
+        labels = batch.labels[places >= 0]
+        state.values.slots["learning_rate"] = np.array(learning_rate, np.float32)
         state.values, outcome = self.step(state.values, state.frozen, batch)
 
         loss = float(np.asarray(outcome.losses).sum(dtype=float)) * self._factor

@@ -37,7 +37,10 @@ class SharedStep(Step):
         super().__init__(recipe, state)
         whole, split, self._team = self._whole, self._split, team
         self._gradients: Any = jax.jit(
-            partial(gradients_of, recipe), in_shardings=(whole, whole, split), out_shardings=split
+            partial(gradients_of, recipe),
+            in_shardings=(whole, whole, split),
+            out_shardings=split,
+            compiler_options=self._options,
         )
         self.program = self._jit(partial(take_step, recipe), split, split, split)
 

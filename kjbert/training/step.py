@@ -20,6 +20,8 @@ Arrays = dict[str, Array]
 
 # Steps that are queued together can deadlock in XLA, and the native update has one meeting place.
 _ONE_AT_A_TIME = threading.Lock()
+# XLA would hand parts of a large sum to the other devices' busy threads, and wait for them.
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 class State(NamedTuple):
@@ -60,6 +62,7 @@ class Recipe:
     encoder: Encoder
     losses: Callable[[Array, Array], Array]  # of each example, from labels and logits
     update: Update
+    threads: int = 1  # of a device
 
 
 def train_step(recipe: Recipe, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
@@ -122,6 +125,7 @@ class Step:
         self._whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
         slots = {k: NamedSharding(mesh, slot_spec(v.shape, mesh)) for k, v in state.slots.items()}
         self._layout = State(dict.fromkeys(state.weights, self._whole), slots)
+        self._options = _ONE_THREAD if recipe.threads == 1 else {}
         self.program = self._jit(partial(train_step, recipe), self._whole, self._split)
 
     def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
@@ -152,4 +156,5 @@ class Step:
             in_shardings=(self._layout, *layouts),
             out_shardings=(self._layout, Outcome(self._split, self._split, self._whole)),
             donate_argnums=0,
+            compiler_options=self._options,
         )
