@@ -89,5 +89,6 @@ def lay_out(
     by_token = np.zeros((4, *outer, capacity.tokens), np.uint32)
     real = np.arange(capacity.tokens) < counts[..., None]
     by_token[:3, real] = examples.token_ids[source], positions, examples.segment_ids[source]
+    first_keys = np.zeros(places.shape, np.uint32)
     filled = (places >= 0).sum(-1, dtype=np.int32)
-    return Tile(counts, filled, starts, *by_token, np.zeros(places.shape, np.uint32)), places
+    return Tile._make([counts, filled, starts, *by_token, first_keys, None]), places

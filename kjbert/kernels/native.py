@@ -97,7 +97,7 @@ class NativeOps(PlainOps):
         epsilon: float,
         dropout: Dropout,
     ) -> Array:
-        call = partial(self.call, epsilon=epsilon, **dropout._asdict())
+        call: Any = partial(self.call, epsilon=epsilon, **dropout._asdict())
 
         def forward(fixed: Sequence[Array], x: Array, *more: Array) -> tuple[Array, list[Array]]:
             y, *saved = call("add_norm", [x, x, _shape(len(x))], *fixed, x, *more)
@@ -120,7 +120,7 @@ class NativeOps(PlainOps):
         longest: int,
         dropout: Dropout,
     ) -> Array:
-        call = partial(self.call, heads=heads, **dropout._asdict())
+        call: Any = partial(self.call, heads=heads, **dropout._asdict())
         return _with_gradient(
             lambda fixed, *given: (*call("attention", given[:1], *fixed, *given), given),
             lambda fixed, *given: call("attention_gradients", given[:3], *fixed, *given),

@@ -51,12 +51,12 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         self.set_dropout(frozen=0)
 
     @classmethod
-    def without_values(cls, architecture: Architecture, num_outputs: int) -> Self:
+    def without_values(cls, architecture: Architecture, num_outputs: int) -> Any:
         """Build the model and run no initializer. Every weight must then be assigned."""
         hidden = architecture.hidden_dropout_prob
         attention = architecture.attention_probs_dropout_prob
 
-        def build() -> Self:
+        def build() -> Any:
             backbone = keras_nlp.models.BertBackbone(
                 vocabulary_size=architecture.vocab_size,
                 num_layers=architecture.num_hidden_layers,

@@ -1,4 +1,4 @@
-"""Spares a job page faults, where the allocator is glibc's. XLA allocates anew for each step."""
+"""Spares a job page faults, since XLA allocates anew for each step. It needs glibc."""
 
 import ctypes
 import mmap

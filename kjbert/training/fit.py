@@ -31,18 +31,19 @@ class _Hooks(keras.callbacks.Callback):  # type: ignore[name-defined]
 
 def fit_loop(trainer: Trainer) -> None:
     """The job's batches are packed already, and its step is compiled: `fit()` gets both."""
-    state, structure = trainer.state, []
+    state, structure = trainer.state, None
 
     def inputs() -> Iterator[Any]:
+        nonlocal structure
         for drawn in trainer.batches:
-            arrays, structure[:] = (flat := jax.tree.flatten(drawn))[0], flat[1:]
+            arrays, structure = jax.tree.flatten(drawn)
             yield (tuple(arrays),)
 
     def train_function(keras_state: Any, iterator: Iterator[Any]) -> tuple[dict[str, Any], Any]:
         weights, others, slots, metrics = keras_state
         pairs = zip(state.variables, (weights, slots), strict=True)
         state.values = State(*(dict(zip(*pair, strict=True)) for pair in pairs))
-        record = trainer.train(jax.tree.unflatten(*structure, map(np.asarray, next(iterator)[0])))
+        record = trainer.train(jax.tree.unflatten(structure, map(np.asarray, next(iterator)[0])))
         pairs = zip(state.variables, state.values, strict=True)
         weights, slots = ([values[name] for name in names] for names, values in pairs)
         return record._asdict(), (weights, others, slots, metrics)

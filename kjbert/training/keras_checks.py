@@ -21,12 +21,12 @@ def check_compiled(model: Classifier) -> None:
     if loss is None or optimizer is None:
         raise InputError("Training needs an optimizer and a loss. Give compile() both.")
     reduction = getattr(loss, "reduction", _MEANS[0])
+    config = loss.get_config() if isinstance(loss, keras.Loss) else {}
     layers = (model, *model.layers, *model.backbone.layers)
     for what, found in {
         "a list or dict of losses": keras.tree.is_nested(loss),
         f"a loss with reduction={reduction!r}": reduction not in _MEANS,
-        "a loss with ignore_class": getattr(loss, "get_config", dict)().get("ignore_class")
-        is not None,
+        "a loss with ignore_class": config.get("ignore_class") is not None,
         "loss scaling": isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         or optimizer.loss_scale_factor,
         "run_eagerly=True or jit_compile=False": model.run_eagerly or not model.jit_compile,

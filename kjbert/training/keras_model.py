@@ -36,7 +36,7 @@ class Trainable(Classifier):
         if self.train_function is None or force:  # type: ignore[has-type]
             self.train_function = _TrainFunction(self).__call__
 
-    def names_of(self, variables: Sequence[Any]) -> list[str | None]:
+    def names_of(self, variables: Sequence[Any]) -> list[Any]:
         """None for a variable that is no weight."""
         names = {id(variable): name for name, variable in self.variables_by_name().items()}
         return [names.get(id(variable)) for variable in variables]

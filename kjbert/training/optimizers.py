@@ -111,7 +111,8 @@ class NativeUpdate:
         scalars, factors = _advance(settings.optimizer, state.slots)
         decays = np.array([not name.endswith(_UNDECAYED) for name in names], np.float32)
         decays = state.slots["learning_rate"] * decays * settings.weight_decay
-        arguments, in_place = [jax.lax.axis_index(AXIS), losses, jnp.stack(factors), decays], {}
+        arguments = [jax.lax.axis_index(AXIS), losses, jnp.stack(factors), decays]
+        in_place: dict[int, int] = {}
         for name in names:
             for array in (
                 state.weights[name],

@@ -70,7 +70,7 @@ class SharedStep(Step):
         for other in others:
             total += other
         if sparse:  # only the rows of the batch's words travel
-            rows = self._team.sum(total.any(1).astype(np.int32)) > 0
+            rows = self._team.sum(np.array(total.any(1), np.int32)) > 0
             total[rows] = self._team.sum(total[rows])
         else:
             self._team.sum(total)
