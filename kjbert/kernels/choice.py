@@ -1,4 +1,4 @@
-"""Decides `--kernels=auto` and `--precision=auto`, from the processor's name and never by timing."""
+"""Decides `--kernels=auto` and `--precision=auto`, by the processor and never by timing."""
 
 import ctypes
 import logging

@@ -79,6 +79,10 @@ class _TrainFunction:
             self._give_back(keras_state)
             raise
         weights, others, slots, metrics = keras_state
+        # An optimizer's moving average ends as the weight's own array, and XLA crashes when it is
+        # given one array twice to use up.
+        taken = set(map(id, weights))
+        slots = [jnp.copy(array) if id(array) in taken else array for array in slots]
         # A callback or Keras itself may have assigned values that lie elsewhere.
         mesh = self._mesh
         weights, others = jax.device_put((weights, others), NamedSharding(mesh, WHOLE))
