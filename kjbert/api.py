@@ -10,7 +10,6 @@ from kjbert.config.settings import CoreSettings
 from kjbert.data.given_texts import text_rows
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.inference.writers import prediction_records
 
 
 def fine_tune(**flags: Any) -> dict[str, Any]:
@@ -82,4 +81,4 @@ class Model:
         predictor = self._predictor
         rows = text_rows(texts, predictor.task.num_texts, "predict")
         logits = predictor.logits(predictor.tokenizer.encode(rows).examples)
-        return prediction_records(predictor.task, logits)
+        return predictor.task.predictions(logits)

@@ -1,11 +1,10 @@
-"""What a model is: its architecture, its vocabulary, its task, and the names of its weights."""
+"""What a model is: its architecture, its vocabulary, and the names of its weights."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-ProblemType = Literal["single_label", "multi_label", "regression"]
+from kjbert.tasks import Task
 
 # Float32 arrays under the names of `weight_shapes`.
 Weights = dict[str, np.ndarray]
@@ -33,28 +32,6 @@ class Vocabulary:
 
     tokens: tuple[str, ...]
     lower_case: bool
-
-
-@dataclass(frozen=True)
-class Task:
-    """What the head predicts, and how rows of text become its input."""
-
-    problem_type: ProblemType
-    labels: tuple[str, ...] = ()  # in the order of the logits; empty for regression
-    name: str | None = None  # a GLUE task, such as "sst2"
-    metrics: tuple[str, ...] = ()  # the task's own, headline first; empty: the problem's usual
-    max_seq_length: int = 128
-    truncation: str = "head"
-    num_texts: int | None = None  # 1 or 2; None where the data came tokenized
-    text_columns: tuple[str, ...] = ()
-    label_column: str | None = None
-    id_column: str | None = None
-    label_separator: str | None = None
-    trained: bool = True  # False for a head that was exported as it was drawn
-
-    @property
-    def num_outputs(self) -> int:
-        return 1 if self.problem_type == "regression" else len(self.labels)
 
 
 @dataclass(frozen=True)

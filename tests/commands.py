@@ -14,7 +14,8 @@ import numpy as np
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.jobs.run import run_job
-from kjbert.spec import Task, TrainedModel, weight_shapes
+from kjbert.spec import TrainedModel, weight_shapes
+from kjbert.tasks import SingleLabel
 from kjbert.weights.head import draw
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
@@ -26,7 +27,7 @@ FILLERS = ["the", "is", "was", "film", "red", "green", "blue"]
 
 def write_toy_model(folder):
     """A pretrained model's stand-in, with a head that no task keeps."""
-    arch, task = toy_architecture(), Task("single_label", tuple("abcdefg"))
+    arch, task = toy_architecture(), SingleLabel(tuple("abcdefg"))
     weights = {name: draw(name, shape, 0.1, 0) for name, shape in weight_shapes(arch, 7).items()}
     write_preset(TrainedModel(arch, weights, task, toy_vocabulary()), folder)
     return folder

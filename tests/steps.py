@@ -8,14 +8,14 @@ from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.packing import Capacity, capacity_for
 from kjbert.runtime.plan import CorePlan
-from kjbert.spec import Task
+from kjbert.tasks import SingleLabel
 from kjbert.training import batches
 from kjbert.training.learner import Learner
 from kjbert.training.optimizers import BETA_1
 from kjbert.training.schedule import Schedule
 from tests.toys import random_weights, toy_architecture
 
-TASK = Task("single_label", ("a", "b", "c"))
+TASK = SingleLabel(("a", "b", "c"))
 LONGEST = 40
 # No size is a multiple of a vector's length.
 ODD = toy_architecture(

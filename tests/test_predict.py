@@ -7,13 +7,13 @@ import pytest
 
 from kjbert import predict
 from kjbert.errors import InputError
-from kjbert.inference.metrics import probabilities
 from kjbert.inference.predictor import Predictor
-from kjbert.spec import Task, TrainedModel
+from kjbert.spec import TrainedModel
+from kjbert.tasks import SingleLabel
 from kjbert.weights.preset import write_preset
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
 
-TASK = Task("single_label", ("a", "b", "c"), num_texts=1, text_columns=("body",))
+TASK = SingleLabel(("a", "b", "c"), num_texts=1, text_columns=("body",))
 
 
 def test_the_command_pipes_a_table_through_a_saved_model(tmp_path):
@@ -35,7 +35,7 @@ def test_the_command_pipes_a_table_through_a_saved_model(tmp_path):
     predictor = Predictor.load(str(tmp_path))
     logits = predictor.logits(predictor.tokenizer.encode([(text,) for text in texts]).examples)
     found = [list(line["probabilities"].values()) for line in lines]
-    np.testing.assert_allclose(found, probabilities(TASK, logits), atol=1e-5)
+    np.testing.assert_allclose(found, TASK.probabilities(logits), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
+from kjbert import formats
 from kjbert.errors import InputError
 
-FORMAT_VERSION = 1
-HEADER = f"# kjbert flags, format {FORMAT_VERSION}"
+HEADER = f"# kjbert flags, format {formats.FLAG_FILE.version}"
 FOLDER_MARK = "${FLAGFILE_DIR}"
 MAX_BYTES = 1 << 20
 
@@ -64,12 +64,8 @@ def read_lines(path: str) -> Iterator[tuple[str, str | None, str]]:
     folder = os.path.dirname(path if "://" in path else os.path.abspath(path))
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1):
         line, where = line.strip(), f"{path}, line {number}: "
-        version = _VERSION.match(line)
-        if version and int(version[1]) > FORMAT_VERSION:
-            raise InputError(
-                f"{where}the file has format {version[1]}, and this kjbert reads up to format "
-                f"{FORMAT_VERSION}. Upgrade kjbert."
-            )
+        if version := _VERSION.match(line):
+            formats.FLAG_FILE.check(int(version[1]), path)
         if not line or line.startswith(("#", "//")):
             continue
         match = _LINE.fullmatch(line)

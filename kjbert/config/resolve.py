@@ -199,16 +199,6 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
             "is also in --text_columns. Remove it from there",
         ),
         (
-            "class_weights",
-            data.problem_type == "regression" or data.task_name == "stsb",
-            "does not apply to regression. Remove it",
-        ),
-        (
-            "label_separator",
-            data.problem_type not in (None, "multi_label"),
-            f"does not apply to --problem_type={data.problem_type}. Remove one",
-        ),
-        (
             "end_lr",
             training.end_lr > training.learning_rate,
             f"is above the peak, --learning_rate={training.learning_rate}. Lower it",

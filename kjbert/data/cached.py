@@ -3,7 +3,6 @@
 A lone job never comes here to read or write: it would pay for an entry that nobody uses.
 """
 
-import dataclasses
 import json
 import logging
 import os
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from kjbert import tasks
 from kjbert.cache import cache_dir
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.examples import Examples, JobData
@@ -25,7 +25,6 @@ from kjbert.data.glue_tsv import find_file
 from kjbert.data.load import load_job_data
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
-from kjbert.spec import Task
 from kjbert.storage import paths
 
 SHARING = "KJBERT_SHARE_DATA"  # set in the environment of a trial
@@ -139,7 +138,7 @@ def _write(path: Path, data: JobData, lines: list[Line]) -> None:
     if sum(array.nbytes for *_, array in arrays) > MOST_BYTES:
         return
     header = {
-        "task": dataclasses.asdict(data.task),
+        "task": data.task.to_json(),
         "arrays": [(name, field, array.dtype.str, array.shape) for name, field, array in arrays],
         "eval_texts": None if data.eval_texts is None else list(data.eval_texts),
         "log": lines,
@@ -175,10 +174,9 @@ def _read(path: Path) -> tuple[JobData, list[Line]] | None:
         fields.setdefault(name, {})[field] = array
         offset += array.nbytes
     splits = {name: Examples(**arrays) for name, arrays in fields.items()}
-    task: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in header["task"].items()}
     train, test, texts = splits.pop("train"), splits.pop("test", None), header["eval_texts"]
     texts = None if texts is None else [tuple(row) for row in texts]
-    return JobData(Task(**task), train, splits, test, texts), header["log"]
+    return JobData(tasks.stored(header["task"]), train, splits, test, texts), header["log"]
 
 
 def _trim(folder: Path) -> None:

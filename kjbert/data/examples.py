@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kjbert.spec import Task
+from kjbert.tasks import Task
 
 
 @dataclass(frozen=True)

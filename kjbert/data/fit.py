@@ -8,7 +8,8 @@ import numpy as np
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue import lookup_task
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, Task
+from kjbert.spec import Architecture
+from kjbert.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +51,13 @@ def follow_trained_task(data: JobData, trained: Task | None, training: bool) -> 
     if trained is None:
         return data
     task = data.task
-    same_head = (task.problem_type, task.num_outputs) == (trained.problem_type, trained.num_outputs)
+    same_head = (type(task), task.num_outputs) == (type(trained), trained.num_outputs)
     order = _order_by_name(task, trained) if same_head else None
     if not training:
         if not same_head or (order is None and not _are_numbers(trained.labels)):
             raise InputError(
-                f"The model was trained to predict {_describe(trained)}, but the data has "
-                f"{_describe(task)}. Give data of the model's task, or train the model on this."
+                f"The model was trained to predict {trained.description}, but the data has "
+                f"{task.description}. Give data of the model's task, or train the model on this."
             )
         if task.num_texts and trained.num_texts and task.num_texts != trained.num_texts:
             raise InputError(
@@ -97,11 +98,3 @@ def _order_by_name(task: Task, trained: Task) -> np.ndarray | None:
 
 def _are_numbers(labels: tuple[str, ...]) -> bool:
     return all(name in (str(i), f"LABEL_{i}") for i, name in enumerate(labels))
-
-
-def _describe(task: Task) -> str:
-    if task.problem_type == "regression":
-        return "a score"
-    kind = "any" if task.problem_type == "multi_label" else "one"
-    more = ", ..." if len(task.labels) > 10 else ""
-    return f"{kind} of {len(task.labels)} labels ({', '.join(task.labels[:10])}{more})"

@@ -4,8 +4,9 @@ import difflib
 import re
 from dataclasses import dataclass, field
 
+from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class GlueTask:
         return name if name in self.labels else self.synonyms.get(name)
 
     def task(self, max_seq_length: int, truncation: str) -> Task:
-        return Task(
-            "single_label" if self.labels else "regression",
+        return tasks.numbered(
+            len(self.labels) or 1,
             labels=self.labels,
             name=self.name,
             metrics=self.metrics,

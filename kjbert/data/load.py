@@ -5,8 +5,6 @@ import logging
 import os
 from typing import Literal
 
-import numpy as np
-
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data import fit
 from kjbert.data.examples import JobData
@@ -15,7 +13,8 @@ from kjbert.data.glue_job import load_glue_data
 from kjbert.data.tfrecord import expand_paths, is_tfrecord
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, Task, Vocabulary
+from kjbert.spec import Architecture, Vocabulary
+from kjbert.tasks import SingleLabel, Task
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +65,7 @@ def load_job_data(
         data = load_record_data(settings, stages, architecture, inherited)
         return _finish(data, settings, stages, trained_task)
 
-    usual = inherited or Task("single_label")
+    usual = inherited or SingleLabel()
     length = settings.max_seq_length or min(
         usual.max_seq_length, architecture.max_position_embeddings
     )
@@ -166,13 +165,5 @@ def _finish(data: JobData, settings: DataSettings, stages: Stages, trained: Task
 
 def _log_labels(data: JobData) -> None:
     examples = data.train or data.evals.get("eval")
-    if examples is None or examples.labels is None:
-        return
-    if data.task.problem_type == "regression":
-        logger.info("Scores run from %g to %g.", examples.labels.min(), examples.labels.max())
-        return
-    names = data.task.labels
-    counts = np.bincount(examples.labels, minlength=len(names))
-    shown = [f"{name} ({count:,})" for name, count in zip(names[:12], counts, strict=False)]
-    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
-    logger.info("Labels: %s%s.", ", ".join(shown), more)
+    if examples is not None and examples.labels is not None:
+        logger.info("%s", data.task.describe_labels(examples.labels))

@@ -34,7 +34,7 @@ def check_output(output_dir: str, overwrite: bool) -> None:
 
 def write_job_records(data: JobData, output_dir: str) -> None:
     """Write a file a split. The metadata comes last, so it vouches for a complete set."""
-    if data.task.problem_type == "multi_label":
+    if data.task.several_labels:
         raise InputError(
             "Model Garden's records hold one label each, so multi-label data cannot be written. "
             "Train on the table itself, with --train_dataset_path."

@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 
+from kjbert import tasks
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue import GlueTask, find_task, lookup_task
@@ -12,7 +13,8 @@ from kjbert.data.tfrecord import expand_paths
 from kjbert.data.tfrecord_examples import Expected, Records, read_examples
 from kjbert.data.tfrecord_metadata import Metadata, read_metadata
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, Task
+from kjbert.spec import Architecture
+from kjbert.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +51,8 @@ def load_record_data(
     if num_labels == 1:
         splits = {key: _with_scores(examples) for key, examples in splits.items()}
     like = meta if meta and (meta.labels or meta.num_texts) else inherited
-    task = Task(
-        "regression" if num_labels == 1 else "single_label",
+    task = tasks.numbered(
+        num_labels,
         labels=_label_names(num_labels, meta, glue, inherited),
         name=glue.name if glue else inherited.name if inherited else None,
         metrics=glue.metrics if glue else inherited.metrics if inherited else (),
@@ -58,8 +60,8 @@ def load_record_data(
         truncation=like.truncation if like else "head",
         num_texts=glue.num_texts if glue else like.num_texts if like else None,
     )
-    if inherited and inherited.problem_type == "multi_label" and not stages.evaluate:
-        task = dataclasses.replace(task, problem_type="multi_label")
+    if inherited and inherited.several_labels and not stages.evaluate:
+        task = type(inherited)(**vars(task))
     evals = {"eval": splits["eval"]} if "eval" in splits else {}
     return JobData(task, splits.get("train"), evals, splits.get("test"))
 
@@ -122,7 +124,7 @@ def _expect(
         num_labels, source = len(glue.labels) or 1, f"--task_name={glue.name} has"
     elif inherited:
         num_labels, source = inherited.num_outputs, "the model has"
-    elif settings.problem_type == "regression":
+    elif settings.problem_type and not tasks.TASKS[settings.problem_type].fewest_labels:
         num_labels = 1
     return Expected(architecture, length, length_source, True, num_labels, source)
 

@@ -4,13 +4,13 @@ import json
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from kjbert import formats
 from kjbert.data.examples import JobData
 from kjbert.data.glue import lookup_task
 from kjbert.data.tfrecord_examples import MOST_LABELS
 from kjbert.errors import InputError
 from kjbert.storage import paths
 
-FORMAT_VERSION = 1
 _LARGEST_FILE = 1 << 24
 
 
@@ -33,7 +33,7 @@ class Metadata:
 def describe(data: JobData) -> dict[str, Any]:
     """Return the metadata for records written from `data`."""
     task, glue = data.task, lookup_task(data.task.name)
-    is_regression = task.problem_type == "regression"
+    is_regression = not task.labels
     splits = {"train": data.train, **data.evals, "test": data.test}
     return {
         "task_type": "bert_regression" if is_regression else "bert_classification",
@@ -43,7 +43,7 @@ def describe(data: JobData) -> dict[str, Any]:
         "num_labels": task.num_outputs,
         "label_type": "float" if is_regression else "int",
         "has_sample_weights": data.train is not None and data.train.weights is not None,
-        "format_version": FORMAT_VERSION,
+        "format_version": formats.RECORDS_METADATA.version,
         "labels": list(task.labels),
         "task_name": task.name,
         "truncation": task.truncation,
@@ -74,8 +74,7 @@ def read_metadata(path: str) -> Metadata:
             refuse(key, " or ".join(map(json.dumps, options)))
         return default if fields.get(key) is None else fields[key]
 
-    if whole("format_version", 1) > FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer kjbert. Upgrade kjbert to read it.")
+    formats.RECORDS_METADATA.check(whole("format_version", 1), path)
     choice("task_type", ("bert_classification", "bert_regression"))
     num_labels = whole("num_labels", 1, most=MOST_LABELS)
     own = fields if "format_version" in fields else {}

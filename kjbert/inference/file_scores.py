@@ -5,13 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kjbert.data.examples import Examples
 from kjbert.data.glue import lookup_task
-from kjbert.data.tables.labels import BadLabel, LabelParser, label_array
-from kjbert.data.tables.rows import count
+from kjbert.data.tables.labels import BadLabel, LabelParser
 from kjbert.data.tables.table import Cell, Table
-from kjbert.inference import metrics
-from kjbert.spec import Task
+from kjbert.tasks import Task
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +47,7 @@ class FileScores:
                     self._first_problem = self._first_problem or f"At {where}: {problem}"
         self._kept += len(rows)
         self._logits.append(logits[rows])
-        self._labels.append(label_array(labels, self._task))
+        self._labels.append(self._task.label_array(labels))
 
     def report(self) -> dict[str, float]:
         if self._unusable:
@@ -60,9 +58,7 @@ class FileScores:
         labels = np.concatenate(self._labels)
         if labels.ndim == 2 and not labels.any():  # the column is there but was left empty
             return {}
-        nothing = np.zeros(0, np.int32)
-        examples = Examples(nothing, nothing, np.zeros(self._kept + 1, np.int64), labels)
-        scores = metrics.score(self._task, np.concatenate(self._logits), examples)
+        scores = self._task.score(np.concatenate(self._logits), labels)
         shown = ", ".join(f"{k} {value:.4f}" for k, value in scores.items() if k != "examples")
         first = "the first " if self._is_cut else ""
         log.info("Scores on %s%s: %s.", first, count(self._kept, "labelled row"), shown)

@@ -14,16 +14,17 @@ import numpy as np
 from kjbert.data.examples import Examples
 from kjbert.data.glue import lookup_task
 from kjbert.data.tables.columns import ColumnFlags, choose_columns, find_column, require_column
-from kjbert.data.tables.rows import RowChecker, count, report_truncation
+from kjbert.data.tables.rows import RowChecker, report_truncation
 from kjbert.data.tables.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.table import Cell, Table
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.file_scores import FileScores
 from kjbert.inference.output_file import check_output, output_format, write_output
-from kjbert.inference.writers import OutputRow, Writer, prediction_records
-from kjbert.spec import Task
+from kjbert.inference.writers import OutputRow, Writer
 from kjbert.storage import paths
+from kjbert.tasks import Task
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +112,7 @@ def _task_for(task: Task, request: Request) -> Task:
             "--glue_submission needs a model that was trained with --task_name. Leave it out."
         )
     if request.label_separator:
-        if task.problem_type != "multi_label":
+        if not task.several_labels:
             raise InputError("--label_separator needs a multi-label model. Leave the flag out.")
         task = dataclasses.replace(task, label_separator=request.label_separator)
     return task
@@ -210,7 +211,7 @@ class _Run:
 
     def _finished(self, chunk: _Chunk, future: Future[np.ndarray]) -> list[OutputRow]:
         logits = future.result()
-        records = iter(prediction_records(self._task, logits))
+        records = iter(self._task.predictions(logits))
         if self.scores:
             self.scores.add(chunk.labelled, logits)
         self.rows += len(chunk.rows)

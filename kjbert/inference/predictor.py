@@ -13,7 +13,8 @@ from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import Task, TrainedModel
+from kjbert.spec import TrainedModel
+from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 

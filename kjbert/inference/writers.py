@@ -8,41 +8,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
-from kjbert.errors import RunError
-from kjbert.inference import metrics
-from kjbert.spec import Task
+from kjbert.tasks import Task
 
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-
-
-def prediction_records(task: Task, logits: np.ndarray) -> list[dict[str, Any]]:
-    """Turn logits [examples, outputs] into what a line of JSON Lines holds.
-
-    That is {"label", "probabilities"}; {"labels", "probabilities"} for multi-label, with the
-    labels above 0.5; or {"score"} for regression.
-    """
-    if not np.isfinite(logits).all():
-        raise RunError(
-            "The model's outputs are not finite. Train it again with a lower --learning_rate."
-        )
-    values = metrics.probabilities(task, logits).tolist()
-    if task.problem_type == "regression":
-        return [{"score": _rounded(row[0])} for row in values]
-    names = task.labels
-    shares = [dict(zip(names, map(_rounded, row), strict=True)) for row in values]
-    if task.problem_type == "multi_label":
-        held = ([names[i] for i in np.flatnonzero(row)] for row in logits > 0)
-        return [{"labels": h, "probabilities": p} for h, p in zip(held, shares, strict=True)]
-    best = logits.argmax(axis=1)
-    return [{"label": names[i], "probabilities": p} for i, p in zip(best, shares, strict=True)]
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.9g}")  # all the digits that a float32 has
 
 
 class OutputRow(NamedTuple):
@@ -75,16 +45,16 @@ class Writer:
             return "".join(self._json_line(row, names) for row in rows)
         return self._delimited(map(self._submitted if self.format == "glue" else self._cells, rows))
 
-    @property
-    def _key(self) -> str:
-        keys = {"single_label": "label", "multi_label": "labels", "regression": "score"}
-        return keys[self.task.problem_type]
-
     def _own_columns(self) -> list[str]:
         shares = [f"probability_{name}" for name in self.task.labels]
         if self.format == "jsonl":
             shares = ["probabilities"]
-        return [*["id"] * self.has_id, self._key, *shares, *["error"] * self.has_errors]
+        return [
+            *["id"] * self.has_id,
+            self.task.prediction_key,
+            *shares,
+            *["error"] * self.has_errors,
+        ]
 
     def _kept_names(self) -> list[str]:
         """A kept column such as the true "label" must not pass for the prediction."""
@@ -99,7 +69,7 @@ class Writer:
 
     def _json_line(self, row: OutputRow, kept_names: Sequence[str]) -> str:
         line = {"id": _typed(row.id)} if self.has_id else {}
-        line.update(row.record or {self._key: None, "error": row.error})
+        line.update(row.record or {self.task.prediction_key: None, "error": row.error})
         line.update(zip(kept_names, map(_typed, row.kept), strict=True))
         text = json.dumps(line, ensure_ascii=False)
         # Some readers of lines also break at these.
@@ -110,7 +80,7 @@ class Writer:
         if row.record is None:
             cells += [""] * (1 + len(self.task.labels))
         else:
-            chosen = row.record[self._key]
+            chosen = row.record[self.task.prediction_key]
             if isinstance(chosen, list):
                 separator = self.task.label_separator or ";"
                 clear = not any(separator in name for name in self.task.labels)
@@ -120,9 +90,7 @@ class Writer:
 
     def _submitted(self, row: OutputRow) -> list[str]:
         assert row.record is not None
-        if self.task.problem_type == "regression":  # GLUE takes STS-B's scores from 0 to 5
-            return [cell_text(row.id), f"{min(max(0.0, row.record['score']), 5.0):.3f}"]
-        return [cell_text(row.id), row.record["label"]]
+        return [cell_text(row.id), self.task.glue_answer(row.record[self.task.prediction_key])]
 
     def _delimited(self, rows: Iterable[Sequence[str]]) -> str:
         lines = []

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 
+from kjbert import tasks
 from kjbert.config.render import render_flags
 from kjbert.config.settings import JobSettings
 from kjbert.data.glue import find_task
@@ -13,9 +14,10 @@ from kjbert.jobs import record as records
 from kjbert.jobs.exports import check_export_path, wanted_exports, write_exports, write_model
 from kjbert.jobs.results import PREDICTIONS_FILE, SCORE_FILES
 from kjbert.runtime.signals import Stop
-from kjbert.spec import Task, TrainedModel
+from kjbert.spec import TrainedModel
 from kjbert.storage.folder import Folder
 from kjbert.storage.lock import JobLock
+from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 
@@ -113,7 +115,7 @@ def _task(settings: JobSettings, source: Source) -> Task:
             truncation=meta.truncation,
             num_texts=meta.num_texts,
         )
-    task = task or Task("single_label", ("0", "1"), max_seq_length=length)
+    task = task or tasks.numbered(2, max_seq_length=length)
     if (data.max_seq_length or 0) > architecture.max_position_embeddings:
         raise InputError(
             f"--max_seq_length={data.max_seq_length}, but the model has only "

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kjbert import tasks
 from kjbert.config.settings import JobSettings
 from kjbert.data.fit import check_length
 from kjbert.data.given_texts import text_rows
@@ -12,7 +13,7 @@ from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import Architecture, Task, Vocabulary
+from kjbert.spec import Architecture, Vocabulary
 from kjbert.weights.source import open_source
 
 _SHORTEST = 5  # as for --max_seq_length
@@ -23,8 +24,7 @@ def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     choose_precision(training.precision, choose_form(training.kernels))  # to refuse early
     task = source.task
     if task is None or task.num_outputs != num_labels:
-        labels = tuple(map(str, range(num_labels)))
-        task = Task("single_label", labels) if num_labels > 1 else Task("regression")
+        task = tasks.numbered(num_labels)
     weights = source.load(task, training.seed)
     cores = start_runtime(settings.cores, source.architecture, training.train_batch_size)
 

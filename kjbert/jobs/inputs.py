@@ -12,7 +12,6 @@ from kjbert.data.cached import load_training_data
 from kjbert.data.examples import JobData
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
-from kjbert.inference.metrics import metric_names
 from kjbert.jobs import hosts
 from kjbert.jobs import record as records
 from kjbert.jobs.exports import wanted_exports
@@ -127,7 +126,7 @@ def _read(
         trained_task=source.task,
         seed=settings.training.seed,
     )
-    metric, known = settings.validation.best_metric, metric_names(data.task)
+    metric, known = settings.validation.best_metric, data.task.metric_names
     if metric and metric not in known:
         raise InputError(
             f"--best_metric={metric} is not a metric of this task. Choose from {', '.join(known)}."

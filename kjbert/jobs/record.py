@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from kjbert import formats
 from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.config.render import flag_values
 from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
@@ -17,7 +18,6 @@ from kjbert.errors import InputError
 from kjbert.spec import Architecture, Weights
 from kjbert.storage.folder import Folder
 
-FORMAT_VERSION = 2  # 1 has no `defaults`
 FILE = "job.json"
 VALIDATION = "the validation data"
 # All that a job writes. Any other file in its directory is the user's, and is left alone.
@@ -100,11 +100,7 @@ class JobRecord:
             return None
         try:
             stored = json.loads(folder.read_bytes(FILE))
-            if stored.pop("format_version") > FORMAT_VERSION:
-                raise InputError(
-                    f"{folder.url(FILE)} was written by a newer kjbert. Upgrade kjbert, or "
-                    "choose another --job-dir."
-                )
+            formats.JOB.check(stored.pop("format_version"), folder.url(FILE))
             # A flag that an older kjbert lacked had the effect of its first default.
             first = {n: text for n, text in FIRST_DEFAULTS.items() if n in (*DECIDING, *_INPUTS)}
             stored["flags"] = first | stored["flags"]
@@ -121,7 +117,7 @@ class JobRecord:
         return self.content[VALIDATION] != fingerprint([])
 
     def write(self, folder: Folder) -> None:
-        stored = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        stored = {"format_version": formats.JOB.version, **dataclasses.asdict(self)}
         folder.write_text(FILE, json.dumps(stored, indent=2) + "\n")
 
     def differences(self, earlier: "JobRecord", validates: bool = True) -> list[str]:

@@ -7,18 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from kjbert import formats
 from kjbert.data.examples import JobData
-from kjbert.errors import InputError, RunError
-from kjbert.inference import metrics as scoring
+from kjbert.errors import InputError
 from kjbert.reports.run_report import render_report
 from kjbert.reports.summary import summary_lines
 from kjbert.runtime.plan import CorePlan
-from kjbert.spec import Task
 from kjbert.storage.folder import Folder
+from kjbert.tasks import Task
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 SCORE_FILES = ("metrics.json", "eval_results.txt", "report.html")
 PREDICTIONS_FILE = "test_results.tsv"
 Metrics = dict[str, Any]
@@ -26,7 +25,7 @@ Metrics = dict[str, Any]
 
 def base_metrics(task: Task, model: str, cores: CorePlan) -> Metrics:
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": formats.METRICS.version,
         "task": task.name,
         "labels": list(task.labels),
         "model": model,
@@ -36,11 +35,16 @@ def base_metrics(task: Task, model: str, cores: CorePlan) -> Metrics:
 
 def validation_metrics(data: JobData, scores: Mapping[str, Any], logits: np.ndarray) -> Metrics:
     """The scores, the majority class's beside them, and the warnings that they call for."""
-    majority = {
-        name.replace("eval", "majority"): scoring.majority_scores(data.task, data.train, split)
-        for name, split in data.evals.items()
-    }
-    warnings = scoring.warnings(data.task, logits, data.evals["eval"], data.train)
+    majority = {}
+    for name, split in data.evals.items():
+        assert split.labels is not None
+        known = (
+            split.labels if data.train is None or data.train.labels is None else data.train.labels
+        )
+        baseline = data.task.baseline_scores(known, split.labels, split.weights)
+        majority[name.replace("eval", "majority")] = baseline
+        if name == "eval":
+            warnings = data.task.warnings(logits, split.labels, baseline)
     return {**scores, **majority, "warnings": warnings}
 
 
@@ -48,11 +52,9 @@ def read_metrics(folder: Folder) -> Metrics:
     place = folder.url("metrics.json")
     try:
         metrics = json.loads(folder.read_bytes("metrics.json"))
-        is_newer = metrics["format_version"] > FORMAT_VERSION
+        formats.METRICS.check(metrics["format_version"], place)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{place} is damaged. Delete it, and run the command again.") from error
-    if is_newer:
-        raise InputError(f"{place} was written by a newer kjbert. Upgrade kjbert to read it.")
     return metrics
 
 
@@ -74,7 +76,7 @@ def write_training_summary(folder: Folder, task: Task, metrics: Metrics, last: f
         "last_train_metrics": last,
     }
     if scores := metrics.get("eval"):
-        summary["eval_metrics"] = scores["mse" if task.problem_type == "regression" else "accuracy"]
+        summary["eval_metrics"] = scores[task.batch_metric]
     folder.write_text("summaries/training_summary.txt", json.dumps(summary, indent=4))
 
 
@@ -100,11 +102,7 @@ def write_report(
 
 def write_predictions(folder: Folder, task: Task, logits: np.ndarray) -> None:
     """A row for each example: its probabilities, or in regression its score."""
-    if not np.isfinite(logits).all():
-        raise RunError(
-            "The model's outputs are not finite. Train it again with a lower --learning_rate."
-        )
-    values = scoring.probabilities(task, logits)
+    values = task.probabilities(logits)
     rows = ("\t".join(map(str, row)) + "\n" for row in values.astype(np.float32))
     folder.write_text(PREDICTIONS_FILE, "".join(rows))
     log.info("Wrote %s predictions to %s", f"{len(logits):,}", folder.url(PREDICTIONS_FILE))

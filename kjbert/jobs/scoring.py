@@ -10,7 +10,6 @@ from kjbert.config.settings import DataSettings, JobSettings
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
-from kjbert.inference.metrics import score
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs import own_model, results
 from kjbert.jobs import record as records
@@ -94,7 +93,7 @@ def evaluate(
     """Score `data.evals`, and write the scores in place of those in `metrics`."""
     folder = Folder(settings.output.job_dir)
     logits = {name: predictor.logits(split) for name, split in data.evals.items()}
-    scores = {name: score(data.task, logits[name], data.evals[name]) for name in logits}
+    scores = {n: data.task.score(logits[n], e.labels, e.weights) for n, e in data.evals.items()}
     fresh = results.validation_metrics(data, scores, logits["eval"])
     scored = records.validation_fingerprint(data.evals)
     if record and not record.validated:

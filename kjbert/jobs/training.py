@@ -12,13 +12,13 @@ from kjbert.jobs.finished import predict_test_set, revisit
 from kjbert.jobs.inputs import Job, read_inputs, resolved_flags
 from kjbert.jobs.takeover import settle_precision, take_over
 from kjbert.kernels.choice import choose_form
-from kjbert.reports.summary import duration
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.team import Team
 from kjbert.spec import TrainedModel
 from kjbert.storage.checkpoints import CheckpointStore
 from kjbert.storage.lock import JobLock
 from kjbert.training.clock import Clock
+from kjbert.wording import duration
 
 if TYPE_CHECKING:
     from kjbert.training.trainer import Trainer

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kjbert.reports.markup import number, shorten
+from kjbert.reports.markup import number
+from kjbert.wording import elide
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def log_axis(values: np.ndarray) -> Axis:
 
 def category_axis(names: Iterable[str]) -> Axis:
     """Put the names at 0, 1, 2 and so on."""
-    ticks = tuple((float(i), shorten(name, 28)) for i, name in enumerate(names))
+    ticks = tuple((float(i), elide(name, 28)) for i, name in enumerate(names))
     return Axis(-0.5, max(len(ticks), 1) - 0.5, ticks)
 
 

@@ -33,14 +33,6 @@ def escape(text: str) -> str:
     return html.escape(_UNWRITABLE.sub("\ufffd", text))
 
 
-def shorten(text: str, limit: int) -> str:
-    """Cut the middle out of a long text: names that differ often do so only at one end."""
-    if len(text) <= limit:
-        return text
-    tail = limit // 3
-    return f"{text[: limit - tail - 1]}…{text[len(text) - tail :]}"
-
-
 def number(value: float) -> str:
     """Write a number for reading: whole numbers in full, others to about four digits."""
     if isinstance(value, int) or 1000 <= abs(value) < 1e12:

@@ -14,7 +14,8 @@ import numpy as np
 
 from kjbert.reports import svg
 from kjbert.reports.axes import Axis, category_axis, linear_axis, log_axis
-from kjbert.reports.markup import Markup, element, number, shorten
+from kjbert.reports.markup import Markup, element, number
+from kjbert.wording import elide
 
 # Okabe and Ito's colours without their yellow, which is faint on white. Dashes tell more apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -113,7 +114,7 @@ def line_plot(
 
     cursor = math.inf
     for name, key in legend:
-        name = shorten(name, 64)
+        name = elide(name, 64)
         if cursor + 26 + svg.text_width(name) > svg.WIDTH:
             cursor, end = 16, end + 18
         parts.append(
@@ -127,7 +128,7 @@ def bar_plot(bars: Mapping[str, float], *, title: str, x_title: str) -> Markup:
     """Draw a horizontal bar from zero for each name, with its value beside it."""
     values = np.array(list(bars.values()), float)
     axis = linear_axis(np.append(values[np.isfinite(values)], [0.0] if values.any() else [0, 1]))
-    names = [shorten(name, 34) for name in bars]
+    names = [elide(name, 34) for name in bars]
     left, right = 22 + max(map(svg.text_width, names), default=0), svg.WIDTH - 56
     bottom = _TOP + 24 * len(names)
     parts = []
@@ -199,9 +200,9 @@ def _frame(
         + 36
         + (0.55 * max(svg.text_width(text) for _, text in x_axis.ticks) if slanted else 0)
     )
-    parts.append(svg.text(shorten(x_title, 64), (left + _RIGHT) / 2, end, "middle"))
+    parts.append(svg.text(elide(x_title, 64), (left + _RIGHT) / 2, end, "middle"))
     beside = left - 18 - max(svg.text_width(text) for _, text in y_axis.ticks)
-    parts.append(svg.text(shorten(y_title, 40), beside, (_TOP + bottom) / 2, "middle", -90))
+    parts.append(svg.text(elide(y_title, 40), beside, (_TOP + bottom) / 2, "middle", -90))
     return parts, end
 
 
@@ -235,7 +236,7 @@ def _labels(labels: Sequence[str], x: np.ndarray, y: np.ndarray) -> list[Markup]
     parts = []
     taken: list[tuple[float, float, float]] = []
     for label, at, height in zip(labels, x, y - 6, strict=True):
-        label = shorten(label, 32)
+        label = elide(label, 32)
         flipped = at + 6 + svg.text_width(label) > svg.WIDTH - 4
         start = at - 6 - svg.text_width(label) if flipped else at + 6
         end = start + svg.text_width(label)

@@ -8,7 +8,7 @@ from collections import deque
 from contextlib import ExitStack
 from typing import Any
 
-from kjbert.reports.summary import duration
+from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.inference.metrics import headline, metric_names
 from kjbert.reports import page
-from kjbert.reports.markup import Markup, number
+from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
 from kjbert.reports.plots import Series, bar_plot, line_plot
-from kjbert.spec import Task
+from kjbert.tasks import Task
+from kjbert.wording import count
 
 _METRICS = {
     "f1": "F1",
@@ -61,7 +61,7 @@ def render_report(
 def _summary(metrics: dict[str, Any], task: Task) -> Markup:
     blocks = [page.warning(sentence) for sentence in metrics.get("warnings", ())]
     if "eval" in metrics:
-        names = list(dict.fromkeys([*headline(task), *metric_names(task)[1:], "loss"]))
+        names = list(dict.fromkeys([*task.headline, *task.metric_names[1:], "loss"]))
         rows: list[list[page.Value]] = [
             [
                 title,
@@ -81,23 +81,18 @@ def _summary(metrics: dict[str, Any], task: Task) -> Markup:
 
 
 def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
-    problem = {
-        "single_label": f"One of {len(task.labels):,} classes",
-        "multi_label": f"Any of {_count(len(task.labels), 'label')}",
-        "regression": "Regression",
-    }
-    facts = [("Problem", problem[task.problem_type])]
+    facts = [("Predicts", task.description)]
     if model := metrics.get("model"):
         facts.append(("Model", model))
     if train := metrics.get("train"):
-        text = f"{_count(train['steps'], 'step')} on {_count(train['examples'], 'example')}"
+        text = f"{count(train['steps'], 'step')} on {count(train['examples'], 'example')}"
         if train.get("tokens_per_second"):
             text += f", at {train['tokens_per_second']:,.0f} tokens a second"
         facts.append(("Training", text + ("; stopped early" if train.get("stopped_early") else "")))
         if metrics.get("exported_step") is not None:
             facts.append(("Exported", f"The weights after step {metrics['exported_step']:,}"))
     if cores := metrics.get("cores"):
-        counts = (_count(cores[f"{noun}s"], noun) for noun in ("core", "device", "thread"))
+        counts = (count(cores[f"{noun}s"], noun) for noun in ("core", "device", "thread"))
         facts.append(("Processor", ", ".join(counts)))
     if time := metrics.get("time"):
         facts.append(("Time", _duration(time["total"])))
@@ -152,7 +147,7 @@ def _validation_curves(
         )
 
     return [
-        plot("Validation scores", "Score", headline(task)),
+        plot("Validation scores", "Score", task.headline),
         plot("Validation loss", "Loss", ["loss"]),
     ]
 
@@ -178,11 +173,7 @@ def _metric(name: str) -> str:
 
 
 def _baseline(task: Task) -> str:
-    return "Always the mean" if task.problem_type == "regression" else "Always the majority"
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{number(count)} {noun}{'' if count == 1 else 's'}"
+    return f"Always {task.baseline.removesuffix(' class')}"
 
 
 def _duration(seconds: float) -> str:

@@ -3,25 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kjbert.inference.metrics import headline
-from kjbert.spec import Task
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours} h {minutes} min"
-    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+from kjbert.tasks import Task
+from kjbert.wording import duration
 
 
 def describe_scores(
     task: Task, scores: Mapping[str, float], majority: Mapping[str, float] | None = None
 ) -> str:
-    baseline = "the mean" if task.problem_type == "regression" else "majority class"
+    baseline = task.baseline.replace("the majority", "majority")
     parts = [
         f"{name} {scores[name]:.4f}" + (f" ({baseline}: {majority[name]:.4f})" if majority else "")
-        for name in headline(task)
+        for name in task.headline
     ]
     return ", ".join([*parts, f"loss {scores['loss']:.4f}"])
 

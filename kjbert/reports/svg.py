@@ -4,7 +4,8 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
-from kjbert.reports.markup import Markup, element, shorten
+from kjbert.reports.markup import Markup, element
+from kjbert.wording import elide
 
 WIDTH = 520  # two fit side by side on a page
 
@@ -15,7 +16,7 @@ def picture(title: str, height: float, parts: Sequence[Markup]) -> Markup:
         "svg",
         element("title", title),
         element("rect", width=WIDTH, height=height, rx=6, fill="#fff"),
-        element("text", shorten(title, 62), x=12, y=22, font_size=13, font_weight="bold"),
+        element("text", elide(title, 62), x=12, y=22, font_size=13, font_weight="bold"),
         *parts,
         xmlns="http://www.w3.org/2000/svg",
         viewBox=f"0 0 {WIDTH} {height}",

@@ -15,10 +15,8 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from kjbert.errors import InputError
+from kjbert import formats
 from kjbert.storage.folder import Folder
-
-FORMAT_VERSION = 1
 
 _CHECKSUM = "__checksum__"
 _CHECKSUM_BYTES = 16
@@ -97,8 +95,8 @@ def _header(
     entries[_CHECKSUM] = _entry("U8", (_CHECKSUM_BYTES,), end, _CHECKSUM_BYTES)
     metadata = {
         # The version is there twice, so that a flipped bit cannot pass for a newer format.
-        "format": f"kjbert-{FORMAT_VERSION}",
-        "format_version": str(FORMAT_VERSION),
+        "format": f"kjbert-{formats.ARRAYS.version}",
+        "format_version": str(formats.ARRAYS.version),
         "manifest": json.dumps(manifest),
     }
     text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
@@ -121,7 +119,8 @@ def _read(file: IO[bytes], url: str, keep_arrays: bool) -> Contents:
     try:
         entries = json.loads(text)
         metadata = entries.pop("__metadata__")
-        _refuse_newer(metadata, url)
+        if metadata["format"] == f"kjbert-{metadata['format_version']}":
+            formats.ARRAYS.check(int(metadata["format_version"]), url)
         manifest = json.loads(metadata["manifest"])
         del entries[_CHECKSUM]
         layout = {key: (_dtype(e["dtype"]), tuple(e["shape"])) for key, e in entries.items()}
@@ -150,15 +149,6 @@ def _read(file: IO[bytes], url: str, keep_arrays: bool) -> Contents:
     if file.read(_CHECKSUM_BYTES) != digest.digest():
         raise DamagedError(f"{url} does not match its checksum")
     return Contents(manifest, arrays, digest.hexdigest())
-
-
-def _refuse_newer(metadata: Mapping[str, str], url: str) -> None:
-    version = int(metadata["format_version"])
-    if version > FORMAT_VERSION and metadata["format"] == f"kjbert-{version}":
-        raise InputError(
-            f"{url} has format version {version}, but this kjbert reads only up to "
-            f"{FORMAT_VERSION}. Upgrade kjbert, or choose another --job-dir."
-        )
 
 
 def _dtype(code: str) -> np.dtype:

@@ -13,13 +13,13 @@ import threading
 import time
 from typing import Any
 
+from kjbert import formats
 from kjbert.errors import InputError, RunError
 from kjbert.storage import process
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 15.0
 
@@ -49,7 +49,7 @@ class JobLock:
         self._folder.check_writable()
         self._name = LOCK_PREFIX + os.urandom(8).hex()
         self._claim: Claim = {
-            "format_version": FORMAT_VERSION,
+            "format_version": formats.LOCK.version,
             **process.identity(),
             "place": self._place(),
             "since": time.strftime("%Y-%m-%d %H:%M:%S %Z"),
@@ -126,7 +126,7 @@ class JobLock:
             time.sleep(self._heartbeat / 8)
 
     def _is_alive(self, claim: Claim) -> bool | None:
-        if claim.get("format_version") != FORMAT_VERSION:
+        if claim.get("format_version") != formats.LOCK.version:
             return None
         alive = process.is_alive(claim)
         # A claim that was copied along with a running job's directory has no heartbeat here.

@@ -15,7 +15,6 @@ from kjbert.inference.scorer import Forward, Scorer
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.kernels.native import NativeOps
 from kjbert.model.encoder import Encoder, PackedEncoder
-from kjbert.model.losses import example_losses, example_metrics
 from kjbert.model.stock import StockEncoder
 from kjbert.runtime.background import background
 from kjbert.runtime.mesh import WHOLE, local_mesh, place
@@ -74,8 +73,7 @@ class Learner:
         encoder = self._encoder(settings.precision, self.batches.capacity.longest)
         scoring = self._encoder("float32", self._longest)
         self._scorer = Scorer(scoring, mesh, self._longest, eval_batch_size)
-        losses = partial(example_losses, data.task.problem_type)
-        recipe = Recipe(mesh, encoder, losses, update, self._threads)
+        recipe = Recipe(mesh, encoder, data.task.losses, update, self._threads)
         self.step = SharedStep(team, recipe, state.values) if team else Step(recipe, state.values)
         self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
 
@@ -132,9 +130,7 @@ class Learner:
 
         loss = float(np.asarray(outcome.losses).sum(dtype=float)) * self._factor
         logits = np.asarray(outcome.logits)[places >= 0]
-        metric = (
-            float(example_metrics(self._data.task.problem_type, labels, logits).sum()) / examples
-        )
+        metric = float(self._data.task.example_metrics(labels, logits).sum()) / examples
         if self._team:
             metric = self._team.sum(np.array([metric])).item()
         if not (math.isfinite(loss) and np.isfinite(outcome.norm)):

@@ -9,9 +9,9 @@ import numpy as np
 from kjbert.config.settings import ValidationSettings
 from kjbert.data.examples import JobData
 from kjbert.errors import RunError
-from kjbert.inference import metrics
 from kjbert.runtime.background import background
 from kjbert.spec import Weights
+from kjbert.tasks.task import higher_is_better
 from kjbert.training.clock import Clock
 from kjbert.training.history import Scores
 
@@ -55,7 +55,7 @@ class Validation:
         self.pending: Snapshot | None = None
         self.metric = settings.best_metric
         if settings.early_stopping_patience and not self.metric:
-            self.metric = metrics.headline(data.task)[0]
+            self.metric = data.task.headline[0]
         self._score, self._data, self._overlap = score, data, overlap
         self._patience = settings.early_stopping_patience
         self._clock, self._on_result = clock, on_result
@@ -100,7 +100,7 @@ class Validation:
         if self.metric is None:
             return True
         gain = new.scores["eval"][self.metric] - old.scores["eval"][self.metric]
-        return gain > 0 if metrics.higher_is_better(self.metric) else gain < 0
+        return gain > 0 if higher_is_better(self.metric) else gain < 0
 
     def _logits(self, snapshot: Snapshot, check: Callable[[], None]) -> dict[str, np.ndarray]:
         def go_on() -> None:
@@ -119,6 +119,8 @@ class Validation:
                     "training stopped. Lower --learning_rate."
                 )
             task, evals = self._data.task, self._data.evals
-            scores = {name: metrics.score(task, logits[name], evals[name]) for name in evals}
+            scores = {
+                name: task.score(logits[name], e.labels, e.weights) for name, e in evals.items()
+            }
         weights = snapshot.weights if self.metric else None
         return Scored(snapshot.step, scores, logits["eval"], weights)

@@ -4,7 +4,9 @@ import zlib
 
 import numpy as np
 
-from kjbert.spec import Architecture, Task
+from kjbert import tasks
+from kjbert.spec import Architecture
+from kjbert.tasks import Task
 
 
 def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[int] | None:
@@ -14,7 +16,7 @@ def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[i
     in_order = list(range(task.num_outputs))
     if stored is None:
         return in_order
-    if stored.problem_type != task.problem_type:
+    if type(stored) is not type(task):
         return None
     if stored.name and task.name and stored.name != task.name:
         return None  # CoLA's 0 and 1 are not MRPC's
@@ -29,10 +31,7 @@ def stored_task(task: Task | None, outputs: int | None, architecture: Architectu
     """The task recorded with a head, or else what its size implies. None if there is no head."""
     if task or outputs is None:
         return task
-    length = min(128, architecture.max_position_embeddings)
-    if outputs == 1:
-        return Task("regression", max_seq_length=length)
-    return Task("single_label", tuple(map(str, range(outputs))), max_seq_length=length)
+    return tasks.numbered(outputs, max_seq_length=min(128, architecture.max_position_embeddings))
 
 
 def is_unnamed(task: Task | None) -> bool:

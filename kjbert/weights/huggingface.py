@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, Task, TrainedModel, weight_shapes
+from kjbert.spec import Architecture, TrainedModel, weight_shapes
+from kjbert.tasks import Task
 from kjbert.weights.bert_config import parse_architecture
 from kjbert.weights.record import read_record, write_record
 from kjbert.weights.stored import StoredModel, Tensor, open_safetensors, save_safetensors
@@ -35,11 +37,6 @@ _MODULES = {
     "intermediate": "intermediate.dense",
     "output": "output.dense",
     "output_norm": "output.LayerNorm",
-}
-_PROBLEM_TYPES = {
-    "single_label": "single_label_classification",
-    "multi_label": "multi_label_classification",
-    "regression": "regression",
 }
 
 
@@ -111,7 +108,7 @@ def write_description(model: TrainedModel, folder: Path) -> None:
         "hidden_act": "gelu_new",  # the tanh form, as trained
         "layer_norm_eps": 1e-12,
         "pad_token_id": tokens.index("[PAD]") if "[PAD]" in tokens else 0,
-        "problem_type": _PROBLEM_TYPES[model.task.problem_type],
+        "problem_type": model.task.in_transformers,
         "id2label": dict(enumerate(labels)),
         "label2id": {label: i for i, label in enumerate(labels)},
     }
@@ -146,11 +143,11 @@ def _find_tensors(folder: Path, origin: str, arch: Architecture) -> dict[str, Te
 
 def _task(config: dict[str, Any], origin: str, outputs: int, arch: Architecture) -> Task | None:
     length = min(128, arch.max_position_embeddings)
-    problem = config.get("problem_type")
-    multi_label = problem == _PROBLEM_TYPES["multi_label"]
-    if outputs == 1 and not multi_label:
-        return Task("regression", max_seq_length=length)
-    if problem == "regression":
+    named = {task.in_transformers: task for task in tasks.TASKS.values()}
+    kind = named.get(str(config.get("problem_type")), tasks.SingleLabel)
+    if outputs == 1 and not kind.several_labels:
+        return tasks.numbered(1, max_seq_length=length)
+    if not kind.fewest_labels:
         raise InputError(
             f"{origin} describes a regression with {outputs} outputs, and kjbert's has one. "
             "Save the model's encoder alone, as a BertModel."
@@ -165,4 +162,4 @@ def _task(config: dict[str, Any], origin: str, outputs: int, arch: Architecture)
     labels = tuple(i if names[i] == f"LABEL_{i}" else str(names[i]) for i in numbers)
     if len(set(labels)) < outputs:
         raise InputError(f"{origin}: id2label gives two outputs the same name. Rename one.")
-    return Task("multi_label" if multi_label else "single_label", labels, max_seq_length=length)
+    return kind(labels, max_seq_length=length)

@@ -10,8 +10,9 @@ import numpy as np
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.spec import Task, Vocabulary, Weights, weight_shapes
+from kjbert.spec import Vocabulary, Weights, weight_shapes
 from kjbert.storage import paths
+from kjbert.tasks import Task
 from kjbert.weights import huggingface, tf_checkpoint
 from kjbert.weights.bert_config import parse_architecture
 from kjbert.weights.head import draw, head_columns, is_unnamed
@@ -200,7 +201,7 @@ def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
 
 
 def _outputs(task: Task) -> str:
-    if task.problem_type == "regression":
+    if not task.labels:
         return "a regression"
     more = ", ..." if len(task.labels) > 5 else ""
     owner = f"{task.name}'s" if task.name else "the"

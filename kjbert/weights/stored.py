@@ -12,7 +12,8 @@ from typing import Literal
 import numpy as np
 
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, Task, weight_shapes
+from kjbert.spec import Architecture, weight_shapes
+from kjbert.tasks import Task
 from kjbert.weights.vocabulary import Tokens
 
 Kind = Literal["huggingface", "preset", "tensorflow", "random"]

@@ -6,11 +6,11 @@ import pytest
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import SingleLabel
 from tests.data.jobs import EVAL, PREDICT, TRAIN, assert_same, load, write_lines, write_rte
 from tests.toys import toy_architecture
 
-RTE_MODEL = Task("single_label", ("entailment", "not_entailment"), name="rte", num_texts=2)
+RTE_MODEL = SingleLabel(("entailment", "not_entailment"), name="rte", num_texts=2)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_scoring_follows_the_trained_task(rte):
 
 
 def test_a_head_without_names_is_read_in_order(rte):
-    data = load(EVAL, trained=Task("single_label", ("LABEL_0", "LABEL_1")), **rte)
+    data = load(EVAL, trained=SingleLabel(("LABEL_0", "LABEL_1")), **rte)
     assert data.task.labels == RTE_MODEL.labels
 
 

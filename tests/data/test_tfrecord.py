@@ -8,7 +8,7 @@ from kjbert.data import tf_example, tfrecord_examples
 from kjbert.data.tf_example import decode_examples, encode_example
 from kjbert.data.tfrecord import frame_records
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import SingleLabel
 from tests.data.jobs import (
     EVAL,
     PREDICT,
@@ -227,7 +227,7 @@ def test_label_names(tmp_path):
         ["contradiction", "entailment", "neutral"],
         ["entailment", "neutral", "contradiction"],
     )
-    trained = Task("single_label", tuple(tfds))
+    trained = SingleLabel(tuple(tfds))
     assert names() == ["0", "1", "2"]
     assert names(task_name="mnli") == google
     assert names(task_name="mnli", trained=trained) == google
@@ -235,11 +235,11 @@ def test_label_names(tmp_path):
     meta = write_meta(tmp_path, num_labels=3, processor_type="TFDS_glue")
     assert names(task_name="mnli", input_meta_data_path=meta) == tfds
     with pytest.raises(InputError, match="record 3: the label 2 is out of range: the model has 2"):
-        names(trained=Task("single_label", ("no", "yes")))
+        names(trained=SingleLabel(("no", "yes")))
 
 
 def test_test_records_need_no_labels(good, tmp_path):
-    trained = Task("single_label", ("no", "yes"))
+    trained = SingleLabel(("no", "yes"))
     file = write(tmp_path / "test", [record(label_ids=None)])
     data = load(PREDICT, trained=trained, test_dataset_path=file, eval_dataset_path=good)
     assert (len(data.test), data.task.labels) == (1, trained.labels)

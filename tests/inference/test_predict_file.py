@@ -15,12 +15,11 @@ from kjbert.data.tables.columns import ColumnFlags
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError, RunError
 from kjbert.inference.predict_file import CHUNK_ROWS, Request, predict_file
-from kjbert.inference.writers import as_text, prediction_records
-from kjbert.spec import Task
+from kjbert.inference.writers import as_text
+from kjbert.tasks import MultiLabel, Regression, SingleLabel
 from tests.toys import toy_vocabulary
 
-TASK = Task(
-    "single_label",
+TASK = SingleLabel(
     ("neg", "pos"),
     num_texts=1,
     text_columns=("body",),
@@ -60,15 +59,15 @@ def run(tmp_path):
 
 def test_records_of_each_problem():
     logits = np.array([[0, np.log(3)]], np.float32)
-    assert prediction_records(TASK, logits) == [
+    assert TASK.predictions(logits) == [
         {"label": "pos", "probabilities": pytest.approx({"neg": 0.25, "pos": 0.75})}
     ]
-    assert prediction_records(Task("multi_label", ("a", "b")), logits) == [
+    assert MultiLabel(("a", "b")).predictions(logits) == [
         {"labels": ["b"], "probabilities": pytest.approx({"a": 0.5, "b": 0.75})}
     ]
-    assert prediction_records(Task("regression"), np.array([[-1.5]])) == [{"score": -1.5}]
+    assert Regression().predictions(np.array([[-1.5]])) == [{"score": -1.5}]
     with pytest.raises(RunError, match="not finite"):
-        prediction_records(TASK, logits * np.nan)
+        TASK.predictions(logits * np.nan)
 
 
 def test_a_row_out_for_each_row_in_across_chunks(run):

@@ -60,7 +60,7 @@ def test_a_validations_error_surfaces(fine_tune, monkeypatch):
     def broken(*_):
         raise ZeroDivisionError
 
-    monkeypatch.setattr("kjbert.inference.metrics.score", broken)
+    monkeypatch.setattr("kjbert.tasks.Task.score", broken)
     with pytest.raises(ZeroDivisionError):
         fine_tune("job")
 

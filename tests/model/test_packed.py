@@ -11,7 +11,8 @@ from kjbert.data.examples import Examples
 from kjbert.inference.predictor import Predictor
 from kjbert.kernels.dropout import Dropout, token_keys
 from kjbert.runtime.plan import CorePlan
-from kjbert.spec import Task, TrainedModel
+from kjbert.spec import TrainedModel
+from kjbert.tasks import TASKS
 from tests.steps import (
     DROPPING,
     LONGEST,
@@ -133,7 +134,7 @@ LOSSES = {
 
 @pytest.mark.parametrize("problem", LOSSES)
 def test_with_dropout_loss_and_gradients_equal_a_plain_encoders(problem):
-    task = Task(problem, () if problem == "regression" else TASK.labels)
+    task = TASKS[problem](() if problem == "regression" else TASK.labels)
     examples = dataclasses.replace(
         random_examples(30, task=task), weights=np.linspace(0.5, 2, 30, dtype=np.float32)
     )

@@ -14,8 +14,9 @@ from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
 from kjbert.jobs.inputs import _kept_values
 from kjbert.jobs.record import DECIDING, JobRecord
-from kjbert.spec import Architecture, Task
+from kjbert.spec import Architecture
 from kjbert.storage.folder import Folder
+from kjbert.tasks import Regression
 from tests.commands import metrics, run, train
 from tests.release.test_v1 import V1, assert_same_outcome, expected
 from tests.toys import random_weights, toy_architecture
@@ -56,7 +57,7 @@ def test_a_new_training_flag_is_known_to_decide_or_not():
 
 
 def test_fingerprints_ignore_new_fields_and_the_order_of_weights():
-    arch, data = toy_architecture(), JobData(Task("regression"))
+    arch, data = toy_architecture(), JobData(Regression())
     weights, settings = random_weights(arch, 1), parse_train(command("finished"))
     later = dataclasses.make_dataclass(
         "Later", [("new", int, 1)], bases=(Architecture,), frozen=True

@@ -3,7 +3,6 @@
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.inference import metrics
 
 
 def report_inputs(task, labels, logits, texts=None, steps=100):
@@ -13,7 +12,7 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
     examples = Examples(
         np.zeros(count, np.int32), np.zeros(count, np.int8), np.arange(count + 1), labels
     )
-    scores = metrics.score(task, logits, examples)
+    scores = task.score(logits, labels)
     noise = np.random.default_rng(0).gamma(8, 1 / 8, steps).tolist()
     history = [
         {
@@ -32,9 +31,9 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
         "model": "BERT with 2 layers, 128 wide",
         "train": {"examples": 3200, "steps": steps, "tokens_per_second": 41234.5},
         "eval": scores,
-        "majority": metrics.majority_scores(task, None, examples),
+        "majority": task.baseline_scores(labels, labels),
         "exported_step": steps,
-        "warnings": metrics.warnings(task, logits, examples, None),
+        "warnings": task.warnings(logits, labels, task.baseline_scores(labels, labels)),
         "cores": {"cores": 2, "devices": 2, "threads": 1},
         "time": {"total": 147.02, **phases, "background": {"validation": 4.2}, "core_use": 0.93},
     }

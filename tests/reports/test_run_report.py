@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from kjbert.reports.run_report import render_report
-from kjbert.spec import Task
+from kjbert.tasks import TASKS, MultiLabel, Regression, SingleLabel
 from tests import browser
 from tests.browser import parse, tables, text_of
 from tests.reports.runs import report_inputs
 
-PETS = Task("single_label", ("cat", "dog", "eel"))
+PETS = SingleLabel(("cat", "dog", "eel"))
 
 
 def pets():
@@ -53,7 +53,7 @@ def test_single_label():
 
 def test_multi_label_without_texts():
     labels = np.array([[1, 0], [1, 1], [1, 0]], np.float32)
-    inputs = report_inputs(Task("multi_label", ("a", "b")), labels, [[5, -5], [9, -1], [-1, 2]])
+    inputs = report_inputs(MultiLabel(("a", "b")), labels, [[5, -5], [9, -1], [-1, 2]])
     document = parse(render_report(**inputs))
     assert tables(document, "Scores by label")[0][1][:4] == ["a", "1.000", "0.667", "0.800"]
     assert tables(document, "Most confident mistakes")[0][1:] == [
@@ -64,7 +64,7 @@ def test_multi_label_without_texts():
 
 def test_regression_on_pairs():
     texts = [("a", "b"), ("c", "d")]
-    inputs = report_inputs(Task("regression"), [1.0, 4.0], [[1.5], [2.0]], texts)
+    inputs = report_inputs(Regression(), [1.0, 4.0], [[1.5], [2.0]], texts)
     document = parse(render_report(**inputs))
     assert "Validation examples" in plot_titles(document)
     assert tables(document, "Largest errors")[0][1:] == [
@@ -74,7 +74,7 @@ def test_regression_on_pairs():
 
 
 def test_a_large_run_gives_a_small_page_that_shows_the_worst_classes():
-    task = Task("single_label", tuple(f"c{i}" for i in range(1000)))
+    task = SingleLabel(tuple(f"c{i}" for i in range(1000)))
     labels = np.tile(np.arange(1000), 2)
     logits = np.eye(1000)[np.where(labels == 700, 900, labels)]
     html = render_report(**report_inputs(task, labels, logits, [("x" * 10**6,)] * 2000, 200_000))
@@ -96,7 +96,7 @@ def test_one_step_and_one_example_without_a_mistake(problem):
         "multi_label": ([[1.0, 0.0]], [[1, -1]]),
         "regression": ([0.0], [[0]]),
     }[problem]
-    task = Task(problem, () if problem == "regression" else ("a", "b"))
+    task = TASKS[problem](() if problem == "regression" else ("a", "b"))
     html = render_report(**report_inputs(task, labels, logits, steps=1))
     assert "1 step on" in html
     assert not re.search(r"\b(nan|inf)\b", html)
@@ -123,7 +123,7 @@ def test_a_run_without_training():
 def test_scripts_stay_text_in_a_browser(tmp_path):
     script = "<script>document.title='ran'</script>"
     text = f"</td>{script}<img src=x onerror=\"document.title='ran'\">"
-    task = Task("single_label", ("plain", script))
+    task = SingleLabel(("plain", script))
     inputs = report_inputs(task, [0, 1], [[0, 1], [0, 1]], [(text,), ("b",)])
     html = render_report(**inputs | {"flags": f"</pre>{script}"})
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from kjbert import formats
 from kjbert.errors import InputError, RunError
 from kjbert.storage import array_file, gcs
 from kjbert.storage.checkpoints import CheckpointStore
@@ -186,7 +187,7 @@ def test_all_damaged(folder):
 def test_a_newer_format_is_refused_not_skipped(on_disk, monkeypatch):
     saved(on_disk, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(array_file, "FORMAT_VERSION", 2)
+        patch.setattr(formats, "ARRAYS", formats.ARRAYS._replace(version=2))
         saved(on_disk, 2)
     with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         CheckpointStore(on_disk, 2).latest()

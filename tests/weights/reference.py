@@ -5,10 +5,11 @@ import types
 import numpy as np
 
 from kjbert.model.classifier import Classifier, keras_nlp, uninitialized
-from kjbert.spec import Task, TrainedModel
+from kjbert.spec import TrainedModel
+from kjbert.tasks import SingleLabel
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
 
-COLOURS = Task("single_label", ("red", "grün", "blue"), max_seq_length=96, num_texts=1)
+COLOURS = SingleLabel(("red", "grün", "blue"), max_seq_length=96, num_texts=1)
 
 
 def toy_model(task=COLOURS, **changes):

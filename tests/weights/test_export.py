@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from kjbert.errors import InputError
-from kjbert.spec import Task, TrainedModel
+from kjbert.spec import TrainedModel
+from kjbert.tasks import Regression, SingleLabel
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
 from tests.conftest import ROOT
@@ -32,7 +33,7 @@ def test_saved_models_have_the_signature_and_the_logits(garden, tmp_path):
     added = {name.split("/")[0] for name in files(tmp_path / "toy").keys() - preset.keys()}
     assert added - {"fingerprint.pb"} == {"saved_model.pb", "variables"}
 
-    task = Task("single_label", ("0", "1"))
+    task = SingleLabel(("0", "1"))
     real = TrainedModel(garden.source.architecture, garden.source.load(task, 0), task, None)
     write_format("saved_model", real, tmp_path / "garden")
 
@@ -51,7 +52,7 @@ def test_saved_models_have_the_signature_and_the_logits(garden, tmp_path):
         assert answer[key] == signature["export_only"][key]
 
 
-@pytest.mark.parametrize("task", [COLOURS, Task("regression")])
+@pytest.mark.parametrize("task", [COLOURS, Regression()])
 @pytest.mark.parametrize("one_file", [True, False])
 def test_onnx_gives_the_logits_at_any_shape(tmp_path, monkeypatch, task, one_file):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
 from kjbert.runtime.frameworks import import_keras_nlp
-from kjbert.spec import Task
+from kjbert.tasks import MultiLabel, SingleLabel
 from kjbert.weights.export import write_format
 from kjbert.weights.source import open_source
 from tests.conftest import ROOT
@@ -83,10 +83,10 @@ def test_shards_of_half_precision_without_a_prefix_load(folder, dtype):
 
 
 def test_the_task_comes_from_the_config(folder):
-    assert open_path(folder).task == Task("single_label", COLOURS.labels)
+    assert open_path(folder).task == SingleLabel(COLOURS.labels)
     names = {i: f"LABEL_{i}" for i in (2, 0, 1)}
     edit_config(folder, id2label=names, problem_type="multi_label_classification")
-    assert open_path(folder).task == Task("multi_label", ("0", "1", "2"))
+    assert open_path(folder).task == MultiLabel(("0", "1", "2"))
     edit_config(folder, architectures=["BertForTokenClassification"])
     assert (open_path(folder).task, open_path(folder).head_outputs) == (None, None)
 

@@ -10,7 +10,7 @@ import pytest
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
 from kjbert.runtime.frameworks import import_keras_nlp
-from kjbert.spec import Task
+from kjbert.tasks import MultiLabel, Regression
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.steps import assert_close
@@ -59,7 +59,7 @@ def test_a_model_without_a_vocabulary_has_no_preprocessor(tmp_path, keras_nlp, c
     assert_close(values(variables_by_name(classifier)), toy_model().weights, atol=0)
 
 
-@pytest.mark.parametrize("task", [Task("regression", name="stsb"), Task("multi_label", ("a", "é"))])
+@pytest.mark.parametrize("task", [Regression(name="stsb"), MultiLabel(("a", "é"))])
 def test_a_job_directory_gives_back_the_whole_model(tmp_path, task):
     task = dataclasses.replace(task, text_columns=("x", "y"), metrics=("f1",), id_column="id")
     model = toy_model(task, num_hidden_layers=11, attention_probs_dropout_prob=0.25)

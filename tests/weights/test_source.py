@@ -7,7 +7,8 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.spec import Task, weight_shapes
+from kjbert.spec import weight_shapes
+from kjbert.tasks import MultiLabel, Regression, SingleLabel
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.toys import toy_architecture, toy_vocabulary
@@ -26,13 +27,13 @@ def write_config(folder, **changes):
     ("task", "columns"),
     [
         (COLOURS, [0, 1, 2]),
-        (Task("single_label", ("blue", "red", "grün")), [2, 0, 1]),
-        (Task("single_label", ("BLUE", "RED", "GRÜN")), [2, 0, 1]),
-        (Task("single_label", ("0", "1", "2")), [0, 1, 2]),
-        (Task("single_label", ("red", "grün", "pink")), None),
-        (Task("single_label", ("red", "blue")), None),
-        (Task("multi_label", COLOURS.labels), None),
-        (Task("regression"), None),
+        (SingleLabel(("blue", "red", "grün")), [2, 0, 1]),
+        (SingleLabel(("BLUE", "RED", "GRÜN")), [2, 0, 1]),
+        (SingleLabel(("0", "1", "2")), [0, 1, 2]),
+        (SingleLabel(("red", "grün", "pink")), None),
+        (SingleLabel(("red", "blue")), None),
+        (MultiLabel(COLOURS.labels), None),
+        (Regression(), None),
     ],
 )
 def test_a_head_is_kept_only_where_it_fits(tmp_path, caplog, task, columns):
@@ -52,7 +53,7 @@ def test_a_head_is_kept_only_where_it_fits(tmp_path, caplog, task, columns):
 
 
 def test_one_glue_tasks_head_does_not_serve_another(tmp_path):
-    cola = Task("single_label", ("0", "1"), name="cola")
+    cola = SingleLabel(("0", "1"), name="cola")
     write_preset(toy_model(cola), tmp_path)
     source = open_source(ModelSettings(str(tmp_path)))
     assert source.head_fits(cola)

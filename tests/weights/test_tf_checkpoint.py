@@ -8,7 +8,8 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, Task, weight_shapes
+from kjbert.spec import Architecture, weight_shapes
+from kjbert.tasks import SingleLabel
 from kjbert.weights import tf_checkpoint, tf_names
 from kjbert.weights.source import open_source
 from kjbert.weights.stored import Tensor
@@ -34,7 +35,7 @@ def test_the_garden_classifier_gives_its_own_logits(garden):
     source = garden.source
     assert (source.kind, source.head_outputs, source.task) == ("tensorflow", 2, None)
     assert source.vocabulary.lower_case
-    weights = source.load(Task("single_label", ("0", "1")), 0)
+    weights = source.load(SingleLabel(("0", "1")), 0)
     classifier = stock_classifier(source.architecture, weights)
     logits = stock_logits(classifier, *garden.batch)
     np.testing.assert_allclose(logits, garden.logits, atol=1e-6, rtol=0)

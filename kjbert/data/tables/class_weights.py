@@ -8,9 +8,9 @@ import re
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.tables.table import listing
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import Task
+from kjbert.wording import listing
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,10 @@ def apply_class_weights(examples: Examples, task: Task, spec: str) -> Examples:
     An example with several labels weighs the mean of their weights, and one with none weighs 1.
     """
     labels = examples.labels
-    if task.problem_type == "regression" or labels is None:
+    if not task.labels or labels is None:
         raise InputError("--class_weights needs classes, and this data has none. Leave it out.")
     if spec.strip().lower() == "balanced":
-        size = len(task.labels)
-        counts = labels.sum(0) if labels.ndim == 2 else np.bincount(labels, minlength=size)
+        counts = task.label_counts(labels)
         # The mean weight stays 1, so the loss keeps its scale.
         by_class = counts.sum() / np.maximum(np.count_nonzero(counts) * counts, 1)
         by_class[counts == 0] = 1

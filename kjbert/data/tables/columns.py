@@ -9,9 +9,10 @@ from functools import cached_property
 from kjbert.data.tables import names
 from kjbert.data.tables.marked_labels import add_marked_labels
 from kjbert.data.tables.numbers import is_number
-from kjbert.data.tables.table import Table, cell_text, listing
+from kjbert.data.tables.table import Table, cell_text
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import Task
+from kjbert.wording import listing
 
 log = logging.getLogger(__name__)
 

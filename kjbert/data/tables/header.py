@@ -10,8 +10,9 @@ from typing import cast
 
 from kjbert.data.tables import limits, names
 from kjbert.data.tables.numbers import is_number
-from kjbert.data.tables.table import Row, Table, peek, shorten
+from kjbert.data.tables.table import Row, Table, peek
 from kjbert.errors import InputError
+from kjbert.wording import shorten
 
 log = logging.getLogger(__name__)
 

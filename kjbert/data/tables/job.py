@@ -5,20 +5,18 @@ import functools
 import logging
 from collections.abc import Callable
 
-import numpy as np
-
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.tables.class_weights import apply_class_weights
 from kjbert.data.tables.holdout import held_out
-from kjbert.data.tables.rows import count, report_truncation
+from kjbert.data.tables.rows import report_truncation
 from kjbert.data.tables.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.splits import Source, Split, read_split
-from kjbert.data.tables.table import listing, shorten
 from kjbert.data.tfrecord import expand_paths
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import SingleLabel, Task
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ def load_table_data(
     that only evaluates never scores rows that were trained on.
     """
     inherited = None if stages.train else trained_task
-    usual = inherited or Task("single_label")
+    usual = inherited or SingleLabel()
     length = settings.max_seq_length or usual.max_seq_length
     truncation = settings.truncation or usual.truncation
     tokenizer = tokenizer_for(length, truncation)
@@ -68,7 +66,8 @@ def load_table_data(
             flag = "train_dataset_path" if stages.train else "eval_dataset_path"
             raise InputError(f"There are no labelled rows for this job. Give --{flag}.")
         train, task = read_split(train_source, settings, task)
-        _log_labels(train, task)
+        assert train.labels is not None
+        log.info("%s", task.describe_labels(train.labels))
         if not has_eval and settings.validation_fraction > 0:
             train, validation = _hold_out(train, settings.validation_fraction, seed)
     if eval_source:
@@ -116,7 +115,7 @@ def _checked_task(task: Task | None, settings: DataSettings) -> Task | None:
             f"--problem_type={settings.problem_type} does not fit the model, which was trained "
             f"as {task.problem_type}. Leave the flag out."
         )
-    if settings.label_separator and task.problem_type != "multi_label":
+    if settings.label_separator and not task.several_labels:
         raise InputError("--label_separator needs a multi-label model. Leave the flag out.")
     separator = settings.label_separator or task.label_separator
     return dataclasses.replace(task, label_separator=separator)
@@ -149,15 +148,3 @@ def _hold_out(split: Split, fraction: float, seed: int) -> tuple[Split, Split]:
         f"{int((~mask).sum()):,}",
     )
     return split.subset(split.name, ~mask), split.subset(f"{split.name} (held out)", mask)
-
-
-def _log_labels(split: Split, task: Task) -> None:
-    labels = split.labels
-    assert labels is not None
-    if task.problem_type == "regression":
-        log.info("Scores run from %g to %g.", labels.min(), labels.max())
-        return
-    counts = labels.sum(0) if labels.ndim == 2 else np.bincount(labels, minlength=len(task.labels))
-    shown = (f"{shorten(name)} ({int(n):,})" for name, n in zip(task.labels, counts, strict=True))
-    kind = "Labels, any number a row" if labels.ndim == 2 else "Labels"
-    log.info("%s: %s.", kind, listing(shown, quote=False))

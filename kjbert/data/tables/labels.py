@@ -5,15 +5,14 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
-
-import numpy as np
+from functools import cached_property
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.numbers import readings
-from kjbert.data.tables.table import Cell, JsonLiteral, cell_text, listing, shorten
+from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
 from kjbert.errors import InputError
-from kjbert.spec import ProblemType, Task
+from kjbert.tasks import MultiLabel, Regression, SingleLabel, Task
+from kjbert.wording import listing, shorten
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +21,7 @@ _SEPARATORS = (";", "|", ",")
 _SHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
 _QUOTED = r""""[^"\\]*"|'[^'\\]*'|\d+"""
 _WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})(?:[\s,]+(?:{_QUOTED}))*)?\s*\]")
+_MISSING = "the label is missing. Fill it in"
 _LARGEST_SCORE = 1e18  # its square still fits a float32
 
 
@@ -44,29 +44,27 @@ def _as_list(cell: Cell) -> tuple[str, ...] | None:
 
 
 def infer_problem(
-    name: str, counts: Mapping[Cell, int], problem_type: str | None, separator: str | None
-) -> tuple[ProblemType, str | None]:
+    name: str, counts: Mapping[Cell, int], stated: type[Task] | None, separator: str | None
+) -> tuple[type[Task], str | None]:
     """The problem and the separator of its labels, from the flags or else from the cells."""
-    if separator and problem_type not in (None, "multi_label"):
-        raise InputError(
-            f"--label_separator is for multi-label data, not --problem_type={problem_type}. "
-            "Leave one of them out."
-        )
-    if problem_type == "regression":
-        return "regression", None
-    if problem_type == "single_label":
-        return "single_label", None
+    if stated and not stated.several_labels:
+        if separator:
+            raise InputError(
+                "--label_separator is for multi-label data, not "
+                f"--problem_type={stated.problem_type}. Leave one of them out."
+            )
+        return stated, None
     if separator or any(_as_list(cell) is not None for cell in counts):
-        return "multi_label", separator
+        return MultiLabel, separator
     cells = {clean(cell): n for cell, n in counts.items() if isinstance(cell, str) and cell.strip()}
-    if problem_type == "multi_label":
+    if stated:
         used = [s for s in _SEPARATORS if any(s in cell for cell in cells)]
         if len(used) > 1:
             raise InputError(
                 f"The labels of {name} hold {listing(used)}. Set --label_separator to the one "
                 "that stands between labels."
             )
-        return "multi_label", used[0] if used else None
+        return stated, used[0] if used else None
 
     values = {cell: [v for v in readings(cell) if v is not None] for cell in cells}
     numeric = sum(n for cell, n in cells.items() if values[cell]) > sum(cells.values()) / 2
@@ -84,14 +82,14 @@ def infer_problem(
             "The labels have decimals, so they are read as scores. For classes, set "
             "--problem_type=single_label."
         )
-        return "regression", None
+        return Regression, None
     if len(cells) > max(20, sum(cells.values()) / 2):
         raise InputError(
             f"{name} has {len(cells):,} different labels in {sum(cells.values()):,} rows, such as "
             f"{listing(list(cells)[:3])}. Check --label_column, or set --problem_type to "
             "regression (for scores) or single_label (for classes)."
         )
-    return "single_label", None
+    return SingleLabel, None
 
 
 class LabelParser:
@@ -100,28 +98,31 @@ class LabelParser:
     def __init__(self, task: Task, seen: Iterable[Cell]) -> None:
         self._task = task
         self._known = set(task.labels)
-        self._mark: int | None = None  # an index into readings()
-        if task.problem_type == "regression":
-            found = (readings(cell) for cell in seen if isinstance(cell, str))
-            marks = {pair.index(None) for pair in found if pair.count(None) == 1}
-            self._mark = 1 - marks.pop() if len(marks) == 1 else None
+        self._seen = seen
 
     def parse(self, cell: Cell) -> Label:
-        if self._task.problem_type == "multi_label" and cell is not None:
-            items = _as_list(cell)
-            if items is None:
-                text, separator = cell_text(cell), self._task.label_separator
-                items = tuple(text.split(separator)) if separator else (text,)
-            elif len(items) > 2 and set(items) <= {"0", "1"}:  # a mark for each class
-                items = tuple(str(i) for i, mark in enumerate(items) if mark == "1")
-            return tuple(sorted({self._class(item) for item in items if item.strip()}))
-        if isinstance(cell, tuple):
-            if len(cell) != 1:
-                raise BadLabel("the label is a list. Give one, or use --problem_type=multi_label")
-            cell = cell[0]
-        if cell is None or not cell.strip():
-            raise BadLabel("the label is missing. Fill it in")
-        return self._score(cell) if self._task.problem_type == "regression" else self._class(cell)
+        return self._task.read_label(self, cell)
+
+    def name(self, cell: Cell) -> str:
+        return self._class(_single(cell))
+
+    def names(self, cell: Cell) -> tuple[str, ...]:
+        items = _as_list(cell)
+        if items is None:
+            if cell is None:
+                raise BadLabel(_MISSING)
+            text, separator = cell_text(cell), self._task.label_separator
+            items = tuple(text.split(separator)) if separator else (text,)
+        elif len(items) > 2 and set(items) <= {"0", "1"}:  # a mark for each class
+            items = tuple(str(i) for i, mark in enumerate(items) if mark == "1")
+        return tuple(sorted({self._class(item) for item in items if item.strip()}))
+
+    @cached_property
+    def _mark(self) -> int | None:
+        """The file's decimal mark, as an index into `readings`."""
+        found = (readings(cell) for cell in self._seen if isinstance(cell, str))
+        marks = {pair.index(None) for pair in found if pair.count(None) == 1}
+        return 1 - marks.pop() if len(marks) == 1 else None
 
     def _class(self, cell: str) -> str:
         name = clean(cell)
@@ -141,7 +142,8 @@ class LabelParser:
             )
         return name
 
-    def _score(self, cell: str) -> float:
+    def score(self, cell: Cell) -> float:
+        cell = _single(cell)
         point, comma = pair = readings(cell)
         value = comma if point is None else point
         if point is not None and comma is not None and not isinstance(cell, JsonLiteral):
@@ -157,9 +159,19 @@ class LabelParser:
         return value
 
 
-def class_names(name: str, labels: Iterable[Label], problem_type: ProblemType) -> tuple[str, ...]:
+def _single(cell: Cell) -> str:
+    if isinstance(cell, tuple):
+        if len(cell) != 1:
+            raise BadLabel("the label is a list. Give one, or use --problem_type=multi_label")
+        cell = cell[0]
+    if cell is None or not cell.strip():
+        raise BadLabel(_MISSING)
+    return cell
+
+
+def class_names(name: str, labels: Iterable[Label], task: Task) -> tuple[str, ...]:
     """The classes in the order of the logits: numbers by value, other names by code point."""
-    if problem_type == "regression":
+    if not task.fewest_labels:
         return ()
     found = {n for label in labels for n in (label if isinstance(label, tuple) else (str(label),))}
     if len(found) > limits.CLASSES:
@@ -167,7 +179,7 @@ def class_names(name: str, labels: Iterable[Label], problem_type: ProblemType) -
             f"{name} has {len(found):,} different labels, and the limit is {limits.CLASSES:,}. "
             "Check --label_column, or set --problem_type=regression for scores."
         )
-    if len(found) < (2 if problem_type == "single_label" else 1):
+    if len(found) < task.fewest_labels:
         held = f"only the label {listing(found)}" if found else "no labels"
         raise InputError(f"{name} has {held}. Add rows of other classes, or check --label_column.")
     ordered = sorted(found)
@@ -206,21 +218,8 @@ def report_trimmed(name: str, cells: Iterable[Cell]) -> None:
 
 
 def check_matrix_size(name: str, rows: int, task: Task) -> None:
-    if task.problem_type == "multi_label" and rows * len(task.labels) > limits.MULTI_LABEL_CELLS:
+    if task.several_labels and rows * len(task.labels) > limits.MULTI_LABEL_CELLS:
         raise InputError(
             f"{name} has {rows:,} rows and {len(task.labels):,} labels, and the limit on their "
             f"product is {limits.MULTI_LABEL_CELLS:,}. Use fewer rows or labels."
         )
-
-
-def label_array(labels: Sequence[Label], task: Task) -> np.ndarray:
-    """Parsed labels in the form of `Examples.labels`."""
-    if task.problem_type == "regression":
-        return np.array(labels, np.float32)
-    index: dict[Label, int] = {name: i for i, name in enumerate(task.labels)}
-    if task.problem_type == "single_label":
-        return np.array([index[label] for label in labels], np.int32)
-    matrix = np.zeros((len(labels), len(index)), np.float32)
-    for row, label in enumerate(labels):
-        matrix[row, [index[name] for name in cast(tuple[str, ...], label)]] = 1
-    return matrix

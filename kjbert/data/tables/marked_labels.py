@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from kjbert.data.tables.table import Row, Table, cell_text, shorten
+from kjbert.data.tables.table import Row, Table, cell_text
+from kjbert.wording import shorten
 
 _YES = {"1", "1.0", "true", "yes", "x"}
 _NO = {"0", "0.0", "false", "no", ""}

@@ -5,6 +5,7 @@ import logging
 from kjbert.data.tables.columns import Columns
 from kjbert.data.tables.table import Row, Table
 from kjbert.errors import InputError
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +59,6 @@ class RowChecker:
 
     def _examples(self) -> str:
         return ". ".join(f"At {problem}" for problem in self._shown)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def report_truncation(name: str, truncated: int, rows: int, length: int, truncation: str) -> None:

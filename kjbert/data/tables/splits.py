@@ -11,14 +11,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kjbert import tasks
 from kjbert.config.settings import DataSettings
 from kjbert.data.tables import labels as labelling
 from kjbert.data.tables.columns import ColumnFlags, Columns, choose_columns
 from kjbert.data.tables.names import TOTALS
-from kjbert.data.tables.rows import RowChecker, count
+from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Cell, JsonLiteral, Table
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import SingleLabel, Task
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ class _Part:
         """Yield the good labels, and keep only their texts."""
         distinct = dict.fromkeys(self.cells)
         parser = labelling.LabelParser(task, (c for c in distinct if type(c) is not JsonLiteral))
-        if task.problem_type == "single_label":
+        if task.fewest_labels and not task.several_labels:
             labelling.report_trimmed(self.table.name, distinct)
         parsed: dict[Cell, labelling.Label] = {}
         kept: list[tuple[str, ...]] = []
@@ -133,12 +135,12 @@ def read_split(
     if not labelled:
         return Split(source.name, texts, None), task
     if defines_task:
-        classes = labelling.class_names(source.name, set(labels), task.problem_type)
+        classes = labelling.class_names(source.name, set(labels), task)
         if classes and set(classes) <= set(source.label_order):
             classes = source.label_order
         task = dataclasses.replace(task, labels=classes)
     labelling.check_matrix_size(source.name, len(texts), task)
-    return Split(source.name, texts, labelling.label_array(labels, task)), task
+    return Split(source.name, texts, task.label_array(labels)), task
 
 
 def _column_task(table: Table, columns: Columns) -> Task:
@@ -146,8 +148,7 @@ def _column_task(table: Table, columns: Columns) -> Task:
         unique = table.columns.count(table.columns[index]) == 1
         return table.columns[index] if unique else str(index + 1)
 
-    return Task(
-        "single_label",
+    return SingleLabel(
         num_texts=len(columns.texts),
         text_columns=tuple(map(name, columns.texts)),
         label_column=None if columns.label is None else name(columns.label),
@@ -159,8 +160,8 @@ def _with_problem(
     source: Source, task: Task, settings: DataSettings, parts: Iterable[_Part]
 ) -> Task:
     counts = Counter(cell for part in parts for cell in part.cells)
-    stated = settings.problem_type
-    if source.label_order and not stated and not any(isinstance(c, tuple) for c in counts):
-        stated = "single_label"
-    problem, mark = labelling.infer_problem(source.name, counts, stated, settings.label_separator)
-    return dataclasses.replace(task, problem_type=problem, label_separator=mark)
+    stated = tasks.TASKS.get(settings.problem_type or "")
+    if source.label_order and not any(isinstance(cell, tuple) for cell in counts):
+        stated = stated or SingleLabel
+    kind, mark = labelling.infer_problem(source.name, counts, stated, settings.label_separator)
+    return dataclasses.replace(kind(**vars(task)), label_separator=mark)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,15 +65,3 @@ def cell_text(cell: Cell) -> str:
     if isinstance(cell, tuple):
         return json.dumps(cell, ensure_ascii=False)
     return cell or ""
-
-
-def shorten(text: str, size: int = 60) -> str:
-    return text if len(text) <= size else text[: size - 3] + "..."
-
-
-def listing(items: Iterable[str], *, quote: bool = True, most: int = 20) -> str:
-    """The first few of `items`, for a message."""
-    items = list(items)
-    shown = [repr(shorten(item)) if quote else item for item in items[:most]]
-    more = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(shown) + more

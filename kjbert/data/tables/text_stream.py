@@ -12,8 +12,8 @@ from typing import IO
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.encodings import guess_encoding, marked_encoding
-from kjbert.data.tables.table import shorten
 from kjbert.errors import InputError
+from kjbert.wording import shorten
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from kjbert.config.settings import DataSettings
 from kjbert.data import tfds
 from kjbert.data.tables.records import table_from_records
 from kjbert.data.tables.splits import Source
-from kjbert.data.tables.table import Table, listing
+from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
+from kjbert.wording import listing
 
 # A test split is never validated on: that would spend it on choosing the model.
 _PREFIXES = {"train": ("train",), "eval": ("validation", "dev", "val"), "test": ("test",)}

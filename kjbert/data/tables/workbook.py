@@ -12,8 +12,9 @@ from typing import IO, Any
 from kjbert.data.tables import limits
 from kjbert.data.tables.header import TITLE_ROWS, known_names, table_from_grid
 from kjbert.data.tables.records import scalar_text
-from kjbert.data.tables.table import JsonLiteral, Row, Table, listing
+from kjbert.data.tables.table import JsonLiteral, Row, Table
 from kjbert.errors import InputError
+from kjbert.wording import listing
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,6 @@ from typing import Any
 from kjbert.studies.benchmark.kernels_suite import render_kernels
 from kjbert.studies.benchmark.scaling_model import render_scaling
 
-FORMAT_VERSION = 1
-
 # Key, heading and format of each row. A row that no program has a figure for is left out.
 ROWS = (
     ("precision", "precision", "{}"),

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from kjbert import formats
 from kjbert.errors import InputError, RunError
 from kjbert.storage import paths
 from kjbert.studies.benchmark import (
@@ -23,7 +24,6 @@ from kjbert.studies.benchmark import (
     train_suite,
 )
 from kjbert.studies.benchmark.arena import Arena
-from kjbert.studies.benchmark.report import FORMAT_VERSION
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def run_benchmark(
         arena.confine()
         figures = SUITES[suite][0](arena)
     result = {
-        "format_version": FORMAT_VERSION,
+        "format_version": formats.BENCHMARK.version,
         "suite": suite,
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z", started),
         "flags": list(job_flags),

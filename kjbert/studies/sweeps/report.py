@@ -87,15 +87,10 @@ def findings(comparison: Comparison, rows: Sequence[Standing]) -> list[str]:
     assert mean is not None and level is not None
     lead = badness(metric, level) - badness(metric, mean)
     if lead <= 1e-12:
-        said.append(f"It is no better than {_constant(comparison)} ({level:.4f}).")
+        said.append(f"It is no better than {comparison.task.baseline} ({level:.4f}).")
     elif deviation is not None and lead <= deviation:
-        said.append(f"Its lead over {_constant(comparison)} ({level:.4f}) is within the spread.")
+        said.append(f"Its lead over {comparison.task.baseline} ({level:.4f}) is within the spread.")
     return said
-
-
-def _constant(comparison: Comparison) -> str:
-    regression = comparison.task.problem_type == "regression"
-    return "predicting the mean" if regression else "the majority class"
 
 
 def _verdict(line: Sequence[Standing], flag: str, name: str) -> str:
@@ -170,7 +165,7 @@ def _plots(
     if not any(row.records for line in lines.values() for row in line):
         return {}
     metric = comparison.metric
-    constant = {} if level is None else {_constant(comparison).removeprefix("the "): level}
+    constant = {} if level is None else {comparison.task.baseline.removeprefix("the "): level}
     return {
         "score": plot(metric, metric, metric, constant),
         "time": plot(_TIME, "training time", "seconds", {}),

@@ -10,7 +10,6 @@ import psutil
 
 from kjbert.config.defaults import current_defaults
 from kjbert.errors import InputError, RunError
-from kjbert.reports.summary import duration
 from kjbert.runtime.cores import memory_limit, usable_cores
 from kjbert.runtime.signals import Stop
 from kjbert.studies.sweeps import costs as estimates
@@ -20,6 +19,7 @@ from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.scheduler import Scheduler
 from kjbert.studies.sweeps.store import Store
 from kjbert.studies.sweeps.trials import Comparison, Trial, check_groups, in_order
+from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from kjbert.errors import InputError, RunError
-from kjbert.reports.summary import duration
 from kjbert.runtime.signals import Stop
 from kjbert.storage.lock import JobLock
 from kjbert.studies.sweeps.costs import Cost, seconds_left
 from kjbert.studies.sweeps.store import Store
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.studies.sweeps.worker import CorePool, Worker
+from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kjbert.inference.metrics import higher_is_better
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Comparison, Trial
+from kjbert.tasks.task import higher_is_better
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from kjbert import formats
 from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.errors import InputError
 from kjbert.jobs import record as jobs
@@ -21,7 +22,6 @@ from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock
 from kjbert.studies.sweeps.trials import Trial
 
-FORMAT_VERSION = 2  # 1 has no defaults in its marker
 _MARKER = "sweep.json"
 _OUTPUTS = {"trials", "state", "plots", "results.csv", "summary.csv", "best.flags", "report.html"}
 
@@ -146,18 +146,13 @@ class Store:
         self.folder.remove(f"state/{trial.name}.failed.json")
 
     def _write(self, name: str, record: Record) -> None:
-        stored = {"format_version": FORMAT_VERSION, **record}
+        stored = {"format_version": formats.SWEEP.version, **record}
         self.folder.write_text(name, json.dumps(stored, indent=2) + "\n")
 
     def _read(self, name: str) -> Record | None:
         try:
             record = json.loads(self.folder.read_bytes(name))
-            newer = record.pop("format_version") > FORMAT_VERSION
+            formats.SWEEP.check(record.pop("format_version"), self.folder.url(name))
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
             return None
-        if newer:
-            raise InputError(
-                f"{self.folder.url(name)} was written by a newer kjbert. Upgrade kjbert, or "
-                "choose another --job-dir."
-            )
         return record

@@ -14,12 +14,12 @@ from kjbert.config.settings import JobSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.cached import load_shared_data, seed_matters
 from kjbert.errors import InputError
-from kjbert.inference.metrics import headline, metric_names
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.record import JobRecord, fingerprint
-from kjbert.spec import Architecture, Task, weight_shapes
+from kjbert.spec import Architecture, weight_shapes
 from kjbert.studies.sweeps.design import Group, Setting, describe
 from kjbert.studies.sweeps.request import Request
+from kjbert.tasks import Task
 from kjbert.weights.source import Source, open_source
 
 # What a trial's job.json must hold too, or else a file changed after the checks.
@@ -92,7 +92,7 @@ def check_groups(request: Request, groups: list[Group]) -> list[Comparison]:
             rows.append((setting, [known.setdefault(trial.name, trial) for trial in made]))
         job, task = group.settings[0].jobs[0], rows[0][1][0].inputs.task
         usual = None if "best_metric" in request.axes else job.validation.best_metric
-        metric = request.rank_by or usual or headline(task)[0]
+        metric = request.rank_by or usual or task.headline[0]
         for _, trials in rows:
             _check_metric("rank_by", metric, trials[0].inputs.task)
         data, model = job.data, job.model
@@ -187,8 +187,8 @@ class _Checker:
 
 
 def _check_metric(flag: str, metric: str, task: Task) -> None:
-    if metric not in metric_names(task):
+    if metric not in task.metric_names:
         raise InputError(
             f"--{flag}={metric} is not a metric of {task.name or 'this task'}. "
-            f"Choose from {', '.join(metric_names(task))}."
+            f"Choose from {', '.join(task.metric_names)}."
         )

@@ -6,6 +6,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 
+from kjbert import formats
 from kjbert.config import flagfile
 from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
@@ -16,7 +17,6 @@ from kjbert.studies.tuning.figures import Result
 from kjbert.studies.tuning.messages import PARTS
 from kjbert.studies.tuning.turns import Timings
 
-FORMAT_VERSION = 1
 _COLUMNS = (
     *("cores", "devices", "threads", "shared_pool", "roles", "status", "recommended", "rounds"),
     *("step_seconds", "tokens_per_second", "relative_speed", "relative_low", "relative_high"),
@@ -92,7 +92,7 @@ def _setting(candidate: Candidate, status: str, recommended: bool) -> dict[str, 
         "roles": "; ".join(candidate.roles),
         "status": status,
         "recommended": str(recommended).lower(),
-        "format_version": FORMAT_VERSION,
+        "format_version": formats.SCALING.version,
     }
 
 

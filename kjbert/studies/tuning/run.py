@@ -11,7 +11,6 @@ import psutil
 from kjbert.config.settings import JobSettings
 from kjbert.data.load import load_job_data
 from kjbert.kernels.choice import choose_form, choose_precision, describe
-from kjbert.reports.summary import duration
 from kjbert.runtime.cores import allowed_cpus, memory_limit, restrict_to, usable_cores
 from kjbert.runtime.machine import read_machine
 from kjbert.runtime.plan import plan_cores
@@ -24,6 +23,7 @@ from kjbert.studies.tuning.messages import Job
 from kjbert.studies.tuning.report import render_report
 from kjbert.studies.tuning.turns import Limits, Timings, time_candidates
 from kjbert.weights.source import open_source
+from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 
 from kjbert.errors import InputError, RunError
-from kjbert.reports.summary import duration
 from kjbert.studies.tuning.candidates import (
     NO_TIME,
     PLANNED_ROUNDS,
@@ -19,6 +18,7 @@ from kjbert.studies.tuning.candidates import (
 )
 from kjbert.studies.tuning.messages import Job, Turn, WarmUp
 from kjbert.studies.tuning.process import CandidateProcess, OutOfTime
+from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
 

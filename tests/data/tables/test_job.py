@@ -15,7 +15,7 @@ from kjbert.data.tables.holdout import held_out
 from kjbert.data.tables.job import load_table_data
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.spec import Task
+from kjbert.tasks import SingleLabel
 from tests.toys import toy_architecture, toy_vocabulary
 
 TRAIN = Stages()
@@ -91,8 +91,8 @@ def test_sst2_in_other_formats_gives_the_examples_of_glue(shared_data, tmp_path)
 def test_the_task_records_what_predict_must_repeat(write, caplog):
     caplog.set_level(logging.INFO)
     data = load(train_dataset_path=write(reviews()), max_seq_length=4, truncation="head_tail")
-    assert data.task == Task(
-        "single_label", ("neg", "pos"), None, (), 4, "head_tail", 1, ("text",), "label", "id"
+    assert data.task == SingleLabel(
+        ("neg", "pos"), None, (), 4, "head_tail", 1, ("text",), "label", "id"
     )
     assert (len(data.train), len(data.evals["eval"]), data.test) == (54, 6, None)
     assert np.bincount(data.evals["eval"].labels).tolist() == [2, 4]
@@ -255,7 +255,7 @@ def test_class_weights(read):
     np.testing.assert_allclose(data.train.weights, [2 / 3, 2 / 3, 2 / 3, 2])
     assert data.evals["eval"].weights is None
 
-    task = Task("single_label", ("a, b", "c"))
+    task = SingleLabel(("a, b", "c"))
     examples = Examples(np.zeros(2), np.zeros(2), np.arange(3), np.array([0, 1]), np.array([2, 2]))
     assert apply_class_weights(examples, task, "a, b=1.5").weights.tolist() == [3, 2]
     assert apply_class_weights(examples, task, "c:3, a, b:0").weights.tolist() == [0, 6]

@@ -1,0 +1,42 @@
+"""Where a model goes wrong on a validation set, in the terms that a report draws."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MOST_MISTAKES = 20
+
+
+class Tallies(NamedTuple):
+    """Examples for each label name."""
+
+    hits: np.ndarray
+    claimed: np.ndarray
+    actual: np.ndarray
+
+    @property
+    def f1(self) -> np.ndarray:
+        return 2 * self.hits / np.maximum(self.claimed + self.actual, 1)
+
+    @property
+    def macro_f1(self) -> float:
+        """Over the labels that occur or are predicted: the others have no F1."""
+        return self.f1.sum() / max(np.count_nonzero(self.claimed + self.actual), 1)
+
+
+@dataclass(frozen=True)
+class Review:
+    """A task fills in the parts that apply to it."""
+
+    worst: np.ndarray  # the examples to list
+    columns: dict[str, list[Any]]  # by heading, a text or a number for each of them
+    digits: int = 3  # of those numbers
+    wrong: int | None = None  # examples, where an answer is right or wrong
+    tallies: Tallies | None = None
+    classes: np.ndarray | None = None  # each example's predicted one, for a confusion matrix
+    values: np.ndarray | None = None  # each example's predicted one, to plot against the true
+
+
+def largest(values: np.ndarray, most: int = MOST_MISTAKES) -> np.ndarray:
+    return np.argsort(-values, kind="stable")[:most]

@@ -1,0 +1,83 @@
+"""Classification: one label an example, as int32 [examples]."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kjbert.tasks.review import Review, Tallies, largest
+from kjbert.tasks.task import Array, LabelReader, Task
+from kjbert.wording import elide, listing
+
+
+class SingleLabel(Task):
+    problem_type, in_transformers = "single_label", "single_label_classification"
+    prediction_key, fewest_labels = "label", 2
+
+    @property
+    def description(self) -> str:
+        return f"one of {len(self.labels):,} labels ({listing(self.labels, quote=False, most=10)})"
+
+    def read_label(self, reader: LabelReader, cell: Any) -> str:
+        return reader.name(cell)
+
+    def label_array(self, labels: Sequence[str]) -> np.ndarray:
+        index = {name: i for i, name in enumerate(self.labels)}
+        return np.array([index[label] for label in labels], np.int32)
+
+    def label_counts(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels, minlength=len(self.labels))
+
+    def losses(self, labels: Array, logits: Array) -> Array:
+        return -(_log_softmax(logits) * (labels[:, None] == np.arange(len(self.labels)))).sum(-1)
+
+    def example_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(-1) == labels
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return "loss", "accuracy", "f1" if len(self.labels) == 2 else "macro_f1", "mcc"
+
+    def review(self, labels: np.ndarray, logits: np.ndarray) -> Review:
+        chosen, confidence = logits.argmax(1), self.probabilities(logits).max(1)
+        wrong = np.flatnonzero(chosen != labels)
+        worst, names = wrong[largest(confidence[wrong])], [elide(n, 120) for n in self.labels]
+        columns = {
+            "True": [names[k] for k in labels[worst]],
+            "Predicted": [names[k] for k in chosen[worst]],
+            "Probability": confidence[worst].tolist(),
+        }
+        tallies = self._tallies(labels, chosen)
+        return Review(worst, columns, wrong=len(wrong), tallies=tallies, classes=chosen)
+
+    def _tallies(self, labels: np.ndarray, chosen: np.ndarray) -> Tallies:
+        return Tallies(*map(self.label_counts, (labels[chosen == labels], chosen, labels)))
+
+    def _measure(self, labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
+        tallies, total = self._tallies(labels, logits.argmax(1)), len(labels)
+        hits, claimed, actual = (counts.astype(np.float64) for counts in tallies)
+        spread = (total**2 - claimed @ claimed) * (total**2 - actual @ actual)
+        return {
+            "accuracy": hits.sum() / total,
+            "f1": tallies.f1[-1],  # the second label is the positive
+            "macro_f1": tallies.macro_f1,
+            "mcc": (hits.sum() * total - claimed @ actual) / np.sqrt(spread) if spread > 0 else 0,
+        }
+
+    def _constant_logits(self, known: np.ndarray) -> np.ndarray:
+        return np.log(self.label_counts(known) + 0.5)
+
+    def _sole_prediction(self, logits: np.ndarray) -> str | None:
+        classes = np.unique(logits.argmax(1))
+        return f"one class, {self.labels[classes[0]]!r}," if len(classes) == 1 else None
+
+    def _activate(self, logits: np.ndarray) -> np.ndarray:
+        return np.exp(_log_softmax(logits))
+
+    def _answers(self, logits: np.ndarray) -> list[str]:
+        return [self.labels[k] for k in logits.argmax(1)]
+
+
+def _log_softmax(logits: Array) -> Array:
+    xp, shifted = logits.__array_namespace__(), logits - logits.max(-1, keepdims=True)
+    return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))

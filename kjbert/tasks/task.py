@@ -1,0 +1,194 @@
+"""What every task provides: its labels, loss, scores and predictions.
+
+Logits are [examples, outputs]. Labels are an array with a row for each example.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from kjbert.errors import RunError
+from kjbert.tasks.review import Review
+from kjbert.wording import listing, shorten
+
+Array = Any  # NumPy's or JAX's
+
+
+class LabelReader(Protocol):
+    """The ways to read a table's label cell. Each refuses a cell that does not fit."""
+
+    def name(self, cell: Any) -> str: ...
+    def names(self, cell: Any) -> tuple[str, ...]: ...
+    def score(self, cell: Any) -> float: ...
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """What the head predicts, and how rows of text become its input."""
+
+    problem_type: ClassVar[str]  # in flags and files
+    in_transformers: ClassVar[str]  # its name there
+    prediction_key: ClassVar[str]  # what a prediction's answer stands under
+    fewest_labels: ClassVar[int]  # 0: it has no label names
+    several_labels: ClassVar[bool] = False  # whether an example can have several
+    baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
+    batch_metric: ClassVar[str] = "accuracy"  # the mean of `example_metrics`
+
+    labels: tuple[str, ...] = ()  # in the order of the logits
+    name: str | None = None  # a GLUE task, such as "sst2"
+    metrics: tuple[str, ...] = ()  # the task's own, headline first; empty: the problem's usual
+    max_seq_length: int = 128
+    truncation: str = "head"
+    num_texts: int | None = None  # 1 or 2; None where the data came tokenized
+    text_columns: tuple[str, ...] = ()
+    label_column: str | None = None
+    id_column: str | None = None
+    label_separator: str | None = None
+    trained: bool = True  # False for a head that was exported as it was drawn
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.labels)
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """Of what is predicted, within a sentence."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"problem_type": self.problem_type, **dataclasses.asdict(self)}
+
+    # Labels
+
+    @abstractmethod
+    def read_label(self, reader: LabelReader, cell: Any) -> Any: ...
+
+    @abstractmethod
+    def label_array(self, labels: Sequence[Any]) -> np.ndarray:
+        """From results of `read_label`."""
+
+    def label_counts(self, labels: np.ndarray) -> np.ndarray:
+        """The examples of each label name."""
+        return np.zeros(0, int)
+
+    def describe_labels(self, labels: np.ndarray) -> str:
+        counts = zip(self.labels, self.label_counts(labels), strict=True)
+        shown = listing((f"{shorten(name)} ({int(n):,})" for name, n in counts), quote=False)
+        return f"Labels{', any number a row' * self.several_labels}: {shown}."
+
+    # Losses and scores
+
+    @abstractmethod
+    def losses(self, labels: Array, logits: Array) -> Array:
+        """Each example's. JAX differentiates this, and NumPy runs it for the scores."""
+
+    @abstractmethod
+    def example_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray: ...
+
+    @property
+    @abstractmethod
+    def metric_names(self) -> tuple[str, ...]:
+        """Of all that `score` gives beside "examples", with "loss" first."""
+
+    @property
+    def headline(self) -> tuple[str, ...]:
+        """The metrics that the task is known by, the leading one first."""
+        return self.metrics or self.metric_names[1:3]
+
+    def score(
+        self, logits: np.ndarray, labels: np.ndarray | None, weights: np.ndarray | None = None
+    ) -> dict[str, float]:
+        """A metric that is undefined, as for a constant, is 0.
+
+        As in Model Garden, `weights` multiply each example's loss and leave the metrics alone.
+        """
+        if labels is None or not len(labels) or logits.shape != (len(labels), self.num_outputs):
+            raise ValueError(f"Logits of shape {logits.shape} do not fit the labels.")
+        losses = self.losses(labels, _finite(logits))
+        scores = self._measure(labels, logits)
+        scores["loss"] = (losses if weights is None else losses * weights).mean()
+        return {"examples": len(labels), **{n: float(scores[n]) for n in self.metric_names}}
+
+    def baseline_scores(
+        self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
+    ) -> dict[str, float]:
+        """Of a model that ignores the text, and has seen the `known` labels."""
+        return self.score(np.tile(self._constant_logits(known), (len(labels), 1)), labels, weights)
+
+    def warnings(
+        self, logits: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
+    ) -> list[str]:
+        """A sentence for each sign that the model has learnt nothing."""
+        found = []
+        if (sole := self._sole_prediction(logits)) and (labels != labels[0]).any():
+            found.append(f"The model predicts {sole} for every validation example.")
+        name = self._compared_metric
+        own, constant = self.score(logits, labels)[name], baseline[name]
+        if (own <= constant) if higher_is_better(name) else (own >= constant):
+            found.append(
+                f"The model is no better than always predicting {self.baseline}: "
+                f"{name} {own:.4f} against {constant:.4f}."
+            )
+        return found
+
+    @abstractmethod
+    def review(self, labels: np.ndarray, logits: np.ndarray) -> Review: ...
+
+    @abstractmethod
+    def _measure(self, labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _constant_logits(self, known: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _sole_prediction(self, logits: np.ndarray) -> str | None:
+        """In words, if all examples get the same."""
+
+    @property
+    def _compared_metric(self) -> str:
+        return self.headline[0]
+
+    # Predictions
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """float64 [examples, outputs]; where there are no labels, the scores."""
+        return self._activate(_finite(logits))
+
+    def predictions(self, logits: np.ndarray) -> list[dict[str, Any]]:
+        """For each example, what a line of JSON Lines holds."""
+        rows = ([rounded(value) for value in row] for row in self.probabilities(logits).tolist())
+        shares = (dict(zip(self.labels, row, strict=False)) for row in rows)
+        return [
+            {self.prediction_key: answer} | ({"probabilities": share} if share else {})
+            for answer, share in zip(self._answers(logits), shares, strict=True)
+        ]
+
+    def glue_answer(self, answer: Any) -> str:
+        """As GLUE's server takes it."""
+        return answer
+
+    @abstractmethod
+    def _activate(self, logits: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _answers(self, logits: np.ndarray) -> list[Any]: ...
+
+
+def higher_is_better(metric: str) -> bool:
+    return metric not in ("loss", "mse")
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.9g}")  # all the digits that a float32 has
+
+
+def _finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise RunError(
+            "The model's outputs are not finite. Train it again with a lower --learning_rate."
+        )
+    return np.asarray(logits, np.float64)

@@ -1,0 +1,35 @@
+"""Numbers, lists and times as messages and reports give them."""
+
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shorten(text: str, size: int = 60) -> str:
+    return text if len(text) <= size else text[: size - 3] + "..."
+
+
+def elide(text: str, limit: int) -> str:
+    """Cut the middle out of a long text: names that differ often do so only at one end."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 3
+    return f"{text[: limit - tail - 1]}…{text[len(text) - tail :]}"
+
+
+def listing(items: Iterable[str], *, quote: bool = True, most: int = 20) -> str:
+    """The first few of `items`."""
+    items = list(items)
+    shown = [repr(shorten(item)) if quote else item for item in items[:most]]
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(shown) + more
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
