@@ -1,6 +1,5 @@
 """Flag files: where they are found, and how their lines are read and written."""
 
-import codecs
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from kjbert import formats
 from kjbert.errors import InputError
+from kjbert.wording import shorten
 
 HEADER = f"# kjbert flags, format {formats.FLAG_FILE.version}"
 FOLDER_MARK = "${FLAGFILE_DIR}"
@@ -104,7 +104,7 @@ def _exact(name: str, text: str, where: str) -> str:
 
 
 def _not_a_flag(line: str) -> str:
-    shown = line if len(line) <= 80 else line[:77] + "..."
+    shown = shorten(line, 80)
     if re.match(r"--?[\w-]+\s+(#|//)", line):
         return f"{shown}: a comment cannot follow a flag. Give it its own line."
     spaced = re.fullmatch(r"-{0,2}([\w-]+)\s*[\s=:]\s*([^\s\\-]\S*)", shown)
@@ -126,14 +126,8 @@ def _read_text(path: str) -> str:
         raise InputError(f"The flag file {path} cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, too large for a flag file. Check --flagfile.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))  # one of the UTF encodings
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 
 from kjbert.config import flagfile
@@ -28,9 +29,11 @@ def flag_values(settings: JobSettings) -> dict[str, str]:
     return values
 
 
-def render_flags(settings: JobSettings) -> str:
-    """Return the text of a flag file that `parse_train` reads back into the same job."""
+def render_flags(settings: JobSettings, learnt: Mapping[str, object] | None = None) -> str:
+    """The text of a flag file that repeats the job. `learnt` has values for automatic flags."""
     values = flag_values(settings)
+    for name, value in (learnt or {}).items():
+        values[name] = _anchored(TRAIN_FLAGS[name], TRAIN_FLAGS[name].write(value))
     lines, topic = [flagfile.HEADER], None
     for name, flag in TRAIN_FLAGS.items():
         if name in values:

@@ -8,7 +8,7 @@ import xxhash
 
 from kjbert.config.settings import OutputSettings
 from kjbert.errors import InputError
-from kjbert.jobs.record import OUTPUTS
+from kjbert.jobs.directory import EXPORTS, MODEL, OUTPUTS
 from kjbert.spec import TrainedModel
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
@@ -32,15 +32,15 @@ def wanted_exports(settings: OutputSettings, source_kind: str) -> list[str]:
     elsewhere = settings.model_export_path
     if not elsewhere:
         return list(formats)
-    if paths.absolute(elsewhere) == paths.absolute(paths.join(settings.job_dir, "model")):
+    if paths.absolute(elsewhere) == paths.absolute(paths.join(settings.job_dir, MODEL)):
         return list(dict.fromkeys([*formats, "saved_model"]))
     if paths.contains(elsewhere, settings.job_dir):
         raise InputError(
             f"--model_export_path={elsewhere} holds the job directory, and an export replaces its "
             "folder. Give a folder of its own."
         )
-    taken = [name for name in OUTPUTS if name != "export"]
-    taken += [f"export/{name}" for name in formats if name != "saved_model"]
+    taken = [name for name in OUTPUTS if name != EXPORTS]
+    taken += [f"{EXPORTS}/{name}" for name in formats if name != "saved_model"]
     for place in (paths.join(settings.job_dir, name) for name in taken):
         if paths.contains(place, elsewhere) or paths.contains(elsewhere, place):
             raise InputError(
@@ -73,14 +73,22 @@ def check_export_path(
             Folder(paths.parent(target.path)).check_writable()
 
 
+def is_written(folder: Folder, export: str, recorded: Iterable[str]) -> bool:
+    if export.startswith(_ELSEWHERE):
+        return export in recorded
+    return folder.exists(
+        f"{MODEL}/saved_model.pb" if export == "saved_model" else f"{EXPORTS}/{export}"
+    )
+
+
 def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> None:
     """`model/`: the preset, and the SavedModel beside it if that is among the exports."""
-    with folder.publishing("model") as place:
+    with folder.publishing(MODEL) as place:
         write_preset(model, place)
         if "saved_model" in exports:
             write_format("saved_model", model, place)
     with_saved = " and a SavedModel" if "saved_model" in exports else ""
-    log.info("Wrote a KerasNLP preset%s to %s", with_saved, folder.url("model"))
+    log.info("Wrote a KerasNLP preset%s to %s", with_saved, folder.url(MODEL))
 
 
 def write_exports(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> None:
@@ -91,7 +99,7 @@ def write_exports(folder: Folder, model: TrainedModel, exports: Iterable[str]) -
             parent = paths.parent(path)
             target, child, name = Folder(parent), path[len(parent) :].strip("/"), "saved_model"
         elif name != "saved_model":
-            target, child = folder, f"export/{name}"
+            target, child = folder, f"{EXPORTS}/{name}"
         else:
             continue
         with target.publishing(child) as place:

@@ -1,13 +1,15 @@
 """What is still written for a job whose training is over."""
 
 import logging
+from dataclasses import replace
 
 from kjbert.config.settings import ModelSettings
 from kjbert.inference.predictor import Predictor
-from kjbert.jobs import record as records
 from kjbert.jobs import results
-from kjbert.jobs.exports import write_exports, write_model
+from kjbert.jobs.directory import MODEL, PREDICTIONS, Metrics
+from kjbert.jobs.exports import is_written, write_exports, write_model
 from kjbert.jobs.inputs import Job
+from kjbert.jobs.record import JobRecord, fingerprint
 from kjbert.jobs.scoring import evaluate
 from kjbert.spec import TrainedModel
 from kjbert.training.clock import Clock
@@ -16,45 +18,39 @@ from kjbert.weights.source import open_source
 log = logging.getLogger(__name__)
 
 
-def revisit(job: Job, clock: Clock) -> results.Metrics:
+def revisit(job: Job, record: JobRecord, clock: Clock) -> Metrics:
     """For a finished job: write only what is asked for now and is not there."""
-    folder, record = job.folder, job.record
-    log.info("The job in %s has finished already.", folder.path)
-    metrics = results.read_metrics(folder)
-    places = {"saved_model": "model/saved_model.pb"}
-    places |= {name: f"export/{name}" for name in ("huggingface", "onnx")}
-    missing = [
-        name
-        for name in job.exports
-        if not (folder.exists(places[name]) if name in places else name in record.written)
-    ]
-    test = job.data.test
+    directory, test, settings = job.directory, job.data.test, job.settings
+    log.info("The job in %s has finished already.", directory.path)
+    metrics = directory.metrics()
+    missing = [name for name in job.exports if not is_written(directory, name, record.written)]
     predicts = test is not None and not (
-        record.predicted == records.fingerprint([test]) and folder.exists("test_results.tsv")
+        record.predicted == fingerprint([test]) and directory.exists(PREDICTIONS)
     )
     scores = bool(job.data.evals) and ("eval" not in metrics or "scored_on" in metrics)
     if missing or predicts or scores:
-        own = open_source(ModelSettings(folder.url("model")))
+        own = open_source(ModelSettings(directory.url(MODEL)))
         model = TrainedModel(own.architecture, own.load(None, 0), job.data.task, own.vocabulary)
         if "saved_model" in missing:
-            write_model(folder, model, missing)
-        write_exports(folder, model, missing)
-        if predicts:
-            predict_test_set(job, model)
+            write_model(directory, model, missing)
+        write_exports(directory, model, missing)
+        predicted = predict_test_set(job, model) if predicts else record.predicted
+        record = replace(record, predicted=predicted, written=[*record.written, *missing])
+        directory.write_record(record)
         if scores:
-            batch_size = job.settings.validation.eval_batch_size
-            predictor = Predictor(model, job.cores, batch_size, job.settings.training)
-            metrics = evaluate(job.settings, predictor, job.data, metrics, record, clock)
-        record.written = [*record.written, *missing]
-        record.write(folder)
+            batch_size = settings.validation.eval_batch_size
+            predictor = Predictor(model, job.cores, batch_size, settings.training)
+            metrics = evaluate(directory, predictor, job.data, settings.data, metrics, clock)
     results.log_summary(job.data.task, metrics)
     return metrics
 
 
-def predict_test_set(job: Job, model: TrainedModel) -> None:
+def predict_test_set(job: Job, model: TrainedModel) -> str | None:
+    """Return the test set's fingerprint, if there is one."""
     test, checks = job.data.test, job.settings.validation
-    if test is not None:
-        batch_size = checks.predict_batch_size or checks.eval_batch_size
-        predictor = Predictor(model, job.cores, batch_size, job.settings.training)
-        results.write_predictions(job.folder, model.task, predictor.logits(test))
-        job.record.predicted = records.fingerprint([test])
+    if test is None:
+        return None
+    batch_size = checks.predict_batch_size or checks.eval_batch_size
+    predictor = Predictor(model, job.cores, batch_size, job.settings.training)
+    results.write_predictions(job.directory, model.task, predictor.logits(test))
+    return fingerprint([test])

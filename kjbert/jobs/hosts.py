@@ -8,11 +8,11 @@ from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
+from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
 from kjbert.jobs.record import JobRecord
 from kjbert.runtime.machine import plan_machine, read_machine
 from kjbert.runtime.start import count_parameters
-from kjbert.runtime.team import Team
 from kjbert.spec import Architecture
 from kjbert.storage.checkpoints import Checkpoint
 
@@ -22,8 +22,10 @@ log = logging.getLogger(__name__)
 _PAYING_TOKENS = 135
 
 
-def check_same_job(team: Team, settings: JobSettings, record: JobRecord) -> None:
+def check_same_job(group: ProcessGroup, settings: JobSettings, record: JobRecord) -> None:
     """Files count by their content, so they may lie elsewhere on each host. Cores may differ."""
+    if group.size == 1:
+        return
     values = {
         f"--{name}": text
         for name, text in flag_values(settings).items()
@@ -32,7 +34,7 @@ def check_same_job(team: Team, settings: JobSettings, record: JobRecord) -> None
     }
     values |= {name: importlib.metadata.version(name) for name in ("jax", "keras")}
     values["kjbert"] = __version__
-    (first, first_content), *others = team.exchange([values, record.content])
+    (first, first_content), *others = group.exchange([values, record.content])
     for process, (theirs, content) in enumerate(others, 1):
         differences = [
             f"{name} is {theirs.get(name) or 'not set'}, not {first.get(name) or 'not set'}"
@@ -50,17 +52,17 @@ def check_same_job(team: Team, settings: JobSettings, record: JobRecord) -> None
             )
 
 
-def share_checkpoint(team: Team, checkpoint: Checkpoint | None) -> Checkpoint | None:
+def share_checkpoint(group: ProcessGroup, checkpoint: Checkpoint | None) -> Checkpoint | None:
     """Process 0's checkpoint, so that the hosts need no file system in common."""
-    outline = team.from_leader(
+    outline = group.from_leader(
         checkpoint and [checkpoint.step, checkpoint.meta, list(checkpoint.attachments)]
     )
     if outline is None:
         return None
     step, meta, names = outline
-    arrays = team.arrays_from_leader(checkpoint.arrays if checkpoint else {})
+    arrays = group.arrays_from_leader(checkpoint.arrays if checkpoint else {})
     attachments = {
-        name: team.arrays_from_leader(checkpoint.attachments[name] if checkpoint else {})
+        name: group.arrays_from_leader(checkpoint.attachments[name] if checkpoint else {})
         for name in names
     }
     return Checkpoint(step, meta, arrays, attachments)
@@ -71,7 +73,8 @@ def suggest_processes(settings: JobSettings, architecture: Architecture, data: J
     assert data.train is not None
     batch_size, machine = settings.training.train_batch_size, read_machine()
     tokens = batch_size * len(data.train.token_ids) / len(data.train)
-    if settings.cores.num_cores or tokens < _PAYING_TOKENS * machine.whole_cores:
+    chosen = settings.cores.num_cores or settings.hosts.num_processes > 1
+    if chosen or tokens < _PAYING_TOKENS * machine.whole_cores:
         return
     plans = plan_machine(machine, settings.cores, count_parameters(architecture), batch_size)
     if len(plans) > 1:

@@ -1,30 +1,27 @@
 """Reads and checks all that a training job needs, before its directory is touched."""
 
-import dataclasses
 import importlib
 import logging
 from dataclasses import dataclass
 
 from kjbert.config.defaults import with_defaults, with_values
-from kjbert.config.render import flag_values, render_flags
+from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings, TrainingSettings
 from kjbert.data.cached import load_training_data
 from kjbert.data.examples import JobData
+from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
 from kjbert.jobs import hosts
-from kjbert.jobs import record as records
+from kjbert.jobs.directory import OUTPUTS, JobDirectory
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.record import DECIDING, JobRecord
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.background import background
-from kjbert.runtime.machine import ALONE
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
-from kjbert.runtime.team import Team
 from kjbert.spec import Architecture, Weights
 from kjbert.storage import paths
-from kjbert.storage.folder import Folder
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
@@ -38,7 +35,7 @@ _REMEMBERED = (
 )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
     """A job's settings, with all that they name read."""
 
@@ -47,33 +44,31 @@ class Job:
     architecture: Architecture
     cores: CorePlan
     data: JobData
-    weights: Weights
     exports: list[str]
-    record: JobRecord
-    folder: Folder
+    record: JobRecord  # of a run that has not begun
+    directory: JobDirectory
 
 
-def read_inputs(asked: JobSettings, team: Team | None) -> Job:
-    folder = Folder(asked.output.job_dir)
+def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
+    """The initial weights come apart, so that their memory can be freed."""
+    directory = JobDirectory(asked.output.job_dir)
     _refuse_own_outputs(asked)
-    earlier = JobRecord.read(folder) if team is None or team.leads else None
-    kept = _kept_values(asked, earlier) if earlier else {}
-    kept = team.from_leader(kept) if team else kept
+    earlier = directory.record() if group.leads else None
+    kept = group.from_leader(_kept_values(asked, earlier) if earlier else {})
     if kept:
         flags = " ".join(f"--{name}={text}" for name, text in kept.items())
-        log.info("Not given, and so as the job in %s has them: %s", folder.path, flags)
+        log.info("Not given, and so as the job in %s has them: %s", directory.path, flags)
     settings = with_values(asked, kept)
     training = settings.training
     choose_precision(training.precision, choose_form(training.kernels, training.pack))
     source = open_source(settings.model)
     exports = wanted_exports(settings.output, source.kind)
     architecture = training.applied_to(source.architecture)
-    company = team.company if team else ALONE
-    cores = start_runtime(settings.cores, architecture, training.train_batch_size, company)
-    if team:
-        team.share_plans(cores)
-        log.info("%d processes with %d devices in all.", team.size, team.whole.devices)
-    per_device = f"{training.train_batch_size / (team.whole if team else cores).devices:.3g}"
+    cores = start_runtime(settings.cores, architecture, training.train_batch_size, group.company)
+    devices, _ = group.devices(cores.devices)
+    if group.size > 1:
+        log.info("%d processes with %d devices in all.", group.size, devices)
+    per_device = f"{training.train_batch_size / devices:.3g}"
     log.info("Using %s. Batch %d, %s a device.", cores, training.train_batch_size, per_device)
     log.info("Model: %s", source.description)
     _log_freezing(training, architecture)
@@ -86,16 +81,14 @@ def read_inputs(asked: JobSettings, team: Team | None) -> Job:
     data, weights, record = reading.result()
     if kept and asked.output.overwrite:
         replaces = earlier and record.differences(earlier, settings.stages.evaluate)
-        if team.from_leader(replaces) if team else replaces:
+        if group.from_leader(replaces):
             log.info("The data or the model has changed, so a new run begins, with the defaults.")
             settings, architecture = asked, asked.training.applied_to(source.architecture)
             del data, weights
             data, weights, record = _read(settings, source, architecture)
-    if team:
-        hosts.check_same_job(team, settings, record)
-    else:
-        hosts.suggest_processes(settings, architecture, data)
-    return Job(settings, source, architecture, cores, data, weights, exports, record, folder)
+    hosts.check_same_job(group, settings, record)
+    hosts.suggest_processes(settings, architecture, data)
+    return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 
 
 def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
@@ -148,18 +141,9 @@ def _refuse_own_outputs(settings: JobSettings) -> None:
     start, job_dir = settings.model.initial_checkpoint, settings.output.job_dir
     if start and (
         paths.absolute(start) == paths.absolute(job_dir)
-        or any(paths.contains(paths.join(job_dir, name), start) for name in records.OUTPUTS)
+        or any(paths.contains(paths.join(job_dir, name), start) for name in OUTPUTS)
     ):
         raise InputError(
             f"--initial_checkpoint={start} is in the place where this job writes, so a stopped "
             "run could not go on. Choose another --job-dir."
         )
-
-
-def resolved_flags(job: Job) -> str:
-    settings, task = job.settings, job.data.task
-    data = dataclasses.replace(settings.data, max_seq_length=task.max_seq_length)
-    model, vocabulary = settings.model, job.source.vocabulary
-    if vocabulary:
-        model = dataclasses.replace(model, do_lower_case=vocabulary.lower_case)
-    return render_flags(dataclasses.replace(settings, data=data, model=model))

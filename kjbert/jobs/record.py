@@ -9,30 +9,13 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kjbert import formats
 from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.config.render import flag_values
 from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
 from kjbert.data.examples import Examples, JobData
-from kjbert.errors import InputError
 from kjbert.spec import Architecture, Weights
-from kjbert.storage.folder import Folder
 
-FILE = "job.json"
 VALIDATION = "the validation data"
-# All that a job writes. Any other file in its directory is the user's, and is left alone.
-OUTPUTS = (
-    "checkpoints",
-    "model",
-    "export",
-    "summaries",
-    "metrics.json",
-    "history.jsonl",
-    "run.flags",
-    "eval_results.txt",
-    "test_results.tsv",
-    "report.html",
-)
 
 # The flags that decide the result. The other training flags may change in a resume.
 DECIDING = (
@@ -64,7 +47,7 @@ _POOLER = ("pooler/kernel", "pooler/bias")
 _HEAD = ("head/kernel", "head/bias")
 
 
-@dataclass
+@dataclass(frozen=True)
 class JobRecord:
     flags: dict[str, str]
     content: dict[str, str]  # fingerprints of the data and of the starting model
@@ -95,30 +78,15 @@ class JobRecord:
         return cls({name: values.get(name, "") for name in (*DECIDING, *_INPUTS)}, content)
 
     @classmethod
-    def read(cls, folder: Folder) -> "JobRecord | None":
-        if not folder.exists(FILE):
-            return None
-        try:
-            stored = json.loads(folder.read_bytes(FILE))
-            formats.JOB.check(stored.pop("format_version"), folder.url(FILE))
-            # A flag that an older kjbert lacked had the effect of its first default.
-            first = {n: text for n, text in FIRST_DEFAULTS.items() if n in (*DECIDING, *_INPUTS)}
-            stored["flags"] = first | stored["flags"]
-            stored["defaults"] = FIRST_DEFAULTS | stored.get("defaults", {})
-            return cls(**stored)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{folder.url(FILE)} is damaged, or is not kjbert's. Choose another --job-dir, "
-                "or delete that file and pass --overwrite."
-            ) from error
+    def from_json(cls, stored: dict[str, Any]) -> "JobRecord":
+        """A flag that an older kjbert lacked had the effect of its first default."""
+        first = {n: text for n, text in FIRST_DEFAULTS.items() if n in (*DECIDING, *_INPUTS)}
+        flags, defaults = first | stored["flags"], FIRST_DEFAULTS | stored.get("defaults", {})
+        return cls(**stored | {"flags": flags, "defaults": defaults})
 
     @property
     def validated(self) -> bool:
         return self.content[VALIDATION] != fingerprint([])
-
-    def write(self, folder: Folder) -> None:
-        stored = {"format_version": formats.JOB.version, **dataclasses.asdict(self)}
-        folder.write_text(FILE, json.dumps(stored, indent=2) + "\n")
 
     def differences(self, earlier: "JobRecord", validates: bool = True) -> list[str]:
         """What would make this run's result differ from the earlier one's."""
@@ -144,17 +112,6 @@ class JobRecord:
         return (
             flags + [f"{name} changed" for name in content] + (changed(_INPUTS) if content else [])
         )
-
-
-def holds_outputs(folder: Folder) -> bool:
-    return bool(set(folder.list()) & {FILE, *OUTPUTS})
-
-
-def clear(folder: Folder, keep: str = "") -> None:
-    """Remove a run. Its record goes first, so that what a kill leaves is taken for no run's."""
-    for name in (FILE, *OUTPUTS):
-        if name != keep:
-            folder.remove(name)
 
 
 def fingerprint(splits: Iterable[Examples | None]) -> str:

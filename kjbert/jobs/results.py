@@ -2,25 +2,20 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from kjbert import formats
 from kjbert.data.examples import JobData
-from kjbert.errors import InputError
+from kjbert.jobs.directory import HISTORY, PREDICTIONS, REPORT, SUMMARIES, JobDirectory, Metrics
 from kjbert.reports.run_report import render_report
 from kjbert.reports.summary import summary_lines
 from kjbert.runtime.plan import CorePlan
-from kjbert.storage.folder import Folder
 from kjbert.tasks import Task
 
 log = logging.getLogger(__name__)
-
-SCORE_FILES = ("metrics.json", "eval_results.txt", "report.html")
-PREDICTIONS_FILE = "test_results.tsv"
-Metrics = dict[str, Any]
 
 
 def base_metrics(task: Task, model: str, cores: CorePlan) -> Metrics:
@@ -48,27 +43,9 @@ def validation_metrics(data: JobData, scores: Mapping[str, Any], logits: np.ndar
     return {**scores, **majority, "warnings": warnings}
 
 
-def read_metrics(folder: Folder) -> Metrics:
-    place = folder.url("metrics.json")
-    try:
-        metrics = json.loads(folder.read_bytes("metrics.json"))
-        formats.METRICS.check(metrics["format_version"], place)
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{place} is damaged. Delete it, and run the command again.") from error
-    return metrics
-
-
-def write_metrics(folder: Folder, metrics: Metrics) -> None:
-    """metrics.json, and eval_results.txt as google-research/bert writes it."""
-    folder.write_text("metrics.json", json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
-    if scores := metrics.get("eval"):
-        results = {f"eval_{name}": value for name, value in scores.items() if name != "examples"}
-        results |= {"global_step": metrics.get("exported_step", 0), "loss": scores["loss"]}
-        lines = [f"{name} = {value}\n" for name, value in sorted(results.items())]
-        folder.write_text("eval_results.txt", "".join(lines))
-
-
-def write_training_summary(folder: Folder, task: Task, metrics: Metrics, last: float) -> None:
+def write_training_summary(
+    directory: JobDirectory, task: Task, metrics: Metrics, last: float
+) -> None:
     """As Model Garden writes it. `last` is the metric over the last loop's batches."""
     summary = {
         "total_training_steps": metrics["train"]["steps"],
@@ -77,35 +54,38 @@ def write_training_summary(folder: Folder, task: Task, metrics: Metrics, last: f
     }
     if scores := metrics.get("eval"):
         summary["eval_metrics"] = scores[task.batch_metric]
-    folder.write_text("summaries/training_summary.txt", json.dumps(summary, indent=4))
+    directory.write_text(f"{SUMMARIES}/training_summary.txt", json.dumps(summary, indent=4))
 
 
 def write_report(
-    folder: Folder,
+    directory: JobDirectory,
     metrics: Metrics,
-    history: Iterable[dict[str, Any]],
     data: JobData,
     logits: np.ndarray | None,
-    flags: str,
+    trained: bool = True,
 ) -> None:
+    """Unless the model was `trained` there, a history in the directory is not its own."""
+    lines = (
+        directory.read_text(HISTORY).splitlines() if trained and directory.exists(HISTORY) else []
+    )
     page = render_report(
         metrics=metrics,
-        history=list(history),
+        history=list(map(json.loads, lines)),
         task=data.task,
         examples=data.evals.get("eval"),
         logits=logits,
         texts=data.eval_texts,
-        flags=flags,
+        flags=directory.flags() or "",
     )
-    folder.write_text("report.html", page)
+    directory.write_text(REPORT, page)
 
 
-def write_predictions(folder: Folder, task: Task, logits: np.ndarray) -> None:
+def write_predictions(directory: JobDirectory, task: Task, logits: np.ndarray) -> None:
     """A row for each example: its probabilities, or in regression its score."""
     values = task.probabilities(logits)
     rows = ("\t".join(map(str, row)) + "\n" for row in values.astype(np.float32))
-    folder.write_text(PREDICTIONS_FILE, "".join(rows))
-    log.info("Wrote %s predictions to %s", f"{len(logits):,}", folder.url(PREDICTIONS_FILE))
+    directory.write_text(PREDICTIONS, "".join(rows))
+    log.info("Wrote %s predictions to %s", f"{len(logits):,}", directory.url(PREDICTIONS))
 
 
 def log_summary(task: Task, metrics: Metrics) -> None:

@@ -1,13 +1,14 @@
 """Runs the job that settings describe."""
 
 from kjbert.config.settings import JobSettings
+from kjbert.distributed.group import joined
+from kjbert.jobs.directory import Metrics
 from kjbert.jobs.export_only import export_job
-from kjbert.jobs.results import Metrics
 from kjbert.jobs.scoring import scoring_job
 from kjbert.jobs.training import training_job
 from kjbert.runtime.signals import Stop
-from kjbert.runtime.team import joined
 from kjbert.training.clock import Clock
+from kjbert.training.hooks import Process
 
 
 def run_job(settings: JobSettings, command: bool = False) -> Metrics:
@@ -18,8 +19,8 @@ def run_job(settings: JobSettings, command: bool = False) -> Metrics:
     clock = Clock(from_process_start=command)
     with Stop("exit" if command else "raise") as stop:
         if settings.stages.train:
-            with joined(settings.hosts, stop) as team:
-                return training_job(settings, clock, stop, team)
+            with joined(settings.hosts, stop) as group:
+                return training_job(settings, Process(clock, stop, group))
         if settings.stages.export_only:
             export_job(settings, stop)
             return {}

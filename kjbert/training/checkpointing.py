@@ -1,109 +1,113 @@
-"""What a checkpoint holds, and when one is written."""
+"""What a checkpoint holds, and when one is written.
+
+The step number is also the data position: batches and dropout depend on nothing else.
+"""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, wait
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kjbert.runtime.background import background
 from kjbert.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
+from kjbert.storage.lock import JobLock
 from kjbert.training.clock import Clock
-from kjbert.training.history import History
+from kjbert.training.history import History, StepRecord
+from kjbert.training.hooks import Hook
 from kjbert.training.state import TrainState
 from kjbert.training.validation import Scored, Snapshot, Validation
+
+if TYPE_CHECKING:
+    from kjbert.training.trainer import Trainer
 
 LONGEST_GAP = 600.0  # seconds
 
 
-class Checkpointing:
-    """Copies the state on the main thread, and writes the copy in the background.
-
-    The step number is also the data position: batches and dropout depend on nothing else.
-    """
+class Checkpointing(Hook):
+    """Copies the state on the main thread, and writes the copy in the background."""
 
     def __init__(
-        self,
-        store: CheckpointStore,
-        state: TrainState,
-        history: History,
-        validation: Validation,
-        clock: Clock,
-        check_lock: Callable[[], None],
+        self, trainer: "Trainer", store: CheckpointStore, every: int, lock: JobLock, clock: Clock
     ) -> None:
-        self._store, self._state, self._history = store, state, history
-        self._validation, self._clock, self._check_lock = validation, clock, check_lock
+        self._trainer, self._store, self._every = trainer, store, every
+        self._lock, self._clock = lock, clock
         self._writing: Future[None] | None = None
-        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._saved_step, self._saved_at = trainer.state.step, time.monotonic()
 
-    def overdue(self, step_seconds: float) -> bool:
-        """Whether another step would make the gap between checkpoints too long."""
-        return time.monotonic() + step_seconds - self._saved_at >= LONGEST_GAP
+    def after_step(self, record: StepRecord) -> None:
+        self._collect(block=False)
+        if (
+            self._trainer.finished
+            or self._trainer.schedule.ends_epoch(record.step)
+            or record.step % self._every == 0
+            or time.monotonic() + record.seconds - self._saved_at >= LONGEST_GAP
+        ):
+            with self._clock.phase("saves"):
+                self._save()
 
-    def save(self) -> None:
-        """Start writing the present state, unless its step is saved already."""
-        self.collect(block=True)  # so that only one copy is in memory
-        state, chosen, pending = self._state, self._validation.chosen, self._validation.pending
-        step = state.step
-        if step == self._saved_step:
+    def finish(self, stopped: bool) -> None:
+        with self._clock.phase("saves"):
+            self._save()
+            self._collect(block=True)
+
+    def close(self) -> None:
+        if self._writing is not None:
+            wait([self._writing])
+
+    def _save(self) -> None:
+        self._collect(block=True)  # so that only one copy is in memory
+        trainer = self._trainer
+        if trainer.state.step == self._saved_step:
             return
-        arrays = {**state.to_arrays(), "history": self._history.steps()}
-        # A snapshot of this very step is made again from the state.
-        snapshots = [s for s in (chosen, pending) if s and s.weights and s.step != step]
-        attachments = {_name(s.step): s.weights for s in snapshots}
-        if chosen:
-            arrays["chosen_logits"] = chosen.logits
-        meta = {
-            "idle_word_factor": state.idle_word_factor,
-            "validations": {str(at): scores for at, scores in self._history.validations.items()},
-            "chosen_step": chosen and chosen.step,
-            "without_gain": self._validation.without_gain,
-        }
+        made = capture(trainer.state, trainer.history, trainer.validation)
 
         def write() -> None:
             with self._clock.beside("saves"):
-                self._check_lock()
-                self._store.save(step, arrays, meta, attachments)
+                self._lock.check()
+                self._store.save(made.step, made.arrays, made.meta, made.attachments)
 
         self._writing = background(write)
-        self._saved_step, self._saved_at = step, time.monotonic()
+        self._saved_step, self._saved_at = made.step, time.monotonic()
 
-    def collect(self, block: bool) -> None:
+    def _collect(self, block: bool) -> None:
         """Raise the error of a write that has ended, or wait for it to end."""
         if self._writing is not None and (block or self._writing.done()):
             wait([self._writing])
             writing, self._writing = self._writing, None
             writing.result()
 
-    def close(self) -> None:
-        if self._writing is not None:
-            wait([self._writing])
 
-    def restore(self, checkpoint: Checkpoint) -> Snapshot | None:
-        """Put back all but the state's arrays, which are loaded already.
-
-        Returns an earlier step's snapshot that is still to be scored.
-        """
-        state, meta, self._saved_step = self._state, checkpoint.meta, checkpoint.step
-        state.idle_word_factor = meta["idle_word_factor"]
-        self._history.restore(checkpoint.arrays["history"], meta["validations"])
-        self._validation.without_gain = meta["without_gain"]
-        stored = dict(checkpoint.attachments)
-
-        def weights_at(step: int) -> Weights:
-            return state.snapshot() if step == state.step else stored.pop(_name(step))
-
-        if step := meta["chosen_step"]:
-            self._validation.chosen = Scored(
-                step,
-                self._history.validations[step],
-                np.array(checkpoint.arrays["chosen_logits"]),
-                weights_at(step) if self._validation.metric else None,
-            )
-        unscored = [int(name.rsplit("-", 1)[1]) for name in stored]
-        return Snapshot(unscored[0], weights_at(unscored[0])) if unscored else None
+def capture(state: TrainState, history: History, validation: Validation) -> Checkpoint:
+    arrays, chosen = {**state.to_arrays(), "history": history.steps()}, validation.chosen
+    if chosen:
+        arrays["chosen_logits"] = chosen.logits
+    # A snapshot of this very step is made again from the state.
+    snapshots = [s for s in (chosen, validation.pending) if s and s.step != state.step]
+    meta = {
+        "idle_word_factor": state.idle_word_factor,
+        "validations": {str(step): scores for step, scores in history.validations.items()},
+        "chosen_step": chosen and chosen.step,
+        "without_gain": validation.without_gain,
+    }
+    attachments = {f"weights-{s.step}": s.weights for s in snapshots if s.weights}
+    return Checkpoint(state.step, meta, arrays, attachments)
 
 
-def _name(step: int) -> str:
-    return f"weights-{step}"
+def restore(
+    checkpoint: Checkpoint, state: TrainState, history: History, validation: Validation
+) -> None:
+    """Put back all but the state's arrays, which are loaded already."""
+    meta = checkpoint.meta
+    state.idle_word_factor, validation.without_gain = meta["idle_word_factor"], meta["without_gain"]
+    history.restore(checkpoint.arrays["history"], meta["validations"])
+    stored = {int(name.rsplit("-", 1)[1]): kept for name, kept in checkpoint.attachments.items()}
+    if step := meta["chosen_step"]:
+        weights: Weights | None = None
+        if validation.metric:
+            weights = state.snapshot() if step == state.step else stored.pop(step)
+        logits = np.array(checkpoint.arrays["chosen_logits"])
+        validation.chosen = Scored(step, history.validations[step], logits, weights)
+    if stored:
+        validation.pending = Snapshot(*stored.popitem())

@@ -1,5 +1,6 @@
 """A job's state, batches and compiled step: training without files or validation."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -7,9 +8,11 @@ from functools import partial
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from kjbert.data.examples import JobData
 from kjbert.data.packing import Capacity, Tile
+from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import RunError
 from kjbert.inference.scorer import Forward, Scorer
 from kjbert.kernels.choice import choose_form, make_ops
@@ -19,16 +22,19 @@ from kjbert.model.stock import StockEncoder
 from kjbert.runtime.background import background
 from kjbert.runtime.mesh import WHOLE, local_mesh, place
 from kjbert.runtime.plan import CorePlan
-from kjbert.runtime.team import Team
 from kjbert.spec import Architecture, Weights
 from kjbert.training.batches import Batches, Drawn
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.history import StepRecord
 from kjbert.training.optimizers import KerasUpdate, NativeUpdate
 from kjbert.training.schedule import Schedule
-from kjbert.training.shared import SharedStep
+from kjbert.training.shared_step import SharedStep
 from kjbert.training.state import TrainState
-from kjbert.training.step import Batch, Recipe, Step, Update
+from kjbert.training.step import Batch, Recipe, Step, Update, slot_spec
+
+log = logging.getLogger(__name__)
+
+_ALONE = ProcessGroup()
 
 
 class Learner:
@@ -41,12 +47,12 @@ class Learner:
         data: JobData,
         cores: CorePlan,
         eval_batch_size: int,
-        team: Team | None = None,
+        group: ProcessGroup = _ALONE,
     ) -> None:
         assert data.train is not None
         settings = schedule.settings
-        self._schedule, self._architecture, self._data = schedule, architecture, data
-        self._examples, self._team = data.train, team
+        self.schedule, self._architecture, self.data = schedule, architecture, data
+        self._examples, self._group = data.train, group
         self._mesh = mesh = local_mesh(cores.devices)
         self._frozen = settings.frozen_blocks(architecture)
         self._form = choose_form(settings.kernels, settings.pack)
@@ -57,7 +63,7 @@ class Learner:
         self.state = state = TrainState(
             architecture, data.task.num_outputs, settings, data.train, mesh
         )
-        devices, own = (team.whole.devices, team.own_devices) if team else (mesh.size, slice(None))
+        devices, own = group.devices(mesh.size)
         self.batches = Batches(data.train, schedule, architecture, state.word_rows, devices, own)
         self.frozen_outputs: FrozenOutputs | None = None
 
@@ -74,12 +80,13 @@ class Learner:
         scoring = self._encoder("float32", self._longest)
         self._scorer = Scorer(scoring, mesh, self._longest, eval_batch_size)
         recipe = Recipe(mesh, encoder, data.task.losses, update, self._threads)
-        self.step = SharedStep(team, recipe, state.values) if team else Step(recipe, state.values)
+        shared = partial(SharedStep, group) if group.size > 1 else Step
+        self.step = shared(recipe, state.values)
         self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
 
     def load(self, initial: Weights, saved: dict[str, np.ndarray] | None = None) -> None:
         """See `TrainState.load`."""
-        state, settings = self.state, self._schedule.settings
+        state, settings = self.state, self.schedule.settings
         loading = background(lambda: state.load(initial, saved))
         if state.model is None:
             state.build()
@@ -108,20 +115,20 @@ class Learner:
             check()
             if self.frozen_outputs is None:
                 return tile
-            return self.frozen_outputs.add_to(name, self._data.evals[name], True, tile, places)
+            return self.frozen_outputs.add_to(name, self.data.evals[name], True, tile, places)
 
         return {
             name: self._scorer.logits(placed, examples, own, partial(complete, name))
-            for name, examples in self._data.evals.items()
+            for name, examples in self.data.evals.items()
         }
 
     def train(self, drawn: Drawn, learning_rate: float) -> StepRecord:
         """Take a step. With several processes, all finish it or none does."""
-        started, state, settings = time.perf_counter(), self.state, self._schedule.settings
+        started, state, settings = time.perf_counter(), self.state, self.schedule.settings
         (step, examples, tokens), batch, places = map(int, drawn.totals), drawn.batch, drawn.places
         if self.frozen_outputs:
-            epoch = self._schedule.steps_per_epoch
-            recurs = -(-step // epoch) * epoch < self._schedule.total
+            epoch = self.schedule.steps_per_epoch
+            recurs = -(-step // epoch) * epoch < self.schedule.total
             tiles = self.frozen_outputs.add_to("train", self._examples, recurs, batch.tiles, places)
             batch = batch._replace(tiles=tiles)
         labels = batch.labels[places >= 0]
@@ -130,9 +137,8 @@ class Learner:
 
         loss = float(np.asarray(outcome.losses).sum(dtype=float)) * self._factor
         logits = np.asarray(outcome.logits)[places >= 0]
-        metric = float(self._data.task.example_metrics(labels, logits).sum()) / examples
-        if self._team:
-            metric = self._team.sum(np.array([metric])).item()
+        own = np.array([self.data.task.example_metrics(labels, logits).sum()], float)
+        metric = self._group.sum(own).item() / examples
         if not (math.isfinite(loss) and np.isfinite(outcome.norm)):
             raise RunError(
                 f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
@@ -144,15 +150,34 @@ class Learner:
         state.step += 1
         return StepRecord(step, loss, learning_rate, tokens, time.perf_counter() - started, metric)
 
+    def log_placement(self) -> None:
+        tiles, slots = self.batches.make(1).batch.tiles, self.state.values.slots.values()
+        parts = [
+            NamedSharding(self._mesh, slot_spec(s.shape, self._mesh)).shard_shape(s.shape)
+            for s in slots
+        ]
+        held = sum(map(math.prod, parts))
+        for device, (examples, tokens) in enumerate(zip(tiles.examples, tiles.tokens, strict=True)):
+            log.info(
+                "Device %d: %d examples of the first batch, in tiles of %s tokens. It holds a "
+                "replica of the weights, and %.1f MB of the optimizer's state.",
+                *(
+                    device,
+                    examples.sum(),
+                    ", ".join(map(str, tokens[tokens > 0])) or 0,
+                    held * 4e-6,
+                ),
+            )
+
     def _encoder(self, precision: str, longest: int) -> Encoder:
-        if not self._schedule.settings.pack:
+        if not self.schedule.settings.pack:
             return StockEncoder(self.state.model, longest)
         ops = make_ops(self._form, precision, self._threads)
         return PackedEncoder(self._architecture, ops, longest, self._frozen)
 
     def _first_batch(self) -> Batch:
         batch = self.batches.make(1).batch
-        if not (self._frozen and self._schedule.settings.pack):
+        if not (self._frozen and self.schedule.settings.pack):
             return batch
         shape = (*batch.tiles.token_ids.shape, self._architecture.hidden_size)
         features = jax.ShapeDtypeStruct(shape, np.float32)

@@ -1,19 +1,19 @@
 """Scores snapshots of the weights while training goes on, and picks the model to export."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
 
 import numpy as np
 
 from kjbert.config.settings import ValidationSettings
-from kjbert.data.examples import JobData
 from kjbert.errors import RunError
 from kjbert.runtime.background import background
 from kjbert.spec import Weights
 from kjbert.tasks.task import higher_is_better
-from kjbert.training.clock import Clock
-from kjbert.training.history import Scores
+from kjbert.training.history import History, Scores, StepRecord
+from kjbert.training.hooks import Hook, Process
+from kjbert.training.learner import Learner
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,18 @@ class Scored:
     weights: Weights | None  # kept only for the best model
 
 
-class _Cancelled(Exception):
-    pass
+class Validation(Hook):
+    """Each process computes the logits of its part of the examples, in the background.
 
-
-class Validation:
-    """Results count in the order of their steps, and only on the main thread.
-
-    When one arrives changes no decision: it is waited for before the next starts, and at once if
-    it could exhaust the patience.
+    Results count in the order of their steps, and only on the main thread. When one arrives changes
+    no decision: it is waited for before the next starts, and at once if it could end the patience.
     """
 
     def __init__(
         self,
-        score: Callable[[Weights, slice, Callable[[], None]], dict[str, np.ndarray]],
-        data: JobData,
+        learner: Learner,
         settings: ValidationSettings,
-        overlap: bool,
-        clock: Clock,
+        process: Process,
         on_result: Callable[[int, Scores], None],
     ) -> None:
         self.chosen: Scored | None = None  # the best so far, or without a metric the latest
@@ -55,72 +49,97 @@ class Validation:
         self.pending: Snapshot | None = None
         self.metric = settings.best_metric
         if settings.early_stopping_patience and not self.metric:
-            self.metric = data.task.headline[0]
-        self._score, self._data, self._overlap = score, data, overlap
+            self.metric = learner.data.task.headline[0]
+        self._learner, self._process, self._on_result = learner, process, on_result
         self._patience = settings.early_stopping_patience
-        self._clock, self._on_result = clock, on_result
-        self._own = slice(None)  # of each set's examples
-        self._result: Future[Scored] | None = None
-        self._cancelled = False
+        self._overlap = settings.overlap_eval is not False
+        self._logits: Future[dict[str, np.ndarray]] | None = None
+        self._closed = False
 
     @property
     def exhausted(self) -> bool:
         return 0 < self._patience <= self.without_gain
 
-    @property
-    def must_wait(self) -> bool:
-        """Whether training may not go on before the pending snapshot is scored."""
+    def catch_up(self, history: History) -> None:
+        """Start the validations that an earlier process left undone."""
+        if self.pending:
+            self._start(self.pending)
+        step = self._learner.state.step
+        if step and step not in history.validations:
+            self._validate(step)
+        self.wait_if_decisive()
+
+    def after_step(self, record: StepRecord) -> None:
+        self._validate(record.step)
+
+    def wait_if_decisive(self) -> None:
         decisive = 0 < self._patience <= self.without_gain + 1 and self.chosen is not None
-        return self.pending is not None and (decisive or not self._overlap)
+        if decisive or not self._overlap:
+            self._collect(block=True)
 
-    def start(self, snapshot: Snapshot, check: Callable[[], None]) -> None:
-        """Start scoring. The snapshot before must have been collected."""
-        assert self.pending is None
-        self.pending = snapshot
-        self._result = background(lambda: self._judge(snapshot, self._logits(snapshot, check)))
+    def finish(self, stopped: bool) -> None:
+        if not stopped:
+            self._collect(block=True)
 
-    def collect(self, block: bool) -> None:
+    def close(self) -> None:
+        self._closed = True
+        if self._logits is not None:
+            wait([self._logits])
+
+    def _validate(self, step: int) -> None:
+        learner = self._learner
+        due = bool(learner.data.evals) and learner.schedule.validates(step)
+        self._collect(block=due)
+        if due:
+            with self._process.clock.phase("validation"):
+                self._start(Snapshot(step, learner.state.snapshot()))
+
+    def _start(self, snapshot: Snapshot) -> None:
+        process = self._process
+
+        def go_on() -> None:
+            if self._closed:
+                raise CancelledError
+            process.stop.check()
+
+        def logits() -> dict[str, np.ndarray]:
+            own = slice(process.group.process, None, process.group.size)
+            with process.clock.beside("validation"):
+                return self._learner.score(snapshot.weights, own, go_on)
+
+        self.pending, self._logits = snapshot, background(logits)
+
+    def _collect(self, block: bool) -> None:
         """Count the pending result if it is there, or wait for it. Its errors surface here."""
-        if self._result is None or not (block or self._result.done()):
+        group = self._process.group
+        if self._logits is None or not (block or all(group.exchange(self._logits.done()))):
             return
-        scored = self._result.result()
+        with self._process.clock.phase("validation"):
+            parts = self._logits.result()
+            group.exchange(None)
+            scored = self._judge({name: group.sum(part) for name, part in parts.items()})
         if self.chosen is None or self._beats(scored, self.chosen):
             self.chosen, self.without_gain = scored, 0
         else:
             self.without_gain += 1
-        self.pending = self._result = None
+        self.pending = self._logits = None
         self._on_result(scored.step, scored.scores)
 
-    def close(self) -> None:
-        self._cancelled = True
-        if self._result is not None:
-            wait([self._result])
+    def _judge(self, logits: dict[str, np.ndarray]) -> Scored:
+        assert self.pending is not None
+        step, data = self.pending.step, self._learner.data
+        if not all(np.isfinite(array).all() for array in logits.values()):
+            raise RunError(
+                f"The model of step {step} gives logits that are not finite, so training stopped. "
+                "Lower --learning_rate."
+            )
+        own = {n: data.task.score(logits[n], e.labels, e.weights) for n, e in data.evals.items()}
+        # The last digit of a score may depend on the processor, and no decision must.
+        scores = self._process.group.from_leader(own)
+        return Scored(step, scores, logits["eval"], self.pending.weights if self.metric else None)
 
     def _beats(self, new: Scored, old: Scored) -> bool:
         if self.metric is None:
             return True
         gain = new.scores["eval"][self.metric] - old.scores["eval"][self.metric]
         return gain > 0 if higher_is_better(self.metric) else gain < 0
-
-    def _logits(self, snapshot: Snapshot, check: Callable[[], None]) -> dict[str, np.ndarray]:
-        def go_on() -> None:
-            if self._cancelled:
-                raise _Cancelled
-            check()
-
-        with self._clock.beside("validation"):
-            return self._score(snapshot.weights, self._own, go_on)
-
-    def _judge(self, snapshot: Snapshot, logits: dict[str, np.ndarray]) -> Scored:
-        with self._clock.beside("validation"):
-            if not all(np.isfinite(array).all() for array in logits.values()):
-                raise RunError(
-                    f"The model of step {snapshot.step} gives logits that are not finite, so "
-                    "training stopped. Lower --learning_rate."
-                )
-            task, evals = self._data.task, self._data.evals
-            scores = {
-                name: task.score(logits[name], e.labels, e.weights) for name, e in evals.items()
-            }
-        weights = snapshot.weights if self.metric else None
-        return Scored(snapshot.step, scores, logits["eval"], weights)

@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import contextmanager
 
-from kjbert.runtime.rendezvous import free_port
+from kjbert.distributed.rendezvous import free_port
 from tests.commands import environment
 
 PATIENCE = 900

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from kjbert.runtime.ring import Ring
+from kjbert.distributed.ring import Ring
 from tests.hosts.processes import PATIENCE
 
 

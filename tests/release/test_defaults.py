@@ -12,10 +12,10 @@ from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.config.parse import parse_train
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
+from kjbert.jobs.directory import JobDirectory
 from kjbert.jobs.inputs import _kept_values
 from kjbert.jobs.record import DECIDING, JobRecord
 from kjbert.spec import Architecture
-from kjbert.storage.folder import Folder
 from kjbert.tasks import Regression
 from tests.commands import metrics, run, train
 from tests.release.test_v1 import V1, assert_same_outcome, expected
@@ -83,7 +83,7 @@ def command(name):
 )
 def test_a_value_that_was_given_is_kept_unless_the_run_is_replaced(name, more, rate):
     asked = parse_train([*without(command(name), "learning_rate"), *more])
-    assert _kept_values(asked, JobRecord.read(Folder(str(V1 / name)))).get("learning_rate") == rate
+    assert _kept_values(asked, JobDirectory(V1 / name).record()).get("learning_rate") == rate
 
 
 def test_the_api_resumes_with_the_recorded_flags(upgraded, caplog):

@@ -7,8 +7,8 @@ import threading
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from kjbert.distributed.rendezvous import Line
 from kjbert.errors import InputError, RunError
-from kjbert.runtime.rendezvous import Line
 from kjbert.runtime.signals import Stop
 
 _GRACE_SECONDS = 5.0  # for the main thread to notice the end, before the process leaves without it
@@ -16,7 +16,7 @@ _SAVING_SECONDS = 25.0
 _ENDED = object()
 
 
-class Lifeline:
+class ControlChannel:
     """`exchange` returns on all processes or on none, so all stop between the same two."""
 
     def __init__(self, process: int, lines: dict[int, Line], stop: Stop) -> None:
@@ -27,7 +27,7 @@ class Lifeline:
         self._deciding = threading.Lock()
         stop.on_signal = lambda number: self._tell("signal", number)
         for other in self._lines:
-            threading.Thread(None, self._listen, "kjbert-lifeline", [other], daemon=True).start()
+            threading.Thread(None, self._listen, "kjbert-channel", [other], daemon=True).start()
 
     def exchange(self, value: Any) -> list[Any]:
         """Every process's value, in the order of their ids. Only for the main thread."""

@@ -7,10 +7,10 @@ import pytest
 
 from kjbert.config.parse import parse_command, parse_train, settings_from_values
 from kjbert.config.settings import HostSettings
+from kjbert.distributed import rendezvous
+from kjbert.distributed.control import ControlChannel
 from kjbert.errors import InputError, RunError
-from kjbert.runtime import rendezvous
 from kjbert.runtime.background import background
-from kjbert.runtime.lifeline import Lifeline
 from kjbert.runtime.signals import Stop
 
 JOB = ["--job-dir=/out", "--initial_checkpoint=org/bert", "--task_name=rte"]
@@ -31,16 +31,16 @@ def meetings(address, *counts_and_ids):
 
 @pytest.fixture
 def three(address, monkeypatch):
-    monkeypatch.setattr("kjbert.runtime.lifeline._GRACE_SECONDS", None)  # or it could end pytest
+    monkeypatch.setattr("kjbert.distributed.control._GRACE_SECONDS", None)  # or it could end pytest
     met = [future.result()[0] for future in meetings(address, (3, 0), (3, 1), (3, 2))]
-    lifelines = [Lifeline(i, lines, Stop("defer")) for i, lines in enumerate(met)]
-    yield lifelines, met
-    for lifeline in lifelines:
-        lifeline.close(RunError("The test is over."))
+    channels = [ControlChannel(i, lines, Stop("defer")) for i, lines in enumerate(met)]
+    yield channels, met
+    for channel in channels:
+        channel.close(RunError("The test is over."))
 
 
-def exchanges(lifelines):
-    return [background(lambda i=i, one=one: one.exchange([i, 0.1])) for i, one in lifelines]
+def exchanges(channels):
+    return [background(lambda i=i, one=one: one.exchange([i, 0.1])) for i, one in channels]
 
 
 def test_all_get_every_value_in_order(three):
@@ -49,27 +49,27 @@ def test_all_get_every_value_in_order(three):
 
 
 def test_a_death_reaches_those_that_have_no_line_to_the_dead(three):
-    lifelines, met = three
+    channels, met = three
     met[2][0].socket.shutdown(socket.SHUT_RDWR)
-    for future in exchanges(enumerate(lifelines[:2])):
+    for future in exchanges(enumerate(channels[:2])):
         with pytest.raises(RunError, match="Process 2 has died"):
             future.result()
 
 
 def test_a_refusal_of_one_is_the_refusal_of_all(three):
-    lifelines, _ = three
-    lifelines[2].close(InputError("train.tsv is missing."))
-    for future in exchanges(enumerate(lifelines[:2])):
+    channels, _ = three
+    channels[2].close(InputError("train.tsv is missing."))
+    for future in exchanges(enumerate(channels[:2])):
         with pytest.raises(InputError, match=r"Process 2 failed: train\.tsv is missing"):
             future.result()
 
 
 def test_one_that_stopped_learns_that_the_save_failed(three):
-    lifelines, _ = three
-    stopping = background(lambda: lifelines[1].close(SystemExit(128 + signal.SIGTERM)))
+    channels, _ = three
+    stopping = background(lambda: channels[1].close(SystemExit(128 + signal.SIGTERM)))
     with pytest.raises(SystemExit, match="143"):
-        lifelines[0].exchange(None)
-    lifelines[0].close(RunError("The disk is full."))
+        channels[0].exchange(None)
+    channels[0].close(RunError("The disk is full."))
     with pytest.raises(RunError, match="Process 0 failed: The disk is full"):
         stopping.result()
 

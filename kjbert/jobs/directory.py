@@ -1,0 +1,125 @@
+"""The job directory: the name of all that a job stores, and what the directory holds now."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from kjbert import formats
+from kjbert.config.settings import ModelSettings
+from kjbert.errors import InputError
+from kjbert.jobs.record import JobRecord
+from kjbert.spec import Weights
+from kjbert.storage import paths
+from kjbert.storage.folder import Folder
+from kjbert.storage.lock import JobLock
+from kjbert.weights import tf_checkpoint
+from kjbert.weights.source import Source, open_source
+
+RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "summaries"
+CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", "test_results.tsv"
+METRICS, EVAL_RESULTS, REPORT = SCORES = "metrics.json", "eval_results.txt", "report.html"
+# Any other file is the user's, and is left alone. The record is first, so that it is removed
+# first: what a kill leaves is then taken for no run's.
+OUTPUTS = (RECORD, CHECKPOINTS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS, *SCORES)
+
+Metrics = dict[str, Any]
+
+
+class JobDirectory(Folder):
+    @contextmanager
+    def locked(self) -> Iterator[JobLock]:
+        """Every write needs this. It first mends what a killed process left."""
+        with JobLock(self) as lock:
+            self.recover()
+            yield lock
+
+    def holds_outputs(self) -> bool:
+        return not set(self.list()).isdisjoint(OUTPUTS)
+
+    def clear(self, keep: str = "") -> None:
+        for name in OUTPUTS:
+            if name != keep:
+                self.remove(name)
+
+    def record(self) -> JobRecord | None:
+        if not self.exists(RECORD):
+            return None
+        try:
+            stored = json.loads(self.read_bytes(RECORD))
+            formats.JOB.check(stored.pop("format_version"), self.url(RECORD))
+            return JobRecord.from_json(stored)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.url(RECORD)} is damaged, or is not kjbert's. Choose another --job-dir, "
+                "or delete that file and pass --overwrite."
+            ) from error
+
+    def write_record(self, record: JobRecord) -> None:
+        self._write_json(RECORD, {"format_version": formats.JOB.version, **vars(record)}, True)
+
+    def metrics(self) -> Metrics:
+        try:
+            metrics = json.loads(self.read_bytes(METRICS))
+            formats.METRICS.check(metrics["format_version"], self.url(METRICS))
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.url(METRICS)} is damaged. Delete it, and run the command again."
+            ) from error
+        return metrics
+
+    def write_metrics(self, metrics: Metrics) -> None:
+        """Also eval_results.txt, as google-research/bert writes it."""
+        self._write_json(METRICS, metrics, False)
+        if scores := metrics.get("eval"):
+            results = {
+                f"eval_{name}": value for name, value in scores.items() if name != "examples"
+            }
+            results |= {"global_step": metrics.get("exported_step", 0), "loss": scores["loss"]}
+            lines = [f"{name} = {value}\n" for name, value in sorted(results.items())]
+            self.write_text(EVAL_RESULTS, "".join(lines))
+
+    def flags(self) -> str | None:
+        return self.read_text(FLAGS) if self.exists(FLAGS) else None
+
+    def names_another_model(self, flags: str) -> bool:
+        """Whether its flags, and so its results, are of another `initial_checkpoint` than these."""
+
+        def model_lines(text: str) -> list[str]:
+            return [line for line in text.splitlines() if line.startswith("--initial_checkpoint=")]
+
+        own = self.flags()
+        return own is not None and model_lines(own) != model_lines(flags)
+
+    def has_model(self) -> bool:
+        return self.exists(f"{MODEL}/config.json")
+
+    def holds(self, weights: Weights) -> bool:
+        """Whether `model/` has these very weights."""
+        if not self.has_model():
+            return False
+        try:
+            stored = open_source(ModelSettings(self.url(MODEL))).load(None, 0)
+        except InputError:
+            return False
+        return stored.keys() == weights.keys() and all(
+            np.array_equal(array, weights[name]) for name, array in stored.items()
+        )
+
+    def open_model(self, settings: ModelSettings) -> tuple[Source, str | None] | None:
+        """`model/`, or else the latest checkpoint of Google's tools, which comes with its path."""
+        if not self.has_model() and paths.is_dir(self.path):
+            with self.locked():  # a killed export may have moved it aside
+                pass
+        if self.has_model():  # it has its own config, whatever the job was trained from
+            own: Any = {"initial_checkpoint": self.url(MODEL), "bert_config_file": None}
+            return open_source(dataclasses.replace(settings, **own)), None
+        if paths.is_dir(self.path) and (latest := tf_checkpoint.find_in_folder(self.path)):
+            return open_source(dataclasses.replace(settings, initial_checkpoint=latest)), latest
+        return None
+
+    def _write_json(self, name: str, content: dict[str, Any], ascii_only: bool) -> None:
+        self.write_text(name, json.dumps(content, indent=2, ensure_ascii=ascii_only) + "\n")
