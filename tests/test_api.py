@@ -140,4 +140,4 @@ def test_the_documented_example_runs(toy, tmp_path):
 def test_the_page_lists_the_whole_api():
     public = {f"kjbert.{name}" for name in kjbert.__all__}
     public |= {f"Model.{name}" for name in vars(kjbert.Model) if not name.startswith("_")}
-    assert set(re.findall(r"^\| `([\w.]+)", PAGE, re.MULTILINE)) == public
+    assert set(re.findall(r"^\| `(\w[\w.]+)", PAGE, re.MULTILINE)) == public

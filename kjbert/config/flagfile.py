@@ -65,7 +65,7 @@ def read_lines(path: str) -> Iterator[tuple[str, str | None, str]]:
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1):
         line, where = line.strip(), f"{path}, line {number}: "
         if version := _VERSION.match(line):
-            formats.FLAG_FILE.check(int(version[1]), path)
+            formats.FLAG_FILE.check(int(version[1]), f"{where}the file")
         if not line or line.startswith(("#", "//")):
             continue
         match = _LINE.fullmatch(line)

@@ -173,6 +173,12 @@ def _check_hosts(settings: JobSettings, given: Mapping[str, Given]) -> None:
             )
 
 
+def _stated_task(name: str) -> Any:
+    from kjbert.tasks import TASKS  # it loads NumPy, which --help does without
+
+    return TASKS[name]
+
+
 def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
     data, training, stages = settings.data, settings.training, settings.stages
     for one, other in (
@@ -187,6 +193,7 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
                 f"Remove one, or clear it with an empty value, as in --{one}="
             )
 
+    stated = _stated_task(data.problem_type) if data.problem_type else None
     named = data.task_name or data.tfds_name
     unvalidated = stages.train and not stages.evaluate
     for name, wrong, complaint in (
@@ -197,6 +204,16 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
             "label_column",
             data.label_column in data.text_columns,
             "is also in --text_columns. Remove it from there",
+        ),
+        (
+            "class_weights",
+            (stated and not stated.fewest_labels) or data.task_name == "stsb",
+            "does not apply to regression. Remove it",
+        ),
+        (
+            "label_separator",
+            stated and not stated.several_labels,
+            f"does not apply to --problem_type={data.problem_type}. Remove one",
         ),
         (
             "end_lr",

@@ -85,10 +85,13 @@ def _trainer(job: Job, precision: str, process: Process) -> "Trainer":
 
 
 def _loop(job: Job) -> Callable[["Trainer"], None]:
-    from kjbert.training.fit_loop import fit_loop
+    if job.settings.training.use_keras_compile_fit:
+        from kjbert.training.fit_loop import fit_loop
+
+        return fit_loop
     from kjbert.training.trainer import custom_loop
 
-    return fit_loop if job.settings.training.use_keras_compile_fit else custom_loop
+    return custom_loop
 
 
 def _export(job: Job, record: JobRecord, trainer: "Trainer", clock: Clock) -> Metrics:

@@ -24,7 +24,9 @@ class _Hooks(keras.callbacks.Callback):  # type: ignore[name-defined]
         self._trainer = trainer
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._trainer.after_step(StepRecord(**{key: logs[key] for key in StepRecord._fields}))
+        # Keras has made floats of all logs.
+        kinds = StepRecord.__annotations__
+        self._trainer.after_step(StepRecord(*(kind(logs[key]) for key, kind in kinds.items())))
         if self._trainer.finished:
             self.model.stop_training = True
 

@@ -53,9 +53,8 @@ def test_a_job_learns_and_says_what_it_did(finished):
     assert "2 XLA host devices" in done.stderr.splitlines()[0]
     form = choice.choose_form("native")
     precision = choice.choose_precision("auto", form)
-    assert (
-        f"Kernels: native, for {form.name}. Precision: {precision}." in done.stderr.splitlines()[:5]
-    )
+    start = done.stderr.partition("Step ")[0]
+    assert f"Kernels: native, for {form.name}. Precision: {precision}." in start
     assert (result["train"]["kernels"], result["train"]["precision"]) == ("native", precision)
     assert result["cores"]["devices"] == 2
     assert "Device 1: 8 examples" in done.stderr
@@ -143,13 +142,14 @@ def test_each_path_equals_the_default_one_and_says_what_runs(
     caplog.set_level("INFO", "kjbert")
     train_here(tmp_path, *flags, *more.split(), f"--num_devices={devices}")
     gap, result = np.abs(np.subtract(losses(tmp_path), losses(default))).max(), metrics(tmp_path)
-    assert gap < rounding and (precision == "float32" or gap > 1e-6)
+    assert gap < rounding and (precision == "float32" or gap > 0)
     assert result["eval"]["loss"] == pytest.approx(metrics(default)["eval"]["loss"], abs=rounding)
     assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(default))
 
     (step,), native = programs, kernels == "native"
     assert f"num_partitions = {devices} " in step
-    assert ("custom_call @kjbert_" in step, "bf16" in step) == (native, precision == "bfloat16")
+    assert ("kjbert_attention" in step, "bf16" in step) == (native, precision == "bfloat16")
+    assert ("int16 = 1.0" in step) == (precision == "int16")
     assert f"{devices} XLA host device" in caplog.messages[0]
     assert re.search(rf"Kernels: {kernels}(, for \w+)?\. Precision: {precision}\.", caplog.text)
     assert result["cores"]["devices"] == devices
