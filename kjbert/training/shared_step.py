@@ -37,6 +37,9 @@ class SharedStep(Step):
             out_shardings=split,
             compiler_options=self._options,
         )
+        # Each process pads the word table with rows of its own, to suit its devices.
+        rows = state.weights[WORD].shape[0] if WORD in state.weights else 0
+        self._words = min(group.exchange(rows))
         self.program = self._jit(partial(take_step, recipe), split, split, split)
 
     def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
@@ -65,8 +68,9 @@ class SharedStep(Step):
         for other in others:
             total += other
         if sparse:  # only the rows of the batch's words travel
-            rows = self._group.sum(np.array(total.any(1), np.int32)) > 0
-            total[rows] = self._group.sum(total[rows])
+            words = total[: self._words]
+            used = self._group.sum(np.array(words.any(1), np.int32)) > 0
+            words[used] = self._group.sum(words[used])
         else:
             self._group.sum(total)
         parts = [total, *[aligned(np.zeros_like(total))] * len(others)] if others else [total]
