@@ -5,6 +5,7 @@ Use `with emulated_bucket() as bucket:`, or import the `bucket` fixture into a t
 
 import contextlib
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -20,8 +21,9 @@ NAME = "kjbert-test"
 # A process of its own, which ends when its standard input closes, so it never outlives the tests.
 # Tests kill and suspend clients in mid-request. The stock server would store the cut upload or
 # wait for ever, so this one takes each request in whole, on its own thread, before it acts.
+# Like Google's, it also names an object's content encoding in a download, and then ignores ranges.
 _SERVER = f"""
-import functools, http.server, io, os, sys, threading
+import functools, http.server, io, os, sys, threading, urllib.parse
 from gcp_storage_emulator.handlers.buckets import create_bucket
 from gcp_storage_emulator.server import RequestHandler, Router
 from gcp_storage_emulator.storage import Storage
@@ -35,8 +37,16 @@ class Handler(RequestHandler):
         if len(body) == size:
             client, self.rfile, self.wfile = self.wfile, io.BytesIO(body), io.BytesIO()
             with turn:
+                if encoding := self.encoding():
+                    del self.headers["Range"]
                 Router(self).handle(self.command)
-            client.write(self.wfile.getvalue())
+            status, rest = self.wfile.getvalue().split(b"\\n", 1)
+            header = f"Content-Encoding: {{encoding}}\\r\\n" if encoding else ""
+            client.write(status + b"\\n" + header.encode() + rest)
+    def encoding(self):
+        key = urllib.parse.unquote(self.path.partition("?")[0].partition("/o/")[2])
+        stored = storage.objects.get("{NAME}", {{}}).get(key, {{}})
+        return self.path.startswith("/download/") and stored.get("contentEncoding")
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = serve
 
 storage = Storage(use_memory_fs=True)
@@ -57,15 +67,21 @@ class Bucket:
     url: str
     env: dict[str, str]
 
-    def put(self, name, data):
+    def put(self, name, data, encoding=None):
         """Store `data` as the object `name` under `url`, without kjbert, and return its URL."""
         url = f"{self.url}/{name}"
         key = urllib.parse.quote(url.removeprefix(f"gs://{NAME}/"), safe="")
         route = f"/upload/storage/v1/b/{NAME}/o?uploadType=media&name={key}"
-        headers = {"Content-Type": "application/octet-stream"}
-        request = urllib.request.Request(self.env["STORAGE_EMULATOR_HOST"] + route, data, headers)
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+        self._send("POST", route, data, "application/octet-stream")
+        if encoding:
+            metadata = json.dumps({"contentEncoding": encoding}).encode()
+            self._send("PATCH", f"/storage/v1/b/{NAME}/o/{key}", metadata, "application/json")
         return url
+
+    def _send(self, method, route, data, kind):
+        address = self.env["STORAGE_EMULATOR_HOST"] + route
+        request = urllib.request.Request(address, data, {"Content-Type": kind}, method=method)
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
 
     def upload(self, source, name):
         """Copy a local file or folder to `name` and return its URL."""

@@ -1,148 +1,199 @@
-"""A job directory's operations in a bucket, where only the write of one object is atomic."""
+"""Files and folders in a bucket, where only the write of one object is atomic.
+
+The functions that `disk` has too do the same here. All take whole gs:// URLs.
+"""
 
 import contextlib
 import functools
 import hashlib
-import logging
+import io
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 from kjbert.cache import cache_dir
-from kjbert.errors import InputError, RunError
 from kjbert.storage import gcs, scratch
 
-logger = logging.getLogger(__name__)
-
-UPLOAD_SECONDS = 10.0
-# An object cannot grow, so each upload sends a whole log. Long logs are sent less often.
-_LOG_BYTES_PER_SECOND = 100_000
+BLOCK_BYTES = 32 * 2**20
 
 
-class Bucket:
-    """The backend of `Folder` for gs:// paths. It takes whole URLs."""
+class Listing(NamedTuple):
+    """What lies under a URL, by relative name."""
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    files: dict[str, str]  # each with its `version`
+    folders: list[str]
 
-    def check_writable(self) -> None:
-        gcs.listing(self._root, first_only=True)
-        probe = scratch.temporary(f"{self._root}/probe")
-        gcs.write(probe, [b"kjbert"])
-        gcs.delete(probe)
 
-    def exists(self, path: str) -> bool:
-        return gcs.version(path) is not None or gcs.is_folder(path)
+def listing(url: str, *, recursive: bool = False, first_only: bool = False) -> Listing:
+    """List what lies under `url` taken as a folder; a recursive listing has only files.
 
-    def children(self, path: str) -> list[str]:
-        files, folders = gcs.listing(path)
-        return list({*files, *folders})
+    gcsfs's `ls` fails alike for an empty folder and for a missing bucket, and its `isdir` answers
+    no where permission is denied.
+    """
+    bucket, key = gcs.split(url)
+    prefix = f"{key}/" if key else ""
+    query = {"prefix": prefix or None, "delimiter": None if recursive else "/"}
+    found = Listing({}, [])
+    while True:
+        with gcs.client(url, "list") as client:
+            page = client.call("GET", "b/{}/o", bucket, json_out=True, **query)
+        for item in page.get("items", []):
+            if not item["name"].endswith("/"):  # Some tools mark a folder with such an object.
+                found.files[item["name"][len(prefix) :]] = _version(item)
+        found.folders.extend(name[len(prefix) : -1] for name in page.get("prefixes", []))
+        query["pageToken"] = page.get("nextPageToken")
+        if not query["pageToken"] or (first_only and any(found)):
+            return found
 
-    def folders(self, path: str) -> list[str]:
-        return gcs.listing(path).folders
 
-    def read(self, path: str) -> bytes:
-        return gcs.read(path)
+def version(url: str) -> str | None:
+    """Return a mark of the object's present content, or None if there is no such object."""
+    bucket, key = gcs.split(url)
+    with contextlib.suppress(FileNotFoundError), gcs.client(url, "read") as client:
+        if key:
+            return _version(client.call("GET", "b/{}/o/{}", bucket, key, json_out=True))
+    return None
 
-    def reading(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-        return gcs.reading(path)
 
-    def write(self, path: str, chunks: Iterable[bytes | memoryview], durable: bool) -> None:
-        gcs.write(path, chunks)
+def exists(url: str) -> bool:
+    return version(url) is not None or is_dir(url)
 
-    def remove(self, path: str) -> None:
-        gcs.delete(path)
-        for name in gcs.listing(path, recursive=True).files:
-            gcs.delete(f"{path}/{name}")
 
-    def open_log(self, path: str, initial: bytes) -> "BucketLog":
-        gcs.write(path, [initial])
-        return BucketLog(path, initial)
+def is_dir(url: str) -> bool:
+    return any(listing(url, first_only=True)) or not gcs.split(url)[1]
 
-    @contextlib.contextmanager
-    def staging(self, path: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix=self._prefix(), dir=cache_dir("uploads")) as work:
-            yield Path(work)
 
-    def publish(self, source: Path, path: str) -> None:
-        """Upload beside the target, commit with one marker, and only then copy into place."""
-        self.settle(path)
-        new = scratch.beside(path, "new")
-        names = sorted(str(f.relative_to(source)) for f in source.rglob("*") if f.is_file())
-        for name in names:
-            with open(source / name, "rb") as file:
-                chunks = iter(functools.partial(file.read, gcs.BLOCK_BYTES), b"")
-                gcs.write(f"{new}/{name}", chunks)
-        gcs.write(scratch.beside(path, "ready"), [_marker(names)])
-        self.settle(path)
+def children(url: str) -> list[str]:
+    found = listing(url)
+    return list({*found.files, *found.folders})
 
-    def settle(self, path: str) -> None:
-        """Finish a committed replacement, or drop one that was not. Safe to repeat after a kill."""
-        new, ready = scratch.beside(path, "new"), scratch.beside(path, "ready")
-        if gcs.version(ready) is not None:
-            names = gcs.listing(new, recursive=True).files
-            if gcs.read(ready) == _marker(names):  # Else someone has deleted some of them.
-                # The old files go first: other programs may find some missing, but never a mix.
-                self.remove(path)
-                for name in names:
-                    gcs.copy(f"{new}/{name}", f"{path}/{name}")
-            gcs.delete(ready)
-        self.remove(new)
 
-    def clear_staging(self) -> None:
-        for work in cache_dir("uploads").glob(f"{self._prefix()}*"):
-            shutil.rmtree(work, ignore_errors=True)
+def folders(url: str) -> list[str]:
+    return listing(url).folders
 
-    def _prefix(self) -> str:
-        return hashlib.sha256(self._root.encode()).hexdigest()[:24] + "-"
+
+def check_writable(url: str) -> None:
+    listing(url, first_only=True)
+    probe = scratch.temporary(f"{url}/probe")
+    write(probe, [b"kjbert"])
+    _delete(probe)
+
+
+def read(url: str) -> bytes:
+    with gcs.client(url, "read") as client:
+        return client.call("GET", client.url(url))[1]
+
+
+@contextlib.contextmanager
+def reading(url: str) -> Iterator[IO[bytes]]:
+    with gcs.client(url, "read") as client:
+        file = client.open(url, "rb", block_size=BLOCK_BYTES, cache_type="readahead")
+    # Explains the failures of reads, and leaves alone those of the code between them.
+    file.read = gcs.client(url, "read")(file.read)
+    with file:
+        # An object with this encoding arrives unpacked: its size and ranges are the packed one's.
+        yield io.BytesIO(read(url)) if file.details.get("contentEncoding") == "gzip" else file
+
+
+def download(url: str, target: Path) -> None:
+    """In one request, read to its end. Without the header, gcsfs would trust the stored size."""
+    with gcs.client(url, "read") as client:
+        client.get_file(url, str(target), headers={"Accept-Encoding": "gzip"})
+
+
+def write(url: str, chunks: Iterable[bytes | memoryview], durable: bool = True) -> None:
+    """Upload an object, which appears whole or not at all, and is always durable."""
+    with gcs.client(url, "write") as client:
+        file = client.open(url, "wb", block_size=BLOCK_BYTES, consistency="size")
+    try:
+        for chunk in chunks:
+            with gcs.client(url, "write"):
+                file.write(chunk)
+        with gcs.client(url, "write"):
+            if file.tell() >= BLOCK_BYTES:
+                file.close()
+            else:  # Nothing was sent yet, and closing would take two requests.
+                _write_small(client, url, file.buffer.getvalue())
+    finally:
+        file.closed = True  # After a failure, collecting an open file would commit the cut object.
+
+
+def remove(url: str) -> None:
+    _delete(url)
+    for name in listing(url, recursive=True).files:
+        _delete(f"{url}/{name}")
+
+
+@contextlib.contextmanager
+def staging(root: str, url: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=f"{digest(root)}-", dir=cache_dir("uploads")) as work:
+        yield Path(work)
+
+
+def clear_staging(root: str) -> None:
+    for work in cache_dir("uploads").glob(f"{digest(root)}-*"):
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def publish(source: Path, url: str) -> None:
+    """Upload beside the target, commit with one marker, and only then copy into place."""
+    settle(url)
+    new = scratch.beside(url, "new")
+    names = sorted(str(f.relative_to(source)) for f in source.rglob("*") if f.is_file())
+    for name in names:
+        with open(source / name, "rb") as file:
+            write(f"{new}/{name}", iter(functools.partial(file.read, BLOCK_BYTES), b""))
+    write(scratch.beside(url, "ready"), [_marker(names)])
+    settle(url)
+
+
+def settle(url: str) -> None:
+    """Finish a committed replacement, or drop one that was not. Safe to repeat after a kill."""
+    new, ready = scratch.beside(url, "new"), scratch.beside(url, "ready")
+    if version(ready) is not None:
+        names = listing(new, recursive=True).files
+        if read(ready) == _marker(names):  # Else someone has deleted some of them.
+            # The old files go first: other programs may find some missing, but never a mix.
+            remove(url)
+            for name in names:
+                _copy(f"{new}/{name}", f"{url}/{name}")
+        _delete(ready)
+    remove(new)
+
+
+def digest(text: str) -> str:
+    """Return a name in the cache for a URL, or any other text."""
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def _write_small(client: Any, url: str, data: bytes) -> None:
+    if not data:  # The emulator takes an empty object only as a multipart upload.
+        client.pipe_file(url, data)
+        return
+    # gcsfs's own upload is multipart with bare newlines. A server may then take a last byte of
+    # "\r" for part of the boundary, and drop it.
+    bucket, key = gcs.split(url)
+    route = client.base.removesuffix("storage/v1/") + "upload/storage/v1/b/{}/o"
+    headers = {"Content-Type": "application/octet-stream"}
+    client.call("POST", route, bucket, uploadType="media", name=key, headers=headers, data=data)
+
+
+def _copy(source: str, target: str) -> None:
+    with gcs.client(target, "copy to") as client:
+        client.cp_file(source, target)
+
+
+def _delete(url: str) -> None:
+    # Not `rm_file`, which deletes the bucket itself when the URL names no object.
+    with contextlib.suppress(FileNotFoundError), gcs.client(url, "delete") as client:
+        client.call("DELETE", "b/{}/o/{}", *gcs.split(url))
+
+
+def _version(item: dict[str, Any]) -> str:
+    return f"{item.get('generation')}-{item.get('size')}-{item.get('crc32c')}"
 
 
 def _marker(names: Iterable[str]) -> bytes:
     return "\n".join(sorted(names)).encode()
-
-
-class BucketLog:
-    """A growing object, kept in memory and uploaded in the background."""
-
-    def __init__(self, url: str, initial: bytes) -> None:
-        self._url = url
-        self._data = bytearray(initial)
-        self._sent = len(initial)
-        self._mutex = threading.Lock()
-        self._uploading = threading.Lock()  # Apart from the mutex: append never waits for a server.
-        self._closed = threading.Event()
-        threading.Thread(target=self._keep_uploading, name="kjbert-log", daemon=True).start()
-
-    def append(self, data: bytes) -> None:
-        with self._mutex:
-            if self._closed.is_set():
-                raise ValueError(f"{self._url} is closed")
-            self._data += data
-
-    def flush(self) -> None:
-        with self._uploading:
-            with self._mutex:
-                if len(self._data) == self._sent:
-                    return
-                data = bytes(self._data)
-            gcs.write(self._url, [data])
-            self._sent = len(data)
-
-    def close(self) -> None:
-        with self._mutex:
-            self._closed.set()
-        self.flush()
-
-    def _keep_uploading(self) -> None:
-        failing = False
-        while not self._closed.wait(max(UPLOAD_SECONDS, self._sent / _LOG_BYTES_PER_SECOND)):
-            try:
-                self.flush()
-                failing = False
-            except (InputError, RunError) as error:
-                if not failing:
-                    logger.warning("An upload failed and will be tried again. %s", error)
-                failing = True

@@ -1,10 +1,9 @@
-"""A job directory's operations on a local or shared file system."""
+"""Files and folders on a local or shared file system, replaced atomically and durably."""
 
 import contextlib
 import ctypes
 import os
 import shutil
-import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
@@ -16,158 +15,120 @@ from kjbert.storage.failures import reporting_full_disk
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
+exists = os.path.exists
+is_dir = os.path.isdir
 
-class Disk:
-    """The backend of `Folder` for paths on a disk. It takes whole paths."""
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+def children(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
-    def check_writable(self) -> None:
-        probe = Path(scratch.temporary(os.path.join(self._root, "probe")))
-        try:
-            with reporting_full_disk(self._root):
-                os.makedirs(self._root, exist_ok=True)
-                try:
-                    probe.write_bytes(b"kjbert")
-                finally:
-                    probe.unlink(missing_ok=True)
-        except OSError as error:
-            reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise InputError(
-                f"Cannot write to the folder {self._root}: {reason}. "
-                "Choose a folder that you may write to."
-            ) from error
 
-    def exists(self, path: str) -> bool:
-        return os.path.exists(path)
+def folders(path: str) -> list[str]:
+    return [name for name in children(path) if is_dir(os.path.join(path, name))]
 
-    def children(self, path: str) -> list[str]:
-        try:
-            return os.listdir(path)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
 
-    def folders(self, path: str) -> list[str]:
-        return [name for name in self.children(path) if os.path.isdir(os.path.join(path, name))]
+def check_writable(path: str) -> None:
+    try:
+        with reporting_full_disk(path):
+            os.makedirs(path, exist_ok=True)
+            with _temporary(os.path.join(path, "probe")) as probe:
+                probe.write_bytes(b"kjbert")
+                probe.unlink(missing_ok=True)  # Deleting must work too.
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f"Cannot write to the folder {path}: {reason}. Choose a folder that you may write to."
+        ) from error
 
-    def read(self, path: str) -> bytes:
-        with self.reading(path) as file:
-            return file.read()
 
-    def reading(self, path: str) -> IO[bytes]:
-        try:
-            return open(path, "rb")
-        except PermissionError as error:
-            raise InputError(
-                f"Cannot read {path}: permission denied. Ask its owner for access."
-            ) from error
+def read(path: str) -> bytes:
+    with reading(path) as file:
+        return file.read()
 
-    def write(self, path: str, chunks: Iterable[bytes | memoryview], durable: bool) -> None:
-        work = scratch.temporary(path)
-        with _writing(path):
-            _make_parent(path)
-            try:
-                with open(work, "wb") as file:
-                    for chunk in chunks:
-                        file.write(chunk)
-                    file.flush()
-                    if durable:
-                        os.fsync(file.fileno())
-                os.replace(work, path)
-            except BaseException:
-                _delete(work)
-                raise
+
+def reading(path: str) -> IO[bytes]:
+    try:
+        return open(path, "rb")
+    except PermissionError as error:
+        message = f"Cannot read {path}: permission denied. Ask its owner for access."
+        raise InputError(message) from error
+
+
+def write(path: str, chunks: Iterable[bytes | memoryview], durable: bool = True) -> None:
+    with writing(path), _temporary(path) as work:
+        _make_parent(path)
+        with open(work, "wb") as file:
+            file.writelines(chunks)
+            file.flush()
             if durable:
-                _sync_folder(os.path.dirname(path))
-
-    def remove(self, path: str) -> None:
-        if os.path.isdir(path):
-            # Out of sight first, so that a kill leaves no half of it. A full disk may refuse.
-            with contextlib.suppress(OSError):
-                os.rename(path, hidden := scratch.temporary(path))
-                path = hidden
-        _delete(path)
-        if os.path.lexists(path) and not scratch.parse(os.path.basename(path)):
-            raise RunError(f"Cannot remove {path}. Check its permissions, or remove it yourself.")
-
-    def open_log(self, path: str, initial: bytes) -> "DiskLog":
-        self.write(path, [initial], durable=bool(initial))
-        return DiskLog(path)
-
-    @contextlib.contextmanager
-    def staging(self, path: str) -> Iterator[Path]:
-        work = Path(scratch.temporary(path))
-        with _writing(path):
-            _make_parent(path)
-            work.mkdir()
-        try:
-            yield work
-        finally:
-            _delete(str(work))
-
-    def publish(self, source: Path, path: str) -> None:
-        with _writing(path):
-            for folder, _, files in os.walk(source):
-                for name in files:
-                    with open(os.path.join(folder, name), "rb") as file:
-                        os.fsync(file.fileno())
-                _sync_folder(folder)
-            self.settle(path)
-            try:
-                if not os.path.lexists(path):
-                    os.rename(source, path)
-                elif not _exchange(str(source), path):
-                    os.rename(path, scratch.beside(path, "old"))
-                    os.rename(source, path)
-                _sync_folder(os.path.dirname(path))
-            finally:
-                self.settle(path)
-
-    def settle(self, path: str) -> None:
-        """Undo a replacement that stopped between its two renames, or tidy up a whole one."""
-        old = scratch.beside(path, "old")
-        if os.path.lexists(old) and not os.path.lexists(path):
-            os.rename(old, path)
-        self.remove(old)
-
-    def clear_staging(self) -> None:
-        """Nothing lies outside the folder: staging happens beside the target."""
+                os.fsync(file.fileno())
+        os.replace(work, path)
+        if durable:
+            _sync_folder(os.path.dirname(path))
 
 
-class DiskLog:
-    """A growing file. Readers see each piece at once, and never half of one after a failure."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._mutex = threading.Lock()
-        with _writing(path):
-            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
-        self._size = self._file.tell()
-
-    def append(self, data: bytes) -> None:
-        with self._mutex, _writing(self._path):
-            try:
-                written = 0
-                while written < len(data):
-                    written += self._file.write(data[written:])
-            except OSError:
-                self._file.truncate(self._size)
-                raise
-            self._size += written
-
-    def flush(self) -> None:
-        with self._mutex, _writing(self._path):
-            if not self._file.closed:
-                os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        with self._mutex, _writing(self._path):
-            self._file.close()
+def remove(path: str) -> None:
+    if is_dir(path):
+        # Out of sight first, so that a kill leaves no half of it. A full disk may refuse.
+        with contextlib.suppress(OSError):
+            os.rename(path, hidden := scratch.temporary(path))
+            path = hidden
+    _delete(path)
+    if os.path.lexists(path) and not scratch.parse(os.path.basename(path)):
+        raise RunError(f"Cannot remove {path}. Check its permissions, or remove it yourself.")
 
 
 @contextlib.contextmanager
-def _writing(path: str) -> Iterator[None]:
+def staging(root: str, path: str) -> Iterator[Path]:
+    """Give an empty folder in which to build `path`, which lies in the job directory `root`."""
+    with _temporary(path) as work:
+        with writing(path):
+            _make_parent(path)
+            work.mkdir()
+        yield work
+
+
+def publish(source: Path, path: str) -> None:
+    with writing(path):
+        for folder, _, files in os.walk(source):
+            for name in files:
+                sync(os.path.join(folder, name))
+            _sync_folder(folder)
+        settle(path)
+        try:
+            if not os.path.lexists(path):
+                os.rename(source, path)
+            elif not _exchange(str(source), path):
+                os.rename(path, scratch.beside(path, "old"))
+                os.rename(source, path)
+            _sync_folder(os.path.dirname(path))
+        finally:
+            settle(path)
+
+
+def settle(path: str) -> None:
+    """Undo a replacement that stopped between its two renames, or tidy up a whole one."""
+    old = scratch.beside(path, "old")
+    if os.path.lexists(old) and not os.path.lexists(path):
+        os.rename(old, path)
+    remove(old)
+
+
+def sync(path: str | Path) -> None:
+    """Wait until a file, or a folder's list of names, would survive a power cut."""
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+@contextlib.contextmanager
+def writing(path: str) -> Iterator[None]:
+    """Explain the block's failure to write `path`."""
     try:
         with reporting_full_disk(path):
             yield
@@ -178,16 +139,26 @@ def _writing(path: str) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def _temporary(path: str) -> Iterator[Path]:
+    """Give an unused path beside `path`, and delete what the block leaves there."""
+    work = scratch.temporary(path)
+    try:
+        yield Path(work)
+    finally:
+        _delete(work)
+
+
 def _make_parent(path: str) -> None:
     parent = os.path.dirname(path)
-    if parent and not os.path.isdir(parent):
+    if parent and not is_dir(parent):
         _make_parent(parent)
         os.makedirs(parent, exist_ok=True)
         _sync_folder(os.path.dirname(parent))
 
 
 def _delete(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
+    if is_dir(path) and not os.path.islink(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
         with contextlib.suppress(OSError):
@@ -196,11 +167,7 @@ def _delete(path: str) -> None:
 
 def _sync_folder(path: str) -> None:
     with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-        handle = os.open(path or ".", os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
+        sync(path or ".")
 
 
 def _exchange(first: str, second: str) -> bool:

@@ -1,7 +1,6 @@
 """The cache of files and folders downloaded from buckets."""
 
 import contextlib
-import hashlib
 import logging
 import os
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
-from kjbert.storage import gcs, scratch
+from kjbert.storage import bucket, disk, scratch
 from kjbert.storage.failures import reporting_full_disk
 
 logger = logging.getLogger(__name__)
@@ -24,14 +23,14 @@ _KEEP_UNUSED_SECONDS = 24 * 3600
 def fetch(url: str) -> Path:
     """Return an up-to-date copy of the file or folder at `url`, under the same name."""
     folder, name = url.rsplit("/", 1)
-    version = gcs.version(url)
+    version = bucket.version(url)
     if version is not None:
         return _cached(url, folder, {name: version}) / name
     # While a folder is being replaced, its whole new content is the one beside it.
     in_bucket = url.count("/") > 2
-    replacing = in_bucket and gcs.version(scratch.beside(url, "ready")) is not None
+    replacing = in_bucket and bucket.version(scratch.beside(url, "ready")) is not None
     source = scratch.beside(url, "new") if replacing else url
-    files = gcs.listing(source, recursive=True).files
+    files = bucket.listing(source, recursive=True).files
     if not files:
         raise _missing(url)
     return _cached(url, source, files, inside=name) / name
@@ -41,7 +40,7 @@ def fetch_some(folder: str, names: Sequence[str]) -> Path:
     """Return a folder with up-to-date copies of just these files of `folder`."""
     files = {}
     for name in names:
-        version = gcs.version(f"{folder}/{name}")
+        version = bucket.version(f"{folder}/{name}")
         if version is None:
             raise _missing(f"{folder}/{name}")
         files[name] = version
@@ -49,8 +48,8 @@ def fetch_some(folder: str, names: Sequence[str]) -> Path:
 
 
 def _cached(label: str, source: str, files: Mapping[str, str], inside: str = "") -> Path:
-    versions = cache_dir("buckets") / _digest(label)
-    entry = versions / _digest(repr(sorted(files.items())))
+    versions = cache_dir("buckets") / bucket.digest(label)
+    entry = versions / bucket.digest(repr(sorted(files.items())))
     if not all((entry / inside / name).is_file() for name in files):
         logger.info("Downloading %s.", label)
         with reporting_full_disk(f"a copy of {label} to {versions.parent}"):
@@ -69,12 +68,10 @@ def _download(url: str, version: str, folder: Path, name: str) -> None:
         raise InputError(f"{url} has a name that no file on a disk can have. Rename the object.")
     target = folder / name
     target.parent.mkdir(parents=True, exist_ok=True)
-    with contextlib.suppress(FileNotFoundError), gcs.reading(url) as source:
-        with open(target, "wb") as file:
-            shutil.copyfileobj(source, file, gcs.BLOCK_BYTES)
-            file.flush()
-            os.fsync(file.fileno())
-        if gcs.version(url) == version:
+    with contextlib.suppress(FileNotFoundError):
+        bucket.download(url, target)
+        disk.sync(target)
+        if bucket.version(url) == version:
             return
     raise RunError(f"{url} changed while it was being downloaded. Run the same command again.")
 
@@ -95,10 +92,6 @@ def _remove_unused(versions: Path) -> None:
         with contextlib.suppress(OSError):
             if time.time() - entry.stat().st_mtime > _KEEP_UNUSED_SECONDS:
                 shutil.rmtree(entry)
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def _missing(url: str) -> InputError:

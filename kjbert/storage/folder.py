@@ -5,29 +5,15 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
-from kjbert.storage import paths, scratch
-from kjbert.storage.bucket import Bucket
-from kjbert.storage.disk import Disk
+from kjbert.storage import bucket, paths, scratch
 from kjbert.storage.failures import reporting_full_disk
+from kjbert.storage.logs import BucketLog, DiskLog
 
 LOCK_PREFIX = ".lock-"
 # How many folders down `recover` looks. The deepest files are like summaries/train/events.
 _RECOVERY_DEPTH = 2
-
-
-class Log(Protocol):
-    """A file that only grows."""
-
-    def append(self, data: bytes) -> None:
-        """Add to the end. Cheap: it waits neither for the disk nor for the network."""
-
-    def flush(self) -> None:
-        """Wait until everything appended would survive the loss of this machine."""
-
-    def close(self) -> None:
-        """Hand over what is left. Closing twice is fine."""
 
 
 class Folder:
@@ -44,7 +30,7 @@ class Folder:
     def __init__(self, path: paths.AnyPath) -> None:
         self.is_remote = paths.is_remote(path)
         self.path = os.fspath(path).rstrip("/") or os.fspath(path) or "."
-        self._backend = Bucket(self.path) if self.is_remote else Disk(self.path)
+        self._backend = paths.backend(path)
         self._replacing = threading.Lock()
 
     def url(self, name: str) -> str:
@@ -55,7 +41,7 @@ class Folder:
 
     def check_writable(self) -> None:
         """Create the folder, and raise InputError if files cannot be written and deleted in it."""
-        self._backend.check_writable()
+        self._backend.check_writable(self.path)
 
     def exists(self, name: str) -> bool:
         """Whether `name` is a file or a folder."""
@@ -85,29 +71,31 @@ class Folder:
 
     def write_chunks(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
         """Like `write_bytes`, piece by piece."""
-        self._backend.write(self.url(name), chunks, True)
+        self._backend.write(self.url(name), chunks)
 
     def remove(self, name: str) -> None:
         """Remove a file or a tree, if it is there."""
         self._backend.remove(self._inner(name))
 
-    def open_log(self, name: str, initial: bytes = b"") -> Log:
+    def open_log(self, name: str, initial: bytes = b"") -> DiskLog | BucketLog:
         """Replace a file atomically with `initial`, and keep it open for appending."""
-        return self._backend.open_log(self.url(name), initial)
+        self.write_bytes(name, initial, durable=bool(initial))
+        return BucketLog(self.url(name), initial) if self.is_remote else DiskLog(self.url(name))
 
     @contextlib.contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
         """Give an empty local folder, which replaces `name` whole if the block ends normally."""
         target = self._inner(name)
         place = f"the local copy of {target} in kjbert's cache" if self.is_remote else target
-        with reporting_full_disk(place), self._backend.staging(target) as work:
+        with reporting_full_disk(place), self._backend.staging(self.path, target) as work:
             yield work
             with self._replacing:
                 self._backend.publish(work, target)
 
     def recover(self) -> None:
         """Finish or undo what a killed process left. Call it with the lock, before any write."""
-        self._backend.clear_staging()
+        if self.is_remote:
+            bucket.clear_staging(self.path)
         self._recover(self.path, 0)
 
     def _recover(self, path: str, depth: int) -> None:

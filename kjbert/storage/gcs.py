@@ -1,44 +1,59 @@
-"""Requests to Google Cloud Storage. The only module that touches gcsfs.
-
-Everything takes whole gs:// URLs. A missing object raises FileNotFoundError; every other failure
-is an InputError or a RunError that is ready to show.
-"""
+"""The client for Google Cloud Storage, and its failures as messages that are ready to show."""
 
 import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from kjbert import extras
 from kjbert.errors import InputError, RunError
+from kjbert.storage.failures import full_disk_reason
 
 SCHEME = "gs://"
-BLOCK_BYTES = 32 * 2**20
 _SIGN_IN = (
     "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a "
     "service account's key file."
 )
 
 
-class Listing(NamedTuple):
-    """What lies under a URL, by relative name. A file's value changes whenever its content does."""
+@contextlib.contextmanager
+def client(url: str, action: str) -> Iterator[Any]:
+    """Give gcsfs's file system, to `action` the object or folder at `url`.
 
-    files: dict[str, str]
-    folders: list[str]
-
-
-def filesystem(url: str) -> Any:
-    """Return the shared gcsfs client: signed in as the user, or anonymous on an emulator."""
+    A missing object raises FileNotFoundError; every other failure an InputError or a RunError.
+    """
+    bucket = SCHEME + split(url)[0]
     extras.require("gcsfs", "gcs", f"The path {url}")
-    emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
-    with _explained(url, "sign in for"):
-        return _connect("" if emulator == "default" else emulator)
+    filesystem = None
+    try:
+        filesystem = _connect(os.environ.get("STORAGE_EMULATOR_HOST") or "default")
+        yield filesystem
+    except FileNotFoundError:
+        if action not in ("write", "list"):  # These two need no object to be there.
+            raise
+        raise InputError(
+            f"Cannot use {url}: the bucket {bucket} does not exist. Check its spelling, or create "
+            f"it with `gcloud storage buckets create {bucket}`."
+        ) from None
+    except Exception as error:
+        if isinstance(error, MemoryError) or (action == "read" and full_disk_reason(error)):
+            raise
+        raise _explanation(error, url, "sign in for" if filesystem is None else action) from error
+
+
+def split(url: str) -> tuple[str, str]:
+    """Return the names of the bucket and of the object."""
+    bucket, _, key = url.removeprefix(SCHEME).partition("/")
+    if not bucket:
+        raise InputError(f"{url} names no bucket. Write it as gs://BUCKET/PATH.")
+    return bucket, key.rstrip("/")
 
 
 @functools.cache
-def _connect(emulator: str) -> Any:
+def _connect(host: str) -> Any:
+    """Sign in as the user, or go anonymously to an emulator."""
     # The first stops a probe of the cloud's metadata address, the second a slow import of gRPC.
     os.environ.setdefault("GCSFS_NO_TELEMETRY", "true")
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
@@ -47,170 +62,8 @@ def _connect(emulator: str) -> Any:
     import gcsfs.core
 
     # Left to choose, gcsfs would go on anonymously when it finds no credentials.
-    return gcsfs.core.GCSFileSystem(
-        token="anon" if emulator else "google_default",
-        use_listings_cache=False,
-        skip_instance_cache=True,
-    )
-
-
-def version(url: str) -> str | None:
-    """Return a mark of the object's present content, or None if there is no such object."""
-    bucket, key = _split(url)
-    if not key:
-        return None
-    try:
-        return _version(_call(url, "read", "GET", "b/{}/o/{}", bucket, key))
-    except FileNotFoundError:
-        return None
-
-
-def listing(url: str, *, recursive: bool = False, first_only: bool = False) -> Listing:
-    """List what lies under `url` taken as a folder; a recursive listing has only files."""
-    bucket, key = _split(url)
-    prefix = f"{key}/" if key else ""
-    query = {"prefix": prefix or None, "delimiter": None if recursive else "/"}
-    found = Listing({}, [])
-    while True:
-        try:
-            page = _call(url, "list", "GET", "b/{}/o", bucket, **query)
-        except FileNotFoundError:
-            raise _no_bucket(url) from None
-        for item in page.get("items", []):
-            if not item["name"].endswith("/"):  # Some tools mark a folder with such an object.
-                found.files[item["name"][len(prefix) :]] = _version(item)
-        found.folders.extend(name[len(prefix) : -1] for name in page.get("prefixes", []))
-        query["pageToken"] = page.get("nextPageToken")
-        if not query["pageToken"] or (first_only and any(found)):
-            return found
-
-
-def is_folder(url: str) -> bool:
-    """Whether `url` is a bucket, or has objects under it."""
-    return any(listing(url, first_only=True)) or not _split(url)[1]
-
-
-def read(url: str) -> bytes:
-    """Return a small object whole."""
-    with _explained(url, "read"):
-        return filesystem(url).call("GET", filesystem(url).url(url))[1]
-
-
-@contextlib.contextmanager
-def reading(url: str) -> Iterator[IO[bytes]]:
-    """Open an object of any size."""
-    with _explained(url, "read"):
-        file = filesystem(url).open(url, "rb", block_size=BLOCK_BYTES, cache_type="readahead")
-    with file:
-        yield _Reader(file, url)  # type: ignore[misc]
-
-
-def write(url: str, chunks: Iterable[bytes | memoryview]) -> None:
-    """Upload an object, which appears whole or not at all."""
-    parts = iter(chunks)
-    head = bytearray()
-    for chunk in parts:
-        head += chunk
-        if len(head) >= BLOCK_BYTES:
-            break
-    else:
-        _write_small(url, bytes(head))
-        return
-    with _explained(url, "write"):
-        file = filesystem(url).open(url, "wb", block_size=BLOCK_BYTES, consistency="size")
-    try:
-        with _explained(url, "write"):
-            file.write(head)
-        for chunk in parts:
-            with _explained(url, "write"):
-                file.write(chunk)
-        with _explained(url, "write"):
-            file.close()
-    finally:
-        file.closed = True  # After a failure, collecting an open file would commit the cut object.
-
-
-def _write_small(url: str, data: bytes) -> None:
-    if not data:  # The emulator takes an empty object only as a multipart upload.
-        with _explained(url, "write"):
-            filesystem(url).pipe_file(url, data)
-        return
-    # gcsfs's own upload is multipart with bare newlines. A server may then take a last byte of
-    # "\r" for part of the boundary, and drop it.
-    bucket, key = _split(url)
-    route = filesystem(url).base.removesuffix("storage/v1/") + "upload/storage/v1/b/{}/o"
-    body = {"headers": {"Content-Type": "application/octet-stream"}, "data": data}
-    _call(url, "write", "POST", route, bucket, uploadType="media", name=key, **body)
-
-
-def copy(source: str, target: str) -> None:
-    """Copy an object on the server, which takes several requests for a large one."""
-    route = "b/{}/o/{}/rewriteTo/b/{}/o/{}"
-    names = (*_split(source), *_split(target))
-    options: dict[str, Any] = {"headers": {"Content-Type": "application/json"}, "data": "{}"}
-    while not (reply := _call(target, "copy to", "POST", route, *names, **options))["done"]:
-        options["rewriteToken"] = reply["rewriteToken"]
-
-
-def delete(url: str) -> None:
-    """Delete one object, if it is there."""
-    with contextlib.suppress(FileNotFoundError), _explained(url, "delete"):
-        filesystem(url).call("DELETE", "b/{}/o/{}", *_split(url))
-
-
-class _Reader:
-    """Explains the failures of reads, and leaves alone those of the code between them."""
-
-    def __init__(self, file: Any, url: str) -> None:
-        self._file, self._url = file, url
-        self.seek, self.tell = file.seek, file.tell
-
-    def read(self, size: int = -1) -> bytes:
-        with _explained(self._url, "read"):
-            return self._file.read(size)
-
-    def readinto(self, buffer: memoryview) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def _call(url: str, action: str, method: str, route: str, *names: str, **query: Any) -> Any:
-    with _explained(url, action):
-        return filesystem(url).call(method, route, *names, json_out=True, **query)
-
-
-def _split(url: str) -> tuple[str, str]:
-    bucket, _, key = url[len(SCHEME) :].partition("/")
-    if not bucket:
-        raise InputError(f"{url} names no bucket. Write it as gs://BUCKET/PATH.")
-    return bucket, key.rstrip("/")
-
-
-def _version(item: dict[str, Any]) -> str:
-    return f"{item.get('generation')}-{item.get('size')}-{item.get('crc32c')}"
-
-
-def _no_bucket(url: str) -> InputError:
-    bucket = SCHEME + _split(url)[0]
-    return InputError(
-        f"Cannot use {url}: the bucket {bucket} does not exist. Check its spelling, or create it "
-        f"with `gcloud storage buckets create {bucket}`."
-    )
-
-
-@contextlib.contextmanager
-def _explained(url: str, action: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, RunError, MemoryError):
-        raise
-    except FileNotFoundError:
-        if action == "write":
-            raise _no_bucket(url) from None
-        raise
-    except Exception as error:
-        raise _explanation(error, url, action) from error
+    token = "google_default" if host == "default" else "anon"
+    return gcsfs.core.GCSFileSystem(token=token, use_listings_cache=False, skip_instance_cache=True)
 
 
 def _explanation(error: Exception, url: str, action: str) -> Exception:

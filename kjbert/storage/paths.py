@@ -4,11 +4,12 @@ import fnmatch
 import glob as disk_glob
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from kjbert.errors import InputError
-from kjbert.storage import downloads, gcs
+from kjbert.storage import bucket, disk, downloads, gcs
 
 AnyPath = str | os.PathLike[str]
 
@@ -27,16 +28,19 @@ def is_remote(path: AnyPath) -> bool:
     return url is not None
 
 
+def backend(path: AnyPath) -> ModuleType:
+    """Return the module that reads and writes `path`."""
+    return bucket if is_remote(path) else disk
+
+
 def exists(path: AnyPath) -> bool:
     """Whether `path` is a file or a folder."""
-    if not is_remote(path):
-        return os.path.exists(path)
-    return gcs.version(str(path)) is not None or gcs.is_folder(str(path))
+    return backend(path).exists(os.fspath(path))
 
 
 def is_dir(path: AnyPath) -> bool:
     """Whether `path` is a folder; in a bucket, whether any object lies under it."""
-    return gcs.is_folder(str(path)) if is_remote(path) else os.path.isdir(path)
+    return backend(path).is_dir(os.fspath(path))
 
 
 def join(path: AnyPath, *parts: str) -> str:
@@ -49,8 +53,8 @@ def join(path: AnyPath, *parts: str) -> str:
 def parent(path: AnyPath) -> str:
     """Return the folder that holds `path`. A bucket is its own parent."""
     if not is_remote(path):
-        disk = Path(path)
-        return str(disk.parent if disk.name not in ("", "..") else disk.resolve().parent)
+        given = Path(path)
+        return str(given.parent if given.name not in ("", "..") else given.resolve().parent)
     inner = str(path)[len(gcs.SCHEME) :].rstrip("/")
     return gcs.SCHEME + inner.rsplit("/", 1)[0]
 
@@ -75,17 +79,7 @@ def glob(pattern: AnyPath) -> list[str]:
         return [pattern]
     if not is_remote(pattern):
         return sorted(disk_glob.glob(pattern))
-    if not _WILDCARD.search(pattern):
-        return []
-    bucket, *parts = pattern[len(gcs.SCHEME) :].rstrip("/").split("/")
-    found = [gcs.SCHEME + bucket]
-    for depth, part in enumerate(parts, 1):
-        last = depth == len(parts)
-        if last or _WILDCARD.search(part):
-            found = [f"{url}/{name}" for url in found for name in _matches(url, part, last)]
-        else:
-            found = [f"{url}/{part}" for url in found]
-    return sorted(found)
+    return sorted(_matches(pattern.rstrip("/"), files=True)) if _WILDCARD.search(pattern) else []
 
 
 def local(path: AnyPath) -> Path:
@@ -102,8 +96,13 @@ def local_files(files: Sequence[str]) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _matches(url: str, pattern: str, with_files: bool) -> set[str]:
-    files, folders = gcs.listing(url)
-    names = [*folders, *files] if with_files else folders
-    visible = [name for name in names if pattern.startswith(".") or not name.startswith(".")]
-    return {name for name in visible if fnmatch.fnmatchcase(name, pattern)}
+def _matches(pattern: str, *, files: bool) -> Iterator[str]:
+    """List only the folders that match so far. gcsfs's `glob` lists every object below them."""
+    if not _WILDCARD.search(gcs.split(pattern)[1]):
+        yield pattern
+        return
+    folder, last = pattern.rsplit("/", 1)
+    for url in _matches(folder, files=False):
+        for name in bucket.children(url) if files else bucket.folders(url):
+            if fnmatch.fnmatchcase(name, last) and (last.startswith(".") or name[:1] != "."):
+                yield f"{url}/{name}"

@@ -54,7 +54,10 @@ def _pid_space() -> str | None:
 
 
 def _status(pid: int) -> tuple[str, int] | None:
-    """Return the state letter and the start time in ticks since boot."""
+    """Return the state letter and the start time in ticks since boot.
+
+    psutil's start time moves when the clock is set, and a live process would pass for a reused pid.
+    """
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return fields[0].decode(), int(fields[19])

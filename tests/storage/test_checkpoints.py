@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from kjbert import formats
 from kjbert.errors import InputError, RunError
-from kjbert.storage import array_file, gcs
+from kjbert.storage import array_file, bucket
 from kjbert.storage.checkpoints import CheckpointStore
 from tests.storage.trees import files_under
 
@@ -47,7 +47,7 @@ def flip(folder, name, position=-30):
 
 def test_round_trip(folder, monkeypatch):
     monkeypatch.setattr(array_file, "_PIECE_BYTES", 100_000)
-    monkeypatch.setattr(gcs, "BLOCK_BYTES", 2**18)
+    monkeypatch.setattr(bucket, "BLOCK_BYTES", 2**18)
     large = np.random.default_rng(0).random((500, 400), np.float32)
     large.flags.writeable = False
     given = {
@@ -195,9 +195,9 @@ def test_a_newer_format_is_refused_not_skipped(on_disk, monkeypatch):
 
 SAVE = """
 import resource, numpy
-from kjbert.storage import array_file, gcs
+from kjbert.storage import array_file, bucket
 from kjbert.storage.checkpoints import CheckpointStore
-gcs.BLOCK_BYTES = 2**18
+bucket.BLOCK_BYTES = 2**18
 def save(step):
     large = {"a": numpy.ones(100_000), "b": numpy.ones(7)}
     CheckpointStore(folder, 1).save(step, large, {}, {"small": {"c": numpy.ones(3)}})

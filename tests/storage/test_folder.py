@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from kjbert.errors import InputError, RunError
-from kjbert.storage import bucket, disk, gcs, paths
+from kjbert.storage import bucket, disk, logs, paths
 from kjbert.storage.folder import Folder
 from kjbert.storage.lock import JobLock
 from tests.storage.trees import files_under
@@ -76,7 +76,7 @@ def test_threads_never_see_half_a_file(folder):
 
 
 def test_a_large_write_is_whole_or_absent(folder, monkeypatch):
-    monkeypatch.setattr(gcs, "BLOCK_BYTES", 2**18)
+    monkeypatch.setattr(bucket, "BLOCK_BYTES", 2**18)
     chunks = [bytes([number]) * 200_000 for number in range(5)]
     folder.write_chunks("large", chunks)
 
@@ -104,9 +104,9 @@ def test_log(folder):
 
 
 def test_a_log_in_a_bucket_uploads_by_itself_and_outlasts_a_failure(in_bucket, monkeypatch, caplog):
-    monkeypatch.setattr(bucket, "UPLOAD_SECONDS", 0.01)
+    monkeypatch.setattr(logs, "UPLOAD_SECONDS", 0.01)
     log = in_bucket.open_log("log")
-    write, failures, uploaded = gcs.write, [RunError("network")], threading.Event()
+    write, failures, uploaded = bucket.write, [RunError("network")], threading.Event()
 
     def flaky(*arguments):
         if failures:
@@ -114,7 +114,7 @@ def test_a_log_in_a_bucket_uploads_by_itself_and_outlasts_a_failure(in_bucket, m
         write(*arguments)
         uploaded.set()
 
-    monkeypatch.setattr(gcs, "write", flaky)
+    monkeypatch.setattr(bucket, "write", flaky)
     log.append(b"line")
     assert uploaded.wait(300)
     assert in_bucket.read_bytes("log") == b"line"
@@ -228,10 +228,10 @@ def test_a_stop_before_each_change_in_a_bucket(in_bucket):
     for moment in itertools.count():
         publish(in_bucket, OLD)
         moments = itertools.count()
-        names = ("write", "copy", "delete")
-        changes = {name: stopping(getattr(gcs, name), moments, moment) for name in names}
+        names = ("write", "_copy", "_delete")
+        changes = {name: stopping(getattr(bucket, name), moments, moment) for name in names}
         try:
-            with mock.patch.multiple(gcs, **changes):
+            with mock.patch.multiple(bucket, **changes):
                 publish(in_bucket, NEW)
             break
         except KeyboardInterrupt:
@@ -245,8 +245,8 @@ def test_a_stop_before_each_change_in_a_bucket(in_bucket):
 def test_sigkill_while_copying_in_a_bucket(in_bucket, spawn):
     publish(in_bucket, OLD)
     code = """
-from kjbert.storage import gcs
-gcs.copy = die
+from kjbert.storage import bucket
+bucket._copy = die
 with folder.publishing("export/model") as local:
     (local / "weights").write_bytes(b"new")
     print(local)

@@ -1,16 +1,24 @@
+import errno
+import gzip
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from kjbert.errors import InputError, RunError
-from kjbert.storage import gcs, paths
+from kjbert.storage import bucket, gcs, paths
 from kjbert.storage.folder import Folder
 from tests.conftest import ROOT
 from tests.storage.trees import files_under
 
 NAMES = ["a-1.tsv", "a-2.tsv", "b [1] #é?.tsv", ".a-3.tsv", "sub/a-4.tsv", "sub/deep/c.txt"]
+
+
+def client_of(url):
+    with gcs.client(url, "read") as client:
+        return client
 
 
 @pytest.fixture
@@ -23,7 +31,7 @@ def filled(folder):
 @pytest.fixture
 def unconnected(server):
     """Forget the shared client before and after the test, which makes its own."""
-    gcs.filesystem(server.url)
+    paths.exists(server.url)
     gcs._connect.cache_clear()
     yield
     gcs._connect.cache_clear()
@@ -42,6 +50,8 @@ def test_glob(filled):
         "*a-[23].tsv": ["a-2.tsv"],
         "*/a-?.tsv": ["sub/a-4.tsv"],
         "s*": ["sub"],
+        ".*": [".a-3.tsv"],
+        "s?b/deep": ["sub/deep"],
         "*/deep/c.txt": ["sub/deep/c.txt"],
         "b [1] #é?.tsv": ["b [1] #é?.tsv"],
         "none*": [],
@@ -71,7 +81,7 @@ def test_local_gives_files_and_folders_under_their_names(filled):
 def test_a_download_is_reused_until_the_object_changes(server):
     url = server.put("cached/rows.tsv", b"one")
     first = paths.local(url)
-    with mock.patch.object(gcs, "reading", side_effect=AssertionError):
+    with mock.patch.object(bucket, "download", side_effect=AssertionError):
         assert paths.local(url) == first
     first.unlink()
     assert paths.local(url).read_bytes() == b"one"
@@ -79,12 +89,33 @@ def test_a_download_is_reused_until_the_object_changes(server):
     assert (paths.local(url).read_bytes(), first.read_bytes()) == (b"two", b"one")
 
 
-def test_a_broken_download_is_not_cached(server):
-    url = server.put("broken/rows.tsv", b"whole")
-    cut = mock.patch.object(gcs._Reader, "read", side_effect=[b"wh", RunError("network")])
-    with cut, pytest.raises(RunError):
+@pytest.mark.parametrize(("code", "words"), [(errno.ECONNRESET, "network"), (errno.ENOSPC, "full")])
+def test_a_broken_download_is_not_cached(server, code, words):
+    url = server.put(f"broken/{code}.tsv", b"whole")
+
+    def cut(_, target, **__):
+        Path(target).write_bytes(b"wh")
+        raise OSError(code, "cut")
+
+    with mock.patch.object(client_of(url), "get_file", cut), pytest.raises(RunError, match=words):
         paths.local(url)
     assert paths.local(url).read_bytes() == b"whole"
+
+
+def test_a_broken_read_is_explained(in_bucket):
+    in_bucket.write_bytes("file", b"whole")
+    broken = mock.patch.object(client_of(in_bucket.path), "cat_file", side_effect=OSError("reset"))
+    with broken, in_bucket.reading("file") as file, pytest.raises(RunError, match="network"):
+        file.readinto(bytearray(5))
+
+
+def test_an_object_with_gzip_as_its_content_encoding_is_read_whole(server):
+    rows = b"a row\t1\n" * 100_000
+    url = server.put("packed/rows.tsv", gzip.compress(rows), encoding="gzip")
+    assert paths.local(url).read_bytes() == rows
+    folder = Folder(paths.parent(url))
+    with folder.reading("rows.tsv") as file:
+        assert file.read() == folder.read_bytes("rows.tsv") == rows
 
 
 def test_missing_object_and_bucket(server):
@@ -106,9 +137,9 @@ def test_other_schemes_are_refused(url):
 
 def test_default_credentials_unless_on_an_emulator(unconnected, monkeypatch):
     with mock.patch("gcsfs.core.GCSFileSystem") as client:
-        gcs.filesystem("gs://b/x")
+        client_of("gs://b/x")
         monkeypatch.delenv("STORAGE_EMULATOR_HOST")
-        gcs.filesystem("gs://b/x")
+        client_of("gs://b/x")
     assert [call.kwargs["token"] for call in client.call_args_list] == ["anon", "google_default"]
 
 
@@ -131,7 +162,7 @@ def test_refused_writes(in_bucket, status, kind, words):
         validate_response(200 if method == "GET" else status, b'{"error": "no"}', route)
         return {}
 
-    client = gcs.filesystem(in_bucket.path)
+    client = client_of(in_bucket.path)
     with mock.patch.object(client, "call", refuse), pytest.raises(kind, match=words):
         in_bucket.check_writable()
 
