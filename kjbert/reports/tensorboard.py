@@ -1,22 +1,35 @@
 """Writes TensorBoard's event files, without TensorFlow.
 
-An event file is a TFRecord of `Event` protocol buffers. Scalars need five fields of them, which
-are encoded here because importing protobuf would cost more than all the writing.
+An event file is a TFRecord of `Event` protocol buffers.
 """
 
-import math
+import functools
 import os
 import posixpath
 import struct
 import time
 from collections.abc import Mapping
+from typing import Any
 
 import google_crc32c
 
 from kjbert.storage.folder import Folder
 
 _FILE_PREFIX = "events.out.tfevents."
-_FLOAT32_MAX = 3.4028234663852886e38
+# What scalars need of TensorFlow's event.proto and summary.proto.
+_SCHEMA = """
+name: "event.proto"
+message_type { name: "Event"
+  field { number: 1 name: "wall_time" type: TYPE_DOUBLE }
+  field { number: 2 name: "step" type: TYPE_INT64 }
+  field { number: 3 name: "file_version" type: TYPE_STRING }
+  field { number: 5 name: "summary" type_name: "Summary" } }
+message_type { name: "Summary"
+  field { number: 1 name: "value" type_name: "Value" label: LABEL_REPEATED } }
+message_type { name: "Value"
+  field { number: 1 name: "tag" type: TYPE_STRING }
+  field { number: 2 name: "simple_value" type: TYPE_FLOAT } }
+"""
 
 
 class EventWriter:
@@ -30,15 +43,12 @@ class EventWriter:
         for file in earlier:
             folder.remove(posixpath.join(name, file))
         file = posixpath.join(name, f"{_FILE_PREFIX}{stamp}.kjbert.{os.getpid()}")
-        self._log = folder.open_log(file, _event(_field(3, b"brain.Event:2")))  # file_version
+        self._log = folder.open_log(file, _record(file_version="brain.Event:2"))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         """Add a point to each named curve."""
-        summary = b"".join(
-            _field(1, _field(1, tag.encode()) + b"\x15" + _float32(value))  # tag, simple_value
-            for tag, value in values.items()
-        )
-        self._log.append(_event(b"\x10" + _varint(int(step)) + _field(5, summary)))  # step, summary
+        points = [{"tag": tag, "simple_value": float(value)} for tag, value in values.items()]
+        self._log.append(_record(step=int(step), summary={"value": points}))
 
     def flush(self) -> None:
         """Wait until the events so far are on the disk or in the bucket."""
@@ -48,9 +58,16 @@ class EventWriter:
         self._log.close()
 
 
-def _event(fields: bytes) -> bytes:
-    """Put the wall time before an Event's other fields, and frame it as a record."""
-    data = b"\x09" + struct.pack("<d", time.time()) + fields
+@functools.cache
+def _event_class() -> Any:
+    from google.protobuf import descriptor_pb2, message_factory, text_format
+
+    schema = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([schema])["Event"]
+
+
+def _record(**fields: object) -> bytes:
+    data = _event_class()(wall_time=time.time(), **fields).SerializeToString()
     length = struct.pack("<Q", len(data))
     return length + _masked_crc(length) + data + _masked_crc(data)
 
@@ -58,21 +75,3 @@ def _event(fields: bytes) -> bytes:
 def _masked_crc(data: bytes) -> bytes:
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _field(number: int, data: bytes) -> bytes:
-    return _varint(number << 3 | 2) + _varint(len(data)) + data
-
-
-def _float32(value: float) -> bytes:
-    too_large = abs(float(value)) > _FLOAT32_MAX
-    return struct.pack("<f", math.copysign(math.inf, value) if too_large else value)
-
-
-def _varint(number: int) -> bytes:
-    number &= 2**64 - 1
-    out = bytearray()
-    while number > 0x7F:
-        out.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes([*out, number])
