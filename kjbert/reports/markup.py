@@ -7,6 +7,8 @@ from dataclasses import dataclass
 # What XML forbids or UTF-8 cannot hold; one of them would make a whole .svg file unreadable.
 _UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
+Attribute = str | float | None
+
 
 @dataclass(frozen=True)
 class Markup:
@@ -18,7 +20,7 @@ class Markup:
         return self.source
 
 
-def element(tag: str, *children: "Markup | str", **attributes: str | float | None) -> Markup:
+def element(tag: str, *children: "Markup | str", **attributes: Attribute) -> Markup:
     """Build an element. `font_size` is written `font-size`, `class_` `class`; None is left out."""
     written = "".join(
         f' {name.rstrip("_").replace("_", "-")}="{_attribute(value)}"'

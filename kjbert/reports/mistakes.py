@@ -29,9 +29,8 @@ def mistake_sections(
         hits, claimed, actual = review.tallies
         if review.classes is not None:
             sections.append(_confusion(names, labels, review.classes, claimed + actual - 2 * hits))
-        sections.append(
-            _by_class("label" if task.several_labels else "class", names, *review.tallies)
-        )
+        noun = "label" if task.several_labels else "class"
+        sections.append(_by_class(noun, names, hits, claimed, actual))
     if review.wrong is None:
         return [*sections, page.section("Largest errors", *_examples(review, texts))]
     listed = _share_wrong(review.wrong, len(labels)), *_examples(review, texts)
@@ -40,9 +39,7 @@ def mistake_sections(
 
 def _against_true(labels: np.ndarray, values: np.ndarray) -> Markup:
     ends, sizes = [labels.min(), labels.max()], np.abs(values - labels)
-    name = (
-        "Examples" if len(labels) <= MAX_POINTS else f"{MAX_POINTS:,} of {len(labels):,} examples"
-    )
+    name = f"{MAX_POINTS:,} of {len(labels):,} examples" if len(labels) > MAX_POINTS else "Examples"
     plot = line_plot(
         [Series(name, labels, values, line=False), Series("No error", ends, ends)],
         title="Validation examples",
@@ -71,28 +68,19 @@ def _confusion(
     place[shown] = range(len(shown))
     counts = np.zeros((len(titles), len(titles)), int)
     np.add.at(counts, (place[labels], place[chosen]), 1)
-    blank_zeros = len(titles) > 8
-    rows: list[list[page.Value]] = [
-        [
-            titles[i],
-            *(
-                Cell("" if blank_zeros and not n else n, strong=i == k, shade=n / max(sum(row), 1))
-                for k, n in enumerate(row)
-            ),
-        ]
-        for i, row in enumerate(counts.tolist())
-    ]
+    zero = "" if len(titles) > 8 else 0
+    rows: list[list[page.Value]] = []
+    for i, row in enumerate(counts.tolist()):
+        total = max(sum(row), 1)
+        cells = (Cell(n or zero, strong=i == k, shade=n / total) for k, n in enumerate(row))
+        rows.append([titles[i], *cells])
     if cut:
         rows[-1][-1] = Cell(None)  # it would mix right answers with wrong ones
     blocks = [page.paragraph(text), page.matrix(["", *titles], rows)]
     if len(names) > 8 and errors.any():
-        pairs, times = np.unique(
-            (labels.astype(np.int64) * len(names) + chosen)[labels != chosen], return_counts=True
-        )
-        common: list[list[page.Value]] = [
-            [names[pairs[i] // len(names)], names[pairs[i] % len(names)], int(times[i])]
-            for i in largest(times, 10)
-        ]
+        pairs = np.column_stack([labels, chosen])[labels != chosen]
+        pairs, times = np.unique(pairs, axis=0, return_counts=True)
+        common = [(*(names[k] for k in pairs[i]), int(times[i])) for i in largest(times, 10)]
         caption = "The most frequent confusions"
         blocks.append(page.table(["True", "Predicted", "Examples"], common, caption=caption))
     return page.section("Confusion matrix", *blocks)
@@ -103,15 +91,7 @@ def _by_class(
 ) -> Markup:
     with np.errstate(invalid="ignore"):  # 0 / 0 is shown as a dash
         scores = np.column_stack([hits / claimed, hits / actual, 2 * hits / (claimed + actual)])
-    header = [
-        noun.capitalize(),
-        "Precision",
-        "Recall",
-        "F1",
-        "Examples",
-        "Missed",
-        "Wrongly chosen",
-    ]
+    header = [noun.title(), "Precision", "Recall", "F1", "Examples", "Missed", "Wrongly chosen"]
     counts = np.column_stack([actual, actual - hits, claimed - hits]).tolist()
     rows: list[list[page.Value]] = [
         [name, *(Cell(value, 3) for value in values), *count]

@@ -1,7 +1,8 @@
 """Plots as SVG, for a page or, through `str(plot)`, as a file of their own.
 
-They are drawn by hand because every run ends with a report, and a plotting library takes longer to
-import than a small run takes to train. Each has a white ground, so it reads on dark pages too.
+They are drawn by hand because every run ends with a report. A run's six take 0.01 CPU-seconds so,
+and 0.67 with matplotlib 3.11, of which 0.37 is its import. Each has a white ground, so it reads on
+dark pages too.
 """
 
 import math
@@ -14,7 +15,7 @@ import numpy as np
 
 from kjbert.reports import svg
 from kjbert.reports.axes import Axis, category_axis, linear_axis, log_axis
-from kjbert.reports.markup import Markup, element, number
+from kjbert.reports.markup import Attribute, Markup, element, number
 from kjbert.wording import elide
 
 # Okabe and Ito's colours without their yellow, which is faint on white. Dashes tell more apart.
@@ -22,10 +23,11 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 _DASHES = (None, "7 3", "2 2")
 _REFERENCE_DASHES = ("5 4", "1.5 3", "9 3 2 3")
 _FAINT, _GREY, _GRID = "#b4d3e8", "#656d76", "#e4e7eb"
-_AREA_HEIGHT, _RIGHT, _TOP = 220, svg.WIDTH - 24, 38
+_TOP, _BOTTOM, _RIGHT = 38, 258, svg.WIDTH - 24  # of the area inside the axes
 MAX_POINTS = 1000  # of one series
 _MAX_MARKERS = 30  # on a line
 
+Style = dict[str, Attribute]
 Values = Sequence[Any] | np.ndarray
 Scale = Literal["linear", "log", "category"]
 
@@ -39,7 +41,6 @@ class Series:
     y: Values
     low: Values | None = None  # with `high`, an error bar for each point
     high: Values | None = None
-    labels: Sequence[str] | None = None  # written beside the points
     line: bool = True  # False: the points alone
     faint: bool = False  # a backdrop to the other series
 
@@ -80,46 +81,35 @@ def line_plot(
     levels = {name: y for name, y in (references or {}).items() if math.isfinite(y)}
     x_axis, positions = _x_axis(series, x_scale)
     points = [_points(one, x) for one, x in zip(series, positions, strict=True)]
-    heights = [p[:, 1:4].ravel() for p in points] + [[*levels.values()], [0.0] * y_from_zero]
+    heights = [p[:, 1:].ravel() for p in points] + [[*levels.values()], [0.0] * y_from_zero]
     y_axis = linear_axis(np.concatenate(heights), margin=0.02)
-    slanted = max((svg.text_width(t) for _, t in x_axis.ticks), default=0) * len(x_axis.ticks) > 420
-    left: float = 38 + max(svg.text_width(text) for _, text in y_axis.ticks)
-    if slanted:
-        left = max(left, 0.82 * svg.text_width(x_axis.ticks[0][1]))
-    bottom = _TOP + _AREA_HEIGHT
-    parts, end = _frame(x_axis, y_axis, left, slanted, x_title, y_title)
+    parts, left, end = _frame(x_axis, y_axis, x_title, y_title)
 
     legend = []
     for i, (one, rows) in enumerate(zip(series, points, strict=True)):
         lap, k = divmod(sum(not other.faint for other in series[:i]), len(COLOURS))
-        colour, dash = _FAINT if one.faint else COLOURS[k], _DASHES[lap % len(_DASHES)]
-        x, y = x_axis.place(rows[:, 0], left, _RIGHT), y_axis.place(rows[:, 1:4], bottom, _TOP)
+        x, y = x_axis.place(rows[:, 0], left, _RIGHT), y_axis.place(rows[:, 1:], _BOTTOM, _TOP)
         if one.low is not None or x_scale == "category":
             # Side by side, so that one series' error bars do not hide another's.
             x += (i - (len(series) - 1) / 2) * min(6, 30 / len(series))
-        parts += _marks(one, x, y, colour, dash)
-        if one.labels is not None:
-            parts += _labels([one.labels[int(k)] for k in rows[:, 4]], x, y[:, 0])
+        colour, dash = _FAINT if one.faint else COLOURS[k], _DASHES[lap % len(_DASHES)]
+        marks, key = _marks(x, y, colour, dash, joined=one.line)
+        parts += marks
         if one.name:
-            key = (
-                svg.line(0, 0, 20, 0, colour, 2, dash)
-                if one.line
-                else svg.dot(10, 0, 3.5, colour, hollow=bool(dash))
-            )
             legend.append((one.name, key))
     for i, (name, level) in enumerate(levels.items()):
-        at, dash = float(y_axis.place(level, bottom, _TOP)), _REFERENCE_DASHES[i % 3]
-        parts.append(svg.line(left, at, _RIGHT, at, _GREY, 1.5, dash))
-        legend.append((name, svg.line(0, 0, 20, 0, _GREY, 1.5, dash)))
+        at = float(y_axis.place(level, _BOTTOM, _TOP))
+        style: Style = {"stroke_width": 1.5, "stroke_dasharray": _REFERENCE_DASHES[i % 3]}
+        parts.append(svg.line(left, at, _RIGHT, at, _GREY, **style))
+        legend.append((name, svg.line(0, 0, 20, 0, _GREY, **style)))
 
     cursor = math.inf
     for name, key in legend:
         name = elide(name, 64)
         if cursor + 26 + svg.text_width(name) > svg.WIDTH:
             cursor, end = 16, end + 18
-        parts.append(
-            element("g", key, svg.text(name, 26, 4), transform=f"translate({cursor},{end})")
-        )
+        shift = f"translate({cursor},{end})"
+        parts.append(element("g", key, svg.text(name, 26, 4), transform=shift))
         cursor += 40 + svg.text_width(name)
     return svg.picture(title, end + 16, parts)
 
@@ -164,10 +154,10 @@ def _x_axis(series: Sequence[Series], scale: Scale) -> tuple[Axis, list[np.ndarr
 
 
 def _points(series: Series, x: np.ndarray) -> np.ndarray:
-    """Return what to draw: [points, (x, y, low, high, index in the series)]."""
+    """Return what to draw: [points, (x, y, low, high)]."""
     y = np.asarray(series.y, float)
     ends = [y if end is None else np.asarray(end, float) for end in (series.low, series.high)]
-    rows = np.column_stack([x, y, *(np.where(np.isfinite(e), e, y) for e in ends), range(len(y))])
+    rows = np.column_stack([x, y, *(np.where(np.isfinite(e), e, y) for e in ends)])
     rows = rows[np.isfinite(rows).all(axis=1)]
     if len(rows) <= MAX_POINTS:
         return rows
@@ -182,67 +172,53 @@ def _points(series: Series, x: np.ndarray) -> np.ndarray:
 
 
 def _frame(
-    x_axis: Axis, y_axis: Axis, left: float, slanted: bool, x_title: str, y_title: str
-) -> tuple[list[Markup], float]:
-    """Return the grid, ticks and titles, and how far down they reach."""
-    bottom = _TOP + _AREA_HEIGHT
+    x_axis: Axis, y_axis: Axis, x_title: str, y_title: str
+) -> tuple[list[Markup], float, float]:
+    """Return the grid, ticks and titles, the area's left edge, and how far down they reach."""
+    x_width, y_width = (
+        max((svg.text_width(text) for _, text in axis.ticks), default=0)
+        for axis in (x_axis, y_axis)
+    )
+    left, end, anchor, angle = 38.0 + y_width, _BOTTOM + 36.0, "middle", 0
+    if x_width * len(x_axis.ticks) > 420:  # too wide to stand side by side
+        left = max(left, 0.82 * svg.text_width(x_axis.ticks[0][1]))
+        end, anchor, angle = end + 0.55 * x_width, "end", -35
     parts = []
     for tick, text in y_axis.ticks:
-        y = float(y_axis.place(tick, bottom, _TOP))
+        y = float(y_axis.place(tick, _BOTTOM, _TOP))
         parts += [svg.line(left, y, _RIGHT, y, _GRID), svg.text(text, left - 6, y + 4, "end")]
-    parts.append(svg.line(left, bottom, _RIGHT, bottom, _GREY))
+    parts.append(svg.line(left, _BOTTOM, _RIGHT, _BOTTOM, _GREY))
     for tick, text in x_axis.ticks[:: len(x_axis.ticks) // 24 + 1]:
         x = float(x_axis.place(tick, left, _RIGHT))
-        parts.append(svg.line(x, bottom, x, bottom + 4, _GREY))
-        parts.append(svg.text(text, x, bottom + 17, *(("end", -35) if slanted else ("middle", 0))))
-    end = (
-        bottom
-        + 36
-        + (0.55 * max(svg.text_width(text) for _, text in x_axis.ticks) if slanted else 0)
-    )
-    parts.append(svg.text(elide(x_title, 64), (left + _RIGHT) / 2, end, "middle"))
-    beside = left - 18 - max(svg.text_width(text) for _, text in y_axis.ticks)
-    parts.append(svg.text(elide(y_title, 40), beside, (_TOP + bottom) / 2, "middle", -90))
-    return parts, end
+        parts.append(svg.line(x, _BOTTOM, x, _BOTTOM + 4, _GREY))
+        parts.append(svg.text(text, x, _BOTTOM + 17, anchor, angle))
+    parts += [
+        svg.text(elide(x_title, 64), (left + _RIGHT) / 2, end, "middle"),
+        svg.text(elide(y_title, 40), left - 18 - y_width, (_TOP + _BOTTOM) / 2, "middle", -90),
+    ]
+    return parts, left, end
 
 
 def _marks(
-    series: Series, x: np.ndarray, y: np.ndarray, colour: str, dash: str | None
-) -> list[Markup]:
-    """Draw at pixels x [points] and y [points, (value, low, high)]."""
-    parts = []
-    few = len(x) <= _MAX_MARKERS
-    if series.line:
+    x: np.ndarray, y: np.ndarray, colour: str, dash: str | None, *, joined: bool
+) -> tuple[list[Markup], Markup]:
+    """Draw at pixels x [points] and y [points, (value, low, high)], and a key for the legend."""
+    # Dots are hollow where lines are dashed.
+    paint: Style = (
+        {"fill": "#fff", "stroke": colour, "stroke_width": 1.5} if dash else {"fill": colour}
+    )
+    parts, key = [], svg.dot(10, 0, 3.5, **paint)
+    if joined:
         points = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x, y[:, 0], strict=True))
-        stroke: dict[str, Any] = {"stroke": colour, "stroke_width": 1.6, "stroke_dasharray": dash}
-        parts.append(
-            element("polyline", points=points, fill="none", stroke_linejoin="round", **stroke)
-        )
+        pen: Style = {"stroke": colour, "stroke_width": 1.6, "stroke_dasharray": dash}
+        parts = [element("polyline", points=points, fill="none", stroke_linejoin="round", **pen)]
+        key = svg.line(0, 0, 20, 0, colour, stroke_width=2, stroke_dasharray=dash)
+    few = len(x) <= _MAX_MARKERS
+    radius, opacity = 3.2 if few else 2.2, None if few or dash else 0.45
     for at, (value, low, high) in zip(x.tolist(), y.tolist(), strict=True):
         if low != high:
             bar = f"M{at - 3:.1f},{low:.1f}h6m-3,0V{high:.1f}m-3,0h6"
             parts.append(element("path", d=bar, fill="none", stroke=colour))
-        if few or not series.line:
-            parts.append(
-                svg.dot(
-                    at, value, 3.2 if few else 2.2, colour, None if few else 0.45, hollow=bool(dash)
-                )
-            )
-    return parts
-
-
-def _labels(labels: Sequence[str], x: np.ndarray, y: np.ndarray) -> list[Markup]:
-    """Write each label above its point, towards the middle, or lower where that place is taken."""
-    parts = []
-    taken: list[tuple[float, float, float]] = []
-    for label, at, height in zip(labels, x, y - 6, strict=True):
-        label = elide(label, 32)
-        flipped = at + 6 + svg.text_width(label) > svg.WIDTH - 4
-        start = at - 6 - svg.text_width(label) if flipped else at + 6
-        end = start + svg.text_width(label)
-        for row in (height, height + 19, height - 13, height + 32):
-            if not any(start < b and a < end and abs(row - other) < 12 for a, b, other in taken):
-                break
-        taken.append((start, end, row))
-        parts.append(svg.text(label, end, row, "end") if flipped else svg.text(label, start, row))
-    return parts
+        if few or not joined:
+            parts.append(svg.dot(at, value, radius, **paint, fill_opacity=opacity))
+    return parts, key

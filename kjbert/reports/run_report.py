@@ -11,7 +11,7 @@ from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
 from kjbert.reports.plots import Series, bar_plot, line_plot
 from kjbert.tasks import Task
-from kjbert.wording import count
+from kjbert.wording import count, duration
 
 _METRICS = {
     "f1": "F1",
@@ -62,18 +62,12 @@ def _summary(metrics: dict[str, Any], task: Task) -> Markup:
     blocks = [page.warning(sentence) for sentence in metrics.get("warnings", ())]
     if "eval" in metrics:
         names = list(dict.fromkeys([*task.headline, *task.metric_names[1:], "loss"]))
-        rows: list[list[page.Value]] = [
-            [
-                title,
-                *(
-                    page.Cell(metrics[key].get(name), 4, strong=key == "eval" and name == names[0])
-                    for name in names
-                ),
-                metrics[key].get("examples"),
-            ]
-            for key, title in {**_SPLITS, "majority": _baseline(task)}.items()
-            if metrics.get(key)
-        ]
+        rows: list[list[page.Value]] = []
+        for key, title in {**_SPLITS, "majority": _baseline(task)}.items():
+            if scores := metrics.get(key):
+                strong = names[0] if key == "eval" else None
+                cells = (page.Cell(scores.get(name), 4, strong=name == strong) for name in names)
+                rows.append([title, *cells, scores.get("examples")])
         blocks.append(page.table(["", *map(_metric, names), "Examples"], rows))
     else:
         blocks.append(page.paragraph("This run had no validation set, so it has no scores."))
@@ -114,15 +108,10 @@ def _training_curves(history: Sequence[dict[str, Any]]) -> list[Markup]:
         sizes = np.diff(starts, append=len(steps))
         x, y = (np.add.reduceat(values, starts) / sizes for values in (steps, losses))
         series.append(Series(f"Mean of {window:,} steps", x, y))
+    rate = [Series("Each step", steps, rates)]
     return [
         line_plot(series, title="Training loss", x_title="Step", y_title="Loss"),
-        line_plot(
-            [Series("Each step", steps, rates)],
-            title="Learning rate",
-            x_title="Step",
-            y_title="Rate",
-            y_from_zero=True,
-        ),
+        line_plot(rate, title="Learning rate", x_title="Step", y_title="Rate", y_from_zero=True),
     ]
 
 
@@ -136,15 +125,9 @@ def _validation_curves(
     majority = metrics.get("majority") or {}
 
     def plot(title: str, y_title: str, names: Sequence[str]) -> Markup:
-        return line_plot(
-            [Series(_metric(n), steps, [line["eval"].get(n) for line in lines]) for n in names],
-            title=title,
-            x_title="Step",
-            y_title=y_title,
-            references={
-                f"{_baseline(task)} ({_metric(n)})": majority[n] for n in names[:1] if n in majority
-            },
-        )
+        series = [Series(_metric(n), steps, [line["eval"].get(n) for line in lines]) for n in names]
+        levels = {f"{_baseline(task)} ({_metric(n)})": majority.get(n, np.nan) for n in names[:1]}
+        return line_plot(series, title=title, x_title="Step", y_title=y_title, references=levels)
 
     return [
         plot("Validation scores", "Score", task.headline),
@@ -177,7 +160,4 @@ def _baseline(task: Task) -> str:
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    return f"{seconds:.1f} s" if seconds < 120 else duration(seconds)

@@ -4,7 +4,7 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
-from kjbert.reports.markup import Markup, element
+from kjbert.reports.markup import Attribute, Markup, element
 from kjbert.wording import elide
 
 WIDTH = 520  # two fit side by side on a page
@@ -34,32 +34,12 @@ def text(words: str, x: float, y: float, anchor: str | None = None, angle: int =
     return element("text", words, x=x, y=y, text_anchor=anchor, transform=turn)
 
 
-def line(
-    x1: float,
-    y1: float,
-    x2: float,
-    y2: float,
-    colour: str,
-    width: float = 1,
-    dash: str | None = None,
-) -> Markup:
-    return element(
-        "line", x1=x1, y1=y1, x2=x2, y2=y2, stroke=colour, stroke_width=width, stroke_dasharray=dash
-    )
+def line(x1: float, y1: float, x2: float, y2: float, colour: str, **style: Attribute) -> Markup:
+    return element("line", x1=x1, y1=y1, x2=x2, y2=y2, stroke=colour, **style)
 
 
-def dot(
-    x: float,
-    y: float,
-    radius: float,
-    colour: str,
-    opacity: float | None = None,
-    *,
-    hollow: bool = False,
-) -> Markup:
-    if hollow:
-        return element("circle", cx=x, cy=y, r=radius, fill="#fff", stroke=colour, stroke_width=1.5)
-    return element("circle", cx=x, cy=y, r=radius, fill=colour, fill_opacity=opacity)
+def dot(x: float, y: float, radius: float, **style: Attribute) -> Markup:
+    return element("circle", cx=x, cy=y, r=radius, **style)
 
 
 def text_width(words: str) -> int:

@@ -91,11 +91,10 @@ def test_a_long_line_is_thinned_but_keeps_its_spike():
     assert (spike - drawn[0, 0]) / np.ptp(drawn[:, 0]) == pytest.approx(123_457 / 200_000, abs=1e-3)
 
 
-def test_missing_points_are_left_out_with_their_labels():
-    series = Series("", [1, 2, 3, 4], [None, 1, np.inf, 2], labels="abcd", line=False)
+def test_missing_points_are_left_out():
+    series = Series("", [1, 2, 3, 4], [None, 1, np.inf, 2], line=False)
     plot = line_plot([series, Series("", [], [])], **TITLES)
     assert len(shapes(plot, "circle")) == 2
-    assert {t.text for t in shapes(plot, "text")} & set("abcd") == {"b", "d"}
 
 
 def test_bars_are_as_long_as_their_values():
