@@ -23,6 +23,7 @@ from kjbert.weights.source import open_source
 
 log = logging.getLogger(__name__)
 
+_HUBS = ("hf://", "kaggle://")
 # A clone of a model's repository also holds its weights in other formats, and its history.
 _MODEL_FILES = ("*.json", "vocab.txt", "*.safetensors", "*.weights.h5", "assets/tokenizer/*")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model.weights.h5")
@@ -62,7 +63,7 @@ class Inputs:
             self._note("vocab_file", vocabulary, self._copy(vocabulary, folder))
 
     def _add_model_folder(self, name: str) -> Path:
-        if name.startswith(("hf://", "kaggle://")) or not paths.is_dir(name):
+        if name.startswith(_HUBS) or not paths.is_dir(name):
             source = fetch(name)
         else:
             source = paths.local(_model_folder(name))
@@ -187,7 +188,7 @@ class Inputs:
 
 
 def _tf_prefix(name: str) -> str | None:
-    if name.startswith(("hf://", "kaggle://")):
+    if name.startswith(_HUBS):
         return None
     if prefix := tf_checkpoint.as_prefix(name):
         return prefix

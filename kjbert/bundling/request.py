@@ -82,21 +82,14 @@ def parse_order(argv: Sequence[str]) -> Order:
         python = (3, _minor("python_version", own["python_version"], major=3, least=11))
     glibc = _minor("glibc_version", own["glibc_version"], major=2, least=17)
 
+    given = drop_overridden({name: last[name] for name in last if name in TRAIN_FLAGS})
     if any(flag.name in last for flag in sweep.FLAGS):
-        work = _sweep(argv, last)
+        work = _sweep(argv, last, given)
     else:
         foreign.check_foreign({flag.name: last[flag.name] for flag in others if flag.name in last})
-        given = drop_overridden({name: last[name] for name in last if name in TRAIN_FLAGS})
         work = Work(given, {}, [build_settings(given)], "train")
-    return Order(
-        Path(own["output"]),
-        own["platform"],
-        python,
-        own["python_archive"],
-        glibc,
-        own["extras"],
-        work,
-    )
+    output, archive = Path(own["output"]), own["python_archive"]
+    return Order(output, own["platform"], python, archive, glibc, own["extras"], work)
 
 
 def _minor(name: str, text: str, major: int, least: int) -> int:
@@ -107,7 +100,7 @@ def _minor(name: str, text: str, major: int, least: int) -> int:
     return int(version[1])
 
 
-def _sweep(argv: Sequence[str], last: Mapping[str, Given]) -> Work:
+def _sweep(argv: Sequence[str], last: Mapping[str, Given], flags: dict[str, Given]) -> Work:
     """Let `sweep` read its own flags, so that both agree on which of them win."""
     own = {flag.name for flag in FLAGS}
     for name in own & last.keys():
@@ -123,7 +116,6 @@ def _sweep(argv: Sequence[str], last: Mapping[str, Given]) -> Work:
     request = sweep.parse_request(words)
     jobs = [setting.jobs[0] for group in expand(request) for setting in group.settings]
 
-    flags = drop_overridden({name: last[name] for name in last if name in TRAIN_FLAGS})
     flags |= {f.name: last[f.name] for f in sweep.FLAGS if f.name in last and f.name != "sweep"}
     # The seeds may come from --seed, --num_seeds or --sweep=seed. Only one way is kept.
     axes, seeds = dict(request.axes), [item.value for item in request.seeds]

@@ -20,16 +20,18 @@ from kjbert.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
+Pins = Mapping[str, str]  # package -> version
+
 # Published only as source, and pure Python, so that a wheel built here runs anywhere.
 SOURCE_ONLY = ("promise",)
 _NO_MATCH = re.compile(r"No matching distribution found for ([\w.-]+)==")
 _NO_NETWORK = re.compile(r"Retrying \(Retry|Could not fetch URL|Max retries exceeded")
 
 
-def gather_wheels(pins: Mapping[str, str], target: Target) -> list[Path]:
+def gather_wheels(pins: Pins, target: Target) -> list[Path]:
     """Return a wheel for each pin. They are cached, so only the first bundle needs the network."""
     cache = cache_dir("wheels")
-    wanted = _lacking(pins, target, cache)
+    found, wanted = _choose(pins, target, cache)
     if wanted:
         log.info("Downloading %d packages for %s.", len(wanted), target)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
@@ -40,34 +42,31 @@ def gather_wheels(pins: Mapping[str, str], target: Target) -> list[Path]:
                     raise _failure(done.stdout)
             for wheel in Path(scratch).glob("*.whl"):
                 os.replace(wheel, cache / wheel.name)
-    if missing := _lacking(pins, target, cache):
+        found, wanted = _choose(pins, target, cache)
+    if wanted:
         raise InputError(
             f"There is no wheel for {target} of: "
-            f"{', '.join(f'{name} {version}' for name, version in missing.items())}. "
+            f"{', '.join(f'{name} {version}' for name, version in wanted.items())}. "
             "Try another --python_version, fewer --extras, or a higher --glibc_version if the "
             "server has it. Or build the wheels on such a machine, and name their folder in "
             "PIP_FIND_LINKS."
         )
-    return list(_choose(pins, target, cache).values())
+    return found
 
 
-def _lacking(pins: Mapping[str, str], target: Target, folder: Path) -> dict[str, str]:
-    found = _choose(pins, target, folder)
-    return {name: version for name, version in pins.items() if name not in found}
-
-
-def _choose(pins: Mapping[str, str], target: Target, folder: Path) -> dict[str, Path]:
-    """For each pin, the wheel in `folder` that suits the target best."""
+def _choose(pins: Pins, target: Target, folder: Path) -> tuple[list[Path], Pins]:
+    """Return each pin's wheel in `folder` that suits the target best, and the pins with none."""
     ranks = {tag: rank for rank, tag in enumerate(target.wheel_tags())}
     fitting = []
     for wheel in folder.glob("*.whl"):
         name, version, _, tags = parse_wheel_filename(wheel.name)
         if name in pins and version == Version(pins[name]) and tags & ranks.keys():
             fitting.append((min(ranks[tag] for tag in tags if tag in ranks), name, wheel))
-    return {name: wheel for _, name, wheel in sorted(fitting, reverse=True)}
+    best = {name: wheel for _, name, wheel in sorted(fitting, reverse=True)}
+    return list(best.values()), {name: pin for name, pin in pins.items() if name not in best}
 
 
-def _download(pins: Mapping[str, str], target: Target, folder: str) -> None:
+def _download(pins: Pins, target: Target, folder: str) -> None:
     """pip stops at the first package without a wheel. Go on without it, so that all are named."""
     options = [f"--dest={folder}", "--only-binary=:all:", "--implementation=cp"]
     options += [f"--python-version={target.python_version}"]
