@@ -45,23 +45,12 @@ class Series:
     faint: bool = False  # a backdrop to the other series
 
 
-def spread(
-    name: str,
-    samples: Mapping[Any, Sequence[float]],
-    kind: Literal["range", "std"] = "range",
-    *,
-    line: bool = True,
-) -> Series:
-    """Give each x its samples' mean, with bars from least to greatest or of a deviation."""
+def spread(name: str, samples: Mapping[Any, Sequence[float]], *, line: bool = True) -> Series:
+    """Give each x its samples' mean, with bars of one standard deviation."""
     groups = {x: np.asarray(values, float) for x, values in samples.items() if len(values)}
     means = np.array([group.mean() for group in groups.values()])
-    if kind == "range":
-        low = np.array([group.min() for group in groups.values()])
-        high = np.array([group.max() for group in groups.values()])
-    else:
-        deviations = np.array([g.std(ddof=1) if len(g) > 1 else 0.0 for g in groups.values()])
-        low, high = means - deviations, means + deviations
-    return Series(name, list(groups), means, low, high, line=line)
+    deviations = np.array([g.std(ddof=1) if len(g) > 1 else 0.0 for g in groups.values()])
+    return Series(name, list(groups), means, means - deviations, means + deviations, line=line)
 
 
 def line_plot(

@@ -15,7 +15,7 @@ from typing import Any
 
 from kjbert import formats
 from kjbert.errors import InputError, RunError
-from kjbert.storage import process
+from kjbert.storage import liveness
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class JobLock:
         self._name = LOCK_PREFIX + os.urandom(8).hex()
         self._claim: Claim = {
             "format_version": formats.LOCK.version,
-            **process.identity(),
+            **liveness.identity(),
             "place": self._place(),
             "since": time.strftime("%Y-%m-%d %H:%M:%S %Z"),
             "held": False,
@@ -128,7 +128,7 @@ class JobLock:
     def _is_alive(self, claim: Claim) -> bool | None:
         if claim.get("format_version") != formats.LOCK.version:
             return None
-        alive = process.is_alive(claim)
+        alive = liveness.is_alive(claim)
         # A claim that was copied along with a running job's directory has no heartbeat here.
         return None if alive and claim.get("place") != self._place() else alive
 

@@ -75,11 +75,10 @@ def test_any_range_is_covered_by_distinct_ticks():
 
 def test_spreads():
     samples = {1: [1.0, 2.0, 6.0], 2: [4.0], 3: []}
-    ranged, deviated = spread("", samples), spread("", samples, "std")
-    assert ranged.x == [1, 2]
-    np.testing.assert_allclose([ranged.y, ranged.low, ranged.high], [[3, 4], [1, 4], [6, 4]])
-    np.testing.assert_allclose([deviated.low, deviated.high], [[3 - 7**0.5, 4], [3 + 7**0.5, 4]])
-    assert len(shapes(line_plot([ranged], **TITLES), "path")) == 1
+    series = spread("", samples)
+    assert (series.x, list(series.y)) == ([1, 2], [3, 4])
+    np.testing.assert_allclose([series.low, series.high], [[3 - 7**0.5, 4], [3 + 7**0.5, 4]])
+    assert len(shapes(line_plot([series], **TITLES), "path")) == 1
 
 
 def test_a_long_line_is_thinned_but_keeps_its_spike():

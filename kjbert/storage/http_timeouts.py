@@ -8,19 +8,21 @@ _TIMEOUTS = (5, 120)  # seconds to connect, and to wait for more of an answer
 
 
 @contextlib.contextmanager
-def impatient_requests() -> Iterator[None]:
+def short_http_timeouts() -> Iterator[None]:
     """TensorFlow Datasets would retry for minutes, and neither it nor Kaggle sets a time-out."""
     from requests import adapters
 
     adapter: Any = adapters.HTTPAdapter
-    patient = adapter.send
+    original = adapter.send
 
     def send(self: Any, request: Any, **options: Any) -> Any:
         self.max_retries = self.max_retries.new(connect=1, other=1)
-        return patient(self, request, **{**options, "timeout": options.get("timeout") or _TIMEOUTS})
+        return original(
+            self, request, **{**options, "timeout": options.get("timeout") or _TIMEOUTS}
+        )
 
     adapter.send = send
     try:
         yield
     finally:
-        adapter.send = patient
+        adapter.send = original
