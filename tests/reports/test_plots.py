@@ -75,11 +75,10 @@ def test_any_range_is_covered_by_distinct_ticks():
 
 def test_spreads():
     samples = {1: [1.0, 2.0, 6.0], 2: [4.0], 3: []}
-    ranged, deviated = spread("", samples), spread("", samples, "std")
-    assert ranged.x == [1, 2]
-    np.testing.assert_allclose([ranged.y, ranged.low, ranged.high], [[3, 4], [1, 4], [6, 4]])
-    np.testing.assert_allclose([deviated.low, deviated.high], [[3 - 7**0.5, 4], [3 + 7**0.5, 4]])
-    assert len(shapes(line_plot([ranged], **TITLES), "path")) == 1
+    series = spread("", samples)
+    assert (series.x, list(series.y)) == ([1, 2], [3, 4])
+    np.testing.assert_allclose([series.low, series.high], [[3 - 7**0.5, 4], [3 + 7**0.5, 4]])
+    assert len(shapes(line_plot([series], **TITLES), "path")) == 1
 
 
 def test_a_long_line_is_thinned_but_keeps_its_spike():
@@ -91,11 +90,10 @@ def test_a_long_line_is_thinned_but_keeps_its_spike():
     assert (spike - drawn[0, 0]) / np.ptp(drawn[:, 0]) == pytest.approx(123_457 / 200_000, abs=1e-3)
 
 
-def test_missing_points_are_left_out_with_their_labels():
-    series = Series("", [1, 2, 3, 4], [None, 1, np.inf, 2], labels="abcd", line=False)
+def test_missing_points_are_left_out():
+    series = Series("", [1, 2, 3, 4], [None, 1, np.inf, 2], line=False)
     plot = line_plot([series, Series("", [], [])], **TITLES)
     assert len(shapes(plot, "circle")) == 2
-    assert {t.text for t in shapes(plot, "text")} & set("abcd") == {"b", "d"}
 
 
 def test_bars_are_as_long_as_their_values():
