@@ -1,6 +1,6 @@
-"""What a model is: its architecture, its vocabulary, and the names of its weights."""
+"""What a model is: its architecture, its vocabulary and its weights."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
@@ -12,7 +12,7 @@ Weights = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Architecture:
-    """The sizes of a BERT encoder, under the names of Google's `bert_config.json`."""
+    """The sizes of an encoder, under the names of Google's `bert_config.json`."""
 
     vocab_size: int
     hidden_size: int
@@ -24,6 +24,11 @@ class Architecture:
     hidden_dropout_prob: float = 0.1
     attention_probs_dropout_prob: float = 0.1
     initializer_range: float = 0.02
+    family: str = "bert"  # a key of `FAMILIES`
+
+    def numbers(self) -> dict[str, float]:
+        """What a model's files hold of it. Each format has its own way to name the family."""
+        return {name: value for name, value in asdict(self).items() if name != "family"}
 
 
 @dataclass(frozen=True)
@@ -45,30 +50,6 @@ class TrainedModel:
 
 
 def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> dict[str, tuple[int, ...]]:
-    """Name every weight, with the head's if `num_outputs` is given. Kernels are [in, out]."""
-    hidden, inner = arch.hidden_size, arch.intermediate_size
-    shapes: dict[str, tuple[int, ...]] = {
-        "embeddings/word": (arch.vocab_size, hidden),
-        "embeddings/position": (arch.max_position_embeddings, hidden),
-        "embeddings/segment": (arch.type_vocab_size, hidden),
-    }
+    from kjbert import families
 
-    def dense(name: str, inputs: int, outputs: int) -> None:
-        shapes[f"{name}/kernel"] = (inputs, outputs)
-        shapes[f"{name}/bias"] = (outputs,)
-
-    def norm(name: str) -> None:
-        shapes[f"{name}/gamma"] = shapes[f"{name}/beta"] = (hidden,)
-
-    norm("embeddings/norm")
-    for i in range(arch.num_hidden_layers):
-        for part in ("query", "key", "value", "attention_output"):
-            dense(f"layer_{i}/{part}", hidden, hidden)
-        norm(f"layer_{i}/attention_norm")
-        dense(f"layer_{i}/intermediate", hidden, inner)
-        dense(f"layer_{i}/output", inner, hidden)
-        norm(f"layer_{i}/output_norm")
-    dense("pooler", hidden, hidden)
-    if num_outputs is not None:
-        dense("head", hidden, num_outputs)
-    return shapes
+    return families.weight_shapes(arch, num_outputs)

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from kjbert.kernels.dropout import Array, Dropout
-from kjbert.kernels.plain import PlainOps, Rows
+from kjbert.kernels.ops import Rows
+from kjbert.kernels.plain import PlainOps
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,51 +5,51 @@ anything, NaN included, in results and in gradients: no real row and no weight's
 on them.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from kjbert.kernels.dropout import Array, Dropout
+from kjbert.kernels.ops import Ops, Rows
 
 _MASKED = -1e30
-
-
-class Rows(NamedTuple):
-    """The tokens of some examples, end to end."""
-
-    count: Array  # int32 []
-    keys: Array  # uint32 [capacity]: dropout's
-    examples: Array  # int32 []
-    starts: Array  # int32 [examples' capacity + 1]: each one's first row, and then `count`
-
-    def only_real(self, x: Array) -> Array:
-        """Zeros in the other rows, and in those of the gradient."""
-        return jnp.where(np.arange(len(x))[:, None] < self.count, x, 0)
+# Beyond this the backward pass computes GELU again, which saves a quarter of the activations.
+_KEPT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class PlainOps:
+class PlainOps(Ops):
     precision: str = "float32"  # of `dense`'s operands
 
     def look_up(self, rows: Rows, table: Array, indices: Array) -> Array:
-        return rows.only_real(jnp.take(table, indices, axis=0, mode="clip"))
+        return _only_real(rows, jnp.take(table, indices, axis=0, mode="clip"))
+
+    def first_tokens(self, firsts: Rows, rows: Rows, x: Array) -> Array:
+        return self.look_up(firsts, x, rows.starts[:-1])
 
     def dense(self, rows: Rows, x: Array, kernel: Array, bias: Array) -> Array:
         """The weights may have an axis for the heads, as in Keras."""
-        x, kernel = rows.only_real(x), kernel.reshape(x.shape[1], -1)
+        x, kernel = _only_real(rows, x), kernel.reshape(x.shape[1], -1)
         product = _bfloat16_product if self.precision == "bfloat16" else jnp.matmul
-        return rows.only_real(product(x, kernel) + bias.reshape(-1))
+        return _only_real(rows, product(x, kernel) + bias.reshape(-1))
+
+    def exact_dense(self, rows: Rows, x: Array, kernel: Array, bias: Array) -> Array:
+        return _only_real(rows, replace(self, precision="float32").dense(rows, x, kernel, bias))
+
+    def tanh(self, x: Array) -> Array:
+        return jnp.tanh(x)
 
     def gelu(self, rows: Rows, x: Array, form: str) -> Array:
-        """`form` is "tanh" or "erf"."""
         return jax.nn.gelu(x, approximate=form == "tanh")
 
-    def dense_of_gelu(self, rows: Rows, x: Array, form: str, kernel: Array, bias: Array) -> Array:
-        """Both in one, so that GELU's result need not be kept for the gradient."""
-        return self.dense(rows, self.gelu(rows, x, form), kernel, bias)
+    def can_keep(self, x: Array, times: int) -> bool:
+        return x.nbytes * times <= _KEPT_BYTES
+
+    def scope(self, name: str) -> Any:
+        return jax.named_scope(name)
 
     def dropout(self, rows: Rows, x: Array, dropout: Dropout) -> Array:
         return _drop(dropout, x, rows.keys[:, None], np.arange(x.shape[1], dtype=np.uint32))
@@ -64,11 +64,10 @@ class PlainOps:
         epsilon: float,
         dropout: Dropout,
     ) -> Array:
-        """LayerNorm of the residual plus `x` after dropout."""
-        both = rows.only_real(residual + self.dropout(rows, x, dropout))
+        both = _only_real(rows, residual + self.dropout(rows, x, dropout))
         centred = both - both.mean(-1, keepdims=True)
         inverse = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
-        return rows.only_real(centred * inverse * gamma + beta)
+        return _only_real(rows, centred * inverse * gamma + beta)
 
     def attention(
         self,
@@ -81,10 +80,7 @@ class PlainOps:
         longest: int,
         dropout: Dropout,
     ) -> Array:
-        """Each example's `asking` rows attend to its `rows`, of which none has over `longest`.
-
-        It pads each example, so that no bit of a result depends on the example's neighbours.
-        """
+        """It pads each example, so that no bit of a result depends on the example's neighbours."""
 
         def padded(own: Rows, x: Array) -> tuple[Array, Array]:
             places = own.starts[:-1, None] + np.arange(min(longest, len(x)))
@@ -107,6 +103,11 @@ class PlainOps:
         dropout_keys = padded(asking, asking.keys)[1]
         context = jax.lax.map(attend, (q, k, v, key_places < len(keys), dropout_keys))
         return jnp.zeros_like(queries).at[places].add(context, mode="drop")
+
+
+def _only_real(rows: Rows, x: Array) -> Array:
+    """Zeros in the other rows, and in those of the gradient."""
+    return jnp.where(np.arange(len(x))[:, None] < rows.count, x, 0)
 
 
 def _drop(dropout: Dropout, x: Array, keys: Array, features: Array) -> Array:

@@ -1,1 +1,1 @@
-"""The Keras classifier and the packed encoder's arithmetic."""
+"""The encoder's arithmetic, and the Keras classifier that holds its variables."""

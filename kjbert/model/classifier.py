@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from kjbert.families import family_of, family_of_backbone, weight_shapes
 from kjbert.runtime.background import background
 from kjbert.runtime.frameworks import import_keras, import_keras_nlp
 from kjbert.spec import Architecture, Weights
@@ -13,21 +14,9 @@ from kjbert.spec import Architecture, Weights
 keras, keras_nlp = import_keras(), import_keras_nlp()
 T = TypeVar("T")
 
-# The ends of the paths of a transformer layer's variables -> kjbert's names.
-_LAYER_PARTS = {
-    "self_attention_layer/query": "query",
-    "self_attention_layer/key": "key",
-    "self_attention_layer/value": "value",
-    "self_attention_layer/attention_output": "attention_output",
-    "self_attention_layer_norm": "attention_norm",
-    "feedforward_intermediate_dense": "intermediate",
-    "feedforward_output_dense": "output",
-    "feedforward_layer_norm": "output_norm",
-}
-
 
 class Classifier(keras.Model):  # type: ignore[name-defined]
-    """The layers of KerasNLP's `BertTextClassifier`, whose `fit` would need TensorFlow or grain."""
+    """The layers of KerasNLP's text classifier, whose `fit` would need TensorFlow or grain."""
 
     def __init__(
         self, backbone: Any, num_outputs: int, attention_dropout: float, dropout: float, **more: Any
@@ -37,17 +26,10 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         head = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
         super().__init__(backbone.input, head(pooled), **more)
         self.backbone, self.head = backbone, head
-        self.architecture = Architecture(
-            backbone.vocabulary_size,
-            backbone.hidden_dim,
-            backbone.num_layers,
-            backbone.num_heads,
-            backbone.intermediate_dim,
-            backbone.max_sequence_length,
-            backbone.num_segments,
-            dropout,
-            attention_dropout,
-        )
+        family = family_of_backbone(type(backbone).__name__, "The Keras model")
+        numbers = {field: getattr(backbone, n) for field, n in family.backbone_arguments.items()}
+        rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": attention_dropout}
+        self.architecture = Architecture(**numbers | rates, family=family.name)
         self.set_dropout(frozen=0)
 
     @classmethod
@@ -57,18 +39,10 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         attention = architecture.attention_probs_dropout_prob
 
         def build() -> Any:
-            backbone = keras_nlp.models.BertBackbone(
-                vocabulary_size=architecture.vocab_size,
-                num_layers=architecture.num_hidden_layers,
-                num_heads=architecture.num_attention_heads,
-                hidden_dim=architecture.hidden_size,
-                intermediate_dim=architecture.intermediate_size,
-                dropout=hidden or attention,
-                max_sequence_length=architecture.max_position_embeddings,
-                num_segments=architecture.type_vocab_size,
-                dtype="float32",
-            )
-            return cls(backbone, num_outputs, attention, hidden)
+            family = family_of(architecture)
+            arguments = family.arguments(architecture) | {"dropout": hidden or attention}
+            kind = getattr(keras_nlp.models, family.backbone_class)
+            return cls(kind(**arguments, dtype="float32"), num_outputs, attention, hidden)
 
         model = uninitialized(build)
         for generator in model.non_trainable_variables:
@@ -82,25 +56,17 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             variable.assign(np.reshape(weights[name], variable.shape))
 
     def variables_by_name(self) -> dict[str, Any]:
-        """Named as in `spec.weight_shapes`. Attention's have an axis for the heads."""
-        backbone = self.backbone
-        named = {
-            "embeddings/word": backbone.token_embedding.embeddings,
-            "embeddings/position": backbone.position_embedding.position_embeddings,
-            "embeddings/segment": backbone.segment_embedding.embeddings,
-        }
-        named |= {f"embeddings/norm/{v.name}": v for v in backbone.embeddings_layer_norm.weights}
-        for i, layer in enumerate(backbone.transformer_layers):
-            for variable in layer.weights:
-                owner = variable.path.removesuffix(f"/{variable.name}")
-                part = next(name for end, name in _LAYER_PARTS.items() if owner.endswith(end))
-                named[f"layer_{i}/{part}/{variable.name}"] = variable
-        for name, layer in (("pooler", backbone.pooled_dense), ("head", self.head)):
-            named |= {f"{name}/{variable.name}": variable for variable in layer.weights}
+        """Named as in `weight_shapes`. Attention's have an axis for the heads."""
+        family, named = family_of(self.architecture), {}
+        owned = {layer.name: layer.weights for layer in (*self.backbone.layers, self.head)}
+        for name in weight_shapes(self.architecture, self.head.units):
+            place, part = family.locate(name, "keras")
+            layer, _, inner = place.partition("/")
+            named[name] = next(v for v in owned[layer] if v.path.endswith(f"{inner}/{part}"))
         return named
 
     def set_dropout(self, frozen: int) -> None:
-        """`BertBackbone` takes one rate, where BERT's config has two, and frozen layers have none.
+        """The backbone takes one rate, where a config has two, and frozen layers have none.
 
         No public attribute leads to these layers. Only the model's own call reads the rates.
         """

@@ -10,9 +10,8 @@ from kjbert.data.packing import Tile
 from kjbert.kernels.dropout import Array, mix
 from kjbert.model.encoder import Named
 
-TILE_TOKENS = (
-    512  # with the padding; a larger share is worked through in parts, to bound the memory
-)
+# With the padding. A larger share is worked through in parts, to bound the memory.
+TILE_TOKENS = 512
 
 
 class StockEncoder:

@@ -1,5 +1,7 @@
 """The formats of `--export_formats`."""
 
+import dataclasses
+import json
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,7 +10,6 @@ from kjbert.errors import InputError
 from kjbert.extras import require
 from kjbert.spec import TrainedModel
 from kjbert.weights.huggingface import write_huggingface
-from kjbert.weights.record import write_record
 from kjbert.weights.stored import save_safetensors
 from kjbert.weights.tf_process import run_with_tensorflow
 
@@ -40,9 +41,10 @@ def _write_onnx(model: TrainedModel, folder: Path) -> None:
 def _write_saved_model(model: TrainedModel, folder: Path) -> None:
     # On the export's own disk: /tmp is often small, or held in memory.
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
-        write_record(model, Path(scratch))
-        save_safetensors(model.weights, Path(scratch, "weights.safetensors"))
-        run_with_tensorflow("saved_model", scratch, str(folder))
+        weights = Path(scratch, "weights.safetensors")
+        save_safetensors(model.weights, weights)
+        architecture = json.dumps(dataclasses.asdict(model.architecture))
+        run_with_tensorflow("saved_model", architecture, str(weights), str(folder))
 
 
 _WRITERS: dict[str, Callable[[TrainedModel, Path], None]] = {

@@ -1,5 +1,7 @@
 """Turns the name of a model into a folder on this machine, downloading it once."""
 
+import contextlib
+import glob
 import hashlib
 import logging
 import re
@@ -7,9 +9,9 @@ from pathlib import Path
 
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError
+from kjbert.families import FAMILIES, parse_architecture
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.storage.impatience import impatient_requests
-from kjbert.weights.bert_config import parse_architecture
 from kjbert.weights.huggingface import INDEX_FILE, NO_PICKLES, WEIGHTS_FILE, shard_names
 from kjbert.weights.preset import VOCABULARY_FILE
 from kjbert.weights.record import RECORD_FILE
@@ -21,6 +23,8 @@ _OFFLINE = (
     "To work offline, download the model on another machine, copy its folder here, "
     "and give that folder as --initial_checkpoint."
 )
+_VOCABULARIES = ("vocab.txt", "tokenizer.json", VOCABULARY_FILE)
+_SMALL_FILES = ("tokenizer_config.json", INDEX_FILE, "task.json", "task.weights.h5", RECORD_FILE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PRESET_NAME = re.compile(r"[a-z0-9]+(_[a-z0-9.]+)+")
 _FILE_NAME = re.compile(r"(ckpt(-\d+)?|\.(index|json|h5|bin|safetensors))$")
@@ -47,11 +51,15 @@ def _fetch_preset(name: str) -> Path:
         return Path(known)
     handle = name
     if not name.startswith("kaggle://"):
-        presets = import_keras_nlp().models.BertBackbone.presets
+        models, presets = import_keras_nlp().models, {}
+        for family in FAMILIES.values():
+            presets |= getattr(models, family.backbone_class).presets
         if name not in presets:
+            titles = " or ".join(family.title for family in FAMILIES.values())
+            own = tuple(f"{family.keras_module}_" for family in FAMILIES.values())
             raise InputError(
-                f"--initial_checkpoint: {name} is neither a folder nor one of KerasNLP's BERT "
-                f"presets ({', '.join(key for key in presets if key.startswith('bert_'))})."
+                f"--initial_checkpoint: {name} is neither a folder nor one of KerasNLP's {titles} "
+                f"presets ({', '.join(key for key in presets if key.startswith(own))})."
             )
         handle = presets[name]["kaggle_handle"]
     import kagglehub
@@ -103,8 +111,7 @@ def _cached_snapshot(repo: str) -> Path | None:
 def _knows_vocabulary(snapshot: Path) -> bool:
     """Whether the cache holds the vocabulary, or a note that the model has none."""
     absent = snapshot.parent.parent / ".no_exist" / snapshot.name
-    files = ("vocab.txt", "tokenizer.json", VOCABULARY_FILE)
-    return any((snapshot / file).is_file() for file in files) or (absent / "vocab.txt").exists()
+    return any((snapshot / f).is_file() for f in _VOCABULARIES) or (absent / "vocab.txt").exists()
 
 
 def _download(repo: str) -> Path:
@@ -115,45 +122,32 @@ def _download(repo: str) -> Path:
     hub.get_hf_file_metadata(hub.hf_hub_url(repo, "config.json"), timeout=timeout)
     log.info("Downloading %s from Hugging Face.", repo)
 
-    def optional(file: str) -> bool:
-        try:
-            hub.hf_hub_download(repo, file)
-        except hub.errors.EntryNotFoundError as error:
-            if not _is_absent(error):
-                raise
-            return False
-        return True
+    def download(*files: str) -> Path:
+        # config.json is always there. The client warns if no file matches.
+        patterns = [glob.escape(file) for file in ("config.json", *files)]
+        return Path(str(hub.snapshot_download(repo, allow_patterns=patterns)))
 
-    config_file = Path(hub.hf_hub_download(repo, "config.json"))
-    config, folder = read_json(config_file), config_file.parent
+    config = read_json(hub.hf_hub_download(repo, "config.json"))
+    is_preset = "class_name" in config
+    if not is_preset:
+        parse_architecture(config, repo)  # refuse another kind of model before its weights arrive
+    if not _knows_vocabulary(download(*_VOCABULARIES, *_SMALL_FILES)):
+        with contextlib.suppress(hub.errors.EntryNotFoundError):
+            hub.hf_hub_download(repo, "vocab.txt")  # which leaves a note that there is none
     # Weights come last, so that a snapshot that has them is complete.
-    if "class_name" in config:
-        for file in ("tokenizer.json", VOCABULARY_FILE, "task.json", "task.weights.h5"):
-            optional(file)
-        optional(RECORD_FILE)
-        hub.hf_hub_download(repo, "model.weights.h5")
+    folder = download("model.weights.h5" if is_preset else WEIGHTS_FILE)
+    if is_preset or (folder / WEIGHTS_FILE).is_file():
         return folder
-    parse_architecture(config, repo)  # refuse another kind of model before its weights arrive
-    optional("tokenizer_config.json")
-    if not optional("vocab.txt"):
-        optional("tokenizer.json")
-    if "id2label" in config:
-        optional(RECORD_FILE)
-    if not optional(WEIGHTS_FILE):
-        if not optional(INDEX_FILE):
-            raise InputError(f"{repo} has no {WEIGHTS_FILE}. {NO_PICKLES}")
-        for file in shard_names(folder / INDEX_FILE):
-            hub.hf_hub_download(repo, file)
-    return folder
+    if not (folder / INDEX_FILE).is_file():
+        raise InputError(f"{repo} has no {WEIGHTS_FILE}. {NO_PICKLES}")
+    return download(*shard_names(folder / INDEX_FILE))
 
 
-def _is_absent(error: BaseException | None) -> bool:
-    """Whether the hub said that it lacks the model or file, as opposed to not answering."""
+def _is_absent(error: Exception) -> bool:
+    """Whether the hub said that it lacks the model, as opposed to not answering."""
     from huggingface_hub import errors
 
-    # A mirror's 404 lacks the hub's own headers, so the client takes it for a failed network.
-    if isinstance(error, errors.LocalEntryNotFoundError):
-        error = error.__cause__
+    # A mirror's 404 lacks the hub's own headers, so the client does not tell what is missing.
     return isinstance(error, errors.RepositoryNotFoundError) or (
         isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
     )

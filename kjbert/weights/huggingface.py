@@ -1,17 +1,25 @@
 """Reads and writes Hugging Face folders."""
 
 import dataclasses
+import functools
 import re
 from pathlib import Path
 from typing import Any
 
 from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, TrainedModel, weight_shapes
+from kjbert.families import Family, family_of, parse_architecture, weight_shapes
+from kjbert.spec import Architecture, TrainedModel
 from kjbert.tasks import Task
-from kjbert.weights.bert_config import parse_architecture
 from kjbert.weights.record import read_record, write_record
-from kjbert.weights.stored import StoredModel, Tensor, open_safetensors, save_safetensors
+from kjbert.weights.stored import (
+    StoredModel,
+    Tensor,
+    open_safetensors,
+    save_safetensors,
+    sought_names,
+    transpose,
+)
 from kjbert.weights.textfiles import read_json, write_json
 from kjbert.weights.tokenizer_files import read_tokenizer_files, write_tokenizer_files
 
@@ -22,31 +30,10 @@ NO_PICKLES = (
     "trust the model, load it in transformers and call save_pretrained, which writes safetensors."
 )
 
-_MODULES = {
-    "embeddings/word": "bert.embeddings.word_embeddings",
-    "embeddings/position": "bert.embeddings.position_embeddings",
-    "embeddings/segment": "bert.embeddings.token_type_embeddings",
-    "embeddings/norm": "bert.embeddings.LayerNorm",
-    "pooler": "bert.pooler.dense",
-    "head": "classifier",
-    "query": "attention.self.query",
-    "key": "attention.self.key",
-    "value": "attention.self.value",
-    "attention_output": "attention.output.dense",
-    "attention_norm": "attention.output.LayerNorm",
-    "intermediate": "intermediate.dense",
-    "output": "output.dense",
-    "output_norm": "output.LayerNorm",
-}
 
-
-def tensor_name(name: str) -> str:
-    """The name of one of kjbert's weights in a `BertForSequenceClassification`."""
-    if name in _MODULES:
-        return f"{_MODULES[name]}.weight"
-    layer, part = name.rsplit("/", 1)
-    match = re.fullmatch(r"layer_(\d+)/(\w+)", layer)
-    module = f"bert.encoder.layer.{match[1]}.{_MODULES[match[2]]}" if match else _MODULES[layer]
+def tensor_name(family: Family, name: str) -> str:
+    """The name of one of kjbert's weights in the family's `ForSequenceClassification`."""
+    module, part = family.locate(name, "huggingface")
     return f"{module}.{'bias' if part in ('bias', 'beta') else 'weight'}"
 
 
@@ -68,10 +55,10 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
         raise InputError(f"{origin} has no config.json. Give one with --bert_config_file.")
     config = read_json(config_file)
     arch = parse_architecture(config, config_file)
-    tensors = _find_tensors(folder, origin, arch)
+    family, tensors = family_of(arch), _find_tensors(folder, origin, arch)
 
     # Token classifiers and multiple-choice models call their heads "classifier" too.
-    classes = config.get("architectures") or ["BertForSequenceClassification"]
+    classes = config.get("architectures") or ["SequenceClassification"]
     task = None
     if "SequenceClassification" not in str(classes):
         tensors = {name: tensor for name, tensor in tensors.items() if "head/" not in name}
@@ -79,9 +66,10 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
         record = read_record(folder)
         outputs = tensors["head/bias"].shape[0]
         task = record.task if record else _task(config, config_file, outputs, arch)
-    tokens, lower_case = read_tokenizer_files(folder)
+    tokens, lower_case = read_tokenizer_files(folder, family)
+    spell = functools.partial(tensor_name, family)
     return StoredModel(
-        "huggingface", origin, arch, config_file, tensors, tensor_name, task, tokens, lower_case
+        "huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case
     )
 
 
@@ -89,24 +77,21 @@ def write_huggingface(model: TrainedModel, folder: Path) -> None:
     """Write a folder that `AutoModelForSequenceClassification.from_pretrained` loads."""
     arch, task = model.architecture, model.task
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {
-        tensor_name(name): model.weights[name].T if "kernel" in name else model.weights[name]
-        for name in weight_shapes(arch, task.num_outputs)
-    }
+    tensors = {}
+    for name in weight_shapes(arch, task.num_outputs):
+        value, key = model.weights[name], tensor_name(family_of(arch), name)
+        tensors[key] = transpose(value) if name.endswith("/kernel") else value
     save_safetensors(tensors, folder / WEIGHTS_FILE)
-    write_description(model, folder)
+    write_all_but_weights(model, folder)
 
 
-def write_description(model: TrainedModel, folder: Path) -> None:
-    """Write all but the weights: config.json with the label names, and the tokenizer."""
-    labels = model.task.labels or ("score",)
+def write_all_but_weights(model: TrainedModel, folder: Path) -> None:
+    """config.json with the label names, kjbert.json, and the tokenizer."""
+    family, labels = family_of(model.architecture), model.task.labels or ("score",)
     tokens = model.vocabulary.tokens if model.vocabulary else ()
     config = {
-        "architectures": ["BertForSequenceClassification"],
-        "model_type": "bert",
-        **dataclasses.asdict(model.architecture),
-        "hidden_act": "gelu_new",  # the tanh form, as trained
-        "layer_norm_eps": 1e-12,
+        "architectures": [f"{family.class_prefix}ForSequenceClassification"],
+        **family.to_config(model.architecture),
         "pad_token_id": tokens.index("[PAD]") if "[PAD]" in tokens else 0,
         "problem_type": model.task.in_transformers,
         "id2label": dict(enumerate(labels)),
@@ -126,18 +111,17 @@ def _find_tensors(folder: Path, origin: str, arch: Architecture) -> dict[str, Te
         raise InputError(f"{origin} has no {WEIGHTS_FILE}. {NO_PICKLES}")
     else:
         raise InputError(f"{origin} has no {WEIGHTS_FILE}. Copy the whole model.")
-    stored = {}
+    found, family = {}, family_of(arch)
+    prefix = tensor_name(family, "embeddings/word").split(".")[0] + "."
     for file in files:
         for key, tensor in open_safetensors(folder / file).items():
-            # A bare BertModel has no prefix, and early conversions kept Google's gamma and beta.
+            # A bare encoder has no prefix, and early conversions kept Google's gamma and beta.
             key = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
-            stored[key.removeprefix("bert.")] = tensor
-    # One more layer than the config has, so that a surplus is noticed.
-    names = [*weight_shapes(arch, 1), f"layer_{arch.num_hidden_layers}/query/kernel"]
+            found[key.removeprefix(prefix)] = tensor
     return {
-        name: dataclasses.replace(stored[key], transposed=name.endswith("/kernel"))
-        for name in names
-        if (key := tensor_name(name).removeprefix("bert.")) in stored
+        name: dataclasses.replace(found[key], transposed=name.endswith("/kernel"))
+        for name in sought_names(arch, 1)
+        if (key := tensor_name(family, name).removeprefix(prefix)) in found
     }
 
 
@@ -150,7 +134,7 @@ def _task(config: dict[str, Any], origin: str, outputs: int, arch: Architecture)
     if not kind.fewest_labels:
         raise InputError(
             f"{origin} describes a regression with {outputs} outputs, and kjbert's has one. "
-            "Save the model's encoder alone, as a BertModel."
+            f"Save the model's encoder alone, as a {family_of(arch).class_prefix}Model."
         )
     numbers = [str(i) for i in range(outputs)]
     names = config.get("id2label") or dict(zip(numbers, numbers, strict=True))

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from kjbert.errors import InputError
-from kjbert.spec import TrainedModel, weight_shapes
-from kjbert.weights.bert_config import parse_architecture
+from kjbert.families import Family, family_of, family_of_backbone, parameter_count, weight_shapes
+from kjbert.spec import TrainedModel
 from kjbert.weights.hdf5 import open_h5, save_h5
 from kjbert.weights.record import read_record, write_record
-from kjbert.weights.stored import StoredModel, split_heads
+from kjbert.weights.stored import StoredModel, sought_names, split_heads
 from kjbert.weights.textfiles import read_json, write_json
 from kjbert.weights.vocabulary import read_tokens, write_tokens
 
@@ -27,46 +27,11 @@ log = logging.getLogger(__name__)
 
 VOCABULARY_FILE = "assets/tokenizer/vocabulary.txt"
 
-# Architecture's fields -> BertBackbone's arguments.
-_ARGUMENTS = {
-    "vocab_size": "vocabulary_size",
-    "num_hidden_layers": "num_layers",
-    "num_attention_heads": "num_heads",
-    "hidden_size": "hidden_dim",
-    "intermediate_size": "intermediate_dim",
-    "hidden_dropout_prob": "dropout",
-    "max_position_embeddings": "max_sequence_length",
-    "type_vocab_size": "num_segments",
-}
-# kjbert's layers -> HDF5 groups. The head is in a file of its own.
-_GROUPS = {
-    "embeddings/word": "reversible_embedding",
-    "embeddings/position": "position_embedding",
-    "embeddings/segment": "embedding",
-    "embeddings/norm": "layer_normalization",
-    "pooler": "dense",
-    "head": "dense",
-    "query": "_self_attention_layer/query_dense",
-    "key": "_self_attention_layer/key_dense",
-    "value": "_self_attention_layer/value_dense",
-    "attention_output": "_self_attention_layer/output_dense",
-    "attention_norm": "_self_attention_layer_norm",
-    "intermediate": "_feedforward_intermediate_dense",
-    "output": "_feedforward_output_dense",
-    "output_norm": "_feedforward_layer_norm",
-}
 
-
-def dataset_name(name: str) -> str:
+def dataset_name(family: Family, name: str) -> str:
     """Where Keras keeps one of kjbert's weights in a `.weights.h5` file."""
-    if name in _GROUPS:
-        return f"layers/{_GROUPS[name]}/vars/0"
-    layer, part = name.rsplit("/", 1)
-    if match := re.fullmatch(r"layer_(\d+)/(\w+)", layer):
-        suffix = "" if match[1] == "0" else f"_{match[1]}"
-        group = f"transformer_encoder{suffix}/{_GROUPS[match[2]]}"
-    else:
-        group = _GROUPS[layer]
+    group, part = family.locate(name, "preset")
+    group = group.replace("_0/", "/")  # the first layer of a class has no number
     return f"layers/{group}/vars/{int(part in ('bias', 'beta'))}"
 
 
@@ -74,34 +39,29 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     """Open a backbone's or a classifier's preset."""
     config_file = folder / "config.json"
     backbone = read_json(config_file)
-    if backbone.get("class_name") != "BertBackbone":
-        raise InputError(
-            f"{origin} holds a {backbone.get('class_name')}, not a BertBackbone. "
-            "Choose a BERT preset."
-        )
+    family = family_of_backbone(backbone.get("class_name"), origin)
     arguments = _arguments(backbone)
     record = read_record(folder)
     config = {"attention_probs_dropout_prob": arguments.get("dropout")}
     config |= record.config if record else {}
-    config |= {field: arguments.get(argument) for field, argument in _ARGUMENTS.items()}
-    arch = parse_architecture(config, str(config_file))
+    config |= {field: arguments.get(name) for field, name in family.backbone_arguments.items()}
+    arch = family.parse(config, str(config_file))
 
     files = sorted(folder.glob("model.weights.h5")) or sorted(folder.glob("model_*.weights.h5"))
     if not files:
         raise InputError(f"{origin} has no model.weights.h5. Copy the whole preset.")
     datasets = {key: tensor for file in files for key, tensor in open_h5(file).items()}
-    # One more layer than the config has, so that a surplus is noticed.
-    names = [*weight_shapes(arch), f"layer_{arch.num_hidden_layers}/query/kernel"]
-    tensors = {name: datasets[key] for name in names if (key := dataset_name(name)) in datasets}
-    if record or _is_classifier(folder):
+    keys = {name: dataset_name(family, name) for name in sought_names(arch)}
+    tensors = {name: datasets[key] for name, key in keys.items() if key in datasets}
+    if record or _is_classifier(folder, family):
         head = open_h5(folder / "task.weights.h5")
         for name in ("head/kernel", "head/bias"):
-            if dataset_name(name) not in head:
+            if (key := dataset_name(family, name)) not in head:
                 raise InputError(
-                    f"{origin}: task.weights.h5 has no tensor {dataset_name(name)} ({name}). "
+                    f"{origin}: task.weights.h5 has no tensor {key} ({name}). "
                     "Copy the whole preset."
                 )
-            tensors[name] = head[dataset_name(name)]
+            tensors[name] = head[key]
 
     lower_case = record.lower_case if record else None
     if lower_case is None and (folder / "tokenizer.json").is_file():
@@ -113,7 +73,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
         arch,
         str(config_file),
         tensors,
-        spell=lambda name: f"{dataset_name(name)} ({name})",
+        spell=lambda name: f"{dataset_name(family, name)} ({name})",
         task=record.task if record else None,
         tokens=read_tokens(vocabulary) if vocabulary.is_file() else None,
         lower_case=lower_case,
@@ -121,23 +81,24 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
 
 
 def write_preset(model: TrainedModel, folder: Path) -> None:
-    """Write a preset that `keras_nlp.models.BertTextClassifier.from_preset` loads."""
-    arch = model.architecture
+    """Write a preset that `from_preset` of the family's text classifier in KerasNLP loads."""
+    arch, family = model.architecture, family_of(model.architecture)
     encoder: dict[str, np.ndarray] = {}
     # KerasNLP compiles a classifier as it loads it, and warns if that Adam has no state here.
     head = {"optimizer/vars/0": np.array(0, np.int32), "optimizer/vars/1": np.array(5e-5, "f4")}
     for name, shape in weight_shapes(arch, model.task.num_outputs).items():
         value = np.asarray(model.weights[name], np.float32)
         file = head if name.startswith("head/") else encoder
-        file[dataset_name(name)] = value.reshape(split_heads(name, shape, arch.num_attention_heads))
+        shape = split_heads(name, shape, arch.num_attention_heads)
+        file[dataset_name(family, name)] = value.reshape(shape)
     folder.mkdir(parents=True, exist_ok=True)
     save_h5(encoder, folder / "model.weights.h5")
     save_h5(head, folder / "task.weights.h5")
 
-    arguments = {argument: getattr(arch, field) for field, argument in _ARGUMENTS.items()}
-    backbone = _serialized("BertBackbone", trainable=True, **arguments)
+    backbone = _serialized(family, "Backbone", trainable=True, **family.arguments(arch))
     task = _serialized(
-        "BertTextClassifier",
+        family,
+        "TextClassifier",
         backbone=backbone,
         preprocessor=_write_preprocessor(model, folder),
         num_classes=model.task.num_outputs,
@@ -147,7 +108,7 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
     metadata = {
         "keras_version": importlib.metadata.version("keras"),
         "keras_hub_version": importlib.metadata.version("keras-hub"),
-        "parameter_count": sum(model.weights[name].size for name in weight_shapes(arch)),
+        "parameter_count": parameter_count(arch),
         "date_saved": datetime.datetime.now().strftime("%Y-%m-%d@%H:%M:%S"),
         "tasks": ["MaskedLM", "TextClassifier"],
     }
@@ -158,7 +119,7 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
 
 
 def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | None:
-    vocabulary = model.vocabulary
+    family, vocabulary = family_of(model.architecture), model.vocabulary
     if vocabulary is None:
         log.warning(
             "No vocabulary was found, so the model is written without a tokenizer. "
@@ -171,13 +132,15 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
         log.warning("KerasNLP's tokenizer needs [PAD] and [MASK], so the preset has none.")
         return None
     tokenizer = _serialized(
-        "BertTokenizer",
+        family,
+        "Tokenizer",
         vocabulary=None,
         lowercase=vocabulary.lower_case,
         strip_accents=vocabulary.lower_case,  # as Google's tokenizer does
     )
     preprocessor = _serialized(
-        "BertTextClassifierPreprocessor",
+        family,
+        "TextClassifierPreprocessor",
         tokenizer=tokenizer,
         sequence_length=min(model.task.max_seq_length, model.architecture.max_position_embeddings),
         truncate="round_robin",
@@ -187,10 +150,11 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
     return preprocessor
 
 
-def _serialized(class_name: str, **config: Any) -> dict[str, Any]:
-    name = re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+def _serialized(family: Family, kind: str, **config: Any) -> dict[str, Any]:
+    class_name = family.class_prefix + kind
+    name = family.keras_module + re.sub(r"(?=[A-Z])", "_", kind).lower()
     return {
-        "module": f"keras_hub.src.models.bert.{name}",
+        "module": f"keras_hub.src.models.{family.keras_module}.{name}",
         "class_name": class_name,
         "config": {"name": name, **config},
         "registered_name": f"keras_hub>{class_name}",
@@ -202,8 +166,8 @@ def _arguments(serialized: dict[str, Any]) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-def _is_classifier(folder: Path) -> bool:
+def _is_classifier(folder: Path, family: Family) -> bool:
     if not ((folder / "task.json").is_file() and (folder / "task.weights.h5").is_file()):
         return False
     class_name = read_json(folder / "task.json").get("class_name")
-    return class_name in ("BertTextClassifier", "BertClassifier")
+    return class_name in [family.class_prefix + kind for kind in ("TextClassifier", "Classifier")]

@@ -17,7 +17,7 @@ RECORD_FILE = "kjbert.json"
 class Record:
     task: Task
     lower_case: bool | None
-    config: dict[str, Any]  # the Architecture's fields
+    config: dict[str, Any]  # `Architecture.numbers`
 
 
 def write_record(model: TrainedModel, folder: Path) -> None:
@@ -27,7 +27,7 @@ def write_record(model: TrainedModel, folder: Path) -> None:
         "labels": task.pop("labels"),
         "task": task,
         "do_lower_case": model.vocabulary.lower_case if model.vocabulary else None,
-        "architecture": dataclasses.asdict(model.architecture),
+        "architecture": model.architecture.numbers(),
     }
     write_json(folder / RECORD_FILE, content)
 

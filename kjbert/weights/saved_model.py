@@ -4,80 +4,80 @@ The graph is made of plain TensorFlow operations. A JAX function converted by Ke
 XLA module, which only recent servers run, and which is compiled again for every input shape.
 """
 
+import json
 import math
 import sys
 from pathlib import Path
 from typing import Any
 
-from kjbert.spec import Architecture, Weights
-from kjbert.weights.record import read_record
+from kjbert.kernels.ops import Ops
+from kjbert.model.encoder import ForwardPass, Inputs
+from kjbert.spec import Architecture
 from kjbert.weights.stored import open_safetensors
-from kjbert.weights.tf_process import hide_other_frameworks
+from kjbert.weights.tf_process import import_tensorflow
+
+tf = import_tensorflow()
 
 INPUTS = ("input_word_ids", "input_mask", "input_type_ids")
 
 
-def save(arch: Architecture, weights: Weights, folder: Path) -> None:
-    import tensorflow as tf
+class TensorFlowOps(Ops):
+    """A value is a [batch · tokens, features] tensor, and `rows` is [batch, 1, 1, length]."""
 
-    module = tf.Module()
-    module.weights = {name: tf.Variable(value, name=name) for name, value in weights.items()}
+    def look_up(self, rows: Any, table: Any, indices: Any) -> Any:
+        # Positions too are gathered, so that too long an input is an error that gives the limit.
+        return tf.gather(table, tf.reshape(indices, [-1]))
+
+    def first_tokens(self, firsts: None, rows: Any, x: Any) -> Any:
+        return tf.reshape(x, [tf.shape(rows)[0], tf.shape(rows)[3], x.shape[1]])[:, 0]
+
+    def dense(self, rows: Any, x: Any, kernel: Any, bias: Any) -> Any:
+        return tf.nn.bias_add(tf.matmul(x, kernel), bias)
+
+    def tanh(self, x: Any) -> Any:
+        return tf.tanh(x)
+
+    def gelu(self, rows: Any, x: Any, form: str) -> Any:
+        return tf.nn.gelu(x, approximate=form == "tanh")
+
+    def add_norm(
+        self, rows: Any, x: Any, residual: Any, gamma: Any, beta: Any, epsilon: float, *_: Any
+    ) -> Any:
+        both = residual + x
+        mean, variance = tf.nn.moments(both, [-1], keepdims=True)
+        return (both - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta
+
+    def attention(self, asking: Any, rows: Any, q: Any, k: Any, v: Any, heads: int, *_: Any) -> Any:
+        batch, size = tf.shape(rows)[0], q.shape[1] // heads
+
+        def split(x: Any) -> Any:  # [batch, heads, tokens, head size]
+            return tf.transpose(tf.reshape(x, [batch, -1, heads, size]), [0, 2, 1, 3])
+
+        scores = tf.matmul(split(q) / math.sqrt(size), split(k), transpose_b=True)
+        context = tf.matmul(tf.nn.softmax(scores + rows), split(v))
+        return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, heads * size])
+
+
+def save(arch: Architecture, weights_file: Path, folder: str) -> None:
+    module, tensors = tf.Module(), open_safetensors(weights_file)
+    module.weights = {name: tf.Variable(t.read(), name=name) for name, t in tensors.items()}
 
     @tf.function(
         input_signature=[tf.TensorSpec([None, None], tf.int32, name) for name in INPUTS],
         autograph=False,
     )
     def serve(input_word_ids: Any, input_mask: Any, input_type_ids: Any) -> dict[str, Any]:
-        logits = _logits(arch, module.weights, input_word_ids, input_mask, input_type_ids)
-        return {"classification": logits}
+        shape = tf.shape(input_word_ids)
+        positions = tf.broadcast_to(tf.range(shape[1]), shape)
+        segments = tf.broadcast_to(input_type_ids, shape)
+        blocked = (1 - tf.cast(tf.broadcast_to(input_mask, shape), tf.float32)) * -1e9
+        inputs = Inputs(input_word_ids, positions, segments, blocked[:, None, None, :])
+        forward = ForwardPass(arch, TensorFlowOps(), module.weights, inputs)
+        return {"classification": forward.logits()}
 
     module.serve = serve
-    tf.saved_model.save(module, str(folder), signatures={"serving_default": serve})
-
-
-def _logits(arch: Architecture, w: dict[str, Any], ids: Any, mask: Any, segments: Any) -> Any:
-    import tensorflow as tf
-
-    rows, length = tf.shape(ids)[0], tf.shape(ids)[1]
-    hidden, heads = arch.hidden_size, arch.num_attention_heads
-
-    def dense(x: Any, name: str) -> Any:
-        return tf.nn.bias_add(tf.matmul(x, w[f"{name}/kernel"]), w[f"{name}/bias"])
-
-    def norm(x: Any, name: str) -> Any:
-        mean, variance = tf.nn.moments(x, [-1], keepdims=True)
-        return (x - mean) * tf.math.rsqrt(variance + 1e-12) * w[f"{name}/gamma"] + w[f"{name}/beta"]
-
-    def split(x: Any) -> Any:  # [rows · tokens, hidden] -> [rows, heads, tokens, head size]
-        return tf.transpose(tf.reshape(x, [rows, -1, heads, hidden // heads]), [0, 2, 1, 3])
-
-    # Gathered, not sliced, so that too long an input is an error that gives the limit.
-    x = tf.gather(w["embeddings/word"], ids) + tf.gather(w["embeddings/position"], tf.range(length))
-    x += tf.gather(w["embeddings/segment"], segments)
-    x = norm(tf.reshape(x, [-1, hidden]), "embeddings/norm")
-    blocked = (1 - tf.cast(mask, tf.float32))[:, None, None, :] * -1e9
-    for i in range(arch.num_hidden_layers):
-        layer = f"layer_{i}"
-        key, value = split(dense(x, f"{layer}/key")), split(dense(x, f"{layer}/value"))
-        if i == arch.num_hidden_layers - 1:  # only [CLS] reaches the head
-            x = tf.reshape(x, [rows, length, hidden])[:, 0]
-        query = split(dense(x, f"{layer}/query")) / math.sqrt(hidden // heads)
-        attention = tf.nn.softmax(tf.matmul(query, key, transpose_b=True) + blocked)
-        context = tf.reshape(tf.transpose(tf.matmul(attention, value), [0, 2, 1, 3]), [-1, hidden])
-        x = norm(x + dense(context, f"{layer}/attention_output"), f"{layer}/attention_norm")
-        inner = tf.nn.gelu(dense(x, f"{layer}/intermediate"), approximate=True)
-        x = norm(x + dense(inner, f"{layer}/output"), f"{layer}/output_norm")
-    return dense(tf.tanh(dense(x, "pooler")), "head")
-
-
-def main(source: Path, folder: Path) -> None:
-    record = read_record(source)
-    assert record is not None
-    tensors = open_safetensors(source / "weights.safetensors")
-    weights = {name: tensor.read() for name, tensor in tensors.items()}
-    save(Architecture(**record.config), weights, folder)
+    tf.saved_model.save(module, folder, signatures={"serving_default": serve})
 
 
 if __name__ == "__main__":
-    hide_other_frameworks()
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    save(Architecture(**json.loads(sys.argv[1])), Path(sys.argv[2]), sys.argv[3])

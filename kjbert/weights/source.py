@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 import os
 from pathlib import Path
 
@@ -10,17 +9,18 @@ import numpy as np
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.spec import Vocabulary, Weights, weight_shapes
+from kjbert.families import parameter_count, parse_architecture, weight_shapes
+from kjbert.spec import Vocabulary, Weights
 from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.weights import huggingface, tf_checkpoint
-from kjbert.weights.bert_config import parse_architecture
 from kjbert.weights.head import draw, head_columns, is_unnamed
 from kjbert.weights.hubs import fetch
 from kjbert.weights.preset import read_preset
 from kjbert.weights.stored import StoredModel, check_tensors, read_tensor
 from kjbert.weights.textfiles import read_json
 from kjbert.weights.vocabulary import read_tokens, settle_vocabulary
+from kjbert.wording import listing
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +51,9 @@ class Source:
     @property
     def description(self) -> str:
         arch = self.architecture
-        size = sum(math.prod(shape) for shape in weight_shapes(arch).values())
         return (
             f"{self._stored.origin} ({_KINDS[self.kind]}; {arch.num_hidden_layers} layers, "
-            f"{arch.hidden_size} wide, {size / 1e6:.1f}M weights)"
+            f"{arch.hidden_size} wide, {parameter_count(arch) / 1e6:.1f}M weights)"
         )
 
     @property
@@ -203,6 +202,5 @@ def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
 def _outputs(task: Task) -> str:
     if not task.labels:
         return "a regression"
-    more = ", ..." if len(task.labels) > 5 else ""
     owner = f"{task.name}'s" if task.name else "the"
-    return f"{owner} labels {', '.join(task.labels[:5])}{more}"
+    return f"{owner} labels {listing(task.labels, quote=False, most=5)}"

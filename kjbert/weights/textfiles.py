@@ -1,6 +1,5 @@
 """Reads and writes the small text and JSON files that go with a model."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -17,9 +16,8 @@ def read_text(path: str | Path) -> str:
         data = paths.local(str(path)).read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None

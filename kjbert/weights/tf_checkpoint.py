@@ -12,9 +12,10 @@ from pathlib import Path
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError
 from kjbert.extras import require
+from kjbert.families import parse_architecture
+from kjbert.families.bert import TF1_HEAD
 from kjbert.storage import paths
 from kjbert.weights import tf_names
-from kjbert.weights.bert_config import parse_architecture
 from kjbert.weights.stored import StoredModel, Tensor, open_safetensors
 from kjbert.weights.textfiles import read_json, read_text
 from kjbert.weights.tf_process import run_with_tensorflow
@@ -61,7 +62,7 @@ def read_checkpoint(prefix: str, config_file: str | None) -> StoredModel:
     arch = parse_architecture(config, config_file)
     stored = _converted(prefix)
     tensors = {
-        name: dataclasses.replace(stored[key], transposed=key == "output_weights")
+        name: dataclasses.replace(stored[key], transposed=key == TF1_HEAD["head/kernel"])
         for name, key in tf_names.map_names(stored).items()
     }
     # Google's default is 16 and everyone else's 2, so the tensor decides.

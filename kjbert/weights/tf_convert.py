@@ -6,13 +6,12 @@ from pathlib import Path
 from kjbert.errors import InputError
 from kjbert.weights.stored import save_safetensors
 from kjbert.weights.tf_names import map_names
-from kjbert.weights.tf_process import BAD_INPUT, hide_other_frameworks
+from kjbert.weights.tf_process import BAD_INPUT, import_tensorflow
 
 
 def convert(prefix: str, result: Path, origin: str) -> None:
     """Tensors keep their own names and shapes, so that the result depends on no config."""
-    import tensorflow as tf
-
+    tf = import_tensorflow()
     failures = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
     try:
         reader = tf.train.load_checkpoint(prefix)
@@ -39,7 +38,6 @@ def convert(prefix: str, result: Path, origin: str) -> None:
 
 
 if __name__ == "__main__":
-    hide_other_frameworks()
     try:
         convert(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
     except InputError as error:

@@ -1,8 +1,10 @@
 """Runs TensorFlow in a process of its own, to keep its memory, threads and log out of training."""
 
+import importlib
 import os
 import subprocess
 import sys
+from typing import Any
 
 from kjbert.errors import InputError, RunError
 
@@ -36,7 +38,8 @@ def run_with_tensorflow(module: str, *arguments: str) -> None:
         raise RunError(f"TensorFlow stopped with status {done.returncode}: {last[0]}")
 
 
-def hide_other_frameworks() -> None:
-    """In the child, before TensorFlow is imported: it would spend seconds importing these."""
+def import_tensorflow() -> Any:
+    """Only for the child. It hides JAX and Keras, which TensorFlow would spend seconds on."""
     for name in ("jax", "keras"):
         sys.modules[name] = None  # type: ignore[assignment]
+    return importlib.import_module("tensorflow")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kjbert.errors import InputError
+from kjbert.families import Family, family_of
 from kjbert.spec import TrainedModel, Vocabulary
 from kjbert.weights.textfiles import read_json, write_json
 from kjbert.weights.vocabulary import Tokens, read_tokens, write_tokens
@@ -12,15 +13,15 @@ from kjbert.weights.vocabulary import Tokens, read_tokens, write_tokens
 log = logging.getLogger(__name__)
 
 
-def read_tokenizer_files(folder: Path) -> tuple[Tokens | None, bool | None]:
-    """The WordPiece tokens in a folder, and whether it says that text is lower-cased."""
+def read_tokenizer_files(folder: Path, family: Family) -> tuple[Tokens | None, bool | None]:
+    """The tokens in a folder, and whether it says that text is lower-cased."""
     config_file, whole_file = folder / "tokenizer_config.json", folder / "tokenizer.json"
     config = read_json(config_file) if config_file.is_file() else {}
     lower_case = config.get("do_lower_case")
     tokens = read_tokens(folder / "vocab.txt") if (folder / "vocab.txt").is_file() else None
     if whole_file.is_file() and (tokens is None or lower_case is None):
         whole = read_json(whole_file)
-        tokens = tokens or _word_pieces(whole, whole_file)
+        tokens = tokens or _listed_tokens(whole, whole_file, family.tokenizer_kind)
         if lower_case is None and isinstance(whole.get("normalizer"), dict):
             lower_case = whole["normalizer"].get("lowercase")
     unusual = {
@@ -47,7 +48,7 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
         return
     length = min(model.task.max_seq_length, model.architecture.max_position_embeddings)
     config = {
-        "tokenizer_class": "BertTokenizer",
+        "tokenizer_class": f"{family_of(model.architecture).class_prefix}Tokenizer",
         "do_lower_case": vocabulary.lower_case,
         "model_max_length": length,
         "split_special_tokens": True,  # "[SEP]" in a text is text, as in training
@@ -64,10 +65,10 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
         )
 
 
-def _word_pieces(whole: dict[str, Any], path: Path) -> Tokens | None:
+def _listed_tokens(whole: dict[str, Any], path: Path, kind: str) -> Tokens | None:
     model = whole.get("model")
-    if not isinstance(model, dict) or model.get("type", "WordPiece") != "WordPiece":
-        log.warning("%s is not a WordPiece tokenizer, so kjbert cannot use it.", path)
+    if not isinstance(model, dict) or model.get("type", kind) != kind:
+        log.warning("%s is not a %s tokenizer, so kjbert cannot use it.", path, kind)
         return None
     ids = model.get("vocab")
     if not isinstance(ids, dict) or not all(type(i) is int and i >= 0 for i in ids.values()):

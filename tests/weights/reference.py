@@ -56,6 +56,7 @@ def stock_classifier(arch, weights):
 
 def variables_by_name(stock):
     parts = types.SimpleNamespace(backbone=stock.backbone, head=stock.output_dense)
+    parts.architecture = toy_architecture(num_hidden_layers=stock.backbone.num_layers)
     return Classifier.variables_by_name(parts)
 
 
@@ -69,14 +70,18 @@ def stock_logits(classifier, *batch):
     return np.asarray(jax.jit(lambda inputs: classifier(inputs))(keras_inputs(*batch)))
 
 
-def reference_logits(arch, weights, ids, mask, segments):
+def tanh_gelu(x):
+    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def reference_logits(arch, weights, ids, mask, segments, epsilon=1e-12, gelu=tanh_gelu):
     w = {name: value.astype(np.float64) for name, value in weights.items()}
 
     def dense(x, name):
         return x @ w[f"{name}/kernel"] + w[f"{name}/bias"]
 
     def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-12)
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
         return x * w[f"{name}/gamma"] + w[f"{name}/beta"]
 
     x = w["embeddings/word"][ids] + w["embeddings/position"][: ids.shape[1]]
@@ -90,7 +95,6 @@ def reference_logits(arch, weights, ids, mask, segments):
         p = np.exp(scores - scores.max(-1, keepdims=True)) * mask[:, None, None, :]
         context = np.einsum("bhqk,bkhd->bqhd", p / p.sum(-1, keepdims=True), v).reshape(x.shape)
         x = norm(x + dense(context, f"{layer}/attention_output"), f"{layer}/attention_norm")
-        h = dense(x, f"{layer}/intermediate")
-        h = 0.5 * h * (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3)))
+        h = gelu(dense(x, f"{layer}/intermediate"))
         x = norm(x + dense(h, f"{layer}/output"), f"{layer}/output_norm")
     return dense(np.tanh(dense(x[:, 0], "pooler")), "head")

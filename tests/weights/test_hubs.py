@@ -1,5 +1,7 @@
+import dataclasses
 import hashlib
 import http.server
+import json
 import socket
 import threading
 import types
@@ -29,13 +31,31 @@ def hub(tmp_path, monkeypatch):
     folder, requests = tmp_path / "served", []
     served = types.SimpleNamespace(folder=folder, requests=requests, explains=True)
 
+    def answer(path):
+        """None for what is not there."""
+        if path.startswith("/api/models/toys/bert/tree/"):
+            files = [file for file in folder.rglob("*") if file.is_file()]
+            entries = [
+                {
+                    "type": "file",
+                    "path": str(f.relative_to(folder)),
+                    "size": f.stat().st_size,
+                    "oid": hashlib.sha1(f.read_bytes()).hexdigest(),
+                }
+                for f in files
+            ]
+            return json.dumps(entries).encode()
+        if path.startswith("/api/models/toys/bert"):
+            return json.dumps({"id": "toys/bert", "sha": "a" * 40}).encode()
+        file = folder / path.split("/", 5)[-1]
+        return file.read_bytes() if path.startswith("/toys/bert/") and file.is_file() else None
+
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
             known = self.path.startswith("/toys/bert/resolve/")
-            file = folder / self.path.split("/", 5)[-1]
-            found = known and file.is_file()
-            body = file.read_bytes() if found else b""
+            body = answer(self.path)
+            found, body = body is not None, body or b""
             self.send_response(200 if found else 404)
             if not found and served.explains:
                 self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
@@ -76,6 +96,19 @@ def test_a_name_is_downloaded_once(hub, kind):
         assert (source.kind, source.task, source.vocabulary) == (kind, model.task, model.vocabulary)
         np.testing.assert_equal(source.load(None, 0), model.weights)
         assert bool(hub.requests) == (name == "toys/bert")
+
+
+def test_a_model_in_shards_and_without_a_vocabulary_is_downloaded_once(hub):
+    model = dataclasses.replace(toy_model(), vocabulary=None)
+    write_format("huggingface", model, hub.folder)
+    (hub.folder / "model.safetensors").rename(hub.folder / "part.safetensors")
+    index = {"weight_map": {"classifier.bias": "part.safetensors"}}
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    for first in (True, False):
+        hub.requests.clear()
+        source = open_source(ModelSettings("toys/bert"))
+        np.testing.assert_equal(source.load(None, 0), model.weights)
+        assert bool(hub.requests) == first
 
 
 def test_a_mirror_may_answer_a_plain_404_for_files_that_a_model_does_without(hub):

@@ -155,14 +155,16 @@ def test_pickles_and_cut_files_are_refused(folder):
 
 
 def test_opening_and_writing_import_no_framework(folder):
+    pytest.importorskip("onnx")
     program = """
 import pathlib, sys
 from kjbert.config.settings import ModelSettings
 from kjbert.spec import TrainedModel
-from kjbert.weights import preset, source
+from kjbert.weights import export, preset, source
 s = source.open_source(ModelSettings(sys.argv[1]))
 model = TrainedModel(s.architecture, s.load(None, 0), s.task, s.vocabulary)
 preset.write_preset(model, pathlib.Path(sys.argv[1], "preset"))
+export.write_format("onnx", model, pathlib.Path(sys.argv[1], "onnx"))
 source.open_source(ModelSettings(sys.argv[1] + "/preset")).load(None, 0)
 print(sorted({"jax", "keras", "tensorflow", "fsspec"} & set(sys.modules)))
 """

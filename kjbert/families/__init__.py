@@ -1,0 +1,41 @@
+"""The kinds of encoder. A new one is a file here, and a row in `FAMILIES`."""
+
+import math
+from typing import Any
+
+from kjbert.errors import InputError
+from kjbert.families.bert import BERT
+from kjbert.families.family import Family, Shapes
+from kjbert.spec import Architecture
+
+FAMILIES: dict[str, Family] = {family.name: family for family in (BERT,)}
+
+
+def family_of(arch: Architecture) -> Family:
+    return FAMILIES[arch.family]
+
+
+def family_of_backbone(class_name: object, origin: str) -> Family:
+    by_class = {family.backbone_class: family for family in FAMILIES.values()}
+    if str(class_name) not in by_class:
+        titles = " or ".join(family.title for family in FAMILIES.values())
+        raise InputError(
+            f"{origin} holds a {class_name}, not a {' or '.join(by_class)}. "
+            f"Choose a {titles} preset."
+        )
+    return by_class[str(class_name)]
+
+
+def parse_architecture(config: dict[str, Any], origin: str) -> Architecture:
+    """Check Hugging Face's `config.json`, or Google's `bert_config.json`, which names no family."""
+    return FAMILIES.get(str(config.get("model_type")), BERT).parse(config, origin)
+
+
+def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> Shapes:
+    """Name every weight, with the head's if `num_outputs` is given. Kernels are [in, out]."""
+    return family_of(arch).weight_shapes(arch, num_outputs)
+
+
+def parameter_count(arch: Architecture) -> int:
+    """Without the head."""
+    return sum(math.prod(shape) for shape in weight_shapes(arch).values())
