@@ -28,8 +28,8 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         self.backbone, self.head = backbone, head
         family = family_of_backbone(type(backbone).__name__, "The Keras model")
         numbers = {field: getattr(backbone, n) for field, n in family.backbone_arguments.items()}
-        rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": attention_dropout}
-        self.architecture = Architecture(**numbers | rates, family=family.name)
+        numbers.update(hidden_dropout_prob=dropout, attention_probs_dropout_prob=attention_dropout)
+        self.architecture = Architecture(**numbers, family=family.name)
         self.set_dropout(frozen=0)
 
     @classmethod
@@ -51,7 +51,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         return model
 
     def assign(self, weights: Weights) -> None:
-        """Take the values of `weights`, the head's included."""
+        """Take the values of `weights`, the head's included. JAX may share their memory."""
         for name, variable in self.variables_by_name().items():
             variable.assign(np.reshape(weights[name], variable.shape))
 

@@ -1,7 +1,7 @@
 """Reads and writes the arrays of a Keras `.weights.h5` file."""
 
 import io
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +18,23 @@ def open_h5(path: Path) -> dict[str, Tensor]:
     def damaged(error: Exception) -> InputError:
         return InputError(f"{path} is not a whole HDF5 file ({error}). Copy the preset again.")
 
-    def reader(key: str) -> Callable[[], np.ndarray]:
-        def read() -> np.ndarray:
-            try:
-                with h5py.File(path, "r", locking=False) as file:
-                    value, dtype = file[key][()], file[key].attrs.get("dtype")
-            except OSError as error:
-                raise damaged(error) from None
-            if dtype == "bfloat16":  # HDF5 has no such type, so Keras stores opaque bytes
-                import ml_dtypes
+    def read(key: str) -> np.ndarray:
+        import ml_dtypes
 
-                return value.view(ml_dtypes.bfloat16)
-            return value
-
-        return read
+        try:
+            with h5py.File(path, "r", locking=False) as file:
+                value, dtype = file[key][()], file[key].attrs.get("dtype")
+        except OSError as error:
+            raise damaged(error) from None
+        # HDF5 has no such type, so Keras stores opaque bytes.
+        return value.view(ml_dtypes.bfloat16) if dtype == "bfloat16" else value
 
     tensors = {}
 
     def visit(key: str, item: Any) -> None:
         # Visiting follows no links; these two are the other ways to point at a foreign file.
         if isinstance(item, h5py.Dataset) and not item.external and not item.is_virtual:
-            tensors[key] = Tensor(key, tuple(item.shape), reader(key))
+            tensors[key] = Tensor(key, tuple(item.shape), partial(read, key))
 
     try:
         with h5py.File(path, "r", locking=False) as file:

@@ -51,9 +51,9 @@ def _fetch_preset(name: str) -> Path:
         return Path(known)
     handle = name
     if not name.startswith("kaggle://"):
-        models, presets = import_keras_nlp().models, {}
-        for family in FAMILIES.values():
-            presets |= getattr(models, family.backbone_class).presets
+        models = import_keras_nlp().models
+        backbones = [getattr(models, family.backbone_class) for family in FAMILIES.values()]
+        presets = {key: preset for kind in backbones for key, preset in kind.presets.items()}
         if name not in presets:
             titles = " or ".join(family.title for family in FAMILIES.values())
             own = tuple(f"{family.keras_module}_" for family in FAMILIES.values())

@@ -1,8 +1,9 @@
 """Reads and writes KerasNLP presets.
 
-A preset is a few JSON files and HDF5 arrays. Handling them directly needs neither Keras nor
-TensorFlow, builds no second model in memory, and runs no code that a file names. The tests hold
-both directions against stock KerasNLP.
+A preset is a few JSON files and HDF5 arrays, handled directly so that no code that a file names is
+run. `save_to_preset` would make export_only import KerasNLP, which takes 1 s of CPU where writing a
+tiny preset takes 0.05 s. It would also need a second model in memory, and HDF5 would crash the
+process on a full disk. The tests hold both directions against stock KerasNLP.
 """
 
 import datetime

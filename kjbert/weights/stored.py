@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -122,23 +123,20 @@ def open_safetensors(path: Path) -> dict[str, Tensor]:
     """List a safetensors file under its own names."""
     from safetensors import SafetensorError, safe_open
 
-    def reader(key: str, dtype: str) -> Callable[[], np.ndarray]:
-        def read() -> np.ndarray:
-            if dtype.startswith(("F8", "F6", "F4")):
-                raise InputError(f"{path}: tensor {key} holds {dtype}. Use an unquantized model.")
-            if dtype == "BF16":
-                import ml_dtypes  # noqa: F401 (teaches NumPy the type)
-            # Opened for each tensor, so that the mapped file does not stay in memory.
-            with safe_open(path, framework="numpy") as file:
-                return file.get_tensor(key)
-
-        return read
+    def read(key: str, dtype: str) -> np.ndarray:
+        if dtype.startswith(("F8", "F6", "F4")):
+            raise InputError(f"{path}: tensor {key} holds {dtype}. Use an unquantized model.")
+        if dtype == "BF16":
+            import ml_dtypes  # noqa: F401 (teaches NumPy the type)
+        # Opened for each tensor, so that the mapped file does not stay in memory.
+        with safe_open(path, framework="numpy") as file:
+            return file.get_tensor(key)
 
     try:
         with safe_open(path, framework="numpy") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
             return {
-                key: Tensor(key, tuple(part.get_shape()), reader(key, part.get_dtype()))
+                key: Tensor(key, tuple(part.get_shape()), partial(read, key, part.get_dtype()))
                 for key, part in slices.items()
             }
     except (SafetensorError, OSError) as error:

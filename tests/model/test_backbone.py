@@ -23,16 +23,14 @@ def built(arch, outputs):
     return classifier
 
 
-def test_every_variable_has_a_name_and_weights_are_copied():
+def test_every_variable_has_a_name_and_takes_its_weight():
     classifier = Classifier.without_values(ARCH, 3)
     variables = classifier.variables_by_name()
     assert set(variables) == set(weight_shapes(ARCH, 3))
     assert {id(v) for v in variables.values()} == {id(v) for v in classifier.trainable_variables}
     weights = random_weights(ARCH, 3)
     classifier.assign(weights)
-    for value in weights.values():
-        value[...] = 0
-    assert_close(values(variables), random_weights(ARCH, 3), atol=0)
+    assert_close(values(variables), weights, atol=0)
 
 
 def test_logits_equal_a_plain_numpy_bert():

@@ -54,6 +54,14 @@ def test_an_export_gives_back_the_whole_model(tmp_path):
     np.testing.assert_equal(source.load(None, 0), MODEL.weights)
 
 
+def test_kernels_larger_than_a_strip_are_transposed_both_ways(tmp_path):
+    model = toy_model(intermediate_size=300)
+    write_format("huggingface", model, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")["bert.encoder.layer.0.output.dense.weight"]
+    np.testing.assert_array_equal(stored, model.weights["layer_0/output/kernel"].T)
+    np.testing.assert_equal(open_path(tmp_path).load(None, 0), model.weights)
+
+
 def test_names_agree_with_the_converter_of_keras_nlp(folder, monkeypatch):
     edit_tensors(
         folder,
