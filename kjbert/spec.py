@@ -6,7 +6,7 @@ import numpy as np
 
 from kjbert.tasks import Task
 
-# Float32 arrays under the names of `weight_shapes`.
+# Float32 arrays under the names of `families.weight_shapes`.
 Weights = dict[str, np.ndarray]
 
 
@@ -47,9 +47,3 @@ class TrainedModel:
     weights: Weights  # with the head
     task: Task
     vocabulary: Vocabulary | None
-
-
-def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> dict[str, tuple[int, ...]]:
-    from kjbert import families
-
-    return families.weight_shapes(arch, num_outputs)

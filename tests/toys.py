@@ -5,7 +5,8 @@ import string
 
 import numpy as np
 
-from kjbert.spec import Architecture, Vocabulary, weight_shapes
+from kjbert.families import weight_shapes
+from kjbert.spec import Architecture, Vocabulary
 
 
 def toy_vocabulary():

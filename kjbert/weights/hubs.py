@@ -12,9 +12,9 @@ from kjbert.errors import InputError
 from kjbert.families import FAMILIES, parse_architecture
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.storage.impatience import impatient_requests
+from kjbert.weights.description import DESCRIPTION_FILE
 from kjbert.weights.huggingface import INDEX_FILE, NO_PICKLES, WEIGHTS_FILE, shard_names
 from kjbert.weights.preset import VOCABULARY_FILE
-from kjbert.weights.record import RECORD_FILE
 from kjbert.weights.textfiles import read_json
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,13 @@ _OFFLINE = (
     "and give that folder as --initial_checkpoint."
 )
 _VOCABULARIES = ("vocab.txt", "tokenizer.json", VOCABULARY_FILE)
-_SMALL_FILES = ("tokenizer_config.json", INDEX_FILE, "task.json", "task.weights.h5", RECORD_FILE)
+_SMALL_FILES = (
+    "tokenizer_config.json",
+    INDEX_FILE,
+    "task.json",
+    "task.weights.h5",
+    DESCRIPTION_FILE,
+)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PRESET_NAME = re.compile(r"[a-z0-9]+(_[a-z0-9.]+)+")
 _FILE_NAME = re.compile(r"(ckpt(-\d+)?|\.(index|json|h5|bin|safetensors))$")

@@ -11,7 +11,7 @@ from kjbert.errors import InputError
 from kjbert.families import Family, family_of, parse_architecture, weight_shapes
 from kjbert.spec import Architecture, TrainedModel
 from kjbert.tasks import Task
-from kjbert.weights.record import read_record, write_record
+from kjbert.weights.description import read_description, write_description
 from kjbert.weights.stored import (
     StoredModel,
     Tensor,
@@ -63,9 +63,9 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     if "SequenceClassification" not in str(classes):
         tensors = {name: tensor for name, tensor in tensors.items() if "head/" not in name}
     elif "head/bias" in tensors and len(tensors["head/bias"].shape) == 1:
-        record = read_record(folder)
+        described = read_description(folder)
         outputs = tensors["head/bias"].shape[0]
-        task = record.task if record else _task(config, config_file, outputs, arch)
+        task = described.task if described else _task(config, config_file, outputs, arch)
     tokens, lower_case = read_tokenizer_files(folder, family)
     spell = functools.partial(tensor_name, family)
     return StoredModel(
@@ -98,7 +98,7 @@ def write_all_but_weights(model: TrainedModel, folder: Path) -> None:
         "label2id": {label: i for i, label in enumerate(labels)},
     }
     write_json(folder / "config.json", config)
-    write_record(model, folder)
+    write_description(model, folder)
     write_tokenizer_files(model, folder)
 
 

@@ -18,8 +18,8 @@ import numpy as np
 from kjbert.errors import InputError
 from kjbert.families import Family, family_of, family_of_backbone, parameter_count, weight_shapes
 from kjbert.spec import TrainedModel
+from kjbert.weights.description import read_description, write_description
 from kjbert.weights.hdf5 import open_h5, save_h5
-from kjbert.weights.record import read_record, write_record
 from kjbert.weights.stored import StoredModel, sought_names, split_heads
 from kjbert.weights.textfiles import read_json, write_json
 from kjbert.weights.vocabulary import read_tokens, write_tokens
@@ -42,9 +42,9 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     backbone = read_json(config_file)
     family = family_of_backbone(backbone.get("class_name"), origin)
     arguments = _arguments(backbone)
-    record = read_record(folder)
+    described = read_description(folder)
     config = {"attention_probs_dropout_prob": arguments.get("dropout")}
-    config |= record.config if record else {}
+    config |= described.config if described else {}
     config |= {field: arguments.get(name) for field, name in family.backbone_arguments.items()}
     arch = family.parse(config, str(config_file))
 
@@ -54,7 +54,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     datasets = {key: tensor for file in files for key, tensor in open_h5(file).items()}
     keys = {name: dataset_name(family, name) for name in sought_names(arch)}
     tensors = {name: datasets[key] for name, key in keys.items() if key in datasets}
-    if record or _is_classifier(folder, family):
+    if described or _is_classifier(folder, family):
         head = open_h5(folder / "task.weights.h5")
         for name in ("head/kernel", "head/bias"):
             if (key := dataset_name(family, name)) not in head:
@@ -64,7 +64,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
                 )
             tensors[name] = head[key]
 
-    lower_case = record.lower_case if record else None
+    lower_case = described.lower_case if described else None
     if lower_case is None and (folder / "tokenizer.json").is_file():
         lower_case = _arguments(read_json(folder / "tokenizer.json")).get("lowercase")
     vocabulary = folder / VOCABULARY_FILE
@@ -75,7 +75,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
         str(config_file),
         tensors,
         spell=lambda name: f"{dataset_name(family, name)} ({name})",
-        task=record.task if record else None,
+        task=described.task if described else None,
         tokens=read_tokens(vocabulary) if vocabulary.is_file() else None,
         lower_case=lower_case,
     )
@@ -115,7 +115,7 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
     }
     write_json(folder / "task.json", task)
     write_json(folder / "metadata.json", metadata)
-    write_record(model, folder)
+    write_description(model, folder)
     write_json(folder / "config.json", backbone)
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.spec import Architecture, weight_shapes
+from kjbert.families import weight_shapes
+from kjbert.spec import Architecture
 from kjbert.tasks import SingleLabel
 from kjbert.weights import tf_checkpoint, tf_names
 from kjbert.weights.source import open_source

@@ -10,17 +10,17 @@ from kjbert.spec import TrainedModel
 from kjbert.tasks import Task
 from kjbert.weights.textfiles import read_json, write_json
 
-RECORD_FILE = "kjbert.json"
+DESCRIPTION_FILE = "kjbert.json"
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class Description:
     task: Task
     lower_case: bool | None
     config: dict[str, Any]  # `Architecture.numbers`
 
 
-def write_record(model: TrainedModel, folder: Path) -> None:
+def write_description(model: TrainedModel, folder: Path) -> None:
     task = model.task.to_json()
     content = {
         "format_version": formats.MODEL.version,
@@ -29,11 +29,11 @@ def write_record(model: TrainedModel, folder: Path) -> None:
         "do_lower_case": model.vocabulary.lower_case if model.vocabulary else None,
         "architecture": model.architecture.numbers(),
     }
-    write_json(folder / RECORD_FILE, content)
+    write_json(folder / DESCRIPTION_FILE, content)
 
 
-def read_record(folder: Path) -> Record | None:
-    path = folder / RECORD_FILE
+def read_description(folder: Path) -> Description | None:
+    path = folder / DESCRIPTION_FILE
     if not path.is_file():
         return None
     content = read_json(path)
@@ -42,6 +42,6 @@ def read_record(folder: Path) -> Record | None:
         task = tasks.stored({**content["task"], "labels": list(map(str, content["labels"]))})
         if not isinstance(task.max_seq_length, int):
             raise KeyError("max_seq_length")
-        return Record(task, content.get("do_lower_case"), dict(content["architecture"]))
+        return Description(task, content.get("do_lower_case"), dict(content["architecture"]))
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy the model again.") from None
