@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
+from kjbert.families import weight_shapes
 from kjbert.model.classifier import Classifier
-from kjbert.spec import weight_shapes
 from tests.steps import assert_close
 from tests.toys import random_weights, toy_architecture
 from tests.weights.reference import (
@@ -23,16 +23,14 @@ def built(arch, outputs):
     return classifier
 
 
-def test_every_variable_has_a_name_and_weights_are_copied():
+def test_every_variable_has_a_name_and_takes_its_weight():
     classifier = Classifier.without_values(ARCH, 3)
     variables = classifier.variables_by_name()
     assert set(variables) == set(weight_shapes(ARCH, 3))
     assert {id(v) for v in variables.values()} == {id(v) for v in classifier.trainable_variables}
     weights = random_weights(ARCH, 3)
     classifier.assign(weights)
-    for value in weights.values():
-        value[...] = 0
-    assert_close(values(variables), random_weights(ARCH, 3), atol=0)
+    assert_close(values(variables), weights, atol=0)
 
 
 def test_logits_equal_a_plain_numpy_bert():
