@@ -14,7 +14,7 @@ from kjbert.storage import paths
 from kjbert.storage.folder import Folder
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
-from kjbert.weights.record import write_record
+from kjbert.weights.description import write_description
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def write_exports(folder: Folder, model: TrainedModel, exports: Iterable[str]) -
         with target.publishing(child) as place:
             write_format(name, model, place)
             if name == "saved_model":
-                write_record(model, place)
+                write_description(model, place)
                 (place / _CHECKSUM_FILE).write_bytes(_checksum(model))
         log.info("Wrote the %s export to %s", name, target.url(child))
 

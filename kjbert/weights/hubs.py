@@ -11,7 +11,7 @@ from kjbert.cache import cache_dir
 from kjbert.errors import InputError
 from kjbert.families import FAMILIES, parse_architecture
 from kjbert.runtime.frameworks import import_keras_nlp
-from kjbert.storage.impatience import impatient_requests
+from kjbert.storage.http_timeouts import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
 from kjbert.weights.huggingface import INDEX_FILE, NO_PICKLES, WEIGHTS_FILE, shard_names
 from kjbert.weights.preset import VOCABULARY_FILE
@@ -72,7 +72,7 @@ def _fetch_preset(name: str) -> Path:
 
     log.info("Downloading %s from Kaggle.", name)
     try:
-        with impatient_requests():
+        with short_http_timeouts():
             folder = Path(kagglehub.model_download(handle.removeprefix("kaggle://")))
     except Exception as error:  # kagglehub's errors have no common base
         raise InputError(f"{name} could not be downloaded ({_brief(error)}). {_OFFLINE}") from None

@@ -29,7 +29,7 @@ UPDATED = "kjbert.tasks:SingleLabel.example_metrics", 4  # and the step is not y
 VALIDATING = "kjbert.training.learner:Learner.score", 2
 SAVING = "kjbert.storage.checkpoints:CheckpointStore._prune", 2
 WRITING = "kjbert.storage.array_file:write", 3
-EXPORTING = "kjbert.weights.preset:write_record", 1
+EXPORTING = "kjbert.weights.preset:write_description", 1
 REPORTING = "kjbert.jobs.results:render_report", 1
 
 
