@@ -95,7 +95,7 @@ def main(argv: list[str]) -> None:
     parsed = parse_command(argv, name="bench", summary=SUMMARY, flags=FLAGS, train_flags=True)
 
     from kjbert.studies.benchmark.report import render
-    from kjbert.studies.benchmark.run import run_benchmark
+    from kjbert.studies.benchmark.suites import run_benchmark
 
     result = run_benchmark(parsed.train_argv, **parsed.values)
     sys.stdout.write(render(result) + "\n")

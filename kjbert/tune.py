@@ -54,7 +54,7 @@ def main(argv: list[str]) -> None:
             "tune times training steps, and this job does not train. Give --mode=train_and_eval."
         )
     # Only now, so that --help and flag mistakes answer at once.
-    from kjbert.studies.tuning.run import run_tuning
+    from kjbert.studies.tuning.study import run_tuning
     from kjbert.studies.tuning.turns import Limits
 
     own_folder = any(_JOB_DIR.match(word) for word in argv)

@@ -3,15 +3,15 @@
 import logging
 import os
 import signal
-import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 
 from kjbert import cli
 from kjbert.config.parse import parse_train
 from kjbert.errors import InputError
-from kjbert.runtime.machine import Machine, parse_cpu_list, plan_machine, read_machine
+from kjbert.runtime.children import Child
+from kjbert.runtime.cores import parse_cpu_list, pin
+from kjbert.runtime.machine import Machine, plan_machine, read_machine
 from kjbert.runtime.rendezvous import free_port
 from kjbert.runtime.start import count_parameters
 
@@ -40,17 +40,18 @@ def main(argv: list[str]) -> None:
             "nodes, so there will be %d.",
             *(len(machine.nodes), len(plans)),
         )
+    # Linux takes a page from the node that first touches it, so pinning also places the memory.
     if len(plans) == 1:
-        _pin(plans[0].cpus)
+        pin(plans[0].cpus)
         os.execv(sys.executable, [*_TRAIN, *argv])
 
-    children: list[subprocess.Popen[bytes]] = []
+    children: list[Child] = []
     stopped: list[int] = []
 
     def pass_on(number: int, _frame: object) -> None:
         stopped.append(number)
         for child in children:
-            child.send_signal(number)
+            child.send(number)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, pass_on)
@@ -59,11 +60,10 @@ def main(argv: list[str]) -> None:
     for i, plan in enumerate(plans):
         log.info("Process %d: CPUs %s.", i, ",".join(map(str, plan.cpus)))
         command = [*_TRAIN, *shared, f"--process_id={i}"]
-        start = partial(_start_child, plan.cpus)
-        # A group of its own, or Ctrl-C would come twice, which means not to save.
-        children.append(subprocess.Popen(command, preexec_fn=start, process_group=0))
+        # In a group of its own, or Ctrl-C would come twice, which means not to save.
+        children.append(Child(command, cpus=plan.cpus, when_orphaned=signal.SIGTERM))
         if stopped:
-            children[-1].send_signal(stopped[0])
+            children[-1].send(stopped[0])
             break
     statuses = [child.wait() for child in children]
     status = next(filter(None, statuses), 0)
@@ -85,22 +85,6 @@ def _with_users_nodes(machine: Machine) -> Machine:
             "nodes, as in '0-7 8-15'."
         )
     return replace(machine, cpus=tuple(cpus))
-
-
-def _pin(cpus: tuple[int, ...]) -> None:
-    """Linux takes a page from the node that first touches it, so this also places the memory."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, cpus)
-
-
-def _start_child(cpus: tuple[int, ...]) -> None:
-    _pin(cpus)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it writes to the terminal from the background
-    if sys.platform == "linux":
-        import ctypes
-
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGTERM)
 
 
 if __name__ == "__main__":

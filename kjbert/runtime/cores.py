@@ -4,7 +4,7 @@ import math
 import os
 import platform
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -85,14 +85,16 @@ def processor_features() -> str:
 def restrict_to(count: int) -> bool:
     """Confine the process to `count` cores. False where the system has no way to."""
     cpus = allowed_cpus()
-    if count >= len(cpus):
-        return True
+    return count >= len(cpus) or pin(best_cpus(cpus, count))
+
+
+def pin(cpus: Sequence[int]) -> bool:
+    """Confine every thread of the process to `cpus`. False where the system has no way to."""
     if not hasattr(os, "sched_setaffinity"):
         return False
-    chosen = best_cpus(cpus, count)
     for thread in os.listdir("/proc/self/task"):
         with suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), chosen)
+            os.sched_setaffinity(int(thread), cpus)
     return True
 
 
@@ -106,12 +108,24 @@ def best_cpus(cpus: list[int], count: int) -> list[int]:
 
     def rank(cpu: int) -> tuple[bool, bool, int]:
         busy = cpu < len(after) and after[cpu].idle - before[cpu].idle < 0.025
-        sibling = False
-        with suppress(OSError, ValueError):
-            text = Path(
-                f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
-            ).read_text()
-            sibling = int(text.replace("-", ",").split(",")[0]) != cpu
-        return busy, sibling, cpu
+        return busy, core_of(cpu) != cpu, cpu
 
     return sorted(cpus, key=rank)[:count]
+
+
+def core_of(cpu: int, root: Path = Path("/")) -> int:
+    """The lowest number among the hyperthreads that share the CPU's core."""
+    siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+    return min(read_cpu_list(siblings), default=cpu)
+
+
+def parse_cpu_list(text: str) -> list[int]:
+    """As Linux writes them: 0-3,8."""
+    spans = [[int(end) for end in span.split("-")] for span in text.split(",")]
+    return [number for span in spans for number in range(span[0], span[-1] + 1)]
+
+
+def read_cpu_list(path: Path) -> list[int]:
+    with suppress(OSError, ValueError):  # a node may have no CPUs, and a package the id -1
+        return parse_cpu_list(path.read_text())
+    return []

@@ -4,13 +4,12 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from kjbert.config.settings import CoreSettings
-from kjbert.runtime.cores import allowed_cpus, cpu_quota, memory_limit, slurm_cores
+from kjbert.runtime import cores
 from kjbert.runtime.plan import EXAMPLES_PER_DEVICE, CorePlan, memory_needed, plan_cores
 
 
@@ -118,31 +117,18 @@ def read_machine(
     node_of = {
         number: int(folder.name[4:])
         for folder in system.glob("node/node[0-9]*")
-        for number in _listed(folder / "cpulist")
+        for number in cores.read_cpu_list(folder / "cpulist")
     }
     cpus = []
-    for number in allowed_cpus() if allowed is None else allowed:
-        topology = system / f"cpu/cpu{number}/topology"
-        socket = min(_listed(topology / "physical_package_id"), default=0)
-        core = min(_listed(topology / "thread_siblings_list"), default=number)
-        cpus.append(Cpu(socket, node_of.get(number, 0), core, number))
+    for number in cores.allowed_cpus() if allowed is None else allowed:
+        package = cores.read_cpu_list(system / f"cpu/cpu{number}/topology/physical_package_id")
+        core = cores.core_of(number, root)
+        cpus.append(Cpu(min(package, default=0), node_of.get(number, 0), core, number))
     # Some Arm firmware calls every cluster of cores a package: a node lies on its first CPU's.
     socket_of = {cpu.node: cpu.socket for cpu in reversed(cpus)}
     return Machine(
         tuple(cpu._replace(socket=socket_of[cpu.node]) for cpu in cpus),
-        memory_limit(root, environment),
-        cpu_quota(root),
-        slurm_cores(environment),
+        cores.memory_limit(root, environment),
+        cores.cpu_quota(root),
+        cores.slurm_cores(environment),
     )
-
-
-def parse_cpu_list(text: str) -> list[int]:
-    """As Linux writes them: 0-3,8."""
-    spans = [[int(end) for end in span.split("-")] for span in text.split(",")]
-    return [number for span in spans for number in range(span[0], span[-1] + 1)]
-
-
-def _listed(path: Path) -> list[int]:
-    with suppress(OSError, ValueError):  # a node may have no CPUs, and a package the id -1
-        return parse_cpu_list(path.read_text())
-    return []

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
+from kjbert.wording import count
 
 EXAMPLES_PER_DEVICE = 4  # with fewer, a device spends its time reading weights
+TILE_BYTES = 512 << 20  # of one tile's activations, at most
 _MOST_DEVICES = 16  # each adds a whole gradient to sum
 
 
@@ -20,21 +22,38 @@ class CorePlan:
         return -(-self.threads // self.devices)
 
     def __str__(self) -> str:
-        devices = _count(self.devices, "XLA host device")
-        return f"{_count(self.cores, 'core')}, {devices}, {_count(self.threads, 'thread')}"
+        devices = count(self.devices, "XLA host device")
+        return f"{count(self.cores, 'core')}, {devices}, {count(self.threads, 'thread')}"
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number} {thing}{'s' * (number != 1)}"
-
-
-def memory_needed(parameters: int, devices: int) -> int:
-    """The bytes of a process that trains.
+def memory_needed(
+    parameters: int,
+    devices: int,
+    *,
+    frozen: int = 0,
+    activations: int = TILE_BYTES,
+    others: int = 1 << 30,
+) -> int:
+    """The bytes of a process that trains. `others` is for its libraries and its data.
 
     Two moments, a snapshot and a checkpoint are shared. Each device adds its weights, a gradient
-    and one tile's activations.
+    and its activations. The `frozen` ones among the parameters have no moments and no gradient.
     """
-    return 24 * parameters + (1 << 30) + devices * (8 * parameters + (512 << 20))
+    shared = 24 * parameters - 16 * frozen
+    return others + shared + devices * (8 * parameters - 4 * frozen + activations)
+
+
+def memory_of_a_device(parameters: int) -> int:
+    return memory_needed(parameters, 1) - memory_needed(parameters, 0)
+
+
+def cores_to_use(num_cores: int, available: int) -> int:
+    if num_cores > available:
+        raise InputError(
+            f"--num_cores={num_cores}, but this process may use only {available}. "
+            "Lower it, or leave it out to use them all."
+        )
+    return num_cores or available
 
 
 def plan_cores(
@@ -49,19 +68,14 @@ def plan_cores(
 
     `available` counts hyperthreads, and `whole_cores` the cores that they lie on.
     """
-    if settings.num_cores > available:
-        raise InputError(
-            f"--num_cores={settings.num_cores}, but this process may use only {available}. "
-            "Lower it, or leave it out to use them all."
-        )
-    cores = settings.num_cores or available
+    cores = cores_to_use(settings.num_cores, available)
     devices = settings.num_devices
     if not devices:
         # The threads that the user allows are a bound too: XLA's pool has one for each device.
         most = min(cores, max(2, settings.intra_op_parallelism_threads or cores))
         if batch_size is not None:
-            shared = memory_needed(parameters, 0)
-            fitting = int((0.8 * memory - shared) // (memory_needed(parameters, 1) - shared))
+            room = 0.8 * memory - memory_needed(parameters, 0)
+            fitting = int(room // memory_of_a_device(parameters))
             most = min(most, _MOST_DEVICES, max(2, min(batch_size // EXAMPLES_PER_DEVICE, fitting)))
         devices = most
     asked = settings.intra_op_parallelism_threads

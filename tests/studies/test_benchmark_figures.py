@@ -3,8 +3,8 @@ import pytest
 
 from kjbert.spec import Architecture
 from kjbert.studies.benchmark import figures
+from kjbert.studies.benchmark.contestant import Event, Record
 from kjbert.studies.benchmark.peers.peer_job import scores
-from kjbert.studies.benchmark.process import Event, Record
 
 
 def record_of(*lines, start=0.0):

@@ -15,15 +15,15 @@ from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_form
 from kjbert.spec import TrainedModel
 from kjbert.studies.benchmark import (
-    arena,
     environment,
     inputs,
     peer_jobs,
     predict_suite,
     train_suite,
+    workspace,
 )
+from kjbert.studies.benchmark.contestant import Program, Record
 from kjbert.studies.benchmark.peer_jobs import plan_steps
-from kjbert.studies.benchmark.process import Event, Program, Record
 from kjbert.weights.huggingface import write_huggingface
 from tests.studies.test_benchmark_figures import WARM_UP, record_of
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
@@ -76,7 +76,7 @@ def seen(monkeypatch):
             program.progress.parent.mkdir()
 
     monkeypatch.setattr(train_suite, "take_turns", take_turns)
-    for module in (train_suite, arena):
+    for module in (train_suite, workspace):
         monkeypatch.setattr(module, "run_alone", run_alone)
     return seen
 
@@ -184,7 +184,9 @@ def test_the_kernels_suite_times_each_kernel_beside_its_twin(flags, tmp_path, ca
 def test_an_endless_peer_may_end_when_only_its_imports_are_tried(tmp_path):
     (tmp_path / "peer.py").write_text("print('imported')")
     command = [sys.executable, str(tmp_path / "peer.py"), "job.json"]
-    arena.Arena.rehearse_imports(None, Program("peer", command, tmp_path / "log", endless=True))
+    workspace.Workspace.rehearse_imports(
+        None, Program("peer", command, tmp_path / "log", endless=True)
+    )
     assert (tmp_path / "log").read_text() == "imported\n"
 
 
@@ -193,9 +195,10 @@ def test_prediction_rates_leave_out_the_start_and_share_a_stretch():
         "kjbert_short": Record(seconds=15, peak_bytes=100, ended=21),
         "kjbert": Record(seconds=30, peak_bytes=110, ended=39),
         "hf_pipeline": record_of(*[(1, 1)] * 10, *[(1, 40)] * 10, *[(1, 1)] * 10),
-        "latency": Record([Event(0, 0, {"seconds": [0.001, 0.002, 0.009]})]),
     }
-    result = predict_suite.summarize(records, {"kjbert_short": 500, "kjbert": 2000})
+    result = predict_suite.summarize(
+        records, {"kjbert_short": 500, "kjbert": 2000}, [0.001, 0.002, 0.009]
+    )
     ours = result["programs"]["kjbert"]
     assert (ours["rows_per_second"], ours["speed_ratio"]) == (100, 2.5)
     assert (result["memory_ratio"], result["latency_median_ms"]) == (1.1, 2)
@@ -252,7 +255,9 @@ def test_the_peers_are_installed_once_and_again_after_a_failure(monkeypatch, tmp
 
 
 def test_the_peers_import_nothing_from_kjbert():
-    nodes = [n for f in arena.PEER_SCRIPTS.glob("*.py") for n in ast.walk(ast.parse(f.read_text()))]
+    nodes = [
+        n for f in workspace.PEER_SCRIPTS.glob("*.py") for n in ast.walk(ast.parse(f.read_text()))
+    ]
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [
         alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names

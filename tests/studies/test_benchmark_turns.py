@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from kjbert.errors import InputError, RunError
-from kjbert.studies.benchmark import process, turns
-from kjbert.studies.benchmark.process import Contestant, Event, Guard, Program, Record
+from kjbert.studies.benchmark import contestant as contestants
+from kjbert.studies.benchmark import turns
+from kjbert.studies.benchmark.contestant import Contestant, Event, Program, Record
 from kjbert.studies.benchmark.turns import Pace, pace_of, take_turns, turn_lengths
 
 STEPS = """
@@ -75,16 +76,12 @@ def test_every_step_is_seen_and_the_clocks_exclude_each_other(tmp_path):
 
 
 def test_the_whole_group_is_stopped_between_turns(tmp_path):
-    program, guard = stand_in(tmp_path, "a", STAYS), Guard()
-    contestant = Contestant(program, guard)
-    try:
+    program = stand_in(tmp_path, "a", STAYS)
+    with Contestant(program) as contestant:
         while not contestant.record.events:
             contestant.take_turn(0.02)
         pids = named_pids(program)
         assert eventually(lambda: all(status(pid) == psutil.STATUS_STOPPED for pid in pids))
-    finally:
-        contestant.kill()
-        guard.close()
     assert all_gone(pids)
 
 
@@ -111,15 +108,10 @@ else:
     os.write(write, b"1")
 time.sleep(600)
 """
-    guard = Guard()
-    contestant = Contestant(stand_in(tmp_path, "a", code), guard)
-    try:
+    with Contestant(stand_in(tmp_path, "a", code)) as contestant:
         while not contestant.record.events:
             contestant.take_turn(0.02)
         assert 200e6 < contestant.record.peak_bytes < 280e6
-    finally:
-        contestant.kill()
-        guard.close()
 
 
 @pytest.mark.parametrize(("code", "error"), [(1, RunError), (2, InputError)])
@@ -178,7 +170,7 @@ def test_a_suspended_benchmark_warns(tmp_path, monkeypatch):
         time.sleep(seconds)
 
     fake = SimpleNamespace(sleep=sleep, monotonic=lambda: time.monotonic() + clock.lost)
-    monkeypatch.setattr(process, "time", fake)
+    monkeypatch.setattr(contestants, "time", fake)
     monkeypatch.setattr(turns.logger, "warning", lambda text, *args: warnings.append(text % args))
     record = take_turns([stand_in(tmp_path, "a", STEPS, 1)], turn=1.0)["a"]
     assert record.overrun_seconds >= 99
@@ -198,14 +190,9 @@ with open(path + ".new", "w") as file:
     file.writelines(reversed(lines))
 os.replace(path + ".new", path)
 """
-    guard = Guard()
-    contestant = Contestant(stand_in(tmp_path, "a", code), guard)
-    try:
+    with Contestant(stand_in(tmp_path, "a", code)) as contestant:
         while not contestant.finished:
             contestant.take_turn(0.02)
             if contestant.record.events:
                 (tmp_path / "a.jsonl.seen").touch()
-    finally:
-        contestant.kill()
-        guard.close()
     assert (len(contestant.record.steps), len(contestant.record.validations)) == (1, 1)

@@ -5,16 +5,20 @@ import json
 import logging
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import kjbert
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
-from kjbert.studies.benchmark.process import Program
+from kjbert.runtime.cores import processor_features
+from kjbert.studies.benchmark.contestant import Program
 from kjbert.studies.benchmark.turns import run_alone
 
 logger = logging.getLogger(__name__)
@@ -103,8 +107,6 @@ def versions(python: str) -> dict[str, str]:
 
 
 def describe_machine(cores: int, peers: str | None) -> dict[str, Any]:
-    import psutil
-
     software = {"kjbert": {"kjbert": kjbert.__version__, **versions(sys.executable)}}
     if peers:
         software["peers"] = versions(peers)
@@ -118,8 +120,5 @@ def describe_machine(cores: int, peers: str | None) -> dict[str, Any]:
 
 
 def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    named = re.search(r"^model name\s*:\s*(.+)", processor_features(), re.MULTILINE)
+    return named[1].strip() if named else platform.processor() or platform.machine()

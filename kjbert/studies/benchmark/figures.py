@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kjbert.spec import Architecture
-from kjbert.studies.benchmark.process import Record
+from kjbert.studies.benchmark.contestant import Record
 
 MATMUL_SHAPE = (2048, 768, 3072)
 WARM_UP_STEPS = 3

@@ -1,10 +1,7 @@
-"""Times the native kernels and their plain twins on one core: `kernel_rates JOB_JSON`."""
+"""Times the native kernels and their plain twins on one core."""
 
 import itertools
-import json
-import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from kjbert import cli
 from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.kernels.dropout import Array, Dropout
@@ -23,7 +19,6 @@ from kjbert.runtime.frameworks import import_keras
 from kjbert.runtime.mesh import local_mesh
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import Architecture
-from kjbert.studies.benchmark.peers.peer_job import Progress
 from kjbert.training.optimizers import KerasUpdate, NativeUpdate, keras_optimizer, slots_by_name
 from kjbert.training.step import State, Update
 
@@ -44,21 +39,19 @@ class Case(NamedTuple):
     call: Call
 
 
-def main(argv: list[str]) -> None:
-    job = json.loads(argv[0])
-    architecture = Architecture(**job["architecture"])
+def measure(
+    architecture: Architecture, lengths: np.ndarray, longest: int, turn_seconds: float
+) -> list[dict[str, Any]]:
+    """A row for each kernel, with the rate of each side. It needs a process of its own."""
     start_runtime(CoreSettings(1, 1), architecture, None)
-    cases = list(_cases(architecture, np.array(job["lengths"]), job["longest"]))
-    rates: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for _ in range(1 + _ROUNDS):
-        for case in cases:
-            rate = case.work / 1e9 / _seconds(case.call, job["turn_seconds"])
-            rates[case.kernel, case.unit][case.side].append(rate)
-    progress = Progress(job["progress"])
-    for (kernel, unit), sides in rates.items():
-        # The first round compiled.
-        medians = {side: statistics.median(each[1:]) for side, each in sides.items()}
-        progress.write(kernel=kernel, unit=unit, **medians)
+    cases = list(_cases(architecture, lengths, longest))
+    rounds = [[_seconds(case.call, turn_seconds) for case in cases] for _ in range(1 + _ROUNDS)]
+    rows: dict[str, dict[str, Any]] = {}
+    # The first round compiled.
+    for case, seconds in zip(cases, np.median(rounds[1:], axis=0).tolist(), strict=True):
+        row = rows.setdefault(case.kernel, {"kernel": case.kernel, "unit": case.unit})
+        row[case.side] = case.work / 1e9 / seconds
+    return list(rows.values())
 
 
 def _seconds(call: Call, turn: float) -> float:
@@ -187,7 +180,3 @@ def _updates(ops: NativeOps, count: int, shape: tuple[int, int]) -> dict[str, Ca
 
 def _random(*shape: int) -> Array:
     return jax.device_put(np.random.default_rng(0).standard_normal(shape, np.float32))
-
-
-if __name__ == "__main__":
-    cli.run(main)

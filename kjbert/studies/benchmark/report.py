@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kjbert.studies.benchmark.kernels_suite import render_kernels
-from kjbert.studies.benchmark.scaling_model import render_scaling
+from kjbert.studies.tables import aligned, markdown
+from kjbert.wording import count
 
 # Key, heading and format of each row. A row that no program has a figure for is left out.
 ROWS = (
@@ -44,12 +44,15 @@ SUMMARY = (
 )
 
 
+_SIDES = {"float32": "native, float32", "int16": "native, int16", "xla": "XLA, float32"}
+
+
 def render(result: Mapping[str, Any]) -> str:
+    return {"scaling": _scaling, "kernels": _kernels}.get(result["suite"], _programs)(result)
+
+
+def _programs(result: Mapping[str, Any]) -> str:
     """A table with a column for each program, then the figures of the run as a whole."""
-    if "estimates" in result:
-        return render_scaling(result)
-    if "kernel_rates" in result:
-        return render_kernels(result)
     programs = result["programs"]
     metric = next((p["metric"] for p in programs.values() if p.get("metric")), "score")
     table = [["", *programs]]
@@ -58,11 +61,7 @@ def render(result: Mapping[str, Any]) -> str:
         if any(value is not None for value in values):
             title = heading.format(baseline=result.get("baseline"), metric=metric)
             table.append([title, *("-" if v is None else form.format(v) for v in values)])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table
-    ]
-    lines.append("")
+    lines = [aligned(table), ""]
     lines += [f"{name}: kjbert {p['variant']}" for name, p in programs.items() if "variant" in p]
     lines += [form.format(result[key]) for key, form in SUMMARY if result.get(key) is not None]
     hardware = result["hardware"]
@@ -70,3 +69,50 @@ def render(result: Mapping[str, Any]) -> str:
     for side, packages in result["versions"].items():
         lines.append(f"{side}: {', '.join(f'{name} {v}' for name, v in packages.items())}.")
     return "\n".join(lines)
+
+
+def _kernels(result: Mapping[str, Any]) -> str:
+    rows = [
+        {"on one core": row["kernel"], "unit": row["unit"]}
+        | {title: f"{row[side]:.3g}" if side in row else "-" for side, title in _SIDES.items()}
+        for row in result["kernel_rates"]
+    ]
+    return (
+        f"{markdown(rows)}\n\n{result['tokens']:,} tokens in {result['examples']} examples, with "
+        f"the kernels for {result['form']}. {_machine(result)}"
+    )
+
+
+def _scaling(result: Mapping[str, Any]) -> str:
+    """As docs/scaling.md shows it."""
+    checks = [
+        {
+            "measured on": count(check["cores"], "core"),
+            "matmul, Gop/s a core": f"{check['rates']['matmul_flops'] / 1e9:.0f}",
+            "memory, GB/s a core": f"{check['rates']['memory_bytes'] / 1e9:.1f}",
+            "step, s": f"{check['measured']:.3g}",
+            "estimate, s": f"{check['estimated']:.3g}",
+            "estimate / measured": f"{check['estimated'] / check['measured']:.2f}",
+        }
+        for check in result["checks"]
+    ]
+    estimates = [
+        {
+            "estimate for": row["machine"],
+            "batch": row["batch"],
+            "processes × devices": f"{row['processes']} × {row['devices']}",
+            **{f"{part.replace('_', '-')}, s": f"{s:.2g}" for part, s in row["parts"].items()},
+            "tokens/s": f"{float(format(row['tokens_per_second'], '.2g')):,.0f}",
+        }
+        for row in result["estimates"]
+    ]
+    ring = result["checks"][-1]["rates"]["all_reduce_bytes"]
+    return (
+        f"{markdown(checks)}\n\nAll-reduce of two processes on loopback: {ring / 1e9:.2f} GB/s.\n\n"
+        f"{markdown(estimates)}\n\n"
+        f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}"
+    )
+
+
+def _machine(result: Mapping[str, Any]) -> str:
+    return "{cpu}, {system}.".format(**result["hardware"])

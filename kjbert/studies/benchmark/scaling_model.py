@@ -1,6 +1,6 @@
 """Estimates a step's time on a described machine, from three measured rates. Nothing is fitted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,9 +80,8 @@ def estimates(work: Work, rates: Rates, batches: Sequence[np.ndarray]) -> list[d
         machine = Machine(tuple(Cpu(0, n // cores, n, n) for n in range(nodes * cores)), _MEMORY)
         plans = [one.cores for one in plan_machine(machine, automatic, work.parameters, size)]
         if hosts > 1:
-            plans = [
-                plan_process(machine, automatic, work.parameters, size, Company(hosts))
-            ] * hosts
+            plan = plan_process(machine, automatic, work.parameters, size, Company(hosts))
+            plans = [plan] * hosts
         parts = step_seconds(work, rates, batches, plans[0], len(plans), hosts)
         seconds = sum(parts.values())
         rows.append(
@@ -97,36 +96,3 @@ def estimates(work: Work, rates: Rates, batches: Sequence[np.ndarray]) -> list[d
             }
         )
     return rows
-
-
-def render_scaling(result: Mapping[str, Any]) -> str:
-    """Markdown tables, as docs/scaling.md shows them."""
-    lines = [
-        "| measured on | matmul, Gop/s a core | memory, GB/s a core | step, s | estimate, s "
-        "| estimate / measured |",
-        "|---|---|---|---|---|---|",
-    ]
-    for check in result["checks"]:
-        rates, measured, estimated = check["rates"], check["measured"], check["estimated"]
-        lines.append(
-            f"| {check['cores']} core{'s' * (check['cores'] > 1)} "
-            f"| {rates['matmul_flops'] / 1e9:.0f} | {rates['memory_bytes'] / 1e9:.1f} "
-            f"| {measured:.3g} | {estimated:.3g} | {estimated / measured:.2f} |"
-        )
-    lines += [
-        "",
-        f"All-reduce of two processes on loopback: {rates['all_reduce_bytes'] / 1e9:.2f} GB/s.",
-        "",
-        "| estimate for | batch | processes × devices | matmul, s | memory, s | all-reduce, s "
-        "| tokens/s |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for row in result["estimates"]:
-        parts = " | ".join(f"{seconds:.2g}" for seconds in row["parts"].values())
-        lines.append(
-            f"| {row['machine']} | {row['batch']} | {row['processes']} × {row['devices']} "
-            f"| {parts} | {float(format(row['tokens_per_second'], '.2g')):,.0f} |"
-        )
-    hardware = result["hardware"]
-    used = f"Kernels: {result['kernels']}. Precision: {result['precision']}"
-    return "\n".join([*lines, "", f"{used}. {hardware['cpu']}, {hardware['system']}."])

@@ -1,26 +1,23 @@
-"""One of two processes that measure rates, each on a core: `scaling_rates JOB_JSON`."""
+"""One of two processes that measure rates, each on a core."""
 
-import json
-import os
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from kjbert import cli
-from kjbert.config.settings import CoreSettings, HostSettings
+from kjbert.config.settings import CoreSettings, HostSettings, TrainingSettings
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.kernels.plain import PlainOps
+from kjbert.runtime.cores import pin
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.start import start_runtime
 from kjbert.runtime.team import Team, joined
 from kjbert.spec import Architecture
 from kjbert.studies.benchmark.kernel_rates import cold_kernels, dense_calls, rows_of
+from kjbert.studies.benchmark.scaling_model import Rates
 
 _TOKENS = 256
 _FLOATS = 1 << 25  # of one array, far more than a cache holds
@@ -28,31 +25,18 @@ _SUMMED = 7 << 20  # floats: about a layer of BERT-base
 _ROUNDS = 7
 
 
-def main(argv: list[str]) -> None:
-    job = json.loads(argv[0])
-    _pin([job["cpus"][job["id"]]])
-    architecture = Architecture(**job["architecture"])
-    with Stop("exit") as stop, joined(HostSettings(job["address"], 2, job["id"]), stop) as team:
+def measure(
+    hosts: HostSettings, architecture: Architecture, training: TrainingSettings, cpus: list[int]
+) -> list[Rates]:
+    """For one core, and for two. The process starts pinned to its own among the `cpus`."""
+    with Stop("exit") as stop, joined(hosts, stop) as team:
         assert team is not None
         start_runtime(CoreSettings(1, 1), architecture, None)
-        ops = make_ops(choose_form(job["kernels"]), job["precision"])
-        hidden, inner = architecture.hidden_size, architecture.intermediate_size
-        rates = _measure(team, ops, hidden, inner, job["cpus"])
-        if team.leads:
-            Path(job["result"]).write_text(json.dumps(rates))
+        ops = make_ops(choose_form(training.kernels), training.precision)
+        return _rates(team, ops, architecture.hidden_size, architecture.intermediate_size, cpus)
 
 
-def _pin(cpus: list[int]) -> None:
-    if hasattr(os, "sched_setaffinity"):
-        for thread in os.listdir("/proc/self/task"):
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), cpus)
-
-
-def _measure(
-    team: Team, ops: PlainOps, hidden: int, inner: int, cpus: list[int]
-) -> list[dict[str, float]]:
-    """The fields of `Rates` for one core, and for two."""
+def _rates(team: Team, ops: PlainOps, hidden: int, inner: int, cpus: list[int]) -> list[Rates]:
     calls = dense_calls(ops, rows_of(np.array([_TOKENS])), cold_kernels(hidden, inner))
     operations = 6 * _TOKENS * hidden * inner
     repeats = max(1, 10**10 // operations if hidden >= 128 else 1)
@@ -80,10 +64,6 @@ def _measure(
         for cores in (1, 2)
     ]
     # The ring sends from a thread of its own, which in a real job finds a free core.
-    _pin(cpus)
+    pin(cpus)
     summing = seconds(lambda: team.sum(first[:_SUMMED]), 2)
-    return [{**own, "all_reduce_bytes": 4 * _SUMMED / summing} for own in rates]
-
-
-if __name__ == "__main__":
-    cli.run(main)
+    return [Rates(**own, all_reduce_bytes=4 * _SUMMED / summing) for own in rates]

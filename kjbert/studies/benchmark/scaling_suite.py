@@ -1,30 +1,24 @@
 """The suite that times the step on one and two cores, and estimates it on larger machines."""
 
-import json
 import logging
-import subprocess
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from kjbert.config.settings import CoreSettings
-from kjbert.errors import InputError, RunError
+from kjbert.config.settings import CoreSettings, HostSettings
+from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_form
 from kjbert.runtime.cores import allowed_cpus, best_cpus
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.rendezvous import free_port
 from kjbert.runtime.start import count_parameters
 from kjbert.studies.benchmark import figures
-from kjbert.studies.benchmark.arena import Arena
 from kjbert.studies.benchmark.scaling_model import Rates, Work, estimates, step_seconds
-from kjbert.studies.benchmark.train_suite import check_job
-from kjbert.studies.tuning.candidates import Candidate
-from kjbert.studies.tuning.messages import Job
-from kjbert.studies.tuning.process import CandidateProcess
-from kjbert.studies.tuning.run import read_job
+from kjbert.studies.benchmark.workspace import Workspace
+from kjbert.studies.step_timer import Job, read_job
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +28,9 @@ _TIMING_TURNS = 15  # of --turn_seconds, after which no further step is begun
 _LARGER_BATCH = 8
 
 
-def run(arena: Arena) -> dict[str, Any]:
-    settings = arena.settings()
-    check_job(settings)
-    if arena.cores < 2:
+def run(workspace: Workspace) -> dict[str, Any]:
+    settings = workspace.training_job()
+    if workspace.cores < 2:
         raise InputError("--suite=scaling needs two cores.")
     cores, training = replace(settings.cores, num_cores=0), settings.training
     plain = training.pack and not training.freeze_layers
@@ -46,14 +39,13 @@ def run(arena: Arena) -> dict[str, Any]:
             "--suite=scaling estimates the packed step under the default plan. Leave out "
             "--nopack, --freeze_layers, and the flags for devices and threads."
         )
-    job, model = read_job(settings)
-    assert job.data.train is not None
-    lengths = job.data.train.lengths
+    job = read_job(settings)
+    lengths = job.train.lengths
     size = min(training.train_batch_size, len(lengths))
     logger.info("Timing steps on one core and on two, in turns.")
-    token_seconds = _time_steps(job, _TIMING_TURNS * arena.turn_seconds)
+    token_seconds = _time_steps(job, _TIMING_TURNS * workspace.turn_seconds)
     logger.info("Measuring rates.")
-    rates, work = _rates(arena, job), _work(job, size)
+    rates, work = _rates(workspace, job), _work(job, size)
 
     def batches(size: int) -> list[np.ndarray]:
         return list(np.random.default_rng(0).choice(lengths, (64, size)))
@@ -70,7 +62,7 @@ def run(arena: Arena) -> dict[str, Any]:
     ]
     rows = estimates(work, rates[1], usual) + estimates(work, rates[1], larger)
     return {
-        "model": model,
+        "model": job.model,
         "kernels": "native" if choose_form(training.kernels) else "xla",
         "precision": job.settings.training.precision,
         "work": asdict(work),
@@ -81,54 +73,33 @@ def run(arena: Arena) -> dict[str, Any]:
 
 def _time_steps(job: Job, budget: float) -> list[float]:
     """Seconds a token of the real step, for each of `_PLANS` on the same batches."""
-    never = time.monotonic() + 24 * 3600
     with ExitStack() as stack:
-        processes = [
-            stack.enter_context(
-                closing(CandidateProcess(Candidate(CoreSettings(p.cores, p.devices), p, ()), job))
-            )
-            for p in _PLANS
-        ]
-        for process in processes:
-            process.answer(never)
-        for process in processes:
-            process.ask(never, "warm_up")
+        settings = [CoreSettings(plan.cores, plan.devices) for plan in _PLANS]
+        timers = [stack.enter_context(job.start_timer(cores)) for cores in settings]
+        for timer in timers:
+            timer.answer()
+        for timer in timers:
+            timer.ask("warm_up")
         end, rounds = time.monotonic() + budget, list[list[Any]]()
         while not rounds or (len(rounds) < _MOST_STEPS and time.monotonic() < end):
-            rounds.append([process.ask(never, "turn", len(rounds), 1) for process in processes])
+            rounds.append([timer.ask("turn", len(rounds), 1) for timer in timers])
     return np.median([[t.seconds / t.tokens for t in turns] for turns in rounds], axis=0).tolist()
 
 
-def _rates(arena: Arena, job: Job) -> list[Rates]:
-    result = arena.scratch / "rates.json"
-    shared = {
-        "address": f"127.0.0.1:{free_port('127.0.0.1')}",
-        "architecture": asdict(job.architecture),
-        "kernels": job.settings.training.kernels,
-        "precision": job.settings.training.precision,
-        "result": str(result),
-        "cpus": best_cpus(allowed_cpus(), 2),
-    }
+def _rates(workspace: Workspace, job: Job) -> list[Rates]:
+    address, cpus = f"127.0.0.1:{free_port('127.0.0.1')}", best_cpus(allowed_cpus(), 2)
     with ExitStack() as stack:
-        children = []
-        for i in range(2):
-            own = json.dumps({**shared, "id": i})
-            program = arena.kjbert(f"rates_{i}", f"{__package__}.scaling_rates", own)
-            child = subprocess.Popen(
-                program.command, env=program.environment, stderr=subprocess.PIPE, text=True
-            )
-            children.append(stack.enter_context(child))
-            stack.callback(child.kill)
-        for child in children:
-            output = child.communicate()[1]
-            if child.returncode:
-                raise RunError(f"The rates could not be measured:\n{output.strip()}")
-    return [Rates(**fields) for fields in json.loads(result.read_text())]
+        workers = []
+        for i, cpu in enumerate(cpus):
+            arguments = HostSettings(address, 2, i), job.architecture, job.settings.training, cpus
+            worker = workspace.worker(f"rates_{i}", "scaling_rates:measure", *arguments, cpus=[cpu])
+            workers.append(stack.enter_context(worker))
+        first, _ = (worker.answer() for worker in workers)
+    return first
 
 
 def _work(job: Job, batch_size: int) -> Work:
-    arch, train = job.architecture, job.data.train
-    assert train is not None
+    arch, train = job.architecture, job.train
     hidden, lengths = arch.hidden_size, train.lengths.astype(float)
     attention = 12 * (arch.num_hidden_layers - 1) * hidden * (lengths @ lengths) / lengths.sum()
     parameters = count_parameters(arch)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 from kjbert.studies.benchmark import figures, peer_jobs, train_suite
-from kjbert.studies.benchmark.arena import Arena
-from kjbert.studies.benchmark.process import Program
+from kjbert.studies.benchmark.contestant import Program
 from kjbert.studies.benchmark.turns import run_alone, take_turns
+from kjbert.studies.benchmark.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -20,35 +20,36 @@ PEER = "hf_grouped"
 SWEEP_SHARE = 0.4  # of a turn: the sweep needs less time, and should span the peer's stretch
 
 
-def run(arena: Arena) -> dict[str, Any]:
-    settings, count = arena.settings(), arena.trials or TRIALS
-    train_suite.check_job(settings)
+def run(workspace: Workspace) -> dict[str, Any]:
+    settings, count = workspace.training_job(), workspace.trials or TRIALS
     # Eight rates reach from about half the job's own to about twice it.
     steps = [2 ** ((i - (count - 1) / 2) * 2 / count) for i in range(count)]
     rates = [settings.training.learning_rate * step for step in steps]
-    sweep = arena.kjbert(
-        *("kjbert", "kjbert.sweep", *arena.job_flags, "--nooverwrite"),
+    sweep = workspace.kjbert(
+        *("kjbert", "kjbert.sweep", *workspace.job_flags, "--nooverwrite"),
         f"--sweep=learning_rate={','.join(map(str, rates))}",
-        f"--job-dir={arena.job_dir('kjbert')}",
+        f"--job-dir={workspace.job_dir('kjbert')}",
     )
     programs, runs = [replace(sweep, share=SWEEP_SHARE)], []
     logger.info("Preparing. The jobs go to a scratch folder, not to --job-dir.")
-    run_alone(train_suite.import_program(arena))
-    if arena.peers:
-        job = peer_jobs.describe_job(settings, arena.folder("rows")) | peer_jobs.arithmetic(PEER)
+    run_alone(train_suite.import_program(workspace))
+    if workspace.peers:
+        job = peer_jobs.describe_job(settings, workspace.folder("rows")) | peer_jobs.arithmetic(
+            PEER
+        )
         runs = [
-            arena.peer(f"{PEER}_{i}", peer_jobs.SCRIPTS[PEER], {**job, "learning_rate": rate})
+            workspace.peer(f"{PEER}_{i}", peer_jobs.SCRIPTS[PEER], {**job, "learning_rate": rate})
             for i, rate in enumerate(rates)
         ]
-        arena.rehearse_imports(runs[0])
+        workspace.rehearse_imports(runs[0])
         command = ["/bin/sh", "-c", " && ".join(shlex.join(each.command) for each in runs)]
         programs.append(
-            Program(PEER, command, arena.folder(PEER) / "log", None, runs[0].environment)
+            Program(PEER, command, workspace.folder(PEER) / "log", None, runs[0].environment)
         )
 
     logger.info("Taking turns: %s.", ", ".join(program.name for program in programs))
-    records = take_turns(programs, arena.turn_seconds)
-    with (arena.job_dir("kjbert") / "results.csv").open(newline="") as file:
+    records = take_turns(programs, workspace.turn_seconds)
+    with (workspace.job_dir("kjbert") / "results.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     metric = rows[0]["metric"]
     trials: dict[str, list[tuple[int, float | None]]] = {}
@@ -60,7 +61,7 @@ def run(arena: Arena) -> dict[str, Any]:
     for name, record in records.items():
         scores = [score for _, score in trials[name] if score is not None]
         results[name] = {
-            **(peer_jobs.arithmetic(name) if name == PEER else arena.arithmetic(name)),
+            **(peer_jobs.arithmetic(name) if name == PEER else workspace.arithmetic(name)),
             **figures.resources(record),
             "command_ratio": figures.ratio(records[baseline].seconds, record.seconds),
             "trials": len(trials[name]),

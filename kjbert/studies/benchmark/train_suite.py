@@ -8,13 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kjbert.config.settings import JobSettings, Stages
 from kjbert.data.glue import lookup_task
 from kjbert.errors import InputError
 from kjbert.studies.benchmark import figures, inputs, peer_jobs
-from kjbert.studies.benchmark.arena import Arena
-from kjbert.studies.benchmark.process import Program, Record
+from kjbert.studies.benchmark.contestant import Program, Record
 from kjbert.studies.benchmark.turns import run_alone, take_turns
+from kjbert.studies.benchmark.workspace import Workspace
 from kjbert.weights.source import open_source
 
 logger = logging.getLogger(__name__)
@@ -25,36 +24,38 @@ PROBE_SHARE = 0.2
 _IMPORT = "from kjbert.runtime.frameworks import import_keras_nlp; import_keras_nlp()"
 
 
-def run_long_texts(arena: Arena) -> dict[str, Any]:
-    data = arena.settings().data
+def run_long_texts(workspace: Workspace) -> dict[str, Any]:
+    data = workspace.settings().data
     # A job that names all its files no longer takes its folder from $GLUE_DIR.
     task, flags = inputs.glue_task(data), ["--max_seq_length=512", f"--data_dir={data.data_dir}"]
     for key, count in (("train", None), ("eval", LONG_VALIDATION_ROWS)):
         rows = list(inputs.long_texts(inputs.glue_rows(data, key)))[:count]
-        path = inputs.write_glue(arena.folder("generated") / f"{key}.tsv", task, key, rows)
+        path = inputs.write_glue(workspace.folder("generated") / f"{key}.tsv", task, key, rows)
         flags.append(f"--{key}_dataset_path={path}")
-    arena.job_flags = [*arena.job_flags, *flags]
-    return run(arena)
+    workspace.job_flags = [*workspace.job_flags, *flags]
+    return run(workspace)
 
 
-def run_much_validation(arena: Arena) -> dict[str, Any]:
-    data = arena.settings().data
+def run_much_validation(workspace: Workspace) -> dict[str, Any]:
+    data = workspace.settings().data
     rows = inputs.repeated(inputs.glue_rows(data, "eval"), VALIDATION_ROWS)
-    path = arena.folder("generated") / "eval.tsv"
+    path = workspace.folder("generated") / "eval.tsv"
     inputs.write_glue(path, inputs.glue_task(data), "eval", rows)
-    arena.job_flags = ["--num_eval_per_epoch=4", *arena.job_flags, f"--eval_dataset_path={path}"]
-    return run(arena)
+    workspace.job_flags = [
+        "--num_eval_per_epoch=4",
+        *workspace.job_flags,
+        f"--eval_dataset_path={path}",
+    ]
+    return run(workspace)
 
 
-def run(arena: Arena) -> dict[str, Any]:
-    variants = {f"variant_{number}": text for number, text in enumerate(arena.variants, 1)}
-    extras: dict[str, list[str]] = {"kjbert": []} if "kjbert" in arena.programs else {}
+def run(workspace: Workspace) -> dict[str, Any]:
+    variants = {f"variant_{number}": text for number, text in enumerate(workspace.variant, 1)}
+    extras: dict[str, list[str]] = {"kjbert": []} if "kjbert" in workspace.programs else {}
     extras |= {name: _split(text) for name, text in variants.items()}
-    settings = arena.settings()
-    jobs = {name: arena.settings(*flags) for name, flags in extras.items()}
-    jobs |= dict.fromkeys(arena.peers, settings)
-    for each in jobs.values():
-        check_job(each)
+    settings = workspace.settings()
+    jobs = {name: workspace.training_job(*flags) for name, flags in extras.items()}
+    jobs |= {name: workspace.training_job() for name in workspace.peers}
     sizes = {model: open_source(model).architecture for model in {j.model for j in jobs.values()}}
     for each in jobs.values():
         each.training.applied_to(sizes[each.model])
@@ -63,30 +64,30 @@ def run(arena: Arena) -> dict[str, Any]:
         name: None if each.training.freeze_layers else figures.needed_flops(sizes[each.model])
         for name, each in jobs.items()
     }
-    job = peer_jobs.describe_job(settings, arena.folder("rows")) if arena.peers else {}
-    ours = [arena.train(name, *flags) for name, flags in extras.items()]
-    theirs = {name: peer_jobs.arithmetic(name) for name in arena.peers}
-    peers = [arena.peer(name, peer_jobs.SCRIPTS[name], job | theirs[name]) for name in theirs]
-    probes = _probes(arena)
-    importer = [import_program(arena)] if ours else []
+    job = peer_jobs.describe_job(settings, workspace.folder("rows")) if workspace.peers else {}
+    ours = [workspace.train(name, *flags) for name, flags in extras.items()]
+    theirs = {name: peer_jobs.arithmetic(name) for name in workspace.peers}
+    peers = [workspace.peer(name, peer_jobs.SCRIPTS[name], job | theirs[name]) for name in theirs]
+    probes = _probes(workspace)
+    importer = [import_program(workspace)] if ours else []
 
     logger.info("Preparing. The jobs go to a scratch folder, not to --job-dir.")
     for peer in {tuple(peer.command[:2]): peer for peer in peers}.values():
-        arena.rehearse_imports(peer)
+        workspace.rehearse_imports(peer)
     for program in importer:
         run_alone(program)
-    for program in ours if arena.cache == "warm" else ():
+    for program in ours if workspace.cache == "warm" else ():
         logger.info("Running %s once, untimed.", program.name)
         run_alone(program)
-        shutil.rmtree(arena.job_dir(program.name))
+        shutil.rmtree(workspace.job_dir(program.name))
 
     names = [program.name for program in ours + peers]
     logger.info("Taking turns: %s.", ", ".join(names))
-    records = take_turns(ours + importer + peers + probes, arena.turn_seconds)
+    records = take_turns(ours + importer + peers + probes, workspace.turn_seconds)
     task = lookup_task(settings.data.task_name)
     result = summarize(records, flops, task.metrics[0] if task else None)
     for name, own in result["programs"].items():
-        own |= theirs.get(name) or arena.arithmetic(name)
+        own |= theirs.get(name) or workspace.arithmetic(name)
     for name, text in variants.items():
         result["programs"][name]["variant"] = text
     _warn_of_weak_figures(result)
@@ -127,35 +128,21 @@ def _split(variant: str) -> list[str]:
         raise InputError(f"--variant={variant} cannot be split into flags: {error}.") from None
 
 
-def check_job(settings: JobSettings) -> None:
-    if settings.stages not in (Stages(), Stages(evaluate=False)):
-        raise InputError(
-            "The benchmark times jobs that train and validate. Leave out --mode, --do_predict and "
-            "--test_dataset_path; --suite=predict times prediction."
-        )
-    if settings.output.model_export_path:
-        raise InputError("The benchmark keeps no model. Leave out --model_export_path.")
+def _probes(workspace: Workspace) -> list[Program]:
+    pythons = {"xla": sys.executable, "torch": workspace.python_of_peers}
+    probes = []
+    for library, python in pythons.items():
+        if python:
+            job = {"library": library, "shape": figures.MATMUL_SHAPE}
+            probe = workspace.peer(f"matmul_{library}", "run_matmul.py", job, python)
+            probes.append(replace(probe, endless=True, share=PROBE_SHARE))
+    return probes
 
 
-def _probes(arena: Arena) -> list[Program]:
-    pythons = {"xla": sys.executable, "torch": arena.peers_python}
-    probes = [
-        arena.peer(
-            f"matmul_{library}",
-            "run_matmul.py",
-            {"library": library, "shape": figures.MATMUL_SHAPE},
-            python,
-        )
-        for library, python in pythons.items()
-        if python
-    ]
-    return [replace(probe, endless=True, share=PROBE_SHARE) for probe in probes]
-
-
-def import_program(arena: Arena) -> Program:
+def import_program(workspace: Workspace) -> Program:
     # It leaves by os._exit, as kjbert's commands do: the interpreter's teardown is no import.
     command = [sys.executable, "-c", f"{_IMPORT}; import os; os._exit(0)"]
-    return Program("import", command, arena.scratch / "import.log")
+    return Program("import", command, workspace.scratch / "import.log")
 
 
 def _warn_of_weak_figures(result: Mapping[str, Any]) -> None:

@@ -4,9 +4,10 @@ import logging
 import statistics
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
-from kjbert.studies.benchmark.process import Contestant, Guard, Program, Record
+from kjbert.studies.benchmark.contestant import Contestant, Program, Record
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +52,9 @@ def turn_lengths(paces: Sequence[Pace | None], turn: float) -> list[float]:
 
 def take_turns(programs: Sequence[Program], turn: float = 1.0) -> dict[str, Record]:
     """Run the programs to their ends. No process outlives the call, however it ends."""
-    guard = Guard()
-    everyone = [Contestant(program, guard) for program in programs]
-    yardsticks = [each for each in everyone if each.program.endless]
-    try:
+    with ExitStack() as stack:
+        everyone = [stack.enter_context(Contestant(program)) for program in programs]
+        yardsticks = [each for each in everyone if each.program.endless]
         for each in yardsticks:
             while not each.record.events:
                 each.take_turn(turn)
@@ -68,12 +68,6 @@ def take_turns(programs: Sequence[Program], turn: float = 1.0) -> dict[str, Reco
             if time.monotonic() - reported > REPORT_SECONDS:
                 reported = time.monotonic()
                 logger.info("%s.", "; ".join(_state(each) for each in running))
-    finally:
-        try:
-            for each in everyone:
-                each.kill()
-        finally:
-            guard.close()
     for each in everyone:
         if each.record.overrun_seconds:
             logger.warning(
@@ -86,13 +80,8 @@ def take_turns(programs: Sequence[Program], turn: float = 1.0) -> dict[str, Reco
 
 def run_alone(program: Program) -> Record:
     """Run a program without pauses, with the same clean-up and the same report of a failure."""
-    guard = Guard()
-    contestant = Contestant(program, guard)
-    try:
+    with Contestant(program) as contestant:
         contestant.take_turn(float("inf"))
-    finally:
-        contestant.kill()
-        guard.close()
     return contestant.record
 
 

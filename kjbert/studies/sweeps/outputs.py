@@ -1,14 +1,11 @@
 """Writes the results as they stand, and deletes the models that are not wanted."""
 
-import csv
-import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kjbert.config import flagfile
 from kjbert.config.render import render_flags
-from kjbert.config.table import TRAIN_FLAGS
 from kjbert.storage import paths
 from kjbert.studies.sweeps import report
 from kjbert.studies.sweeps.design import describe
@@ -23,6 +20,7 @@ from kjbert.studies.sweeps.standings import (
 )
 from kjbert.studies.sweeps.store import Store
 from kjbert.studies.sweeps.trials import Comparison, Trial, in_order
+from kjbert.studies.tables import csv_text
 
 _FIGURES = ("train_loss", "steps", "train_seconds", "tokens_per_second", "seconds")
 _MACHINE = ("cores", "devices", "host")
@@ -46,8 +44,8 @@ class Outputs:
         ]
         page, plots = report.render(groups, self._request.design, store.failed, self._kept)
         files = {
-            "results.csv": _csv(list(self._results())),
-            "summary.csv": _csv([row for each, rows in groups for row in _summary(each, rows)]),
+            "results.csv": csv_text(list(self._results())),
+            "summary.csv": csv_text([row for each, rows in groups for row in _summary(each, rows)]),
             "report.html": page,
             **plots,
         }
@@ -76,15 +74,10 @@ class Outputs:
         """Keep the best single trial's model: the best mean may yet pass to any setting."""
         store, keep = self._store, self._request.keep_models
         for each in self._comparisons if keep != "none" else ():
-            scores = {
-                trial.name: badness(each.metric, store.finished[trial.name]["scores"][each.metric])
-                for trial in each.trials
-                if trial.name in store.finished
-            }
+            done = [trial for trial in each.trials if trial.name in store.finished]
+            scores = {t.name: store.finished[t.name]["scores"][each.metric] for t in done}
             # Ties go by name, so that all processes keep the same one.
-            done = sorted(
-                (t for t in each.trials if t.name in scores), key=lambda t: (scores[t.name], t.name)
-            )
+            done.sort(key=lambda trial: (badness(each.metric, scores[trial.name]), trial.name))
             if best := next((t for t in done if store.job(t).exists("model")), None):
                 self._kept[each.group.folder] = best
         kept = {trial.name for trial in self._kept.values()}
@@ -143,25 +136,10 @@ def _summary(comparison: Comparison, rows: Sequence[Standing]) -> Iterator[Row]:
             "score_min": min(scores, default=None),
             "score_max": max(scores, default=None),
             "majority": majority(rows, metric),
-            "best": str(is_best).lower(),
-            "within_spread_of_best": None if within is None else str(within).lower(),
+            "best": is_best,
+            "within_spread_of_best": within,
         }
         others = sorted(order[0].records[0]["scores"]) if order else []
         for name in ("train_seconds", "train_loss", *others):
             line |= {f"{name}_mean": row.mean(name), f"{name}_std": row.spread(name)}
         yield line
-
-
-def _csv(rows: Sequence[Row]) -> str:
-    def cell(name: str, value: Any) -> Any:
-        # A spreadsheet would run such a text as a formula.
-        numeric = name in TRAIN_FLAGS and TRAIN_FLAGS[name].kind in ("integer", "float")
-        risky = isinstance(value, str) and not numeric and value.startswith(("=", "+", "-", "@"))
-        return f"'{value}" if risky else value
-
-    text = io.StringIO()
-    columns = list({name: None for row in rows for name in row})
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: cell(name, value) for name, value in row.items()} for row in rows)
-    return text.getvalue()

@@ -18,6 +18,7 @@ from kjbert.studies.sweeps.standings import (
 )
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Comparison, Trial
+from kjbert.wording import count
 
 _TIME = "train_seconds"
 _KEY = (
@@ -73,7 +74,7 @@ def findings(comparison: Comparison, rows: Sequence[Standing]) -> list[str]:
     mean, deviation, seeds = best.mean(metric), best.spread(metric), len(best.records)
     score = f"{metric} {mean:.4f}" + ("" if deviation is None else f" ± {deviation:.4f}")
     subject = f"Best: {describe(best.values)}, with" if best.values else "Mean"
-    said = [f"{subject} {score} over {seeds} seed{'s' * (seeds > 1)}."]
+    said = [f"{subject} {score} over {count(seeds, 'seed')}."]
     close = [within_spread(best, other, metric) for other in others]
     if others and deviation is None:
         said.append("With one seed the spread is unknown, so the lead may be chance.")
@@ -97,11 +98,8 @@ def _verdict(line: Sequence[Standing], flag: str, name: str) -> str:
     order = ranked(line, name)
     if len(order) < 2:
         return "Too few values have finished to compare."
-    best, *others = order
-    by_answer: dict[bool | None, list[str]] = {}
-    for row in line:
-        if any(row is other for other in others):
-            by_answer.setdefault(within_spread(best, row, name), []).append(_label(row, flag))
+    best = order[0]
+    rivals = [row for row in line if row.records and row is not best]
     word, worse = ("Fastest", "slower") if name == _TIME else (f"Best {name}", "worse")
     parts = [f"{word} at {_label(best, flag)}"]
     for answer, phrase in (
@@ -109,8 +107,8 @@ def _verdict(line: Sequence[Standing], flag: str, name: str) -> str:
         (False, f"{worse} beyond the spread"),
         (None, "too few seeds to tell"),
     ):
-        if answer in by_answer:
-            parts.append(f"{phrase}: {', '.join(by_answer[answer])}")
+        if alike := [row for row in rivals if within_spread(best, row, name) == answer]:
+            parts.append(f"{phrase}: {', '.join(_label(row, flag) for row in alike)}")
     return "; ".join(parts) + "."
 
 
@@ -189,12 +187,7 @@ def _table(comparison: Comparison, rows: Sequence[Standing], order: Sequence[Sta
                 f"{row.failed} failed" if row.failed else against if row.records else None,
             ]
         )
-    header = [
-        "Seeds",
-        f"Mean {metric}",
-        "Spread",
-        "Validation loss",
-        "Training, s",
-        "Within the spread of the best",
-    ]
-    return page.table([*best.values, *header], lines)
+    scores = ("Seeds", f"Mean {metric}", "Spread", "Validation loss")
+    return page.table(
+        [*best.values, *scores, "Training, s", "Within the spread of the best"], lines
+    )

@@ -1,19 +1,19 @@
 """Claims trials and keeps the cores busy with them, until each has finished or failed."""
 
 import logging
-import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from kjbert.errors import InputError, RunError
+from kjbert.runtime.children import Child, stop_all
 from kjbert.runtime.signals import Stop
 from kjbert.storage.lock import JobLock
-from kjbert.studies.sweeps.costs import Cost, seconds_left
+from kjbert.studies.sweeps.attempt import CorePool, start_trial
+from kjbert.studies.sweeps.costs import Budget
 from kjbert.studies.sweeps.store import Store
 from kjbert.studies.sweeps.trials import Trial
-from kjbert.studies.sweeps.worker import CorePool, Worker
 from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
@@ -26,24 +26,17 @@ _GRACE_SECONDS = 120.0  # for a stopped trial to save its state
 
 @dataclass(frozen=True)
 class _Running:
-    worker: Worker
+    trial: Trial
+    process: Child
     claim: JobLock
     holder: ExitStack  # of its process, claim and cores
 
 
 class Scheduler:
-    def __init__(
-        self,
-        store: Store,
-        trials: Sequence[Trial],
-        costs: Mapping[str, Cost],
-        cores: int,
-        memory: int,
-        metrics: Mapping[str, str],
-    ) -> None:
+    def __init__(self, store: Store, budget: Budget, metrics: Mapping[str, str]) -> None:
         """`metrics` names the one to show for each trial."""
-        self._store, self._trials, self._costs = store, trials, costs
-        self._cores, self._memory, self._metrics = cores, memory, metrics
+        self._store, self._budget, self._metrics = store, budget, metrics
+        self._trials = budget.trials
         self._pool = CorePool(store.folder.path)
         self._running: dict[str, _Running] = {}
         self._to_retry = dict(store.failed)
@@ -59,12 +52,12 @@ class Scheduler:
         looked, reported, known = -_LOOK_SECONDS, time.monotonic(), -1
         while True:
             # Ctrl-C reaches the trials too, and must not make them count as failed.
-            ended = [r for r in self._running.values() if r.worker.process.poll() is not None]
+            ended = [r for r in self._running.values() if r.process.poll() is not None]
             stop.check()
             for running in ended:
                 self._settle(running)
             if ended or time.monotonic() - looked > _LOOK_SECONDS:
-                if ended or sum(self._costs[name].cores for name in self._running) < self._cores:
+                if ended or self._budget.cores_of(self._running) < self._budget.cores:
                     self._store.refresh(self._trials)
                     self._fill(stop)
                 looked, missing = time.monotonic(), self._missing()
@@ -75,11 +68,8 @@ class Scheduler:
                     publish()
                 if looked - reported > _REPORT_SECONDS:
                     reported = looked
-                    state = (
-                        f"{len(self._running)} running"
-                        if self._running
-                        else "waiting for other processes"
-                    )
+                    busy = len(self._running)
+                    state = f"{busy} running" if busy else "waiting for other processes"
                     log.info("%s %s%s", self._count(), state, self._time_left())
             time.sleep(_POLL_SECONDS)
 
@@ -97,14 +87,10 @@ class Scheduler:
             if trial.name in self._running:
                 continue
             stop.check()
-            costs = [self._costs[name] for name in (trial.name, *self._running)]
-            if self._running and (
-                sum(cost.cores for cost in costs) > self._cores
-                or sum(cost.memory for cost in costs) > self._memory
-            ):
+            if self._running and not self._budget.fits([trial.name, *self._running]):
                 return
             with ExitStack() as holder:
-                if (cpus := self._pool.take(costs[0].cores, holder)) is None:
+                if (cpus := self._pool.take(self._budget.costs[trial.name].cores, holder)) is None:
                     return
                 if (claim := self._store.claim(trial)) is None:
                     continue
@@ -113,8 +99,8 @@ class Scheduler:
                 if not self._is_missing(trial) or self._collect(trial):
                     continue
                 self._store.forget_failure(trial)
-                worker = Worker(trial, self._store.job(trial), cpus, holder)
-                self._running[trial.name] = _Running(worker, claim, holder.pop_all())
+                process = start_trial(trial, self._store.job(trial), cpus, holder)
+                self._running[trial.name] = _Running(trial, process, claim, holder.pop_all())
 
     def _collect(self, trial: Trial) -> bool:
         try:
@@ -124,7 +110,7 @@ class Scheduler:
             return True
 
     def _settle(self, running: _Running) -> None:
-        trial, store = running.worker.trial, self._store
+        trial, store = running.trial, self._store
         del self._running[trial.name]
         with running.holder:
             try:
@@ -133,7 +119,7 @@ class Scheduler:
                 log.warning("Another process has taken over %s.", trial)
                 return
             if not self._collect(trial):
-                store.record_failure(trial, running.worker.failure())
+                store.record_failure(trial, _failure(running.process))
         if record := store.finished.get(trial.name):
             metric = self._metrics[trial.name]
             outcome = f"{metric} {record['scores'][metric]:.4f} in {duration(record['seconds'])}"
@@ -147,20 +133,21 @@ class Scheduler:
 
     def _time_left(self) -> str:
         spent = {trial.name: 0.0 for trial in self._missing()}
-        spent |= {name: time.monotonic() - r.worker.started for name, r in self._running.items()}
-        left = seconds_left(
-            self._trials, self._costs, self._store.finished, spent, self._cores, self._memory
-        )
+        spent |= {name: time.monotonic() - r.process.started for name, r in self._running.items()}
+        left = self._budget.seconds_left(self._store.finished, spent)
         return f"; about {duration(left)} left." if spent else "."
 
     def _stop_all(self) -> None:
         with ExitStack() as stack:  # kills what is left, also at a second Ctrl-C
             for running in self._running.values():
                 stack.enter_context(running.holder)
-                running.worker.ask_to_stop()
             if self._running:
                 log.info("Stopping: the running trials save their state.")
-            deadline = time.monotonic() + _GRACE_SECONDS
-            for running in self._running.values():
-                with suppress(subprocess.TimeoutExpired):
-                    running.worker.process.wait(max(0, deadline - time.monotonic()))
+            stop_all([running.process for running in self._running.values()], _GRACE_SECONDS)
+
+
+def _failure(process: Child) -> str:
+    """Why the process, which has ended, left no result."""
+    if process.wait() == 0:
+        return "Its data changed while the sweep ran."
+    return str(process.failure()).partition("\n")[0][:500]

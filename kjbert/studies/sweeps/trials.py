@@ -1,7 +1,6 @@
 """Checks every job's model and data, and names each trial after all that decides its result."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +15,8 @@ from kjbert.data.cached import load_shared_data, seed_matters
 from kjbert.errors import InputError
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.record import JobRecord, fingerprint
-from kjbert.spec import Architecture, weight_shapes
+from kjbert.runtime.start import count_parameters
+from kjbert.spec import Architecture
 from kjbert.studies.sweeps.design import Group, Setting, describe
 from kjbert.studies.sweeps.request import Request
 from kjbert.tasks import Task
@@ -48,7 +48,7 @@ class Inputs:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for shape in weight_shapes(self.architecture).values())
+        return count_parameters(self.architecture)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from kjbert.config.settings import CoreSettings
-from kjbert.runtime.plan import CorePlan, plan_cores
-from kjbert.studies.tuning.messages import PROFILED_STEPS
+from kjbert.runtime.machine import Machine, plan_process
+from kjbert.runtime.plan import CorePlan, memory_of_a_device, plan_cores
+from kjbert.studies.step_timer import PROFILED_STEPS
 
 # Why a setting is timed. One setting can serve several of these.
 DEFAULT = "train's default"
@@ -28,15 +29,6 @@ PLANNED_ROUNDS = 6  # with fewer, hardly any difference stands out from the nois
 _TURN_SECONDS = 0.5  # on one core
 _SCALING = 0.8  # a guess, for planning only: speed grows as cores to this power
 _CORES_PER_START = 4
-_TILE_BYTES = 512 << 20
-
-
-@dataclass(frozen=True)
-class Machine:
-    cores: int  # that the job may use
-    cpus: int  # in the affinity mask, by which JAX sizes its pool whatever the quota
-    memory: int
-    whole_cores: int | None = None  # where hyperthreads make them fewer
 
 
 @dataclass(frozen=True)
@@ -50,15 +42,13 @@ def choose_candidates(
     machine: Machine, parameters: int, batch_size: int, given: CoreSettings
 ) -> list[Candidate]:
     """All the settings, each once: `train`'s default, then the most informative first."""
+    every = plan_process(machine, given, parameters, batch_size).cores
 
     def candidate(role: str, cores: int, devices: int, threads: int = 0) -> Candidate:
-        flags = CoreSettings(0 if cores == machine.cores else cores, devices, threads)
-        plan = plan_cores(
-            flags, machine.cores, machine.memory, parameters, batch_size, machine.whole_cores
-        )
+        flags = CoreSettings(0 if cores == every else cores, devices, threads)
+        plan = plan_cores(flags, every, machine.memory, parameters, batch_size, machine.whole_cores)
         return Candidate(replace(flags, num_devices=plan.devices), plan, (role,))
 
-    every = machine.cores
     default = candidate(DEFAULT, every, 0)
     devices, threads = default.plan.devices, default.plan.threads
     counts = _ladder(every)
@@ -66,7 +56,8 @@ def choose_candidates(
     device_counts = _ladder(max(devices, min(batch_size, 2 * every if every <= 8 else every)))
     thread_counts = {devices, threads, 2 * every, *(n for n in counts if n > devices)}
 
-    first = [default, candidate(EQUAL, 1, 1), candidate(JAX_DEFAULT, every, 1, machine.cpus)]
+    # JAX sizes its pool by the affinity mask, whatever the quota.
+    first = [default, candidate(EQUAL, 1, 1), candidate(JAX_DEFAULT, every, 1, len(machine.cpus))]
     if given.num_devices or given.intra_op_parallelism_threads:
         first.append(candidate(GIVEN, every, given.num_devices, given.intra_op_parallelism_threads))
     series = [
@@ -126,8 +117,8 @@ class Costs:
 
     def memory(self, plan: CorePlan) -> int:
         more = plan.devices - self.default.devices
-        # A device adds weights and a gradient, which lack most word rows, and a tile's activations.
-        most = min(8 * self.parameters + _TILE_BYTES, self.peak_bytes // self.default.devices)
+        # Too much for a further device, and too little for one fewer: both err on the safe side.
+        most = min(memory_of_a_device(self.parameters), self.peak_bytes // self.default.devices)
         each = most if more > 0 else 6 * self.parameters
         return max(self.peak_bytes + more * each, self.peak_bytes // self.default.devices)
 

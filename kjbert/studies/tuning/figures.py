@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kjbert.studies.step_timer import WarmUp
 from kjbert.studies.tuning.candidates import ONE_CORE, Candidate
 from kjbert.studies.tuning.turns import Timings
 
@@ -25,9 +26,7 @@ class Result:
     step_seconds: float  # the default's mean over the whole study, divided by `relative`
     tokens_per_second: float
     speed_up: float | None  # over one core with one device and one thread, if that was timed
-    shares: dict[str, float]  # of the step's time, by PARTS
-    peak_bytes: int
-    loss: float  # of one batch: the same for all settings, up to rounding
+    warm_up: WarmUp
 
     @property
     def efficiency(self) -> float | None:
@@ -64,24 +63,20 @@ def summarize(timings: Timings) -> list[Result]:
         if ratios and one != default:
             speeds[one] = estimate_ratio(ratios)
     single = next((speed[0] for one, speed in speeds.items() if one.plan == ONE_CORE), None)
-    results = []
-    for one, (relative, low, high) in speeds.items():
-        results.append(
-            Result(
-                one,
-                sum(one in turns for turns in timings.rounds),
-                relative,
-                low,
-                high,
-                step_seconds=seconds / steps / relative,
-                tokens_per_second=tokens / seconds * relative,
-                speed_up=None if single is None else relative / single,
-                shares=timings.warm_ups[one].shares,
-                peak_bytes=timings.warm_ups[one].peak_bytes,
-                loss=timings.warm_ups[one].loss,
-            )
+    return [
+        Result(
+            one,
+            sum(one in turns for turns in timings.rounds),
+            relative,
+            low,
+            high,
+            step_seconds=seconds / steps / relative,
+            tokens_per_second=tokens / seconds * relative,
+            speed_up=None if single is None else relative / single,
+            warm_up=timings.warm_ups[one],
         )
-    return results
+        for one, (relative, low, high) in speeds.items()
+    ]
 
 
 def recommend(results: Sequence[Result]) -> tuple[Result, str]:

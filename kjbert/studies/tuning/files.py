@@ -1,10 +1,9 @@
 """Where the results go, and the content of scaling.csv and tuned.flags."""
 
-import csv
-import io
 import math
 import textwrap
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from kjbert import formats
 from kjbert.config import flagfile
@@ -12,18 +11,10 @@ from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
 from kjbert.jobs.record import OUTPUTS, holds_outputs
 from kjbert.storage.folder import LOCK_PREFIX, Folder
+from kjbert.studies.tables import csv_text
 from kjbert.studies.tuning.candidates import Candidate
 from kjbert.studies.tuning.figures import Result
-from kjbert.studies.tuning.messages import PARTS
 from kjbert.studies.tuning.turns import Timings
-
-_COLUMNS = (
-    *("cores", "devices", "threads", "shared_pool", "roles", "status", "recommended", "rounds"),
-    *("step_seconds", "tokens_per_second", "relative_speed", "relative_low", "relative_high"),
-    *("speed_up", "efficiency"),
-    *(f"{part}_seconds" for part in (*PARTS[:2], "layers", *PARTS[2:])),
-    *("peak_bytes", "loss", "cpus", "format_version"),
-)
 
 
 def results_folder(job_dir: str, own_folder: bool) -> Folder:
@@ -51,49 +42,45 @@ def _taken(folder: Folder) -> bool:
 
 def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> str:
     """A row for each setting, those that were left out too."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    for result in results:
-        layers = result.shares["attention"] + result.shares["feed_forward"]
-        shares = result.shares | {"layers": layers}
-        numbers = {
-            "step_seconds": result.step_seconds,
-            "tokens_per_second": result.tokens_per_second,
-            "relative_speed": result.relative,
-            "relative_low": result.low,
-            "relative_high": result.high,
-            "speed_up": result.speed_up,
-            "efficiency": result.efficiency,
-            "loss": result.loss,
-            **{f"{part}_seconds": share * result.step_seconds for part, share in shares.items()},
-        }
-        writer.writerow(
-            _setting(result.candidate, "timed", result is chosen)
-            | {"cpus": " ".join(map(str, timings.warm_ups[result.candidate].cpus))}
-            | {"rounds": result.rounds, "peak_bytes": result.peak_bytes}
-            | {
-                name: f"{x:.6g}"
-                for name, x in numbers.items()
-                if x is not None and math.isfinite(x)
-            }
-        )
-    writer.writerows(_setting(one, reason, False) for one, reason in timings.left_out.items())
-    return text.getvalue()
+    rows = [_setting(one.candidate, "timed", one is chosen) | _figures(one) for one in results]
+    rows += [_setting(one, reason, False) for one, reason in timings.left_out.items()]
+    return csv_text([row | {"format_version": formats.SCALING.version} for row in rows])
 
 
 def _setting(candidate: Candidate, status: str, recommended: bool) -> dict[str, object]:
-    plan = candidate.plan
     return {
-        "cores": plan.cores,
-        "devices": plan.devices,
-        "threads": plan.threads,
-        "shared_pool": "true",  # the devices always share one
+        **asdict(candidate.plan),
+        "shared_pool": True,  # the devices always share one
         "roles": "; ".join(candidate.roles),
         "status": status,
-        "recommended": str(recommended).lower(),
-        "format_version": formats.SCALING.version,
+        "recommended": recommended,
     }
+
+
+def _figures(result: Result) -> dict[str, object]:
+    def rounded(value: object) -> object:
+        if not isinstance(value, float):
+            return value
+        return f"{value:.6g}" if math.isfinite(value) else None
+
+    warm = result.warm_up
+    layers = {part: warm.shares[part] for part in ("attention", "feed_forward")}
+    shares = layers | {"layers": sum(layers.values())} | warm.shares
+    figures = {
+        "rounds": result.rounds,
+        "step_seconds": result.step_seconds,
+        "tokens_per_second": result.tokens_per_second,
+        "relative_speed": result.relative,
+        "relative_low": result.low,
+        "relative_high": result.high,
+        "speed_up": result.speed_up,
+        "efficiency": result.efficiency,
+        **{f"{part}_seconds": share * result.step_seconds for part, share in shares.items()},
+        "peak_bytes": warm.peak_bytes,
+        "loss": warm.loss,
+        "cpus": " ".join(map(str, warm.cpus)),
+    }
+    return {name: rounded(value) for name, value in figures.items()}
 
 
 def tuned_flags(chosen: Candidate, verdict: str, settings: JobSettings) -> str:

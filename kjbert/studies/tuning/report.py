@@ -2,34 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import astuple
 
 import numpy as np
 
+from kjbert.reports import page
 from kjbert.reports.markup import Markup
-from kjbert.reports.page import (
-    Cell,
-    Value,
-    paragraph,
-    plots,
-    preformatted,
-    render_page,
-    section,
-    table,
-    warning,
-)
+from kjbert.reports.page import Cell
 from kjbert.reports.plots import Series, bar_plot, line_plot
-from kjbert.studies.tuning.candidates import (
-    AUTOMATIC,
-    CORES,
-    DEVICES,
-    EQUAL,
-    JAX_DEFAULT,
-    ONE_CORE,
-    THREADS,
-    Candidate,
-)
+from kjbert.studies.step_parts import PARTS
+from kjbert.studies.tuning import candidates
 from kjbert.studies.tuning.figures import Result, recommend
-from kjbert.studies.tuning.messages import PARTS
 from kjbert.studies.tuning.turns import Timings
 
 _SETTING = ("Cores", "Devices", "Threads")
@@ -53,30 +36,20 @@ def render_report(
 ) -> str:
     chosen, verdict = recommend(results)
     ranked = sorted(results, key=lambda result: -result.relative)
+    summary = page.paragraph(verdict), page.table((), facts.items()), page.preformatted(flags)
+    split = _split(results[0]), page.paragraph(_SPLIT), _parts(ranked)
     blocks = [
-        section("Result", paragraph(verdict), table((), facts.items()), preformatted(flags)),
-        section("Scaling", *_scaling(results)),
-        section("Settings", _speeds(ranked, chosen), paragraph(_TURNS)),
-        section(
-            "Where a step's time goes",
-            _split(results[0]),
-            paragraph(_SPLIT),
-            _parts(ranked),
-        ),
+        page.section("Result", *summary),
+        page.section("Scaling", *_scaling(results)),
+        page.section("Settings", _speeds(ranked, chosen), page.paragraph(_TURNS)),
+        page.section("Where a step's time goes", *split),
     ]
     if timings.left_out:
-        rows = ([*_setting(one), _roles(one), why] for one, why in timings.left_out.items())
-        blocks.append(section("Left out", table((*_SETTING, "Role", "Reason"), rows)))
-    return render_page("Cores, devices and threads", *blocks)
-
-
-def _setting(candidate: Candidate) -> list[Value]:
-    plan = candidate.plan
-    return [plan.cores, plan.devices, plan.threads]
-
-
-def _roles(candidate: Candidate) -> str:
-    return ", ".join(candidate.roles)
+        rows = (
+            [*astuple(one.plan), ", ".join(one.roles), why] for one, why in timings.left_out.items()
+        )
+        blocks.append(page.section("Left out", page.table((*_SETTING, "Role", "Reason"), rows)))
+    return page.render_page("Cores, devices and threads", *blocks)
 
 
 def _series(
@@ -99,13 +72,16 @@ def _margin(result: Result) -> float:
 
 def _scaling(results: Sequence[Result]) -> list[Markup]:
     figures, notes = [], []
-    single = next((result for result in results if result.candidate.plan == ONE_CORE), None)
+    single = next(
+        (result for result in results if result.candidate.plan == candidates.ONE_CORE), None
+    )
     if single is None:
-        notes.append(warning("One core alone was not timed, so there is no speed-up to show."))
+        notes.append(page.warning("One core alone was not timed, so there is no speed-up to show."))
     else:
-        roles = [EQUAL, CORES, JAX_DEFAULT]
-        if any((AUTOMATIC in r.candidate.roles) > (EQUAL in r.candidate.roles) for r in results):
-            roles.append(AUTOMATIC)
+        roles = [candidates.EQUAL, candidates.CORES, candidates.JAX_DEFAULT]
+        automatic = [r.candidate for r in results if candidates.AUTOMATIC in r.candidate.roles]
+        if any(candidates.EQUAL not in one.roles for one in automatic):
+            roles.append(candidates.AUTOMATIC)
         cores = sorted({result.candidate.plan.cores for result in results})
         speed_ups = [_series(results, role, "cores", single) for role in roles]
         efficiencies = [_series(results, role, "cores", single, per_core=True) for role in roles]
@@ -126,7 +102,7 @@ def _scaling(results: Sequence[Result]) -> list[Markup]:
                 y_from_zero=True,
             ),
         ]
-    for role, count in ((DEVICES, "devices"), (THREADS, "threads")):
+    for role, count in ((candidates.DEVICES, "devices"), (candidates.THREADS, "threads")):
         series = _series(results, role, count, results[0])
         if any(role in result.candidate.roles for result in results[1:]):
             figures.append(
@@ -140,14 +116,14 @@ def _scaling(results: Sequence[Result]) -> list[Markup]:
                     y_from_zero=True,
                 )
             )
-    return [*notes, plots(*figures)]
+    return [*notes, page.plots(*figures)]
 
 
 def _speeds(ranked: Sequence[Result], chosen: Result) -> Markup:
     header = ("Step (ms)", "Tokens/s", "Speed over default", "Range", "Speed-up", "Efficiency")
     rows = (
         [
-            *_setting(result.candidate),
+            *astuple(result.candidate.plan),
             Cell(1000 * result.step_seconds, 1),
             Cell(result.tokens_per_second, 0),
             Cell(result.relative, 3, strong=result is chosen),
@@ -155,23 +131,23 @@ def _speeds(ranked: Sequence[Result], chosen: Result) -> Markup:
             Cell(result.speed_up, 2),
             Cell(result.efficiency, 2),
             result.rounds,
-            _roles(result.candidate),
+            ", ".join(result.candidate.roles),
         ]
         for result in ranked
     )
     caption = "Fastest first. The one in tuned.flags is bold."
-    return table((*_SETTING, *header, "Turns", "Role"), rows, caption=caption)
+    return page.table((*_SETTING, *header, "Turns", "Role"), rows, caption=caption)
 
 
 def _split(default: Result) -> Markup:
-    shares = {_title(part): share for part, share in default.shares.items()}
+    shares = {_title(part): share for part, share in default.warm_up.shares.items()}
     shares["communication"] = shares.pop("summing") + shares.pop("waiting")
     shares["other"] = shares.pop("other")  # last
     bars = {
         f"{part} ({share:.0%})": 1000 * share * default.step_seconds
         for part, share in shares.items()
     }
-    return plots(bar_plot(bars, title="A step with train's default", x_title="milliseconds"))
+    return page.plots(bar_plot(bars, title="A step with train's default", x_title="milliseconds"))
 
 
 def _title(part: str) -> str:
@@ -181,11 +157,11 @@ def _title(part: str) -> str:
 def _parts(ranked: Sequence[Result]) -> Markup:
     rows = (
         [
-            *_setting(result.candidate),
-            *(Cell(100 * result.shares[part], 1) for part in PARTS),
-            Cell(result.peak_bytes / 1e9, 2),
+            *astuple(result.candidate.plan),
+            *(Cell(100 * result.warm_up.shares[part], 1) for part in PARTS),
+            Cell(result.warm_up.peak_bytes / 1e9, 2),
         ]
         for result in ranked
     )
     header = (*_SETTING, *(_title(part).capitalize() for part in PARTS), "Peak memory (GB)")
-    return table(header, rows, caption="Percent of each setting's step.")
+    return page.table(header, rows, caption="Percent of each setting's step.")

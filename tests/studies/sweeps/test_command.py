@@ -1,7 +1,6 @@
 """Toy sweeps through the real command."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import psutil
-import pytest
 
 from kjbert.storage import process
 from kjbert.storage.folder import Folder
@@ -149,12 +147,3 @@ def test_a_claim_from_another_host_holds_until_it_falls_silent(toy, tmp_path, mo
     monkeypatch.setattr(stores, "JobLock", lambda folder: lock(folder, silence=0.1))
     store.claim(trial).__exit__()
     assert store.folder.list(f"state/{trial.name}") == []
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_the_watcher_of_other_systems_ends_a_trial():
-    parent = subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE)
-    code = f"from kjbert.studies.sweeps.launch import *; watch({parent.pid}); time.sleep(1800)"
-    trial = subprocess.Popen([sys.executable, "-c", code], env=commands.environment())
-    parent.communicate(b"\n")
-    assert trial.wait(1800) == -signal.SIGKILL

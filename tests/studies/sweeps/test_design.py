@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from kjbert.errors import InputError
-from kjbert.studies.sweeps import costs
+from kjbert.studies.sweeps.costs import Budget
 from kjbert.studies.sweeps.design import expand
 from kjbert.studies.sweeps.request import parse_request
-from kjbert.studies.sweeps.run import run_sweep
+from kjbert.studies.sweeps.study import run_sweep
 from kjbert.studies.sweeps.trials import check_groups, in_order
 from tests.commands import write_toy_task
 
@@ -134,14 +134,13 @@ def test_a_trial_is_named_by_content(toy, tmp_path):
 )
 def test_trials_widen_where_cores_would_be_idle(toy, seeds, memory, width):
     request, trials = checked(*toy, f"--num_seeds={seeds}")
-    assert {cost.cores for cost in costs.plan_costs(request, trials, 64, memory).values()} == {
-        width
-    }
+    costs = Budget(request, trials, 64, memory, memory).costs
+    assert {cost.cores for cost in costs.values()} == {width}
 
 
 def test_the_estimate_follows_finished_trials(toy):
     request, trials = checked(*toy, "--num_seeds=5")
-    plan = costs.plan_costs(request, trials, 2, 64 * GB)
+    budget = Budget(request, trials, 2, 64 * GB, 64 * GB)
     finished = {trials[0].name: {"seconds": 100, "cores": 1}}
     spent = dict.fromkeys((trial.name for trial in trials[1:]), 0.0) | {trials[1].name: 40}
-    assert costs.seconds_left(trials, plan, finished, spent, 2, 64 * GB) == pytest.approx(180)
+    assert budget.seconds_left(finished, spent) == pytest.approx(180)

@@ -5,9 +5,10 @@ import pytest
 from kjbert.config.settings import CoreSettings
 from kjbert.runtime.plan import CorePlan, plan_cores
 from kjbert.studies.tuning import candidates as c
+from tests.runtime.test_machine import plain
 
 BASE, GB = 110_000_000, 10**9
-LARGE = c.Machine(64, 64, 256 * GB)
+LARGE = plain(64, 256)
 ONE_CORE = CorePlan(1, 1, 1)
 
 
@@ -38,7 +39,7 @@ def test_each_count_is_varied_with_the_others_fixed_on_64_cores():
 
 @pytest.mark.parametrize("cores", [1, 2, 3, 6, 64, 96])
 def test_flags_lead_train_to_the_plan_and_no_plan_comes_twice(cores):
-    machine = c.Machine(cores, cores, 64 * GB)
+    machine = plain(cores, 64)
     found = choose(machine)
     assert len({one.plan for one in found}) == len(found)
     for one in found:
@@ -46,7 +47,7 @@ def test_flags_lead_train_to_the_plan_and_no_plan_comes_twice(cores):
 
 
 def test_jax_ignores_a_quota_and_the_users_flags_are_a_candidate():
-    found = choose(c.Machine(4, 64, 64 * GB), num_devices=3)
+    found = choose(replace(LARGE, quota=4), num_devices=3)
     assert with_role(c.JAX_DEFAULT, found) == [(4, 1, 64)]
     assert with_role(c.GIVEN, found[:4]) == [(4, 3, 4)]
 

@@ -10,7 +10,7 @@ import pytest
 from kjbert.config.parse import parse_train
 from kjbert.runtime.cores import usable_cores
 from kjbert.runtime.plan import plan_cores
-from kjbert.studies.tuning.messages import PARTS
+from kjbert.studies.step_parts import PARTS
 from tests import browser, commands
 
 pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="needs two cores")

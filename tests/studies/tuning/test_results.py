@@ -7,15 +7,17 @@ import pytest
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
-from kjbert.studies.tuning.candidates import NO_TIME, Machine, choose_candidates
+from kjbert.studies.step_parts import PARTS
+from kjbert.studies.step_timer import Turn, WarmUp
+from kjbert.studies.tuning.candidates import NO_TIME, choose_candidates
 from kjbert.studies.tuning.figures import estimate_ratio, recommend, summarize
 from kjbert.studies.tuning.files import results_folder, scaling_csv, tuned_flags
-from kjbert.studies.tuning.messages import PARTS, Turn, WarmUp
 from kjbert.studies.tuning.report import render_report
 from kjbert.studies.tuning.turns import Timings
 from tests import browser
+from tests.runtime.test_machine import plain
 
-FOUND = choose_candidates(Machine(2, 2, 16 << 30), 10**6, 32, CoreSettings())
+FOUND = choose_candidates(plain(2, 16), 10**6, 32, CoreSettings())
 DEFAULT, SINGLE, JAX = FOUND[:3]
 SHARES = dict(zip(PARTS, (0.28, 0.42, 0.02, 0.1, 0.05, 0.1, 0.03), strict=True))
 

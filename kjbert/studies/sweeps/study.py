@@ -2,24 +2,25 @@
 
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from kjbert.config.defaults import current_defaults
-from kjbert.errors import InputError, RunError
+from kjbert.errors import RunError
 from kjbert.runtime.cores import memory_limit, usable_cores
+from kjbert.runtime.plan import cores_to_use
 from kjbert.runtime.signals import Stop
-from kjbert.studies.sweeps import costs as estimates
+from kjbert.studies.sweeps.costs import Budget, disk_bytes
 from kjbert.studies.sweeps.design import describe, expand
 from kjbert.studies.sweeps.outputs import Outputs
 from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.scheduler import Scheduler
 from kjbert.studies.sweeps.store import Store
 from kjbert.studies.sweeps.trials import Comparison, Trial, check_groups, in_order
-from kjbert.wording import duration
+from kjbert.wording import count, duration
 
 log = logging.getLogger(__name__)
 
@@ -30,23 +31,14 @@ def run_sweep(request: Request) -> None:
     with Stop("raise") as stop:
         store = Store(request.job_dir)
         request = replace(request, defaults=store.defaults)
-        groups, cores = expand(request), request.num_cores or usable_cores()
-        if cores > usable_cores():
-            raise InputError(
-                f"--num_cores={cores}, but this process may use only {usable_cores()}. "
-                "Lower it, or leave it out to use them all."
-            )
+        groups, cores = expand(request), cores_to_use(request.num_cores, usable_cores())
         comparisons = check_groups(request, groups)
         trials = in_order(comparisons)
-        # Cores follow from the machine alone; how many trials start, also from what is free now.
-        costs = estimates.plan_costs(request, trials, cores, memory_limit())
-        memory = int(
-            min(estimates.MEMORY_SHARE * memory_limit(), psutil.virtual_memory().available)
-        )
+        budget = Budget(request, trials, cores, memory_limit(), psutil.virtual_memory().available)
         store.refresh(trials)
         _show_defaults(request, trials)
         _show_trials(request, comparisons, trials, store)
-        _show_costs(request, len(comparisons), trials, costs, store, cores, memory)
+        _show_costs(request, len(comparisons), budget, store)
         if request.dry_run:
             return
 
@@ -55,7 +47,7 @@ def run_sweep(request: Request) -> None:
         metrics = {trial.name: each.metric for each in comparisons for trial in each.trials}
         stop.respond("defer")
         try:
-            Scheduler(store, trials, costs, cores, memory, metrics).run(stop, outputs.write)
+            Scheduler(store, budget, metrics).run(stop, outputs.write)
         except (KeyboardInterrupt, SystemExit):
             store.refresh(trials)
             outputs.write(final=True)
@@ -108,26 +100,18 @@ def _show_trials(
         )
 
 
-def _show_costs(
-    request: Request,
-    groups: int,
-    trials: Sequence[Trial],
-    costs: Mapping[str, estimates.Cost],
-    store: Store,
-    cores: int,
-    memory: int,
-) -> None:
-    missing = [trial for trial in trials if trial.name not in store.finished]
+def _show_costs(request: Request, groups: int, budget: Budget, store: Store) -> None:
+    missing = [trial for trial in budget.trials if trial.name not in store.finished]
     if not missing:
         return
-    own = [costs[trial.name] for trial in missing]
-    running, largest = estimates.at_once(own, cores, memory), max(cost.memory for cost in own)
-    widths = " or ".join(map(str, sorted({cost.cores for cost in own})))
-    log.info("%d at once on %d core%s, %s each.", running, cores, "s" * (cores > 1), widths)
-    spent = {trial.name: 0.0 for trial in missing}
-    seconds = estimates.seconds_left(trials, costs, store.finished, spent, cores, memory)
+    costs = [budget.costs[trial.name] for trial in missing]
+    widths, largest = sorted({cost.cores for cost in costs}), max(cost.memory for cost in costs)
+    running = min(len(missing), budget.at_once(widths[-1], largest))
+    each = " or ".join(map(str, widths))
+    log.info("%d at once on %s, %s each.", running, count(budget.cores, "core"), each)
+    seconds = budget.seconds_left(store.finished, {trial.name: 0.0 for trial in missing})
     kept = {"best": groups, "all": len(missing), "none": 0}[request.keep_models]
-    disk = estimates.disk_bytes(missing, running, kept)
+    disk = disk_bytes(missing, running, kept)
     log.info(
         "Estimate: %.2f hours (%s), %.1f GB of memory, %.1f GB of disk. %s",
         *(seconds / 3600, duration(seconds), running * largest / 1e9, disk / 1e9),
@@ -135,8 +119,8 @@ def _show_costs(
         if store.finished
         else "The time is a rough guess until trials have finished.",
     )
-    if largest > memory:
-        log.warning("One trial may need more than the %.1f GB of free memory.", memory / 1e9)
+    if largest > budget.memory:
+        log.warning("One trial may need more than the %.1f GB of free memory.", budget.memory / 1e9)
     if not store.folder.is_remote:
         path = Path(store.folder.path).absolute()
         free = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free

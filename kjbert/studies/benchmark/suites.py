@@ -14,6 +14,7 @@ from typing import Any
 
 from kjbert import formats
 from kjbert.errors import InputError, RunError
+from kjbert.runtime.cores import restrict_to
 from kjbert.storage import paths
 from kjbert.studies.benchmark import (
     kernels_suite,
@@ -23,7 +24,8 @@ from kjbert.studies.benchmark import (
     sweep_suite,
     train_suite,
 )
-from kjbert.studies.benchmark.arena import Arena
+from kjbert.studies.benchmark.environment import describe_machine
+from kjbert.studies.benchmark.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
@@ -42,47 +44,27 @@ SUITES = {
 
 
 def run_benchmark(
-    job_flags: Sequence[str],
-    *,
-    suite: str = "train",
-    programs: Sequence[str] | None = None,
-    variant: Sequence[str] = (),
-    cache: str = "cold",
-    rows: int | None = None,
-    trials: int | None = None,
-    turn_seconds: float = 1.0,
-    peers_python: str | None = None,
-    output: str | None = None,
+    job_flags: Sequence[str], suite: str, output: str | None, **flags: Any
 ) -> dict[str, Any]:
     """Return the figures, which are also written to `output`. Arguments are named as flags."""
-    programs, variant = _choose(suite, programs, variant, cache, rows, trials)
+    flags["programs"], flags["variant"] = _choose(suite, flags)
     started = time.localtime()
     path = _check_output(
         output or f"runs/benchmarks/{suite}-{time.strftime('%Y%m%d-%H%M%S', started)}.json"
     )
     with _signals_as_exit(), tempfile.TemporaryDirectory(prefix="kjbert-bench-") as scratch:
-        arena = Arena(
-            Path(scratch),
-            job_flags,
-            programs,
-            variant,
-            cache,
-            rows,
-            turn_seconds,
-            peers_python,
-            trials,
-        )
-        arena.confine()
-        figures = SUITES[suite][0](arena)
+        workspace = Workspace(Path(scratch), job_flags, **flags)
+        restrict_to(workspace.cores)  # so that all contestants inherit the same ones
+        figures = SUITES[suite][0](workspace)
     result = {
         "format_version": formats.BENCHMARK.version,
         "suite": suite,
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z", started),
         "flags": list(job_flags),
-        "cache": cache,
-        "turn_seconds": turn_seconds,
+        "cache": workspace.cache,
+        "turn_seconds": workspace.turn_seconds,
         **figures,
-        **arena.describe(),
+        **describe_machine(workspace.cores, workspace.python_of_peers),
     }
     text = json.dumps(result, indent=2) + "\n"
     try:
@@ -94,18 +76,12 @@ def run_benchmark(
     return result
 
 
-def _choose(
-    suite: str,
-    programs: Sequence[str] | None,
-    variants: Sequence[str],
-    cache: str,
-    rows: Any,
-    trials: Any,
-) -> tuple[Sequence[str], Sequence[str]]:
+def _choose(suite: str, flags: dict[str, Any]) -> tuple[Sequence[str], Sequence[str]]:
+    """The programs and the variants."""
     _, known, used = SUITES[suite]
-    flags = {"variant": variants, "cache": cache != "cold", "rows": rows, "trials": trials}
-    for flag, given in flags.items():
-        if given and flag not in used:
+    programs, variants = flags["programs"], flags["variant"]
+    for flag in ("variant", "cache", "rows", "trials"):
+        if flags[flag] not in (None, (), "cold") and flag not in used:
             raise InputError(f"--{flag} has no effect with --suite={suite}. Leave it out.")
     if programs is None:
         if suite == "validation" and not variants:

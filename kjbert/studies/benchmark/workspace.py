@@ -9,52 +9,47 @@ from pathlib import Path
 from typing import Any
 
 from kjbert.config.parse import parse_train
-from kjbert.config.settings import JobSettings
+from kjbert.config.settings import JobSettings, Stages
 from kjbert.errors import InputError
-from kjbert.runtime.cores import restrict_to, usable_cores
+from kjbert.runtime.cores import usable_cores
+from kjbert.runtime.plan import cores_to_use
 from kjbert.studies.benchmark import environment
-from kjbert.studies.benchmark.process import Program
+from kjbert.studies.benchmark.contestant import Program
 from kjbert.studies.benchmark.turns import run_alone
+from kjbert.studies.worker import Worker
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"
 
 
 @dataclass
-class Arena:
+class Workspace:
+    """All fields but the first two are the flags of `bench`."""
+
     scratch: Path
     job_flags: Sequence[str]
     programs: Sequence[str]
-    variants: Sequence[str]
+    variant: Sequence[str]
     cache: str
     rows: int | None
+    trials: int | None
     turn_seconds: float
-    given_python: str | None
-    trials: int | None = None
+    peers_python: str | None
 
     @property
     def peers(self) -> list[str]:
         return [name for name in self.programs if name != "kjbert"]
 
     @functools.cached_property
-    def peers_python(self) -> str | None:
+    def python_of_peers(self) -> str | None:
         """None where there is no call for the peers' environment."""
-        if not self.peers and not self.given_python:
+        if not self.peers and not self.peers_python:
             return None
-        return environment.peers_python(self.given_python)
+        return environment.peers_python(self.peers_python)
 
     @functools.cached_property
     def cores(self) -> int:
         """As many as kjbert uses for this job."""
-        return self.settings().cores.num_cores or usable_cores()
-
-    def confine(self) -> None:
-        """Keep this process to the job's cores, so that all contestants inherit the same ones."""
-        if self.cores > usable_cores():
-            raise InputError(
-                f"--num_cores={self.cores}, but this process may use only {usable_cores()}. "
-                "Lower it, or leave it out to use them all."
-            )
-        restrict_to(self.cores)
+        return cores_to_use(self.settings().cores.num_cores, usable_cores())
 
     def folder(self, name: str) -> Path:
         (self.scratch / name).mkdir(exist_ok=True)
@@ -62,6 +57,26 @@ class Arena:
 
     def settings(self, *more_flags: str) -> JobSettings:
         return parse_train(self._train_flags("kjbert", more_flags))
+
+    def training_job(self, *more_flags: str) -> JobSettings:
+        settings = self.settings(*more_flags)
+        if settings.stages not in (Stages(), Stages(evaluate=False)):
+            raise InputError(
+                "The benchmark times jobs that train and validate. Leave out --mode, --do_predict "
+                "and --test_dataset_path; --suite=predict times prediction."
+            )
+        if settings.output.model_export_path:
+            raise InputError("The benchmark keeps no model. Leave out --model_export_path.")
+        return settings
+
+    def worker(
+        self, name: str, target: str, *arguments: object, cpus: Sequence[int] = ()
+    ) -> Worker:
+        """A function of this package that times itself, in a process of its own."""
+        variables = environment.child_environment(self.folder(name) / "cache")
+        return Worker(
+            f"{__package__}.{target}", *arguments, name=name, environment=variables, cpus=cpus
+        )
 
     def kjbert(self, name: str, module: str, *arguments: str) -> Program:
         """A module of kjbert, with a cache folder of its own that starts empty."""
@@ -92,7 +107,7 @@ class Arena:
         progress = folder / "progress.jsonl"
         places = {"name": name, "progress": str(progress), "output": str(self.job_dir(name))}
         (folder / "job.json").write_text(json.dumps({**job, **places, "threads": self.cores}))
-        python = python or self.peers_python
+        python = python or self.python_of_peers
         assert python is not None
         command = [python, str(PEER_SCRIPTS / script), str(folder / "job.json")]
         variables = environment.child_environment(folder / "cache", peer=True)
@@ -101,9 +116,6 @@ class Arena:
     def rehearse_imports(self, peer: Program) -> None:
         """Find a missing package early, and leave the peer's modules compiled and cached."""
         run_alone(replace(peer, command=peer.command[:2], endless=False))
-
-    def describe(self) -> dict[str, Any]:
-        return environment.describe_machine(self.cores, self.peers_python)
 
     def _train_flags(self, name: str, more_flags: Sequence[str]) -> list[str]:
         return [*self.job_flags, *more_flags, f"--job-dir={self.job_dir(name)}"]

@@ -1,7 +1,6 @@
 import pytest
 
-from kjbert.studies.tuning.messages import PARTS
-from kjbert.studies.tuning.parts import Operation, divide
+from kjbert.studies.step_parts import PARTS, Operation, divide
 
 PROGRAM = """HloModule jit_train_step, is_scheduled=true
 

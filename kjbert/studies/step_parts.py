@@ -6,11 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-
-from kjbert.studies.tuning.messages import PARTS
+PARTS = ("attention", "feed_forward", "embeddings", "optimizer", "summing", "waiting", "other")
 
 # The first pattern that an instruction's line matches gives its part. The scopes are kjbert's, or
 # with --nopack the names of KerasNLP's layers.
@@ -36,6 +34,8 @@ class Operation(NamedTuple):
 
 def profile(work: Callable[[], object], program: str) -> dict[str, float]:
     """The shares of the time of `work`, by PARTS. It runs the compiled `program`, given as text."""
+    import jax  # not above: a timer imports this file before it has chosen its devices
+
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory(prefix="kjbert-profile-") as folder:
@@ -76,7 +76,7 @@ def divide(operations: Iterable[Operation], program: str, seconds: float) -> dic
     }
 
 
-def _operations(trace: jax.profiler.ProfileData, module: str) -> Iterator[Operation]:
+def _operations(trace: Any, module: str) -> Iterator[Operation]:
     events = [
         (event, dict(event.stats))
         for plane in trace.planes

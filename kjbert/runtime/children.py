@@ -1,0 +1,166 @@
+"""Starts, pins, signals and ends child processes. None outlives this one, however that ends."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import IO, Self
+
+from kjbert.errors import InputError, RunError
+
+# Reads lines of a target and its signal, where 0 forgets it. The input ends when the parent does,
+# by SIGKILL too. Linux's PR_SET_PDEATHSIG would reach neither a whole group nor other systems.
+_GUARD = """
+import contextlib, os, sys
+if os.fork():
+    os._exit(0)
+signals = dict(map(int, line.split()) for line in sys.stdin)
+for target, number in signals.items():
+    with contextlib.suppress(OSError):
+        if number:
+            os.kill(target, number)
+"""
+
+
+class Child:
+    """A running command, which is killed at the end of a `with` block.
+
+    Its output is added to `log`, a file open for reading too; without one it shares our terminal.
+    With `own_group`, Ctrl-C and Ctrl-Z do not reach it, and our signals reach all that it starts.
+    `when_orphaned` is the signal that it gets if this process dies.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        log: IO[bytes] | None = None,
+        *,
+        environment: Mapping[str, str] | None = None,
+        cpus: Sequence[int] = (),
+        own_group: bool = True,
+        when_orphaned: int = signal.SIGKILL,
+        pass_fds: Sequence[int] = (),
+    ) -> None:
+        self.started = time.monotonic()
+        self.cpu_seconds, self.peak_bytes = 0.0, 0  # known once it has ended
+        self._log, self._log_start = log, log.tell() if log else 0
+        self._guard = _guard()
+        with ExitStack() as stack:
+            # A child inherits the CPUs of the thread that starts it. A process with threads could
+            # not safely pin it between fork and exec.
+            if cpus and hasattr(os, "sched_setaffinity"):
+                stack.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+                os.sched_setaffinity(0, cpus)
+            self._process = subprocess.Popen(
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL if log else None,
+                stdout=log,
+                stderr=log,
+                pass_fds=pass_fds,
+                start_new_session=own_group,
+            )
+            self.pid = self._process.pid
+            self._target = -self.pid if own_group else self.pid
+            self._tell_guard(when_orphaned)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+    def poll(self) -> int | None:
+        """Its exit status, negative after a signal; None while it runs."""
+        return self._reap(os.WNOHANG)
+
+    def wait(self) -> int:
+        status = self._reap(0)
+        assert status is not None
+        return status
+
+    def send(self, number: int) -> None:
+        if self._process.returncode is None:
+            self._send(number)
+
+    def kill(self) -> None:
+        self.send(signal.SIGKILL)
+        self.wait()
+
+    def output(self) -> str:
+        assert self._log is not None
+        self._log.seek(self._log_start)
+        return self._log.read().decode(errors="replace").strip()
+
+    def failure(self, name: str = "") -> InputError | RunError:
+        """Why it ended: in short, or under a `name` with the last lines of its output."""
+        status, output = self.wait(), self.output()
+        kind = InputError if status == 2 else RunError
+        if name:
+            tail = "\n".join(output.splitlines()[-15:])
+            return kind(f"{name} ended with status {status}. Its last output:\n{tail}")
+        if status < 0:
+            hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+            return kind(f"It was killed by signal {-status}{hint}.")
+        _, said, message = f"\n{output}".rpartition("\nerror: ")
+        last = output.rpartition("\n")[2]
+        return kind(message if said else f"It ended with status {status}. {last}".strip())
+
+    def _reap(self, options: int) -> int | None:
+        if self._process.returncode is None:
+            try:
+                ended, status, usage = os.wait4(self.pid, options)
+            except ChildProcessError:  # SIGCHLD is ignored, or an interrupted call took the status
+                status = 0
+            else:
+                if not ended:
+                    return None
+                self.cpu_seconds = usage.ru_utime + usage.ru_stime
+                self.peak_bytes = peak_bytes(usage.ru_maxrss)
+            self._process.returncode = os.waitstatus_to_exitcode(status)
+            if self._target < 0:
+                self._send(signal.SIGKILL)  # workers that it left behind
+            self._tell_guard(0)
+        return self._process.returncode
+
+    def _send(self, number: int) -> None:
+        # macOS refuses to signal a group that holds only zombies.
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(self._target, number)
+
+    def _tell_guard(self, number: int) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._guard, f"{self._target} {number:d}\n".encode())
+
+
+def stop_all(children: Sequence[Child], grace_seconds: float) -> None:
+    """Ask them to end, suspended ones too, and wait for at most that long."""
+    for child in children:
+        child.send(signal.SIGTERM)
+        child.send(signal.SIGCONT)
+    deadline = time.monotonic() + grace_seconds
+    while any(child.poll() is None for child in children) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def peak_bytes(ru_maxrss: int) -> int:
+    return ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@functools.cache
+def _guard() -> int:
+    """The pipe to the one guard of this process. It forks, so that nobody need wait for it."""
+    theirs, ours = os.pipe()
+    subprocess.run(
+        [sys.executable, "-I", "-S", "-c", _GUARD],
+        stdin=theirs,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    os.close(theirs)
+    return ours
