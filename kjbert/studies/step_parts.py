@@ -15,7 +15,7 @@ PARTS = ("attention", "feed_forward", "embeddings", "optimizer", "summing", "wai
 _PATTERNS = {
     "nested": r" (while|call|conditional)\(",  # what it runs has events of its own
     "summing": r" (all-[a-z-]+|reduce-scatter|collective-permute)\(",
-    "native_update": r'custom_call_target="kjbert_adamw',
+    "native_update": r'custom_call_target="kjbert_update',
     "optimizer": r'op_name="[^"]*optimizer',
     "embeddings": r'op_name="[^"]*embedding',
     "feed_forward": r'op_name="[^"]*feed_?forward',

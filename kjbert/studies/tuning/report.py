@@ -26,7 +26,7 @@ _SPLIT = (
     "A few further steps of each setting are profiled, and each operation counts for the part of "
     "the model that it comes from. Attention is all of the layers but their feed-forward blocks: "
     "it includes its four projections, the layer norms and the head. Communication is XLA's sums "
-    "across devices, and waiting for other devices. The native AdamW sums the gradients itself, "
+    "across devices, and waiting for other devices. The native update sums the gradients itself, "
     "which counts as optimizer. Other is the time outside the step's program, mostly Python."
 )
 
