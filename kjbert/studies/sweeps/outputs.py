@@ -1,23 +1,15 @@
 """Writes the results as they stand, and deletes the models that are not wanted."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from kjbert.config import flagfile
 from kjbert.config.render import render_flags
-from kjbert.storage import paths
 from kjbert.studies.sweeps import report
 from kjbert.studies.sweeps.design import describe
 from kjbert.studies.sweeps.request import Request
-from kjbert.studies.sweeps.standings import (
-    Standing,
-    badness,
-    majority,
-    ranked,
-    standings,
-    within_spread,
-)
+from kjbert.studies.sweeps.standings import Ranking, badness, within_spread
 from kjbert.studies.sweeps.store import Store
 from kjbert.studies.sweeps.trials import Comparison, Trial, in_order
 from kjbert.studies.tables import csv_text
@@ -31,6 +23,7 @@ Row = dict[str, Any]
 class Outputs:
     def __init__(self, store: Store, request: Request, comparisons: list[Comparison]) -> None:
         self._store, self._request, self._comparisons = store, request, comparisons
+        self._rankings: list[Ranking] = []
         self._written: dict[str, str] = {}
         self._emptied: set[str] = set()
         self._kept: dict[str, Trial] = {}  # by the group's folder
@@ -38,48 +31,41 @@ class Outputs:
     def write(self, final: bool = False) -> None:
         """The `final` time every file is written: another process may have left older results."""
         store = self._store
+        rankings = [Ranking(each, store.finished, store.failed) for each in self._comparisons]
+        self._rankings = rankings
         self._prune()
-        groups = [
-            (each, standings(each, store.finished, store.failed)) for each in self._comparisons
-        ]
-        page, plots = report.render(groups, self._request.design, store.failed, self._kept)
+        page, plots = report.render(rankings, self._request.design, store.failed, self._kept)
         files = {
             "results.csv": csv_text(list(self._results())),
-            "summary.csv": csv_text([row for each, rows in groups for row in _summary(each, rows)]),
+            "summary.csv": csv_text([row for each in rankings for row in _summary(each)]),
             "report.html": page,
             **plots,
         }
-        for each, rows in groups:
-            name = paths.join(each.group.folder, "best.flags")
-            if order := ranked(rows, each.metric):
-                files[name] = self._best_flags(each, order[0])
+        for each in rankings:
+            if each.order:
+                files[each.path("best.flags")] = self._best_flags(each)
             elif not self._written:
-                store.folder.remove(name)  # an earlier design's
+                store.folder.remove(each.path("best.flags"))  # an earlier design's
         for name, text in files.items():
             if final or self._written.get(name) != text:
                 store.folder.write_bytes(name, text.encode(errors="replace"), durable=False)
         self._written = files
 
     def conclusions(self) -> Iterator[str]:
-        for each in self._comparisons:
-            rows = standings(each, self._store.finished, self._store.failed)
-            if ranked(rows, each.metric):
-                yield f"{each.title}: {' '.join(report.findings(each, rows))}"
-                best = paths.join(each.group.folder, "best.flags")
-                yield f"  Its flags: {self._store.folder.url(best)}"
-            if trial := self._kept.get(each.group.folder):
+        """Of the results that were last written."""
+        for each in self._rankings:
+            if each.order:
+                yield f"{each.comparison.title}: {report.findings(each)}"
+                yield f"  Its flags: {self._store.folder.url(each.path('best.flags'))}"
+            if trial := self._kept.get(each.comparison.group.folder):
                 yield f"  The best trial's model ({trial}): {self._store.job(trial).url('model')}"
 
     def _prune(self) -> None:
         """Keep the best single trial's model: the best mean may yet pass to any setting."""
         store, keep = self._store, self._request.keep_models
-        for each in self._comparisons if keep != "none" else ():
-            done = [trial for trial in each.trials if trial.name in store.finished]
-            scores = {t.name: store.finished[t.name]["scores"][each.metric] for t in done}
-            # Ties go by name, so that all processes keep the same one.
-            done.sort(key=lambda trial: (badness(each.metric, scores[trial.name]), trial.name))
-            if best := next((t for t in done if store.job(t).exists("model")), None):
-                self._kept[each.group.folder] = best
+        for each in self._rankings if keep != "none" else ():
+            if best := next((t for t in each.best_trials() if store.job(t).exists("model")), None):
+                self._kept[each.comparison.group.folder] = best
         kept = {trial.name for trial in self._kept.values()}
         for trial in in_order(self._comparisons) if keep != "all" else ():
             if trial.name in store.finished and trial.name not in kept | self._emptied:
@@ -107,26 +93,27 @@ class Outputs:
                 "error": failure.get("error"),
             }
 
-    def _best_flags(self, comparison: Comparison, best: Standing) -> str:
+    def _best_flags(self, ranking: Ranking) -> str:
         """With the setting's best seed, and a job directory of its own beside the file."""
-        scores = [badness(comparison.metric, score) for score in best.samples(comparison.metric)]
+        metric, best = ranking.metric, ranking.order[0]
+        scores = [badness(metric, score) for score in best.samples(metric)]
         job = best.trials[scores.index(min(scores))].job
-        place = self._store.folder.url(paths.join(comparison.group.folder, "best"))
+        place = self._store.folder.url(ranking.path("best"))
         text = render_flags(replace(job, output=replace(job.output, job_dir=place)))
         note = (
-            f"The best mean {comparison.metric}, {best.mean(comparison.metric):.4f} over "
+            f"The best mean {metric}, {best.mean(metric):.4f} over "
             f"{len(scores)} seed(s): {describe(best.values) or 'the only setting'}."
         )
         return text.replace(flagfile.HEADER, f"{flagfile.HEADER}\n# {' '.join(note.split())}", 1)
 
 
-def _summary(comparison: Comparison, rows: Sequence[Standing]) -> Iterator[Row]:
-    metric, order = comparison.metric, ranked(rows, comparison.metric)
-    for row in rows:
+def _summary(ranking: Ranking) -> Iterator[Row]:
+    metric, order = ranking.metric, ranking.order
+    for row in ranking.rows:
         scores, is_best = row.samples(metric), bool(order) and row is order[0]
         within = within_spread(row, order[0], metric) if order and not is_best else None
         line: Row = {
-            **comparison.group.values,
+            **ranking.comparison.group.values,
             **row.values,
             "seeds": len(scores),
             "failed": row.failed,
@@ -135,7 +122,7 @@ def _summary(comparison: Comparison, rows: Sequence[Standing]) -> Iterator[Row]:
             "score_std": row.spread(metric),
             "score_min": min(scores, default=None),
             "score_max": max(scores, default=None),
-            "majority": majority(rows, metric),
+            "majority": ranking.majority,
             "best": is_best,
             "within_spread_of_best": within,
         }

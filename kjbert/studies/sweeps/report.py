@@ -6,18 +6,17 @@ from collections.abc import Mapping, Sequence
 from kjbert.reports import page
 from kjbert.reports.markup import Markup, element
 from kjbert.reports.plots import COLOURS, Scale, line_plot, spread
-from kjbert.storage import paths
 from kjbert.studies.sweeps.design import describe
 from kjbert.studies.sweeps.standings import (
+    Ranking,
     Standing,
     along,
     badness,
-    majority,
     ranked,
     within_spread,
 )
 from kjbert.studies.sweeps.store import Record
-from kjbert.studies.sweeps.trials import Comparison, Trial
+from kjbert.studies.sweeps.trials import Trial
 from kjbert.wording import count
 
 _TIME = "train_seconds"
@@ -28,49 +27,47 @@ _KEY = (
 
 
 def render(
-    groups: Sequence[tuple[Comparison, list[Standing]]],
+    rankings: Sequence[Ranking],
     design: str,
     failed: Mapping[str, Record],
     kept: Mapping[str, Trial],
 ) -> tuple[str, dict[str, str]]:
     """Return the page, and each plot by its file's name."""
-    trials = {trial.name: trial for each, _ in groups for trial in each.trials}
-    done = {trial.name for _, rows in groups for row in rows for trial in row.trials}
+    trials = {trial.name: trial for each in rankings for trial in each.comparison.trials}
+    done = {trial.name for each in rankings for trial in each.best_trials()}
     blocks = [page.paragraph(f"{len(done)} of {len(trials)} trials have finished. {_KEY}")]
     if failed:
         lines = [[str(trials[name]), f"trials/{name}", r["error"]] for name, r in failed.items()]
         blocks.append(page.section("Failed trials", page.table(["Trial", "Folder", "Why"], lines)))
     files: dict[str, str] = {}
-    for each, rows in groups:
-        order = ranked(rows, each.metric)
-        if not order:
-            blocks.append(page.section(each.title, page.paragraph("No trial has finished yet.")))
+    for each in rankings:
+        title, rows = each.comparison.title, each.rows
+        if not each.order:
+            blocks.append(page.section(title, page.paragraph("No trial has finished yet.")))
             continue
-        parts = [page.paragraph(" ".join(findings(each, rows)))]
-        if trial := kept.get(each.group.folder):
+        parts = [page.paragraph(findings(each))]
+        if trial := kept.get(each.comparison.group.folder):
             text = f"The best single trial ({trial}) has its model in trials/{trial.name}/model."
             parts.append(page.paragraph(text))
-        for flag in rows[0].values:
-            anchor = order[0] if design == "grid" else rows[0]
-            if len(line := along(rows, flag, anchor)) > 1:
-                plots = _plots(
-                    each, flag, _lines(rows, flag, line, design), majority(rows, each.metric)
-                )
-                for kind, plot in plots.items():
-                    files[paths.join(each.group.folder, f"plots/{flag}-{kind}.svg")] = f"{plot}\n"
-                held = describe({n: text for n, text in anchor.values.items() if n != flag})
-                said = [f"With {held}." if held else "", _verdict(line, flag, each.metric)]
-                said += [_verdict(line, flag, _TIME)] if len(ranked(line, _TIME)) > 1 else []
-                parts += [element("h3", flag), page.paragraph(" ".join(filter(None, said)))]
-                parts.append(page.plots(*plots.values()))
-        parts += [element("h3", "All settings"), _table(each, rows, order)]
-        blocks.append(page.section(each.title, *parts))
+        anchor = each.order[0] if design == "grid" else rows[0]
+        for flag in anchor.values:
+            if len(line := along(rows, flag, anchor)) < 2:
+                continue
+            plots = _plots(each, flag, _lines(rows, flag, line, design))
+            for kind, plot in plots.items():
+                files[each.path(f"plots/{flag}-{kind}.svg")] = f"{plot}\n"
+            said = [f"With {held}."] if (held := describe(anchor.without(flag))) else []
+            said.append(_verdict(line, flag, each.metric))
+            said += [_verdict(line, flag, _TIME)] if len(ranked(line, _TIME)) > 1 else []
+            parts += [element("h3", flag), page.paragraph(" ".join(said))]
+            parts.append(page.plots(*plots.values()))
+        blocks.append(page.section(title, *parts, element("h3", "All settings"), _table(each)))
     return page.render_page("Sweep", *blocks), files
 
 
-def findings(comparison: Comparison, rows: Sequence[Standing]) -> list[str]:
-    metric = comparison.metric
-    best, *others = ranked(rows, metric)
+def findings(ranking: Ranking) -> str:
+    metric, level, baseline = ranking.metric, ranking.majority, ranking.comparison.task.baseline
+    best, *others = ranking.order
     mean, deviation, seeds = best.mean(metric), best.spread(metric), len(best.records)
     score = f"{metric} {mean:.4f}" + ("" if deviation is None else f" ± {deviation:.4f}")
     subject = f"Best: {describe(best.values)}, with" if best.values else "Mean"
@@ -84,14 +81,13 @@ def findings(comparison: Comparison, rows: Sequence[Standing]) -> list[str]:
         )
     elif others and None not in close:
         said.append("Its lead over every other setting is beyond the spread.")
-    level = majority(rows, metric)
     assert mean is not None and level is not None
     lead = badness(metric, level) - badness(metric, mean)
     if lead <= 1e-12:
-        said.append(f"It is no better than {comparison.task.baseline} ({level:.4f}).")
+        said.append(f"It is no better than {baseline} ({level:.4f}).")
     elif deviation is not None and lead <= deviation:
-        said.append(f"Its lead over {comparison.task.baseline} ({level:.4f}) is within the spread.")
-    return said
+        said.append(f"Its lead over {baseline} ({level:.4f}) is within the spread.")
+    return " ".join(said)
 
 
 def _verdict(line: Sequence[Standing], flag: str, name: str) -> str:
@@ -120,15 +116,14 @@ def _lines(
     rows: Sequence[Standing], flag: str, own: list[Standing], design: str
 ) -> dict[str, list[Standing]]:
     """A small grid is drawn whole, with a line for each value of the other flags."""
-    anchors = {describe({n: t for n, t in row.values.items() if n != flag}): row for row in rows}
+    anchors = {describe(row.without(flag)): row for row in rows}
     if design != "grid" or len(anchors) > len(COLOURS):
         return {"": own}
     return {name: along(rows, flag, anchor) for name, anchor in anchors.items()}
 
 
-def _plots(
-    comparison: Comparison, flag: str, lines: Mapping[str, list[Standing]], level: float | None
-) -> dict[str, Markup]:
+def _plots(ranking: Ranking, flag: str, lines: Mapping[str, list[Standing]]) -> dict[str, Markup]:
+    task, metric, level = ranking.comparison.task, ranking.metric, ranking.majority
     texts = {row.values[flag] for line in lines.values() for row in line}
     scale: Scale
     try:
@@ -149,10 +144,9 @@ def _plots(
             for key, line in lines.items()
             if any(row.records for row in line)
         ]
-        task = f"{comparison.task.name}: " if comparison.task.name else ""
         return line_plot(
             series,
-            title=f"{task}{title} by {flag}",
+            title=f"{task.name}: {title} by {flag}" if task.name else f"{title} by {flag}",
             x_title=flag,
             y_title=y_title,
             x_scale=scale,
@@ -162,19 +156,18 @@ def _plots(
 
     if not any(row.records for line in lines.values() for row in line):
         return {}
-    metric = comparison.metric
-    constant = {} if level is None else {comparison.task.baseline.removeprefix("the "): level}
+    constant = {} if level is None else {task.baseline.removeprefix("the "): level}
     return {
         "score": plot(metric, metric, metric, constant),
         "time": plot(_TIME, "training time", "seconds", {}),
     }
 
 
-def _table(comparison: Comparison, rows: Sequence[Standing], order: Sequence[Standing]) -> Markup:
-    metric, best = comparison.metric, order[0]
+def _table(ranking: Ranking) -> Markup:
+    metric, best = ranking.metric, ranking.order[0]
     words = {True: "yes", False: "no", None: "unknown"}
     lines: list[list[page.Value]] = []
-    for row in [*order, *(row for row in rows if not row.records)]:
+    for row in [*ranking.order, *(row for row in ranking.rows if not row.records)]:
         against = "best" if row is best else words[within_spread(best, row, metric)]
         lines.append(
             [

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from kjbert.storage import paths
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Comparison, Trial
 from kjbert.tasks.task import higher_is_better
@@ -18,6 +19,9 @@ class Standing:
     records: list[Record]
     failed: int
 
+    def without(self, flag: str) -> dict[str, str]:
+        return {name: text for name, text in self.values.items() if name != flag}
+
     def samples(self, name: str) -> list[float]:
         """A validation metric, or another figure of the record, for each finished seed."""
         return [r["scores"][name] if name in r["scores"] else r[name] for r in self.records]
@@ -30,15 +34,36 @@ class Standing:
         return statistics.stdev(self.samples(name)) if len(self.records) > 1 else None
 
 
-def standings(
-    comparison: Comparison, finished: Mapping[str, Record], failed: Mapping[str, Record]
-) -> list[Standing]:
-    found = []
-    for setting, trials in comparison.rows:
-        done = [trial for trial in trials if trial.name in finished]
-        failures = sum(trial.name in failed for trial in trials)
-        found.append(Standing(setting.values, done, [finished[t.name] for t in done], failures))
-    return found
+class Ranking:
+    """The settings of one comparison as they stand."""
+
+    def __init__(
+        self, comparison: Comparison, finished: Mapping[str, Record], failed: Mapping[str, Record]
+    ) -> None:
+        self.comparison, self.metric = comparison, comparison.metric
+        self.rows = []  # in the design's order
+        for setting, trials in comparison.rows:
+            done = [trial for trial in trials if trial.name in finished]
+            records = [finished[trial.name] for trial in done]
+            failures = sum(trial.name in failed for trial in trials)
+            self.rows.append(Standing(setting.values, done, records, failures))
+        self.order = ranked(self.rows, self.metric)
+        # A mean, since rows that are held out differ from seed to seed.
+        levels = [record["majority"][self.metric] for row in self.rows for record in row.records]
+        self.majority = statistics.fmean(levels) if levels else None
+
+    def path(self, name: str) -> str:
+        """Of one of this comparison's own files."""
+        return paths.join(self.comparison.group.folder, name)
+
+    def best_trials(self) -> list[Trial]:
+        """The best first. Ties go by name, so that all processes agree."""
+        scored = [
+            (badness(self.metric, score), trial)
+            for row in self.rows
+            for trial, score in zip(row.trials, row.samples(self.metric), strict=True)
+        ]
+        return [trial for _, trial in sorted(scored, key=lambda pair: (pair[0], pair[1].name))]
 
 
 def badness(name: str, value: float) -> float:
@@ -62,16 +87,10 @@ def within_spread(one: Standing, other: Standing, name: str) -> bool | None:
     return abs(gap) <= spreads[0] + spreads[1] + 1e-12
 
 
-def majority(rows: Sequence[Standing], metric: str) -> float | None:
-    """A mean, since rows that are held out differ from seed to seed."""
-    scores = [record["majority"][metric] for row in rows for record in row.records]
-    return statistics.fmean(scores) if scores else None
-
-
 def along(rows: Sequence[Standing], flag: str, anchor: Standing) -> list[Standing]:
     """The settings that differ from `anchor` in `flag` alone; numbers in rising order."""
-    others = {name: text for name, text in anchor.values.items() if name != flag}
-    line = [row for row in rows if others.items() <= row.values.items()]
+    others = anchor.without(flag).items()
+    line = [row for row in rows if others <= row.values.items()]
     try:
         return sorted(line, key=lambda row: float(row.values[flag]))
     except ValueError:

@@ -117,7 +117,7 @@ class Costs:
 
     def memory(self, plan: CorePlan) -> int:
         more = plan.devices - self.default.devices
-        # Too much for a further device, and too little for one fewer: both err on the safe side.
+        # A device's weights and gradient lack most word rows, so one fewer frees less than that.
         most = min(memory_of_a_device(self.parameters), self.peak_bytes // self.default.devices)
         each = most if more > 0 else 6 * self.parameters
         return max(self.peak_bytes + more * each, self.peak_bytes // self.default.devices)

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -28,7 +29,14 @@ def start(toy, job, *flags):
 
 def children(process, count):
     """Wait for that many candidates, and return them in the order of their start."""
-    while len(found := psutil.Process(process.pid).children()) < count:
+
+    def workers():
+        with suppress(psutil.Error):  # the guard's starter is gone in a moment
+            every = psutil.Process(process.pid).children()
+            return [child for child in every if "kjbert.studies.worker" in child.cmdline()]
+        return []
+
+    while len(found := workers()) < count:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.02)
     return sorted(found, key=lambda child: (child.create_time(), child.pid))
