@@ -1,6 +1,7 @@
 """`python -m kjbert.bench`: time kjbert beside other trainers, or beside variants of itself."""
 
 import sys
+from dataclasses import replace
 
 from kjbert import cli
 from kjbert.config.flag import Flag
@@ -23,7 +24,6 @@ FLAGS = (
             *("train", "long_texts", "validation", "read", "predict", "sweep"),
             *("kernels", "scaling"),
         ),
-        topic="benchmark",
     ),
     Flag(
         "programs",
@@ -31,14 +31,12 @@ FLAGS = (
         "The contestants.",
         choices=("kjbert", "keras_nlp", "hf_default", "hf_grouped", "hf_pipeline"),
         default_text="all that the suite has; only kjbert beside a variant",
-        topic="benchmark",
     ),
     Flag(
         "variant",
         "string",
         "Also run kjbert with these further flags, as in --variant='--num_devices=1'.",
         repeatable=True,
-        topic="benchmark",
     ),
     Flag(
         "cache",
@@ -47,7 +45,6 @@ FLAGS = (
         "runs once untimed, which leaves downloads and converted checkpoints there.",
         default="cold",
         choices=("cold", "warm"),
-        topic="benchmark",
     ),
     Flag(
         "rows",
@@ -55,44 +52,29 @@ FLAGS = (
         "Rows in the smaller file of the suites read and predict.",
         minimum=10,
         default_text="100,000 to read; the task's test set to predict",
-        topic="benchmark",
     ),
+    Flag("trials", "integer", "Learning rates in the suite sweep.", minimum=1, default_text="8"),
     Flag(
-        "trials",
-        "integer",
-        "Learning rates in the suite sweep.",
-        minimum=1,
-        default_text="8",
-        topic="benchmark",
-    ),
-    Flag(
-        "turn_seconds",
-        "float",
-        "The length of a usual turn.",
-        default=1.0,
-        minimum=0.01,
-        maximum=5,
-        topic="benchmark",
+        "turn_seconds", "float", "The length of a usual turn.", default=1.0, minimum=0.01, maximum=5
     ),
     Flag(
         "peers_python",
         "path",
         "The Python of an environment that has the peers.",
         default_text="one is installed in the cache folder",
-        topic="benchmark",
     ),
     Flag(
         "output",
         "path",
         "The JSON file for the figures.",
         default_text="runs/benchmarks/SUITE-TIME.json",
-        topic="benchmark",
     ),
 )
 
 
 def main(argv: list[str]) -> None:
-    parsed = parse_command(argv, name="bench", summary=SUMMARY, flags=FLAGS, train_flags=True)
+    flags = [replace(flag, topic="benchmark") for flag in FLAGS]
+    parsed = parse_command(argv, name="bench", summary=SUMMARY, flags=flags, train_flags=True)
 
     from kjbert.studies.benchmark.report import render
     from kjbert.studies.benchmark.suites import run_benchmark

@@ -2,6 +2,7 @@
 
 import re
 import time
+from dataclasses import replace
 
 from kjbert import cli
 from kjbert.config.flag import Flag
@@ -23,7 +24,6 @@ _FLAGS = (
         default=300,
         above=0,
         maximum=86400,
-        topic="tuning",
     ),
     Flag(
         "max_rounds",
@@ -31,7 +31,6 @@ _FLAGS = (
         "End before the budget does, once each setting has had this many turns.",
         default=40,
         minimum=1,
-        topic="tuning",
     ),
     Flag(
         "max_settings",
@@ -39,7 +38,6 @@ _FLAGS = (
         "Time only this many settings, the most informative ones.",
         minimum=1,
         default_text="all that the budget allows",
-        topic="tuning",
     ),
 )
 _JOB_DIR = re.compile(r"--?(job|model|output)[-_]dir(=|$)")
@@ -47,7 +45,8 @@ _JOB_DIR = re.compile(r"--?(job|model|output)[-_]dir(=|$)")
 
 def main(argv: list[str]) -> None:
     started = time.monotonic()
-    parsed = parse_command(argv, name="tune", summary=_SUMMARY, flags=_FLAGS, train_flags=True)
+    flags = [replace(flag, topic="tuning") for flag in _FLAGS]
+    parsed = parse_command(argv, name="tune", summary=_SUMMARY, flags=flags, train_flags=True)
     check_complete(parsed.settings)
     if not parsed.settings.stages.train:
         raise InputError(

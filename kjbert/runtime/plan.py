@@ -8,6 +8,7 @@ from kjbert.wording import count
 
 EXAMPLES_PER_DEVICE = 4  # with fewer, a device spends its time reading weights
 TILE_BYTES = 512 << 20  # of one tile's activations, at most
+STUDY_MEMORY_SHARE = 0.85  # that a study fills, since its processes' needs are estimates
 _MOST_DEVICES = 16  # each adds a whole gradient to sum
 
 

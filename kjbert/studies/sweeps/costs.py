@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kjbert.errors import InputError
-from kjbert.runtime.plan import TILE_BYTES, memory_needed, plan_cores
+from kjbert.runtime.plan import STUDY_MEMORY_SHARE, TILE_BYTES, memory_needed, plan_cores
 from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
@@ -17,7 +17,6 @@ _FLOPS_PER_CORE = 50e9
 _UPDATE_SECONDS = 2e-9  # for a weight, in a step
 _LIBRARY_BYTES = 700 << 20
 _SMALL_FILES_BYTES = 300_000
-_MEMORY_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,12 @@ class Budget:
                 return _cost(trial, asked, cores, memory)
             for at_once in range(min(cores // min(least, cores), len(trials)), 0, -1):
                 found = _cost(trial, cores // at_once, cores, memory)
-                if found.memory * at_once <= _MEMORY_SHARE * memory:
+                if found.memory * at_once <= STUDY_MEMORY_SHARE * memory:
                     break
             return found
 
         self.trials, self.costs = trials, {trial.name: cost(trial) for trial in trials}
-        self.cores, self.memory = cores, int(min(_MEMORY_SHARE * memory, free))
+        self.cores, self.memory = cores, int(min(STUDY_MEMORY_SHARE * memory, free))
 
     def cores_of(self, names: Iterable[str]) -> int:
         return sum(self.costs[name].cores for name in names)

@@ -19,6 +19,8 @@ from kjbert.studies.sweeps.request import CROSSED, Request
 log = logging.getLogger(__name__)
 
 MOST_TRIALS = 20_000
+MARKER = "sweep.json"
+OUTPUTS = {"trials", "state", "plots", "results.csv", "summary.csv", "best.flags", "report.html"}
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,6 @@ def _folder(texts: Sequence[str], taken: Sequence[str]) -> str:
     words = [re.sub(r"[^\w.-]+", "-", os.path.basename(text.rstrip("/")))[:60] for text in texts]
     stem = "_".join(word.strip(".-") or "none" for word in words)
     # Some file systems ignore case, and a folder must not take the name of the sweep's own files.
-    used = {name.lower() for name in taken} | {"trials", "state", "plots", "sweep.json"}
-    used |= {"results.csv", "summary.csv", "report.html", "best.flags"}
+    used = {name.lower() for name in taken} | {*OUTPUTS, MARKER}
     names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     return next(name for name in names if name.lower() not in used)

@@ -7,14 +7,7 @@ from kjbert.reports import page
 from kjbert.reports.markup import Markup, element
 from kjbert.reports.plots import COLOURS, Scale, line_plot, spread
 from kjbert.studies.sweeps.design import describe
-from kjbert.studies.sweeps.standings import (
-    Ranking,
-    Standing,
-    along,
-    badness,
-    ranked,
-    within_spread,
-)
+from kjbert.studies.sweeps.standings import Ranking, Standing, along, badness, ranked, within_spread
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.wording import count

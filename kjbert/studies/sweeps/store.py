@@ -20,10 +20,8 @@ from kjbert.jobs.results import read_metrics
 from kjbert.storage import process
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock
+from kjbert.studies.sweeps.design import MARKER, OUTPUTS
 from kjbert.studies.sweeps.trials import Trial
-
-_MARKER = "sweep.json"
-_OUTPUTS = {"trials", "state", "plots", "results.csv", "summary.csv", "best.flags", "report.html"}
 
 Record = dict[str, Any]
 
@@ -39,26 +37,26 @@ class Store:
         if os.path.isfile(path):
             raise InputError(f"--job-dir={path} is a file. Name a folder.")
         # Listed first: another process that is just starting writes the marker before all else.
-        taken = set(self.folder.list()) & {*_OUTPUTS, *jobs.OUTPUTS, "job.json"}
-        if not self.folder.exists(_MARKER):
+        taken = set(self.folder.list()) & {*OUTPUTS, *jobs.OUTPUTS, "job.json"}
+        if not self.folder.exists(MARKER):
             if taken:
                 raise InputError(
                     f"{self.folder.path} holds {min(taken)}, and is not a sweep's directory. "
                     "Choose another --job-dir."
                 )
             return
-        marker = self._read(_MARKER)
+        marker = self._read(MARKER)
         if marker is None or not isinstance(stored := marker.get("defaults", {}), dict):
             raise InputError(
-                f"{self.folder.url(_MARKER)} is damaged, or is not kjbert's. Choose another "
+                f"{self.folder.url(MARKER)} is damaged, or is not kjbert's. Choose another "
                 "--job-dir."
             )
         self.defaults |= FIRST_DEFAULTS | stored
 
     def create(self) -> None:
         self.folder.check_writable()
-        if not self.folder.exists(_MARKER):
-            self._write(_MARKER, {"defaults": self.defaults})
+        if not self.folder.exists(MARKER):
+            self._write(MARKER, {"defaults": self.defaults})
 
     def job(self, trial: Trial) -> Folder:
         return Folder(self.folder.url(f"trials/{trial.name}"))

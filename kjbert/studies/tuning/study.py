@@ -10,7 +10,7 @@ from kjbert.config.settings import JobSettings
 from kjbert.kernels.choice import choose_form, describe
 from kjbert.runtime.cores import restrict_to, usable_cores
 from kjbert.runtime.machine import read_machine
-from kjbert.runtime.plan import cores_to_use
+from kjbert.runtime.plan import STUDY_MEMORY_SHARE, cores_to_use
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.start import count_parameters
 from kjbert.studies.step_timer import read_job
@@ -22,8 +22,6 @@ from kjbert.studies.tuning.turns import Limits, Timings, time_candidates
 from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
-
-_MEMORY_SHARE = 0.85  # the candidates' needs are estimates
 
 
 def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
@@ -46,7 +44,7 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
             "Starting train's default, of %d settings: %s.", len(candidates), candidates[0].plan
         )
         free = min(machine.memory, psutil.virtual_memory().available)
-        timings = time_candidates(job, candidates, int(_MEMORY_SHARE * free), limits)
+        timings = time_candidates(job, candidates, int(STUDY_MEMORY_SHARE * free), limits)
 
         results = summarize(timings)
         chosen, verdict = recommend(results)
