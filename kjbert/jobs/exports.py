@@ -12,9 +12,9 @@ from kjbert.jobs.directory import EXPORTS, MODEL, OUTPUTS
 from kjbert.spec import TrainedModel
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
+from kjbert.weights.description import write_description
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
-from kjbert.weights.description import write_description
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
+from kjbert.families import parameter_count
 from kjbert.jobs.record import JobRecord
 from kjbert.runtime.machine import plan_machine, read_machine
-from kjbert.runtime.start import count_parameters
 from kjbert.spec import Architecture
 from kjbert.storage.checkpoints import Checkpoint
 
@@ -76,7 +76,7 @@ def suggest_processes(settings: JobSettings, architecture: Architecture, data: J
     chosen = settings.cores.num_cores or settings.hosts.num_processes > 1
     if chosen or tokens < _PAYING_TOKENS * machine.whole_cores:
         return
-    plans = plan_machine(machine, settings.cores, count_parameters(architecture), batch_size)
+    plans = plan_machine(machine, settings.cores, parameter_count(architecture), batch_size)
     if len(plans) > 1:
         log.info(
             "This machine has several NUMA nodes, so launch/numa.sh may be faster. It takes the "

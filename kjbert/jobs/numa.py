@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from kjbert import cli
 from kjbert.config.parse import parse_train
+from kjbert.distributed.rendezvous import free_port
 from kjbert.errors import InputError
+from kjbert.families import parameter_count
 from kjbert.runtime.children import Child
 from kjbert.runtime.cores import parse_cpu_list, pin
 from kjbert.runtime.machine import Machine, plan_machine, read_machine
-from kjbert.runtime.rendezvous import free_port
-from kjbert.runtime.start import count_parameters
 
 log = logging.getLogger("kjbert.jobs.numa")  # __name__ is __main__
 
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
     from kjbert.weights.source import open_source
 
     machine = _with_users_nodes(read_machine())
-    parameters = count_parameters(open_source(settings.model).architecture)
+    parameters = parameter_count(open_source(settings.model).architecture)
     plans = plan_machine(machine, settings.cores, parameters, settings.training.train_batch_size)
     if len(plans) < len(machine.nodes):
         log.info(

@@ -2,18 +2,18 @@
 
 import dataclasses
 import logging
-import math
 import os
 import re
 import sys
 
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
+from kjbert.families import parameter_count
 from kjbert.runtime.cores import restrict_to, usable_cores
 from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
 from kjbert.runtime.plan import CorePlan
-from kjbert.spec import Architecture, weight_shapes
+from kjbert.spec import Architecture
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def start_runtime(
     flags = os.environ.get("XLA_FLAGS", "")
     if not settings.num_devices and (given := re.findall(rf"{_DEVICE_COUNT}=(\d+)", flags)):
         settings = dataclasses.replace(settings, num_devices=int(given[-1]))
-    parameters = count_parameters(architecture)
+    parameters = parameter_count(architecture)
     plan = plan_process(read_machine(), settings, parameters, batch_size, company)
     if settings.num_cores and not restrict_to(plan.cores):
         log.warning("This system cannot pin a process to cores: --num_cores only sizes the pools.")
@@ -62,10 +62,6 @@ def start_runtime(
     sys.setswitchinterval(0.0002)
     _started[:] = [plan]
     return plan
-
-
-def count_parameters(architecture: Architecture) -> int:
-    return sum(math.prod(shape) for shape in weight_shapes(architecture).values())
 
 
 def running_plan() -> CorePlan:

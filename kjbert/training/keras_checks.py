@@ -8,9 +8,9 @@ import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError
+from kjbert.families import weight_shapes
 from kjbert.kernels.dropout import Array
 from kjbert.model.classifier import Classifier, keras
-from kjbert.spec import weight_shapes
 
 _MEANS = ("sum_over_batch_size", "mean")
 _PLAIN_KERAS = "For that, train keras.Model(model.input, model.output), which is plain Keras."

@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples
+from kjbert.families import weight_shapes
 from kjbert.runtime.heap import release_free_pages
 from kjbert.runtime.mesh import WHOLE, aligned, place
-from kjbert.spec import Architecture, Weights, weight_shapes
+from kjbert.spec import Architecture, Weights
 from kjbert.training.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
 from kjbert.training.step import Arrays, State, slot_spec
 from kjbert.weights.stored import split_heads

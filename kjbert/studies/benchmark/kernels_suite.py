@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from kjbert.errors import InputError
+from kjbert.families import parameter_count
 from kjbert.kernels.choice import choose_form
 from kjbert.runtime.cores import memory_limit
 from kjbert.runtime.plan import plan_cores
-from kjbert.runtime.start import count_parameters
 from kjbert.studies.benchmark.workspace import Workspace
 from kjbert.studies.step_timer import read_job
 
@@ -31,9 +31,7 @@ def run(workspace: Workspace) -> dict[str, Any]:
     job = read_job(settings)
     arch, lengths = job.architecture, job.train.lengths
     batch, longest = min(settings.training.train_batch_size, len(lengths)), int(lengths.max())
-    plan = plan_cores(
-        settings.cores, workspace.cores, memory_limit(), count_parameters(arch), batch
-    )
+    plan = plan_cores(settings.cores, workspace.cores, memory_limit(), parameter_count(arch), batch)
     # A device's share of a batch, or as much of it as a tile holds, with the job's mix of lengths.
     examples = -(-batch // plan.devices)
     tile = plan_capacity(arch, int(examples * lengths.mean()), examples, longest)

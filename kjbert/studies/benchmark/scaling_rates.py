@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from kjbert.config.settings import CoreSettings, HostSettings, TrainingSettings
+from kjbert.distributed.group import ProcessGroup, joined
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.kernels.plain import PlainOps
 from kjbert.runtime.cores import pin
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.start import start_runtime
-from kjbert.runtime.team import Team, joined
 from kjbert.spec import Architecture
 from kjbert.studies.benchmark.kernel_rates import cold_kernels, dense_calls, rows_of
 from kjbert.studies.benchmark.scaling_model import Rates
@@ -29,14 +29,15 @@ def measure(
     hosts: HostSettings, architecture: Architecture, training: TrainingSettings, cpus: list[int]
 ) -> list[Rates]:
     """For one core, and for two. The process starts pinned to its own among the `cpus`."""
-    with Stop("exit") as stop, joined(hosts, stop) as team:
-        assert team is not None
+    with Stop("exit") as stop, joined(hosts, stop) as group:
         start_runtime(CoreSettings(1, 1), architecture, None)
         ops = make_ops(choose_form(training.kernels), training.precision)
-        return _rates(team, ops, architecture.hidden_size, architecture.intermediate_size, cpus)
+        return _rates(group, ops, architecture.hidden_size, architecture.intermediate_size, cpus)
 
 
-def _rates(team: Team, ops: PlainOps, hidden: int, inner: int, cpus: list[int]) -> list[Rates]:
+def _rates(
+    group: ProcessGroup, ops: PlainOps, hidden: int, inner: int, cpus: list[int]
+) -> list[Rates]:
     calls = dense_calls(ops, rows_of(np.array([_TOKENS])), cold_kernels(hidden, inner))
     operations = 6 * _TOKENS * hidden * inner
     repeats = max(1, 10**10 // operations if hidden >= 128 else 1)
@@ -49,11 +50,11 @@ def _rates(team: Team, ops: PlainOps, hidden: int, inner: int, cpus: list[int]) 
     def seconds(work: Callable[[], Any], cores: int) -> float:
         times = []
         for _ in range(_ROUNDS):
-            team.exchange(None)
+            group.exchange(None)
             started = time.perf_counter()
-            if team.process < cores:
+            if group.process < cores:
                 work()
-            times.append(max(team.exchange(time.perf_counter() - started)))
+            times.append(max(group.exchange(time.perf_counter() - started)))
         return statistics.median(times)
 
     rates = [
@@ -65,5 +66,5 @@ def _rates(team: Team, ops: PlainOps, hidden: int, inner: int, cpus: list[int]) 
     ]
     # The ring sends from a thread of its own, which in a real job finds a free core.
     pin(cpus)
-    summing = seconds(lambda: team.sum(first[:_SUMMED]), 2)
+    summing = seconds(lambda: group.sum(first[:_SUMMED]), 2)
     return [Rates(**own, all_reduce_bytes=4 * _SUMMED / summing) for own in rates]

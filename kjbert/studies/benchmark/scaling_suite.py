@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from kjbert.config.settings import CoreSettings, HostSettings
+from kjbert.distributed.rendezvous import free_port
 from kjbert.errors import InputError
+from kjbert.families import parameter_count
 from kjbert.kernels.choice import choose_form
 from kjbert.runtime.cores import allowed_cpus, best_cpus
 from kjbert.runtime.plan import CorePlan
-from kjbert.runtime.rendezvous import free_port
-from kjbert.runtime.start import count_parameters
 from kjbert.studies.benchmark import figures
 from kjbert.studies.benchmark.scaling_model import Rates, Work, estimates, step_seconds
 from kjbert.studies.benchmark.workspace import Workspace
@@ -102,7 +102,7 @@ def _work(job: Job, batch_size: int) -> Work:
     arch, train = job.architecture, job.train
     hidden, lengths = arch.hidden_size, train.lengths.astype(float)
     attention = 12 * (arch.num_hidden_layers - 1) * hidden * (lengths @ lengths) / lengths.sum()
-    parameters = count_parameters(arch)
+    parameters = parameter_count(arch)
     body = parameters - arch.vocab_size * hidden
     words = len(np.unique(train.token_ids))
     in_batch = len(np.unique(train.token_ids[: train.offsets[batch_size]]))

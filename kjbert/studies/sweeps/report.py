@@ -131,9 +131,7 @@ def _plots(ranking: Ranking, flag: str, lines: Mapping[str, list[Standing]]) -> 
 
     def plot(name: str, title: str, y_title: str, references: Mapping[str, float]) -> Markup:
         series = [
-            spread(
-                key, {x(row): row.samples(name) for row in line}, "std", line=scale != "category"
-            )
+            spread(key, {x(row): row.samples(name) for row in line}, line=scale != "category")
             for key, line in lines.items()
             if any(row.records for row in line)
         ]

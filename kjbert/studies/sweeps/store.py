@@ -15,9 +15,9 @@ from typing import Any
 from kjbert import formats
 from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.errors import InputError
-from kjbert.jobs import record as jobs
-from kjbert.jobs.results import read_metrics
-from kjbert.storage import process
+from kjbert.jobs import directory as jobs
+from kjbert.jobs.directory import JobDirectory
+from kjbert.storage import liveness
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock
 from kjbert.studies.sweeps.design import MARKER, OUTPUTS
@@ -37,7 +37,7 @@ class Store:
         if os.path.isfile(path):
             raise InputError(f"--job-dir={path} is a file. Name a folder.")
         # Listed first: another process that is just starting writes the marker before all else.
-        taken = set(self.folder.list()) & {*OUTPUTS, *jobs.OUTPUTS, "job.json"}
+        taken = set(self.folder.list()) & {*OUTPUTS, *jobs.OUTPUTS}
         if not self.folder.exists(MARKER):
             if taken:
                 raise InputError(
@@ -88,7 +88,7 @@ class Store:
         try:
             names = [name for name in place.list() if name.startswith(LOCK_PREFIX)]
             claims = [place.read_bytes(name) for name in names]
-            alive = [process.is_alive(json.loads(claim)) for claim in claims]
+            alive = [liveness.is_alive(json.loads(claim)) for claim in claims]
         except (OSError, ValueError, AttributeError):
             return False
         if all(answer is False for answer in alive):
@@ -102,12 +102,12 @@ class Store:
     def collect(self, trial: Trial) -> bool:
         """Record the trial as finished if its job is, and on the data that was checked."""
         folder = self.job(trial)
-        job = jobs.JobRecord.read(folder)
+        job = JobDirectory(folder.path).record()
         if not (job and job.finished and folder.exists("metrics.json")):
             return False
         if any(job.content[name] != value for name, value in trial.inputs.content.items()):
             return False
-        metrics = read_metrics(folder)
+        metrics = JobDirectory(folder.path).metrics()
         train, clock = metrics["train"], metrics["time"]
         record = {
             "scores": {
@@ -126,7 +126,7 @@ class Store:
             "seconds": round(clock["total"] + max(0, train["seconds"] - clock["steps"]), 3),
             "cores": metrics["cores"]["cores"],
             "devices": metrics["cores"]["devices"],
-            "host": process.identity()["host"],
+            "host": liveness.identity()["host"],
         }
         folder.remove("checkpoints")
         self._write(f"state/{trial.name}.finished.json", record)

@@ -13,9 +13,9 @@ from kjbert.config.settings import JobSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.cached import load_shared_data, seed_matters
 from kjbert.errors import InputError
+from kjbert.families import parameter_count
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.record import JobRecord, fingerprint
-from kjbert.runtime.start import count_parameters
 from kjbert.spec import Architecture
 from kjbert.studies.sweeps.design import Group, Setting, describe
 from kjbert.studies.sweeps.request import Request
@@ -48,7 +48,7 @@ class Inputs:
 
     @property
     def parameters(self) -> int:
-        return count_parameters(self.architecture)
+        return parameter_count(self.architecture)
 
 
 @dataclass(frozen=True)

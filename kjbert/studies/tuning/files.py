@@ -9,7 +9,7 @@ from kjbert import formats
 from kjbert.config import flagfile
 from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
-from kjbert.jobs.record import OUTPUTS, holds_outputs
+from kjbert.jobs.directory import OUTPUTS, JobDirectory
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.studies.tables import csv_text
 from kjbert.studies.tuning.candidates import Candidate
@@ -37,7 +37,7 @@ def _taken(folder: Folder) -> bool:
         return True
     if "scaling.csv" in names:  # an earlier study, which is replaced
         return bool(names & (set(OUTPUTS) - {"report.html"}))
-    return holds_outputs(folder)
+    return JobDirectory(folder.path).holds_outputs()
 
 
 def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> str:

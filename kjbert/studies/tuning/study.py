@@ -7,12 +7,12 @@ import time
 import psutil
 
 from kjbert.config.settings import JobSettings
+from kjbert.families import parameter_count
 from kjbert.kernels.choice import choose_form, describe
 from kjbert.runtime.cores import restrict_to, usable_cores
 from kjbert.runtime.machine import read_machine
 from kjbert.runtime.plan import STUDY_MEMORY_SHARE, cores_to_use
 from kjbert.runtime.signals import Stop
-from kjbert.runtime.start import count_parameters
 from kjbert.studies.step_timer import read_job
 from kjbert.studies.tuning.candidates import choose_candidates
 from kjbert.studies.tuning.figures import Result, recommend, summarize
@@ -35,7 +35,7 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
             log.warning("This system cannot pin a process: fewer cores only mean smaller pools.")
         if settings.training.use_keras_compile_fit:
             log.warning("The step is timed without Keras's fit() around it.")
-        machine, parameters = read_machine(), count_parameters(job.architecture)
+        machine, parameters = read_machine(), parameter_count(job.architecture)
         candidates = choose_candidates(machine, parameters, batch, settings.cores)
         results_folder(settings.output.job_dir, own_folder).check_writable()
 
