@@ -15,6 +15,8 @@ _FLAGS = (
          topic="files"),
     Flag("input", "path", "CSV, TSV, JSON Lines, JSON, Parquet or xlsx; - is standard input.",
          topic="files"),
+    Flag("encoding", "string", "Of the input's text, such as utf-8 or cp1252.",
+         default_text="found", topic="files"),
     Flag("output", "path", "A file that ends in .jsonl, .csv or .tsv; - is standard output.",
          default="-", topic="files"),
     Flag("output_format", "choice", "The format, where the output's name does not show it.",

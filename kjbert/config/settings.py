@@ -29,6 +29,7 @@ class DataSettings:
     class_weights: str | None = None
     truncation: str | None = None  # None: the trained model's own, else "head"
     skip_bad_rows: bool = False
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,8 @@ _TOPICS = {
         Flag("truncation", "choice", "Which part of a long text is kept.",
              choices=("head", "head_tail"), default_text="the trained model's own, else head"),
         Flag("skip_bad_rows", "boolean", "Count and skip bad rows, rather than stop at the first."),
+        Flag("encoding", "string", "Of the text in the data's files, such as utf-8 or cp1252.",
+             default_text="found"),
     ),
     "training": (
         Flag("num_train_epochs", "float", "Passes over the data; fractions are allowed.", above=0),

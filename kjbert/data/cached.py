@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,13 +23,12 @@ from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import find_file
 from kjbert.data.load import load_job_data
 from kjbert.data.tfrecord import expand_paths
-from kjbert.errors import InputError
-from kjbert.storage import paths
+from kjbert.errors import InputError, RunError
+from kjbert.storage import array_file, paths
+from kjbert.storage.folder import Folder
 
 SHARING = "KJBERT_SHARE_DATA"  # set in the environment of a trial
 MOST_BYTES = 2 << 30
-# An entry is this line, a checksum of the rest, a line of JSON, and the arrays that it lists.
-_FORMAT = b"kjbert data 1\n"
 
 Line = tuple[str, int, str]  # of the log: the logger's name, the level, the text
 
@@ -52,7 +50,8 @@ def load_shared_data(settings: DataSettings, stages: Stages, **model: Any) -> Jo
         data = load_job_data(settings, stages, **model)
     # A file that changed while it was read must not be stored under its old content.
     if key and key == _key(settings, stages, model):
-        with suppress(OSError):  # a cache that cannot be written only costs time
+        # A cache that cannot be written only costs time.
+        with suppress(OSError, InputError, RunError):
             _write(cache_dir("data") / key, data, lines)
             _trim(cache_dir("data"))
     return data
@@ -70,7 +69,7 @@ def _key(settings: DataSettings, stages: Stages, model: dict[str, Any]) -> str |
     facts = {**model, "seed": model["seed"] if seed_matters(settings) else None}
     # Python's version stands for its Unicode tables, and the readers' source for their rules.
     digest = xxhash.xxh3_128(ascii((settings, stages, facts, sys.version, np.__version__)).encode())
-    code = sorted(Path(__file__).parent.rglob("*.py"))
+    code = sorted(py for own in (__file__, tasks.__file__) for py in Path(own).parent.rglob("*.py"))
     try:
         for name in [*map(str, code), *_files(settings, stages)]:
             if name == "-" or not (file := paths.local(name)).is_file():
@@ -127,56 +126,34 @@ def _overheard() -> Iterator[list[Line]]:
 
 
 def _write(path: Path, data: JobData, lines: list[Line]) -> None:
-    splits = {"train": data.train, **data.evals, "test": data.test}
-    arrays = [
-        (name, field, np.ascontiguousarray(array))
-        for name, split in splits.items()
-        if split is not None
+    arrays = {
+        f"{key}/{field}": array
+        for key, split in data.splits.items()
         for field, array in vars(split).items()
         if array is not None
-    ]
-    if sum(array.nbytes for *_, array in arrays) > MOST_BYTES:
-        return
-    header = {
-        "task": data.task.to_json(),
-        "arrays": [(name, field, array.dtype.str, array.shape) for name, field, array in arrays],
-        "eval_texts": None if data.eval_texts is None else list(data.eval_texts),
-        "log": lines,
     }
-    pieces: list[Any] = [json.dumps(header).encode() + b"\n", *(array.data for *_, array in arrays)]
-    digest = xxhash.xxh3_128()
-    for piece in pieces:
-        digest.update(piece)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix="draft-", delete=False) as draft:
-        try:
-            draft.writelines([_FORMAT, digest.digest(), *pieces])
-            draft.close()
-            os.replace(draft.name, path)
-        finally:
-            Path(draft.name).unlink(missing_ok=True)
+    # As an array, since the size of a manifest is limited.
+    arrays["texts"] = np.frombuffer(json.dumps(data.eval_texts).encode(), np.uint8)
+    if sum(array.nbytes for array in arrays.values()) <= MOST_BYTES:
+        manifest = {"task": data.task.to_json(), "log": lines}
+        array_file.write(Folder(path.parent), path.name, arrays, manifest)
 
 
 def _read(path: Path) -> tuple[JobData, list[Line]] | None:
-    """None if the entry is missing, damaged or of another version."""
+    """None if the entry is missing or damaged."""
     try:
-        content = path.read_bytes()
         os.utime(path)
-    except OSError:
+        entry = array_file.read(Folder(path.parent), path.name)
+    except (OSError, InputError, array_file.DamagedError):
         return None
-    start = len(_FORMAT) + 16
-    if not content.startswith(_FORMAT + xxhash.xxh3_128_digest(memoryview(content)[start:])):
-        return None
-    offset = content.index(b"\n", start) + 1
-    header = json.loads(content[start:offset])
+    texts = json.loads(entry.arrays.pop("texts").tobytes())
     fields: dict[str, dict[str, np.ndarray]] = {}
-    for name, field, dtype, shape in header["arrays"]:
-        array = np.frombuffer(content, dtype, int(np.prod(shape)), offset).reshape(shape).copy()
-        fields.setdefault(name, {})[field] = array
-        offset += array.nbytes
-    splits = {name: Examples(**arrays) for name, arrays in fields.items()}
-    train, test, texts = splits.pop("train"), splits.pop("test", None), header["eval_texts"]
-    texts = None if texts is None else [tuple(row) for row in texts]
-    return JobData(tasks.stored(header["task"]), train, splits, test, texts), header["log"]
+    for name, array in entry.arrays.items():
+        key, field = name.split("/")
+        fields.setdefault(key, {})[field] = array
+    splits = {key: Examples(**arrays) for key, arrays in fields.items()}
+    task = tasks.stored(entry.manifest["task"])
+    return JobData.of(task, splits, texts and list(map(tuple, texts))), entry.manifest["log"]
 
 
 def _trim(folder: Path) -> None:

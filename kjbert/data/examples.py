@@ -1,6 +1,6 @@
 """The types that every reader yields."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,3 +42,16 @@ class JobData:
     test: Examples | None = None
     # The one or two texts of each example in evals["eval"], where the data came as text.
     eval_texts: Sequence[tuple[str, ...]] | None = None
+
+    @classmethod
+    def of(
+        cls, task: Task, splits: Mapping[str, Examples], texts: Sequence[tuple[str, ...]] | None
+    ) -> "JobData":
+        evals = {key: found for key, found in splits.items() if key not in ("train", "test")}
+        return cls(task, splits.get("train"), evals, splits.get("test"), texts)
+
+    @property
+    def splits(self) -> dict[str, Examples]:
+        """Those that are there, by the keys "train", those of `evals`, and "test"."""
+        every = {"train": self.train, **self.evals, "test": self.test}
+        return {key: found for key, found in every.items() if found is not None}

@@ -25,11 +25,7 @@ def check_length(length: int, architecture: Architecture) -> None:
 
 def check_tokenized(data: JobData, architecture: Architecture) -> None:
     """Refuse ids, made from text, that the model has no embedding for. JAX would not notice."""
-    for name, examples in {"train": data.train, **data.evals, "test": data.test}.items():
-        if examples is None:
-            continue
-        if not len(examples):
-            raise InputError(f"The {name} data has no examples. Check its file.")
+    for name, examples in data.splits.items():
         if examples.token_ids.max() >= architecture.vocab_size:
             raise InputError(
                 f"The {name} data has the token id {examples.token_ids.max()}, but the model knows "
@@ -43,15 +39,13 @@ def check_tokenized(data: JobData, architecture: Architecture) -> None:
             )
 
 
-def follow_trained_task(data: JobData, trained: Task | None, training: bool) -> JobData:
+def follow_trained_task(data: JobData, trained: Task, training: bool) -> JobData:
     """Number the labels as the starting model's head does, matching them by name.
 
     Training may change the task, and then gets a new head. Scoring may not.
     """
-    if trained is None:
-        return data
     task = data.task
-    same_head = (type(task), task.num_outputs) == (type(trained), trained.num_outputs)
+    same_head = task.shares_head_with(trained)
     order = _order_by_name(task, trained) if same_head else None
     if not training:
         if not same_head or (order is None and not _are_numbers(trained.labels)):
@@ -76,13 +70,8 @@ def follow_trained_task(data: JobData, trained: Task | None, training: bool) -> 
             return examples
         return dataclasses.replace(examples, labels=order[examples.labels])
 
-    return dataclasses.replace(
-        data,
-        task=dataclasses.replace(task, labels=trained.labels),
-        train=data.train and renumber(data.train),
-        evals={key: renumber(examples) for key, examples in data.evals.items()},
-        test=data.test and renumber(data.test),
-    )
+    splits = {key: renumber(examples) for key, examples in data.splits.items()}
+    return JobData.of(dataclasses.replace(task, labels=trained.labels), splits, data.eval_texts)
 
 
 def _order_by_name(task: Task, trained: Task) -> np.ndarray | None:

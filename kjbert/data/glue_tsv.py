@@ -51,10 +51,14 @@ def find_file(task: GlueTask, data_dir: str, file: str) -> str:
 
 
 def read_tsv(
-    path: str, task: GlueTask, layout: Layout, skip_bad_rows: bool = False
+    path: str,
+    task: GlueTask,
+    layout: Layout,
+    skip_bad_rows: bool = False,
+    encoding: str | None = None,
 ) -> Iterator[Row]:
     """Yield the rows of one file, in order."""
-    lines = _lines(path)
+    lines = _lines(path, encoding)
     head = list(itertools.islice(lines, _TITLE_LINES + 1))
     if not head:
         return
@@ -158,12 +162,12 @@ def parse_label(cell: str, task: GlueTask) -> float:
     return value
 
 
-def _lines(path: str) -> Iterator[tuple[int, str]]:
+def _lines(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
     """Yield the lines that are not blank, with their numbers."""
     try:
         with open(paths.local(path), "rb") as file:
             blocks = text_stream.byte_blocks(path, file.read(text_stream.BLOCK), file)
-            lines = text_stream.split_lines(path, text_stream.text_blocks(path, blocks))
+            lines = text_stream.split_lines(path, text_stream.text_blocks(path, blocks, encoding))
             yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from None

@@ -1,33 +1,21 @@
-"""From the data flags to a job's examples: picks the reader, and checks what it gives."""
+"""The one way from the data flags to a job's examples, whatever the reader."""
 
 import dataclasses
 import logging
-import os
-from typing import Literal
 
 from kjbert.config.settings import DataSettings, Stages
-from kjbert.data import fit
-from kjbert.data.examples import JobData
-from kjbert.data.glue import find_task, lookup_task
-from kjbert.data.glue_job import load_glue_data
-from kjbert.data.tfrecord import expand_paths, is_tfrecord
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.class_weights import apply_class_weights
+from kjbert.data.examples import Examples, JobData
+from kjbert.data.fit import check_tokenized, follow_trained_task
+from kjbert.data.glue import lookup_task
+from kjbert.data.holdout import hold_out
+from kjbert.data.readers import open_reader
+from kjbert.data.readers.reader import Reader, Request, Source, Split
 from kjbert.errors import InputError
 from kjbert.spec import Architecture, Vocabulary
-from kjbert.tasks import SingleLabel, Task
+from kjbert.tasks import Task
 
-logger = logging.getLogger(__name__)
-
-Reader = Literal["a GLUE task", "TFRecords", "a table", "--tfds_name"]
-
-_COLUMNS = ("text_columns", "label_column", "id_column", "label_separator", "validation_fraction")
-# The flags that each reader has no use for.
-_UNUSED: dict[Reader, tuple[str, ...]] = {
-    "a GLUE task": (*_COLUMNS, "tfds_name", "input_meta_data_path"),
-    "TFRecords": (*_COLUMNS, "tfds_name", "tfds_data_dir", "truncation", "skip_bad_rows"),
-    "a table": ("tfds_data_dir", "input_meta_data_path"),
-    "--tfds_name": ("train_dataset_path", "input_meta_data_path"),
-}
+log = logging.getLogger(__name__)
 
 
 def load_job_data(
@@ -45,42 +33,29 @@ def load_job_data(
     its labels, length and truncation from it.
     """
     inherited = None if stages.train else trained_task
-    given = _needed_paths(settings, stages)
-    if inherited and lookup_task(inherited.name) and not (given or settings.tfds_name):
-        settings = dataclasses.replace(settings, task_name=settings.task_name or inherited.name)
-    reader = _pick_reader(settings, given)
-    _refuse_unused_flags(settings, reader)
+    paths, task_name = _needed_paths(settings, stages), settings.task_name
+    if inherited and lookup_task(inherited.name) and not (paths or settings.tfds_name):
+        task_name = task_name or inherited.name
+    reader = open_reader(Request(settings, paths, task_name, architecture, vocabulary, inherited))
 
-    def tokenizer_for(max_seq_length: int, truncation: str) -> Tokenizer:
-        if vocabulary is None:
-            raise InputError(
-                "Text needs a vocabulary, and the model came without one. Give --vocab_file."
-            )
-        fit.check_length(max_seq_length, architecture)
-        return Tokenizer(vocabulary, max_seq_length, truncation)
+    splits = {
+        key: read(key == "train" or (key != "test" and stages.evaluate))
+        for key, read in _find_sources(reader, stages).items()
+    }
+    task = reader.task()
+    task.check_problem(settings.problem_type, "the data, which is")
+    _log_labels(task, splits)
+    # Whatever the stages, so that a job that only evaluates never scores rows that were trained on.
+    if reader.held_out_share and "train" in splits:
+        splits |= hold_out(splits["train"], task, reader.held_out_share, seed)
 
-    if reader == "TFRecords":
-        from kjbert.data.tfrecord_job import load_record_data
-
-        data = load_record_data(settings, stages, architecture, inherited)
-        return _finish(data, settings, stages, trained_task)
-
-    usual = inherited or SingleLabel()
-    length = settings.max_seq_length or min(
-        usual.max_seq_length, architecture.max_position_embeddings
-    )
-    if reader == "a GLUE task":
-        tokenizer = tokenizer_for(length, settings.truncation or usual.truncation)
-        data = load_glue_data(find_task(settings.task_name or ""), settings, stages, tokenizer)
-        data = _finish(data, settings, stages, trained_task)
-    else:
-        from kjbert.data.tables.job import load_table_data
-
-        settings = dataclasses.replace(settings, max_seq_length=length)
-        data = load_table_data(
-            settings, stages, tokenizer_for=tokenizer_for, trained_task=trained_task, seed=seed
-        )
-    fit.check_tokenized(data, architecture)
+    data = _tokenized(reader, task, splits, stages)
+    if trained_task and reader.follows_head:
+        data = follow_trained_task(data, trained_task, stages.train)
+    if settings.class_weights and data.train:
+        weighted = apply_class_weights(data.train, data.task, settings.class_weights)
+        data = dataclasses.replace(data, train=weighted)
+    check_tokenized(data, architecture)
     return data
 
 
@@ -98,72 +73,49 @@ def _needed_paths(settings: DataSettings, stages: Stages) -> dict[str, str]:
     return {flag: path for flag, path in given.items() if path}
 
 
-def _pick_reader(settings: DataSettings, given: dict[str, str]) -> Reader:
-    records = [flag for flag, path in given.items() if _names_records(path, flag)]
-    others = [flag for flag in given if flag not in records]
-    if records and others:
+def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
+    """Every file is found before any is read, so that a wrong path is reported at once."""
+    train = reader.find("train") if stages.train or reader.needs_training_rows else None
+    evals = {key: reader.find(key) for key in reader.eval_keys if stages.evaluate}
+    test = reader.find("test") if stages.predict else None
+    if stages.predict and not (test or evals):
+        evals = {"eval": reader.find("eval")}
+    if stages.train or None in evals.values():
+        train = train or reader.find("train")
+        if not train:
+            flag = "train_dataset_path" if stages.train else "eval_dataset_path"
+            raise InputError(f"There are no labelled rows for this job. Give --{flag}.")
+    return {key: found for key, found in {"train": train, **evals, "test": test}.items() if found}
+
+
+def _log_labels(task: Task, splits: dict[str, Split]) -> None:
+    first = next(iter(splits.values()))
+    if first.labels is not None:
+        log.info("%s", task.describe_labels(first.labels))
+
+
+def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Stages) -> JobData:
+    """Without a test set, the predictions are for the validation rows."""
+    predicts_eval = stages.predict and "test" not in splits
+    needs_eval = stages.evaluate or predicts_eval
+    if needs_eval and "eval" not in splits and (stages.predict or not stages.train):
         raise InputError(
-            f"--{records[0]} is a TFRecord file, but --{others[0]}={given[others[0]]} is not one, "
-            "or is damaged at its start. Give all the data as TFRecords, or all of it as text."
+            "There are no rows to score. Give --eval_dataset_path (to predict, "
+            "--test_dataset_path), or a --validation_fraction above 0."
         )
-    if records:
-        return "TFRecords"
-    if others and settings.input_meta_data_path:
-        raise InputError(
-            f"--input_meta_data_path describes TFRecords, but {given[others[0]]} is not a TFRecord "
-            "file, or is damaged at its start. Check the file; a table of text needs no metadata."
-        )
-    if settings.task_name:
-        return "a GLUE task"
-    if settings.tfds_name:
-        return "--tfds_name"
-    if given:
-        return "a table"
-    if settings.data_dir:
-        raise InputError("--data_dir needs --task_name, such as --task_name=rte.")
-    raise InputError(
-        "There is no data. Give --task_name for a GLUE task, --train_dataset_path and "
-        "--eval_dataset_path for tables or TFRecords, or --tfds_name."
-    )
+    wanted = {"train": stages.train, "eval": needs_eval}
+    found = {key: _examples(reader, s) for key, s in splits.items() if wanted.get(key, True)}
+    if predicts_eval:
+        found["test"] = dataclasses.replace(found["eval"], labels=None, weights=None)
+    if not stages.evaluate:
+        found.pop("eval", None)
+    return JobData.of(task, found, splits["eval"].texts or None if "eval" in found else None)
 
 
-def _names_records(patterns: str, flag: str) -> bool:
-    return patterns != "-" and is_tfrecord(expand_paths(patterns, flag)[0])
-
-
-def _refuse_unused_flags(settings: DataSettings, reader: Reader) -> None:
-    defaults = DataSettings()
-    unused = _UNUSED[reader]
-    # The folder may be $GLUE_DIR, which nobody asked for in this job.
-    if reader != "a GLUE task" and settings.data_dir != os.path.expanduser(
-        os.getenv("GLUE_DIR", "")
-    ):
-        unused += ("data_dir",)
-    for flag in unused:
-        if getattr(settings, flag) not in (getattr(defaults, flag), ""):
-            raise InputError(f"--{flag} has no effect when the data is {reader}. Leave it out.")
-    if settings.data_dir and settings.tfds_data_dir:
-        raise InputError("--data_dir and --tfds_data_dir both say where the data is. Give one.")
-
-
-def _finish(data: JobData, settings: DataSettings, stages: Stages, trained: Task | None) -> JobData:
-    """The steps that GLUE and TFRecords share. The reader of tables has its own."""
-    if settings.problem_type not in (None, data.task.problem_type):
-        raise InputError(
-            f"--problem_type={settings.problem_type} does not fit the data, which is "
-            f"{data.task.problem_type}. Leave the flag out."
-        )
-    data = fit.follow_trained_task(data, trained, stages.train)
-    _log_labels(data)
-    if settings.class_weights and data.train is not None:
-        from kjbert.data.tables.class_weights import apply_class_weights
-
-        weighted = apply_class_weights(data.train, data.task, settings.class_weights)
-        data = dataclasses.replace(data, train=weighted)
-    return data
-
-
-def _log_labels(data: JobData) -> None:
-    examples = data.train or data.evals.get("eval")
-    if examples is not None and examples.labels is not None:
-        logger.info("%s", data.task.describe_labels(examples.labels))
+def _examples(reader: Reader, split: Split) -> Examples:
+    tokens = split.tokens
+    if tokens is None:
+        encoded = reader.tokenizer.encode(split.texts)
+        reader.tokenizer.report_truncation(split.name, encoded.truncated, len(split.texts))
+        tokens = encoded.examples
+    return dataclasses.replace(tokens, labels=split.labels)

@@ -40,17 +40,16 @@ def write_job_records(data: JobData, output_dir: str) -> None:
             "Train on the table itself, with --train_dataset_path."
         )
     folder, metadata = Folder(output_dir), describe(data)
-    splits = {"train": data.train, **data.evals, "test": data.test}
     folder.remove(_METADATA)
     for key, name in _FILES.items():
-        examples = splits.get(key)
+        examples = data.splits.get(key)
         if examples is None:
             folder.remove(name)  # of an earlier set, which the new metadata does not describe
             continue
         # Model Garden reads the same features from every split.
         if examples.labels is None:
-            dtype = np.int32 if data.task.labels else np.float32
-            examples = dataclasses.replace(examples, labels=np.zeros(len(examples), dtype))
+            zeros: np.ndarray = np.zeros(len(examples), data.task.label_dtype)
+            examples = dataclasses.replace(examples, labels=zeros)
         if examples.weights is None and metadata["has_sample_weights"]:
             examples = dataclasses.replace(examples, weights=np.ones(len(examples), np.float32))
         folder.write_chunks(name, frame_records(encode_records(examples, data.task.max_seq_length)))

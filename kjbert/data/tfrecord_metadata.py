@@ -34,12 +34,11 @@ def describe(data: JobData) -> dict[str, Any]:
     """Return the metadata for records written from `data`."""
     task, glue = data.task, lookup_task(data.task.name)
     is_regression = not task.labels
-    splits = {"train": data.train, **data.evals, "test": data.test}
     return {
         "task_type": "bert_regression" if is_regression else "bert_classification",
         "processor_type": glue.folder.upper() if glue else "kjbert",
         "max_seq_length": task.max_seq_length,
-        **{f"{key}_data_size": len(found) for key, found in splits.items() if found is not None},
+        **{f"{key}_data_size": len(found) for key, found in data.splits.items()},
         "num_labels": task.num_outputs,
         "label_type": "float" if is_regression else "int",
         "has_sample_weights": data.train is not None and data.train.weights is not None,

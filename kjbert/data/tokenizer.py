@@ -6,6 +6,7 @@ Unicode tables. So the rules are applied here, once for each distinct word: afte
 one dictionary look-up a word.
 """
 
+import logging
 import string
 import unicodedata
 from array import array
@@ -17,6 +18,9 @@ import numpy as np
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError
 from kjbert.spec import Vocabulary
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
 
 TRUNCATIONS = ("head", "head_tail")
 _LONGEST_WORD = 200  # characters; a longer word is [UNK]
@@ -95,6 +99,16 @@ class Tokenizer:
             np.frombuffer(ids, np.int32), np.frombuffer(segments, np.int8), np.array(offsets)
         )
         return Encoded(examples, truncated)
+
+    def report_truncation(self, name: str, truncated: int, rows: int) -> None:
+        if truncated:
+            kept = "both ends are" if self.truncation == "head_tail" else "the start is"
+            log.log(
+                logging.WARNING if truncated > 0.1 * rows else logging.INFO,
+                f"{name}: {truncated:,} of {count(rows, 'row')} ({truncated / rows:.1%}) are "
+                f"longer than {self.max_seq_length} tokens (--max_seq_length); {kept} kept "
+                "(--truncation).",
+            )
 
     def _cut(self, ids: bytes, keep: int) -> bytes:
         if len(ids) <= keep * _ID:

@@ -56,7 +56,7 @@ class FileScores:
         if not self._kept:
             return {}
         labels = np.concatenate(self._labels)
-        if labels.ndim == 2 and not labels.any():  # the column is there but was left empty
+        if self._task.several_labels and not labels.any():  # the column was left empty
             return {}
         scores = self._task.score(np.concatenate(self._logits), labels)
         shown = ", ".join(f"{k} {value:.4f}" for k, value in scores.items() if k != "examples")

@@ -14,7 +14,7 @@ import numpy as np
 from kjbert.data.examples import Examples
 from kjbert.data.glue import lookup_task
 from kjbert.data.tables.columns import ColumnFlags, choose_columns, find_column, require_column
-from kjbert.data.tables.rows import RowChecker, report_truncation
+from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.table import Cell, Table
 from kjbert.data.tokenizer import Tokenizer
@@ -59,6 +59,7 @@ class Request:
     tfds_name: str | None = None
     tfds_data_dir: str | None = None
     tfds_split: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -88,39 +89,27 @@ def check_request(request: Request) -> str:
 def predict_file(model: Model, request: Request) -> Summary:
     """Write one row for each row read, in order. The first chunk is read before the model runs."""
     form = check_request(request)
-    task = _task_for(model.task, request)
+    if request.glue_submission and lookup_task(model.task.name) is None:
+        raise InputError(
+            "--glue_submission needs a model that was trained with --task_name. Leave it out."
+        )
+    task = model.task.with_separator(request.label_separator)
     with _open_input(request, task) as table:
         run = _Run(model, task, table, request)
         kept = tuple(table.columns[index] for index in run.kept)
         writer = Writer(form, task, run.columns.id is not None, kept, request.skip_bad_rows)
         write_output(request.output, run.texts(writer))
     run.checker.report()
-    tokenizer = model.tokenizer
-    report_truncation(
-        table.name, run.truncated, run.rows, tokenizer.max_seq_length, tokenizer.truncation
-    )
+    model.tokenizer.report_truncation(table.name, run.truncated, run.rows)
     place = "standard output" if request.output == STANDARD_STREAM else request.output
     level = logging.INFO if run.rows else logging.WARNING
     log.log(level, "Wrote %s to %s.", count(run.rows, "row"), place)
     return Summary(run.rows, run.checker.bad, run.scores.report() if run.scores else {})
 
 
-def _task_for(task: Task, request: Request) -> Task:
-    glue = lookup_task(task.name)
-    if request.glue_submission and glue is None:
-        raise InputError(
-            "--glue_submission needs a model that was trained with --task_name. Leave it out."
-        )
-    if request.label_separator:
-        if not task.several_labels:
-            raise InputError("--label_separator needs a multi-label model. Leave the flag out.")
-        task = dataclasses.replace(task, label_separator=request.label_separator)
-    return task
-
-
 def _open_input(request: Request, task: Task) -> AbstractContextManager[Table]:
     if request.tfds_name:
-        from kjbert.data.tables.tfds_source import tfds_table
+        from kjbert.data.readers.tfds import tfds_table
 
         split = request.tfds_split or "test"
         return nullcontext(tfds_table(request.tfds_name, request.tfds_data_dir, split))
@@ -129,7 +118,7 @@ def _open_input(request: Request, task: Task) -> AbstractContextManager[Table]:
         split.file.rpartition("/")[2] for split in glue.splits.values()
     }
     expected = [*request.columns.expected(task), *request.keep_columns]
-    return open_table(path, expected, plain_quotes=is_glue_file)
+    return open_table(path, expected, plain_quotes=is_glue_file, encoding=request.encoding)
 
 
 def _with_glue_columns(task: Task, table: Table) -> Task:

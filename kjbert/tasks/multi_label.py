@@ -31,6 +31,17 @@ class MultiLabel(Task):
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         return labels.sum(0)
 
+    def has_label(self, labels: np.ndarray, index: int) -> np.ndarray:
+        return labels[:, index] > 0
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        return np.unique(np.packbits(labels > 0, axis=1), axis=0, return_inverse=True)[1].ravel()
+
+    def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
+        """The mean of its labels' weights, or 1 if it has none."""
+        held = labels.sum(1)
+        return np.where(held > 0, labels @ by_label / np.maximum(held, 1), 1)
+
     def losses(self, labels: Array, logits: Array) -> Array:
         return (logits.__array_namespace__().logaddexp(0, logits) - logits * labels).mean(-1)
 

@@ -12,7 +12,7 @@ from kjbert.wording import elide, listing
 
 class SingleLabel(Task):
     problem_type, in_transformers = "single_label", "single_label_classification"
-    prediction_key, fewest_labels = "label", 2
+    prediction_key, fewest_labels, label_dtype = "label", 2, np.int32
 
     @property
     def description(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from kjbert.errors import RunError
+from kjbert.errors import InputError, RunError
 from kjbert.tasks.review import Review
 from kjbert.wording import listing, shorten
 
@@ -35,6 +35,7 @@ class Task(ABC):
     prediction_key: ClassVar[str]  # what a prediction's answer stands under
     fewest_labels: ClassVar[int]  # 0: it has no label names
     several_labels: ClassVar[bool] = False  # whether an example can have several
+    label_dtype: ClassVar[type] = np.float32
     baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
     batch_metric: ClassVar[str] = "accuracy"  # the mean of `example_metrics`
 
@@ -62,6 +63,23 @@ class Task(ABC):
     def to_json(self) -> dict[str, Any]:
         return {"problem_type": self.problem_type, **dataclasses.asdict(self)}
 
+    def check_problem(self, asked: str | None, owner: str) -> None:
+        """Refuse a --problem_type of another task. `owner` leads up to this one's name."""
+        if asked not in (None, self.problem_type):
+            raise InputError(
+                f"--problem_type={asked} does not fit {owner} {self.problem_type}. "
+                "Leave the flag out."
+            )
+
+    def shares_head_with(self, other: "Task") -> bool:
+        return (self.problem_type, self.num_outputs) == (other.problem_type, other.num_outputs)
+
+    def with_separator(self, separator: str | None) -> "Task":
+        """A trained task, for a file whose labels are joined by --label_separator."""
+        if separator and not self.several_labels:
+            raise InputError("--label_separator needs a multi-label model. Leave the flag out.")
+        return dataclasses.replace(self, label_separator=separator or self.label_separator)
+
     # Labels
 
     @abstractmethod
@@ -74,6 +92,18 @@ class Task(ABC):
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         """The examples of each label name."""
         return np.zeros(0, int)
+
+    def has_label(self, labels: np.ndarray, index: int) -> np.ndarray:
+        """Whether each example has the label name of that index."""
+        return labels == index
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """A number for each example, by which those with like labels sort together."""
+        return labels
+
+    def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
+        """From a weight for each label name."""
+        return by_label[labels]
 
     def describe_labels(self, labels: np.ndarray) -> str:
         counts = zip(self.labels, self.label_counts(labels), strict=True)

@@ -20,7 +20,7 @@ RTE_ROWS = [
 ]
 
 
-def load(stages=None, *, trained=None, vocabulary=None, architecture=None, **flags):
+def load(stages=None, *, trained=None, vocabulary=None, architecture=None, seed=0, **flags):
     vocabulary = vocabulary or toy_vocabulary()
     flags = {k: str(v) if hasattr(v, "__fspath__") else v for k, v in flags.items()}
     return load_job_data(
@@ -29,7 +29,7 @@ def load(stages=None, *, trained=None, vocabulary=None, architecture=None, **fla
         architecture=architecture or toy_architecture(vocab_size=len(vocabulary.tokens)),
         vocabulary=vocabulary,
         trained_task=trained,
-        seed=0,
+        seed=seed,
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
-from kjbert.tasks import SingleLabel
+from kjbert.tasks import Regression, SingleLabel
 from tests.data.jobs import EVAL, PREDICT, TRAIN, assert_same, load, write_lines, write_rte
 from tests.toys import toy_architecture
 
@@ -63,16 +63,15 @@ def test_a_head_without_names_is_read_in_order(rte):
 
 
 @pytest.mark.parametrize(
-    "changes",
+    "trained",
     [
-        {"labels": ("spam", "ham")},
-        {"labels": ("0", "1", "2")},
-        {"problem_type": "regression", "labels": ()},
-        {"num_texts": 1},
+        dataclasses.replace(RTE_MODEL, labels=("spam", "ham")),
+        dataclasses.replace(RTE_MODEL, labels=("0", "1", "2")),
+        dataclasses.replace(RTE_MODEL, num_texts=1),
+        Regression(name="rte", num_texts=2),
     ],
 )
-def test_another_task_can_be_trained_but_not_scored(changes, rte):
-    trained = dataclasses.replace(RTE_MODEL, **changes)
+def test_another_task_can_be_trained_but_not_scored(trained, rte):
     with pytest.raises(InputError, match="The model was trained"):
         load(EVAL, trained=trained, **rte)
     assert load(trained=trained, **rte).task.labels == RTE_MODEL.labels

@@ -101,11 +101,11 @@ def test_formulas_stay_text(run, output):
 
 
 def test_multi_label_and_regression(run):
-    task = dataclasses.replace(TASK, problem_type="multi_label", label_separator="|")
+    task = MultiLabel(**vars(TASK) | {"label_separator": "|"})
     rows, summary = run("body,verdict\ngood bad,pos|neg\nred,pos\n", "a.csv", WordCounter(task))
     assert [row[0] for row in rows] == ["labels", "neg|pos", ""]
     assert summary.scores["accuracy"] == 0.5
-    task = dataclasses.replace(TASK, problem_type="regression", labels=())
+    task = Regression(**vars(TASK) | {"labels": ()})
     lines, summary = run("body;verdict\nbad bad;1,5\nred;0,5\n", model=WordCounter(task))
     assert (lines, summary.scores["mse"]) == ([{"score": 2}, {"score": 0}], 0.25)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from kjbert.data.tables import names
 from kjbert.data.tables.marked_labels import add_marked_labels
@@ -51,6 +52,20 @@ class Columns:
         unused = [shown(i) for i in range(len(table.columns)) if i not in used]
         notes = [f"not used: {listing(unused, quote=False)}"] if unused else []
         return "; ".join([", ".join(parts), *notes, *([] if table.has_header else ["no header"])])
+
+    def task_fields(self, table: Table) -> dict[str, Any]:
+        """What a task records, to find these columns in another table."""
+
+        def name(index: int) -> str:
+            unique = table.columns.count(table.columns[index]) == 1
+            return table.columns[index] if unique else str(index + 1)
+
+        return {
+            "num_texts": len(self.texts),
+            "text_columns": tuple(map(name, self.texts)),
+            "label_column": None if self.label is None else name(self.label),
+            "id_column": None if self.id is None else name(self.id),
+        }
 
 
 class _Profile:

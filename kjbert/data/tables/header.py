@@ -12,7 +12,7 @@ from kjbert.data.tables import limits, names
 from kjbert.data.tables.numbers import is_number
 from kjbert.data.tables.table import Row, Table, peek
 from kjbert.errors import InputError
-from kjbert.wording import shorten
+from kjbert.wording import count, shorten
 
 log = logging.getLogger(__name__)
 
@@ -87,11 +87,11 @@ def _find_top(grid: Grid, expected: Collection[str]) -> tuple[int, bool]:
     for i, cells in enumerate(grid[:TITLE_ROWS]):
         # A label such as "question" is no column name: it comes again below.
         fresh = [cell for c, cell in enumerate(cells) if not _recurs(grid, i, c)]
-        count = known_names(fresh, expected)
-        if count == 1 and (_filled(cells) < min(usual, 2) or _has_data(grid, i)):
-            count = 0
-        if count > most and (only_titles or count > 1):
-            best, most = i, count
+        named = known_names(fresh, expected)
+        if named == 1 and (_filled(cells) < min(usual, 2) or _has_data(grid, i)):
+            named = 0
+        if named > most and (only_titles or named > 1):
+            best, most = i, named
         only_titles = only_titles and _is_title(cells, usual)
     if most:
         # "Details, Values" above the names can match one of them; data below never matches more.
@@ -202,5 +202,5 @@ def _fit(row: Row, cells: list[str], width: int, is_sheet: bool) -> Row:
         if len(cells) > width
         else "Add the missing cells, or put a text that holds a line break in double quotes"
     )
-    count = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
-    return row._replace(problem=f"the row has {count} and the table {width} columns. {remedy}")
+    found = count(len(cells), "cell")
+    return row._replace(problem=f"the row has {found} and the table {width} columns. {remedy}")

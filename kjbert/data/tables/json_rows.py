@@ -115,7 +115,9 @@ def _line_records(lines: Iterable[str]) -> Iterator[Record]:
 class _Document:
     """An array, or objects over several lines, read a value at a time.
 
-    A mistake ends the reading, since nothing shows where the next row starts.
+    A mistake ends the reading, since nothing shows where the next row starts. ijson would
+    refuse NaN, a raw tab in a text and a last comma, respell numbers such as 1e5, keep the last of
+    two equal keys in silence, and give no line for a row or a mistake.
     """
 
     def __init__(self, name: str, blocks: Iterator[str]) -> None:

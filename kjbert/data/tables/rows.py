@@ -47,7 +47,8 @@ class RowChecker:
     def report(self) -> None:
         name, unit = self._table.name, self._table.unit
         if self.bad:
-            log.warning("%s: skipped %s. %s.", name, count(self.bad, "bad row"), self._examples())
+            shown = ". ".join(f"At {problem}" for problem in self._shown)
+            log.warning("%s: skipped %s. %s.", name, count(self.bad, "bad row"), shown)
         if self._empty:
             log.warning(
                 "%s has %s with an empty text, the first at %s %d. Such rows are kept.",
@@ -56,22 +57,3 @@ class RowChecker:
                 unit,
                 self._first_empty,
             )
-
-    def _examples(self) -> str:
-        return ". ".join(f"At {problem}" for problem in self._shown)
-
-
-def report_truncation(name: str, truncated: int, rows: int, length: int, truncation: str) -> None:
-    if truncated:
-        kept = "both ends are" if truncation == "head_tail" else "the start is"
-        log.log(
-            logging.WARNING if truncated > 0.1 * rows else logging.INFO,
-            "%s: %s of %s (%.1f%%) are longer than %d tokens (--max_seq_length); %s kept "
-            "(--truncation).",
-            name,
-            f"{truncated:,}",
-            count(rows, "row"),
-            100 * truncated / rows,
-            length,
-            kept,
-        )

@@ -34,7 +34,11 @@ _NOT_READ = (
 
 @contextmanager
 def open_table(
-    path: str, expected: Iterable[str | None] = (), *, plain_quotes: bool = False
+    path: str,
+    expected: Iterable[str | None] = (),
+    *,
+    plain_quotes: bool = False,
+    encoding: str | None = None,
 ) -> Iterator[Table]:
     """Open a file, or standard input for "-". `expected` names help to find the header.
 
@@ -60,7 +64,7 @@ def open_table(
         for signature, reason in _NOT_READ:
             if re.match(signature, start):
                 raise InputError(f"{name} is {reason}.")
-        blocks = text_stream.text_blocks(name, text_stream.byte_blocks(name, start, file))
+        blocks = text_stream.text_blocks(name, text_stream.byte_blocks(name, start, file), encoding)
         head = next((block for block in blocks if block), "")
         ending = PurePosixPath(path.lower().removesuffix(".gz")).suffix
         if looks_like_json(head) or (

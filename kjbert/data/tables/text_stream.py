@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from kjbert.data.tables import limits
-from kjbert.data.tables.encodings import guess_encoding, marked_encoding
 from kjbert.errors import InputError
 from kjbert.wording import shorten
 
@@ -21,6 +20,14 @@ BLOCK = 1 << 18
 # Bytes that the encoding does not allow are kept as lone surrogates, so that their row is named.
 UNDECODED = re.compile("[\udc80-\udcff]")
 UNDECODED_PROBLEM = "some bytes are not in the encoding of the rest. Save the file as UTF-8"
+# What Windows, Excel and the Mac save text in. Among all that chardet knows, it mistakes short
+# files for rare code pages.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman", "cp850"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp932", "gb18030", "cp949", "big5"),
+)
+_NO_TEXT = "is not a table of text. Give CSV, TSV, JSON Lines, JSON, Parquet or xlsx"
 
 
 class _Rejoined:
@@ -62,54 +69,73 @@ def _unpacked(name: str, source: _Rejoined) -> Iterator[bytes]:
         raise InputError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
 
 
-def text_blocks(name: str, blocks: Iterator[bytes]) -> Iterator[str]:
-    """Decode `blocks`. Every kind of line end becomes a line feed."""
+def text_blocks(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+    """Decode `blocks`, without a byte-order mark. Every kind of line end becomes a line feed."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    for text in _decoded(name, blocks):
-        yield newlines.decode(text)
+    texts = _decoded(name, blocks, encoding)
+    first = next(texts, "").removeprefix("\ufeff")
+    if len(re.findall("[\x01-\x08\x0e-\x19]", first[:4096])) > len(first[:4096]) / 25 + 4:
+        raise InputError(f"{name} {_NO_TEXT}.")
+    yield from map(newlines.decode, itertools.chain([first], texts))
     yield newlines.decode("", final=True)
 
 
-def _decoded(name: str, blocks: Iterator[bytes]) -> Iterator[str]:
+def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
     data = next(blocks, b"")
-    encoding = marked_encoding(data)
-    if encoding is None:
-        if len(re.findall(rb"[\x01-\x08\x0e-\x19]", data[:4096])) > len(data[:4096]) / 25 + 4:
-            raise InputError(
-                f"{name} is not a table of text. Give CSV, TSV, JSON Lines, JSON, Parquet or xlsx."
-            )
-        # The choice waits for the first bytes that depend on it.
-        while data.isascii():
+    if not encoding:
+        # The choice waits for the first bytes that depend on it. UTF-16 shows by its zeros.
+        while data.isascii() and 0 not in data[:2]:
             yield data.decode("ascii")
             if not (data := next(blocks, b"")):
                 return
         data += b"".join(itertools.islice(blocks, 3))
-        encoding = _guess(name, data)
-    decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+        encoding = _detect(name, data)
     try:
-        for block in itertools.chain([data], blocks):
-            yield decoder.decode(block)
+        "".encode(encoding)  # refuses codecs that give no text, such as hex
+        decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
+        yield from map(decoder.decode, itertools.chain([data], blocks))
         yield decoder.decode(b"", final=True)
+    except LookupError:
+        raise InputError(
+            f"--encoding={encoding} is unknown. Give one such as utf-8, cp1252 or shift_jis."
+        ) from None
     except UnicodeError:
         raise InputError(
             f"{name} starts as {encoding} but is damaged or cut short. Save it again as UTF-8."
         ) from None
 
 
-def _guess(name: str, data: bytes) -> str:
-    encoding = guess_encoding(data)
+def _detect(name: str, data: bytes) -> str:
+    import chardet
+
+    # Much plain ASCII would drown the few words that tell the encodings apart.
+    # In UTF-16 every line tells.
+    telling = (line for line in data.split(b"\n") if not line.isascii() or 0 in data[:32])
+    lines = [
+        re.sub(rb"[\x01-\x7f]{80,}", lambda run: run[0][:40] + run[0][-40:], line)
+        for line in itertools.islice(telling, 100)
+    ]
+    encoding = chardet.detect(b"\n".join(lines), include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
-        raise InputError(f"{name} is not UTF-8, and its encoding is unclear. Save it as UTF-8.")
-    if encoding != "utf-8":
-        found = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", data.decode(encoding, "replace"))
-        log.warning(
-            "%s is not UTF-8 and is read as %s, which gives %r. If that is wrong, save it as "
-            "UTF-8.",
-            name,
-            encoding,
-            shorten(found[0].strip()) if found else "",
-        )
+        raise InputError(f"{name} {_NO_TEXT}, or name its encoding with --encoding.")
+    if not encoding.lower().startswith("utf"):
+        _report_code_page(name, lines, encoding)
     return encoding
+
+
+def _report_code_page(name: str, lines: list[bytes], encoding: str) -> None:
+    # Other encodings rarely make a whole line of valid UTF-8, and would garble each such line.
+    broken = [line for line in lines if UNDECODED.search(line.decode(errors="surrogateescape"))]
+    if len(broken) <= 0.75 * len(lines):
+        raise InputError(
+            f"{name} has lines in UTF-8 and lines in another encoding. Save it as UTF-8, or set "
+            "--encoding=utf-8, which names the others as bad rows."
+        )
+    found = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", broken[0].decode(encoding, "replace"))
+    log.warning(
+        "%s is not UTF-8 and is read as %s, which gives %r. If that is wrong, set --encoding.",
+        *(name, encoding, shorten(found[0].strip()) if found else ""),
+    )
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:

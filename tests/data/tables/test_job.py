@@ -1,35 +1,15 @@
 import csv
-import dataclasses
 import json
 import logging
 
 import numpy as np
 import pytest
 
-from kjbert.config.settings import DataSettings, Stages
-from kjbert.data.examples import Examples
-from kjbert.data.load import load_job_data
+from kjbert.config.settings import Stages
 from kjbert.data.tables import limits
-from kjbert.data.tables.class_weights import apply_class_weights
-from kjbert.data.tables.holdout import held_out
-from kjbert.data.tables.job import load_table_data
-from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.tasks import SingleLabel
-from tests.toys import toy_architecture, toy_vocabulary
-
-TRAIN = Stages()
-EVALUATE = Stages(train=False)
-
-
-def load(stages=TRAIN, task=None, seed=0, **flags):
-    return load_table_data(
-        DataSettings(**flags),
-        stages,
-        tokenizer_for=lambda length, truncation: Tokenizer(toy_vocabulary(), length, truncation),
-        trained_task=task,
-        seed=seed,
-    )
+from tests.data.jobs import EVAL, assert_same, load
 
 
 @pytest.fixture
@@ -61,17 +41,7 @@ def test_sst2_in_other_formats_gives_the_examples_of_glue(shared_data, tmp_path)
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    def job(**flags):
-        return load_job_data(
-            DataSettings(**flags),
-            EVALUATE,
-            architecture=toy_architecture(),
-            vocabulary=toy_vocabulary(),
-            trained_task=None,
-            seed=0,
-        )
-
-    glue = job(task_name="sst2", data_dir=str(shared_data / "glue"))
+    glue = load(EVAL, task_name="sst2", data_dir=str(shared_data / "glue"))
     original = shared_data / "glue" / "SST-2" / "dev.tsv"
     lines = original.read_text(encoding="utf-8").splitlines()
     rows = [line.split("\t") for line in lines]
@@ -81,11 +51,9 @@ def test_sst2_in_other_formats_gives_the_examples_of_glue(shared_data, tmp_path)
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     for path in (original, *tmp_path.iterdir()):
-        data = job(eval_dataset_path=str(path))
+        data = load(EVAL, eval_dataset_path=str(path))
         assert data.task.labels == glue.task.labels
-        for part in ("token_ids", "segment_ids", "offsets", "labels"):
-            ours, theirs = (getattr(d.evals["eval"], part) for d in (data, glue))
-            np.testing.assert_array_equal(ours, theirs, strict=True)
+        assert_same(data.evals["eval"], glue.evals["eval"])
 
 
 def test_the_task_records_what_predict_must_repeat(write, caplog):
@@ -103,19 +71,48 @@ def test_the_task_records_what_predict_must_repeat(write, caplog):
 def test_a_later_evaluation_holds_out_the_same_rows(write):
     path = write(reviews())
     first = load(train_dataset_path=path, seed=3, max_seq_length=9)
-    later = load(EVALUATE, first.task, seed=3, train_dataset_path=path)
+    later = load(EVAL, trained=first.task, seed=3, train_dataset_path=path)
     assert (later.eval_texts, later.task, later.train) == (first.eval_texts, first.task, None)
     assert load(train_dataset_path=path, seed=4).eval_texts != first.eval_texts
 
 
-def test_holding_out_keeps_every_class_in_training():
-    labels = np.array([0] * 70 + [1] * 20 + list(range(2, 12)), np.int32)
+@pytest.mark.parametrize("problem", ["single_label", "multi_label"])
+def test_holding_out_keeps_every_class_in_training(write, problem):
+    labels = [0] * 70 + [1] * 20 + list(range(2, 12))
+    path = write("text,label\n" + "".join(f"a film,{label}\n" for label in labels))
     for seed in range(20):
-        mask = held_out(labels, 0.2, seed)
-        assert np.bincount(labels[mask]).tolist() == [14, 4]
-        assert np.eye(12)[labels][~held_out(np.eye(12)[labels], 0.2, seed)].any(0).all()
-    scores = np.random.default_rng(0).permutation(100).astype(np.float32)
-    assert sorted(scores[held_out(scores, 0.1, 0)] // 10) == list(range(10))
+        data = load(
+            train_dataset_path=path, problem_type=problem, validation_fraction=0.2, seed=seed
+        )
+        assert data.task.label_counts(data.evals["eval"].labels).tolist() == [14, 4] + [0] * 10
+
+
+def test_held_out_scores_span_their_range(write):
+    scores = np.random.default_rng(0).permutation(100) + 0.5
+    path = write("text,score\n" + "".join(f"a film,{score}\n" for score in scores))
+    assert sorted(load(train_dataset_path=path).evals["eval"].labels // 10) == list(range(10))
+
+
+def test_encoding_overrides_the_guess(tmp_path):
+    path = tmp_path / "data.csv"
+    flags = {"train_dataset_path": path, "eval_dataset_path": path}
+    path.write_bytes("text,label\nхорошо,x\nплохо,y\n".encode("koi8_r"))
+    assert load(**flags, encoding="koi8-r").eval_texts == [("хорошо",), ("плохо",)]
+    for unknown in ("klingon", "hex"):
+        with pytest.raises(InputError, match=f"--encoding={unknown} is unknown"):
+            load(**flags, encoding=unknown)
+
+
+def test_a_damaged_row_does_not_change_how_the_others_are_decoded(tmp_path):
+    path = tmp_path / "data.csv"
+    flags = {"train_dataset_path": path, "eval_dataset_path": path}
+    path.write_bytes("text,label\ntrès bon,x\nGröße,y\n".encode() + b"caf\xe9,x\n")
+    with pytest.raises(InputError, match="--encoding=utf-8"):
+        load(**flags)
+    with pytest.raises(InputError, match="line 4: some bytes"):
+        load(**flags, encoding="utf-8")
+    data = load(**flags, encoding="utf-8", skip_bad_rows=True)
+    assert data.eval_texts == [("très bon",), ("Größe",)]
 
 
 def test_labels_match_by_name_across_files(write):
@@ -255,12 +252,12 @@ def test_class_weights(read):
     np.testing.assert_allclose(data.train.weights, [2 / 3, 2 / 3, 2 / 3, 2])
     assert data.evals["eval"].weights is None
 
-    task = SingleLabel(("a, b", "c"))
-    examples = Examples(np.zeros(2), np.zeros(2), np.arange(3), np.array([0, 1]), np.array([2, 2]))
-    assert apply_class_weights(examples, task, "a, b=1.5").weights.tolist() == [3, 2]
-    assert apply_class_weights(examples, task, "c:3, a, b:0").weights.tolist() == [0, 6]
-    several = dataclasses.replace(examples, labels=np.array([[1.0, 1], [0, 0]]), weights=None)
-    assert apply_class_weights(several, task, "c=3").weights.tolist() == [2, 1]
+    def weights(spec, text='text,label\na,"a, b"\nb,c\n'):
+        return read(text, class_weights=spec).train.weights.tolist()
+
+    assert weights("a, b=1.5") == [1.5, 1]
+    assert weights("c:3, a, b:0") == [0, 3]
+    assert weights("c=3", '[{"text":"a","tags":["b","c"]},{"text":"b","tags":[]}]') == [2, 1]
     for spec in ("d=1", "c=-1", "c", "c=1,c=2", "c=0,a, b=0"):
         with pytest.raises(InputError, match="--class_weights"):
-            apply_class_weights(examples, task, spec)
+            weights(spec)

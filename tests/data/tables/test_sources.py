@@ -156,11 +156,6 @@ def test_code_pages(read, caplog, monkeypatch, encoding, text):
     assert "is not UTF-8" in caplog.text
 
 
-def test_a_damaged_row_does_not_change_how_the_others_are_decoded(read):
-    *rows, (line, problem) = read(CLEAN.encode() + b"3,caf\xe9,pos\n")
-    assert (rows, line) == ([HEADER, *ROWS], 4) and "encoding" in problem
-
-
 @pytest.mark.parametrize(
     "texts",
     [

@@ -1,19 +1,19 @@
-"""The data of a job on TFRecords: what the flags, the metadata and the files must agree on."""
+"""TFRecords: what the flags, the metadata and the files must agree on."""
 
 import dataclasses
+import functools
 import logging
 
 import numpy as np
 
 from kjbert import tasks
-from kjbert.config.settings import DataSettings, Stages
-from kjbert.data.examples import Examples, JobData
+from kjbert.config.settings import DataSettings
 from kjbert.data.glue import GlueTask, find_task, lookup_task
+from kjbert.data.readers.reader import TABLE_FLAGS, Reader, Request, Source, Split
 from kjbert.data.tfrecord import expand_paths
 from kjbert.data.tfrecord_examples import Expected, Records, read_examples
 from kjbert.data.tfrecord_metadata import Metadata, read_metadata
 from kjbert.errors import InputError
-from kjbert.spec import Architecture
 from kjbert.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -21,65 +21,69 @@ logger = logging.getLogger(__name__)
 _TFDS_NLI_ORDER = ("entailment", "neutral", "contradiction")
 
 
-def load_record_data(
-    settings: DataSettings, stages: Stages, architecture: Architecture, inherited: Task | None
-) -> JobData:
-    """Read the splits that `stages` need. `inherited` is the task of a model being scored."""
-    meta = read_metadata(settings.input_meta_data_path) if settings.input_meta_data_path else None
-    glue = _named_task(settings, meta)
-    expected = _expect(settings, architecture, meta, glue, inherited)
-    splits: dict[str, Examples] = {}
-    for key, (source, files) in _find_files(settings, stages).items():
-        records = read_examples(files, dataclasses.replace(expected, labelled=key != "test"))
-        origin = getattr(settings, f"{source}_dataset_path")
-        if records.length > architecture.max_position_embeddings:
+class RecordReader(Reader):
+    reads = "TFRecords"
+    unused_flags = (
+        *TABLE_FLAGS,
+        *("tfds_name", "tfds_data_dir", "truncation", "skip_bad_rows", "encoding", "data_dir"),
+    )
+
+    def __init__(self, request: Request) -> None:
+        self._settings, self._inherited = request.settings, request.inherited
+        path = self._settings.input_meta_data_path
+        self._meta = read_metadata(path) if path else None
+        self._glue = _named_task(self._settings, self._meta)
+        self._expected = _expect(request, self._meta, self._glue)
+        self._labels: list[np.ndarray] = []  # of each labelled split that was read
+
+    def find(self, key: str) -> Source | None:
+        flag = f"{key}_dataset_path"
+        if origin := getattr(self._settings, flag):
+            return functools.partial(self._read, key, origin, expand_paths(origin, flag))
+        if key == "test" and self._settings.eval_dataset_path:
+            return None
+        other = " To train without validation, pass --do_train." if key == "eval" else ""
+        raise InputError(f"The data is TFRecords, so this job needs --{flag} too.{other}")
+
+    def _read(self, key: str, origin: str, files: list[str], labelled: bool) -> Split:
+        expected = self._expected
+        records = read_examples(files, dataclasses.replace(expected, labelled=labelled))
+        if records.length > (positions := expected.architecture.max_position_embeddings):
             raise InputError(
                 f"{origin} has records of length {records.length}, but the model has only "
-                f"{architecture.max_position_embeddings} positions. Write the records with a "
-                "lower max_seq_length."
+                f"{positions} positions. Write the records with a lower max_seq_length."
             )
-        if meta:
-            _check_against_metadata(records, origin, source, meta)
+        if self._meta:
+            _check_against_metadata(records, origin, key, self._meta)
         if expected.length is None:
-            expected = dataclasses.replace(
+            self._expected = dataclasses.replace(
                 expected, length=records.length, length_source=f"{origin} has"
             )
         _log_records(records, origin)
-        splits[key] = records.examples
+        labels = records.examples.labels
+        if labels is not None:
+            labels = labels.astype(np.float32) if expected.num_labels == 1 else labels
+            self._labels.append(labels)
+        return Split(origin, labels, tokens=records.examples)
 
-    num_labels = expected.num_labels or _count_labels(splits, settings)
-    if num_labels == 1:
-        splits = {key: _with_scores(examples) for key, examples in splits.items()}
-    like = meta if meta and (meta.labels or meta.num_texts) else inherited
-    task = tasks.numbered(
-        num_labels,
-        labels=_label_names(num_labels, meta, glue, inherited),
-        name=glue.name if glue else inherited.name if inherited else None,
-        metrics=glue.metrics if glue else inherited.metrics if inherited else (),
-        max_seq_length=records.length,
-        truncation=like.truncation if like else "head",
-        num_texts=glue.num_texts if glue else like.num_texts if like else None,
-    )
-    if inherited and inherited.several_labels and not stages.evaluate:
-        task = type(inherited)(**vars(task))
-    evals = {"eval": splits["eval"]} if "eval" in splits else {}
-    return JobData(task, splits.get("train"), evals, splits.get("test"))
-
-
-def _find_files(settings: DataSettings, stages: Stages) -> dict[str, tuple[str, list[str]]]:
-    """For each split that is needed: the split whose flag supplies it, and its files."""
-    needed = {"train": stages.train, "eval": stages.evaluate, "test": stages.predict}
-    found = {}
-    for key in filter(needed.__getitem__, needed):
-        source = "eval" if key == "test" and not settings.test_dataset_path else key
-        flag = f"{source}_dataset_path"
-        if not getattr(settings, flag):
-            other = " To train without validation, pass --do_train." if key == "eval" else ""
-            raise InputError(
-                f"The data is TFRecords, so this job needs --{key}_dataset_path too.{other}"
-            )
-        found[key] = source, expand_paths(getattr(settings, flag), flag)
-    return found
+    def task(self) -> Task:
+        meta, glue, inherited = self._meta, self._glue, self._inherited
+        count = self._expected.num_labels or _count_labels(self._labels, self._settings)
+        named = glue or inherited
+        like = meta if meta and (meta.labels or meta.num_texts) else inherited
+        task = tasks.numbered(
+            count,
+            labels=_label_names(count, meta, glue, inherited),
+            name=named.name if named else None,
+            metrics=named.metrics if named else (),
+            max_seq_length=self._expected.length,
+            truncation=like.truncation if like else "head",
+            num_texts=glue.num_texts if glue else like.num_texts if like else None,
+        )
+        # Records cannot hold several labels, but a model of several can predict on them.
+        if inherited and inherited.several_labels and not self._labels:
+            return dataclasses.replace(inherited, **vars(task))
+        return task
 
 
 def _named_task(settings: DataSettings, meta: Metadata | None) -> GlueTask | None:
@@ -97,13 +101,8 @@ def _named_task(settings: DataSettings, meta: Metadata | None) -> GlueTask | Non
     return glue
 
 
-def _expect(
-    settings: DataSettings,
-    architecture: Architecture,
-    meta: Metadata | None,
-    glue: GlueTask | None,
-    inherited: Task | None,
-) -> Expected:
+def _expect(request: Request, meta: Metadata | None, glue: GlueTask | None) -> Expected:
+    settings, architecture, inherited = request.settings, request.architecture, request.inherited
     length, length_source = settings.max_seq_length, "--max_seq_length is"
     if meta:
         if length not in (None, meta.max_seq_length):
@@ -156,9 +155,8 @@ def _check_against_metadata(records: Records, origin: str, split: str, meta: Met
         )
 
 
-def _count_labels(splits: dict[str, Examples], settings: DataSettings) -> int:
+def _count_labels(labels: list[np.ndarray], settings: DataSettings) -> int:
     """Without metadata: floats mean regression, and integers count from 0 to the largest."""
-    labels = [examples.labels for examples in splits.values() if examples.labels is not None]
     if not labels:
         raise InputError(
             "The number of labels is not known from the test records or the model. "
@@ -195,12 +193,6 @@ def _label_names(
     if inherited and len(inherited.labels) == count:
         return inherited.labels
     return tuple(map(str, range(count)))
-
-
-def _with_scores(examples: Examples) -> Examples:
-    if examples.labels is None:
-        return examples
-    return dataclasses.replace(examples, labels=examples.labels.astype(np.float32))
 
 
 def _log_records(records: Records, origin: str) -> None:

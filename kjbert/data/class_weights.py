@@ -19,10 +19,7 @@ _ENTRY = re.compile(r"(.+?)[=:]\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*(?:,|$)", re.
 
 
 def apply_class_weights(examples: Examples, task: Task, spec: str) -> Examples:
-    """Weigh training examples by `spec`: "balanced", or "NAME=WEIGHT,..." (others weigh 1).
-
-    An example with several labels weighs the mean of their weights, and one with none weighs 1.
-    """
+    """Weigh training examples by `spec`: "balanced", or "NAME=WEIGHT,..." (others weigh 1)."""
     labels = examples.labels
     if not task.labels or labels is None:
         raise InputError("--class_weights needs classes, and this data has none. Leave it out.")
@@ -34,11 +31,7 @@ def apply_class_weights(examples: Examples, task: Task, spec: str) -> Examples:
     else:
         by_class = _named_weights(spec, task.labels)
 
-    if labels.ndim == 2:
-        held = labels.sum(1)
-        weights = np.where(held > 0, labels @ by_class / np.maximum(held, 1), 1)
-    else:
-        weights = by_class[labels]
+    weights = task.example_weights(labels, by_class)
     if examples.weights is not None:
         weights = weights * examples.weights
     if not weights.any():

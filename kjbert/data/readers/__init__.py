@@ -1,0 +1,62 @@
+"""Where a job's data can come from. A new reader is a file here, and a row in `READERS`."""
+
+import os
+import pkgutil
+from collections.abc import Callable
+
+from kjbert.config.settings import DataSettings
+from kjbert.data.readers.reader import Reader, Request
+from kjbert.data.tfrecord import expand_paths, is_tfrecord
+from kjbert.errors import InputError
+
+
+def _gives_records(request: Request) -> bool:
+    given = request.paths
+    records = [f for f in given if given[f] != "-" and is_tfrecord(expand_paths(given[f], f)[0])]
+    other = next((flag for flag in given if flag not in records), None)
+    if other and records:
+        raise InputError(
+            f"--{records[0]} is a TFRecord file, but --{other}={given[other]} is not one, "
+            "or is damaged at its start. Give all the data as TFRecords, or all of it as text."
+        )
+    if other and request.settings.input_meta_data_path:
+        raise InputError(
+            f"--input_meta_data_path describes TFRecords, but {given[other]} is not a TFRecord "
+            "file, or is damaged at its start. Check the file; a table of text needs no metadata."
+        )
+    return bool(records)
+
+
+# Each reader with what shows that the data is for it. The first that fits is the only one imported.
+READERS: dict[str, Callable[[Request], object]] = {
+    "records:RecordReader": _gives_records,
+    "glue:GlueReader": lambda request: request.task_name,
+    "tfds:TfdsReader": lambda request: request.settings.tfds_name,
+    "table:TableReader": lambda request: request.paths,
+}
+
+
+def open_reader(request: Request) -> Reader:
+    for name, fits in READERS.items():
+        if fits(request):
+            reader = pkgutil.resolve_name(f"{__name__}.{name}")
+            _refuse_unused_flags(request.settings, reader)
+            return reader(request)
+    if request.settings.data_dir:
+        raise InputError("--data_dir needs --task_name, such as --task_name=rte.")
+    raise InputError(
+        "There is no data. Give --task_name for a GLUE task, --train_dataset_path and "
+        "--eval_dataset_path for tables or TFRecords, or --tfds_name."
+    )
+
+
+def _refuse_unused_flags(settings: DataSettings, reader: type[Reader]) -> None:
+    # The folder may be $GLUE_DIR, which nobody asked for in this job.
+    unasked = vars(DataSettings(data_dir=os.path.expanduser(os.getenv("GLUE_DIR", ""))))
+    for flag in reader.unused_flags:
+        if getattr(settings, flag) not in (unasked[flag], None, ""):
+            raise InputError(
+                f"--{flag} has no effect when the data is {reader.reads}. Leave it out."
+            )
+    if settings.data_dir and settings.tfds_data_dir:
+        raise InputError("--data_dir and --tfds_data_dir both say where the data is. Give one.")

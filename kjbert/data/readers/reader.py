@@ -1,0 +1,78 @@
+"""What every reader is given, and what it provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from kjbert.config.settings import DataSettings
+from kjbert.data.examples import Examples
+from kjbert.data.fit import check_length
+from kjbert.data.tokenizer import Tokenizer
+from kjbert.errors import InputError
+from kjbert.spec import Architecture, Vocabulary
+from kjbert.tasks import Task
+
+TABLE_FLAGS = (
+    *("text_columns", "label_column", "id_column"),
+    *("label_separator", "validation_fraction"),
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: DataSettings
+    paths: dict[str, str]  # by flag, those of the given paths that the job needs
+    task_name: str | None  # the flag's, or the model's own where nothing else names data
+    architecture: Architecture
+    vocabulary: Vocabulary | None
+    inherited: Task | None  # of the model, in a job that only scores it
+
+    def tokenizer(self) -> Tokenizer:
+        if self.vocabulary is None:
+            raise InputError(
+                "Text needs a vocabulary, and the model came without one. Give --vocab_file."
+            )
+        usual, positions = self.inherited or Task, self.architecture.max_position_embeddings
+        length = self.settings.max_seq_length or min(usual.max_seq_length, positions)
+        check_length(length, self.architecture)
+        return Tokenizer(self.vocabulary, length, self.settings.truncation or usual.truncation)
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows as they were read. Those without `tokens` are tokenized if the job uses them."""
+
+    name: str  # as messages give it
+    labels: np.ndarray | None
+    texts: Sequence[tuple[str, ...]] = ()
+    tokens: Examples | None = None
+
+
+# Reads a split that was found. It is told whether the job needs the labels.
+Source = Callable[[bool], Split]
+
+
+class Reader(ABC):
+    reads: ClassVar[str]  # completes "when the data is ..."
+    unused_flags: ClassVar[tuple[str, ...]]  # which are refused
+    # Whether training numbers the labels as the starting model's head does, if it has their names.
+    follows_head: ClassVar[bool] = True
+
+    eval_keys: Sequence[str] = ("eval",)
+    held_out_share = 0.0  # of the training rows, where there is no other validation data
+    needs_training_rows = False  # to learn the task, even in a job that does not train
+    tokenizer: Tokenizer  # of a reader of text
+
+    @abstractmethod
+    def __init__(self, request: Request) -> None: ...
+
+    @abstractmethod
+    def find(self, key: str) -> Source | None:
+        """Find "train", "test" or one of `eval_keys`. None if the job may do without it."""
+
+    @abstractmethod
+    def task(self) -> Task:
+        """Asked once the splits are read."""

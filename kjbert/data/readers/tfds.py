@@ -1,0 +1,54 @@
+"""A text set of TensorFlow Datasets, each split of which is read as a table."""
+
+from contextlib import nullcontext
+from functools import cached_property
+
+from kjbert.data import tfds
+from kjbert.data.readers.table import TableReader, Tables
+from kjbert.data.tables.records import table_from_records
+from kjbert.data.tables.table import Table
+from kjbert.errors import InputError
+from kjbert.wording import listing
+
+# A test split is never validated on: that would spend it on choosing the model.
+_PREFIXES = {"train": ("train",), "eval": ("validation", "dev", "val"), "test": ("test",)}
+
+
+class TfdsReader(TableReader):
+    """A split's own path flag replaces the set's split."""
+
+    reads = "--tfds_name"
+    unused_flags = ("train_dataset_path", "input_meta_data_path", "data_dir")
+
+    def _has(self, key: str) -> bool:
+        return super()._has(key) or self._split(key) is not None
+
+    def _tables(self, key: str) -> Tables:
+        if super()._has(key):
+            return super()._tables(key)
+        name, folder = self._settings.tfds_name or "", self._settings.tfds_data_dir
+        split, classes = self._split(key) or "", tfds.tfds_label_names(name, folder)
+        only = next(iter(classes)) if len(classes) == 1 else "label"
+        order = classes.get(self._settings.label_column or only, ())
+        opener = [lambda _: nullcontext(tfds_table(name, folder, split))]
+        return Tables(f"{name} ({split})", opener, order)
+
+    @cached_property
+    def _splits(self) -> list[str]:
+        name = self._settings.tfds_name or ""
+        return sorted(tfds.tfds_splits(name, self._settings.tfds_data_dir))
+
+    def _split(self, key: str) -> str | None:
+        found = [s for prefix in _PREFIXES[key] for s in self._splits if s.startswith(prefix)]
+        if not found and key == "train":
+            raise InputError(
+                f"--tfds_name={self._settings.tfds_name} has no training split, only "
+                f"{listing(self._splits)}. Choose another set."
+            )
+        return found[0] if found else None
+
+
+def tfds_table(name: str, folder: str | None, split: str) -> Table:
+    rows = enumerate(tfds.read_tfds_rows(name, folder, split), 1)
+    records = ((number, row, None) for number, row in rows)
+    return table_from_records(f"{name} ({split})", records, "record")
