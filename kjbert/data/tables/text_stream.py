@@ -21,9 +21,9 @@ BLOCK = 1 << 18
 UNDECODED = re.compile("[\udc80-\udcff]")
 UNDECODED_PROBLEM = "some bytes are not in the encoding of the rest. Save the file as UTF-8"
 # What Windows, Excel and the Mac save text in. Among all that chardet knows, it mistakes short
-# files for rare code pages.
+# files for rare code pages: cp850 alone would take a tenth of single lines in cp1252.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman", "cp850"),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "gb18030", "cp949", "big5"),
 )
@@ -106,36 +106,30 @@ def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterat
 
 
 def _detect(name: str, data: bytes) -> str:
+    # Much plain ASCII would drown the few words that tell the encodings apart.
+    has_zeros = 0 in data[:32]
+    telling = (line for line in data.split(b"\n") if has_zeros or not line.isascii())
+    lines = list(itertools.islice(telling, 500))
+    # chardet costs 0.1 s and 35 MB, and for one damaged row it takes all of UTF-8 for a code page.
+    broken = sum(bool(UNDECODED.search(line.decode(errors="surrogateescape"))) for line in lines)
+    if broken <= 0.75 * len(lines) and not has_zeros:
+        return "utf-8"
+
     import chardet
 
-    # Much plain ASCII would drown the few words that tell the encodings apart.
-    # In UTF-16 every line tells.
-    telling = (line for line in data.split(b"\n") if not line.isascii() or 0 in data[:32])
-    lines = [
-        re.sub(rb"[\x01-\x7f]{80,}", lambda run: run[0][:40] + run[0][-40:], line)
-        for line in itertools.islice(telling, 100)
-    ]
-    encoding = chardet.detect(b"\n".join(lines), include_encodings=_ENCODINGS)["encoding"]
+    sample = re.sub(
+        rb"[\x01-\x7f]{200,}", lambda run: run[0][:99] + run[0][-99:], b"\n".join(lines)
+    )
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
     if encoding is None:
         raise InputError(f"{name} {_NO_TEXT}, or name its encoding with --encoding.")
     if not encoding.lower().startswith("utf"):
-        _report_code_page(name, lines, encoding)
-    return encoding
-
-
-def _report_code_page(name: str, lines: list[bytes], encoding: str) -> None:
-    # Other encodings rarely make a whole line of valid UTF-8, and would garble each such line.
-    broken = [line for line in lines if UNDECODED.search(line.decode(errors="surrogateescape"))]
-    if len(broken) <= 0.75 * len(lines):
-        raise InputError(
-            f"{name} has lines in UTF-8 and lines in another encoding. Save it as UTF-8, or set "
-            "--encoding=utf-8, which names the others as bad rows."
+        found = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", sample.decode(encoding, "replace"))
+        log.warning(
+            "%s is not UTF-8 and is read as %s, which gives %r. If that is wrong, set --encoding.",
+            *(name, encoding, shorten(found[0].strip()) if found else ""),
         )
-    found = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", broken[0].decode(encoding, "replace"))
-    log.warning(
-        "%s is not UTF-8 and is read as %s, which gives %r. If that is wrong, set --encoding.",
-        *(name, encoding, shorten(found[0].strip()) if found else ""),
-    )
+    return encoding
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:

@@ -98,6 +98,9 @@ def test_encoding_overrides_the_guess(tmp_path):
     flags = {"train_dataset_path": path, "eval_dataset_path": path}
     path.write_bytes("text,label\nхорошо,x\nплохо,y\n".encode("koi8_r"))
     assert load(**flags, encoding="koi8-r").eval_texts == [("хорошо",), ("плохо",)]
+    # One short line may fit two code pages: this one is also valid in cp1250.
+    path.write_bytes("text,label\nIt’s a naïve café,x\nplain,y\n".encode("cp1252"))
+    assert load(**flags, encoding="cp1252").eval_texts[0] == ("It’s a naïve café",)
     for unknown in ("klingon", "hex"):
         with pytest.raises(InputError, match=f"--encoding={unknown} is unknown"):
             load(**flags, encoding=unknown)
@@ -107,11 +110,9 @@ def test_a_damaged_row_does_not_change_how_the_others_are_decoded(tmp_path):
     path = tmp_path / "data.csv"
     flags = {"train_dataset_path": path, "eval_dataset_path": path}
     path.write_bytes("text,label\ntrès bon,x\nGröße,y\n".encode() + b"caf\xe9,x\n")
-    with pytest.raises(InputError, match="--encoding=utf-8"):
-        load(**flags)
     with pytest.raises(InputError, match="line 4: some bytes"):
-        load(**flags, encoding="utf-8")
-    data = load(**flags, encoding="utf-8", skip_bad_rows=True)
+        load(**flags)
+    data = load(**flags, skip_bad_rows=True)
     assert data.eval_texts == [("très bon",), ("Größe",)]
 
 

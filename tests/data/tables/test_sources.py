@@ -136,7 +136,6 @@ def test_files_as_people_save_them(read, data):
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        ("cp1252", "It’s a naïve café"),
         ("cp1252", "não há informação, señor"),
         pytest.param("cp1252", "a long text " * 2000 + "café", id="long"),
         ("cp1250", "Zażółć gęślą jaźń, proszę"),
