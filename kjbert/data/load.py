@@ -6,9 +6,9 @@ import logging
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.class_weights import apply_class_weights
 from kjbert.data.examples import Examples, JobData
-from kjbert.data.fit import check_tokenized, follow_trained_task
 from kjbert.data.glue import lookup_task
 from kjbert.data.holdout import hold_out
+from kjbert.data.model_checks import check_tokenized, follow_trained_task
 from kjbert.data.readers import open_reader
 from kjbert.data.readers.reader import Reader, Request, Source, Split
 from kjbert.errors import InputError

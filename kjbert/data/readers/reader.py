@@ -9,7 +9,7 @@ import numpy as np
 
 from kjbert.config.settings import DataSettings
 from kjbert.data.examples import Examples
-from kjbert.data.fit import check_length
+from kjbert.data.model_checks import check_length
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.spec import Architecture, Vocabulary
