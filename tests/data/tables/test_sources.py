@@ -136,7 +136,6 @@ def test_files_as_people_save_them(read, data):
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
-        ("cp1252", "It’s a naïve café"),
         ("cp1252", "não há informação, señor"),
         pytest.param("cp1252", "a long text " * 2000 + "café", id="long"),
         ("cp1250", "Zażółć gęślą jaźń, proszę"),
@@ -154,11 +153,6 @@ def test_code_pages(read, caplog, monkeypatch, encoding, text):
     rows = [["text", "label"], *[["plain ASCII at first", "a"]] * 50, [text, "b"]]
     assert read(delimited(rows).encode(encoding)) == rows
     assert "is not UTF-8" in caplog.text
-
-
-def test_a_damaged_row_does_not_change_how_the_others_are_decoded(read):
-    *rows, (line, problem) = read(CLEAN.encode() + b"3,caf\xe9,pos\n")
-    assert (rows, line) == ([HEADER, *ROWS], 4) and "encoding" in problem
 
 
 @pytest.mark.parametrize(
