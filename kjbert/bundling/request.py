@@ -1,7 +1,6 @@
 """The flags of `bundle`: its own, and those of the job or sweep that it packs."""
 
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from kjbert.config.reader import Given, Reader
 from kjbert.config.resolve import build_settings, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.config.usage import help_text
+from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
 from kjbert.studies.sweeps import request as sweep
 from kjbert.studies.sweeps.design import expand
@@ -38,7 +37,6 @@ FLAGS = tuple(replace(flag, topic="bundle") for flag in (
          choices=("tensorflow", "onnx", "gcs"), default_text="those that the flags need"),
 ))
 # fmt: on
-_HELP = {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}
 
 
 @dataclass(frozen=True)
@@ -65,9 +63,7 @@ class Order:
 def parse_order(argv: Sequence[str]) -> Order:
     others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
     every = [*FLAGS, *TRAIN_FLAGS.values(), *sweep.FLAGS, *others]
-    if _HELP.intersection(argv):
-        sys.stdout.write(help_text("bundle", _SUMMARY, every))
-        raise SystemExit(0)
+    answer_help(argv, "bundle", _SUMMARY, every)
     reader = Reader(every)
     reader.read_words(argv)
     last = {name: items[-1] for name, items in reader.result().items()}

@@ -1,6 +1,5 @@
 """Parses the flags of each command. `argv` never holds the program's name."""
 
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,9 @@ from kjbert.config.reader import Given, Reader
 from kjbert.config.resolve import build_settings, check_complete, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.config.usage import help_text
+from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
 
-_HELP = {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}
 _SUMMARY = "Fine-tune a pretrained BERT on CPUs. To start: --flagfile=quickstart.flags"
 
 
@@ -57,9 +55,7 @@ def parse_command(
     """
     own = {flag.name for flag in flags}
     taken = [flag for flag in _select(train_flags, name == "train") if flag.name not in own]
-    if _HELP.intersection(argv):
-        sys.stdout.write(help_text(name, summary, [*flags, *taken]))
-        raise SystemExit(0)
+    answer_help(argv, name, summary, [*flags, *taken])
     reader = Reader([*taken, *flags])
     reader.read_words(argv)
     found = reader.result()

@@ -18,6 +18,13 @@ _FLAGFILE = (
 )
 
 
+def answer_help(argv: Sequence[str], command: str, summary: str, flags: Sequence[Flag]) -> None:
+    """If `argv` asks for help, print it and raise SystemExit."""
+    if {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}.intersection(argv):
+        sys.stdout.write(help_text(command, summary, flags))
+        raise SystemExit(0)
+
+
 def help_text(command: str, summary: str, flags: Sequence[Flag]) -> str:
     lines = [f"usage: kjbert {command} [--flagfile=FILE] [--name=value ...]", ""]
     lines += [textwrap.fill(summary, 100), "", "  --flagfile=FILE", _indented(_FLAGFILE)]

@@ -17,7 +17,7 @@ from kjbert.cache import cache_dir
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK, require
 from kjbert.storage import paths
-from kjbert.storage.impatience import impatient_requests
+from kjbert.storage.http_timeouts import short_http_timeouts
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def _prepare(tfds: Any, name: str, folder: str) -> Any:
             FileLock(Path(folder) / ".kjbert.lock"),  # the trials of a sweep start together
             _plain_files(sys.modules[type(builder).__module__]),
             contextlib.redirect_stdout(io.StringIO()),
-            impatient_requests(),
+            short_http_timeouts(),
         ):
             config = tfds.download.DownloadConfig(try_download_gcs=False)
             builder.download_and_prepare(download_config=config)

@@ -6,8 +6,8 @@ import logging
 from kjbert import tasks
 from kjbert.config.render import render_flags
 from kjbert.config.settings import JobSettings
-from kjbert.data.fit import check_length
 from kjbert.data.glue import find_task
+from kjbert.data.model_checks import check_length
 from kjbert.data.tfrecord_metadata import read_metadata
 from kjbert.errors import InputError
 from kjbert.jobs.directory import (

@@ -7,8 +7,8 @@ import numpy as np
 
 from kjbert import tasks
 from kjbert.config.settings import JobSettings
-from kjbert.data.fit import check_length
 from kjbert.data.given_texts import text_rows
+from kjbert.data.model_checks import check_length
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_form, choose_precision

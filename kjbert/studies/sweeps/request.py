@@ -2,7 +2,6 @@
 
 import csv
 import logging
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -13,7 +12,7 @@ from kjbert.config.defaults import current_defaults
 from kjbert.config.flag import Flag
 from kjbert.config.reader import Given, Reader
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.config.usage import help_text
+from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -59,7 +58,6 @@ _REFUSED = {
         "a trial is one process. Start the same sweep on each host",
     ),
 }
-_HELP = {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}
 _SWEPT = -1  # as a source of flags: one of its own, so that it overrides a rival flag
 
 
@@ -81,10 +79,8 @@ class Request:
 def parse_request(argv: Sequence[str]) -> Request:
     """Not through `parse_command`: without their swept values the flags need not make a job."""
     others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
-    if _HELP.intersection(argv):
-        shown = [flag for name, flag in TRAIN_FLAGS.items() if name not in _REFUSED]
-        sys.stdout.write(help_text("sweep", _SUMMARY, [*FLAGS, *shown, *others]))
-        raise SystemExit(0)
+    shown = [flag for name, flag in TRAIN_FLAGS.items() if name not in _REFUSED]
+    answer_help(argv, "sweep", _SUMMARY, [*FLAGS, *shown, *others])
     reader = Reader([*TRAIN_FLAGS.values(), *others, *FLAGS])
     reader.read_words(argv)
     found = reader.result()
