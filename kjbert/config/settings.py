@@ -109,7 +109,7 @@ class HostSettings:
 class ValidationSettings:
     eval_batch_size: int = 32
     predict_batch_size: int | None = None  # None: eval_batch_size
-    overlap_eval: bool | None = None  # None: automatic
+    overlap_eval: bool | None = None  # None: true
     num_eval_per_epoch: int = 1
     best_metric: str | None = None
     early_stopping_patience: int = 0  # 0: never stop early

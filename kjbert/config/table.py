@@ -142,7 +142,7 @@ _TOPICS = {
         Flag("predict_batch_size", "integer", "Examples predicted at a time.", minimum=1,
              default_text="eval_batch_size"),
         Flag("overlap_eval", "boolean", "Validate while training goes on.",
-             default_text="automatic"),
+             default_text="true"),
         Flag("num_eval_per_epoch", "integer", "Validations in an epoch.", minimum=1),
         Flag("best_metric", "string",
              "Export the model that validates best by this metric, rather than the last."),

@@ -18,7 +18,7 @@ from kjbert.storage.checkpoints import Checkpoint
 
 log = logging.getLogger(__name__)
 
-# A core's tokens in a step whose matmuls take as long as the all-reduce: see docs/scaling.md.
+# A core's tokens in a step whose matmuls take as long as the all-reduce: see docs/machines.md.
 _PAYING_TOKENS = 135
 
 

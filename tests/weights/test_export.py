@@ -82,7 +82,7 @@ def test_the_example_in_the_docs_goes_from_text_to_label(tmp_path, texts, tokens
     pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     model = toy_model()
     write_format("onnx", model, tmp_path)
-    page = (ROOT / "docs" / "exports.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "predict.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     program = f"import sys; sys.modules['kjbert'] = None\n{example}"
     command = [sys.executable, "-X", "utf8", "-c", program, str(tmp_path), *texts]

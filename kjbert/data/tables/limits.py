@@ -1,4 +1,4 @@
-"""The sizes above which a table is refused. docs/own-data.md states them."""
+"""The sizes above which a table is refused. docs/data.md states them."""
 
 from kjbert.errors import InputError
 

@@ -84,7 +84,7 @@ def _kernels(result: Mapping[str, Any]) -> str:
 
 
 def _scaling(result: Mapping[str, Any]) -> str:
-    """As docs/scaling.md shows it."""
+    """As docs/machines.md shows it."""
     checks = [
         {
             "measured on": count(check["cores"], "core"),
