@@ -121,6 +121,8 @@ def test_a_frozen_backbone_and_then_a_thawed_one_equal_plain_keras(opened):
         one.compile(optimizer, Sparse(True), loss_weights=0.5, steps_per_execution=2)
         for _ in range(2):
             one.fit(X, Y, class_weight={0: 1.0, 1: 3.0, 2: 0.5}, **IN_ORDER)
+            # Plain Keras cannot go on while a weight and its average are one array.
+            plain.set_weights(plain.get_weights())
     np.testing.assert_equal(model.backbone.get_weights(), before)
     assert model.optimizer.iterations.value == 6
     assert_same_weights(model, variables)
