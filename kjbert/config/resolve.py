@@ -199,7 +199,6 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
     for name, wrong, complaint in (
         ("data_dir", stages.train and not data.task_name, "needs --task_name, such as rte"),
         ("tfds_data_dir", stages.train and not named, "needs --task_name or --tfds_name"),
-        ("text_columns", len(data.text_columns) > 2, "names too many columns. Give one or two"),
         (
             "label_column",
             data.label_column in data.text_columns,

@@ -30,6 +30,7 @@ class DataSettings:
     truncation: str | None = None  # None: the trained model's own, else "head"
     skip_bad_rows: bool = False
     encoding: str | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)

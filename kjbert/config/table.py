@@ -62,7 +62,8 @@ _TOPICS = {
              default_text="the records' or the trained model's own, else 128"),
     ),
     "tables": (
-        Flag("text_columns", "list", "The one or two columns of text, by name or position.",
+        Flag("text_columns", "list",
+             "The columns of text, by name or position. Two are a pair; more are joined.",
              default_text="found"),
         Flag("label_column", "string", "The column of labels.", default_text="found"),
         Flag("id_column", "string", "The column of ids.", default_text="found"),
@@ -78,6 +79,7 @@ _TOPICS = {
         Flag("skip_bad_rows", "boolean", "Count and skip bad rows, rather than stop at the first."),
         Flag("encoding", "string", "Of the text in the data's files, such as utf-8 or cp1252.",
              default_text="found"),
+        Flag("sheet", "string", "Of a workbook, by name or position.", default_text="found"),
     ),
     "training": (
         Flag("num_train_epochs", "float", "Passes over the data; fractions are allowed.", above=0),

@@ -1,6 +1,5 @@
 """The rows that are held out for validation when no file gives them."""
 
-import itertools
 import logging
 
 import numpy as np
@@ -23,10 +22,10 @@ def hold_out(split: Split, task: Task, fraction: float, seed: int) -> dict[str, 
             f"{split.name} has too few rows to hold any out for validation. Add rows, give "
             "--eval_dataset_path, or set --validation_fraction=0."
         )
-    kept, held = (list(itertools.compress(split.texts, rows)) for rows in (~mask, mask))
+    kept, held = (split.rows.take(np.flatnonzero(rows)) for rows in (~mask, mask))
     log.info(
         "Held out %s for validation (--validation_fraction), which leaves %s to train on.",
-        *(count(len(held), "row"), f"{len(kept):,}"),
+        *(count(len(held.texts), "row"), f"{len(kept.texts):,}"),
     )
     return {
         "train": Split(split.name, labels[~mask], kept),

@@ -98,7 +98,7 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
     """Without a test set, the predictions are for the validation rows."""
     predicts_eval = stages.predict and "test" not in splits
     needs_eval = stages.evaluate or predicts_eval
-    if needs_eval and "eval" not in splits and (stages.predict or not stages.train):
+    if needs_eval and "eval" not in splits and (predicts_eval or not stages.train):
         raise InputError(
             "There are no rows to score. Give --eval_dataset_path (to predict, "
             "--test_dataset_path), or a --validation_fraction above 0."
@@ -109,13 +109,13 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
         found["test"] = dataclasses.replace(found["eval"], labels=None, weights=None)
     if not stages.evaluate:
         found.pop("eval", None)
-    return JobData.of(task, found, splits["eval"].texts or None if "eval" in found else None)
+    return JobData.of(task, found, splits["eval"].rows.texts or None if "eval" in found else None)
 
 
 def _examples(reader: Reader, split: Split) -> Examples:
     tokens = split.tokens
     if tokens is None:
-        encoded = reader.tokenizer.encode(split.texts)
-        reader.tokenizer.report_truncation(split.name, encoded.truncated, len(split.texts))
+        encoded = reader.tokenizer.encode(split.rows.texts)
+        reader.tokenizer.report_truncation(split.name, encoded.truncated, len(split.rows.texts))
         tokens = encoded.examples
     return dataclasses.replace(tokens, labels=split.labels)

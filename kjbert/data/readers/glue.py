@@ -10,13 +10,14 @@ from kjbert.data import tfds
 from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import Row, find_file, parse_label, read_tsv
 from kjbert.data.readers.reader import TABLE_FLAGS, Reader, Request, Source, Split
+from kjbert.data.rows import Rows
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 
 log = logging.getLogger(__name__)
 
-Rows = tuple[str, Iterator[Row]]  # a name for their source, and the rows, which are not read yet
+Unread = tuple[str, Iterator[Row]]  # a name for their source, and the rows, which are not read yet
 
 
 class GlueReader(Reader):
@@ -39,7 +40,7 @@ class GlueReader(Reader):
         rows = self._rows(key, skip=self._settings.skip_bad_rows and key != "test")
         return functools.partial(self._read, key, *rows)
 
-    def _rows(self, key: str, skip: bool) -> Rows:
+    def _rows(self, key: str, skip: bool) -> Unread:
         settings, glue, split = self._settings, self._glue, self._glue.splits[key]
 
         def tsv(files: list[str]) -> Iterator[Row]:
@@ -61,7 +62,7 @@ class GlueReader(Reader):
         log.info("There is no test set, so the predictions are for %s.", origin)
         return origin, rows
 
-    def _tfds_rows(self, key: str) -> Rows:
+    def _tfds_rows(self, key: str) -> Unread:
         glue, folder = self._glue, self._settings.tfds_data_dir
         if not glue.tfds_texts:
             raise InputError(
@@ -111,5 +112,5 @@ class GlueReader(Reader):
                 "%d of them have an empty text, and are kept. The first is example %d.",
                 *(len(blank), blank[0]),
             )
-        dtype = self.task().label_dtype
-        return Split(origin, np.array(labels, dtype) if labelled else None, kept, encoded.examples)
+        found = np.array(labels, self.task().label_dtype) if labelled else None
+        return Split(origin, found, Rows(kept), encoded.examples)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -10,13 +10,15 @@ import numpy as np
 from kjbert.config.settings import DataSettings
 from kjbert.data.examples import Examples
 from kjbert.data.model_checks import check_length
+from kjbert.data.rows import Rows
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
+from kjbert.findings import Finding
 from kjbert.spec import Architecture, Vocabulary
 from kjbert.tasks import Task
 
 TABLE_FLAGS = (
-    *("text_columns", "label_column", "id_column"),
+    *("text_columns", "label_column", "id_column", "sheet"),
     *("label_separator", "validation_fraction"),
 )
 
@@ -47,8 +49,9 @@ class Split:
 
     name: str  # as messages give it
     labels: np.ndarray | None
-    texts: Sequence[tuple[str, ...]] = ()
+    rows: Rows = field(default_factory=Rows)
     tokens: Examples | None = None
+    findings: Sequence[Finding] = ()  # such as a column that was guessed
 
 
 # Reads a split that was found. It is told whether the job needs the labels.
@@ -60,6 +63,8 @@ class Reader(ABC):
     unused_flags: ClassVar[tuple[str, ...]]  # which are refused
     # Whether training numbers the labels as the starting model's head does, if it has their names.
     follows_head: ClassVar[bool] = True
+    # Whether it reads a user's own rows, which get --recipe=auto and a baseline.
+    own_rows: ClassVar[bool] = False
 
     eval_keys: Sequence[str] = ("eval",)
     held_out_share = 0.0  # of the training rows, where there is no other validation data

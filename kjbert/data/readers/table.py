@@ -11,6 +11,7 @@ from typing import NamedTuple
 from kjbert import tasks
 from kjbert.config.settings import DataSettings
 from kjbert.data.readers.reader import Reader, Request, Source, Split
+from kjbert.data.rows import Rows
 from kjbert.data.tables import labels as labelling
 from kjbert.data.tables.columns import ColumnFlags, choose_columns
 from kjbert.data.tables.sources import STANDARD_STREAM, open_table
@@ -35,7 +36,7 @@ class Tables(NamedTuple):
 class TableReader(Reader):
     reads = "a table"
     unused_flags = ("tfds_data_dir", "input_meta_data_path", "data_dir")
-    follows_head = False
+    follows_head, own_rows = False, True
 
     def __init__(self, request: Request) -> None:
         self._settings = settings = request.settings
@@ -99,14 +100,14 @@ class TableReader(Reader):
         if not any(text.strip() for row in texts for text in row):
             raise InputError(f"Every text of {tables.name} is empty. Check --text_columns.")
         if not labelled:
-            return Split(tables.name, None, texts)
+            return Split(tables.name, None, Rows(texts))
         if known is None:
             classes = labelling.class_names(tables.name, set(labels), task)
             if classes and set(classes) <= set(tables.label_order):
                 classes = tables.label_order
             self._task = task = dataclasses.replace(task, labels=classes)
         labelling.check_matrix_size(tables.name, len(texts), task)
-        return Split(tables.name, task.label_array(labels), texts)
+        return Split(tables.name, task.label_array(labels), Rows(texts))
 
     def _read_whole(
         self, tables: Tables, task: Task | None, labelled: bool
