@@ -10,3 +10,7 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A failure with a known cause that is not the input's, such as a full disk (exit status 1)."""
+
+
+class DivergedError(RunError):
+    """Training gave numbers that are not finite, and would again with the same flags."""

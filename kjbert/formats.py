@@ -21,12 +21,12 @@ class Format(NamedTuple):
             )
 
 
-FLAG_FILE = Format("flag files", 1)
+FLAG_FILE = Format("flag files", 2)  # a training in 1 has --recipe=classic
 JOB = Format("job.json", 2)  # 1 has no `defaults`
 METRICS = Format("metrics.json", 1)  # history.jsonl goes by it
-ARRAYS = Format("checkpoints", 1)
+ARRAYS = Format("checkpoints", 2)  # 1 has the best model's logits, not their outcomes
 LOCK = Format("locks", 1)
-MODEL = Format("kjbert.json", 1)
+MODEL = Format("kjbert.json", 2)  # 1 has neither `pooling` nor windows
 RECORDS_METADATA = Format("the metadata of TFRecords", 1)
 SWEEP = Format("sweeps", 2)  # 1 has no defaults in its marker
 SCALING = Format("scaling.csv", 1)

@@ -1,5 +1,6 @@
 """`kjbert prepare`: write data as TFRecords and metadata that Model Garden can read."""
 
+import dataclasses
 import sys
 from typing import TYPE_CHECKING
 
@@ -40,7 +41,9 @@ def main(argv: list[str]) -> None:
 def _load(settings: JobSettings) -> "JobData":
     from kjbert.data.load import load_job_data
 
-    flags = settings.data
+    flags = dataclasses.replace(settings.data, recipe="classic")
+    if flags.truncation == "windows":
+        raise InputError("A record cannot hold --truncation=windows. Train on the table itself.")
     has_train = bool(flags.task_name or flags.tfds_name or flags.train_dataset_path)
     stages = Stages(train=has_train, predict=bool(flags.test_dataset_path))
     architecture, vocabulary = _open_model(settings.model)

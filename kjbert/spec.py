@@ -25,10 +25,11 @@ class Architecture:
     attention_probs_dropout_prob: float = 0.1
     initializer_range: float = 0.02
     family: str = "bert"  # a key of `FAMILIES`
+    pooling: str = "cls"  # what the pooler reads: the first token, or the "mean" of all
 
     def numbers(self) -> dict[str, float]:
-        """What a model's files hold of it. Each format has its own way to name the family."""
-        return {name: value for name, value in asdict(self).items() if name != "family"}
+        """What a model's files hold of it. Each format has its own way to name the rest."""
+        return {name: value for name, value in asdict(self).items() if not isinstance(value, str)}
 
 
 @dataclass(frozen=True)

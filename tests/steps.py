@@ -91,7 +91,7 @@ class Run:
         return self.state.snapshot()
 
     def logits(self, weights=None):
-        return self.learner.score(weights or self.weights(), slice(None), lambda: None)["eval"]
+        return self.learner.logits(weights or self.weights(), self.learner.data.evals["eval"])
 
 
 def first_step(examples, arch, **settings):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kjbert.config.settings import JobSettings
+from kjbert.config.settings import JobSettings, Origin
 from kjbert.config.table import SECTION_OF, TRAIN_FLAGS
 from kjbert.errors import InputError
 
@@ -14,7 +14,8 @@ FIRST_DEFAULTS = {
     "do_lower_case": "", "task_name": "", "tfds_name": "", "max_seq_length": "",
     "text_columns": "", "label_column": "", "id_column": "", "problem_type": "",
     "label_separator": "", "validation_fraction": "0.1", "class_weights": "", "truncation": "",
-    "skip_bad_rows": "false", "encoding": "", "sheet": "",
+    "skip_bad_rows": "false", "encoding": "", "sheet": "", "recipe": "classic", "pooling": "",
+    "num_folds": "",
     "num_train_epochs": "3.0", "max_steps": "", "train_batch_size": "32", "learning_rate": "5e-05",
     "end_lr": "0.0", "warmup_proportion": "0.1", "optimizer": "adamw", "weight_decay": "0.01",
     "max_grad_norm": "1.0", "dropout_rate": "", "freeze_layers": "0.0", "frozen_cache_gb": "2.0",
@@ -53,9 +54,16 @@ def with_values(settings: JobSettings, stored: Mapping[str, str]) -> JobSettings
     return settings
 
 
+def as_given(settings: JobSettings, values: Mapping[str, str]) -> JobSettings:
+    """Like `with_values`, and no recipe will choose these flags any more."""
+    return replace(with_values(settings, values), origin=Origin(settings.origin.unset - {*values}))
+
+
 def with_defaults(settings: JobSettings, defaults: Mapping[str, str]) -> JobSettings:
     """What the same command meant to a kjbert with these defaults."""
     settings = with_values(settings, defaults)
     if settings.training.optimizer != "adamw":  # weight_decay's default is adamw's alone
         settings = with_values(settings, {"weight_decay": "0.0"})
+    if settings.validation.num_folds:
+        settings = with_values(settings, {"validation_fraction": "0.0"})
     return settings

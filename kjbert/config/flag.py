@@ -11,7 +11,11 @@ from typing import Any, Literal
 from absl import flags as absl_flags
 
 # "paths" is a file, a glob or a comma list of them; "source" is a model's name or its path.
-Kind = Literal["string", "path", "paths", "source", "integer", "float", "boolean", "choice", "list"]
+# A "number" is a float that is written without a point where it is whole.
+Kind = Literal[
+    "string", "path", "paths", "source", "integer", "float", "number", "boolean", "choice", "list"
+]
+_NUMERIC = ("integer", "float", "number")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Flag:
         define: Any = {
             "integer": absl_flags.DEFINE_integer,
             "float": absl_flags.DEFINE_float,
+            "number": absl_flags.DEFINE_float,
             "boolean": absl_flags.DEFINE_boolean,
             "list": absl_flags.DEFINE_list,
         }.get(self.kind, absl_flags.DEFINE_string)
@@ -68,8 +73,10 @@ class Flag:
         except absl_flags.IllegalFlagValueError:
             raise ValueError(f"it must be {self.expected()}") from None
         value: Any = registry[self.name].value
-        if self.kind in ("integer", "float") and not self._in_range(value):
+        if self.kind in _NUMERIC and not self._in_range(value):
             raise ValueError(f"it must be {self.expected()}")
+        if self.kind == "number" and value.is_integer():
+            return int(value)
         if self.kind == "choice":
             return self._choose(value)
         if self.kind == "list":
@@ -103,7 +110,7 @@ class Flag:
             return ("a comma list of " if self.kind == "list" else "one of ") + ", ".join(
                 self.choices
             )
-        if self.kind not in ("integer", "float"):
+        if self.kind not in _NUMERIC:
             return "a comma list" if self.kind == "list" else "given a value"
         bounds = (
             ("at least", self.minimum),

@@ -55,8 +55,12 @@ def build_settings(given: Mapping[str, Given]) -> JobSettings:
     if "log_steps" in values:
         values["steps_per_loop"] = values["log_steps"]
     unset = frozenset(SECTION_OF).difference(given, values)
+    if "recipe" not in values:  # --recipe= asks for the default
+        unset |= {"recipe"}
     if values.get("optimizer", "adamw") != "adamw":
         values.setdefault("weight_decay", 0.0)
+    if "num_folds" in values:
+        values.setdefault("validation_fraction", 0.0)
     if "predict_checkpoint_path" in values:
         if stages.train:
             raise InputError(
@@ -239,6 +243,8 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
             training.freeze_layers > 1 and training.freeze_layers % 1,
             "must be a whole number of layers, or a share below 1",
         ),
+        ("num_folds", not stages.train, "needs a job that trains. Remove it"),
+        ("num_folds", settings.hosts.num_processes > 1, "needs a single process. Remove it"),
         ("best_metric", unvalidated, "needs validation. Add --do_eval"),
         ("early_stopping_patience", unvalidated, "needs validation. Add --do_eval"),
     ):

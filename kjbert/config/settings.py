@@ -31,6 +31,7 @@ class DataSettings:
     skip_bad_rows: bool = False
     encoding: str | None = None
     sheet: str | None = None
+    recipe: str | None = None  # None: "auto" for a user's own rows, else "classic"
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class TrainingSettings:
     weight_decay: float = 0.01  # already 0 where it was not given and the optimizer is not adamw
     max_grad_norm: float = 1.0  # 0: no clipping
     dropout_rate: float | None = None
+    pooling: str | None = None  # None: the trained model's own, else "cls"
     freeze_layers: float = 0.0  # below 1: a share of the model's layers
     frozen_cache_gb: float = 2.0
     seed: int = 0
@@ -70,6 +72,7 @@ class TrainingSettings:
                 f"--freeze_layers={self.freeze_layers:g}, but the model has only {depth} layers. "
                 "Lower it, or give a share of the layers, such as 0.5."
             )
+        architecture = replace(architecture, pooling=self.pooling or architecture.pooling)
         if (rate := self.dropout_rate) is None:
             return architecture
         return replace(architecture, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate)
@@ -111,7 +114,8 @@ class ValidationSettings:
     eval_batch_size: int = 32
     predict_batch_size: int | None = None  # None: eval_batch_size
     overlap_eval: bool | None = None  # None: true
-    num_eval_per_epoch: int = 1
+    num_eval_per_epoch: float = 1
+    num_folds: int | None = None
     best_metric: str | None = None
     early_stopping_patience: int = 0  # 0: never stop early
 

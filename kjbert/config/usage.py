@@ -54,7 +54,7 @@ def reference() -> str:
             if flag.topic != topic:
                 continue
             meaning = flag.help.replace("*", r"\*")
-            if flag.choices or flag.kind in ("integer", "float"):
+            if flag.choices or flag.kind in ("integer", "float", "number"):
                 expected = flag.expected()
                 meaning += f" {expected[0].upper()}{expected[1:]}."
             if flag.aliases:

@@ -22,8 +22,10 @@ from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import find_file
 from kjbert.data.load import load_job_data
+from kjbert.data.rows import Rows
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError, RunError
+from kjbert.findings import Finding
 from kjbert.storage import array_file, paths
 from kjbert.storage.folder import Folder
 
@@ -133,9 +135,11 @@ def _write(path: Path, data: JobData, lines: list[Line]) -> None:
         if array is not None
     }
     # As an array, since the size of a manifest is limited.
-    arrays["texts"] = np.frombuffer(json.dumps(data.eval_texts).encode(), np.uint8)
+    rows = {key: list(map(list, own.columns)) for key, own in data.rows.items()}
+    arrays["rows"] = np.frombuffer(json.dumps(rows).encode(), np.uint8)
     if sum(array.nbytes for array in arrays.values()) <= MOST_BYTES:
         manifest = {"task": data.task.to_json(), "log": lines}
+        manifest |= {"recipe": data.recipe, "findings": data.findings}
         array_file.write(Folder(path.parent), path.name, arrays, manifest)
 
 
@@ -146,14 +150,19 @@ def _read(path: Path) -> tuple[JobData, list[Line]] | None:
         entry = array_file.read(Folder(path.parent), path.name)
     except (OSError, InputError, array_file.DamagedError):
         return None
-    texts = json.loads(entry.arrays.pop("texts").tobytes())
+    stored = json.loads(entry.arrays.pop("rows").tobytes())
+    rows = {key: Rows(list(map(tuple, texts)), *more) for key, (texts, *more) in stored.items()}
     fields: dict[str, dict[str, np.ndarray]] = {}
     for name, array in entry.arrays.items():
         key, field = name.split("/")
         fields.setdefault(key, {})[field] = array
     splits = {key: Examples(**arrays) for key, arrays in fields.items()}
-    task = tasks.stored(entry.manifest["task"])
-    return JobData.of(task, splits, texts and list(map(tuple, texts))), entry.manifest["log"]
+    known = entry.manifest
+    findings = tuple(map(Finding._make, known["findings"]))
+    data = JobData(
+        tasks.stored(known["task"]), rows=rows, recipe=known["recipe"], findings=findings
+    )
+    return data.with_splits(splits), known["log"]
 
 
 def _trim(folder: Path) -> None:

@@ -1,10 +1,12 @@
 """The types that every reader yields."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from kjbert.data.rows import Rows
+from kjbert.findings import Finding
 from kjbert.tasks import Task
 
 
@@ -12,7 +14,8 @@ from kjbert.tasks import Task
 class Examples:
     """Tokenized examples, end to end and without padding.
 
-    Example i is `token_ids[offsets[i]:offsets[i + 1]]`, from [CLS] to its last [SEP].
+    Example i is `token_ids[offsets[i]:offsets[i + 1]]`, from [CLS] to its last [SEP]. One
+    that is read in windows has several such runs, each but the last of `Task.window` tokens.
     """
 
     token_ids: np.ndarray  # int32 [tokens]
@@ -30,6 +33,19 @@ class Examples:
     def lengths(self) -> np.ndarray:
         return np.diff(self.offsets)
 
+    @property
+    def truth(self) -> np.ndarray:
+        """The labels, of examples that must have them."""
+        assert self.labels is not None
+        return self.labels
+
+    def take(self, indices: np.ndarray) -> "Examples":
+        starts, lengths = self.offsets[indices], self.lengths[indices]
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        tokens = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        by_row = (None if part is None else part[indices] for part in (self.labels, self.weights))
+        return Examples(self.token_ids[tokens], self.segment_ids[tokens], offsets, *by_row)
+
 
 @dataclass(frozen=True)
 class JobData:
@@ -40,18 +56,22 @@ class JobData:
     # By key in metrics.json: "eval" first; MNLI adds "eval_mismatched".
     evals: dict[str, Examples] = field(default_factory=dict)
     test: Examples | None = None
-    # The one or two texts of each example in evals["eval"], where the data came as text.
-    eval_texts: Sequence[tuple[str, ...]] | None = None
-
-    @classmethod
-    def of(
-        cls, task: Task, splits: Mapping[str, Examples], texts: Sequence[tuple[str, ...]] | None
-    ) -> "JobData":
-        evals = {key: found for key, found in splits.items() if key not in ("train", "test")}
-        return cls(task, splits.get("train"), evals, splits.get("test"), texts)
+    tuning: Examples | None = None  # held out of training, for a multi-label task's thresholds
+    rows: dict[str, Rows] = field(default_factory=dict)  # of the splits whose texts are kept
+    recipe: str = "classic"
+    findings: tuple[Finding, ...] = ()
 
     @property
     def splits(self) -> dict[str, Examples]:
-        """Those that are there, by the keys "train", those of `evals`, and "test"."""
-        every = {"train": self.train, **self.evals, "test": self.test}
+        """Those that are there, by the keys "train", those of `evals`, "test" and "tuning"."""
+        every = {"train": self.train, **self.evals, "test": self.test, "tuning": self.tuning}
         return {key: found for key, found in every.items() if found is not None}
+
+    def scores(self, outcomes: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
+        """Of each validation set."""
+        return {n: self.task.score(outcomes[n], e.truth, e.weights) for n, e in self.evals.items()}
+
+    def with_splits(self, splits: Mapping[str, Examples]) -> "JobData":
+        evals = {key: found for key, found in splits.items() if key.startswith("eval")}
+        train, test, tuning = map(splits.get, ("train", "test", "tuning"))
+        return replace(self, train=train, evals=evals, test=test, tuning=tuning)

@@ -1,36 +1,86 @@
-"""The rows that are held out for validation when no file gives them."""
+"""Sets training rows aside: for validation, for thresholds, and in folds."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
 from kjbert.data.readers.reader import Split
+from kjbert.data.rows import Rows
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
+# For a multi-label task's thresholds. Fewer rows than the least would tune them to chance.
+_TUNING_SHARE, _FEWEST_TUNING, _MOST_TUNING = 0.1, 30, 4000
 
-def hold_out(split: Split, task: Task, fraction: float, seed: int) -> dict[str, Split]:
+
+def hold_out(
+    split: Split, task: Task, fraction: float, seed: int, whole_copies: bool
+) -> dict[str, Split]:
     """Divide labelled texts into "train" and "eval"."""
-    labels = split.labels
-    assert labels is not None
-    mask = held_out(task, labels, fraction, seed)
+    assert split.labels is not None
+    mask = _with_copies(split, task, fraction, seed) if whole_copies else np.zeros(1, bool)
+    if not mask.any():
+        mask = held_out(task, split.labels, fraction, seed)
     if not mask.any():
         raise InputError(
             f"{split.name} has too few rows to hold any out for validation. Add rows, give "
             "--eval_dataset_path, or set --validation_fraction=0."
         )
-    kept, held = (split.rows.take(np.flatnonzero(rows)) for rows in (~mask, mask))
+    return _divided(split, mask, "eval", "validation (--validation_fraction)")
+
+
+def hold_out_for_thresholds(split: Split, task: Task) -> dict[str, Split]:
+    """Into "train" and "tuning". Validation's rows would flatter their own score."""
+    rows = len(split.rows.texts)
+    mask = _with_copies(split, task, min(_TUNING_SHARE, _MOST_TUNING / rows), 0)
+    if mask.sum() < _FEWEST_TUNING:
+        return {}
+    return _divided(split, mask, "tuning", "the labels' thresholds")
+
+
+def deal_folds(task: Task, labels: np.ndarray, rows: Rows, folds: int, seed: int) -> np.ndarray:
+    """Each row's fold. The folds are alike in their labels, and copies share one."""
+    originals = rows.originals() if rows.texts else np.arange(len(labels))
+    distinct = np.unique(originals)
+    if len(distinct) < folds:
+        raise InputError(
+            f"--num_folds={folds}, but there are only {len(distinct)} different rows. Lower it."
+        )
+    fold = np.zeros(len(labels), int)
+    order = _by_label(task, labels[distinct], np.random.default_rng(seed))
+    fold[distinct[order]] = np.arange(len(distinct)) % folds
+    return fold[originals]
+
+
+def _with_copies(split: Split, task: Task, fraction: float, seed: int) -> np.ndarray:
+    """`held_out`, with all copies of a row on one side."""
+    assert split.labels is not None
+    originals = split.rows.originals()
+    distinct = np.flatnonzero(originals == np.arange(len(originals)))
+    mask = np.zeros(len(originals), bool)
+    mask[distinct] = held_out(task, split.labels[distinct], fraction, seed)
+    return mask[originals]
+
+
+def _divided(split: Split, mask: np.ndarray, key: str, purpose: str) -> dict[str, Split]:
+    assert split.labels is not None
+    kept, held = np.flatnonzero(~mask), np.flatnonzero(mask)
     log.info(
-        "Held out %s for validation (--validation_fraction), which leaves %s to train on.",
-        *(count(len(held.texts), "row"), f"{len(kept.texts):,}"),
+        "Held out %s for %s, which leaves %s to train on.",
+        *(count(len(held), "row"), purpose, f"{len(kept):,}"),
     )
     return {
-        "train": Split(split.name, labels[~mask], kept),
-        "eval": Split(f"{split.name} (held out)", labels[mask], held),
+        "train": replace(split, labels=split.labels[kept], rows=split.rows.take(kept)),
+        key: Split(f"{split.name} (held out)", split.labels[held], split.rows.take(held)),
     }
+
+
+def _by_label(task: Task, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return np.lexsort((rng.permutation(len(labels)), task.strata(labels)))
 
 
 def held_out(task: Task, labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
@@ -41,7 +91,7 @@ def held_out(task: Task, labels: np.ndarray, fraction: float, seed: int) -> np.n
     """
     rows = len(labels)
     rng = np.random.default_rng(seed % 2**64)
-    order = np.lexsort((rng.permutation(rows), task.strata(labels)))
+    order = _by_label(task, labels, rng)
     size = min(max(round(rows * fraction), 1), rows - 1)
     mask = np.zeros(rows, bool)
     if size:

@@ -3,19 +3,27 @@
 import dataclasses
 import logging
 
+import numpy as np
+
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.class_weights import apply_class_weights
-from kjbert.data.examples import Examples, JobData
+from kjbert.data.examples import JobData
 from kjbert.data.glue import lookup_task
-from kjbert.data.holdout import hold_out
+from kjbert.data.holdout import hold_out, hold_out_for_thresholds
 from kjbert.data.model_checks import check_tokenized, follow_trained_task
 from kjbert.data.readers import open_reader
 from kjbert.data.readers.reader import Reader, Request, Source, Split
+from kjbert.data.rows import Rows
+from kjbert.data.text_checks import leak_findings, token_findings
+from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
+from kjbert.findings import Finding
 from kjbert.spec import Architecture, Vocabulary
 from kjbert.tasks import Task
 
 log = logging.getLogger(__name__)
+
+_LENGTHS, _WHOLE_SHARE, _SAMPLED_ROWS = (128, 256, 512), 0.99, 1000
 
 
 def load_job_data(
@@ -45,11 +53,20 @@ def load_job_data(
     task = reader.task()
     task.check_problem(settings.problem_type, "the data, which is")
     _log_labels(task, splits)
+    recipe = settings.recipe or ("auto" if reader.own_rows else "classic")
+    auto = recipe == "auto" and reader.own_rows
     # Whatever the stages, so that a job that only evaluates never scores rows that were trained on.
     if reader.held_out_share and "train" in splits:
-        splits |= hold_out(splits["train"], task, reader.held_out_share, seed)
+        splits |= hold_out(splits["train"], task, reader.held_out_share, seed, auto)
+    leaks = _leaks(reader, splits, auto) if stages.train and stages.evaluate else []
+    if auto and stages.train and task.several_labels:
+        splits |= hold_out_for_thresholds(splits["train"], task)
+    if auto and stages.train and not settings.max_seq_length:
+        _fit_length(reader.tokenizer, splits["train"].rows, architecture)
+        task = reader.task()
 
     data = _tokenized(reader, task, splits, stages)
+    data = dataclasses.replace(data, recipe=recipe, findings=(*data.findings, *leaks))
     if trained_task and reader.follows_head:
         data = follow_trained_task(data, trained_task, stages.train)
     if settings.class_weights and data.train:
@@ -94,6 +111,23 @@ def _log_labels(task: Task, splits: dict[str, Split]) -> None:
         log.info("%s", task.describe_labels(first.labels))
 
 
+def _fit_length(tokenizer: Tokenizer, rows: Rows, architecture: Architecture) -> None:
+    """The shortest of `_LENGTHS` that holds nearly every row. Short rows pay for no padding."""
+    tokenizer.max_seq_length = most = min(_LENGTHS[-1], architecture.max_position_embeddings)
+    sample = rows.texts[:: -(-len(rows.texts) // _SAMPLED_ROWS)]
+    needed = np.quantile(tokenizer.encode(sample).examples.lengths, _WHOLE_SHARE)
+    tokenizer.max_seq_length = min([most, *(length for length in _LENGTHS if length >= needed)])
+
+
+def _leaks(reader: Reader, splits: dict[str, Split], auto: bool) -> list[Finding]:
+    if not (reader.own_rows and "eval" in splits):
+        return []
+    remedy = "Remove them from one of the files."
+    if reader.held_out_share:
+        remedy = "Add rows that differ." if auto else "--recipe=auto keeps copies on one side."
+    return leak_findings(splits["train"].rows, splits["eval"].rows, remedy)
+
+
 def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Stages) -> JobData:
     """Without a test set, the predictions are for the validation rows."""
     predicts_eval = stages.predict and "test" not in splits
@@ -104,18 +138,27 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
             "--test_dataset_path), or a --validation_fraction above 0."
         )
     wanted = {"train": stages.train, "eval": needs_eval}
-    found = {key: _examples(reader, s) for key, s in splits.items() if wanted.get(key, True)}
+    used = {key: _with_tokens(reader, s) for key, s in splits.items() if wanted.get(key, True)}
+    found = {
+        k: dataclasses.replace(s.tokens, labels=s.labels)
+        for k, s in used.items()
+        if s.tokens is not None
+    }
     if predicts_eval:
         found["test"] = dataclasses.replace(found["eval"], labels=None, weights=None)
     if not stages.evaluate:
         found.pop("eval", None)
-    return JobData.of(task, found, splits["eval"].rows.texts or None if "eval" in found else None)
+    rows = {key: s.rows for key, s in used.items() if s.rows.texts and key != "test"}
+    # The other splits would mostly say the same again.
+    findings = tuple(next(iter(used.values())).findings)
+    return JobData(task, rows=rows, findings=findings).with_splits(found)
 
 
-def _examples(reader: Reader, split: Split) -> Examples:
-    tokens = split.tokens
-    if tokens is None:
-        encoded = reader.tokenizer.encode(split.rows.texts)
-        reader.tokenizer.report_truncation(split.name, encoded.truncated, len(split.rows.texts))
-        tokens = encoded.examples
-    return dataclasses.replace(tokens, labels=split.labels)
+def _with_tokens(reader: Reader, split: Split) -> Split:
+    if split.tokens is not None:
+        return split
+    tokenizer, texts = reader.tokenizer, split.rows.texts
+    encoded = tokenizer.encode(texts)
+    tokenizer.report_truncation(split.name, encoded.truncated, len(texts))
+    findings = [*split.findings, *token_findings(split.name, encoded, tokenizer)]
+    return dataclasses.replace(split, tokens=encoded.examples, findings=findings)

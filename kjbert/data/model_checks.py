@@ -71,7 +71,9 @@ def follow_trained_task(data: JobData, trained: Task, training: bool) -> JobData
         return dataclasses.replace(examples, labels=order[examples.labels])
 
     splits = {key: renumber(examples) for key, examples in data.splits.items()}
-    return JobData.of(dataclasses.replace(task, labels=trained.labels), splits, data.eval_texts)
+    return dataclasses.replace(
+        data.with_splits(splits), task=dataclasses.replace(task, labels=trained.labels)
+    )
 
 
 def _order_by_name(task: Task, trained: Task) -> np.ndarray | None:

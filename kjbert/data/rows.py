@@ -1,8 +1,10 @@
 """Rows of text, with the place that each came from."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +20,27 @@ class Rows:
 
     def take(self, indices: np.ndarray) -> "Rows":
         wanted = indices.tolist()
-        columns = (getattr(self, field.name) for field in dataclasses.fields(self))
-        return Rows(*([column[i] for i in wanted] if column else () for column in columns))
+        return Rows(*([column[i] for i in wanted] if column else () for column in self.columns))
+
+    @property
+    def columns(self) -> list[Sequence[Any]]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+
+    @functools.cached_property
+    def keys(self) -> np.ndarray:
+        """Equal for copies of a row, whatever their case and spacing. They differ by process."""
+        plain = ("\t".join(row).lower().replace(" ", "") for row in self.texts)
+        return np.fromiter(map(hash, plain), np.int64, len(self.texts))
+
+    def originals(self) -> np.ndarray:
+        """For each row, the first of its copies."""
+        _, first, group = np.unique(self.keys, return_index=True, return_inverse=True)
+        return first[group]
+
+    def place(self, index: int) -> str:
+        return (
+            f"{self.files[index]}, line {self.lines[index]}" if self.files else f"row {index + 1}"
+        )
 
     def origin(self, index: int) -> tuple[str, str, int | str]:
         """A row's id, file and line, each empty if it is unknown."""

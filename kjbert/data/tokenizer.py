@@ -22,7 +22,9 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-TRUNCATIONS = ("head", "head_tail")
+TRUNCATIONS = ("head", "head_tail", "windows")
+MOST_WINDOWED_TOKENS = 16_384  # of an example, whose activations are in memory at once
+_OVERLAP = 64  # of two windows, unless that is over a quarter of one
 _LONGEST_WORD = 200  # characters; a longer word is [UNK]
 _CJK = (
     (0x4E00, 0x9FFF),
@@ -38,11 +40,14 @@ _ID = 4
 _CACHED_WORDS = 150_000
 _CACHED_LENGTH = 32
 
+_Pair = tuple[bytes, bytes]
+
 
 @dataclass(frozen=True)
 class Encoded:
     examples: Examples  # without labels
     truncated: int  # rows that lost tokens
+    lost_tokens: int
 
 
 class Tokenizer:
@@ -50,7 +55,7 @@ class Tokenizer:
 
     def __init__(self, vocabulary: Vocabulary, max_seq_length: int, truncation: str = "head"):
         if truncation not in TRUNCATIONS:
-            raise InputError(f"--truncation={truncation} is unknown. Use head or head_tail.")
+            raise InputError(f"--truncation={truncation} is unknown. Use one of {TRUNCATIONS}.")
         if max_seq_length < 3:
             raise InputError(f"--max_seq_length={max_seq_length} is too short. Use 3 or more.")
         self.vocabulary = vocabulary
@@ -75,7 +80,7 @@ class Tokenizer:
         ids = bytearray()
         segments = bytearray()
         offsets = array("q", [0])
-        truncated = 0
+        truncated = lost = 0
         lookup, cls, sep = self._spans.__getitem__, self._cls, self._sep
         for row in rows:
             if isinstance(row, str) or not 1 <= len(row) <= 2:
@@ -84,31 +89,58 @@ class Tokenizer:
             second = b"".join(map(lookup, row[1].split(" "))) if len(row) == 2 else b""
             is_pair = bool(second)
             budget = self.max_seq_length - 2 - is_pair
+            parts = [(first, second)]
             if len(first) + len(second) > budget * _ID:
-                truncated += 1
-                # Google drops tokens from the longer text, and from the second on a tie.
-                second = self._cut(second, max(budget // 2, budget - len(first) // _ID))
-                first = self._cut(first, budget - len(second) // _ID)
-            ids += cls + first + sep
-            segments += bytes(len(first) // _ID + 2)
-            if is_pair:
-                ids += second + sep
-                segments += b"\1" * (len(second) // _ID + 1)
+                parts, dropped = self._parts(first, second, budget)
+                truncated, lost = truncated + bool(dropped), lost + dropped
+            for first, second in parts:
+                ids += cls + first + sep
+                segments += bytes(len(first) // _ID + 2)
+                if is_pair:
+                    ids += second + sep
+                    segments += b"\1" * (len(second) // _ID + 1)
             offsets.append(len(segments))
         examples = Examples(
             np.frombuffer(ids, np.int32), np.frombuffer(segments, np.int8), np.array(offsets)
         )
-        return Encoded(examples, truncated)
+        return Encoded(examples, truncated, lost)
+
+    def unknown_share(self, ids: np.ndarray) -> float:
+        """Of the tokens that stand for text."""
+        unknown, *marks = (
+            np.count_nonzero(ids == self._ids[t]) for t in ("[UNK]", "[CLS]", "[SEP]")
+        )
+        return unknown / max(1, len(ids) - sum(marks))
 
     def report_truncation(self, name: str, truncated: int, rows: int) -> None:
         if truncated:
+            limit = f"{self.max_seq_length} tokens (--max_seq_length)"
+            if self.truncation == "windows":
+                limit = f"the {MOST_WINDOWED_TOKENS:,} tokens that windows hold"
             kept = "both ends are" if self.truncation == "head_tail" else "the start is"
             log.log(
                 logging.WARNING if truncated > 0.1 * rows else logging.INFO,
                 f"{name}: {truncated:,} of {count(rows, 'row')} ({truncated / rows:.1%}) are "
-                f"longer than {self.max_seq_length} tokens (--max_seq_length); {kept} kept "
-                "(--truncation).",
+                f"longer than {limit}; {kept} kept (--truncation).",
             )
+
+    def _parts(self, first: bytes, second: bytes, budget: int) -> tuple[list[_Pair], int]:
+        """What is read of a row that is too long, and how many tokens that leaves out."""
+        # Google drops tokens from the longer text, and from the second on a tie.
+        b = self._cut(second, max(budget // 2, budget - len(first) // _ID))
+        a = self._cut(first, budget - len(b) // _ID)
+        lost = len(first) + len(second) - len(a) - len(b)
+        if self.truncation != "windows":
+            return [(a, b)], lost // _ID
+        # The window moves along the longer text, and the other is the same in each.
+        moves_first = len(first) >= len(second)
+        text, size = (first, len(a)) if moves_first else (second, len(b))
+        step = max(_ID, size - _ID * min(_OVERLAP, size // _ID // 4))
+        starts = range(0, len(text) - size + step, step)
+        starts = starts[: max(1, MOST_WINDOWED_TOKENS // self.max_seq_length)]
+        windows = [text[start : start + size] for start in starts]
+        lost -= min(starts[-1], len(text) - size)
+        return [(part, b) if moves_first else (a, part) for part in windows], lost // _ID
 
     def _cut(self, ids: bytes, keep: int) -> bytes:
         if len(ids) <= keep * _ID:

@@ -13,7 +13,7 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-# Rank correlation needs every value, so memory is bounded by scoring only the first logits.
+# Rank correlation needs every value, so memory is bounded by scoring only the first rows.
 MOST_LOGITS = 2_000_000
 
 
@@ -22,7 +22,7 @@ class FileScores:
         self._task, self._table = task, table
         self._glue = lookup_task(task.name)
         self._parser = LabelParser(task, (cells[column] for cells in table.sample))
-        self._logits: list[np.ndarray] = []
+        self._outcomes: list[np.ndarray] = []
         self._labels: list[np.ndarray] = []
         self._kept = self._unusable = 0
         self._is_cut = False
@@ -46,8 +46,8 @@ class FileScores:
                     where = f"{self._table.unit} {number}"
                     self._first_problem = self._first_problem or f"At {where}: {problem}"
         self._kept += len(rows)
-        self._logits.append(logits[rows])
         self._labels.append(self._task.label_array(labels))
+        self._outcomes.append(self._task.outcomes(self._labels[-1], logits[rows]))
 
     def report(self) -> dict[str, float]:
         if self._unusable:
@@ -58,7 +58,7 @@ class FileScores:
         labels = np.concatenate(self._labels)
         if self._task.several_labels and not labels.any():  # the column was left empty
             return {}
-        scores = self._task.score(np.concatenate(self._logits), labels)
+        scores = self._task.score(np.concatenate(self._outcomes), labels)
         shown = ", ".join(f"{k} {value:.4f}" for k, value in scores.items() if k != "examples")
         first = "the first " if self._is_cut else ""
         log.info("Scores on %s%s: %s.", first, count(self._kept, "labelled row"), shown)

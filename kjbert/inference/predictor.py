@@ -2,13 +2,15 @@
 
 import os
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kjbert.config.settings import CoreSettings, ModelSettings, TrainingSettings
 from kjbert.data.examples import Examples
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizer import MOST_WINDOWED_TOKENS, Tokenizer
 from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.runtime.plan import CorePlan
@@ -77,26 +79,34 @@ class Predictor:
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
         scorer, weights = self._open()
-        return scorer.logits(weights, examples)
+        return scorer.results(weights, examples)
+
+    def outcomes(self, examples: Examples) -> np.ndarray:
+        """Of labelled examples: see `Task`."""
+        scorer, weights = self._open()
+        return scorer.results(weights, examples, task=self.task)
 
     def _open(self) -> tuple["Scorer", dict[str, Any]]:
         from kjbert.inference.scorer import Scorer
-        from kjbert.model.encoder import Encoder, PackedEncoder
+        from kjbert.model.encoder import PackedEncoder
         from kjbert.model.stock import StockEncoder
+        from kjbert.model.windows import encoder_for
         from kjbert.runtime.mesh import local_mesh
 
         with self._opening:
             if self._opened is None:
-                model, longest = self._model, self.task.max_seq_length
-                encoder: Encoder
+                model, task = self._model, self.task
+                longest = MOST_WINDOWED_TOKENS if task.window else task.max_seq_length
+                make: Callable[[int], object]
                 if self._pack:
                     ops = make_ops(self._form, threads=self.cores.threads_a_device)
-                    encoder = PackedEncoder(model.architecture, ops, longest)
+                    make = partial(PackedEncoder, model.architecture, ops)
                 else:
                     from kjbert.model.classifier import Classifier
 
                     stock = Classifier.without_values(model.architecture, self.task.num_outputs)
-                    encoder = StockEncoder(stock, longest)
+                    make = partial(StockEncoder, stock)
+                encoder = encoder_for(task, longest, make)
                 scorer = Scorer(encoder, local_mesh(self.cores.devices), longest, self._batch_size)
                 self._opened = scorer, scorer.placed(model.weights)
                 self._model = TrainedModel(model.architecture, {}, model.task, model.vocabulary)

@@ -10,13 +10,19 @@ from jax.sharding import Mesh
 from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity, Tile, balance, fill, lay_out
 from kjbert.kernels.dropout import Array
-from kjbert.model.encoder import Encoder, Named, PackedEncoder
-from kjbert.model.stock import TILE_TOKENS
+from kjbert.model.encoder import Encoder, Named
+from kjbert.model.stock import TILE_TOKENS, StockEncoder
 from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device, place
 from kjbert.spec import Weights
+from kjbert.tasks import Task
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a tile
 _TOKENS_AN_EXAMPLE = 32
+
+
+def packed_capacity(longest: int, batch_size: int = 0) -> Capacity:
+    examples = min(max(batch_size, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+    return Capacity(examples * _TOKENS_AN_EXAMPLE + longest, examples, longest)
 
 
 class Forward:
@@ -52,10 +58,8 @@ class Scorer:
     """With the native kernels, no bit of a logit depends on the other examples or the devices."""
 
     def __init__(self, encoder: Encoder, mesh: Mesh, longest: int, batch_size: int) -> None:
-        examples = min(max(batch_size, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-        if isinstance(encoder, PackedEncoder):
-            self.capacity = Capacity(examples * _TOKENS_AN_EXAMPLE + longest, examples, longest)
-        else:
+        self.capacity = packed_capacity(longest, batch_size)
+        if isinstance(encoder, StockEncoder):
             examples = max(1, min(batch_size, TILE_TOKENS // longest))
             self.capacity = Capacity((examples + 1) * longest, examples, longest)
         self._mesh, self._forward = mesh, Forward(encoder.logits, mesh, self.capacity)
@@ -63,19 +67,26 @@ class Scorer:
     def placed(self, weights: Weights) -> dict[str, Any]:
         return {name: place(a, self._mesh, WHOLE, writable=False) for name, a in weights.items()}
 
-    def logits(
+    def results(
         self,
         weights: Named,
         examples: Examples,
         own: slice = slice(None),
         complete: Callable[[Tile, np.ndarray], Tile] = lambda tile, _: tile,
+        task: Task | None = None,
     ) -> np.ndarray:
-        """[examples, outputs], from `placed` weights. Rows other than the `own` are 0.
+        """The logits from `placed` weights, or with a `task` its outcomes, made tile by tile.
 
-        `complete` sees each round's tiles before they run. It may add to them, or raise to stop.
+        Rows other than the `own` are 0. `complete` sees each round's tiles before they run. It may
+        add to them, or raise to stop.
         """
-        result = np.zeros((len(examples), weights["head/bias"].size), np.float32)
-        indices = np.arange(len(examples))[own]
-        for share, _, logits in self._forward(weights, examples, indices, complete):
-            result[share] = logits[: len(share)]
+
+        def kept(share: np.ndarray, logits: np.ndarray) -> np.ndarray:
+            return task.outcomes(examples.truth[share], logits) if task else logits
+
+        indices = np.arange(len(examples))
+        none = kept(indices[:0], np.zeros((0, weights["head/bias"].size), np.float32))
+        result = np.zeros((len(examples), none.shape[1]), none.dtype)
+        for share, _, logits in self._forward(weights, examples, indices[own], complete):
+            result[share] = kept(share, logits[: len(share)])
         return result

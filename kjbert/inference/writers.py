@@ -93,14 +93,17 @@ class Writer:
         return [cell_text(row.id), self.task.glue_answer(row.record[self.task.prediction_key])]
 
     def _delimited(self, rows: Iterable[Sequence[str]]) -> str:
-        lines = []
-        for cells in rows:
-            # Only with both characters as its line end does the csv module quote either.
-            line = io.StringIO()
-            writer = csv.writer(line, delimiter="," if self.format == "csv" else "\t")
-            writer.writerow(map(as_text, cells))
-            lines.append(line.getvalue().removesuffix("\r\n") + "\n")
-        return "".join(lines)
+        return delimited(rows, "," if self.format == "csv" else "\t")
+
+
+def delimited(rows: Iterable[Sequence[str]], delimiter: str) -> str:
+    lines = []
+    for cells in rows:
+        # Only with both characters as its line end does the csv module quote either.
+        line = io.StringIO()
+        csv.writer(line, delimiter=delimiter).writerow(map(as_text, cells))
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)
 
 
 def as_text(cell: str) -> str:

@@ -21,12 +21,23 @@ from kjbert.weights.source import Source, open_source
 
 RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "summaries"
 CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", "test_results.tsv"
-METRICS, EVAL_RESULTS, REPORT = SCORES = "metrics.json", "eval_results.txt", "report.html"
+SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
+METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
+FOLDS, SUSPECTS = "folds", "suspects.csv"
 # Any other file is the user's, and is left alone. The record is first, so that it is removed
 # first: what a kill leaves is then taken for no run's.
-OUTPUTS = (RECORD, CHECKPOINTS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS, *SCORES)
+OUTPUTS = (
+    *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
+    *(SUSPECTS, *SCORES),
+)
 
 Metrics = dict[str, Any]
+
+
+def plain_scores(scores: dict[str, Any]) -> dict[str, float]:
+    """The task's own metrics, of all that metrics.json says of a validation set."""
+    others = ("examples", "per_class", "calibration_error")
+    return {name: value for name, value in scores.items() if name not in others}
 
 
 class JobDirectory(Folder):
@@ -40,9 +51,9 @@ class JobDirectory(Folder):
     def holds_outputs(self) -> bool:
         return not set(self.list()).isdisjoint(OUTPUTS)
 
-    def clear(self, keep: str = "") -> None:
+    def clear(self, keep: tuple[str, ...] = ()) -> None:
         for name in OUTPUTS:
-            if name != keep:
+            if name not in keep:
                 self.remove(name)
 
     def record(self) -> JobRecord | None:
@@ -75,9 +86,7 @@ class JobDirectory(Folder):
         """Also eval_results.txt, as google-research/bert writes it."""
         self._write_json(METRICS, metrics, False)
         if scores := metrics.get("eval"):
-            results = {
-                f"eval_{name}": value for name, value in scores.items() if name != "examples"
-            }
+            results = {f"eval_{name}": value for name, value in plain_scores(scores).items()}
             results |= {"global_step": metrics.get("exported_step", 0), "loss": scores["loss"]}
             lines = [f"{name} = {value}\n" for name, value in sorted(results.items())]
             self.write_text(EVAL_RESULTS, "".join(lines))

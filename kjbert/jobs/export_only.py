@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 def export_job(settings: JobSettings, stop: Stop) -> None:
     directory, output = JobDirectory(settings.output.job_dir), settings.output
     source, flags = _open(settings, directory)
-    exports = wanted_exports(output, source.kind)
+    exports = wanted_exports(output, source.kind, source.architecture)
     task, seed = _task(settings, source), settings.training.seed
     if not (source.head_trained and source.head_fits(task)):
         log.warning("The exported head is not trained, so its predictions are random.")

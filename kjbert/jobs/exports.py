@@ -9,7 +9,7 @@ import xxhash
 from kjbert.config.settings import OutputSettings
 from kjbert.errors import InputError
 from kjbert.jobs.directory import EXPORTS, MODEL, OUTPUTS
-from kjbert.spec import TrainedModel
+from kjbert.spec import Architecture, TrainedModel
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
 from kjbert.weights.description import write_description
@@ -23,12 +23,16 @@ _ELSEWHERE = "saved_model at "
 _CHECKSUM_FILE = "weights.xxh128"
 
 
-def wanted_exports(settings: OutputSettings, source_kind: str) -> list[str]:
+def wanted_exports(
+    settings: OutputSettings, source_kind: str, architecture: Architecture
+) -> list[str]:
     """The exports that the flags ask for, as `write_exports` takes them. Checks the extras."""
     formats = settings.export_formats
     if formats is None:
         formats = ("saved_model",) if source_kind == "tensorflow" else ()
-    check_formats([*formats, *(["saved_model"] if settings.model_export_path else [])])
+    check_formats(
+        [*formats, *(["saved_model"] if settings.model_export_path else [])], architecture
+    )
     elsewhere = settings.model_export_path
     if not elsewhere:
         return list(formats)
@@ -87,6 +91,10 @@ def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> 
         write_preset(model, place)
         if "saved_model" in exports:
             write_format("saved_model", model, place)
+    if model.architecture.pooling == "mean":
+        log.info("With --pooling=mean, KerasNLP loads only the backbone. kjbert loads it all.")
+    if model.task.window:
+        log.info("Outside kjbert, a long text's logits are the mean of those of its windows.")
     with_saved = " and a SavedModel" if "saved_model" in exports else ""
     log.info("Wrote a KerasNLP preset%s to %s", with_saved, folder.url(MODEL))
 

@@ -2,19 +2,24 @@
 
 import importlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kjbert.config.defaults import with_defaults, with_values
+import numpy as np
+
+from kjbert.config.defaults import as_given, with_defaults
 from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings, TrainingSettings
 from kjbert.data.cached import load_training_data
 from kjbert.data.examples import JobData
+from kjbert.data.holdout import deal_folds
+from kjbert.data.rows import Rows
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
 from kjbert.jobs import hosts
 from kjbert.jobs.directory import OUTPUTS, JobDirectory
 from kjbert.jobs.exports import wanted_exports
+from kjbert.jobs.recipe import Facts, as_texts, settle
 from kjbert.jobs.record import DECIDING, JobRecord
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.background import background
@@ -54,16 +59,16 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     directory = JobDirectory(asked.output.job_dir)
     _refuse_own_outputs(asked)
     earlier = directory.record() if group.leads else None
-    kept = group.from_leader(_kept_values(asked, earlier) if earlier else {})
-    if kept:
-        flags = " ".join(f"--{name}={text}" for name, text in kept.items())
+    kept = _kept_values(asked, earlier) if earlier and not earlier.diverged else {}
+    kept, now = group.from_leader(kept), flag_values(asked) | {"recipe": kept.get("recipe")}
+    if flags := _as_flags({name: text for name, text in kept.items() if text != now[name]}):
         log.info("Not given, and so as the job in %s has them: %s", directory.path, flags)
-    settings = with_values(asked, kept)
+    settings = as_given(asked, kept)
     training = settings.training
     choose_precision(training.precision, choose_form(training.kernels, training.pack))
     source = open_source(settings.model)
-    exports = wanted_exports(settings.output, source.kind)
     architecture = training.applied_to(source.architecture)
+    exports = wanted_exports(settings.output, source.kind, architecture)
     cores = start_runtime(settings.cores, architecture, training.train_batch_size, group.company)
     devices, _ = group.devices(cores.devices)
     if group.size > 1:
@@ -78,21 +83,26 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     # While TensorFlow Datasets loads, it replaces the import function of every thread.
     with IMPORT_LOCK:
         importlib.import_module("kjbert.training.trainer")
-    data, weights, record = reading.result()
+    settings, data, weights, record = reading.result()
     if kept and asked.output.overwrite:
         replaces = earlier and record.differences(earlier, settings.stages.evaluate)
         if group.from_leader(replaces):
             log.info("The data or the model has changed, so a new run begins, with the defaults.")
             settings, architecture = asked, asked.training.applied_to(source.architecture)
             del data, weights
-            data, weights, record = _read(settings, source, architecture)
+            settings, data, weights, record = _read(settings, source, architecture)
+    if record.chosen:
+        log.info("--recipe=auto chose %s", _as_flags(as_texts(record.chosen)))
+    for finding in data.findings:  # now, so that the user need not wait for the verdict
+        if finding.kind in ("leak", "unknown_tokens"):
+            log.warning("%s", finding.message)
     hosts.check_same_job(group, settings, record)
     hosts.suggest_processes(settings, architecture, data)
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 
 
 def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
-    """The earlier run's value of each flag that is unset, where it is not today's default."""
+    """The earlier run's value of each flag that is unset."""
     stored = {name: earlier.flags[name] for name in _REMEMBERED if name in earlier.flags}
     if asked.output.overwrite:
         # Only the command that began an unfinished run resumes it. Any other gets a new run.
@@ -104,13 +114,16 @@ def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
         stored = {name: then[name] for name in stored}
     elif not asked.stages.evaluate:  # these need validation
         del stored["best_metric"], stored["early_stopping_patience"]
-    now = flag_values(asked)
-    return {n: text for n, text in stored.items() if n in asked.origin.unset and text != now[n]}
+    return {name: text for name, text in stored.items() if name in asked.origin.unset}
+
+
+def _as_flags(texts: dict[str, str]) -> str:
+    return " ".join(f"--{name}={text}" for name, text in texts.items())
 
 
 def _read(
     settings: JobSettings, source: Source, architecture: Architecture
-) -> tuple[JobData, Weights, JobRecord]:
+) -> tuple[JobSettings, JobData, Weights, JobRecord]:
     data = load_training_data(
         settings.data,
         settings.stages,
@@ -124,8 +137,20 @@ def _read(
         raise InputError(
             f"--best_metric={metric} is not a metric of this task. Choose from {', '.join(known)}."
         )
-    weights = source.load(data.task, settings.training.seed)
-    return data, weights, JobRecord.of(settings, architecture, weights, data)
+    settings, chosen = settle(settings, architecture, Facts.of(data))
+    if settings.validation.num_folds:
+        fold_of_rows(settings, data)  # to refuse too many now
+    weights = source.load(data.task, settings.training.seed, to_probe=data.recipe == "auto")
+    record = JobRecord.of(settings, architecture, weights, data)
+    # They are what the unset flags meant to this run.
+    defaults = record.defaults | as_texts(chosen) | {"recipe": data.recipe}
+    return settings, data, weights, replace(record, defaults=defaults, chosen=chosen)
+
+
+def fold_of_rows(settings: JobSettings, data: JobData) -> np.ndarray:
+    assert data.train is not None and settings.validation.num_folds
+    rows, folds = data.rows.get("train", Rows()), settings.validation.num_folds
+    return deal_folds(data.task, data.train.truth, rows, folds, settings.training.seed)
 
 
 def _log_freezing(training: TrainingSettings, architecture: Architecture) -> None:

@@ -1,6 +1,5 @@
 """job.json: which run a job directory holds, and how far it has come."""
 
-import dataclasses
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -22,10 +21,10 @@ DECIDING = (
     *("num_eval_per_epoch", "best_metric", "early_stopping_patience", "num_train_epochs"),
     *("max_steps", "train_batch_size", "learning_rate", "end_lr", "warmup_proportion"),
     *("optimizer", "weight_decay", "max_grad_norm", "dropout_rate", "freeze_layers", "seed"),
-    *("pack", "precision", "scale_loss"),
+    *("pack", "precision", "scale_loss", "recipe", "pooling", "num_folds"),
 )
 # These count by what they lead to, so that files may move.
-_INPUTS = [f.name for section in (DataSettings, ModelSettings) for f in dataclasses.fields(section)]
+_INPUTS = [name for name in (*vars(DataSettings()), *vars(ModelSettings())) if name not in DECIDING]
 
 # What the fingerprints hash, in order. Stored jobs and the names of trials depend on it, so
 # anything new may be hashed only where it differs from what earlier jobs had.
@@ -56,6 +55,8 @@ class JobRecord:
     predicted: str | None = None  # fingerprint of the data behind test_results.tsv
     written: list[str] = field(default_factory=list)  # exports that are of this run's model
     defaults: dict[str, str] = field(default_factory=current_defaults)  # when the run began
+    chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the recipe chose
+    diverged: bool = False  # then it cannot go on, and any other run may replace it
 
     @classmethod
     def of(
@@ -67,8 +68,9 @@ class JobRecord:
         body += _POOLER
         body += sorted(weights.keys() - {*body, *_HEAD})
         config = [getattr(architecture, name) for name in _ARCHITECTURE]
+        config += [architecture.pooling] * (architecture.pooling != "cls")
         content = {
-            "the training data": fingerprint([data.train]),
+            "the training data": fingerprint([data.train, data.tuning]),
             VALIDATION: validation_fingerprint(data.evals),
             "the labels": _checksum([_text(data.task.problem_type, *data.task.labels)]),
             "the model's config": _checksum([_text(*config)]),

@@ -2,18 +2,30 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from kjbert import formats
 from kjbert.data.examples import JobData
-from kjbert.jobs.directory import HISTORY, PREDICTIONS, REPORT, SUMMARIES, JobDirectory, Metrics
+from kjbert.findings import Finding
+from kjbert.jobs.baseline import Baseline
+from kjbert.jobs.directory import (
+    HISTORY,
+    MISTAKES,
+    PREDICTIONS,
+    REPORT,
+    SUMMARIES,
+    JobDirectory,
+    Metrics,
+)
+from kjbert.jobs.row_lists import mistakes_csv
+from kjbert.jobs.verdict import score_findings
 from kjbert.reports.run_report import render_report
-from kjbert.reports.summary import summary_lines
+from kjbert.reports.summary import NO_FINDINGS, summary_lines, verdict
 from kjbert.runtime.plan import CorePlan
-from kjbert.tasks import Task
+from kjbert.tasks import Task, statistics
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +40,32 @@ def base_metrics(task: Task, model: str, cores: CorePlan) -> Metrics:
     }
 
 
-def validation_metrics(data: JobData, scores: Mapping[str, Any], logits: np.ndarray) -> Metrics:
-    """The scores, the majority class's beside them, and the warnings that they call for."""
-    majority = {}
+def validation_metrics(data: JobData, scores: Mapping[str, Any], outcomes: np.ndarray) -> Metrics:
+    """The scores with all that stands beside them. `outcomes` are on the first validation set."""
+    task, first, found = data.task, data.evals["eval"], dict(scores)
+    found["eval"] = scores["eval"] | statistics.details(task, outcomes, first.truth)
     for name, split in data.evals.items():
-        assert split.labels is not None
-        known = (
-            split.labels if data.train is None or data.train.labels is None else data.train.labels
-        )
-        baseline = data.task.baseline_scores(known, split.labels, split.weights)
-        majority[name.replace("eval", "majority")] = baseline
-        if name == "eval":
-            warnings = data.task.warnings(logits, split.labels, baseline)
-    return {**scores, **majority, "warnings": warnings}
+        known = split if data.train is None else data.train
+        majority = task.baseline_scores(known.truth, split.truth, split.weights)
+        found[name.replace("eval", "majority")] = majority
+    return found | {
+        "intervals": statistics.intervals(task, outcomes, first.truth, first.weights),
+        "calibration": statistics.coverage(task, outcomes, first.truth),
+        "warnings": task.warnings(outcomes, first.truth, found["majority"]),
+    }
+
+
+def baseline_metrics(data: JobData, baseline: Baseline | None) -> Metrics:
+    if baseline is None:
+        return {}
+    task, labels, outcomes = data.task, data.evals["eval"].truth, baseline.outcomes
+    scores = task.score(outcomes, labels) | statistics.details(task, outcomes, labels)
+    return {"baseline": scores, "baseline_trained_on": baseline.trained_on}
+
+
+def with_findings(task: Task, metrics: Metrics, others: Iterable[Finding]) -> Metrics:
+    findings = [*score_findings(task, metrics), *others]
+    return metrics | {"findings": [finding._asdict() for finding in findings]}
 
 
 def write_training_summary(
@@ -61,10 +86,10 @@ def write_report(
     directory: JobDirectory,
     metrics: Metrics,
     data: JobData,
-    logits: np.ndarray | None,
+    outcomes: np.ndarray | None,
     trained: bool = True,
 ) -> None:
-    """Unless the model was `trained` there, a history in the directory is not its own."""
+    """Also mistakes.csv. Unless the model was `trained` there, a history is not its own."""
     lines = (
         directory.read_text(HISTORY).splitlines() if trained and directory.exists(HISTORY) else []
     )
@@ -73,11 +98,13 @@ def write_report(
         history=list(map(json.loads, lines)),
         task=data.task,
         examples=data.evals.get("eval"),
-        logits=logits,
-        texts=data.eval_texts,
+        outcomes=outcomes,
+        rows=data.rows.get("eval"),
         flags=directory.flags() or "",
     )
     directory.write_text(REPORT, page)
+    if outcomes is not None:
+        directory.write_bytes(MISTAKES, mistakes_csv(data, outcomes).encode(errors="replace"))
 
 
 def write_predictions(directory: JobDirectory, task: Task, logits: np.ndarray) -> None:
@@ -95,5 +122,7 @@ def log_summary(task: Task, metrics: Metrics) -> None:
         log.info(
             "These scores are of %s, not of the job's own validation data.", metrics["scored_on"]
         )
-    for warning in metrics.get("warnings", ()):
-        log.warning("%s", warning)
+    for sentence in verdict(metrics):
+        log.warning("%s", sentence)
+    if metrics.get("findings") == [] and "eval" in metrics:
+        log.info("%s", NO_FINDINGS)

@@ -9,10 +9,12 @@ from kjbert.config.settings import DataSettings, JobSettings
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
+from kjbert.findings import Finding
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs import results
 from kjbert.jobs.directory import FLAGS, METRICS, MODEL, PREDICTIONS, SCORES, JobDirectory, Metrics
 from kjbert.jobs.record import VALIDATION, JobRecord, fingerprint, validation_fingerprint
+from kjbert.jobs.verdict import SCORE_FINDINGS
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import TrainedModel
 from kjbert.storage import paths
@@ -88,22 +90,26 @@ def evaluate(
     clock: Clock,
 ) -> Metrics:
     """Score `data.evals`, and write the scores in place of those in `metrics`."""
-    logits = {name: predictor.logits(split) for name, split in data.evals.items()}
-    scores = {n: data.task.score(logits[n], e.labels, e.weights) for n, e in data.evals.items()}
-    fresh = results.validation_metrics(data, scores, logits["eval"])
+    outcomes = {name: predictor.outcomes(split) for name, split in data.evals.items()}
+    fresh = results.validation_metrics(data, data.scores(outcomes), outcomes["eval"])
     record, scored = directory.record(), validation_fingerprint(data.evals)
+    findings = list(data.findings)
     if record and not record.validated:
         record = replace(record, content=record.content | {VALIDATION: scored})
     elif record and record.content[VALIDATION] != scored:
         fresh["scored_on"] = given.eval_dataset_path or given.data_dir or "other data"
     elif record and "eval" in metrics and "scored_on" not in metrics:
-        fresh = {**metrics, **scores}  # its baseline knew the training set
-    stale = ("eval", "majority", "scored_on")
+        # Its baselines knew the training set.
+        fresh |= {k: v for k, v in metrics.items() if k.startswith(("majority", "baseline"))}
+        stored = (Finding(**each) for each in metrics.get("findings", ()))
+        findings = [each for each in stored if each.kind not in SCORE_FINDINGS]
+    stale = ("eval", "majority", "baseline", "scored_on", "out_of_fold")
     kept = {key: value for key, value in metrics.items() if not key.startswith(stale)}
     base = results.base_metrics(data.task, directory.url(MODEL), predictor.cores)
     metrics = {**base, "time": clock.report(predictor.cores.cores), **kept, **fresh}
+    metrics = results.with_findings(data.task, metrics, findings)
     directory.write_metrics(metrics)
-    results.write_report(directory, metrics, data, logits["eval"], trained=record is not None)
+    results.write_report(directory, metrics, data, outcomes["eval"], trained=record is not None)
     if record:
         directory.write_record(record)
     return metrics
@@ -146,7 +152,7 @@ def _trained_source(
 def _as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int]:
     """The job's own data if none is named, and its seed, to hold out the very same rows."""
     defaults = DataSettings()
-    names = ["validation_fraction"] if not data.eval_dataset_path else []
+    names = ["validation_fraction", "recipe"] if not data.eval_dataset_path else []
     if not any(getattr(data, name) for name in _SOURCES):
         names = list(vars(defaults))
     elif not data.train_dataset_path and not data.tfds_name:

@@ -1,15 +1,18 @@
 """Decides whether a training job starts, resumes, or has finished already."""
 
+import logging
 from dataclasses import replace
 
 from kjbert.config.render import render_flags
 from kjbert.errors import InputError
-from kjbert.jobs.directory import FLAGS, METRICS, MODEL, RECORD
+from kjbert.jobs.directory import FLAGS, FOLDS, METRICS, MODEL, RECORD
 from kjbert.jobs.exports import check_export_path
 from kjbert.jobs.inputs import Job
 from kjbert.jobs.record import JobRecord
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
+
+log = logging.getLogger(__name__)
 
 
 def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint | None]:
@@ -35,13 +38,13 @@ def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint |
             if not overwrite:
                 raise
         # The command that began the run must still name it, however this one spells its flags.
-        record = replace(record, defaults=same.defaults)
+        record = replace(record, defaults=same.defaults, chosen=same.chosen)
         if checkpoint:  # it keeps the first choice of `auto`, whatever the processor
             precision = same.precision
             record = replace(record, flags=record.flags | {"precision": same.flags["precision"]})
     precision = choose_precision(precision, choose_form(training.kernels, training.pack))
     if checkpoint is None:
-        directory.clear(keep=RECORD if same else "")
+        directory.clear(keep=(RECORD, FOLDS) if same else ())
     # Exports are recorded before they are written, so that a run killed meanwhile knows its own.
     record = replace(record, precision=precision, written=job.exports)
     directory.write_record(record)
@@ -55,7 +58,9 @@ def _same_run(job: Job) -> JobRecord | None:
     differences = earlier and job.record.differences(earlier, job.settings.stages.evaluate)
     if earlier and not differences:
         return earlier
-    if not job.settings.output.overwrite and job.directory.holds_outputs():
+    if earlier and earlier.diverged:
+        log.info("The run in %s had diverged, so this one replaces it.", job.directory.path)
+    elif not job.settings.output.overwrite and job.directory.holds_outputs():
         listed = "".join(f"\n  {difference}" for difference in differences or ())
         raise InputError(
             f"{job.directory.path} holds another run{':' + listed + chr(10) if listed else '. '}"

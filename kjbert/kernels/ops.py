@@ -29,6 +29,10 @@ class Ops(ABC):
         """Each example's first row of `x`. `firsts` is the result's layout."""
 
     @abstractmethod
+    def mean_tokens(self, firsts: Any, rows: Any, x: Array) -> Array:
+        """Like `first_tokens`, the mean of each example's rows."""
+
+    @abstractmethod
     def dense(self, rows: Any, x: Array, kernel: Array, bias: Array) -> Array: ...
 
     @abstractmethod

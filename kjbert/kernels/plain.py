@@ -30,6 +30,9 @@ class PlainOps(Ops):
     def first_tokens(self, firsts: Rows, rows: Rows, x: Array) -> Array:
         return self.look_up(firsts, x, rows.starts[:-1])
 
+    def mean_tokens(self, firsts: Rows, rows: Rows, x: Array) -> Array:
+        return mean_of_runs(x, rows.starts)
+
     def dense(self, rows: Rows, x: Array, kernel: Array, bias: Array) -> Array:
         """The weights may have an axis for the heads, as in Keras."""
         x, kernel = _only_real(rows, x), kernel.reshape(x.shape[1], -1)
@@ -103,6 +106,13 @@ class PlainOps(Ops):
         dropout_keys = padded(asking, asking.keys)[1]
         context = jax.lax.map(attend, (q, k, v, key_places < len(keys), dropout_keys))
         return jnp.zeros_like(queries).at[places].add(context, mode="drop")
+
+
+def mean_of_runs(x: Array, starts: Array) -> Array:
+    """Of the rows from each start to the next: 0 for an empty run. Later rows may hold anything."""
+    owners = (np.arange(len(x))[:, None] >= starts[1:]).sum(1)
+    sums = jax.ops.segment_sum(x, owners, len(starts) - 1, indices_are_sorted=True)
+    return sums / jnp.maximum(jnp.diff(starts), 1)[:, None]
 
 
 def _only_real(rows: Rows, x: Array) -> Array:

@@ -19,17 +19,31 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
     """The layers of KerasNLP's text classifier, whose `fit` would need TensorFlow or grain."""
 
     def __init__(
-        self, backbone: Any, num_outputs: int, attention_dropout: float, dropout: float, **more: Any
+        self,
+        backbone: Any,
+        num_outputs: int,
+        attention_dropout: float,
+        dropout: float,
+        pooling: str = "cls",
+        **more: Any,
     ) -> None:
+        outputs = backbone(backbone.input)
+        pooled = outputs["pooled_output"]
+        if pooling == "mean":
+            real = keras.ops.cast(backbone.input["padding_mask"], "float32")[:, :, None]
+            total = keras.ops.sum(outputs["sequence_output"] * real, axis=1)
+            pooled = backbone.pooled_dense(
+                total / keras.ops.maximum(keras.ops.sum(real, axis=1), 1)
+            )
         # A Dropout built with rate 0 has no seed generator, which `StockEncoder` counts.
-        pooled = keras.layers.Dropout(dropout)(backbone(backbone.input)["pooled_output"])
+        pooled = keras.layers.Dropout(dropout)(pooled)
         head = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
         super().__init__(backbone.input, head(pooled), **more)
         self.backbone, self.head = backbone, head
         family = family_of_backbone(type(backbone).__name__, "The Keras model")
         numbers = {field: getattr(backbone, n) for field, n in family.backbone_arguments.items()}
         numbers.update(hidden_dropout_prob=dropout, attention_probs_dropout_prob=attention_dropout)
-        self.architecture = Architecture(**numbers, family=family.name)
+        self.architecture = Architecture(**numbers, family=family.name, pooling=pooling)
         self.set_dropout(frozen=0)
 
     @classmethod
@@ -42,7 +56,8 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             family = family_of(architecture)
             arguments = family.arguments(architecture) | {"dropout": hidden or attention}
             kind = getattr(keras_nlp.models, family.backbone_class)
-            return cls(kind(**arguments, dtype="float32"), num_outputs, attention, hidden)
+            backbone = kind(**arguments, dtype="float32")
+            return cls(backbone, num_outputs, attention, hidden, architecture.pooling)
 
         model = uninitialized(build)
         for generator in model.non_trainable_variables:
@@ -86,6 +101,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             "num_outputs": self.head.units,
             "attention_dropout": self.architecture.attention_probs_dropout_prob,
             "dropout": self.architecture.hidden_dropout_prob,
+            "pooling": self.architecture.pooling,
         }
 
     @classmethod

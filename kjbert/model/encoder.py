@@ -45,12 +45,23 @@ class ForwardPass:
     def logits_from(self, x: Array, first: int) -> Array:
         """From the input of the layer `first`."""
         ops, firsts, last = self.ops, self.inputs.firsts, self.architecture.num_hidden_layers - 1
+        x = ops.dropout(firsts, self.pool(self.summary(x, first)), self._dropout(last, _POOLED))
+        return ops.exact_dense(firsts, x, *self._dense("head"))
+
+    def summary(self, x: Array, first: int) -> Array:
+        """A vector for each example, from the input of the layer `first`."""
+        ops, firsts, rows = self.ops, self.inputs.firsts, self.inputs.rows
+        last = self.architecture.num_hidden_layers - 1
+        if self.architecture.pooling == "mean":
+            return ops.mean_tokens(firsts, rows, self.layers(x, first, last + 1))
         x = self.layers(x, first, last)
         # Only [CLS] reaches the head, so only that token asks in the last layer.
-        x = self._layer(last, firsts, ops.first_tokens(firsts, self.inputs.rows, x), x)
-        x = ops.tanh(ops.exact_dense(firsts, x, *self._dense("pooler")))
-        x = ops.dropout(firsts, x, self._dropout(last, _POOLED))
-        return ops.exact_dense(firsts, x, *self._dense("head"))
+        return self._layer(last, firsts, ops.first_tokens(firsts, rows, x), x)
+
+    def pool(self, summary: Array) -> Array:
+        return self.ops.tanh(
+            self.ops.exact_dense(self.inputs.firsts, summary, *self._dense("pooler"))
+        )
 
     def embed(self) -> Array:
         ops, rows, positions = self.ops, self.inputs.rows, self.inputs.positions
@@ -133,6 +144,12 @@ class PackedEncoder:
         """The output of the frozen layers below the last, for `Tile.features`."""
         forward = self._forward(weights, tile, False)
         return forward.layers(forward.embed(), 0, self._kept_layers)
+
+    def summaries(self, weights: Named, tile: Tile, pooled: bool) -> Array:
+        """What the pooler reads, or if `pooled` what the head reads."""
+        forward = self._forward(weights, tile, False)
+        summary = forward.summary(forward.embed(), 0)
+        return forward.pool(summary) if pooled else summary
 
     @property
     def _kept_layers(self) -> int:

@@ -9,7 +9,7 @@ from kjbert.reports.markup import Markup
 from kjbert.reports.page import Cell
 from kjbert.reports.plots import MAX_POINTS, Series, line_plot
 from kjbert.tasks import Task
-from kjbert.tasks.review import Review, largest
+from kjbert.tasks.review import MOST_MISTAKES, Review, largest
 from kjbert.wording import elide
 
 MAX_CLASSES = 30  # shown at once, in the matrix and in the table of classes
@@ -19,9 +19,9 @@ Texts = Sequence[tuple[str, ...]] | None
 
 
 def mistake_sections(
-    task: Task, labels: np.ndarray, logits: np.ndarray, texts: Texts
+    task: Task, labels: np.ndarray, outcomes: np.ndarray, texts: Texts
 ) -> list[Markup]:
-    review, names = task.review(labels, logits), [elide(name, _MAX_LABEL) for name in task.labels]
+    review, names = task.review(labels, outcomes), [elide(name, _MAX_LABEL) for name in task.labels]
     sections = []
     if review.values is not None:
         sections.append(_against_true(labels, review.values))
@@ -31,9 +31,9 @@ def mistake_sections(
             sections.append(_confusion(names, labels, review.classes, claimed + actual - 2 * hits))
         noun = "label" if task.several_labels else "class"
         sections.append(_by_class(noun, names, hits, claimed, actual))
-    if review.wrong is None:
+    if review.right is None:
         return [*sections, page.section("Largest errors", *_examples(review, texts))]
-    listed = _share_wrong(review.wrong, len(labels)), *_examples(review, texts)
+    listed = _share_wrong(len(review.worst), len(labels)), *_examples(review, texts)
     return [*sections, page.section("Most confident mistakes", *listed)]
 
 
@@ -118,7 +118,7 @@ def _share_wrong(wrong: int, total: int) -> Markup:
 
 
 def _examples(review: Review, texts: Texts) -> list[Markup]:
-    indices, header = review.worst, list(review.columns)
+    indices, header = review.worst[:MOST_MISTAKES], list(review.columns)
     if not len(indices):
         return []
     rows = [
@@ -132,6 +132,7 @@ def _examples(review: Review, texts: Texts) -> list[Markup]:
         for i, pair, row in zip(indices, shown, rows, strict=True)
     ]
     note = "Examples are numbered from 1, in the order of the validation set."
+    note += " mistakes.csv lists all, with their ids and lines."
     if texts is None:
         note += " It came as tokens, so there are no texts to show."
     return [page.table(["Example", *columns, *header], lines), page.paragraph(note)]

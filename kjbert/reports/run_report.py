@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.data.rows import Rows
 from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
 from kjbert.reports.plots import Series, bar_plot, line_plot
+from kjbert.reports.summary import NO_FINDINGS, verdict
 from kjbert.tasks import Task
 from kjbert.wording import count, duration
 
@@ -24,11 +26,13 @@ _SPLITS = {"eval": "Validation", "eval_mismatched": "Validation, mismatched"}
 _PHASES = {
     "startup": "Start-up",
     "compilation": "Compilation",
+    "head": "Fitting the head",
     "steps": "Training steps",
     "waiting_for_data": "Waiting for data",
     "validation": "Validation",
     "saves": "Checkpoints",
     "export": "Export",
+    "verdict": "Baseline and checks",
 }
 _SMOOTH_POINTS = 50
 
@@ -39,19 +43,21 @@ def render_report(
     history: Sequence[dict[str, Any]],
     task: Task,
     examples: Examples | None,
-    logits: np.ndarray | None,
-    texts: Sequence[tuple[str, ...]] | None,
+    outcomes: np.ndarray | None,
+    rows: Rows | None,
     flags: str,
 ) -> str:
     """Return the page, given what `metrics.json`, `history.jsonl` and `run.flags` hold.
 
-    `logits` are the exported model's on the validation `examples`, whose `texts` may be unknown.
+    `outcomes` are the exported model's on the validation `examples`, whose `rows` may be unknown.
     """
     blocks = [_summary(metrics, task)]
     if curves := _training_curves(history) + _validation_curves(history, metrics, task):
         blocks.append(page.section("Curves", page.plots(*curves)))
-    if examples is not None and examples.labels is not None and logits is not None:
-        blocks += mistake_sections(task, examples.labels, logits, texts)
+    if examples is not None and outcomes is not None:
+        blocks += mistake_sections(task, examples.truth, outcomes, rows.texts if rows else None)
+    if metrics.get("calibration"):
+        blocks.append(_calibration(metrics))
     if "time" in metrics:
         blocks.append(_time(metrics["time"]))
     blocks.append(page.section("Flags", page.folded("run.flags", page.preformatted(flags))))
@@ -59,25 +65,55 @@ def render_report(
 
 
 def _summary(metrics: dict[str, Any], task: Task) -> Markup:
-    blocks = [page.warning(sentence) for sentence in metrics.get("warnings", ())]
+    blocks = [page.warning(sentence) for sentence in verdict(metrics)]
     if "eval" in metrics:
+        if metrics.get("findings") == []:
+            blocks.append(page.paragraph(NO_FINDINGS))
         names = list(dict.fromkeys([*task.headline, *task.metric_names[1:], "loss"]))
         rows: list[list[page.Value]] = []
-        for key, title in {**_SPLITS, "majority": _baseline(task)}.items():
+        titles = {**_SPLITS, "baseline": "Bag of words", "majority": _baseline(task)}
+        titles |= {"eval": "Cross-validation"} if metrics.get("out_of_fold") else {}
+        for key, title in titles.items():
             if scores := metrics.get(key):
                 strong = names[0] if key == "eval" else None
                 cells = (page.Cell(scores.get(name), 4, strong=name == strong) for name in names)
                 rows.append([title, *cells, scores.get("examples")])
+            if key == "eval":
+                rows += _spreads(metrics, names)
         blocks.append(page.table(["", *map(_metric, names), "Examples"], rows))
     else:
         blocks.append(page.paragraph("This run had no validation set, so it has no scores."))
     return page.section("Summary", *blocks, page.table([], _facts(metrics, task)))
 
 
+def _spreads(metrics: dict[str, Any], names: Sequence[str]) -> list[list[page.Value]]:
+    rows: list[list[page.Value]] = []
+    if ends := metrics.get("intervals"):
+        for side, title in enumerate(("95% interval, from", "95% interval, to")):
+            rows.append([title, *(page.Cell(ends[name][side], 4) for name in names), None])
+    if folds := metrics.get("folds"):
+        for part, title in (("mean", "Folds, mean"), ("std", "Folds, standard deviation")):
+            rows.append([title, *(page.Cell(folds[name][part], 4) for name in names), None])
+    return rows
+
+
+def _calibration(metrics: dict[str, Any]) -> Markup:
+    text = (
+        f"Confidence and accuracy are {metrics['eval']['calibration_error']:.1%} apart on average "
+        "(the expected calibration error). Trusting only the confident answers gives:"
+    )
+    rows = [[page.Cell(value, 3) for value in row.values()] for row in metrics["calibration"]]
+    table = page.table(["Confidence at least", "Share of rows", "Accuracy on them"], rows)
+    return page.section("Confidence", page.paragraph(text), table)
+
+
 def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
     facts = [("Predicts", task.description)]
     if model := metrics.get("model"):
         facts.append(("Model", model))
+    if recipe := metrics.get("recipe"):
+        chosen = [f"{k}={v}" for k, v in recipe.items() if k != "name" and not isinstance(v, dict)]
+        facts.append(("Recipe", ", ".join([recipe["name"], *chosen])))
     if train := metrics.get("train"):
         text = f"{count(train['steps'], 'step')} on {count(train['examples'], 'example')}"
         if train.get("tokens_per_second"):
@@ -85,6 +121,8 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
         facts.append(("Training", text + ("; stopped early" if train.get("stopped_early") else "")))
         if metrics.get("exported_step") is not None:
             facts.append(("Exported", f"The weights after step {metrics['exported_step']:,}"))
+    if rows := metrics.get("baseline_trained_on"):
+        facts.append(("Bag of words", f"Words and character n-grams of {count(rows, 'row')}"))
     if cores := metrics.get("cores"):
         counts = (count(cores[f"{noun}s"], noun) for noun in ("core", "device", "thread"))
         facts.append(("Processor", ", ".join(counts)))

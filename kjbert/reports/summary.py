@@ -6,16 +6,18 @@ from typing import Any
 from kjbert.tasks import Task
 from kjbert.wording import duration
 
+NO_FINDINGS = "The checks of the model and its data found nothing wrong."
 
-def describe_scores(
-    task: Task, scores: Mapping[str, float], majority: Mapping[str, float] | None = None
-) -> str:
-    baseline = task.baseline.replace("the majority", "majority")
-    parts = [
-        f"{name} {scores[name]:.4f}" + (f" ({baseline}: {majority[name]:.4f})" if majority else "")
-        for name in task.headline
-    ]
-    return ", ".join([*parts, f"loss {scores['loss']:.4f}"])
+
+def describe_scores(task: Task, scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {scores[name]:.4f}" for name in (*task.headline, "loss"))
+
+
+def verdict(metrics: Mapping[str, Any]) -> list[str]:
+    """A job of format version 1 has only warnings."""
+    if "findings" in metrics:
+        return [finding["message"] for finding in metrics["findings"]]
+    return metrics.get("warnings", [])
 
 
 def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
@@ -31,12 +33,31 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
             lines.append(
                 f"The best model, which is exported, is step {metrics['exported_step']}'s."
             )
-    for split, scores in metrics.items():
-        if split.startswith("eval"):
-            title = "Validation" + split.removeprefix("eval").replace("_", ", ")
-            majority = metrics.get(split.replace("eval", "majority"))
-            lines.append(
-                f"{title} ({scores['examples']:,} examples): "
-                + describe_scores(task, scores, majority)
-            )
+    if thresholds := metrics.get("recipe", {}).get("thresholds"):
+        lines.append(
+            f"The labels' thresholds, from {min(thresholds.values()):.2f} to "
+            f"{max(thresholds.values()):.2f}, were tuned on held-out rows and moved into the bias."
+        )
+    if folds := metrics.get("folds"):
+        means = (f"{n} {folds[n]['mean']:.4f} ± {folds[n]['std']:.4f}" for n in task.headline)
+        lines.append(f"Over the folds: {', '.join(means)}")
+    for split in filter(lambda key: key.startswith("eval"), metrics):
+        title = "Cross-validation" if metrics.get("out_of_fold") else "Validation"
+        title += split.removeprefix("eval").replace("_", ", ")
+        scores = [_in_context(task, metrics, split, name) for name in task.headline]
+        lines.append(
+            f"{title} ({metrics[split]['examples']:,} examples): {', '.join(scores)}, "
+            f"loss {metrics[split]['loss']:.4f}"
+        )
     return lines
+
+
+def _in_context(task: Task, metrics: Mapping[str, Any], split: str, name: str) -> str:
+    beside = []
+    if majority := metrics.get(split.replace("eval", "majority")):
+        beside.append(f"{task.baseline.replace('the majority', 'majority')}: {majority[name]:.4f}")
+    if split == "eval" and "baseline" in metrics:
+        beside.append(f"bag of words: {metrics['baseline'][name]:.4f}")
+    if split == "eval" and "intervals" in metrics:
+        beside.append("95% interval: {:.3f} to {:.3f}".format(*metrics["intervals"][name]))
+    return f"{name} {metrics[split][name]:.4f}" + (f" ({'; '.join(beside)})" if beside else "")

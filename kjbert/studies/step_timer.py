@@ -54,7 +54,7 @@ def read_job(settings: JobSettings) -> Job:
         trained_task=source.task,
         seed=settings.training.seed,
     )
-    data = replace(data, test=None, evals={}, eval_texts=None)
+    data = replace(data, test=None, evals={}, tuning=None, rows={})
     return Job(settings, source.description, architecture, data)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.tasks.review import Review, largest
+from kjbert.tasks.review import MOST_MISTAKES, Review, largest
 from kjbert.tasks.task import Array, LabelReader, Task, rounded
 
 
@@ -23,6 +23,14 @@ class Regression(Task):
     def label_array(self, labels: Sequence[float]) -> np.ndarray:
         return np.array(labels, np.float32)
 
+    def label_text(self, label: float) -> str:
+        return f"{label:.7g}"
+
+    def target_scale(self, labels: np.ndarray) -> tuple[float, float]:
+        # Rounded, so that every processor finds the same.
+        centre, unit = np.array([labels.mean(dtype=float), labels.std(dtype=float)], np.float32)
+        return float(centre), float(unit) or 1.0
+
     def describe_labels(self, labels: np.ndarray) -> str:
         return f"Scores run from {labels.min():g} to {labels.max():g}."
 
@@ -31,32 +39,40 @@ class Regression(Task):
 
     example_metrics = losses
 
-    def review(self, labels: np.ndarray, logits: np.ndarray) -> Review:
-        values = self.probabilities(logits)[:, 0]
+    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        return 2 * (logits - labels[:, None])
+
+    def constant_logits(self, known: np.ndarray) -> np.ndarray:
+        return known.mean(dtype=np.float64, keepdims=True)
+
+    def predicted(self, outcomes: np.ndarray) -> np.ndarray:
+        return outcomes[:, -1]
+
+    def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
+        values = self.predicted(outcomes)
         errors = values - labels
-        worst = largest(np.abs(errors))
+        worst = largest(np.abs(errors), int(np.count_nonzero(errors)))
         parts = {"True": labels, "Predicted": values, "Error": errors}
         scale = float(max(np.abs(labels).max(), np.abs(errors).max())) or 1.0
         digits = max(3 - math.floor(math.log10(scale)), 0)
-        return Review(
-            worst, {k: v[worst].tolist() for k, v in parts.items()}, digits, values=values
-        )
+        columns = {name: part[worst[:MOST_MISTAKES]].tolist() for name, part in parts.items()}
+        return Review(worst, columns, digits, values=values)
 
     def glue_answer(self, answer: float) -> str:
         return f"{min(max(0.0, answer), 5.0):.3f}"  # STS-B's range
 
-    def _measure(self, labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
+    def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
+        return [np.zeros(len(logits)), logits]  # no score is exactly right
+
+    def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         return {
-            "pearson": _correlation(logits[:, 0], labels),
-            "spearman": _correlation(_ranks(logits[:, 0]), _ranks(labels)),
-            "mse": self.losses(labels, logits.astype(np.float64)).mean(),
+            "pearson": _correlation(predicted, labels),
+            "spearman": _correlation(_ranks(predicted), _ranks(labels)),
+            "mse": ((predicted - labels) ** 2).mean(),
         }
 
-    def _constant_logits(self, known: np.ndarray) -> np.ndarray:
-        return known.mean(dtype=np.float64, keepdims=True)
-
-    def _sole_prediction(self, logits: np.ndarray) -> str | None:
-        return f"{logits[0, 0]:.4g}" if np.ptp(logits) == 0 else None
+    def _sole_prediction(self, label: float) -> str:
+        return f"{label:.4g}"
 
     def _activate(self, logits: np.ndarray) -> np.ndarray:
         return logits

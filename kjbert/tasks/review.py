@@ -29,14 +29,14 @@ class Tallies(NamedTuple):
 class Review:
     """A task fills in the parts that apply to it."""
 
-    worst: np.ndarray  # the examples to list
-    columns: dict[str, list[Any]]  # by heading, a text or a number for each of them
+    worst: np.ndarray  # all examples with a mistake, the gravest first
+    columns: dict[str, list[Any]]  # by heading, a text or number for the first `MOST_MISTAKES`
     digits: int = 3  # of those numbers
-    wrong: int | None = None  # examples, where an answer is right or wrong
+    right: np.ndarray | None = None  # for each example, where an answer is right or wrong
     tallies: Tallies | None = None
     classes: np.ndarray | None = None  # each example's predicted one, for a confusion matrix
     values: np.ndarray | None = None  # each example's predicted one, to plot against the true
 
 
-def largest(values: np.ndarray, most: int = MOST_MISTAKES) -> np.ndarray:
+def largest(values: np.ndarray, most: int | None = None) -> np.ndarray:
     return np.argsort(-values, kind="stable")[:most]

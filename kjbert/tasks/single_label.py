@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.tasks.review import Review, Tallies, largest
-from kjbert.tasks.task import Array, LabelReader, Task
+from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
+from kjbert.tasks.task import CONFIDENCE, Array, LabelReader, Task
 from kjbert.wording import elide, listing
 
 
@@ -25,11 +25,20 @@ class SingleLabel(Task):
         index = {name: i for i, name in enumerate(self.labels)}
         return np.array([index[label] for label in labels], np.int32)
 
+    def label_text(self, label: int) -> str:
+        return self.labels[label]
+
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.labels))
 
     def losses(self, labels: Array, logits: Array) -> Array:
         return -(_log_softmax(logits) * (labels[:, None] == np.arange(len(self.labels)))).sum(-1)
+
+    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        return self._activate(logits) - (labels[:, None] == np.arange(len(self.labels)))
+
+    def constant_logits(self, known: np.ndarray) -> np.ndarray:
+        return np.log(self.label_counts(known) + 0.5)
 
     def example_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(-1) == labels
@@ -38,23 +47,30 @@ class SingleLabel(Task):
     def metric_names(self) -> tuple[str, ...]:
         return "loss", "accuracy", "f1" if len(self.labels) == 2 else "macro_f1", "mcc"
 
-    def review(self, labels: np.ndarray, logits: np.ndarray) -> Review:
-        chosen, confidence = logits.argmax(1), self.probabilities(logits).max(1)
+    def predicted(self, outcomes: np.ndarray) -> np.ndarray:
+        return outcomes[:, -1].astype(np.int32)
+
+    def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
+        chosen, confidence = self.predicted(outcomes), outcomes[:, CONFIDENCE]
         wrong = np.flatnonzero(chosen != labels)
         worst, names = wrong[largest(confidence[wrong])], [elide(n, 120) for n in self.labels]
+        shown = worst[:MOST_MISTAKES]
         columns = {
-            "True": [names[k] for k in labels[worst]],
-            "Predicted": [names[k] for k in chosen[worst]],
-            "Probability": confidence[worst].tolist(),
+            "True": [names[k] for k in labels[shown]],
+            "Predicted": [names[k] for k in chosen[shown]],
+            "Probability": confidence[shown].tolist(),
         }
         tallies = self._tallies(labels, chosen)
-        return Review(worst, columns, wrong=len(wrong), tallies=tallies, classes=chosen)
+        return Review(worst, columns, right=chosen == labels, tallies=tallies, classes=chosen)
+
+    def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
+        return [self._activate(logits).max(1), logits.argmax(1)]
 
     def _tallies(self, labels: np.ndarray, chosen: np.ndarray) -> Tallies:
         return Tallies(*map(self.label_counts, (labels[chosen == labels], chosen, labels)))
 
-    def _measure(self, labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
-        tallies, total = self._tallies(labels, logits.argmax(1)), len(labels)
+    def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
+        tallies, total = self._tallies(labels, predicted), len(labels)
         hits, claimed, actual = (counts.astype(np.float64) for counts in tallies)
         spread = (total**2 - claimed @ claimed) * (total**2 - actual @ actual)
         return {
@@ -64,12 +80,8 @@ class SingleLabel(Task):
             "mcc": (hits.sum() * total - claimed @ actual) / np.sqrt(spread) if spread > 0 else 0,
         }
 
-    def _constant_logits(self, known: np.ndarray) -> np.ndarray:
-        return np.log(self.label_counts(known) + 0.5)
-
-    def _sole_prediction(self, logits: np.ndarray) -> str | None:
-        classes = np.unique(logits.argmax(1))
-        return f"one class, {self.labels[classes[0]]!r}," if len(classes) == 1 else None
+    def _sole_prediction(self, label: int) -> str:
+        return f"one class, {self.labels[label]!r},"
 
     def _activate(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(_log_softmax(logits))

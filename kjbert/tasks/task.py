@@ -1,11 +1,12 @@
 """What every task provides: its labels, loss, scores and predictions.
 
-Logits are [examples, outputs]. Labels are an array with a row for each example.
+Logits are [examples, outputs]. Labels are an array with a row for each example. Outcomes are all
+that scores and reports need of the logits, in a few float64 columns for each example: see `LOSS`.
 """
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -16,6 +17,10 @@ from kjbert.tasks.review import Review
 from kjbert.wording import listing, shorten
 
 Array = Any  # NumPy's or JAX's
+
+# The first columns of outcomes. The others are the task's own.
+LOSS, CONFIDENCE = 0, 1  # the latter is the probability that the whole answer is right
+_LOGITS_AT_A_TIME = 1 << 20
 
 
 class LabelReader(Protocol):
@@ -50,6 +55,11 @@ class Task(ABC):
     id_column: str | None = None
     label_separator: str | None = None
     trained: bool = True  # False for a head that was exported as it was drawn
+
+    @property
+    def window(self) -> int | None:
+        """The tokens that the encoder sees at a time, if an example may have more."""
+        return self.max_seq_length if self.truncation == "windows" else None
 
     @property
     def num_outputs(self) -> int:
@@ -89,6 +99,14 @@ class Task(ABC):
     def label_array(self, labels: Sequence[Any]) -> np.ndarray:
         """From results of `read_label`."""
 
+    @abstractmethod
+    def label_text(self, label: Any) -> str:
+        """One row of a label array, for a table's cell."""
+
+    def target_scale(self, labels: np.ndarray) -> tuple[float, float]:
+        """The centre and the unit in which these labels are best learnt."""
+        return 0.0, 1.0
+
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         """The examples of each label name."""
         return np.zeros(0, int)
@@ -117,6 +135,18 @@ class Task(ABC):
         """Each example's. JAX differentiates this, and NumPy runs it for the scores."""
 
     @abstractmethod
+    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """The gradient of each example's loss, for the linear models."""
+
+    @abstractmethod
+    def constant_logits(self, known: np.ndarray) -> np.ndarray:
+        """The best for a model that ignores the text, and has seen the `known` labels."""
+
+    def threshold_shifts(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """What to add to each logit for the best scores on these examples."""
+        return np.zeros(self.num_outputs, np.float32)
+
+    @abstractmethod
     def example_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray: ...
 
     @property
@@ -129,36 +159,55 @@ class Task(ABC):
         """The metrics that the task is known by, the leading one first."""
         return self.metrics or self.metric_names[1:3]
 
+    def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """The loss is NaN where a logit is not finite."""
+        finite = np.isfinite(logits).all(-1)
+        logits = np.where(finite[:, None], logits, 0).astype(np.float64)
+        losses = np.where(finite, self.losses(labels, logits), np.nan)
+        return np.column_stack([losses, *self._outcome_columns(labels, logits)])
+
+    def outcomes_in_parts(
+        self, labels: np.ndarray, logits_of: Callable[[slice], np.ndarray]
+    ) -> np.ndarray:
+        """`logits_of` is asked for a few rows at a time."""
+        size = max(1, _LOGITS_AT_A_TIME // self.num_outputs)
+        parts = (slice(start, start + size) for start in range(0, len(labels), size))
+        return np.concatenate([self.outcomes(labels[part], logits_of(part)) for part in parts])
+
+    @abstractmethod
+    def predicted(self, outcomes: np.ndarray) -> np.ndarray:
+        """As a label array."""
+
     def score(
-        self, logits: np.ndarray, labels: np.ndarray | None, weights: np.ndarray | None = None
+        self, outcomes: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> dict[str, float]:
         """A metric that is undefined, as for a constant, is 0.
 
         As in Model Garden, `weights` multiply each example's loss and leave the metrics alone.
         """
-        if labels is None or not len(labels) or logits.shape != (len(labels), self.num_outputs):
-            raise ValueError(f"Logits of shape {logits.shape} do not fit the labels.")
-        losses = self.losses(labels, _finite(logits))
-        scores = self._measure(labels, logits)
+        losses = _finite(outcomes[:, LOSS])
+        scores = self._measure(labels, self.predicted(outcomes))
         scores["loss"] = (losses if weights is None else losses * weights).mean()
         return {"examples": len(labels), **{n: float(scores[n]) for n in self.metric_names}}
 
     def baseline_scores(
         self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> dict[str, float]:
-        """Of a model that ignores the text, and has seen the `known` labels."""
-        return self.score(np.tile(self._constant_logits(known), (len(labels), 1)), labels, weights)
+        """Of `constant_logits`."""
+        logits = np.broadcast_to(self.constant_logits(known), (len(labels), self.num_outputs))
+        return self.score(self.outcomes_in_parts(labels, logits.__getitem__), labels, weights)
 
     def warnings(
-        self, logits: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
+        self, outcomes: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
     ) -> list[str]:
         """A sentence for each sign that the model has learnt nothing."""
-        found = []
-        if (sole := self._sole_prediction(logits)) and (labels != labels[0]).any():
+        found, predicted = [], self.predicted(outcomes)
+        if (predicted == predicted[0]).all() and (labels != labels[0]).any():
+            sole = self._sole_prediction(predicted[0])
             found.append(f"The model predicts {sole} for every validation example.")
         name = self._compared_metric
-        own, constant = self.score(logits, labels)[name], baseline[name]
-        if (own <= constant) if higher_is_better(name) else (own >= constant):
+        own, constant = self.score(outcomes, labels)[name], baseline[name]
+        if gain(name, constant, own) <= 0:
             found.append(
                 f"The model is no better than always predicting {self.baseline}: "
                 f"{name} {own:.4f} against {constant:.4f}."
@@ -166,17 +215,23 @@ class Task(ABC):
         return found
 
     @abstractmethod
-    def review(self, labels: np.ndarray, logits: np.ndarray) -> Review: ...
+    def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review: ...
 
     @abstractmethod
-    def _measure(self, labels: np.ndarray, logits: np.ndarray) -> dict[str, Any]: ...
+    def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
+        """Those after the loss."""
 
     @abstractmethod
-    def _constant_logits(self, known: np.ndarray) -> np.ndarray: ...
+    def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _sole_prediction(self, logits: np.ndarray) -> str | None:
-        """In words, if all examples get the same."""
+    def _sole_prediction(self, label: Any) -> str:
+        """In words, as what all examples get."""
+
+    @property
+    def selection_metric(self) -> str:
+        """That a recipe picks the best model by."""
+        return self.headline[0]
 
     @property
     def _compared_metric(self) -> str:
@@ -210,6 +265,10 @@ class Task(ABC):
 
 def higher_is_better(metric: str) -> bool:
     return metric not in ("loss", "mse")
+
+
+def gain(metric: str, before: float, after: float) -> float:
+    return after - before if higher_is_better(metric) else before - after
 
 
 def rounded(value: float) -> float:

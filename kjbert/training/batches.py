@@ -55,7 +55,6 @@ def make_batch(
     factor: float,
 ) -> tuple[Batch, np.ndarray]:
     """The batch, and which example lies where. Each loss counts `factor` times its weight."""
-    assert examples.labels is not None
     tile, places = lay_out(examples, shares, capacity)
     real = np.arange(capacity.tokens) < tile.tokens[..., None]
     owners = np.repeat(places, np.diff(tile.starts).ravel())
@@ -63,7 +62,7 @@ def make_batch(
     tile.first_keys[places >= 0] = tile.keys[real][tile.positions[real] == 0]
     weights = 1.0 if examples.weights is None else examples.weights[places]
     factors = np.where(places < 0, 0, weights * factor).astype(np.float32)
-    return Batch(tile, examples.labels[places], factors), places
+    return Batch(tile, examples.truth[places], factors), places
 
 
 class Batches:

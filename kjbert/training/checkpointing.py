@@ -40,7 +40,7 @@ class Checkpointing(Hook):
         self._collect(block=False)
         if (
             self._trainer.finished
-            or self._trainer.schedule.ends_epoch(record.step)
+            or self._trainer.schedule.saves(record.step)
             or record.step % self._every == 0
             or time.monotonic() + record.seconds - self._saved_at >= LONGEST_GAP
         ):
@@ -61,7 +61,7 @@ class Checkpointing(Hook):
         trainer = self._trainer
         if trainer.state.step == self._saved_step:
             return
-        made = capture(trainer.state, trainer.history, trainer.validation)
+        made = capture(trainer.state, trainer.history, trainer.validation, self._clock)
 
         def write() -> None:
             with self._clock.beside("saves"):
@@ -79,10 +79,12 @@ class Checkpointing(Hook):
             writing.result()
 
 
-def capture(state: TrainState, history: History, validation: Validation) -> Checkpoint:
+def capture(
+    state: TrainState, history: History, validation: Validation, clock: Clock
+) -> Checkpoint:
     arrays, chosen = {**state.to_arrays(), "history": history.steps()}, validation.chosen
     if chosen:
-        arrays["chosen_logits"] = chosen.logits
+        arrays["chosen_outcomes"] = chosen.outcomes
     # A snapshot of this very step is made again from the state.
     snapshots = [s for s in (chosen, validation.pending) if s and s.step != state.step]
     meta = {
@@ -90,16 +92,23 @@ def capture(state: TrainState, history: History, validation: Validation) -> Chec
         "validations": {str(step): scores for step, scores in history.validations.items()},
         "chosen_step": chosen and chosen.step,
         "without_gain": validation.without_gain,
+        "time": clock.so_far(),
     }
     attachments = {f"weights-{s.step}": s.weights for s in snapshots if s.weights}
     return Checkpoint(state.step, meta, arrays, attachments)
 
 
 def restore(
-    checkpoint: Checkpoint, state: TrainState, history: History, validation: Validation
+    checkpoint: Checkpoint,
+    state: TrainState,
+    history: History,
+    validation: Validation,
+    clock: Clock,
 ) -> None:
     """Put back all but the state's arrays, which are loaded already."""
-    meta = checkpoint.meta
+    meta, arrays = checkpoint.meta, checkpoint.arrays
+    if "time" in meta:
+        clock.add(meta["time"])
     state.idle_word_factor, validation.without_gain = meta["idle_word_factor"], meta["without_gain"]
     history.restore(checkpoint.arrays["history"], meta["validations"])
     stored = {int(name.rsplit("-", 1)[1]): kept for name, kept in checkpoint.attachments.items()}
@@ -107,7 +116,10 @@ def restore(
         weights: Weights | None = None
         if validation.metric:
             weights = state.snapshot() if step == state.step else stored.pop(step)
-        logits = np.array(checkpoint.arrays["chosen_logits"])
-        validation.chosen = Scored(step, history.validations[step], logits, weights)
+        if "chosen_logits" in arrays:  # format version 1
+            outcomes = validation.outcomes_of(arrays["chosen_logits"])
+        else:
+            outcomes = np.array(arrays["chosen_outcomes"])
+        validation.chosen = Scored(step, history.validations[step], outcomes, weights)
     if stored:
         validation.pending = Snapshot(*stored.popitem())

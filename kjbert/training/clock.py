@@ -8,7 +8,10 @@ from typing import Any
 
 import psutil
 
-_PHASES = ("startup", "compilation", "steps", "waiting_for_data", "validation", "saves", "export")
+_PHASES = (
+    *("startup", "compilation", "head", "steps", "waiting_for_data", "validation", "saves"),
+    *("export", "verdict"),
+)
 
 
 class Clock:
@@ -45,12 +48,24 @@ class Clock:
         finally:
             self.background[name] += time.perf_counter() - started
 
-    def report(self, cores: int) -> dict[str, Any]:
+    def so_far(self) -> dict[str, Any]:
+        """For a checkpoint."""
         self.enter(self._phase)
-        total = sum(self._seconds.values())
+        cpu = time.process_time() - self._cpu_before
+        return {"phases": dict(self._seconds), "background": dict(self.background), "cpu": cpu}
+
+    def add(self, earlier: dict[str, Any]) -> None:
+        """Count what an earlier process of the job had `so_far`."""
+        for own, key in ((self._seconds, "phases"), (self.background, "background")):
+            for name, seconds in earlier[key].items():
+                own[name] += seconds
+        self._cpu_before -= earlier["cpu"]
+
+    def report(self, cores: int) -> dict[str, Any]:
+        cpu, total = self.so_far()["cpu"], sum(self._seconds.values())
         return {
             "total": round(total, 3),
             **{phase: round(seconds, 3) for phase, seconds in self._seconds.items()},
             "background": {name: round(seconds, 3) for name, seconds in self.background.items()},
-            "core_use": round((time.process_time() - self._cpu_before) / (total * cores), 3),
+            "core_use": round(cpu / (total * cores), 3),
         }

@@ -48,6 +48,12 @@ class History:
     def __len__(self) -> int:
         return len(self._numbers) // len(StepRecord._fields)
 
+    @property
+    def tokens(self) -> int:
+        return int(
+            sum(self._numbers[StepRecord._fields.index("tokens") :: len(StepRecord._fields)])
+        )
+
     def steps(self, after: int = 0, until: int | None = None) -> np.ndarray:
         """A copy, with a row for each step and a column for each field of `StepRecord`."""
         width = len(StepRecord._fields)

@@ -1,5 +1,6 @@
 """A job's state, batches and compiled step: training without files or validation."""
 
+import dataclasses
 import logging
 import math
 import time
@@ -10,15 +11,16 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from kjbert.data.examples import JobData
+from kjbert.data.examples import Examples, JobData
 from kjbert.data.packing import Capacity, Tile
 from kjbert.distributed.group import ProcessGroup
-from kjbert.errors import RunError
-from kjbert.inference.scorer import Forward, Scorer
+from kjbert.errors import DivergedError
+from kjbert.inference.scorer import Forward, Scorer, packed_capacity
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.kernels.native import NativeOps
 from kjbert.model.encoder import Encoder, PackedEncoder
 from kjbert.model.stock import StockEncoder
+from kjbert.model.windows import encoder_for
 from kjbert.runtime.background import background
 from kjbert.runtime.mesh import WHOLE, local_mesh, place
 from kjbert.runtime.plan import CorePlan
@@ -34,7 +36,7 @@ from kjbert.training.step import Batch, Recipe, Step, Update, slot_spec
 
 log = logging.getLogger(__name__)
 
-_ALONE = ProcessGroup()
+_ALONE, _ALL = ProcessGroup(), slice(None)
 
 
 class Learner:
@@ -52,19 +54,23 @@ class Learner:
         assert data.train is not None
         settings = schedule.settings
         self.schedule, self._architecture, self.data = schedule, architecture, data
-        self._examples, self._group = data.train, group
+        self._examples, self._group, scale = data.train, group, (0.0, 1.0)
+        if data.recipe == "auto" and (scale := data.task.target_scale(data.train.truth)) != (0, 1):
+            scaled = (data.train.truth - scale[0]) / scale[1]
+            self._examples = dataclasses.replace(data.train, labels=scaled)
+        self.scale = scale
         self._mesh = mesh = local_mesh(cores.devices)
         self._frozen = settings.frozen_blocks(architecture)
         self._form = choose_form(settings.kernels, settings.pack)
         self._threads = cores.threads_a_device
-        self._longest = max(
-            int(split.lengths.max()) for split in (data.train, *data.evals.values())
-        )
+        self._longest = max(int(e.lengths.max()) for key, e in data.splits.items() if key != "test")
         self.state = state = TrainState(
-            architecture, data.task.num_outputs, settings, data.train, mesh
+            architecture, data.task.num_outputs, settings, data.train, mesh, scale
         )
         devices, own = group.devices(mesh.size)
-        self.batches = Batches(data.train, schedule, architecture, state.word_rows, devices, own)
+        self.batches = Batches(
+            self._examples, schedule, architecture, state.word_rows, devices, own
+        )
         self.frozen_outputs: FrozenOutputs | None = None
 
         ops = make_ops(self._form, settings.precision, self._threads)
@@ -95,7 +101,8 @@ class Learner:
         if self._frozen and settings.pack:
             # In float32, since validation shares them.
             ops, room = make_ops(self._form, "float32", self._threads), self.batches.capacity
-            encoder = PackedEncoder(self._architecture, ops, self._longest, self._frozen)
+            make = partial(PackedEncoder, self._architecture, ops, frozen=self._frozen)
+            encoder = encoder_for(self.data.task, self._longest, make)
             capacity = Capacity(room.tokens + self._longest, room.examples, self._longest)
             weights = {
                 n: place(a, self._mesh, WHOLE, False) for n, a in state.frozen_weights.items()
@@ -105,22 +112,37 @@ class Learner:
                 features, weights, int(settings.frozen_cache_gb * 1e9)
             )
 
-    def score(
-        self, weights: Weights, own: slice, check: Callable[[], None]
+    def outcomes(
+        self, weights: Weights, own: slice = _ALL, check: Callable[[], None] = lambda: None
     ) -> dict[str, np.ndarray]:
-        """Each validation set's logits, for its `own` examples. `check` may raise to stop."""
-        placed = self._scorer.placed(weights)
-
-        def complete(name: str, tile: Tile, places: np.ndarray) -> Tile:
-            check()
-            if self.frozen_outputs is None:
-                return tile
-            return self.frozen_outputs.add_to(name, self.data.evals[name], True, tile, places)
-
+        """Each validation set's, for its `own` examples. `check` may raise to stop."""
+        placed, task = self._scorer.placed(weights), self.data.task
         return {
-            name: self._scorer.logits(placed, examples, own, partial(complete, name))
-            for name, examples in self.data.evals.items()
+            name: self._scorer.results(
+                placed, split, own, self._completer(name, split, check), task
+            )
+            for name, split in self.data.evals.items()
         }
+
+    def logits(self, weights: Weights, examples: Examples) -> np.ndarray:
+        """For some of the job's examples."""
+        complete = self._completer(None, examples, lambda: None)
+        return self._scorer.results(self._scorer.placed(weights), examples, _ALL, complete)
+
+    def summaries(self, weights: Weights, examples: Examples, pooled: bool) -> np.ndarray:
+        """`PackedEncoder.summaries`, for some of the job's examples."""
+        make = partial(
+            PackedEncoder, self._architecture, make_ops(self._form, threads=self._threads)
+        )
+        encoder = encoder_for(self.data.task, self._longest, make)
+        capacity = packed_capacity(self._longest)
+        forward = Forward(partial(encoder.summaries, pooled=pooled), self._mesh, capacity)
+        found = np.zeros((len(examples), self._architecture.hidden_size), np.float32)
+        for share, _, rows in forward(
+            self._scorer.placed(weights), examples, np.arange(len(found))
+        ):
+            found[share] = rows[: len(share)]
+        return found
 
     def train(self, drawn: Drawn, learning_rate: float) -> StepRecord:
         """Take a step. With several processes, all finish it or none does."""
@@ -137,14 +159,22 @@ class Learner:
 
         loss = float(np.asarray(outcome.losses).sum(dtype=float)) * self._factor
         logits = np.asarray(outcome.logits)[places >= 0]
-        own = np.array([self.data.task.example_metrics(labels, logits).sum()], float)
-        metric = self._group.sum(own).item() / examples
+        task, finite = self.data.task, math.isfinite(loss)
+        losses = task.losses(labels, logits).tolist() if finite else []
+        own = float(task.example_metrics(labels, logits).sum(dtype=float))
+        sums, indices, each = zip(
+            *self._group.exchange([own, places[places >= 0].tolist(), losses]), strict=True
+        )
         if not (math.isfinite(loss) and np.isfinite(outcome.norm)):
-            raise RunError(
+            raise DivergedError(
                 f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
                 f"{step}, so training stopped. Lower --learning_rate (now "
                 f"{settings.learning_rate:g}), and check the labels and the initial weights."
             )
+        for seen, values in zip(indices, each, strict=True):
+            state.example_losses[seen, 0] += np.array(values, np.float32)
+            state.example_losses[seen, 1] += 1
+        metric = sum(sums) / examples
         if settings.optimizer != "lazy_adam":
             state.idle_word_factor *= 1 - learning_rate * settings.weight_decay
         state.step += 1
@@ -171,9 +201,23 @@ class Learner:
 
     def _encoder(self, precision: str, longest: int) -> Encoder:
         if not self.schedule.settings.pack:
-            return StockEncoder(self.state.model, longest)
+            return encoder_for(self.data.task, longest, partial(StockEncoder, self.state.model))
         ops = make_ops(self._form, precision, self._threads)
-        return PackedEncoder(self._architecture, ops, longest, self._frozen)
+        make = partial(PackedEncoder, self._architecture, ops, frozen=self._frozen)
+        return encoder_for(self.data.task, longest, make)
+
+    def _completer(
+        self, kept_as: str | None, examples: Examples, check: Callable[[], None]
+    ) -> Callable[[Tile, np.ndarray], Tile]:
+        """Adds the frozen layers' output to tiles, if there is any."""
+
+        def complete(tile: Tile, places: np.ndarray) -> Tile:
+            check()
+            if self.frozen_outputs is None:
+                return tile
+            return self.frozen_outputs.add_to(kept_as or "", examples, bool(kept_as), tile, places)
+
+        return complete
 
     def _first_batch(self) -> Batch:
         batch = self.batches.make(1).batch

@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 from kjbert.config.settings import TrainingSettings
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Steps count from 1."""
+    """Steps count from 1. The last one is always validated."""
 
     settings: TrainingSettings
     examples: int
-    validations_per_epoch: int = 1
+    validations_per_epoch: float = 1
 
     @property
     def steps_per_epoch(self) -> int:
@@ -31,8 +32,10 @@ class Schedule:
             return peak * done / warmup
         return end + (peak - end) * (1 - done / self.total)
 
-    def ends_epoch(self, step: int) -> bool:
-        return step % self.steps_per_epoch == 0
+    def saves(self, step: int) -> bool:
+        """At the end of each epoch, unless validations are rarer than that."""
+        rarer = self.validations_per_epoch < 1
+        return self.validates(step) if rarer else step % self.steps_per_epoch == 0
 
     def ends_loop(self, step: int) -> bool:
         """Whether `steps_per_loop` steps have passed; each epoch starts a new loop."""
@@ -40,5 +43,6 @@ class Schedule:
         return in_epoch % self.settings.steps_per_loop == 0 or step == self.total
 
     def validates(self, step: int) -> bool:
-        parts, epoch = self.validations_per_epoch, self.steps_per_epoch
+        parts = Fraction(self.validations_per_epoch).limit_denominator(1000)  # 0.3333 is a third
+        epoch = self.steps_per_epoch
         return step * parts // epoch > (step - 1) * parts // epoch or step == self.total

@@ -26,6 +26,9 @@ class TrainState:
     which is kept as one factor and applied to a snapshot. Frozen weights are in no checkpoint.
 
     As in Keras's `fit()`, steps pass `values` on, and the variables get them when they are read.
+
+    The head is trained for labels in `scale`, a centre and a unit. Snapshots and initial weights
+    are for the labels as they were given.
     """
 
     def __init__(
@@ -35,9 +38,12 @@ class TrainState:
         settings: TrainingSettings,
         examples: Examples,
         mesh: Mesh,
+        scale: tuple[float, float] = (0.0, 1.0),
     ) -> None:
         self.step, self.idle_word_factor = 0, 1.0
         self.model: Any = None
+        self._centre, self._unit = np.array(scale, np.float32)
+        self.example_losses = np.zeros((len(examples), 2), np.float32)  # sums, and their counts
         self._settings, self._mesh, self._num_outputs = settings, mesh, num_outputs
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
         self._plain_shapes = weight_shapes(architecture, num_outputs)
@@ -100,8 +106,11 @@ class TrainState:
         }
         if saved is None:
             saved = {f"weights/{name}": initial[name] for name in weights}
+            saved["weights/head/kernel"] = initial["head/kernel"] / self._unit
+            saved["weights/head/bias"] = (initial["head/bias"] - self._centre) / self._unit
             if WORD in weights:
                 saved[f"weights/{WORD}"] = initial[WORD][self.trained_words]
+        self.example_losses[...] = saved.get("example_losses", 0)
         known = {**saved, **scalar_slots(self.step)}
 
         def placed(key: str, wanted: Any, spec: Any) -> jax.Array:
@@ -134,13 +143,17 @@ class TrainState:
             words *= np.float32(self.idle_word_factor)
             words[self.trained_words] = weights[WORD]
             weights[WORD] = words
+        weights["head/kernel"] *= self._unit
+        weights["head/bias"] = weights["head/bias"] * self._unit + self._centre
         return {name: weights[name] for name in self._plain_shapes}
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """A copy for a checkpoint, by name: it does not depend on the devices."""
         release_free_pages()  # the copy may not land where the step's buffers were
         self.synchronize()
-        (weights, slots), arrays = self.variables, {"trained_words": self.trained_words}
+        weights, slots = self.variables
+        arrays: dict[str, np.ndarray] = {"trained_words": self.trained_words}
+        arrays["example_losses"] = self.example_losses.copy()
         arrays |= {f"weights/{name}": self._copy(name, v) for name, v in weights.items()}
         return arrays | {
             f"{part}/{name}": self._copy(name, slots[f"{part}/{name}"])

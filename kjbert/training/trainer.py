@@ -28,31 +28,31 @@ class Trainer:
         self.history = History(learner.schedule)
         self.validation = Validation(learner, settings, process, self._validated)
         self.batches: Iterator[Drawn] = iter(())
-        self._learner, self._process = learner, process
+        self.learner, self._process = learner, process
+
+        def compile_step() -> None:
+            with process.clock.beside("compilation"):
+                learner.compile()
+
+        self._compiling = background(compile_step)
 
     @property
     def finished(self) -> bool:
         return self.state.step >= self.schedule.total or self.validation.exhausted
 
     def load(self, weights: Weights, checkpoint: Checkpoint | None) -> None:
-        """Compile, and meanwhile build the model and put the weights in place."""
-
-        def compile_step() -> None:
-            with self._process.clock.beside("compilation"):
-                self._learner.compile()
-
-        self._compiling = background(compile_step)
+        """Build the model and put the weights in place, while the step compiles."""
         self.state.step = checkpoint.step if checkpoint else 0
-        self._learner.load(weights, checkpoint.arrays if checkpoint else None)
+        self.learner.load(weights, checkpoint.arrays if checkpoint else None)
         if checkpoint:
-            restore(checkpoint, self.state, self.history, self.validation)
+            restore(checkpoint, self.state, self.history, self.validation, self._process.clock)
             log.info("Resuming after step %d of %d.", checkpoint.step, self.schedule.total)
 
     def run(self, loop: Callable[["Trainer"], None], hooks: Sequence[Hook]) -> None:
         """Train to the end. The hooks are called in their order, and `validation` is one."""
         (clock, stop), self._hooks = (self._process.clock, self._process.stop), hooks
         with ExitStack() as stack:
-            ahead = stack.enter_context(closing(self._learner.batches.ahead(self.state.step + 1)))
+            ahead = stack.enter_context(closing(self.learner.batches.ahead(self.state.step + 1)))
             first = list(itertools.islice(ahead, 1))
             self.batches = self._timed(itertools.chain(first, ahead))
             with clock.phase("compilation"):
@@ -80,7 +80,7 @@ class Trainer:
 
     def train(self, drawn: Drawn) -> StepRecord:
         self._process.stop.check()
-        return self._learner.train(drawn, self.schedule.learning_rate(self.state.step + 1))
+        return self.learner.train(drawn, self.schedule.learning_rate(self.state.step + 1))
 
     def after_step(self, record: StepRecord) -> None:
         self.history.add_step(record)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from kjbert.config.settings import ValidationSettings
-from kjbert.errors import RunError
+from kjbert.errors import DivergedError
 from kjbert.runtime.background import background
 from kjbert.spec import Weights
-from kjbert.tasks.task import higher_is_better
+from kjbert.tasks.task import LOSS, gain
 from kjbert.training.history import History, Scores, StepRecord
 from kjbert.training.hooks import Hook, Process
 from kjbert.training.learner import Learner
@@ -26,12 +26,12 @@ class Snapshot:
 class Scored:
     step: int
     scores: Scores
-    logits: np.ndarray  # on the first validation set
+    outcomes: np.ndarray  # on the first validation set
     weights: Weights | None  # kept only for the best model
 
 
 class Validation(Hook):
-    """Each process computes the logits of its part of the examples, in the background.
+    """Each process scores its part of the examples, in the background.
 
     Results count in the order of their steps, and only on the main thread. When one arrives changes
     no decision: it is waited for before the next starts, and at once if it could end the patience.
@@ -53,12 +53,16 @@ class Validation(Hook):
         self._learner, self._process, self._on_result = learner, process, on_result
         self._patience = settings.early_stopping_patience
         self._overlap = settings.overlap_eval is not False
-        self._logits: Future[dict[str, np.ndarray]] | None = None
+        self._outcomes: Future[dict[str, np.ndarray]] | None = None
         self._closed = False
 
     @property
     def exhausted(self) -> bool:
         return 0 < self._patience <= self.without_gain
+
+    def outcomes_of(self, logits: np.ndarray) -> np.ndarray:
+        data = self._learner.data
+        return data.task.outcomes_in_parts(data.evals["eval"].truth, logits.__getitem__)
 
     def catch_up(self, history: History) -> None:
         """Start the validations that an earlier process left undone."""
@@ -83,8 +87,8 @@ class Validation(Hook):
 
     def close(self) -> None:
         self._closed = True
-        if self._logits is not None:
-            wait([self._logits])
+        if self._outcomes is not None:
+            wait([self._outcomes])
 
     def _validate(self, step: int) -> None:
         learner = self._learner
@@ -102,44 +106,47 @@ class Validation(Hook):
                 raise CancelledError
             process.stop.check()
 
-        def logits() -> dict[str, np.ndarray]:
+        def outcomes() -> dict[str, np.ndarray]:
             own = slice(process.group.process, None, process.group.size)
             with process.clock.beside("validation"):
-                return self._learner.score(snapshot.weights, own, go_on)
+                return self._learner.outcomes(snapshot.weights, own, go_on)
 
-        self.pending, self._logits = snapshot, background(logits)
+        self.pending, self._outcomes = snapshot, background(outcomes)
 
     def _collect(self, block: bool) -> None:
         """Count the pending result if it is there, or wait for it. Its errors surface here."""
         group = self._process.group
-        if self._logits is None or not (block or all(group.exchange(self._logits.done()))):
+        if self._outcomes is None or not (block or all(group.exchange(self._outcomes.done()))):
             return
         with self._process.clock.phase("validation"):
-            parts = self._logits.result()
+            parts = self._outcomes.result()
             group.exchange(None)
             scored = self._judge({name: group.sum(part) for name, part in parts.items()})
         if self.chosen is None or self._beats(scored, self.chosen):
             self.chosen, self.without_gain = scored, 0
         else:
             self.without_gain += 1
-        self.pending = self._logits = None
+        self.pending = self._outcomes = None
         self._on_result(scored.step, scored.scores)
 
-    def _judge(self, logits: dict[str, np.ndarray]) -> Scored:
+    def _judge(self, outcomes: dict[str, np.ndarray]) -> Scored:
         assert self.pending is not None
         step, data = self.pending.step, self._learner.data
-        if not all(np.isfinite(array).all() for array in logits.values()):
-            raise RunError(
+        if not all(np.isfinite(array[:, LOSS]).all() for array in outcomes.values()):
+            raise DivergedError(
                 f"The model of step {step} gives logits that are not finite, so training stopped. "
                 "Lower --learning_rate."
             )
-        own = {n: data.task.score(logits[n], e.labels, e.weights) for n, e in data.evals.items()}
+        own = data.scores(outcomes)
         # The last digit of a score may depend on the processor, and no decision must.
         scores = self._process.group.from_leader(own)
-        return Scored(step, scores, logits["eval"], self.pending.weights if self.metric else None)
+        weights = self.pending.weights if self.metric else None
+        return Scored(step, scores, outcomes["eval"], weights)
 
     def _beats(self, new: Scored, old: Scored) -> bool:
         if self.metric is None:
             return True
-        gain = new.scores["eval"][self.metric] - old.scores["eval"][self.metric]
-        return gain > 0 if higher_is_better(self.metric) else gain < 0
+        # On a small set scores are often equal, and the earliest of those models is no better.
+        names = [self.metric, "loss"] if self._learner.data.recipe == "auto" else [self.metric]
+        gains = (gain(name, old.scores["eval"][name], new.scores["eval"][name]) for name in names)
+        return next(filter(None, gains), 0) > 0

@@ -18,6 +18,7 @@ class Description:
     task: Task
     lower_case: bool | None
     config: dict[str, Any]  # `Architecture.numbers`
+    pooling: str
 
 
 def write_description(model: TrainedModel, folder: Path) -> None:
@@ -28,6 +29,7 @@ def write_description(model: TrainedModel, folder: Path) -> None:
         "task": task,
         "do_lower_case": model.vocabulary.lower_case if model.vocabulary else None,
         "architecture": model.architecture.numbers(),
+        "pooling": model.architecture.pooling,
     }
     write_json(folder / DESCRIPTION_FILE, content)
 
@@ -42,6 +44,9 @@ def read_description(folder: Path) -> Description | None:
         task = tasks.stored({**content["task"], "labels": list(map(str, content["labels"]))})
         if not isinstance(task.max_seq_length, int):
             raise KeyError("max_seq_length")
-        return Description(task, content.get("do_lower_case"), dict(content["architecture"]))
+        if (pooling := content.get("pooling", "cls")) not in ("cls", "mean"):
+            raise KeyError("pooling")
+        lower_case = content.get("do_lower_case")
+        return Description(task, lower_case, dict(content["architecture"]), pooling)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy the model again.") from None

@@ -8,18 +8,23 @@ from pathlib import Path
 
 from kjbert.errors import InputError
 from kjbert.extras import require
-from kjbert.spec import TrainedModel
+from kjbert.spec import Architecture, TrainedModel
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.stored import save_safetensors
 from kjbert.weights.tf_process import run_with_tensorflow
 
 
-def check_formats(formats: Sequence[str]) -> None:
+def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
     """Refuse, before any training, a format that could not be written."""
     for name in formats:
         if name not in _WRITERS:
             raise InputError(
                 f"--export_formats: there is no format {name!r}. Choose from {', '.join(_WRITERS)}."
+            )
+        if name == "huggingface" and architecture.pooling == "mean":
+            raise InputError(
+                "--export_formats=huggingface cannot hold --pooling=mean: transformers' classifier "
+                "reads [CLS]. Export to onnx or saved_model, or train with --pooling=cls."
             )
         if package := _EXTRAS.get(name):
             require(package, package, f"The {name} export (--export_formats)")
@@ -27,7 +32,7 @@ def check_formats(formats: Sequence[str]) -> None:
 
 def write_format(name: str, model: TrainedModel, folder: Path) -> None:
     """Write one export into `folder`. A SavedModel leaves a preset that is there as it is."""
-    check_formats([name])
+    check_formats([name], model.architecture)
     folder.mkdir(parents=True, exist_ok=True)
     _WRITERS[name](model, folder)
 

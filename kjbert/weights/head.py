@@ -27,6 +27,14 @@ def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[i
     return in_order if is_unnamed(stored) or is_unnamed(task) else None
 
 
+def known_columns(stored: Task | None, task: Task) -> dict[int, int]:
+    """For each of the task's labels that the stored head knows by name, its column there."""
+    if stored is None or type(stored) is not type(task) or stored.name not in (None, task.name):
+        return {}
+    columns = {label: column for column, label in enumerate(stored.labels)}
+    return {k: columns[label] for k, label in enumerate(task.labels) if label in columns}
+
+
 def stored_task(task: Task | None, outputs: int | None, architecture: Architecture) -> Task | None:
     """The task recorded with a head, or else what its size implies. None if there is no head."""
     if task or outputs is None:

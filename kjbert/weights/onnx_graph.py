@@ -45,6 +45,9 @@ class OnnxOps(Ops):
     def first_tokens(self, firsts: None, rows: str, x: str) -> str:
         return self.op("Gather", x, [0], axis=1)
 
+    def mean_tokens(self, firsts: None, rows: str, x: str) -> str:
+        return self.op("MatMul", self.op("Softmax", self.op("Squeeze", rows, [1]), axis=-1), x)
+
     def add(self, a: str, b: str | int) -> str:
         return self.op("Add", a, b)
 

@@ -6,6 +6,7 @@ tiny preset takes 0.05 s. It would also need a second model in memory, and HDF5 
 process on a full disk. The tests hold both directions against stock KerasNLP.
 """
 
+import dataclasses
 import datetime
 import importlib.metadata
 import logging
@@ -47,6 +48,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     config |= described.config if described else {}
     config |= {field: arguments.get(name) for field, name in family.backbone_arguments.items()}
     arch = family.parse(config, str(config_file))
+    arch = dataclasses.replace(arch, pooling=described.pooling if described else "cls")
 
     files = sorted(folder.glob("model.weights.h5")) or sorted(folder.glob("model_*.weights.h5"))
     if not files:
@@ -113,7 +115,8 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
         "date_saved": datetime.datetime.now().strftime("%Y-%m-%d@%H:%M:%S"),
         "tasks": ["MaskedLM", "TextClassifier"],
     }
-    write_json(folder / "task.json", task)
+    if arch.pooling == "cls":  # KerasNLP's classifier would give this head the wrong input
+        write_json(folder / "task.json", task)
     write_json(folder / "metadata.json", metadata)
     write_description(model, folder)
     write_json(folder / "config.json", backbone)

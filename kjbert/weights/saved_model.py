@@ -31,6 +31,10 @@ class TensorFlowOps(Ops):
     def first_tokens(self, firsts: None, rows: Any, x: Any) -> Any:
         return tf.reshape(x, [tf.shape(rows)[0], tf.shape(rows)[3], x.shape[1]])[:, 0]
 
+    def mean_tokens(self, firsts: None, rows: Any, x: Any) -> Any:
+        tokens = tf.reshape(x, [tf.shape(rows)[0], tf.shape(rows)[3], x.shape[1]])
+        return tf.matmul(tf.nn.softmax(rows[:, 0]), tokens)[:, 0]
+
     def dense(self, rows: Any, x: Any, kernel: Any, bias: Any) -> Any:
         return tf.nn.bias_add(tf.matmul(x, kernel), bias)
 

@@ -5,8 +5,6 @@ import logging
 import os
 from pathlib import Path
 
-import numpy as np
-
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
 from kjbert.families import parameter_count, parse_architecture, weight_shapes
@@ -14,7 +12,7 @@ from kjbert.spec import Vocabulary, Weights
 from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.weights import huggingface, tf_checkpoint
-from kjbert.weights.head import draw, head_columns, is_unnamed
+from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
 from kjbert.weights.hubs import fetch
 from kjbert.weights.preset import read_preset
 from kjbert.weights.stored import StoredModel, check_tensors, read_tensor
@@ -64,26 +62,41 @@ class Source:
         """Whether `load` keeps the stored head for this task, instead of drawing a new one."""
         return head_columns(self.head_outputs, self.task, task) is not None
 
-    def load(self, task: Task | None, seed: int) -> Weights:
-        """All weights as float32, with a head for `task`; with no task, the stored head if any."""
-        tensors = dict(self._stored.tensors)
-        columns = head_columns(self.head_outputs, self.task, task) if task else None
-        if task:
-            self._announce_head(task, columns)
-            if columns is None:
-                tensors = {name: t for name, t in tensors.items() if not name.startswith("head/")}
-        if self.kind != "random" and "pooler/kernel" not in tensors:
-            log.warning("%s has no pooler, so a new one is drawn at random.", self._stored.origin)
-        shapes = weight_shapes(self.architecture, task.num_outputs if task else self.head_outputs)
+    def known_outputs(self, task: Task) -> dict[int, int]:
+        """The task's classes that the head was trained on, each with its column there."""
+        if not (self.head_trained and task.labels):
+            return {}
+        columns = head_columns(self.head_outputs, self.task, task)
+        return dict(enumerate(columns)) if columns else known_columns(self.task, task)
+
+    def load(self, task: Task | None, seed: int, to_probe: bool = False) -> Weights:
+        """All weights as float32, with a head for `task`; with no task, the stored head if any.
+
+        A head that is `to_probe` keeps its `known_outputs`, even where it does not fit as a whole.
+        """
+        tensors, arch, origin = self._stored.tensors, self.architecture, self._stored.origin
+        if self.kind != "random" and "pooler/kernel" not in tensors and not to_probe:
+            log.warning("%s has no pooler, so a new one is drawn at random.", origin)
         weights = {
-            name: read_tensor(tensors[name], shape, self._stored.origin)
+            name: read_tensor(tensors[name], shape, origin)
             if name in tensors
-            else draw(name, shape, self.architecture.initializer_range, seed)
-            for name, shape in shapes.items()
+            else draw(name, shape, arch.initializer_range, seed)
+            for name, shape in weight_shapes(arch, self.head_outputs).items()
         }
-        if columns is not None:
-            for name in ("head/kernel", "head/bias"):
-                weights[name] = np.take(weights[name], columns, axis=-1)
+        if task is None:
+            return weights
+        if to_probe:
+            kept = self.known_outputs(task)
+        else:
+            columns = head_columns(self.head_outputs, self.task, task)
+            self._announce_head(task, columns)
+            kept = dict(enumerate(columns or ()))
+        for name in ("head/kernel", "head/bias"):
+            shape = weight_shapes(arch, task.num_outputs)[name]
+            head = draw(name, shape, arch.initializer_range, seed)
+            if kept:
+                head[..., list(kept)] = weights[name][..., list(kept.values())]
+            weights[name] = head
         return weights
 
     def _announce_head(self, task: Task, columns: list[int] | None) -> None:
@@ -186,6 +199,7 @@ def _open_folder(folder: Path, origin: str, config_file: str | None) -> StoredMo
 def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
     """Let --bert_config_file set the dropout rates of a model that has its own config."""
     arch = parse_architecture(read_json(config_file), config_file)
+    arch = dataclasses.replace(arch, pooling=stored.architecture.pooling)
     stored_with = dataclasses.replace(stored, architecture=arch, config_origin=config_file)
     check_tensors(stored_with)
     # The shapes of safetensors do not show the number of heads.

@@ -86,7 +86,7 @@ def test_encodings(encoding):
         ("--job_dir=a\n--model_dir=b", "line 3: --model_dir=b disagree"),
         ("--flagfile=my.flags", "cycle"),
         ("--flagfile=absent.flags", "no such file"),
-        ("# kjbert flags, format 2", "Upgrade kjbert"),
+        ("# kjbert flags, format 99", "Upgrade kjbert"),
         ("--label_column=été", "Save the flag file as UTF-8"),
     ],
 )

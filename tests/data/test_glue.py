@@ -43,7 +43,7 @@ def test_reads_the_real_files(task, label_column, text_columns, headline, shared
     data = load(EVERYTHING, task_name=task, data_dir=tmp_path)
     assert data.task.metrics == headline
     assert data.task.num_texts == len(text_columns)
-    assert data.eval_texts == [tuple(row[i] for i in text_columns) for row in rows["dev"]]
+    assert data.rows["eval"].texts == [tuple(row[i] for i in text_columns) for row in rows["dev"]]
     assert (len(data.test), data.test.labels) == (len(rows["test"]), None)
     assert list(data.evals) == (["eval", "eval_mismatched"] if task == "MNLI" else ["eval"])
     cells = [row[label_column] for row in rows["train"]]
@@ -146,7 +146,7 @@ def test_xnli_is_the_chinese_rows(tmp_path):
     write_lines(tmp_path / "xnli.dev.tsv", dev)
     data = load(task_name="XNLI", data_dir=tmp_path)
     assert data.train.labels.tolist() == [0, 2]
-    assert (data.eval_texts, data.evals["eval"].labels.tolist()) == ([("g", "h")], [1])
+    assert (data.rows["eval"].texts, data.evals["eval"].labels.tolist()) == ([("g", "h")], [1])
 
 
 def test_colas_first_line_is_a_row(tmp_path, caplog):

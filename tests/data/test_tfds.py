@@ -67,7 +67,7 @@ def publish(server, folder):
 
 def assert_same_job(found, expected):
     assert found.task == expected.task
-    assert found.eval_texts == expected.eval_texts
+    assert found.rows["eval"].texts == expected.rows["eval"].texts
     assert list(found.evals) == list(expected.evals)
     for key in expected.evals:
         assert_same(found.evals[key], expected.evals[key])

@@ -32,7 +32,7 @@ def test_validation_runs_during_later_steps(fine_tune, monkeypatch):
     flags = {"num_train_epochs": 2, "eval_batch_size": 4, "best_metric": "loss"}
     serial = fine_tune("serial", overlap_eval=False, **flags)
 
-    real_logits, real_train = Scorer.logits, Trainer.train
+    real_logits, real_train = Scorer.results, Trainer.train
     later_step = threading.Event()
 
     def logits(*arguments):
@@ -46,7 +46,7 @@ def test_validation_runs_during_later_steps(fine_tune, monkeypatch):
             later_step.set()
         return record
 
-    monkeypatch.setattr(Scorer, "logits", logits)
+    monkeypatch.setattr(Scorer, "results", logits)
     monkeypatch.setattr(Trainer, "train", train)
     overlapped = fine_tune("overlapped", **flags)
     assert later_step.is_set()

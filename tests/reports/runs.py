@@ -3,6 +3,7 @@
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.data.rows import Rows
 
 
 def report_inputs(task, labels, logits, texts=None, steps=100):
@@ -12,7 +13,8 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
     examples = Examples(
         np.zeros(count, np.int32), np.zeros(count, np.int8), np.arange(count + 1), labels
     )
-    scores = task.score(logits, labels)
+    outcomes = task.outcomes(labels, logits)
+    scores = task.score(outcomes, labels)
     noise = np.random.default_rng(0).gamma(8, 1 / 8, steps).tolist()
     history = [
         {
@@ -33,7 +35,7 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
         "eval": scores,
         "majority": task.baseline_scores(labels, labels),
         "exported_step": steps,
-        "warnings": task.warnings(logits, labels, task.baseline_scores(labels, labels)),
+        "warnings": task.warnings(outcomes, labels, task.baseline_scores(labels, labels)),
         "cores": {"cores": 2, "devices": 2, "threads": 1},
         "time": {"total": 147.02, **phases, "background": {"validation": 4.2}, "core_use": 0.93},
     }
@@ -42,7 +44,7 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
         "history": history,
         "task": task,
         "examples": examples,
-        "logits": logits,
-        "texts": texts,
+        "outcomes": outcomes,
+        "rows": Rows(texts) if texts else None,
         "flags": "--learning_rate=5e-05\n--seed=1\n",
     }

@@ -20,13 +20,17 @@ def labelled(labels):
     return labels.astype(np.int32 if labels.dtype.kind == "i" else np.float32)
 
 
+def score(task, logits, labels, weights=None):
+    return task.score(task.outcomes(labels, logits), labels, weights)
+
+
 def choosing(classes, task):
     return np.eye(task.num_outputs, dtype=np.float32)[classes]
 
 
 def test_binary():
     chosen, true = [1, 1, 1, 0, 0, 1, 0, 1], [1, 1, 0, 0, 1, 1, 0, 0]
-    scores = BINARY.score(choosing(chosen, BINARY), labelled(true))
+    scores = score(BINARY, choosing(chosen, BINARY), labelled(true))
     assert scores == pytest.approx(
         {
             "examples": 8,
@@ -40,18 +44,18 @@ def test_binary():
 
 
 def test_several_classes():
-    scores = THREE.score(choosing([0, 0, 1, 2, 2, 2], THREE), labelled([0, 1, 1, 2, 2, 0]))
+    scores = score(THREE, choosing([0, 0, 1, 2, 2, 2], THREE), labelled([0, 1, 1, 2, 2, 0]))
     assert scores["accuracy"] == pytest.approx(4 / 6)
     assert scores["macro_f1"] == pytest.approx((2 / 4 + 2 / 3 + 4 / 5) / 3)
     assert scores["mcc"] == pytest.approx((4 * 6 - 12) / np.sqrt((36 - 14) * (36 - 12)))
-    assert THREE.score(choosing([0, 1], THREE), labelled([0, 1]))["macro_f1"] == 1
+    assert score(THREE, choosing([0, 1], THREE), labelled([0, 1]))["macro_f1"] == 1
 
 
 def test_multi_label():
     logits = np.array([[2.0, -1, -1], [1, 1, -3], [-1, -1, -1]])
     true = np.array([[1.0, 0, 0], [0, 1, 1], [0, 0, 0]])
     p = special.expit(logits)
-    assert TAGS.score(logits, labelled(true)) == pytest.approx(
+    assert score(TAGS, logits, labelled(true)) == pytest.approx(
         {
             "examples": 3,
             "loss": -np.log(np.where(true, p, 1 - p)).mean(),
@@ -67,7 +71,7 @@ def test_regression_with_ties():
     rng = np.random.default_rng(0)
     true = rng.integers(0, 6, 200).astype(float)
     predicted = (true + rng.normal(size=200)).round(1)
-    scores = SCORE.score(predicted[:, None], labelled(true))
+    scores = score(SCORE, predicted[:, None], labelled(true))
     assert scores["pearson"] == pytest.approx(stats.pearsonr(predicted, true).statistic)
     assert scores["spearman"] == pytest.approx(stats.spearmanr(predicted, true).statistic)
     assert scores["mse"] == scores["loss"] == pytest.approx(((predicted - true) ** 2).mean())
@@ -75,7 +79,7 @@ def test_regression_with_ties():
 
 def test_weights_change_the_loss_alone():
     logits, weights = np.array([[1.0], [3.0]]), np.array([3, 0.5], np.float32)
-    scores = SCORE.score(logits, labelled([0.0, 1.0]), weights)
+    scores = score(SCORE, logits, labelled([0.0, 1.0]), weights)
     assert (scores["loss"], scores["mse"]) == ((3 * 1 + 0.5 * 4) / 2, (1 + 4) / 2)
 
 
@@ -86,7 +90,7 @@ def test_huge_logits_stay_finite():
     )
     assert BINARY.losses(np.array([1, 1]), logits)[0] == 2e4
     with pytest.raises(RunError, match="not finite"):
-        BINARY.score(logits * np.nan, labelled([0, 1]))
+        score(BINARY, logits * np.nan, labelled([0, 1]))
 
 
 @pytest.mark.filterwarnings("error")
@@ -96,7 +100,7 @@ def test_huge_logits_stay_finite():
 def test_every_named_metric_is_finite_on_constants(task, labels):
     examples = labelled(labels)
     for scores in (
-        task.score(np.zeros((len(labels), task.num_outputs)), examples),
+        score(task, np.zeros((len(labels), task.num_outputs)), examples),
         task.baseline_scores(examples, examples),
     ):
         assert tuple(scores) == ("examples", *task.metric_names)
@@ -124,7 +128,9 @@ def test_the_majority_is_the_training_sets():
 
 
 def warnings(task, logits, labels):
-    return task.warnings(logits, labels, task.baseline_scores(labels, labels))
+    return task.warnings(
+        task.outcomes(labels, logits), labels, task.baseline_scores(labels, labels)
+    )
 
 
 def test_the_flag_offers_every_task():

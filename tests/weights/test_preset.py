@@ -130,7 +130,7 @@ def test_a_cut_file_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("kjbert.json", {"format_version": 2}, "Upgrade kjbert"),
+        ("kjbert.json", {"format_version": 99}, "Upgrade kjbert"),
         ("kjbert.json", {"labels": ["one", "two"]}, "names 2 outputs"),
         ("kjbert.json", {"task": None}, "damaged"),
         ("config.json", {"class_name": "RobertaBackbone"}, "RobertaBackbone"),

@@ -11,6 +11,7 @@ from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import Row, find_file, parse_label, read_tsv
 from kjbert.data.readers.reader import TABLE_FLAGS, Reader, Request, Source, Split
 from kjbert.data.rows import Rows
+from kjbert.data.text_checks import token_findings
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
 from kjbert.tasks import Task
@@ -112,5 +113,6 @@ class GlueReader(Reader):
                 "%d of them have an empty text, and are kept. The first is example %d.",
                 *(len(blank), blank[0]),
             )
-        found = np.array(labels, self.task().label_dtype) if labelled else None
-        return Split(origin, found, Rows(kept), encoded.examples)
+        found: np.ndarray | None = np.array(labels, self.task().label_dtype) if labelled else None
+        findings = token_findings(origin, encoded, self.tokenizer)
+        return Split(origin, found, Rows(kept), encoded.examples, findings)

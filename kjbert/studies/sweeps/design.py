@@ -61,7 +61,10 @@ def expand(request: Request) -> list[Group]:
             flags = {**request.base, **fixed, **change}
             jobs = [_job({**flags, "seed": seed}, request.defaults) for seed in request.seeds]
             values = {name: _text(name, flags, jobs[0]) for name in varied}
-            settings.setdefault(tuple(values.values()), Setting(values, jobs))
+            # What a recipe chooses is known only from the data.
+            is_open = jobs[0].data.recipe != "classic" and not jobs[0].data.task_name
+            key = (*values.values(), *(name for name in varied if is_open and name in flags))
+            settings.setdefault(key, Setting(values, jobs))
         names = {name: item.flag.write(item.value) for name, item in fixed.items()}
         telling = [text for name, text in names.items() if len(crossed[name]) > 1]
         folder = _folder(telling, [group.folder for group in groups]) if telling else ""
@@ -93,13 +96,17 @@ def _job(flags: Mapping[str, Given], defaults: Mapping[str, str]) -> JobSettings
 
 def _text(name: str, flags: Mapping[str, Given], job: JobSettings) -> str:
     """A flag's value in one spelling, whether it was given or is the default."""
-    flag = TRAIN_FLAGS[name]
     if name in flags:
         value = flags[name].value
     elif name in SECTION_OF:
         value = getattr(getattr(job, SECTION_OF[name]), name)
     else:
         value = None
+    return value_text(name, value)
+
+
+def value_text(name: str, value: object) -> str:
+    flag = TRAIN_FLAGS[name]
     text = flag.write(value)
     return text.removesuffix(".0") if flag.kind == "float" else text
 

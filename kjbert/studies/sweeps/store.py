@@ -16,7 +16,7 @@ from kjbert import formats
 from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.errors import InputError
 from kjbert.jobs import directory as jobs
-from kjbert.jobs.directory import JobDirectory
+from kjbert.jobs.directory import JobDirectory, plain_scores
 from kjbert.storage import liveness
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock
@@ -114,16 +114,14 @@ class Store:
                 f"{split}_{name}".removeprefix("eval_"): value
                 for split, scores in metrics.items()
                 if split.startswith("eval")
-                for name, value in scores.items()
-                if name != "examples"
+                for name, value in plain_scores(scores).items()
             },
             "majority": metrics["majority"],
             "train_loss": train["loss"],
             "steps": train["steps"],
             "train_seconds": train["seconds"],
             "tokens_per_second": train["tokens_per_second"],
-            # After a resume the clock knows only the last process, but the history every step.
-            "seconds": round(clock["total"] + max(0, train["seconds"] - clock["steps"]), 3),
+            "seconds": clock["total"],
             "cores": metrics["cores"]["cores"],
             "devices": metrics["cores"]["devices"],
             "host": liveness.identity()["host"],

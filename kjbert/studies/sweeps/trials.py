@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xxhash
@@ -15,9 +15,10 @@ from kjbert.data.cached import load_shared_data, seed_matters
 from kjbert.errors import InputError
 from kjbert.families import parameter_count
 from kjbert.jobs.exports import wanted_exports
+from kjbert.jobs.recipe import Facts, settle
 from kjbert.jobs.record import JobRecord, fingerprint
 from kjbert.spec import Architecture
-from kjbert.studies.sweeps.design import Group, Setting, describe
+from kjbert.studies.sweeps.design import Group, Setting, describe, value_text
 from kjbert.studies.sweeps.request import Request
 from kjbert.tasks import Task
 from kjbert.weights.source import Source, open_source
@@ -45,6 +46,7 @@ class Inputs:
     eval_examples: int
     content: dict[str, str]
     identity: str
+    facts: Facts
 
     @property
     def parameters(self) -> int:
@@ -82,13 +84,19 @@ def check_groups(request: Request, groups: list[Group]) -> list[Comparison]:
     known: dict[str, Trial] = {}
     comparisons = []
     for group in groups:
-        rows = []
+        rows: list[tuple[Setting, list[Trial]]] = []
         for setting in group.settings:
             values = {**group.values, **setting.values}
             try:
                 made = [checker.trial(job, values) for job in setting.jobs]
             except InputError as error:
                 raise InputError(f"With {describe(values)}: {error}" if values else error) from None
+            # A flag that was left to the recipe is shown with the value that it got.
+            setting = replace(
+                setting, values={name: made[0].values[name] for name in setting.values}
+            )
+            if any(setting.values == other.values for other, _ in rows[:1]):
+                continue
             rows.append((setting, [known.setdefault(trial.name, trial) for trial in made]))
         job, task = group.settings[0].jobs[0], rows[0][1][0].inputs.task
         usual = None if "best_metric" in request.axes else job.validation.best_metric
@@ -125,12 +133,13 @@ class _Checker:
         if job.model not in self._sources:
             self._sources[job.model] = open_source(job.model)
         source = self._sources[job.model]
-        wanted_exports(job.output, source.kind)
-        job.training.applied_to(source.architecture)
+        wanted_exports(job.output, source.kind, job.training.applied_to(source.architecture))
         key = (job.model, job.data, job.stages, seed_matters(job.data) and job.training.seed)
         if key not in self._inputs:
             self._inputs[key] = self._read(job, source)
         inputs = self._inputs[key]
+        job, chosen = settle(job, source.architecture, inputs.facts)
+        values = values | {n: value_text(n, chosen[n]) for n in chosen.keys() & values.keys()}
         if job.validation.best_metric:
             _check_metric("best_metric", job.validation.best_metric, inputs.task)
         # Files count by their content, so they may move, or lie elsewhere on another host. A flag
@@ -183,6 +192,7 @@ class _Checker:
             eval_examples=sum(map(len, data.evals.values())),
             content={name: content[name] for name in _CONTENT},
             identity=json.dumps(parts, sort_keys=True),
+            facts=Facts.of(data),
         )
 
 

@@ -45,7 +45,7 @@ def settings(request, tmp_path):
 def content(load, settings, **changes):
     data = load(settings, Stages(), **{**MODEL, **changes})
     splits = fingerprint([data.train, *data.evals.values()])
-    return data.task, splits, list(data.evals), [tuple(row) for row in data.eval_texts]
+    return data.task, splits, list(data.evals), [tuple(row) for row in data.rows["eval"].texts]
 
 
 def test_a_hit_gives_the_same_data_and_log(settings, reads, caplog, monkeypatch):

@@ -1,0 +1,97 @@
+"""The end of a training job: its model, exports, scores, verdict and report."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from kjbert.data.examples import JobData
+from kjbert.jobs import fitting, results
+from kjbert.jobs.baseline import baseline_outcomes
+from kjbert.jobs.directory import REPORT, SUSPECTS, Metrics
+from kjbert.jobs.exports import write_exports, write_model
+from kjbert.jobs.finished import predict_test_set
+from kjbert.jobs.folds import Folds
+from kjbert.jobs.inputs import Job
+from kjbert.jobs.record import JobRecord
+from kjbert.jobs.row_lists import suspects_csv
+from kjbert.jobs.verdict import training_findings
+from kjbert.kernels.choice import choose_form
+from kjbert.runtime.background import background
+from kjbert.spec import TrainedModel
+from kjbert.training.clock import Clock
+from kjbert.wording import duration
+
+if TYPE_CHECKING:
+    from kjbert.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def conclude(
+    job: Job, record: JobRecord, trainer: "Trainer", folds: Folds | None, clock: Clock
+) -> Metrics:
+    clock.enter("export")
+    data, task, directory, history = job.data, job.data.task, job.directory, trainer.history
+    baseline = background(lambda: baseline_outcomes(job.data, job.architecture, history.tokens))
+    fitted = fitting.finish(trainer)
+    model = TrainedModel(job.architecture, fitted.weights, task, job.source.vocabulary)
+    write_model(directory, model, job.exports)
+    write_exports(directory, model, job.exports)
+    predicted = predict_test_set(job, model)
+
+    clock.enter("verdict")
+    if "train" in data.rows:
+        logits_of = partial(trainer.learner.logits, model.weights)
+        suspects = suspects_csv(data, trainer.state.example_losses, logits_of)
+        directory.write_bytes(SUSPECTS, suspects.encode(errors="replace"))
+    metrics, outcomes = _training_metrics(job, record, trainer), fitted.outcomes.get("eval")
+    metrics["recipe"] |= {"thresholds": fitted.thresholds} if fitted.thresholds else {}
+    if outcomes is not None:
+        metrics |= results.validation_metrics(data, fitted.scores, outcomes)
+        metrics |= results.baseline_metrics(data, baseline.result())
+    elif folds:  # their rows together stand for a validation set
+        data, outcomes = _with_training_rows_scored(data), folds.outcomes
+        metrics |= results.validation_metrics(data, data.scores({"eval": outcomes}), outcomes)
+        metrics |= results.baseline_metrics(data, folds.baseline) | {"out_of_fold": True}
+    metrics |= {"folds": folds.summary} if folds else {}
+    findings = [*training_findings(task, job.settings, history), *data.findings]
+    metrics = results.with_findings(task, metrics, findings)
+    metrics["time"] = clock.report(job.cores.cores)
+
+    directory.write_metrics(metrics)
+    results.write_training_summary(
+        directory, task, metrics, history.loop_means(len(history)).metric
+    )
+    results.write_report(directory, metrics, data, outcomes)
+    directory.write_record(replace(record, finished=True, predicted=predicted))
+    results.log_summary(task, metrics)
+    log.info("Done in %s. See %s", duration(metrics["time"]["total"]), directory.url(REPORT))
+    return metrics
+
+
+def _training_metrics(job: Job, record: JobRecord, trainer: "Trainer") -> Metrics:
+    _, _, _, tokens, seconds, _ = trainer.history.steps().sum(0).tolist()
+    steps, chosen, training = trainer.state.step, trainer.validation.chosen, job.settings.training
+    metrics = results.base_metrics(job.data.task, job.source.description, job.cores)
+    if (processes := job.settings.hosts.num_processes) > 1:
+        metrics["cores"]["processes"] = processes
+    metrics["recipe"] = fitting.recipe_metrics(job, record.chosen, trainer.learner.scale)
+    metrics["train"] = {
+        "examples": trainer.schedule.examples,
+        "steps": steps,
+        "loss": trainer.history.loop_means(steps).loss,
+        "seconds": round(seconds, 3),
+        "tokens_per_second": round(tokens / seconds, 1),
+        "precision": record.precision,
+        "kernels": "native" if choose_form(training.kernels, training.pack) else "xla",
+        "stopped_early": steps < trainer.schedule.total,
+    }
+    metrics["exported_step"] = chosen.step if chosen else steps
+    return metrics
+
+
+def _with_training_rows_scored(data: JobData) -> JobData:
+    assert data.train is not None
+    rows = {"eval": data.rows["train"]} if "train" in data.rows else {}
+    return replace(data, evals={"eval": replace(data.train, weights=None)}, rows=rows)

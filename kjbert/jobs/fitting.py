@@ -1,0 +1,105 @@
+"""One model, from its initial weights to those that are kept: a job's own, or one of its folds'."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kjbert.jobs.inputs import Job
+from kjbert.kernels.choice import choose_form, choose_precision
+from kjbert.spec import Weights
+from kjbert.storage.checkpoints import Checkpoint
+from kjbert.training.hooks import Process
+from kjbert.training.schedule import Schedule
+
+if TYPE_CHECKING:  # it imports JAX, which must wait until the devices are chosen
+    from kjbert.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Fitted(NamedTuple):
+    weights: Weights
+    outcomes: dict[str, np.ndarray]  # by validation set; at least the first one's, if there is one
+    scores: dict[str, dict[str, float]]
+    thresholds: dict[str, float]  # the probabilities that the bias was moved to make 0.5
+
+
+def start(
+    job: Job, precision: str, process: Process, weights: Weights, checkpoint: Checkpoint | None
+) -> "Trainer":
+    from kjbert.training.learner import Learner
+    from kjbert.training.trainer import Trainer
+
+    assert job.data.train is not None
+    training, checks = job.settings.training, job.settings.validation
+    form = choose_form(training.kernels, training.pack)
+    training = dataclasses.replace(training, precision=choose_precision(precision, form))
+    schedule = Schedule(training, len(job.data.train), checks.num_eval_per_epoch)
+    with process.clock.phase("compilation"):
+        learner = Learner(
+            schedule, job.architecture, job.data, job.cores, checks.eval_batch_size, process.group
+        )
+    if job.settings.cores.log_device_placement:
+        learner.log_placement()
+    trainer = Trainer(learner, checks, process)
+    if job.data.recipe == "auto" and checkpoint is None:
+        with process.clock.phase("head"):
+            changed = _first_head(job, trainer, weights) if process.group.leads else {}
+            weights = weights | process.group.arrays_from_leader(changed)
+    trainer.load(weights, checkpoint)
+    return trainer
+
+
+def loop_of(job: Job) -> Callable[["Trainer"], None]:
+    if job.settings.training.use_keras_compile_fit:
+        from kjbert.training.fit_loop import fit_loop
+
+        return fit_loop
+    from kjbert.training.trainer import custom_loop
+
+    return custom_loop
+
+
+def finish(trainer: "Trainer") -> Fitted:
+    """The best model, or else the last. Frees the trainer's state."""
+    learner, chosen, data = trainer.learner, trainer.validation.chosen, trainer.learner.data
+    weights = chosen.weights if chosen and chosen.weights else trainer.state.snapshot()
+    trainer.state.release()
+    if data.tuning is None:
+        outcomes = {"eval": chosen.outcomes} if chosen else {}
+        return Fitted(weights, outcomes, chosen.scores if chosen else {}, {})
+    # In the bias, the thresholds hold in every export.
+    shifts = data.task.threshold_shifts(data.tuning.truth, learner.logits(weights, data.tuning))
+    weights = weights | {"head/bias": weights["head/bias"] + shifts}
+    levels = data.task.probabilities(-shifts[None])[0].round(4).tolist()
+    outcomes = learner.outcomes(weights)
+    thresholds = dict(zip(data.task.labels, levels, strict=True))
+    return Fitted(weights, outcomes, data.scores(outcomes), thresholds)
+
+
+def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float]) -> dict[str, Any]:
+    """`recipe` of metrics.json."""
+    if job.data.recipe != "auto":
+        return {"name": job.data.recipe}
+    known, outputs = len(job.source.known_outputs(job.data.task)), job.data.task.num_outputs
+    found = {"name": "auto", **chosen, "head": {"kept": known, "fitted": outputs - known}}
+    return found | ({} if scale == (0, 1) else {"target_mean": scale[0], "target_std": scale[1]})
+
+
+def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
+    from kjbert.training.probe import fit_head
+
+    task, train, learner = job.data.task, job.data.train, trainer.learner
+    assert train is not None
+    if known := job.source.known_outputs(task):
+        log.info("The checkpoint's head is kept for %d of %d labels.", len(known), task.num_outputs)
+    if len(known) == task.num_outputs:
+        return {}
+    log.info("Fitting the head on the frozen encoder.")
+    summaries = functools.partial(learner.summaries, weights)
+    seed = job.settings.training.seed
+    return fit_head(task, weights, train, summaries, known, learner.scale, seed)

@@ -1,0 +1,71 @@
+"""The rules of `--recipe=auto`. docs/training.md has the scores that they were fitted to.
+
+A job stores what was chosen, but a sweep's trials are named after it: new rules need a new recipe.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from kjbert.config.defaults import as_given
+from kjbert.config.settings import JobSettings
+from kjbert.config.table import TRAIN_FLAGS
+from kjbert.data.examples import JobData
+from kjbert.spec import Architecture
+from kjbert.tasks import Task
+from kjbert.training.schedule import Schedule
+
+_RATE, _RATES_WIDTH, _HIGHEST_RATE = 5e-4, 128, 1e-3  # the rate falls with the width to the 1.5
+_EPOCHS, _NARROW_EPOCHS, _NARROW = 3, 5, 256
+_MANY_TOKENS = 250_000  # beyond these, the epochs fall with the cube root
+_FEWEST_STEPS, _MOST_EPOCHS = 150, 30
+_MOST_VALIDATIONS = 5
+
+
+class Facts(NamedTuple):
+    """All that the rules know of a job's data."""
+
+    recipe: str
+    task: Task
+    examples: int
+    tokens: int
+    validates: bool
+
+    @classmethod
+    def of(cls, data: JobData) -> "Facts":
+        assert data.train is not None
+        sizes = len(data.train), len(data.train.token_ids)
+        return cls(data.recipe, data.task, *sizes, bool(data.evals))
+
+
+def settle(
+    settings: JobSettings, architecture: Architecture, data: Facts
+) -> tuple[JobSettings, dict[str, Any]]:
+    """The settings with nothing left to the recipe, and the flags that it chose."""
+    rules = _rules(settings, architecture, data) if data.recipe == "auto" else {}
+    chosen = {name: value for name, value in rules.items() if name in settings.origin.unset}
+    return as_given(settings, as_texts(chosen) | {"recipe": data.recipe}), chosen
+
+
+def as_texts(values: dict[str, Any]) -> dict[str, str]:
+    return {name: TRAIN_FLAGS[name].write(value) for name, value in values.items()}
+
+
+def _rules(settings: JobSettings, architecture: Architecture, data: Facts) -> dict[str, Any]:
+    training, width = settings.training, architecture.hidden_size
+    rate = min(_RATE * (_RATES_WIDTH / width) ** 1.5, _HIGHEST_RATE)
+    rules: dict[str, Any] = {"learning_rate": max(float(f"{rate:.0e}"), training.end_lr)}
+
+    schedule = Schedule(training, data.examples)
+    epochs = schedule.total / schedule.steps_per_epoch
+    if not training.max_steps and "num_train_epochs" in settings.origin.unset:
+        usual = _NARROW_EPOCHS if width <= _NARROW else _EPOCHS
+        usual = round(usual * min(1, _MANY_TOKENS / data.tokens) ** (1 / 3))
+        fewest = min(math.ceil(_FEWEST_STEPS / schedule.steps_per_epoch), _MOST_EPOCHS)
+        rules["num_train_epochs"] = epochs = float(max(usual, fewest))
+
+    rules["max_seq_length"] = data.task.max_seq_length  # which data/load.py has fitted
+    if epochs > _MOST_VALIDATIONS:
+        rules["num_eval_per_epoch"] = round(1 / math.ceil(epochs / _MOST_VALIDATIONS), 6)
+    if data.validates:
+        rules["best_metric"] = data.task.selection_metric
+    return rules

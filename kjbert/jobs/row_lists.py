@@ -1,0 +1,57 @@
+"""mistakes.csv and suspects.csv: single rows that are worth a look."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kjbert.data.examples import Examples, JobData
+from kjbert.data.rows import Rows
+from kjbert.inference.writers import delimited
+from kjbert.tasks import Task
+from kjbert.tasks.review import largest
+from kjbert.tasks.task import CONFIDENCE
+
+_SUSPECTED_SHARE, _FEWEST_SUSPECTS, _MOST_SUSPECTS = 0.05, 10, 200
+
+
+def mistakes_csv(data: JobData, outcomes: np.ndarray) -> str:
+    """Every wrong validation row, the gravest mistake first."""
+    labels = data.evals["eval"].truth
+    worst = data.task.review(labels, outcomes).worst
+    return _csv(data.task, data.rows.get("eval", Rows()), worst, labels[worst], outcomes[worst], {})
+
+
+def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Examples], Any]) -> str:
+    """The training rows with the highest mean loss. `losses` has each one's sum, and its count.
+
+    A model learns a wrong label late, if at all, since the rows like it speak against it.
+    """
+    assert data.train is not None
+    means = losses[:, 0] / np.maximum(losses[:, 1], 1)
+    size = int(np.clip(_SUSPECTED_SHARE * len(means), _FEWEST_SUSPECTS, _MOST_SUSPECTS))
+    worst = largest(means, min(size, max(1, int(np.count_nonzero(means)))))
+    examples = data.train.take(worst)
+    outcomes = data.task.outcomes(examples.truth, logits_of(examples))
+    more = {"mean_loss": means[worst]}
+    return _csv(data.task, data.rows["train"], worst, examples.truth, outcomes, more)
+
+
+def _csv(
+    task: Task,
+    rows: Rows,
+    indices: np.ndarray,
+    labels: np.ndarray,
+    outcomes: np.ndarray,
+    numbers: dict[str, np.ndarray],
+) -> str:
+    """All arrays have a row for each of `indices`."""
+    if task.labels:
+        numbers = {"confidence": outcomes[:, CONFIDENCE], **numbers}
+    texts = ("text", "second_text")[: len(rows.texts[0]) if rows.texts else 0]
+    lines = [["row", "id", "file", "line", *texts, "label", "predicted", *numbers]]
+    answers = zip(labels, task.predicted(outcomes), strict=True)
+    for i, both, *values in zip(indices.tolist(), answers, *numbers.values(), strict=True):
+        cells = [i + 1, *rows.origin(i), *(rows.texts[i] if texts else ())]
+        lines.append([*map(str, cells), *map(task.label_text, both), *(f"{v:.4f}" for v in values)])
+    return delimited(lines, ",")
