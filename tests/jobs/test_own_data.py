@@ -1,39 +1,21 @@
 """From a user's table to predictions."""
 
-import csv
 import json
 
 import numpy as np
 import pytest
 
 from tests.commands import losses, metrics, run, toy_rows, train
-
-COLOURS = ["blue", "green", "red"]
+from tests.jobs.tables import COLOURS, labelled_rows, without_data, write_table
 
 
 @pytest.fixture(scope="module")
 def model(toy):
-    """The toy's flags, without its data."""
-    return [flag for flag in toy if not flag.startswith(("--data_dir", "--task_name"))]
-
-
-def write_table(path, rows):
-    if path.suffix == ".parquet":
-        import pyarrow.parquet
-
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
-    elif path.suffix == ".jsonl":
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    else:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(rows[0]))
-            writer.writeheader()
-            writer.writerows(rows)
-    return path
+    return without_data(toy)
 
 
 def test_sst2_trains_alike_from_every_format(model, shared_data, tmp_path):
-    flags = [*model, "--max_steps=6", "--max_seq_length=48"]
+    flags = [*model, "--max_steps=6", "--max_seq_length=48", "--recipe=classic"]
     (tmp_path / "SST-2").mkdir()
     rows = {}
     for split, count in (("train", 300), ("dev", 100)):
@@ -49,20 +31,6 @@ def test_sst2_trains_alike_from_every_format(model, shared_data, tmp_path):
         train(tmp_path / ending, *flags, *data)
         assert losses(tmp_path / ending) == losses(tmp_path / "glue")
         assert metrics(tmp_path / ending)["eval"] == metrics(tmp_path / "glue")["eval"]
-
-
-def labelled_rows(problem, count, seed):
-    """The toy's texts. A label tells which colours, or whether "good" or "bad", they hold."""
-    rng, rows = np.random.default_rng(seed), []
-    for i, (text, good) in enumerate(toy_rows(count, seed)):
-        words = ["the" if word in COLOURS else word for word in text.split()]
-        size = 1 if problem == "single_label" else rng.integers(1, 3)
-        colours = sorted(map(str, rng.choice(COLOURS, size, replace=False)))
-        if problem != "regression":  # a mention in every other place, or learning takes long
-            words[::2] = np.resize(colours, len(words[::2]))
-        labels = {"single_label": colours[0], "multi_label": colours, "regression": 0.5 + good}
-        rows.append({"id": f"r{i}", "text": " ".join(words), "label": labels[problem]})
-    return rows
 
 
 def rescored(problem, lines, rows):
@@ -91,6 +59,9 @@ def test_each_problem_is_learnt_and_predict_gives_the_jobs_scores(model, tmp_pat
     assert found["eval"]["pearson" if problem == "regression" else "accuracy"] > 0.9
     assert found["eval"]["loss"] < found["majority"]["loss"] / 2
     assert not found["warnings"]
+    assert found["baseline"].keys() == found["eval"].keys()
+    assert found["baseline"]["loss"] < found["majority"]["loss"] / 2
+    assert ("thresholds" in found["recipe"]) == (problem == "multi_label")
 
     output = run("predict", f"--model={job}", f"--input={validation}").stdout
     lines = [json.loads(line) for line in output.splitlines()]
@@ -106,6 +77,7 @@ def test_class_weights_multiply_each_examples_loss(model, tmp_path):
     table = write_table(tmp_path / "rows.csv", rows)
     flags = [*model, f"--train_dataset_path={table}", f"--eval_dataset_path={table}"]
     flags += ["--max_steps=1", "--dropout_rate=0", "--warmup_proportion=1"]  # a rate of 0
+    flags += ["--recipe=classic"]
     train(tmp_path / "named", *flags, "--class_weights=yes=5,no=0.5")
     train(tmp_path / "balanced", *flags, "--class_weights=balanced")
 
@@ -127,5 +99,5 @@ def test_a_later_eval_scores_the_rows_that_were_held_out(model, tmp_path):
     assert before["train"]["examples"] + before["eval"]["examples"] == 125
     for flags in ([], [data]):  # neither repeats the seed or the fraction
         train(job, "--mode=eval", *flags)
-        assert metrics(job)["eval"] == pytest.approx(before["eval"], abs=1e-6)
-        assert metrics(job)["majority"] == before["majority"]
+        for key in ("eval", "majority", "baseline", "findings", "recipe"):
+            assert metrics(job)[key] == before[key]

@@ -1,5 +1,6 @@
 import pytest
 
+from kjbert.config.parse import parse_train
 from kjbert.config.settings import TrainingSettings
 from kjbert.training.schedule import Schedule
 
@@ -30,3 +31,10 @@ def test_validations_and_loops_are_cut_at_each_epochs_end():
     plan = schedule(validations=3, steps_per_loop=4, max_steps=15)
     assert [step for step in range(1, 16) if plan.validates(step)] == [4, 7, 10, 14, 15]
     assert [step for step in range(1, 16) if plan.ends_loop(step)] == [4, 8, 10, 14, 15]
+
+
+def test_validation_can_be_rarer_than_once_an_epoch():
+    flags = ["--job-dir=j", "--init_checkpoint=m", "--task_name=rte", "--num_train_epochs=7"]
+    job = parse_train([*flags, "--num_eval_per_epoch=0.3333"])
+    schedule = Schedule(job.training, 320, job.validation.num_eval_per_epoch)
+    assert list(filter(schedule.validates, range(1, 71))) == [30, 60, 70]
