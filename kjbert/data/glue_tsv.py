@@ -78,7 +78,7 @@ def read_tsv(
             continue
         try:
             if not line.isascii() and text_stream.UNDECODED.search(line):
-                raise ValueError("some bytes are not in the encoding of the rest")
+                raise ValueError("some bytes are not in the encoding of the rest (see --encoding)")
             yield _parse_row(cells, columns, task)
         except ValueError as problem:
             if not skip_bad_rows:

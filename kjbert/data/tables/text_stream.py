@@ -19,11 +19,15 @@ log = logging.getLogger(__name__)
 BLOCK = 1 << 18
 # Bytes that the encoding does not allow are kept as lone surrogates, so that their row is named.
 UNDECODED = re.compile("[\udc80-\udcff]")
-UNDECODED_PROBLEM = "some bytes are not in the encoding of the rest. Save the file as UTF-8"
+UNDECODED_PROBLEM = (
+    "some bytes are not in the encoding of the rest. Name the file's encoding with --encoding "
+    "(such as cp1252), or correct the row"
+)
+_GUESSED_BLOCKS = 4
 # What Windows, Excel and the Mac save text in. Among all that chardet knows, it mistakes short
 # files for rare code pages: cp850 alone would take a tenth of single lines in cp1252.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman"),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman", "ascii"),
     *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "gb18030", "cp949", "big5"),
 )
@@ -81,15 +85,8 @@ def text_blocks(name: str, blocks: Iterator[bytes], encoding: str | None) -> Ite
 
 
 def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
-    data = next(blocks, b"")
-    if not encoding:
-        # The choice waits for the first bytes that depend on it. UTF-16 shows by its zeros.
-        while data.isascii() and 0 not in data[:2]:
-            yield data.decode("ascii")
-            if not (data := next(blocks, b"")):
-                return
-        data += b"".join(itertools.islice(blocks, 3))
-        encoding = _detect(name, data)
+    data = b"".join(itertools.islice(blocks, 1 if encoding else _GUESSED_BLOCKS))
+    encoding = encoding or _guess(name, data)
     try:
         "".encode(encoding)  # refuses codecs that give no text, such as hex
         decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
@@ -105,31 +102,19 @@ def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterat
         ) from None
 
 
-def _detect(name: str, data: bytes) -> str:
-    # Much plain ASCII would drown the few words that tell the encodings apart.
-    has_zeros = 0 in data[:32]
-    telling = (line for line in data.split(b"\n") if has_zeros or not line.isascii())
-    lines = list(itertools.islice(telling, 500))
-    # chardet costs 0.1 s and 35 MB, and for one damaged row it takes all of UTF-8 for a code page.
-    broken = sum(bool(UNDECODED.search(line.decode(errors="surrogateescape"))) for line in lines)
-    if broken <= 0.75 * len(lines) and not has_zeros:
-        return "utf-8"
-
+def _guess(name: str, data: bytes) -> str:
     import chardet
 
-    sample = re.sub(
-        rb"[\x01-\x7f]{200,}", lambda run: run[0][:99] + run[0][-99:], b"\n".join(lines)
-    )
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
-        raise InputError(f"{name} {_NO_TEXT}, or name its encoding with --encoding.")
-    if not encoding.lower().startswith("utf"):
-        found = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", sample.decode(encoding, "replace"))
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
+    if found in (None, "ascii"):  # the start names no encoding for what may follow
+        return "utf-8"
+    if not found.lower().startswith("utf"):
+        shown = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", data.decode(found, "replace"))
         log.warning(
             "%s is not UTF-8 and is read as %s, which gives %r. If that is wrong, set --encoding.",
-            *(name, encoding, shorten(found[0].strip()) if found else ""),
+            *(name, found, shorten(shown[0].strip()) if shown else ""),
         )
-    return encoding
+    return found
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:

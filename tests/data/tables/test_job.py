@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kjbert.config.settings import Stages
-from kjbert.data.tables import limits
+from kjbert.data.tables import limits, text_stream
 from kjbert.errors import InputError
 from kjbert.tasks import SingleLabel
 from tests.data.jobs import EVAL, assert_same, load
@@ -106,14 +106,28 @@ def test_encoding_overrides_the_guess(tmp_path):
             load(**flags, encoding=unknown)
 
 
-def test_a_damaged_row_does_not_change_how_the_others_are_decoded(tmp_path):
+def test_a_damaged_row_is_named_once_the_encoding_is_given(tmp_path, caplog):
     path = tmp_path / "data.csv"
     flags = {"train_dataset_path": path, "eval_dataset_path": path}
     path.write_bytes("text,label\ntrès bon,x\nGröße,y\n".encode() + b"caf\xe9,x\n")
+    load(**flags)
+    assert "is not UTF-8" in caplog.text and "set --encoding" in caplog.text
     with pytest.raises(InputError, match="line 4: some bytes"):
-        load(**flags)
-    data = load(**flags, skip_bad_rows=True)
+        load(**flags, encoding="utf-8")
+    data = load(**flags, encoding="utf-8", skip_bad_rows=True)
     assert data.eval_texts == [("très bon",), ("Größe",)]
+
+
+def test_what_follows_a_start_in_ascii_is_utf8_or_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_stream, "BLOCK", 64)
+    path, text = tmp_path / "data.csv", "text,label\n" + "plain,x\n" * 50 + "café,y\n"
+    flags = {"train_dataset_path": path, "eval_dataset_path": path}
+    path.write_bytes(text.encode())
+    assert load(**flags).eval_texts[-1] == ("café",)
+    path.write_bytes(text.encode("cp1252"))
+    with pytest.raises(InputError, match=r"line 52: some bytes.*--encoding \(such as cp1252"):
+        load(**flags)
+    assert load(**flags, encoding="cp1252").eval_texts[-1] == ("café",)
 
 
 def test_labels_match_by_name_across_files(write):

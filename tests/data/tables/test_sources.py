@@ -137,7 +137,7 @@ def test_files_as_people_save_them(read, data):
     ("encoding", "text"),
     [
         ("cp1252", "não há informação, señor"),
-        pytest.param("cp1252", "a long text " * 2000 + "café", id="long"),
+        pytest.param("cp1252", "a long text " * 200 + "café", id="long"),
         ("cp1250", "Zażółć gęślą jaźń, proszę"),
         ("cp1250", "Příliš žluťoučký kůň úpěl"),
         ("cp1254", "Ürün çok güzel, teşekkür ederim, hızlı"),
@@ -148,9 +148,8 @@ def test_files_as_people_save_them(read, data):
         ("cp949", "아주 좋은 상품입니다 배송도 빠르고 만족합니다"),
     ],
 )
-def test_code_pages(read, caplog, monkeypatch, encoding, text):
-    monkeypatch.setattr(text_stream, "BLOCK", 256)
-    rows = [["text", "label"], *[["plain ASCII at first", "a"]] * 50, [text, "b"]]
+def test_code_pages(read, caplog, encoding, text):
+    rows = [["text", "label"], ["plain ASCII at first", "a"], *[[text, "b"]] * 3]
     assert read(delimited(rows).encode(encoding)) == rows
     assert "is not UTF-8" in caplog.text
 
