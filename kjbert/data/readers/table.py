@@ -11,14 +11,14 @@ from typing import NamedTuple
 from kjbert import tasks
 from kjbert.config.settings import DataSettings
 from kjbert.data.readers.reader import Reader, Request, Source, Split
-from kjbert.data.rows import Rows
 from kjbert.data.tables import labels as labelling
 from kjbert.data.tables.columns import ColumnFlags, choose_columns
 from kjbert.data.tables.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.table import Table
-from kjbert.data.tables.whole_table import WholeTable
+from kjbert.data.tables.whole_table import WholeTable, joined_rows
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
+from kjbert.findings import Finding
 from kjbert.tasks import SingleLabel, Task
 from kjbert.wording import count
 
@@ -91,23 +91,27 @@ class TableReader(Reader):
         task = known or self._with_problem(tables, task, parts)
         labels = [label for part in parts if labelled for label in part.parse_labels(task)]
         for part in parts:
-            rows, described = count(len(part.texts), "row"), part.columns.describe(part.table)
-            log.info("Read %s from %s: %s.", rows, part.table.name, described)
+            size, described = count(len(part.texts), "row"), part.columns.describe(part.table)
+            log.info("Read %s from %s: %s.", size, part.table.name, described)
             part.checker.report()
-        texts = [texts for part in parts for texts in part.texts]
+        findings = [Finding("guessed_column", g) for part in parts for g in part.columns.guesses]
+        for finding in findings:
+            log.warning("%s", finding.message)
+        rows = joined_rows(parts)
+        texts = rows.texts
         if not texts:
             raise InputError(f"Every row of {tables.name} is bad. Correct the rows named above.")
         if not any(text.strip() for row in texts for text in row):
             raise InputError(f"Every text of {tables.name} is empty. Check --text_columns.")
         if not labelled:
-            return Split(tables.name, None, Rows(texts))
+            return Split(tables.name, None, rows, findings=findings)
         if known is None:
             classes = labelling.class_names(tables.name, set(labels), task)
             if classes and set(classes) <= set(tables.label_order):
                 classes = tables.label_order
             self._task = task = dataclasses.replace(task, labels=classes)
         labelling.check_matrix_size(tables.name, len(texts), task)
-        return Split(tables.name, task.label_array(labels), Rows(texts))
+        return Split(tables.name, task.label_array(labels), rows, findings=findings)
 
     def _read_whole(
         self, tables: Tables, task: Task | None, labelled: bool

@@ -40,6 +40,7 @@ class Columns:
     label: int | None
     id: int | None
     marks: tuple[int, ...] = ()  # the columns of 0 and 1 that `label` was made from
+    guesses: tuple[str, ...] = ()  # a message for each choice that may be wrong
 
     def describe(self, table: Table, kept: Sequence[int] = ()) -> str:
         def shown(index: int) -> str:
@@ -179,7 +180,20 @@ def choose_columns(
         label = _plain_label(table, free(), task, needs_label)
     if id_ is None:
         id_ = _plain_id(free())
-    return Columns(texts, label, id_, marks)
+    guesses = []
+    if not task and table.has_header:
+        if label is not None and not flags.label_column and profiles[label].key not in names.LABEL:
+            guesses.append(
+                f"The labels of {table.name} are taken from {table.columns[label]!r}, which is a "
+                "guess. Set --label_column to confirm it, or to choose another column."
+            )
+        unused = [p.name for p in free() if p.is_prose and p.words >= 4]
+        if unused and not flags.text_columns:
+            guesses.append(
+                f"{table.name} also has sentences in {listing(unused)}, which are not used. Set "
+                "--text_columns to the columns to read."
+            )
+    return Columns(texts, label, id_, marks, tuple(guesses))
 
 
 def _join_marks(table: Table, label_column: str) -> tuple[int, ...]:

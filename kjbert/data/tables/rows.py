@@ -23,6 +23,10 @@ class RowChecker:
         if row.problem:
             self.reject(row.number, row.problem)
             return None
+        if len(self._indexes) == 1:  # nearly every row, so it takes the shortest way
+            cell = row.cells[self._indexes[0]]
+            if type(cell) is str and cell and not cell.isspace():
+                return (cell,)
         texts = []
         for index in self._indexes:
             cell = row.cells[index]

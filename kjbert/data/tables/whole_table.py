@@ -1,14 +1,16 @@
 """One table, read whole. Its labels stay cells until the task is known."""
 
+import itertools
 import math
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
+from kjbert.data.rows import Rows
 from kjbert.data.tables import labels as labelling
 from kjbert.data.tables.columns import Columns
 from kjbert.data.tables.names import TOTALS
 from kjbert.data.tables.rows import RowChecker
-from kjbert.data.tables.table import Cell, JsonLiteral, Table
+from kjbert.data.tables.table import Cell, JsonLiteral, Table, cell_text
 from kjbert.tasks import Task
 
 
@@ -18,46 +20,72 @@ class WholeTable:
         self.checker = RowChecker(table, columns, skip_bad_rows)
         self.texts: list[tuple[str, ...]] = []
         self.cells: list[Cell] = []
+        self.ids: list[str] = []
         self.numbers = array("q")
         shared: dict[Cell, Cell] = {}  # a million rows then hold a few strings between them
+        texts_of, label, id_ = self.checker.texts, columns.label, columns.id
         for row in table.rows:
-            if (texts := self.checker.texts(row)) is not None:
-                self.texts.append(texts)
-                self.numbers.append(row.number)
-                if columns.label is not None:
-                    cell = row.cells[columns.label]
-                    self.cells.append(shared.setdefault(cell, cell))
+            if (texts := texts_of(row)) is None:
+                continue
+            number, cells, _ = row
+            self.texts.append(texts)
+            self.numbers.append(number)
+            if label is not None:
+                self.cells.append(shared.setdefault(cell := cells[label], cell))
+            if id_ is not None:
+                self.ids.append(cell if type(cell := cells[id_]) is str else cell_text(cell))
 
-    def parse_labels(self, task: Task) -> Iterator[labelling.Label]:
-        """Yield the good labels, and keep only their texts."""
+    def parse_labels(self, task: Task) -> list[labelling.Label]:
+        """Return the good labels, and keep only their rows."""
         distinct = dict.fromkeys(self.cells)
         parser = labelling.LabelParser(task, (c for c in distinct if type(c) is not JsonLiteral))
         if task.fewest_labels and not task.several_labels:
             labelling.report_trimmed(self.table.name, distinct)
         parsed: dict[Cell, labelling.Label] = {}
-        kept: list[tuple[str, ...]] = []
-        total = 0.0
-        for texts, cell, number in zip(self.texts, self.cells, self.numbers, strict=True):
-            if cell not in parsed:
-                try:
-                    parsed[cell] = parser.parse(cell)
-                except labelling.BadLabel as problem:
-                    self.checker.reject(number, str(problem))
-                    continue
-            label = parsed[cell]
-            if isinstance(label, float):
-                if len(kept) > 2 and number == self.numbers[-1] and _is_total(texts, label, total):
-                    self.checker.reject(number, "this is the total of the rows above. Delete it")
-                    continue
-                total += label
-            kept.append(texts)
-            yield label
-        self.texts = kept
+        problems: dict[Cell, str] = {}
+        for cell in distinct:
+            try:
+                parsed[cell] = parser.parse(cell)
+            except labelling.BadLabel as problem:
+                problems[cell] = str(problem)
+        if problems:
+            for cell, number in zip(self.cells, self.numbers, strict=True):
+                if cell in problems:
+                    self.checker.reject(number, problems[cell])
+            self._keep([cell in parsed for cell in self.cells])
+        labels = list(map(parsed.__getitem__, self.cells))
+        if len(labels) > 3 and _is_total(self.texts[-1], labels):
+            self.checker.reject(self.numbers[-1], "this is the total of the rows above. Delete it")
+            labels.pop()
+            self._keep([True] * len(labels))
+        return labels
+
+    def _keep(self, wanted: Sequence[bool]) -> None:
+        self.texts = list(itertools.compress(self.texts, wanted))
+        self.cells = list(itertools.compress(self.cells, wanted))
+        self.ids = list(itertools.compress(self.ids, wanted))
+        self.numbers = array("q", itertools.compress(self.numbers, wanted))
 
 
-def _is_total(texts: Sequence[str], score: float, total: float) -> bool:
-    return (
-        " ".join(texts).strip().casefold() in ("", *TOTALS)
-        and total != 0
-        and math.isclose(score, total)
-    )
+def joined_rows(parts: Sequence[WholeTable]) -> Rows:
+    texts: list[tuple[str, ...]] = []
+    files: list[str] = []
+    ids: list[str] = []
+    lines = array("q")
+    has_ids = any(part.ids for part in parts)
+    for part in parts:
+        texts += part.texts
+        files += [part.table.name] * len(part.texts)
+        lines += part.numbers
+        if has_ids:
+            ids += part.ids or [""] * len(part.texts)
+    return Rows(texts, files, lines, ids)
+
+
+def _is_total(texts: Sequence[str], labels: Sequence[labelling.Label]) -> bool:
+    """Whether the last row, which has `texts`, sums the scores above it."""
+    last = labels[-1]
+    if not isinstance(last, float) or " ".join(texts).strip().casefold() not in ("", *TOTALS):
+        return False
+    total = sum(label for label in labels[:-1] if isinstance(label, float))
+    return total != 0 and math.isclose(last, total)

@@ -10,6 +10,7 @@ from kjbert.data.tables import limits, text_stream
 from kjbert.errors import InputError
 from kjbert.tasks import SingleLabel
 from tests.data.jobs import EVAL, assert_same, load
+from tests.data.tables.splits import read_split
 
 
 @pytest.fixture
@@ -276,3 +277,24 @@ def test_class_weights(read):
     for spec in ("d=1", "c=-1", "c", "c=1,c=2", "c=0,a, b=0"):
         with pytest.raises(InputError, match="--class_weights"):
             weights(spec)
+
+
+def test_each_row_keeps_its_id_file_and_line(write, tmp_path):
+    first = write('id,text,label\n7,"two\nlines",x\n8,no label,\n\n9,fine,y\n', "a.csv")
+    second = write('{"text": "good", "label": "x"}', "b.jsonl")
+    split, _ = read_split(tmp_path / "*", skip_bad_rows=True)
+    assert split.rows.texts == [("two\nlines",), ("fine",), ("good",)] and not split.findings
+    origins = [split.rows.origin(i) for i in range(3)]
+    assert origins == [("7", first, 2), ("9", first, 6), ("", second, 1)]
+
+
+@pytest.mark.parametrize(
+    ("text", "flag"),
+    [
+        ("Review,Source\nit is good,web\nit is bad,shop\n", "--label_column"),
+        ("text,reply,label\ngood,we thank you for it,x\nbad,we are so sorry,y\n", "--text_columns"),
+    ],
+)
+def test_a_doubtful_column_is_a_finding(write, caplog, text, flag):
+    ((kind, message),) = read_split(write(text))[0].findings
+    assert kind == "guessed_column" and flag in message and message in caplog.text
