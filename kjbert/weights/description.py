@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from kjbert import formats, tasks
 from kjbert.errors import InputError
 from kjbert.spec import TrainedModel
@@ -11,6 +13,8 @@ from kjbert.tasks import Task
 from kjbert.weights.textfiles import read_json, write_json
 
 DESCRIPTION_FILE = "kjbert.json"
+# Whole files, since damage to HDF5's own structure has all sorts of effects.
+_CHECKED = "*.weights.h5"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Description:
 
 
 def write_description(model: TrainedModel, folder: Path) -> None:
+    """Call it after a preset's weights are written."""
     task = model.task.to_json()
     content = {
         "format_version": formats.MODEL.version,
@@ -30,11 +35,13 @@ def write_description(model: TrainedModel, folder: Path) -> None:
         "do_lower_case": model.vocabulary.lower_case if model.vocabulary else None,
         "architecture": model.architecture.numbers(),
         "pooling": model.architecture.pooling,
+        "checksums": {file.name: _checksum(file) for file in sorted(folder.glob(_CHECKED))},
     }
     write_json(folder / DESCRIPTION_FILE, content)
 
 
 def read_description(folder: Path) -> Description | None:
+    """Also refuses weights that are not those that it was written for."""
     path = folder / DESCRIPTION_FILE
     if not path.is_file():
         return None
@@ -46,7 +53,22 @@ def read_description(folder: Path) -> Description | None:
             raise KeyError("max_seq_length")
         if (pooling := content.get("pooling", "cls")) not in ("cls", "mean"):
             raise KeyError("pooling")
+        for name, checksum in dict(content.get("checksums", {})).items():
+            if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+                raise InputError(
+                    f"{folder / name} is damaged: it does not have the checksum in "
+                    f"{DESCRIPTION_FILE}. Copy the model again, or run its job's `kjbert train` "
+                    "command again, which rebuilds it from the last checkpoint."
+                )
         lower_case = content.get("do_lower_case")
         return Description(task, lower_case, dict(content["architecture"]), pooling)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy the model again.") from None
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

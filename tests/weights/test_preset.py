@@ -113,6 +113,7 @@ def test_a_preset_name_is_downloaded_once(tmp_path, monkeypatch):
 
 def test_a_missing_tensor_is_named(tmp_path):
     write_preset(toy_model(), tmp_path)
+    (tmp_path / "kjbert.json").unlink()
     with h5py.File(tmp_path / "model.weights.h5", "r+") as file:
         del file["layers/transformer_encoder_1/_feedforward_layer_norm/vars/1"]
     with pytest.raises(InputError, match="transformer_encoder_1/_feedforward_layer_norm/vars/1"):
@@ -121,6 +122,7 @@ def test_a_missing_tensor_is_named(tmp_path):
 
 def test_a_cut_file_is_named(tmp_path):
     write_preset(toy_model(), tmp_path)
+    (tmp_path / "kjbert.json").unlink()
     file = tmp_path / "model.weights.h5"
     file.write_bytes(file.read_bytes()[:9000])
     with pytest.raises(InputError, match=r"model\.weights\.h5 is not a whole"):
