@@ -4,9 +4,10 @@ import logging
 from dataclasses import replace
 
 from kjbert.config.settings import ModelSettings
+from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs import results
-from kjbert.jobs.directory import MODEL, PREDICTIONS, Metrics
+from kjbert.jobs.directory import METRICS, MODEL, PREDICTIONS, JobDirectory, Metrics
 from kjbert.jobs.exports import is_written, write_exports, write_model
 from kjbert.jobs.inputs import Job
 from kjbert.jobs.record import JobRecord, fingerprint
@@ -16,6 +17,18 @@ from kjbert.training.clock import Clock
 from kjbert.weights.source import open_source
 
 log = logging.getLogger(__name__)
+
+
+def is_intact(directory: JobDirectory) -> bool:
+    """Whether a finished job still has its scores, and a model that opens."""
+    if not (directory.exists(MODEL) and directory.exists(METRICS)):
+        return False
+    try:
+        open_source(ModelSettings(directory.url(MODEL)))
+    except InputError:
+        log.warning("%s is damaged, so it is made again.", directory.url(MODEL))
+        return False
+    return True
 
 
 def revisit(job: Job, record: JobRecord, clock: Clock) -> Metrics:

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from kjbert.config.render import render_flags
 from kjbert.errors import InputError
-from kjbert.jobs.directory import FLAGS, FOLDS, METRICS, MODEL, RECORD
+from kjbert.jobs.directory import FLAGS, FOLDS, RECORD
 from kjbert.jobs.exports import check_export_path
+from kjbert.jobs.finished import is_intact
 from kjbert.jobs.inputs import Job
 from kjbert.jobs.record import JobRecord
 from kjbert.kernels.choice import choose_form, choose_precision
@@ -27,10 +28,11 @@ def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint |
 
     record, checkpoint, precision = job.record, None, training.precision
     if same and same.finished and not overwrite:
-        if directory.exists(MODEL) and directory.exists(METRICS):
+        if is_intact(directory):
             return same, None
-        record = replace(same, finished=False)
-    elif same and not same.finished:
+        record = same = replace(same, finished=False)
+    # A finished job may be given other validation data, which its checkpoints do not fit.
+    if same and not same.finished and not job.record.differences(same):
         # It goes on even under --overwrite: a scheduler repeats the command as it was.
         try:
             checkpoint = store.latest()
