@@ -57,6 +57,7 @@ class JobRecord:
     defaults: dict[str, str] = field(default_factory=current_defaults)  # when the run began
     chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the recipe chose
     diverged: bool = False  # then it cannot go on, and any other run may replace it
+    pinned: str | None = None  # the starting model's name on Hugging Face, with its commit
 
     @classmethod
     def of(
@@ -89,6 +90,11 @@ class JobRecord:
     @property
     def validated(self) -> bool:
         return self.content[VALIDATION] != fingerprint([])
+
+    def started_from(self, checkpoint: str) -> bool:
+        """Whether that `--initial_checkpoint` names the model that the run began with."""
+        pinned = [self.pinned, self.pinned.partition("@")[0]] if self.pinned else []
+        return checkpoint in (self.flags.get("initial_checkpoint"), *pinned)
 
     def differences(self, earlier: "JobRecord", validates: bool = True) -> list[str]:
         """What would make this run's result differ from the earlier one's."""

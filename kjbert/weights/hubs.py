@@ -13,7 +13,7 @@ from kjbert.families import FAMILIES, parse_architecture
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.storage.http_timeouts import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
-from kjbert.weights.huggingface import INDEX_FILE, NO_PICKLES, WEIGHTS_FILE, shard_names
+from kjbert.weights.huggingface import INDEX_FILE, WEIGHTS_FILE, refuse_other_weights, shard_names
 from kjbert.weights.preset import VOCABULARY_FILE
 from kjbert.weights.textfiles import read_json
 
@@ -31,23 +31,32 @@ _SMALL_FILES = (
     "task.weights.h5",
     DESCRIPTION_FILE,
 )
-_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _PRESET_NAME = re.compile(r"[a-z0-9]+(_[a-z0-9.]+)+")
 _FILE_NAME = re.compile(r"(ckpt(-\d+)?|\.(index|json|h5|bin|safetensors))$")
 
 
 def fetch(name: str) -> Path:
-    """The folder of a KerasNLP preset name, a `kaggle://` handle or a Hugging Face name."""
+    """The folder of a KerasNLP preset name, a `kaggle://` handle or a Hugging Face name.
+
+    The last may end in `@` and a branch, a tag or a commit.
+    """
     is_preset = name.startswith("kaggle://") or _PRESET_NAME.fullmatch(name)
     if is_preset and not _FILE_NAME.search(name):
         return _fetch_preset(name)
-    repo = name.removeprefix("hf://")
-    if not _HUB_NAME.fullmatch(repo) or _FILE_NAME.search(repo):
+    repo, _, revision = name.removeprefix("hf://").partition("@")
+    if not _HUB_NAME.fullmatch(name.removeprefix("hf://")) or _FILE_NAME.search(repo):
         raise InputError(
             f"--initial_checkpoint: {name} does not exist. Give a model's folder, a TensorFlow "
             "checkpoint's prefix, or a name such as google-bert/bert-base-uncased."
         )
-    return _fetch_from_hub(repo)
+    return _fetch_from_hub(repo, revision or "main")
+
+
+def pinned_name(name: str, fetched: Path) -> str | None:
+    """The name that will always give the same files, for a model from Hugging Face."""
+    return f"{name.partition('@')[0]}@{fetched.name}" if _COMMIT.fullmatch(fetched.name) else None
 
 
 def _fetch_preset(name: str) -> Path:
@@ -80,33 +89,33 @@ def _fetch_preset(name: str) -> Path:
     return folder
 
 
-def _fetch_from_hub(repo: str) -> Path:
-    cached = _cached_snapshot(repo)
+def _fetch_from_hub(repo: str, revision: str) -> Path:
+    cached = _cached_snapshot(repo, revision)
     if cached and _knows_vocabulary(cached):
         return cached
     try:
-        return _download(repo)
+        return _download(repo, revision)
     except InputError:
         raise
     except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
         if cached:
             return cached
-        absent = _is_absent(error)
-        reason = "there is no such model, or it needs a token" if absent else _brief(error)
+        what = "model" if revision == "main" else f"model with the revision {revision}"
+        reason = f"there is no such {what}, or it needs a token"
+        reason = reason if _is_absent(error) else _brief(error)
         raise InputError(
             f"--initial_checkpoint: {repo} is not a folder here, and could not be fetched from "
             f"Hugging Face ({reason}). Check the name. {_OFFLINE}"
         ) from None
 
 
-def _cached_snapshot(repo: str) -> Path | None:
+def _cached_snapshot(repo: str, revision: str) -> Path | None:
     """Look in Hugging Face's cache by its documented layout; its client is slow to import."""
     from huggingface_hub import constants
 
     root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    if not (root / "refs" / "main").is_file():
-        return None
-    folder = root / "snapshots" / (root / "refs" / "main").read_text().strip()
+    ref = root / "refs" / revision
+    folder = root / "snapshots" / (ref.read_text().strip() if ref.is_file() else revision)
     choices = [[WEIGHTS_FILE], ["model.weights.h5"]]
     if (folder / INDEX_FILE).is_file():
         choices.append(shard_names(folder / INDEX_FILE))
@@ -120,32 +129,38 @@ def _knows_vocabulary(snapshot: Path) -> bool:
     return any((snapshot / f).is_file() for f in _VOCABULARIES) or (absent / "vocab.txt").exists()
 
 
-def _download(repo: str) -> Path:
+def _download(repo: str, revision: str) -> Path:
     import huggingface_hub as hub
 
     # One short request first: a download would retry for minutes on a machine without a network.
     timeout = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 15)
-    hub.get_hf_file_metadata(hub.hf_hub_url(repo, "config.json"), timeout=timeout)
+    hub.get_hf_file_metadata(
+        hub.hf_hub_url(repo, "config.json", revision=revision), timeout=timeout
+    )
     log.info("Downloading %s from Hugging Face.", repo)
+    config_file = Path(hub.hf_hub_download(repo, "config.json", revision=revision))
+    commit = config_file.parent.name  # for all other files, since a branch may move meanwhile
 
     def download(*files: str) -> Path:
         # config.json is always there. The client warns if no file matches.
         patterns = [glob.escape(file) for file in ("config.json", *files)]
-        return Path(str(hub.snapshot_download(repo, allow_patterns=patterns)))
+        return Path(str(hub.snapshot_download(repo, revision=commit, allow_patterns=patterns)))
 
-    config = read_json(hub.hf_hub_download(repo, "config.json"))
+    config = read_json(config_file)
     is_preset = "class_name" in config
     if not is_preset:
         parse_architecture(config, repo)  # refuse another kind of model before its weights arrive
     if not _knows_vocabulary(download(*_VOCABULARIES, *_SMALL_FILES)):
         with contextlib.suppress(hub.errors.EntryNotFoundError):
-            hub.hf_hub_download(repo, "vocab.txt")  # which leaves a note that there is none
+            hub.hf_hub_download(repo, "vocab.txt", revision=commit)  # the cache notes its absence
     # Weights come last, so that a snapshot that has them is complete.
     folder = download("model.weights.h5" if is_preset else WEIGHTS_FILE)
     if is_preset or (folder / WEIGHTS_FILE).is_file():
         return folder
     if not (folder / INDEX_FILE).is_file():
-        raise InputError(f"{repo} has no {WEIGHTS_FILE}. {NO_PICKLES}")
+        files = hub.list_repo_files(repo, revision=commit)
+        refuse_other_weights(repo, files.__contains__)
+        raise InputError(f"{repo} has no {WEIGHTS_FILE}. Choose a model that has one.")
     return download(*shard_names(folder / INDEX_FILE))
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,21 @@ NO_PICKLES = (
     "kjbert does not load pickles such as pytorch_model.bin, because they can run code. If you "
     "trust the model, load it in transformers and call save_pretrained, which writes safetensors."
 )
+_UNREAD = {
+    "pytorch_model.bin": NO_PICKLES,
+    "pytorch_model.bin.index.json": NO_PICKLES,
+    "tf_model.h5": "kjbert does not read its tf_model.h5. Load it in transformers 4 with "
+    "from_tf=True, and call save_pretrained, which writes safetensors.",
+    "saved_model.pb": "It holds a SavedModel, which is for serving, and kjbert cannot start from "
+    "one. Give what it was exported from: a TensorFlow checkpoint, or a kjbert job's model/.",
+}
+
+
+def refuse_other_weights(origin: str, has: Callable[[str], bool]) -> None:
+    """For a model without safetensors: if it has a format that kjbert does not read, say so."""
+    for file, remedy in _UNREAD.items():
+        if has(file):
+            raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
 
 
 def tensor_name(family: Family, name: str) -> str:
@@ -107,10 +123,10 @@ def _find_tensors(folder: Path, origin: str, arch: Architecture) -> dict[str, Te
         files = [WEIGHTS_FILE]
     elif (folder / INDEX_FILE).is_file():
         files = shard_names(folder / INDEX_FILE)
-    elif any(folder.glob("*.bin")) or any(folder.glob("*.pt")):
-        raise InputError(f"{origin} has no {WEIGHTS_FILE}. {NO_PICKLES}")
     else:
-        raise InputError(f"{origin} has no {WEIGHTS_FILE}. Copy the whole model.")
+        refuse_other_weights(origin, lambda file: (folder / file).is_file())
+        remedy = NO_PICKLES if any(folder.glob("*.pt")) else "Copy the whole model."
+        raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
     found, family = {}, family_of(arch)
     prefix = tensor_name(family, "embeddings/word").split(".")[0] + "."
     for file in files:

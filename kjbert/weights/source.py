@@ -13,7 +13,7 @@ from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.weights import huggingface, tf_checkpoint
 from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
-from kjbert.weights.hubs import fetch
+from kjbert.weights.hubs import fetch, pinned_name
 from kjbert.weights.preset import read_preset
 from kjbert.weights.stored import StoredModel, check_tensors, read_tensor
 from kjbert.weights.textfiles import read_json
@@ -35,7 +35,7 @@ class Source:
 
     def __init__(self, stored: StoredModel, vocabulary: Vocabulary | None) -> None:
         self._stored = stored
-        self.kind = stored.kind
+        self.kind, self.pinned = stored.kind, stored.pinned
         self.architecture = stored.architecture
         self.vocabulary = vocabulary
         self.task = stored.task
@@ -48,9 +48,9 @@ class Source:
 
     @property
     def description(self) -> str:
-        arch = self.architecture
+        arch, name = self.architecture, self.pinned or self._stored.origin
         return (
-            f"{self._stored.origin} ({_KINDS[self.kind]}; {arch.num_hidden_layers} layers, "
+            f"{name} ({_KINDS[self.kind]}; {arch.num_hidden_layers} layers, "
             f"{arch.hidden_size} wide, {parameter_count(arch) / 1e6:.1f}M weights)"
         )
 
@@ -152,7 +152,7 @@ def open_source(settings: ModelSettings) -> Source:
 
 def _open_checkpoint(given: str, config_file: str | None) -> StoredModel:
     if given.startswith(("hf://", "kaggle://")):
-        return _open_folder(fetch(given), given, config_file)
+        return _open_named(given, config_file)
     path = os.path.expanduser(given)
     if prefix := tf_checkpoint.as_prefix(path):
         return tf_checkpoint.read_checkpoint(prefix, config_file)
@@ -165,7 +165,13 @@ def _open_checkpoint(given: str, config_file: str | None) -> StoredModel:
             f"--initial_checkpoint: {given} is a file. Give the model's folder, "
             "or a TensorFlow checkpoint's prefix."
         )
-    return _open_folder(fetch(given), given, config_file)
+    return _open_named(given, config_file)
+
+
+def _open_named(name: str, config_file: str | None) -> StoredModel:
+    folder = fetch(name)
+    stored = _open_folder(folder, name, config_file)
+    return dataclasses.replace(stored, pinned=pinned_name(name, folder))
 
 
 def _open_directory(path: str, config_file: str | None) -> StoredModel:
@@ -181,6 +187,7 @@ def _open_directory(path: str, config_file: str | None) -> StoredModel:
         if has("run.flags"):
             raise InputError(f"The job in {path} has not written its model/ yet. Finish it first.")
         if not has("config.json"):
+            huggingface.refuse_other_weights(path, has)
             raise InputError(
                 f"--initial_checkpoint: {path} holds no model: no config.json (Hugging Face or "
                 "KerasNLP) and no .index file (TensorFlow). Give the folder that has one."

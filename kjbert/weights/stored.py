@@ -42,6 +42,7 @@ class StoredModel:
     task: Task | None = None
     tokens: Tokens | None = None
     lower_case: bool | None = None
+    pinned: str | None = None  # a hub's name for it, with the commit
 
 
 def split_heads(name: str, shape: tuple[int, ...], heads: int) -> tuple[int, ...]:

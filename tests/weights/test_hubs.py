@@ -15,6 +15,7 @@ from kjbert.errors import InputError
 from kjbert.weights.export import write_format
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
+from tests.commands import metrics, train_here
 from tests.weights.reference import toy_model
 
 
@@ -29,7 +30,11 @@ def point_at(monkeypatch, port):
 def hub(tmp_path, monkeypatch):
     """A hub on loopback that serves one folder as toys/bert, and an empty cache."""
     folder, requests = tmp_path / "served", []
-    served = types.SimpleNamespace(folder=folder, requests=requests, explains=True)
+    served = types.SimpleNamespace(folder=folder, requests=requests, explains=True, head="a" * 40)
+
+    def commit(path):
+        """The tag v1 stays at the first commit, and main is at `head`."""
+        return "a" * 40 if "/v1" in path or "a" * 40 in path else served.head
 
     def answer(path):
         """None for what is not there."""
@@ -46,7 +51,7 @@ def hub(tmp_path, monkeypatch):
             ]
             return json.dumps(entries).encode()
         if path.startswith("/api/models/toys/bert"):
-            return json.dumps({"id": "toys/bert", "sha": "a" * 40}).encode()
+            return json.dumps({"id": "toys/bert", "sha": commit(path)}).encode()
         file = folder / path.split("/", 5)[-1]
         return file.read_bytes() if path.startswith("/toys/bert/") and file.is_file() else None
 
@@ -59,7 +64,7 @@ def hub(tmp_path, monkeypatch):
             self.send_response(200 if found else 404)
             if not found and served.explains:
                 self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("X-Repo-Commit", commit(self.path))
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -120,12 +125,46 @@ def test_a_mirror_may_answer_a_plain_404_for_files_that_a_model_does_without(hub
         open_source(ModelSettings("toys/ernie"))
 
 
-def test_a_pickle_is_not_even_downloaded(hub):
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("pytorch_model.bin", "pickles"), ("tf_model.h5", "from_tf"), ("saved_model.pb", "serving")],
+)
+def test_other_weights_are_named_and_not_even_downloaded(hub, file, message):
     write_format("huggingface", toy_model(), hub.folder)
-    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
-    with pytest.raises(InputError, match="pickles"):
-        open_source(ModelSettings("toys/bert"))
-    assert not [path for path in hub.requests if path.endswith(".bin")]
+    (hub.folder / "model.safetensors").rename(hub.folder / file)
+    for name in ("toys/bert", str(hub.folder)):
+        with pytest.raises(InputError, match=message):
+            open_source(ModelSettings(name))
+    assert not [path for path in hub.requests if path.endswith(file)]
+    (hub.folder / "config.json").unlink()
+    with pytest.raises(InputError, match=message):
+        open_source(ModelSettings(str(hub.folder)))
+
+
+def test_a_revision_stays_what_it_was(hub):
+    first, second = toy_model(), toy_model(num_hidden_layers=1)
+    for model, name, head in ((first, "toys/bert@v1", "a"), (second, "toys/bert", "b")):
+        write_format("huggingface", model, hub.folder)
+        hub.head = "b" * 40
+        assert open_source(ModelSettings(name)).pinned == f"toys/bert@{head * 40}"
+    hub.requests.clear()
+    for name in ("toys/bert@v1", f"hf://toys/bert@{'a' * 40}"):
+        np.testing.assert_equal(open_source(ModelSettings(name)).load(None, 0), first.weights)
+    assert not hub.requests
+
+
+def test_a_job_records_the_commit_and_knows_itself_by_either_name(hub, toy, tmp_path, caplog):
+    write_format("huggingface", toy_model(), hub.folder)
+    job = train_here(tmp_path / "job", *toy[1:], "--max_steps=1", "--initial_checkpoint=toys/bert")
+    pinned = f"toys/bert@{hub.head}"
+    assert json.loads((job / "job.json").read_text())["pinned"] == pinned
+    assert metrics(job)["model"].startswith(f"{pinned} (")
+    assert f"--initial_checkpoint={pinned}\n" in (job / "run.flags").read_text()
+    with caplog.at_level("INFO", "kjbert"):
+        train_here(job, f"--flagfile={job / 'run.flags'}")
+        train_here(job, f"--flagfile={job / 'run.flags'}", "--mode=eval")
+    assert "has finished already" in caplog.text
+    assert "the job's own model" in caplog.text
 
 
 def test_an_unknown_name_costs_one_request_and_a_wrong_path_none(hub):
