@@ -124,11 +124,11 @@ def _trained_source(
     google-research/bert's users score with the flags that they trained with.
     """
     given = settings.model.initial_checkpoint
-    started_from = record.flags.get("initial_checkpoint") if record else None
+    started_from = record and record.started_from(flag_values(settings)["initial_checkpoint"])
     names_own = given and paths.absolute(given) in map(
         paths.absolute, (directory.path, directory.url(MODEL))
     )
-    if given and not names_own and flag_values(settings)["initial_checkpoint"] != started_from:
+    if given and not names_own and not started_from:
         source = open_source(settings.model)
         if source.head_trained:
             return source, None, False

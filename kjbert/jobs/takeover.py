@@ -48,7 +48,7 @@ def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint |
     if checkpoint is None:
         directory.clear(keep=(RECORD, FOLDS) if same else ())
     # Exports are recorded before they are written, so that a run killed meanwhile knows its own.
-    record = replace(record, precision=precision, written=job.exports)
+    record = replace(record, precision=precision, written=job.exports, pinned=job.source.pinned)
     directory.write_record(record)
     directory.write_text(FLAGS, render_flags(job.settings, _learnt(job, precision)))
     return record, checkpoint
@@ -74,5 +74,6 @@ def _same_run(job: Job) -> JobRecord | None:
 def _learnt(job: Job, precision: str) -> dict[str, object]:
     """The values that flags left to the data, the model and the processor."""
     values = {"max_seq_length": job.data.task.max_seq_length, "precision": precision}
+    values |= {"initial_checkpoint": job.source.pinned} if job.source.pinned else {}
     vocabulary = job.source.vocabulary
     return values | ({"do_lower_case": vocabulary.lower_case} if vocabulary else {})
