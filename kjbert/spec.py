@@ -26,10 +26,16 @@ class Architecture:
     initializer_range: float = 0.02
     family: str = "bert"  # a key of `FAMILIES`
     pooling: str = "cls"  # what the pooler reads: the first token, or the "mean" of all
+    classifier_dropout: float | None = None  # None: hidden_dropout_prob
+
+    @property
+    def head_dropout(self) -> float:
+        own = self.classifier_dropout
+        return self.hidden_dropout_prob if own is None else own
 
     def numbers(self) -> dict[str, float]:
         """What a model's files hold of it. Each format has its own way to name the rest."""
-        return {name: value for name, value in asdict(self).items() if not isinstance(value, str)}
+        return {name: n for name, n in asdict(self).items() if isinstance(n, int | float)}
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ class JobRecord:
         body += sorted(weights.keys() - {*body, *_HEAD})
         config = [getattr(architecture, name) for name in _ARCHITECTURE]
         config += [architecture.pooling] * (architecture.pooling != "cls")
+        if architecture.head_dropout != architecture.hidden_dropout_prob:
+            config.append({"classifier_dropout": architecture.head_dropout})
         content = {
             "the training data": fingerprint([data.train, data.tuning]),
             VALIDATION: validation_fingerprint(data.evals),

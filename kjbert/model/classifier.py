@@ -25,6 +25,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         attention_dropout: float,
         dropout: float,
         pooling: str = "cls",
+        head_dropout: float | None = None,
         **more: Any,
     ) -> None:
         outputs = backbone(backbone.input)
@@ -36,14 +37,16 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
                 total / keras.ops.maximum(keras.ops.sum(real, axis=1), 1)
             )
         # A Dropout built with rate 0 has no seed generator, which `StockEncoder` counts.
-        pooled = keras.layers.Dropout(dropout)(pooled)
+        pooled = keras.layers.Dropout(dropout if head_dropout is None else head_dropout)(pooled)
         head = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
         super().__init__(backbone.input, head(pooled), **more)
         self.backbone, self.head = backbone, head
         family = family_of_backbone(type(backbone).__name__, "The Keras model")
         numbers = {field: getattr(backbone, n) for field, n in family.backbone_arguments.items()}
         numbers.update(hidden_dropout_prob=dropout, attention_probs_dropout_prob=attention_dropout)
-        self.architecture = Architecture(**numbers, family=family.name, pooling=pooling)
+        self.architecture = Architecture(
+            **numbers, family=family.name, pooling=pooling, classifier_dropout=head_dropout
+        )
         self.set_dropout(frozen=0)
 
     @classmethod
@@ -57,7 +60,8 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             arguments = family.arguments(architecture) | {"dropout": hidden or attention}
             kind = getattr(keras_nlp.models, family.backbone_class)
             backbone = kind(**arguments, dtype="float32")
-            return cls(backbone, num_outputs, attention, hidden, architecture.pooling)
+            head = architecture.pooling, architecture.classifier_dropout
+            return cls(backbone, num_outputs, attention, hidden, *head)
 
         model = uninitialized(build)
         for generator in model.non_trainable_variables:
@@ -102,6 +106,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             "attention_dropout": self.architecture.attention_probs_dropout_prob,
             "dropout": self.architecture.hidden_dropout_prob,
             "pooling": self.architecture.pooling,
+            "head_dropout": self.architecture.classifier_dropout,
         }
 
     @classmethod

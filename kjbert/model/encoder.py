@@ -117,7 +117,7 @@ class ForwardPass:
         arch, place = self.architecture, len(_SITES) * (layer + 2) + site
         if site == _PROBABILITIES:
             return Dropout.at(place, arch.attention_probs_dropout_prob)
-        return Dropout.at(place, arch.hidden_dropout_prob)
+        return Dropout.at(place, arch.head_dropout if site == _POOLED else arch.hidden_dropout_prob)
 
 
 class Encoder(Protocol):

@@ -106,7 +106,7 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
         preprocessor=_write_preprocessor(model, folder),
         num_classes=model.task.num_outputs,
         activation="linear",
-        dropout=arch.hidden_dropout_prob,
+        dropout=arch.head_dropout,
     )
     metadata = {
         "keras_version": importlib.metadata.version("keras"),

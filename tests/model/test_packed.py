@@ -86,7 +86,7 @@ def test_no_bit_of_a_logit_depends_on_batch_size_devices_or_neighbours():
 
 def plain_logits(w, arch, inputs, keys):
     """BERT as Google wrote it, on padded rows, with kjbert's masks."""
-    heads, rates = arch.num_attention_heads, (arch.hidden_dropout_prob, 0.3)
+    heads = arch.num_attention_heads
 
     def dense(x, name):
         return x @ w[f"{name}/kernel"] + w[f"{name}/bias"]
@@ -97,7 +97,7 @@ def plain_logits(w, arch, inputs, keys):
 
     def drop(x, layer, site, keys=keys[..., None], features=None):
         features = np.arange(x.shape[-1], dtype=np.uint32) if features is None else features
-        rate = rates[site == PROBABILITIES]
+        rate = {PROBABILITIES: 0.3, POOLED: 0.4}.get(site, arch.hidden_dropout_prob)
         kept = Dropout.at(5 * (layer + 2) + site, rate).keeps(keys, features)
         return x * kept / (1 - rate)
 
@@ -138,11 +138,12 @@ def test_with_dropout_loss_and_gradients_equal_a_plain_encoders(problem):
     examples = dataclasses.replace(
         random_examples(30, task=task), weights=np.linspace(0.5, 2, 30, dtype=np.float32)
     )
-    run, found_loss, gradient = first_step(examples, DROPPING, task=task, seed=5)
+    arch = dataclasses.replace(DROPPING, classifier_dropout=0.4)
+    run, found_loss, gradient = first_step(examples, arch, task=task, seed=5)
     keys = token_keys(5, 1, EVERY[:, None], np.arange(LONGEST))
 
     def loss(weights):
-        logits = plain_logits(weights, DROPPING, padded_inputs(examples, EVERY), keys)
+        logits = plain_logits(weights, arch, padded_inputs(examples, EVERY), keys)
         return (LOSSES[problem](logits, examples.labels) * examples.weights).mean()
 
     expected_loss, expected = jax.jit(jax.value_and_grad(loss))(run.initial)

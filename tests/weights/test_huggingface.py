@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import subprocess
 import sys
@@ -9,9 +10,12 @@ from safetensors.numpy import load_file, save_file
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
+from kjbert.model.classifier import Classifier
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.tasks import MultiLabel, SingleLabel
 from kjbert.weights.export import write_format
+from kjbert.weights.huggingface import write_huggingface
+from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.conftest import ROOT
 from tests.weights.reference import COLOURS, toy_model, variables_by_name
@@ -97,6 +101,15 @@ def test_the_task_comes_from_the_config(folder):
     assert open_path(folder).task == MultiLabel(("0", "1", "2"))
     edit_config(folder, architectures=["BertForTokenClassification"])
     assert (open_path(folder).task, open_path(folder).head_outputs) == (None, None)
+
+
+def test_classifier_dropout_reaches_the_keras_model_and_the_exports(folder, tmp_path_factory):
+    edit_config(folder, classifier_dropout=0.4)
+    model = dataclasses.replace(MODEL, architecture=open_path(folder).architecture)
+    assert Classifier.without_values(model.architecture, 3).layers[-2].rate == 0.4
+    for write in (write_preset, write_huggingface):
+        write(model, place := tmp_path_factory.mktemp("export"))
+        assert open_path(place).architecture.classifier_dropout == 0.4
 
 
 def test_tokenizer_json_alone_gives_the_vocabulary(folder):
