@@ -75,6 +75,8 @@ class TrainingSettings:
         architecture = replace(architecture, pooling=self.pooling or architecture.pooling)
         if (rate := self.dropout_rate) is None:
             return architecture
+        if architecture.classifier_dropout is not None:
+            architecture = replace(architecture, classifier_dropout=rate)
         return replace(architecture, hidden_dropout_prob=rate, attention_probs_dropout_prob=rate)
 
     def frozen_blocks(self, architecture: "Architecture") -> int:
