@@ -1,5 +1,6 @@
 """What a model is: its architecture, its vocabulary and its weights."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 
 import numpy as np
@@ -8,6 +9,14 @@ from kjbert.tasks import Task
 
 # Float32 arrays under the names of `families.weight_shapes`.
 Weights = dict[str, np.ndarray]
+
+_SPECIAL_TOKENS = {
+    "cls_token": ("[CLS]", "<s>"),
+    "sep_token": ("[SEP]", "</s>"),
+    "unk_token": ("[UNK]", "<unk>"),
+    "pad_token": ("[PAD]", "<pad>"),
+    "mask_token": ("[MASK]", "<mask>"),
+}
 
 
 @dataclass(frozen=True)
@@ -40,10 +49,20 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """WordPiece tokens in the order of their ids, and whether text is lower-cased first."""
+    """A tokenizer. Without `rules` it is Google's WordPiece."""
 
-    tokens: tuple[str, ...]
+    tokens: tuple[str, ...]  # in the order of their ids, without any that were added later
     lower_case: bool
+    rules: str | None = None  # a tokenizer.json, for the tokenizers library
+
+
+def special_tokens(tokens: Collection[str]) -> dict[str, str]:
+    """Those that a vocabulary has, by transformers' names for their roles."""
+    return {
+        role: found
+        for role, spellings in _SPECIAL_TOKENS.items()
+        if (found := next(filter(tokens.__contains__, spellings), None))
+    }
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.storage.http_timeouts import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
 from kjbert.weights.huggingface import INDEX_FILE, WEIGHTS_FILE, refuse_other_weights, shard_names
-from kjbert.weights.preset import VOCABULARY_FILE
+from kjbert.weights.preset import RULES_FILE, VOCABULARY_FILE
 from kjbert.weights.textfiles import read_json
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _OFFLINE = (
 )
 _VOCABULARIES = ("vocab.txt", "tokenizer.json", VOCABULARY_FILE)
 _SMALL_FILES = (
-    "tokenizer_config.json",
+    *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", RULES_FILE),
     INDEX_FILE,
     "task.json",
     "task.weights.h5",
@@ -158,7 +158,7 @@ def _download(repo: str, revision: str) -> Path:
     if is_preset or (folder / WEIGHTS_FILE).is_file():
         return folder
     if not (folder / INDEX_FILE).is_file():
-        files = hub.list_repo_files(repo, revision=commit)
+        files = hub.HfApi().list_repo_files(repo, revision=commit)
         refuse_other_weights(repo, files.__contains__)
         raise InputError(f"{repo} has no {WEIGHTS_FILE}. Choose a model that has one.")
     return download(*shard_names(folder / INDEX_FILE))

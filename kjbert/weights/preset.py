@@ -23,11 +23,13 @@ from kjbert.weights.description import read_description, write_description
 from kjbert.weights.hdf5 import open_h5, save_h5
 from kjbert.weights.stored import StoredModel, sought_names, split_heads
 from kjbert.weights.textfiles import read_json, write_json
+from kjbert.weights.tokenizer_files import read_tokenizer_files
 from kjbert.weights.vocabulary import read_tokens, write_tokens
 
 log = logging.getLogger(__name__)
 
 VOCABULARY_FILE = "assets/tokenizer/vocabulary.txt"
+RULES_FILE = "assets/tokenizer/tokenizer.json"  # kjbert's own addition
 
 
 def dataset_name(family: Family, name: str) -> str:
@@ -70,6 +72,9 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     if lower_case is None and (folder / "tokenizer.json").is_file():
         lower_case = _arguments(read_json(folder / "tokenizer.json")).get("lowercase")
     vocabulary = folder / VOCABULARY_FILE
+    tokens = read_tokens(vocabulary) if vocabulary.is_file() else None
+    if (folder / RULES_FILE).is_file():
+        tokens, _ = read_tokenizer_files((folder / RULES_FILE).parent, family)
     return StoredModel(
         "preset",
         origin,
@@ -78,7 +83,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
         tensors,
         spell=lambda name: f"{dataset_name(family, name)} ({name})",
         task=described.task if described else None,
-        tokens=read_tokens(vocabulary) if vocabulary.is_file() else None,
+        tokens=tokens,
         lower_case=lower_case,
     )
 
@@ -132,6 +137,10 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
         return None
     (folder / VOCABULARY_FILE).parent.mkdir(parents=True, exist_ok=True)
     write_tokens(vocabulary, folder / VOCABULARY_FILE)
+    if vocabulary.rules:
+        (folder / RULES_FILE).write_text(vocabulary.rules, encoding="ascii")
+        log.warning("KerasNLP's tokenizer has no added tokens, so only kjbert reads the preset's.")
+        return None
     if not {"[PAD]", "[MASK]"} <= set(vocabulary.tokens):
         log.warning("KerasNLP's tokenizer needs [PAD] and [MASK], so the preset has none.")
         return None

@@ -136,7 +136,9 @@ def open_source(settings: ModelSettings) -> Source:
     tokens, lower_case = stored.tokens, stored.lower_case
     if settings.vocab_file:
         tokens = read_tokens(settings.vocab_file)
-        if stored.tokens and stored.tokens.tokens != tokens.tokens:
+        if stored.tokens and stored.tokens.tokens == tokens.tokens:
+            tokens = stored.tokens  # with any that were added
+        elif stored.tokens:
             lower_case = None
             log.warning("%s differs from the model's own vocabulary.", settings.vocab_file)
     elif tokens is None and config_file:

@@ -1,29 +1,35 @@
 """Reads and writes the tokenizer files of a Hugging Face folder."""
 
+import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kjbert.errors import InputError
 from kjbert.families import Family, family_of
-from kjbert.spec import TrainedModel, Vocabulary
+from kjbert.spec import TrainedModel, special_tokens
 from kjbert.weights.textfiles import read_json, write_json
+from kjbert.weights.tokenizer_rules import Json, completed, wordpiece_rules
 from kjbert.weights.vocabulary import Tokens, read_tokens, write_tokens
 
 log = logging.getLogger(__name__)
+
+_MATCHING = ("single_word", "lstrip", "rstrip", "normalized")  # of an added token
 
 
 def read_tokenizer_files(folder: Path, family: Family) -> tuple[Tokens | None, bool | None]:
     """The tokens in a folder, and whether it says that text is lower-cased."""
     config_file, whole_file = folder / "tokenizer_config.json", folder / "tokenizer.json"
-    config = read_json(config_file) if config_file.is_file() else {}
+    config, whole = _optional(config_file), _optional(whole_file)
     lower_case = config.get("do_lower_case")
     tokens = read_tokens(folder / "vocab.txt") if (folder / "vocab.txt").is_file() else None
-    if whole_file.is_file() and (tokens is None or lower_case is None):
-        whole = read_json(whole_file)
+    if whole:
         tokens = tokens or _listed_tokens(whole, whole_file, family.tokenizer_kind)
         if lower_case is None and isinstance(whole.get("normalizer"), dict):
             lower_case = whole["normalizer"].get("lowercase")
+    if tokens:
+        tokens = replace(tokens, added=_added_tokens(folder, config, whole, tokens.tokens))
     unusual = {
         "strip_accents": config.get("strip_accents") not in (None, lower_case),
         "tokenize_chinese_chars": config.get("tokenize_chinese_chars") is False,
@@ -48,14 +54,22 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
         return
     length = min(model.task.max_seq_length, model.architecture.max_position_embeddings)
     config = {
-        "tokenizer_class": f"{family_of(model.architecture).class_prefix}Tokenizer",
         "do_lower_case": vocabulary.lower_case,
         "model_max_length": length,
         "split_special_tokens": True,  # "[SEP]" in a text is text, as in training
     }
-    write_tokens(vocabulary, folder / "vocab.txt")
-    write_json(folder / "tokenizer_config.json", config)
-    write_json(folder / "tokenizer.json", _whole_tokenizer(vocabulary, length))
+    if vocabulary.rules:
+        rules, inputs = json.loads(vocabulary.rules), ["input_ids", "attention_mask"]
+        # The class that takes the file as it is.
+        named = {"tokenizer_class": "PreTrainedTokenizerFast", **special_tokens(vocabulary.tokens)}
+        named_inputs = {"model_input_names": [*inputs, "token_type_ids"]}
+        write_json(folder / "tokenizer_config.json", named | config | named_inputs)
+    else:
+        rules = wordpiece_rules(vocabulary.tokens, vocabulary.lower_case)
+        named = {"tokenizer_class": f"{family_of(model.architecture).class_prefix}Tokenizer"}
+        write_json(folder / "tokenizer_config.json", named | config)
+        write_tokens(vocabulary, folder / "vocab.txt")
+    write_json(folder / "tokenizer.json", completed(rules, rules.get("added_tokens", ()), length))
     if model.task.truncation != "head":
         log.warning(
             "The model was trained with truncation=%s. The exported tokenizer keeps only the "
@@ -79,48 +93,42 @@ def _listed_tokens(whole: dict[str, Any], path: Path, kind: str) -> Tokens | Non
     return Tokens(tuple(by_id.get(i, f"[gap{i}]") for i in range(size)), str(path))
 
 
-def _whole_tokenizer(vocabulary: Vocabulary, length: int) -> dict[str, Any]:
-    """A tokenizer.json, spelt out so that it does not depend on the installed `tokenizers`."""
-    ids = {token: i for i, token in enumerate(vocabulary.tokens)}
+def _added_tokens(
+    folder: Path, config: Json, whole: Json, tokens: tuple[str, ...]
+) -> tuple[Json, ...]:
+    """Those that the model's makers added, from wherever a version of transformers lists them.
 
-    def piece(name: str, segment: int) -> dict[str, Any]:
-        kind = "Sequence" if name in ("A", "B") else "SpecialToken"
-        return {kind: {"id": name, "type_id": segment}}
+    None is marked as special, since special tokens are not looked for in a text.
+    """
+    try:
+        special = [
+            token["content"] if isinstance(token, dict) else token
+            for file in (config, _optional(folder / "special_tokens_map.json"))
+            for key in ("additional_special_tokens", "extra_special_tokens")
+            if isinstance(file.get(key), list)
+            for token in file[key]
+        ]
+        ids = {token: tokens.index(token) for token in special if token in tokens}
+        ids |= _optional(folder / "added_tokens.json")
+        found: dict[int, Json] = {
+            int(i): {"content": token, "normalized": token not in special}
+            for token, i in ids.items()
+        }
+        found |= {int(token["id"]): token for token in whole.get("added_tokens") or ()}
+        found |= {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
+        marks = special_tokens(tokens).values()
+        return tuple(
+            {"id": i, "content": str(token["content"]), "special": False}
+            | {option: bool(token.get(option)) for option in _MATCHING}
+            for i, token in sorted(found.items())
+            if token["content"] not in marks
+        )
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"The added tokens in {folder} are not as transformers writes them. "
+            "Copy the model again."
+        ) from None
 
-    single = [piece("[CLS]", 0), piece("A", 0), piece("[SEP]", 0)]
-    return {
-        "version": "1.0",
-        "truncation": {
-            "direction": "Right",
-            "max_length": length,
-            "strategy": "LongestFirst",
-            "stride": 0,
-        },
-        "padding": None,
-        "added_tokens": [],
-        "normalizer": {
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": True,
-            "strip_accents": None,
-            "lowercase": vocabulary.lower_case,
-        },
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": single,
-            "pair": [*single, piece("B", 1), piece("[SEP]", 1)],
-            "special_tokens": {
-                token: {"id": token, "ids": [ids[token]], "tokens": [token]}
-                for token in ("[CLS]", "[SEP]")
-            },
-        },
-        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
-        "model": {
-            "type": "WordPiece",
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 200,
-            "vocab": ids,
-        },
-    }
+
+def _optional(path: Path) -> Json:
+    return read_json(path) if path.is_file() else {}

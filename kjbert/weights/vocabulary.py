@@ -1,5 +1,6 @@
 """Reads, checks and writes WordPiece vocabularies."""
 
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from kjbert.errors import InputError
 from kjbert.spec import Vocabulary
 from kjbert.weights.textfiles import read_text
+from kjbert.weights.tokenizer_rules import Json, completed, wordpiece_rules
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +19,7 @@ class Tokens:
 
     tokens: tuple[str, ...]
     origin: str
+    added: tuple[Json, ...] = ()  # as tokenizer.json lists them
 
 
 def read_tokens(path: str | Path) -> Tokens:
@@ -44,17 +47,18 @@ def settle_vocabulary(
                 f"{found.origin} has no token {special}. Give BERT's vocab.txt, "
                 "which has one token on each line, with --vocab_file."
             )
-    if len(tokens) > vocab_size:
+    size = max([len(tokens), *(token["id"] + 1 for token in found.added)])
+    if size > vocab_size:
         blank = f" (line {tokens.index('') + 1} is empty, and counts)" if "" in tokens else ""
         raise InputError(
-            f"{found.origin} has {len(tokens)} tokens{blank}, but the model has embeddings for "
+            f"{found.origin} has {size} tokens{blank}, but the model has embeddings for "
             f"{vocab_size}. Give the model's own vocabulary with --vocab_file."
         )
-    if len(tokens) < vocab_size:
+    if size < vocab_size:
         log.warning(
             "%s has %d tokens, but the model has embeddings for %d. Is it the model's own?",
             found.origin,
-            len(tokens),
+            size,
             vocab_size,
         )
     own = _looks_uncased(tokens) if recorded_lower_case is None else recorded_lower_case
@@ -63,7 +67,11 @@ def settle_vocabulary(
         log.info("The vocabulary looks %s, so do_lower_case is %s.", casing, str(own).lower())
     elif do_lower_case is not None and do_lower_case != own:
         log.warning("do_lower_case is %s, but the model is %s.", str(not own).lower(), casing)
-    return Vocabulary(tokens, own if do_lower_case is None else do_lower_case)
+    lower_case = own if do_lower_case is None else do_lower_case
+    if not found.added:
+        return Vocabulary(tokens, lower_case)
+    rules = completed(wordpiece_rules(tokens, lower_case), found.added)
+    return Vocabulary(tokens, lower_case, json.dumps(rules))
 
 
 def _looks_uncased(tokens: tuple[str, ...]) -> bool:

@@ -4,7 +4,7 @@ import unicodedata
 import numpy as np
 import pytest
 
-from kjbert.data import tokenizer as tokenizer_module
+from kjbert.data import wordpiece
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.spec import Vocabulary
@@ -80,7 +80,7 @@ def spell(row, length=128, truncation="head"):
 @pytest.mark.parametrize("lower_case", [True, False])
 @pytest.mark.parametrize("length", [12, 13, 128])
 def test_follows_the_rules_on_random_unicode(lower_case, length, monkeypatch):
-    monkeypatch.setattr(tokenizer_module, "_CACHED_WORDS", 50)
+    monkeypatch.setattr(wordpiece, "_CACHED_WORDS", 50)
     rng = random.Random(length)
     wild = [chr(rng.randrange(0x110000 if i % 4 == 0 else 0x3100)) for i in range(300)]
 
