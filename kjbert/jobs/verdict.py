@@ -21,8 +21,9 @@ _FEWEST_STEPS = 20  # in which the training loss can show a trend
 
 def score_findings(task: Task, metrics: Mapping[str, Any]) -> list[Finding]:
     """From the scores in metrics.json."""
-    remedy = "Use --recipe=auto, and leave the rate and the number of epochs or steps to it."
-    if {"learning_rate", "num_train_epochs"} <= metrics.get("recipe", {}).keys():
+    recipe = metrics.get("recipe", {})
+    remedy = "Leave the rate and the number of epochs or steps to --recipe=auto."
+    if {"learning_rate", "num_train_epochs"} <= recipe.keys():
         remedy = "Start from a larger model, add rows, or check the labels in suspects.csv."
     found = []
     if warnings := metrics.get("warnings"):

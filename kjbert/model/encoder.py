@@ -146,8 +146,8 @@ class PackedEncoder:
         return forward.layers(forward.embed(), 0, self._kept_layers)
 
     def summaries(self, weights: Named, tile: Tile, pooled: bool) -> Array:
-        """What the pooler reads, or if `pooled` what the head reads."""
-        forward = self._forward(weights, tile, False)
+        """What the pooler reads, or if `pooled` what the head reads. With dropout."""
+        forward = self._forward(weights, tile, True)
         summary = forward.summary(forward.embed(), 0)
         return forward.pool(summary) if pooled else summary
 

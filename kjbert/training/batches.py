@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.packing import Capacity, balance, capacity_for, lay_out
+from kjbert.data.packing import Capacity, Tile, balance, capacity_for, lay_out
 from kjbert.kernels.dropout import token_keys
 from kjbert.model.stock import TILE_TOKENS
 from kjbert.spec import Architecture
@@ -56,13 +56,19 @@ def make_batch(
 ) -> tuple[Batch, np.ndarray]:
     """The batch, and which example lies where. Each loss counts `factor` times its weight."""
     tile, places = lay_out(examples, shares, capacity)
-    real = np.arange(capacity.tokens) < tile.tokens[..., None]
-    owners = np.repeat(places, np.diff(tile.starts).ravel())
-    tile.keys[real] = token_keys(seed, step, owners, tile.positions[real])
-    tile.first_keys[places >= 0] = tile.keys[real][tile.positions[real] == 0]
+    tile = with_keys(tile, places, seed, step)
     weights = 1.0 if examples.weights is None else examples.weights[places]
     factors = np.where(places < 0, 0, weights * factor).astype(np.float32)
     return Batch(tile, examples.truth[places], factors), places
+
+
+def with_keys(tile: Tile, places: np.ndarray, seed: int, step: int) -> Tile:
+    """Fill in dropout's keys."""
+    real = np.arange(tile.keys.shape[-1]) < tile.tokens[..., None]
+    owners = np.repeat(places, np.diff(tile.starts).ravel())
+    tile.keys[real] = token_keys(seed, step, owners, tile.positions[real])
+    tile.first_keys[places >= 0] = tile.keys[real][tile.positions[real] == 0]
+    return tile
 
 
 class Batches:

@@ -25,7 +25,7 @@ from kjbert.runtime.background import background
 from kjbert.runtime.mesh import WHOLE, local_mesh, place
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import Architecture, Weights
-from kjbert.training.batches import Batches, Drawn
+from kjbert.training.batches import Batches, Drawn, with_keys
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.history import StepRecord
 from kjbert.training.optimizers import KerasUpdate, NativeUpdate
@@ -131,16 +131,15 @@ class Learner:
 
     def summaries(self, weights: Weights, examples: Examples, pooled: bool) -> np.ndarray:
         """`PackedEncoder.summaries`, for some of the job's examples."""
-        make = partial(
-            PackedEncoder, self._architecture, make_ops(self._form, threads=self._threads)
-        )
+        ops = make_ops(self._form, threads=self._threads)
+        make = partial(PackedEncoder, self._architecture, ops, frozen=self._frozen)
         encoder = encoder_for(self.data.task, self._longest, make)
         capacity = packed_capacity(self._longest)
         forward = Forward(partial(encoder.summaries, pooled=pooled), self._mesh, capacity)
         found = np.zeros((len(examples), self._architecture.hidden_size), np.float32)
-        for share, _, rows in forward(
-            self._scorer.placed(weights), examples, np.arange(len(found))
-        ):
+        keyed = partial(with_keys, seed=self.schedule.settings.seed, step=0)
+        placed = self._scorer.placed(weights)
+        for share, _, rows in forward(placed, examples, np.arange(len(found)), keyed):
             found[share] = rows[: len(share)]
         return found
 

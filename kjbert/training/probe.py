@@ -1,7 +1,8 @@
 """Fits the head on the frozen encoder, so that fine-tuning starts from a model that works.
 
-It is a linear model on centred and scaled features, folded back into the head. All is float64, so
-that the number of threads does not show in the result.
+It is a linear model on centred and scaled features, folded back into the head. The features are
+taken with dropout: otherwise the head may rest on small differences that training's noise drowns.
+All is float64, so that the number of threads does not show in the result.
 """
 
 from collections.abc import Callable, Collection
@@ -16,6 +17,7 @@ from kjbert.tasks import Task
 
 MOST_OUTPUTS = 500  # beyond that, only the bias is set
 _ROWS_AN_OUTPUT, _FEWEST_ROWS, _MOST_ROWS = 50, 1500, 5000  # of the sample
+_MOST_DRAWS = 4  # of dropout for a row, where the rows are fewer than that
 _PENALTIES = 10.0 ** -np.arange(-1, 5, 0.75)  # on the mean loss, from strong to weak
 _ITERATIONS = 20  # for each, from where the last ended
 _CHECKED = 5  # one row in so many chooses the penalty
@@ -38,7 +40,8 @@ def fit_head(
     if len(free) > MOST_OUTPUTS:
         return {"head/bias": bias.astype(np.float32)}
     size = np.clip(_ROWS_AN_OUTPUT * task.num_outputs, _FEWEST_ROWS, _MOST_ROWS)
-    sample = train.take(np.random.default_rng([seed, size]).permutation(len(train))[:size])
+    rows = np.random.default_rng([seed, size]).permutation(len(train))[:size]
+    sample = train.take(np.repeat(rows, min(_MOST_DRAWS, size // len(rows))))
 
     # A pooler is kept only under a head that was trained on it. Otherwise it is untrained, as in
     # sentence encoders, or was trained to tell whether two texts follow each other, and hides more

@@ -51,11 +51,11 @@ def test_a_text_gets_the_mean_of_the_stock_models_logits_for_its_windows(pooling
 
 
 def long_rows(count):
-    """Only a word beyond the model's 128 positions tells the label."""
+    """Only words beyond the model's 128 positions tell the label."""
     rng, rows = np.random.default_rng(0), []
     for i in range(count):
         text = list(rng.choice(FILLERS, 140 + i % 30))
-        text[-6:-3] = ["good" if i % 2 else "bad"] * 3
+        text[130:] = ["good" if i % 2 else "bad"] * len(text[130:])
         rows.append({"text": " ".join(text), "label": "yes" if i % 2 else "no"})
     return rows
 

@@ -28,7 +28,7 @@ def model(toy):
 @pytest.fixture(scope="module")
 def flags(model, tmp_path_factory):
     rows = labelled_rows("single_label", 150, 0)
-    rows[7]["label"] = next(name for name in COLOURS if name != rows[7]["label"])
+    rows[8]["label"] = next(name for name in COLOURS if name != rows[8]["label"])
     table = write_table(tmp_path_factory.mktemp("rows") / "rows.csv", rows)
     return [*model, f"--train_dataset_path={table}", "--precision=float32"]
 
@@ -80,7 +80,7 @@ def test_a_job_says_what_was_chosen_and_run_flags_repeat_it(job):
 
 def test_a_changed_label_is_the_first_suspect(job):
     first = read_csv(job / "suspects.csv")[0]
-    assert (first["id"], first["line"]) == ("r7", "9") and first["file"].endswith("rows.csv")
+    assert (first["id"], first["line"]) == ("r8", "10") and first["file"].endswith("rows.csv")
 
 
 def test_three_devices_and_a_stop_change_nothing(job, flags, tmp_path, monkeypatch):
@@ -153,7 +153,7 @@ def test_folds_score_every_row_once_and_are_kept_over_a_stop(flags, tmp_path, mo
     assert found["folds"]["accuracy"]["mean"] == pytest.approx(found["eval"]["accuracy"], abs=0.02)
     wrong = read_csv(job / "mistakes.csv")
     assert len(wrong) == round(150 * (1 - found["eval"]["accuracy"]))
-    assert "r7" in [row["id"] for row in wrong]
+    assert "r8" in [row["id"] for row in wrong]
     with pytest.raises(InputError, match=r"--num_folds=100, but there are only \d+ different"):
         train_here(
             tmp_path / "other", *flags, "--num_folds=100", "--train_dataset_path=" + few(job)

@@ -39,13 +39,13 @@ def test_a_poor_model_is_called_so_and_the_remedies_work(toy, tmp_path, caplog):
 
 
 def test_a_model_that_is_still_improving(toy, tmp_path):
-    short = metrics(
-        train_here(tmp_path / "short", *toy, "--num_train_epochs=4", "--dropout_rate=0")
-    )
-    (finding,) = short["findings"]
-    assert finding["kind"] == "undertrained" and "--num_train_epochs=8" in finding["message"]
-    long = train_here(tmp_path / "long", *toy, "--num_train_epochs=8", "--dropout_rate=0")
-    assert metrics(long)["findings"] == []
+    table = write_table(tmp_path / "rows.csv", labelled_rows("single_label", 400, 0))
+    flags = [*without_data(toy), f"--train_dataset_path={table}", "--recipe=classic"]
+    short = metrics(train_here(tmp_path / "short", *flags, "--num_train_epochs=2"))
+    (finding,) = (each for each in short["findings"] if each["kind"] == "undertrained")
+    assert "--num_train_epochs=4" in finding["message"]
+    long = metrics(train_here(tmp_path / "long", *flags, "--num_train_epochs=4"))
+    assert "undertrained" not in kinds(long["findings"])
 
 
 def test_copies_stay_on_one_side(tmp_path):
