@@ -23,7 +23,7 @@ class LibrarySplitter:
                 "installed. Install kjbert again (in a checkout, run launch/setup.sh)."
             )
         try:
-            self._library = library = tokenizers.Tokenizer.from_str(vocabulary.rules)
+            self._library = library = tokenizers.Tokenizer.from_str(vocabulary.rules or "")
             probe = library.encode("a", "b")
         except Exception as error:  # it raises no narrower class
             raise InputError(
