@@ -29,13 +29,14 @@ class Architecture:
     num_attention_heads: int
     intermediate_size: int
     max_position_embeddings: int = 512
-    type_vocab_size: int = 2
+    type_vocab_size: int = 2  # 0 in a family without segment embeddings
     hidden_dropout_prob: float = 0.1
     attention_probs_dropout_prob: float = 0.1
     initializer_range: float = 0.02
     family: str = "bert"  # a key of `FAMILIES`
     pooling: str = "cls"  # what the pooler reads: the first token, or the "mean" of all
     classifier_dropout: float | None = None  # None: hidden_dropout_prob
+    embedding_size: int | None = None  # of embeddings that a projection widens
 
     @property
     def head_dropout(self) -> float:
@@ -54,6 +55,7 @@ class Vocabulary:
     tokens: tuple[str, ...]  # in the order of their ids, without any that were added later
     lower_case: bool
     rules: str | None = None  # a tokenizer.json, for the tokenizers library
+    sentencepiece: bytes | None = None  # the same tokenizer, as KerasNLP reads it
 
 
 def special_tokens(tokens: Collection[str]) -> dict[str, str]:

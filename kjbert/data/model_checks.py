@@ -31,7 +31,7 @@ def check_tokenized(data: JobData, architecture: Architecture) -> None:
                 f"The {name} data has the token id {examples.token_ids.max()}, but the model knows "
                 f"only {architecture.vocab_size} tokens. Give --vocab_file its own vocab.txt."
             )
-        if examples.segment_ids.max() >= architecture.type_vocab_size:
+        if examples.segment_ids.max() >= architecture.type_vocab_size > 0:
             raise InputError(
                 f"The {name} data has pairs of texts, but the model has type_vocab_size "
                 f"{architecture.type_vocab_size} and cannot tell them apart. Use one text, or "

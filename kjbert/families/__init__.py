@@ -18,17 +18,21 @@ def family_of(arch: Architecture) -> Family:
 def family_of_backbone(class_name: object, origin: str) -> Family:
     by_class = {family.backbone_class: family for family in FAMILIES.values()}
     if str(class_name) not in by_class:
-        titles = " or ".join(family.title for family in FAMILIES.values())
-        raise InputError(
-            f"{origin} holds a {class_name}, not a {' or '.join(by_class)}. "
-            f"Choose a {titles} preset."
-        )
+        raise InputError(f"{origin} holds a {class_name}. {_choose()}")
     return by_class[str(class_name)]
 
 
 def parse_architecture(config: dict[str, Any], origin: str) -> Architecture:
     """Check Hugging Face's `config.json`, or Google's `bert_config.json`, which names no family."""
-    return FAMILIES.get(str(config.get("model_type")), BERT).parse(config, origin)
+    name = str(config.get("model_type") or BERT.name)
+    if name not in FAMILIES:
+        raise InputError(f"{origin}: model_type is {name!r}, which kjbert cannot run. {_choose()}")
+    return FAMILIES[name].parse(config, origin)
+
+
+def _choose() -> str:
+    titles = ", ".join(family.title for family in FAMILIES.values())
+    return f"Choose a model of one of these families: {titles}."
 
 
 def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> Shapes:

@@ -1,13 +1,6 @@
 """BERT, as KerasNLP's `BertBackbone` computes it."""
 
-from typing import Any
-
-from kjbert.errors import InputError
-from kjbert.families.family import Family, Names, Shapes, dense, norm
-from kjbert.spec import Architecture
-
-# Google's "gelu" is the tanh form. Hugging Face's is the erf form, less than 5e-4 away from it.
-_GELUS = ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python", "gelu_accurate")
+from kjbert.families.family import Family, Names
 
 _ARGUMENTS = {
     "vocab_size": "vocabulary_size",
@@ -45,6 +38,8 @@ _NAMES = {
         preset="layer_normalization",
         tf1="bert/embeddings/LayerNorm",
     ),
+    # Not in BERT itself. A preset numbers its dense layers: see `dataset_name`.
+    "embeddings/projection": Names("bert.embeddings_project", "embeddings_projection", "dense"),
     "layer": Names(
         huggingface="bert.encoder.layer.{}.",
         keras="transformer_layer_{}/",
@@ -108,7 +103,7 @@ _NAMES = {
         tf2="_output_layer_norm",
     ),
     "pooler": Names("bert.pooler.dense", "pooled_dense", "dense", "bert/pooler/dense"),
-    "head": Names("classifier", "logits", "dense"),  # a preset has it in a file of its own
+    "head": Names("classifier", "logits", "dense"),
 }
 # Google's classifier has two bare variables for a head. Its kernel is [labels, hidden].
 TF1_HEAD = {"head/kernel": "output_weights", "head/bias": "output_bias"}
@@ -116,75 +111,7 @@ TF1_HEAD = {"head/kernel": "output_weights", "head/bias": "output_bias"}
 
 class Bert(Family):
     name, title, class_prefix, keras_module = "bert", "BERT", "Bert", "bert"
-    tokenizer_kind = "WordPiece"
-    epsilon, gelu, first_position = 1e-12, "tanh", 0
     backbone_arguments, names = _ARGUMENTS, _NAMES
-
-    def weight_shapes(self, arch: Architecture, num_outputs: int | None) -> Shapes:
-        hidden, inner = arch.hidden_size, arch.intermediate_size
-        shapes: Shapes = {
-            "embeddings/word": (arch.vocab_size, hidden),
-            "embeddings/position": (arch.max_position_embeddings, hidden),
-            "embeddings/segment": (arch.type_vocab_size, hidden),
-            **norm("embeddings/norm", hidden),
-        }
-        for i in range(arch.num_hidden_layers):
-            for part in ("query", "key", "value", "attention_output"):
-                shapes |= dense(f"layer_{i}/{part}", hidden, hidden)
-            shapes |= norm(f"layer_{i}/attention_norm", hidden)
-            shapes |= dense(f"layer_{i}/intermediate", hidden, inner)
-            shapes |= dense(f"layer_{i}/output", inner, hidden)
-            shapes |= norm(f"layer_{i}/output_norm", hidden)
-        shapes |= dense("pooler", hidden, hidden)
-        return shapes if num_outputs is None else shapes | dense("head", hidden, num_outputs)
-
-    def parse(self, config: dict[str, Any], origin: str) -> Architecture:
-        self._refuse_other_models(config, origin)
-        arch, title = self.read_numbers(config, origin), self.title
-        if (width := config.get("embedding_size")) not in (None, arch.hidden_size):
-            raise InputError(
-                f"{origin}: embedding_size is {width}, but KerasNLP's {title} has embeddings as "
-                f"wide as hidden_size ({arch.hidden_size}). Choose a plain {title} model."
-            )
-        return arch
-
-    def to_config(self, arch: Architecture) -> dict[str, Any]:
-        return {
-            "model_type": self.name,
-            **arch.numbers(),
-            "hidden_act": {"tanh": "gelu_new", "erf": "gelu"}[self.gelu],  # as trained
-            "layer_norm_eps": self.epsilon,
-        }
-
-    def _refuse_other_models(self, config: dict[str, Any], origin: str) -> None:
-        # What the backbone computes, whatever a config says.
-        fixed = {
-            "model_type": self.name,
-            "position_embedding_type": "absolute",
-            "layer_norm_eps": self.epsilon,
-            "is_decoder": False,
-            "add_cross_attention": False,
-        }
-        for key, wanted in fixed.items():
-            found = config.get(key)
-            # Some configs hold the epsilon after a trip through float32.
-            is_epsilon = key == "layer_norm_eps" and isinstance(found, float)
-            if found in (None, wanted) or (is_epsilon and abs(config[key] / wanted - 1) < 1e-6):
-                continue
-            raise InputError(
-                f"{origin}: {key} is {found!r}, but KerasNLP's {self.title} always has {wanted!r} "
-                f"and would compute something else. Choose a plain {self.title} model."
-            )
-        if config.get("hidden_act", "gelu") not in _GELUS:
-            raise InputError(
-                f"{origin}: hidden_act is {config['hidden_act']!r}, but KerasNLP's {self.title} "
-                "always uses GELU. Choose a model trained with GELU."
-            )
-        for key in ("quantization_config", "pruned_heads"):
-            if config.get(key):
-                raise InputError(
-                    f"{origin} has {key}, which kjbert cannot load. Use the full model."
-                )
 
 
 BERT = Bert()

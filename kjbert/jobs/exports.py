@@ -8,6 +8,7 @@ import xxhash
 
 from kjbert.config.settings import OutputSettings
 from kjbert.errors import InputError
+from kjbert.families import family_of
 from kjbert.jobs.directory import EXPORTS, MODEL, OUTPUTS
 from kjbert.spec import Architecture, TrainedModel
 from kjbert.storage import paths
@@ -15,6 +16,7 @@ from kjbert.storage.folder import Folder
 from kjbert.weights.description import write_description
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
+from kjbert.weights.tokenizer_files import write_tokenizer_files
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +93,9 @@ def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> 
         write_preset(model, place)
         if "saved_model" in exports:
             write_format("saved_model", model, place)
-    if model.architecture.pooling == "mean":
+    if not (family := family_of(model.architecture)).keras_classifier:
+        log.info("KerasNLP has no classifier for %s, so it loads only the backbone.", family.title)
+    elif model.architecture.pooling == "mean":
         log.info("With --pooling=mean, KerasNLP loads only the backbone. kjbert loads it all.")
     if model.task.window:
         log.info("Outside kjbert, a long text's logits are the mean of those of its windows.")
@@ -114,6 +118,9 @@ def write_exports(folder: Folder, model: TrainedModel, exports: Iterable[str]) -
             write_format(name, model, place)
             if name == "saved_model":
                 write_description(model, place)
+                if model.vocabulary:  # in TensorFlow's place for files that a graph does not read
+                    (place / "assets.extra").mkdir()
+                    write_tokenizer_files(model, place / "assets.extra")
                 (place / _CHECKSUM_FILE).write_bytes(_checksum(model))
         log.info("Wrote the %s export to %s", name, target.url(child))
 

@@ -41,20 +41,26 @@ def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
 class _Tokenize:
     def __init__(self, architecture: Architecture, vocabulary: Vocabulary | None) -> None:
         self._architecture, self._vocabulary = architecture, vocabulary
+        self._tokenizer: Tokenizer | None = None  # a large one takes a second to make
 
     def __call__(
         self, texts: Iterable[str | Sequence[str]], max_seq_length: int | None = None
     ) -> dict[str, np.ndarray]:
         """The model's input for texts or pairs of texts, padded to the longest."""
         if self._vocabulary is None:
-            raise InputError("The model has no vocabulary. Open one that has a vocab.txt.")
+            raise InputError(
+                "The model has no vocabulary. Open one that has its tokenizer's files."
+            )
         length = max_seq_length or min(128, self._architecture.max_position_embeddings)
         if length < _SHORTEST:
             raise InputError(f"max_seq_length={length}, but it must be at least {_SHORTEST}.")
         check_length(length, self._architecture)
         rows = text_rows(texts, None, "tokenize")
-        examples = Tokenizer(self._vocabulary, length, "head").encode(rows).examples
+        if not self._tokenizer or self._tokenizer.max_seq_length != length:
+            self._tokenizer = Tokenizer(self._vocabulary, length, "head")
+        examples = self._tokenizer.encode(rows).examples
         real = np.arange(examples.lengths.max(initial=1)) < examples.lengths[:, None]
         ids, segments = np.zeros((2, *real.shape), np.int32)
         ids[real], segments[real] = examples.token_ids, examples.segment_ids
-        return {"token_ids": ids, "segment_ids": segments, "padding_mask": real.astype(np.int32)}
+        pairs = {"segment_ids": segments} if self._architecture.type_vocab_size else {}
+        return {"token_ids": ids, **pairs, "padding_mask": real.astype(np.int32)}

@@ -70,6 +70,8 @@ class JobRecord:
         body += sorted(weights.keys() - {*body, *_HEAD})
         config = [getattr(architecture, name) for name in _ARCHITECTURE]
         config += [architecture.pooling] * (architecture.pooling != "cls")
+        if architecture.family != Architecture.family:
+            config += [architecture.family, architecture.embedding_size]
         if architecture.head_dropout != architecture.hidden_dropout_prob:
             config.append({"classifier_dropout": architecture.head_dropout})
         content = {

@@ -39,6 +39,9 @@ class Ops(ABC):
     def tanh(self, x: Array) -> Array: ...
 
     @abstractmethod
+    def relu(self, x: Array) -> Array: ...
+
+    @abstractmethod
     def gelu(self, rows: Any, x: Array, form: str) -> Array:
         """`form` is "tanh" or "erf"."""
 
@@ -71,6 +74,10 @@ class Ops(ABC):
 
     def add(self, a: Array, b: Array) -> Array:
         return a + b
+
+    def activation(self, rows: Any, x: Array, name: str) -> Array:
+        """By its name in Keras."""
+        return self.gelu(rows, x, "erf") if name == "gelu" else getattr(self, name)(x)
 
     # The rest differs only where the encoder is trained.
 

@@ -45,6 +45,9 @@ class PlainOps(Ops):
     def tanh(self, x: Array) -> Array:
         return jnp.tanh(x)
 
+    def relu(self, x: Array) -> Array:
+        return jax.nn.relu(x)
+
     def gelu(self, rows: Rows, x: Array, form: str) -> Array:
         return jax.nn.gelu(x, approximate=form == "tanh")
 

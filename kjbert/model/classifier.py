@@ -1,12 +1,13 @@
 """The Keras model: KerasNLP's backbone with a head, and its variables under kjbert's names."""
 
+import dataclasses
 import random
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from kjbert.families import family_of, family_of_backbone, weight_shapes
+from kjbert.families import Family, family_of, family_of_backbone, weight_shapes
 from kjbert.runtime.background import background
 from kjbert.runtime.frameworks import import_keras, import_keras_nlp
 from kjbert.spec import Architecture, Weights
@@ -28,24 +29,19 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         head_dropout: float | None = None,
         **more: Any,
     ) -> None:
-        outputs = backbone(backbone.input)
-        pooled = outputs["pooled_output"]
-        if pooling == "mean":
-            real = keras.ops.cast(backbone.input["padding_mask"], "float32")[:, :, None]
-            total = keras.ops.sum(outputs["sequence_output"] * real, axis=1)
-            pooled = backbone.pooled_dense(
-                total / keras.ops.maximum(keras.ops.sum(real, axis=1), 1)
-            )
+        family = family_of_backbone(type(backbone).__name__, "The Keras model")
+        rate = dropout if head_dropout is None else head_dropout
         # A Dropout built with rate 0 has no seed generator, which `StockEncoder` counts.
-        pooled = keras.layers.Dropout(dropout if head_dropout is None else head_dropout)(pooled)
+        pooled = keras.layers.Dropout(rate)(_pooled(family, backbone, pooling, rate))
         head = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
         super().__init__(backbone.input, head(pooled), **more)
         self.backbone, self.head = backbone, head
-        family = family_of_backbone(type(backbone).__name__, "The Keras model")
-        numbers = {field: getattr(backbone, n) for field, n in family.backbone_arguments.items()}
-        numbers.update(hidden_dropout_prob=dropout, attention_probs_dropout_prob=attention_dropout)
-        self.architecture = Architecture(
-            **numbers, family=family.name, pooling=pooling, classifier_dropout=head_dropout
+        self.architecture = dataclasses.replace(
+            family.from_arguments(backbone.get_config(), {}, "The Keras model"),
+            hidden_dropout_prob=dropout,
+            attention_probs_dropout_prob=attention_dropout,
+            classifier_dropout=head_dropout,
+            pooling=pooling,
         )
         self.set_dropout(frozen=0)
 
@@ -76,13 +72,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
 
     def variables_by_name(self) -> dict[str, Any]:
         """Named as in `weight_shapes`. Attention's have an axis for the heads."""
-        family, named = family_of(self.architecture), {}
-        owned = {layer.name: layer.weights for layer in (*self.backbone.layers, self.head)}
-        for name in weight_shapes(self.architecture, self.head.units):
-            place, part = family.locate(name, "keras")
-            layer, _, inner = place.partition("/")
-            named[name] = next(v for v in owned[layer] if v.path.endswith(f"{inner}/{part}"))
-        return named
+        return variables_by_name(self, self.architecture)
 
     def set_dropout(self, frozen: int) -> None:
         """The backbone takes one rate, where a config has two, and frozen layers have none.
@@ -92,7 +82,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         hidden = self.architecture.hidden_dropout_prob
         attention = self.architecture.attention_probs_dropout_prob
         self.backbone.embeddings_dropout.rate = 0.0 if frozen else hidden
-        for i, layer in enumerate(self.backbone.transformer_layers, 1):
+        for i, layer in enumerate(keras.tree.flatten(self.backbone.transformer_layers), 1):
             outer, inner = (0.0, 0.0) if i < frozen else (hidden, attention)
             layer._self_attention_dropout.rate = layer._feedforward_dropout.rate = outer
             layer._self_attention_layer._dropout = inner
@@ -114,6 +104,36 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         return cls(
             **{**config, "backbone": keras.saving.deserialize_keras_object(config["backbone"])}
         )
+
+
+def variables_by_name(model: Any, architecture: Architecture) -> dict[str, Any]:
+    """Of a `Classifier`, or of KerasNLP's own."""
+    family, named = family_of(architecture), {}
+    owned = {layer.name: layer.weights for layer in (*model.backbone.layers, *model.layers)}
+    for name in weight_shapes(architecture, 1):
+        place, part = family.locate(name, "keras")
+        layer, _, inner = place.partition("/")
+        named[name] = next(v for v in owned[layer] if v.path.endswith(f"{inner}/{part}"))
+    return named
+
+
+def _pooled(family: Family, backbone: Any, pooling: str, dropout: float) -> Any:
+    """What the head reads."""
+    tokens = outputs = backbone(backbone.input)
+    if family.backbone_pools:
+        tokens, pooler = outputs["sequence_output"], backbone.pooled_dense
+        pooler.activation = keras.activations.get(family.pooler.name)  # its own is always tanh
+        if pooling == "cls" and not family.drops_summary:
+            return outputs["pooled_output"]
+    else:
+        size, activation = backbone.hidden_dim, family.pooler.name
+        pooler = keras.layers.Dense(size, activation, name="pooled_dense", dtype="float32")
+    summary = tokens[:, 0]
+    if pooling == "mean":
+        real = keras.ops.cast(backbone.input["padding_mask"], "float32")[:, :, None]
+        total = keras.ops.sum(tokens * real, axis=1)
+        summary = total / keras.ops.maximum(keras.ops.sum(real, axis=1), 1)
+    return pooler(keras.layers.Dropout(dropout)(summary) if family.drops_summary else summary)
 
 
 def uninitialized(build: Callable[[], T]) -> T:

@@ -59,21 +59,26 @@ class ForwardPass:
         return self._layer(last, firsts, ops.first_tokens(firsts, rows, x), x)
 
     def pool(self, summary: Array) -> Array:
-        return self.ops.tanh(
-            self.ops.exact_dense(self.inputs.firsts, summary, *self._dense("pooler"))
-        )
+        ops, firsts, family = self.ops, self.inputs.firsts, family_of(self.architecture)
+        if family.drops_summary:
+            dropout = self._dropout(self.architecture.num_hidden_layers, _POOLED)
+            summary = ops.dropout(firsts, summary, dropout)
+        x = ops.exact_dense(firsts, summary, *self._dense("pooler"))
+        return ops.activation(firsts, x, family.pooler.name)
 
     def embed(self) -> Array:
-        ops, rows, positions = self.ops, self.inputs.rows, self.inputs.positions
+        ops, arch, rows = self.ops, self.architecture, self.inputs.rows
         with ops.scope("embeddings"):
-            if offset := family_of(self.architecture).first_position:
-                positions = ops.add(positions, offset)
-            word = ops.look_up(rows, self.weights["embeddings/word"], self.inputs.token_ids)
-            position = ops.look_up(rows, self.weights["embeddings/position"], positions)
-            segment = ops.look_up(rows, self.weights["embeddings/segment"], self.inputs.segments)
-            norm = self._norm("embeddings/norm")
-            x = ops.add_norm(rows, ops.add(word, position), segment, *norm, Dropout())
-            return ops.dropout(rows, x, self._dropout(-1, _EMBEDDINGS))
+            x = ops.look_up(rows, self.weights["embeddings/word"], self.inputs.token_ids)
+            last = ops.look_up(rows, self.weights["embeddings/position"], self.inputs.positions)
+            if arch.type_vocab_size:
+                x = ops.add(x, last)
+                last = ops.look_up(rows, self.weights["embeddings/segment"], self.inputs.segments)
+            x = ops.add_norm(rows, x, last, *self._norm("embeddings/norm"), Dropout())
+            x = ops.dropout(rows, x, self._dropout(-1, _EMBEDDINGS))
+            if arch.embedding_size:
+                return ops.dense(rows, x, *self._dense("embeddings/projection"))
+            return x
 
     def layers(self, x: Array, first: int, stop: int) -> Array:
         for layer in range(first, stop):
@@ -84,12 +89,13 @@ class ForwardPass:
         """The output for the `asking` rows `x`, which attend to all `tokens`."""
         ops, arch, rows = self.ops, self.architecture, self.inputs.rows
         heads, gelu = arch.num_attention_heads, family_of(arch).gelu
+        own = family_of(arch).layer(layer)
 
         def dense(name: str, x: Array, rows: Any = asking) -> Array:
-            return ops.dense(rows, x, *self._dense(f"layer_{layer}/{name}"))
+            return ops.dense(rows, x, *self._dense(f"{own}/{name}"))
 
         def add_norm(name: str, x: Array, residual: Array, site: int) -> Array:
-            norm = self._norm(f"layer_{layer}/{name}")
+            norm = self._norm(f"{own}/{name}")
             return ops.add_norm(asking, x, residual, *norm, self._dropout(layer, site))
 
         q, k, v = dense("query", x), dense("key", tokens, rows), dense("value", tokens, rows)
@@ -97,7 +103,7 @@ class ForwardPass:
         context = ops.attention(asking, rows, q, k, v, heads, self.inputs.longest, dropout)
         x = add_norm("attention_norm", dense("attention_output", context), x, _ATTENTION_OUTPUT)
         with ops.scope("feed_forward"):
-            wide, output = dense("intermediate", x), self._dense(f"layer_{layer}/output")
+            wide, output = dense("intermediate", x), self._dense(f"{own}/output")
             if ops.can_keep(wide, arch.num_hidden_layers):
                 fed = ops.dense(asking, ops.gelu(asking, wide, gelu), *output)
             else:

@@ -25,9 +25,8 @@ class StockEncoder:
         real = places < tile.starts[1:, None]
         inputs = {"token_ids": tile.token_ids, "segment_ids": tile.segments}
         inputs = {name: jnp.where(real, ids[places], 0) for name, ids in inputs.items()}
-        inputs = {
-            k: v[:, None].astype(np.int32) for k, v in {**inputs, "padding_mask": real}.items()
-        }
+        inputs["padding_mask"] = real
+        inputs = {name: inputs[name][:, None].astype(np.int32) for name in classifier.input}
         named = classifier.variables_by_name()
         values = {id(v): weights[name].reshape(v.shape) for name, v in named.items()}
         generators = [v for v in classifier.variables if id(v) not in values]

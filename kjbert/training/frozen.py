@@ -33,7 +33,8 @@ class FrozenOutputs:
                 outputs[i] = x[start:stop].copy()
                 if keep and self._book(outputs[i].nbytes):
                     self._kept[split, i] = outputs[i]
-        hidden = self._weights["embeddings/word"].shape[1]
+        weights = self._weights
+        hidden = weights.get("embeddings/projection/bias", weights["embeddings/norm/beta"]).size
         features = np.zeros((*tile.token_ids.shape, hidden), np.float32)
         for device, number, n in np.argwhere(places >= 0).tolist():
             start, stop = tile.starts[device, number, n : n + 2]

@@ -56,18 +56,20 @@ def check_separable(model: Classifier, labels: Array, losses: Callable[..., Arra
 
 def packed(model: Classifier, x: Any, y: Any, sample_weight: Any) -> Examples:
     """A padded batch without its padding. JAX would not notice an id that has no embedding."""
-    if not isinstance(x, dict) or y is None or keras.tree.is_nested(y):
+    is_whole = isinstance(x, dict) and x.keys() >= model.input.keys()
+    if not is_whole or y is None or keras.tree.is_nested(y):
         raise InputError(
-            "fit() takes a dict of token_ids, segment_ids and padding_mask, as model.tokenize "
-            "gives it, and an array of labels."
+            f"fit() takes a dict of {', '.join(model.input)}, as model.tokenize gives it, and an "
+            "array of labels."
         )
     real, arch, y = np.asarray(x["padding_mask"], bool), model.architecture, np.asarray(y)
     if not real[:, 0].all() or (real[:, 1:] > real[:, :-1]).any():
         raise InputError("Each row of padding_mask must start with a token. Pad on the right.")
-    ids, segments = np.asarray(x["token_ids"])[real], np.asarray(x["segment_ids"])[real]
+    ids = np.asarray(x["token_ids"])[real]
+    segments = np.asarray(x["segment_ids"])[real] if arch.type_vocab_size else np.zeros_like(ids)
     for name, values, limit in (
         ("token id", ids, arch.vocab_size),
-        ("segment id", segments, arch.type_vocab_size),
+        ("segment id", segments, arch.type_vocab_size or 1),
         ("position", real.sum(1) - 1, arch.max_position_embeddings),
     ):
         if not 0 <= values.min() <= values.max() < limit:

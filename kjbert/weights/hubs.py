@@ -9,13 +9,14 @@ from pathlib import Path
 
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError
-from kjbert.families import FAMILIES, parse_architecture
+from kjbert.families import FAMILIES, family_of_backbone, parse_architecture
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.storage.http_timeouts import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
 from kjbert.weights.huggingface import INDEX_FILE, WEIGHTS_FILE, refuse_other_weights, shard_names
-from kjbert.weights.preset import RULES_FILE, VOCABULARY_FILE
+from kjbert.weights.preset import ASSETS
 from kjbert.weights.textfiles import read_json
+from kjbert.weights.tokenizer_files import FURTHER_FILES, VOCABULARY_FILES
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +24,10 @@ _OFFLINE = (
     "To work offline, download the model on another machine, copy its folder here, "
     "and give that folder as --initial_checkpoint."
 )
-_VOCABULARIES = ("vocab.txt", "tokenizer.json", VOCABULARY_FILE)
+_VOCABULARIES = [f"{place}{file}" for place in ("", f"{ASSETS}/") for file in VOCABULARY_FILES]
 _SMALL_FILES = (
-    *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json", RULES_FILE),
-    INDEX_FILE,
-    "task.json",
-    "task.weights.h5",
-    DESCRIPTION_FILE,
+    *(*FURTHER_FILES, f"{ASSETS}/merges.txt"),
+    *(INDEX_FILE, "task.json", "task.weights.h5", DESCRIPTION_FILE),
 )
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -70,10 +68,9 @@ def _fetch_preset(name: str) -> Path:
         backbones = [getattr(models, family.backbone_class) for family in FAMILIES.values()]
         presets = {key: preset for kind in backbones for key, preset in kind.presets.items()}
         if name not in presets:
-            titles = " or ".join(family.title for family in FAMILIES.values())
             own = tuple(f"{family.keras_module}_" for family in FAMILIES.values())
             raise InputError(
-                f"--initial_checkpoint: {name} is neither a folder nor one of KerasNLP's {titles} "
+                f"--initial_checkpoint: {name} is neither a folder nor one of KerasNLP's "
                 f"presets ({', '.join(key for key in presets if key.startswith(own))})."
             )
         handle = presets[name]["kaggle_handle"]
@@ -148,8 +145,11 @@ def _download(repo: str, revision: str) -> Path:
 
     config = read_json(config_file)
     is_preset = "class_name" in config
-    if not is_preset:
-        parse_architecture(config, repo)  # refuse another kind of model before its weights arrive
+    # To refuse another kind of model before its weights arrive.
+    if is_preset:
+        family_of_backbone(config["class_name"], repo)
+    else:
+        parse_architecture(config, repo)
     if not _knows_vocabulary(download(*_VOCABULARIES, *_SMALL_FILES)):
         with contextlib.suppress(hub.errors.EntryNotFoundError):
             hub.hf_hub_download(repo, "vocab.txt", revision=commit)  # the cache notes its absence

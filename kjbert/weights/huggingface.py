@@ -7,16 +7,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kjbert import tasks
 from kjbert.errors import InputError
 from kjbert.families import Family, family_of, parse_architecture, weight_shapes
-from kjbert.spec import Architecture, TrainedModel
+from kjbert.spec import Architecture, TrainedModel, special_tokens
 from kjbert.tasks import Task
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.stored import (
     StoredModel,
     Tensor,
     open_safetensors,
+    read_tensor,
     save_safetensors,
     sought_names,
     transpose,
@@ -30,6 +33,7 @@ NO_PICKLES = (
     "kjbert does not load pickles such as pytorch_model.bin, because they can run code. If you "
     "trust the model, load it in transformers and call save_pretrained, which writes safetensors."
 )
+_POSITION, _SEGMENT = "embeddings/position", "embeddings/segment"
 _UNREAD = {
     "pytorch_model.bin": NO_PICKLES,
     "pytorch_model.bin.index.json": NO_PICKLES,
@@ -82,7 +86,7 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
         described = read_description(folder)
         outputs = tensors["head/bias"].shape[0]
         task = described.task if described else _task(config, config_file, outputs, arch)
-    tokens, lower_case = read_tokenizer_files(folder, family)
+    tokens, lower_case = read_tokenizer_files(folder)
     spell = functools.partial(tensor_name, family)
     return StoredModel(
         "huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case
@@ -93,10 +97,14 @@ def write_huggingface(model: TrainedModel, folder: Path) -> None:
     """Write a folder that `AutoModelForSequenceClassification.from_pretrained` loads."""
     arch, task = model.architecture, model.task
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {}
-    for name in weight_shapes(arch, task.num_outputs):
-        value, key = model.weights[name], tensor_name(family_of(arch), name)
-        tensors[key] = transpose(value) if name.endswith("/kernel") else value
+    weights = {name: model.weights[name] for name in weight_shapes(arch, task.num_outputs)}
+    if unused := family_of(arch).first_position:
+        weights[_SEGMENT] = np.zeros_like(weights[_POSITION][:1])
+        weights[_POSITION] = np.pad(weights[_POSITION], ((unused, 0), (0, 0)))
+    tensors = {
+        tensor_name(family_of(arch), name): transpose(value) if name.endswith("/kernel") else value
+        for name, value in weights.items()
+    }
     save_safetensors(tensors, folder / WEIGHTS_FILE)
     write_all_but_weights(model, folder)
 
@@ -105,10 +113,11 @@ def write_all_but_weights(model: TrainedModel, folder: Path) -> None:
     """config.json with the label names, kjbert.json, and the tokenizer."""
     family, labels = family_of(model.architecture), model.task.labels or ("score",)
     tokens = model.vocabulary.tokens if model.vocabulary else ()
+    pad = special_tokens(tokens).get("pad_token")
     config = {
         "architectures": [f"{family.class_prefix}ForSequenceClassification"],
+        "pad_token_id": tokens.index(pad) if pad else 0,
         **family.to_config(model.architecture),
-        "pad_token_id": tokens.index("[PAD]") if "[PAD]" in tokens else 0,
         "problem_type": model.task.in_transformers,
         "id2label": dict(enumerate(labels)),
         "label2id": {label: i for i, label in enumerate(labels)},
@@ -134,11 +143,31 @@ def _find_tensors(folder: Path, origin: str, arch: Architecture) -> dict[str, Te
             # A bare encoder has no prefix, and early conversions kept Google's gamma and beta.
             key = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
             found[key.removeprefix(prefix)] = tensor
-    return {
+    tensors = {
         name: dataclasses.replace(found[key], transposed=name.endswith("/kernel"))
-        for name in sought_names(arch, 1)
+        for name in (*sought_names(arch, 1), *[_SEGMENT] * bool(family.first_position))
         if (key := tensor_name(family, name).removeprefix(prefix)) in found
     }
+    if family.first_position and _POSITION in tensors:
+        segments = tensors.pop(_SEGMENT, None)
+        tensors[_POSITION] = _folded(tensors[_POSITION], segments, family, origin)
+    return tensors
+
+
+def _folded(positions: Tensor, segments: Tensor | None, family: Family, origin: str) -> Tensor:
+    """The positions as KerasNLP has them: from 0, and with the one segment added."""
+    if not (segments and len(positions.shape) == 2 and segments.shape[1:] == positions.shape[1:]):
+        raise InputError(
+            f"{origin} has no tensor {tensor_name(family, _SEGMENT)} as wide as {positions.key}. "
+            f"Use a complete {family.title} checkpoint."
+        )
+
+    def read() -> np.ndarray:
+        table, segment = (read_tensor(each, each.shape, origin) for each in (positions, segments))
+        return table[family.first_position :] + segment[:1]
+
+    rows, width = positions.shape
+    return Tensor(positions.key, (rows - family.first_position, width), read)
 
 
 def _task(config: dict[str, Any], origin: str, outputs: int, arch: Architecture) -> Task | None:

@@ -48,7 +48,7 @@ class OnnxOps(Ops):
     def mean_tokens(self, firsts: None, rows: str, x: str) -> str:
         return self.op("MatMul", self.op("Softmax", self.op("Squeeze", rows, [1]), axis=-1), x)
 
-    def add(self, a: str, b: str | int) -> str:
+    def add(self, a: str, b: str) -> str:
         return self.op("Add", a, b)
 
     def dense(self, rows: str, x: str, kernel: str, bias: str) -> str:
@@ -56,6 +56,9 @@ class OnnxOps(Ops):
 
     def tanh(self, x: str) -> str:
         return self.op("Tanh", x)
+
+    def relu(self, x: str) -> str:
+        return self.op("Relu", x)
 
     def gelu(self, rows: str, x: str, form: str) -> str:
         return self.op("Gelu", x, approximate="tanh" if form == "tanh" else "none")
@@ -86,12 +89,13 @@ def write_onnx(model: TrainedModel, folder: Path) -> None:
     ops.op("Squeeze", logits, [1])
     ops.nodes[-1].output[0] = "logits"
 
+    inputs = INPUTS if arch.type_vocab_size else INPUTS[:2]
     value = helper.make_tensor_value_info
     proto = helper.make_model(
         helper.make_graph(
             ops.nodes,
             arch.family,
-            [value(name, TensorProto.INT64, ["batch", "length"]) for name in INPUTS],
+            [value(name, TensorProto.INT64, ["batch", "length"]) for name in inputs],
             [value("logits", TensorProto.FLOAT, ["batch", outputs])],
         ),
         opset_imports=[helper.make_opsetid("", OPSET)],

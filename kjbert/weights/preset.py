@@ -18,25 +18,34 @@ import numpy as np
 
 from kjbert.errors import InputError
 from kjbert.families import Family, family_of, family_of_backbone, parameter_count, weight_shapes
-from kjbert.spec import TrainedModel
+from kjbert.spec import Architecture, TrainedModel
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.hdf5 import open_h5, save_h5
 from kjbert.weights.stored import StoredModel, sought_names, split_heads
 from kjbert.weights.textfiles import read_json, write_json
+from kjbert.weights.tokenizer_assets import write_assets
 from kjbert.weights.tokenizer_files import read_tokenizer_files
-from kjbert.weights.vocabulary import read_tokens, write_tokens
 
 log = logging.getLogger(__name__)
 
-VOCABULARY_FILE = "assets/tokenizer/vocabulary.txt"
-RULES_FILE = "assets/tokenizer/tokenizer.json"  # kjbert's own addition
+ASSETS = "assets/tokenizer"
 
 
-def dataset_name(family: Family, name: str) -> str:
+def dataset_name(arch: Architecture, name: str) -> str:
     """Where Keras keeps one of kjbert's weights in a `.weights.h5` file."""
+    family = family_of(arch)
     group, part = family.locate(name, "preset")
-    group = group.replace("_0/", "/")  # the first layer of a class has no number
-    return f"layers/{group}/vars/{int(part in ('bias', 'beta'))}"
+    if group == "dense":  # a file numbers its layers of one class
+        dense = ["embeddings/projection/"] * bool(arch.embedding_size) + ["pooler/", "head/"]
+        dense = [each for each in dense if _of_task(family, each) == _of_task(family, name)]
+        group += f"_{dense.index(name.removesuffix(part))}"
+    group = f"{group}/".replace("_0/", "/")  # the first has no number
+    return f"layers/{group}vars/{int(part in ('bias', 'beta'))}"
+
+
+def _of_task(family: Family, name: str) -> bool:
+    """Whether a weight lies in the classifier's file, and not in the backbone's."""
+    return name.startswith("head/" if family.backbone_pools else ("head/", "pooler/"))
 
 
 def read_preset(folder: Path, origin: str) -> StoredModel:
@@ -44,44 +53,41 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     config_file = folder / "config.json"
     backbone = read_json(config_file)
     family = family_of_backbone(backbone.get("class_name"), origin)
-    arguments = _arguments(backbone)
     described = read_description(folder)
-    config = {"attention_probs_dropout_prob": arguments.get("dropout")}
-    config |= described.config if described else {}
-    config |= {field: arguments.get(name) for field, name in family.backbone_arguments.items()}
-    arch = family.parse(config, str(config_file))
+    numbers = described.config if described else {}
+    arch = family.from_arguments(_arguments(backbone), numbers, str(config_file))
     arch = dataclasses.replace(arch, pooling=described.pooling if described else "cls")
 
     files = sorted(folder.glob("model.weights.h5")) or sorted(folder.glob("model_*.weights.h5"))
     if not files:
         raise InputError(f"{origin} has no model.weights.h5. Copy the whole preset.")
     datasets = {key: tensor for file in files for key, tensor in open_h5(file).items()}
-    keys = {name: dataset_name(family, name) for name in sought_names(arch)}
-    tensors = {name: datasets[key] for name, key in keys.items() if key in datasets}
-    if described or _is_classifier(folder, family):
-        head = open_h5(folder / "task.weights.h5")
-        for name in ("head/kernel", "head/bias"):
-            if (key := dataset_name(family, name)) not in head:
-                raise InputError(
-                    f"{origin}: task.weights.h5 has no tensor {key} ({name}). "
-                    "Copy the whole preset."
-                )
-            tensors[name] = head[key]
+    has_head = described or _is_classifier(folder, family)
+    head, tensors = open_h5(folder / "task.weights.h5") if has_head else {}, {}
+    for name in sought_names(arch, 1):
+        key, of_task = dataset_name(arch, name), _of_task(family, name)
+        if tensor := (head if of_task else datasets).get(key):
+            tensors[name] = tensor
+        elif of_task and has_head:
+            raise InputError(
+                f"{origin}: task.weights.h5 has no tensor {key} ({name}). Copy the whole preset."
+            )
 
-    lower_case = described.lower_case if described else None
-    if lower_case is None and (folder / "tokenizer.json").is_file():
-        lower_case = _arguments(read_json(folder / "tokenizer.json")).get("lowercase")
-    vocabulary = folder / VOCABULARY_FILE
-    tokens = read_tokens(vocabulary) if vocabulary.is_file() else None
-    if (folder / RULES_FILE).is_file():
-        tokens, _ = read_tokenizer_files((folder / RULES_FILE).parent, family)
+    tokenizer = folder / "tokenizer.json"
+    options = _arguments(read_json(tokenizer)) if tokenizer.is_file() else {}
+    own = described.lower_case if described else None
+    config = {
+        "do_lower_case": options.get("lowercase") if own is None else own,
+        "add_prefix_space": options.get("add_prefix_space"),
+    }
+    tokens, lower_case = read_tokenizer_files(folder / ASSETS, config)
     return StoredModel(
         "preset",
         origin,
         arch,
         str(config_file),
         tensors,
-        spell=lambda name: f"{dataset_name(family, name)} ({name})",
+        spell=lambda name: f"{dataset_name(arch, name)} ({name})",
         task=described.task if described else None,
         tokens=tokens,
         lower_case=lower_case,
@@ -96,9 +102,9 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
     head = {"optimizer/vars/0": np.array(0, np.int32), "optimizer/vars/1": np.array(5e-5, "f4")}
     for name, shape in weight_shapes(arch, model.task.num_outputs).items():
         value = np.asarray(model.weights[name], np.float32)
-        file = head if name.startswith("head/") else encoder
+        file = head if _of_task(family, name) else encoder
         shape = split_heads(name, shape, arch.num_attention_heads)
-        file[dataset_name(family, name)] = value.reshape(shape)
+        file[dataset_name(arch, name)] = value.reshape(shape)
     folder.mkdir(parents=True, exist_ok=True)
     save_h5(encoder, folder / "model.weights.h5")
     save_h5(head, folder / "task.weights.h5")
@@ -118,9 +124,10 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
         "keras_hub_version": importlib.metadata.version("keras-hub"),
         "parameter_count": parameter_count(arch),
         "date_saved": datetime.datetime.now().strftime("%Y-%m-%d@%H:%M:%S"),
-        "tasks": ["MaskedLM", "TextClassifier"],
+        "tasks": ["MaskedLM", "TextClassifier"] if family.keras_classifier else [],
     }
-    if arch.pooling == "cls":  # KerasNLP's classifier would give this head the wrong input
+    # KerasNLP's classifier would give the head of a mean the wrong input.
+    if family.keras_classifier and arch.pooling == "cls":
         write_json(folder / "task.json", task)
     write_json(folder / "metadata.json", metadata)
     write_description(model, folder)
@@ -135,22 +142,18 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
             "Give --vocab_file to include one."
         )
         return None
-    (folder / VOCABULARY_FILE).parent.mkdir(parents=True, exist_ok=True)
-    write_tokens(vocabulary, folder / VOCABULARY_FILE)
-    if vocabulary.rules:
-        (folder / RULES_FILE).write_text(vocabulary.rules, encoding="ascii")
-        log.warning("KerasNLP's tokenizer has no added tokens, so only kjbert reads the preset's.")
+    options = write_assets(vocabulary, family.keras_tokenizer, folder / ASSETS)
+    if options is None:
+        log.warning(
+            "KerasNLP's tokenizer for %s cannot stand for this model's, so there the preset takes "
+            "token ids. kjbert reads text with it as usual.",
+            family.title,
+        )
         return None
-    if not {"[PAD]", "[MASK]"} <= set(vocabulary.tokens):
-        log.warning("KerasNLP's tokenizer needs [PAD] and [MASK], so the preset has none.")
+    tokenizer = _serialized(family, "Tokenizer", **options)
+    write_json(folder / "tokenizer.json", tokenizer)
+    if not family.keras_classifier:
         return None
-    tokenizer = _serialized(
-        family,
-        "Tokenizer",
-        vocabulary=None,
-        lowercase=vocabulary.lower_case,
-        strip_accents=vocabulary.lower_case,  # as Google's tokenizer does
-    )
     preprocessor = _serialized(
         family,
         "TextClassifierPreprocessor",
@@ -158,7 +161,6 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
         sequence_length=min(model.task.max_seq_length, model.architecture.max_position_embeddings),
         truncate="round_robin",
     )
-    write_json(folder / "tokenizer.json", tokenizer)
     write_json(folder / "preprocessor.json", preprocessor)
     return preprocessor
 

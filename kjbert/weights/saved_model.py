@@ -41,6 +41,9 @@ class TensorFlowOps(Ops):
     def tanh(self, x: Any) -> Any:
         return tf.tanh(x)
 
+    def relu(self, x: Any) -> Any:
+        return tf.nn.relu(x)
+
     def gelu(self, rows: Any, x: Any, form: str) -> Any:
         return tf.nn.gelu(x, approximate=form == "tanh")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.families import parameter_count, parse_architecture, weight_shapes
+from kjbert.families import family_of, parameter_count, parse_architecture, weight_shapes
 from kjbert.spec import Vocabulary, Weights
 from kjbert.storage import paths
 from kjbert.tasks import Task
@@ -75,7 +75,8 @@ class Source:
         A head that is `to_probe` keeps its `known_outputs`, even where it does not fit as a whole.
         """
         tensors, arch, origin = self._stored.tensors, self.architecture, self._stored.origin
-        if self.kind != "random" and "pooler/kernel" not in tensors and not to_probe:
+        expects_pooler = self.kind != "random" and family_of(arch).pretrains_pooler
+        if expects_pooler and "pooler/kernel" not in tensors and not to_probe:
             log.warning("%s has no pooler, so a new one is drawn at random.", origin)
         weights = {
             name: read_tensor(tensors[name], shape, origin)
@@ -134,6 +135,11 @@ def open_source(settings: ModelSettings) -> Source:
         )
 
     tokens, lower_case = stored.tokens, stored.lower_case
+    if settings.vocab_file and tokens and tokens.rules:
+        raise InputError(
+            f"--vocab_file is for WordPiece, and {stored.origin} has another tokenizer of its own. "
+            "Leave the flag out."
+        )
     if settings.vocab_file:
         tokens = read_tokens(settings.vocab_file)
         if stored.tokens and stored.tokens.tokens == tokens.tokens:
@@ -210,9 +216,10 @@ def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
     arch = parse_architecture(read_json(config_file), config_file)
     arch = dataclasses.replace(arch, pooling=stored.architecture.pooling)
     stored_with = dataclasses.replace(stored, architecture=arch, config_origin=config_file)
-    check_tensors(stored_with)
-    # The shapes of safetensors do not show the number of heads.
-    for field in ("num_attention_heads", "num_hidden_layers"):
+    if arch.family == stored.architecture.family:
+        check_tensors(stored_with)
+    # The shapes of safetensors do not show the family or the number of heads.
+    for field in ("family", "num_attention_heads", "num_hidden_layers"):
         given, own = getattr(arch, field), getattr(stored.architecture, field)
         if given != own:
             raise InputError(

@@ -12,8 +12,8 @@ from pathlib import Path
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError
 from kjbert.extras import require
-from kjbert.families import parse_architecture
-from kjbert.families.bert import TF1_HEAD
+from kjbert.families import family_of, parse_architecture
+from kjbert.families.bert import BERT, TF1_HEAD
 from kjbert.storage import paths
 from kjbert.weights import tf_names
 from kjbert.weights.stored import StoredModel, Tensor, open_safetensors
@@ -60,6 +60,11 @@ def read_checkpoint(prefix: str, config_file: str | None) -> StoredModel:
         )
     config = read_json(config_file)
     arch = parse_architecture(config, config_file)
+    if (family := family_of(arch)) is not BERT:
+        raise InputError(
+            f"{config_file} describes {family.title}, and kjbert reads TensorFlow checkpoints of "
+            "BERT only. Give the model's Hugging Face name or folder, or its KerasNLP preset."
+        )
     stored = _converted(prefix)
     tensors = {
         name: dataclasses.replace(stored[key], transposed=key == TF1_HEAD["head/kernel"])

@@ -1,35 +1,68 @@
-"""Reads and writes the tokenizer files of a Hugging Face folder."""
+"""Reads and writes the tokenizer files of a Hugging Face folder. A preset's read the same way."""
 
 import json
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from kjbert.errors import InputError
-from kjbert.families import Family, family_of
+from kjbert.families import family_of
 from kjbert.spec import TrainedModel, special_tokens
-from kjbert.weights.textfiles import read_json, write_json
-from kjbert.weights.tokenizer_rules import Json, completed, wordpiece_rules
+from kjbert.weights.textfiles import read_json, read_text, write_json
+from kjbert.weights.tokenizer_rules import (
+    Json,
+    byte_pair_rules,
+    completed,
+    for_plain_text,
+    in_order,
+    kind_of,
+    sentencepiece_rules,
+    wordpiece_rules,
+)
 from kjbert.weights.vocabulary import Tokens, read_tokens, write_tokens
 
 log = logging.getLogger(__name__)
 
+# Hugging Face's names, and last a preset's.
+_WORDPIECE = ("vocab.txt", "vocabulary.txt")
+_BYTE_PAIRS = ("vocab.json", "vocabulary.json")  # with merges.txt
+_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "vocabulary.spm")
+VOCABULARY_FILES = ("tokenizer.json", *_WORDPIECE, *_BYTE_PAIRS, *_SENTENCEPIECE)  # one is enough
+FURTHER_FILES = (
+    "tokenizer_config.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+)
 _MATCHING = ("single_word", "lstrip", "rstrip", "normalized")  # of an added token
 
 
-def read_tokenizer_files(folder: Path, family: Family) -> tuple[Tokens | None, bool | None]:
-    """The tokens in a folder, and whether it says that text is lower-cased."""
-    config_file, whole_file = folder / "tokenizer_config.json", folder / "tokenizer.json"
-    config, whole = _optional(config_file), _optional(whole_file)
+def read_tokenizer_files(
+    folder: Path, config: Json | None = None
+) -> tuple[Tokens | None, bool | None]:
+    """The tokenizer in a folder, and whether it says that text is lower-cased.
+
+    `config` stands in for tokenizer_config.json.
+    """
+    config_file = folder / "tokenizer_config.json"
+    config, whole = config or _optional(config_file), _optional(folder / "tokenizer.json")
+    try:
+        tokens = _tokens(folder, config, whole)
+        if tokens:
+            tokens = replace(tokens, added=_added_tokens(folder, config, whole, tokens.tokens))
+    except (AttributeError, KeyError, TypeError, ValueError, DecodeError) as error:
+        raise InputError(
+            f"The tokenizer in {folder} cannot be read ({error!r}). Copy the model again, or load "
+            "its tokenizer in transformers and call save_pretrained."
+        ) from None
+    if tokens and tokens.rules:
+        normalizer = json.dumps(tokens.rules.get("normalizer"))
+        return tokens, '"Lowercase"' in normalizer or '"lowercase": true' in normalizer
     lower_case = config.get("do_lower_case")
-    tokens = read_tokens(folder / "vocab.txt") if (folder / "vocab.txt").is_file() else None
-    if whole:
-        tokens = tokens or _listed_tokens(whole, whole_file, family.tokenizer_kind)
-        if lower_case is None and isinstance(whole.get("normalizer"), dict):
-            lower_case = whole["normalizer"].get("lowercase")
-    if tokens:
-        tokens = replace(tokens, added=_added_tokens(folder, config, whole, tokens.tokens))
+    if lower_case is None and isinstance(whole.get("normalizer"), dict):
+        lower_case = whole["normalizer"].get("lowercase")
     unusual = {
         "strip_accents": config.get("strip_accents") not in (None, lower_case),
         "tokenize_chinese_chars": config.get("tokenize_chinese_chars") is False,
@@ -48,27 +81,33 @@ def read_tokenizer_files(folder: Path, family: Family) -> tuple[Tokens | None, b
 
 
 def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
-    vocabulary = model.vocabulary
+    vocabulary, arch = model.vocabulary, model.architecture
     if vocabulary is None:
         log.warning("No vocabulary was found, so the export has no tokenizer.")
         return
-    length = min(model.task.max_seq_length, model.architecture.max_position_embeddings)
-    config = {
+    length = min(model.task.max_seq_length, arch.max_position_embeddings)
+    config: Json = {
+        "tokenizer_class": f"{family_of(arch).class_prefix}Tokenizer",
         "do_lower_case": vocabulary.lower_case,
         "model_max_length": length,
         "split_special_tokens": True,  # "[SEP]" in a text is text, as in training
     }
     if vocabulary.rules:
-        rules, inputs = json.loads(vocabulary.rules), ["input_ids", "attention_mask"]
-        # The class that takes the file as it is.
-        named = {"tokenizer_class": "PreTrainedTokenizerFast", **special_tokens(vocabulary.tokens)}
-        named_inputs = {"model_input_names": [*inputs, "token_type_ids"]}
-        write_json(folder / "tokenizer_config.json", named | config | named_inputs)
+        rules = json.loads(vocabulary.rules)
     else:
         rules = wordpiece_rules(vocabulary.tokens, vocabulary.lower_case)
-        named = {"tokenizer_class": f"{family_of(model.architecture).class_prefix}Tokenizer"}
-        write_json(folder / "tokenizer_config.json", named | config)
         write_tokens(vocabulary, folder / "vocab.txt")
+    if vocabulary.rules or family_of(arch).keras_tokenizer != "WordPiece":
+        # A family's own class would rebuild the tokenizer by its own rules.
+        config |= {"tokenizer_class": "PreTrainedTokenizerFast"} | special_tokens(vocabulary.tokens)
+        config["add_prefix_space"] = bool(
+            (rules.get("pre_tokenizer") or {}).get("add_prefix_space")
+        )
+        segments = ["token_type_ids"] if arch.type_vocab_size else []
+        config["model_input_names"] = ["input_ids", *segments, "attention_mask"]
+    if vocabulary.sentencepiece:
+        (folder / _SENTENCEPIECE[0]).write_bytes(vocabulary.sentencepiece)
+    write_json(folder / "tokenizer_config.json", config)
     write_json(folder / "tokenizer.json", completed(rules, rules.get("added_tokens", ()), length))
     if model.task.truncation != "head":
         log.warning(
@@ -79,18 +118,30 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
         )
 
 
-def _listed_tokens(whole: dict[str, Any], path: Path, kind: str) -> Tokens | None:
-    model = whole.get("model")
-    if not isinstance(model, dict) or model.get("type", kind) != kind:
-        log.warning("%s is not a %s tokenizer, so kjbert cannot use it.", path, kind)
+def _tokens(folder: Path, config: Json, whole: Json) -> Tokens | None:
+    def find(names: tuple[str, ...]) -> Path | None:
+        return next((folder / name for name in names if (folder / name).is_file()), None)
+
+    listed, ids, pieces = map(find, (_WORDPIECE, _BYTE_PAIRS, _SENTENCEPIECE))
+    proto, origin = pieces.read_bytes() if pieces else None, folder / "tokenizer.json"
+    if listed and (not whole or kind_of(whole.get("model") or {}) == "WordPiece"):
+        return read_tokens(listed)
+    if whole:
+        rules = whole
+    elif ids:
+        lines = read_text(folder / "merges.txt").replace("\r\n", "\n").split("\n")
+        merges = [line for line in lines if line and not line.startswith("#version")]
+        prefix_space = bool(config.get("add_prefix_space"))
+        rules, origin = byte_pair_rules(read_json(ids), merges, prefix_space), ids
+    elif pieces and proto:
+        options = config.get("do_lower_case") is not False, bool(config.get("keep_accents"))
+        rules, origin = sentencepiece_rules(proto, *options), pieces
+    else:
         return None
-    ids = model.get("vocab")
-    if not isinstance(ids, dict) or not all(type(i) is int and i >= 0 for i in ids.values()):
-        raise InputError(f"{path} has no vocab of tokens and ids. Copy the model again.")
-    by_id = {i: token for token, i in ids.items()}
-    # A token that stood twice in vocab.txt leaves a gap.
-    size = min(max(by_id, default=-1) + 1, 2 * len(by_id))
-    return Tokens(tuple(by_id.get(i, f"[gap{i}]") for i in range(size)), str(path))
+    tokens = in_order(rules["model"]["vocab"])
+    if kind_of(rules["model"]) == "WordPiece":
+        return Tokens(tokens, str(origin))
+    return Tokens(tokens, str(origin), rules=for_plain_text(rules, tokens), sentencepiece=proto)
 
 
 def _added_tokens(
@@ -98,36 +149,31 @@ def _added_tokens(
 ) -> tuple[Json, ...]:
     """Those that the model's makers added, from wherever a version of transformers lists them.
 
-    None is marked as special, since special tokens are not looked for in a text.
+    A special token is not looked for in a text, so only marks such as <mask> stay special.
     """
-    try:
-        special = [
-            token["content"] if isinstance(token, dict) else token
-            for file in (config, _optional(folder / "special_tokens_map.json"))
-            for key in ("additional_special_tokens", "extra_special_tokens")
-            if isinstance(file.get(key), list)
-            for token in file[key]
-        ]
-        ids = {token: tokens.index(token) for token in special if token in tokens}
-        ids |= _optional(folder / "added_tokens.json")
-        found: dict[int, Json] = {
-            int(i): {"content": token, "normalized": token not in special}
-            for token, i in ids.items()
-        }
-        found |= {int(token["id"]): token for token in whole.get("added_tokens") or ()}
-        found |= {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
-        marks = special_tokens(tokens).values()
-        return tuple(
-            {"id": i, "content": str(token["content"]), "special": False}
-            | {option: bool(token.get(option)) for option in _MATCHING}
-            for i, token in sorted(found.items())
-            if token["content"] not in marks
-        )
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise InputError(
-            f"The added tokens in {folder} are not as transformers writes them. "
-            "Copy the model again."
-        ) from None
+    special = [
+        token["content"] if isinstance(token, dict) else token
+        for file in (config, _optional(folder / "special_tokens_map.json"))
+        for key in ("additional_special_tokens", "extra_special_tokens")
+        if isinstance(file.get(key), list)
+        for token in file[key]
+    ]
+    ids = {token: tokens.index(token) for token in special if token in tokens}
+    ids |= _optional(folder / "added_tokens.json")
+    found: dict[int, Json] = {
+        int(i): {"content": token, "normalized": token not in special} for token, i in ids.items()
+    }
+    found |= {int(token["id"]): token for token in whole.get("added_tokens") or ()}
+    found |= {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
+    own = special_tokens(tokens)
+    marks = (special_tokens([token["content"] for token in found.values()]) | own).values()
+    added = tuple(
+        {"id": i, "content": str(token["content"]), "special": token["content"] in marks}
+        | {option: bool(token.get(option)) for option in _MATCHING}
+        for i, token in sorted(found.items())
+        if token["content"] not in own.values()
+    )
+    return () if all(token["special"] for token in added) else added
 
 
 def _optional(path: Path) -> Json:

@@ -1,11 +1,16 @@
 """The content of a tokenizer.json, spelt out so as not to depend on the installed library."""
 
+import base64
+import importlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from kjbert.spec import special_tokens
 
 Json = dict[str, Any]
+
+_QUOTES = ("``", "''")
 
 
 def wordpiece_rules(tokens: Sequence[str], lower_case: bool) -> Json:
@@ -25,11 +30,86 @@ def wordpiece_rules(tokens: Sequence[str], lower_case: bool) -> Json:
     }
 
 
+def byte_pair_rules(ids: dict[str, int], merges: Sequence[str], prefix_space: bool) -> Json:
+    """RoBERTa's, from its vocab.json and merges.txt."""
+    byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
+    return {
+        "pre_tokenizer": byte_level,
+        "post_processor": _marks(in_order(ids)),
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": ids, "merges": list(merges)},
+    }
+
+
+def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> Json:
+    """ALBERT's or XLM-R's, as transformers converts them. The options are ALBERT's."""
+    messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    model = messages.ModelProto.FromString(proto)
+    if model.trainer_spec.model_type != messages.TrainerSpec.UNIGRAM:
+        raise ValueError("its SentencePiece model is not a unigram one")
+    pieces, steps = [[piece.piece, piece.score] for piece in model.pieces], list[Json]()
+    if any(piece == "[CLS]" for piece, _ in pieces):
+        steps += [{"type": "Replace", "pattern": {"String": q}, "content": '"'} for q in _QUOTES]
+        kinds = ["NFKD", "StripAccents"] * (not keep_accents) + ["Lowercase"] * lower_case
+        steps += [{"type": kind} for kind in kinds]
+    else:  # fairseq put its own marks around the pieces
+        first = [[token, 0.0] for token in ("<s>", "<pad>", "</s>", "<unk>")]
+        pieces = [*first, *pieces[3:], ["<mask>", 0.0]]
+    if table := model.normalizer_spec.precompiled_charsmap:
+        steps += [{"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}]
+    tokens = [piece for piece, _ in pieces]
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": _in_turn({"type": "WhitespaceSplit"}, spaces),
+        "post_processor": _marks(tokens),
+        "decoder": spaces,
+        "model": {"type": "Unigram", "unk_id": tokens.index("<unk>"), "vocab": pieces},
+    }
+
+
+def kind_of(model: Json) -> str:
+    """Older files do not name it."""
+    implied = "Unigram" if "unk_id" in model else "BPE" if "merges" in model else "WordPiece"
+    return model.get("type", implied)
+
+
+def in_order(vocab: Any) -> tuple[str, ...]:
+    """The tokens of a model's `vocab`, by their ids."""
+    if isinstance(vocab, list):
+        return tuple(token for token, _ in vocab)
+    if not all(type(i) is int and i >= 0 for i in vocab.values()):
+        raise ValueError("an id is not a whole number")
+    by_id = {i: token for token, i in vocab.items()}
+    # A token that stood twice in vocab.txt leaves a gap.
+    size = min(max(by_id, default=-1) + 1, 2 * len(by_id))
+    return tuple(by_id.get(i, f"[gap{i}]") for i in range(size))
+
+
+def for_plain_text(rules: Json, tokens: Sequence[str]) -> Json:
+    """Such that a text always gets the same tokens, and never a mark that it happens to spell."""
+    if rules["model"].get("dropout"):
+        return rules | {"model": rules["model"] | {"dropout": None}}
+    if kind_of(rules["model"]) != "Unigram":
+        return rules
+    # Its marks are pieces like any other, so a word that holds one is cut inside it.
+    marks = special_tokens(tokens).values()
+    pattern = "|".join(f"{re.escape(mark[0])}(?={re.escape(mark[1:])})" for mark in marks)
+    cut: Json = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "MergedWithPrevious"}
+    cut["invert"], own = False, rules.get("pre_tokenizer") or _in_turn()
+    steps = [step for step in own.get("pretokenizers", [own]) if step != cut]
+    return rules | {"pre_tokenizer": _in_turn(*steps, cut)}
+
+
 def completed(rules: Json, added: Sequence[Json] = (), length: int | None = None) -> Json:
     """With these added tokens, no padding, and no cut unless at `length`."""
     cut = {"direction": "Right", "max_length": length, "strategy": "LongestFirst", "stride": 0}
     own = {"version": "1.0", "truncation": cut if length else None, "padding": None}
     return rules | own | {"added_tokens": list(added)}
+
+
+def _in_turn(*pre_tokenizers: Json) -> Json:
+    return {"type": "Sequence", "pretokenizers": list(pre_tokenizers)}
 
 
 def _marks(tokens: Sequence[str]) -> Json:
@@ -44,7 +124,7 @@ def _marks(tokens: Sequence[str]) -> Json:
     return {
         "type": "TemplateProcessing",
         "single": single,
-        "pair": single + pieces(1, "B", end),
+        "pair": single + (pieces(1, "B", end) if start == "[CLS]" else pieces(0, end, "B", end)),
         "special_tokens": {
             token: {"id": token, "ids": [tokens.index(token)], "tokens": [token]}
             for token in (start, end)

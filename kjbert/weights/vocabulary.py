@@ -1,4 +1,4 @@
-"""Reads, checks and writes WordPiece vocabularies."""
+"""Checks a vocabulary against its model, and reads and writes vocab.txt."""
 
 import json
 import logging
@@ -20,6 +20,8 @@ class Tokens:
     tokens: tuple[str, ...]
     origin: str
     added: tuple[Json, ...] = ()  # as tokenizer.json lists them
+    rules: Json | None = None  # a tokenizer.json, unless it is WordPiece
+    sentencepiece: bytes | None = None
 
 
 def read_tokens(path: str | Path) -> Tokens:
@@ -41,7 +43,7 @@ def settle_vocabulary(
 ) -> Vocabulary:
     """Check tokens against the model, and take the casing from flag, model or tokens."""
     tokens = found.tokens
-    for special in ("[UNK]", "[CLS]", "[SEP]"):
+    for special in () if found.rules else ("[UNK]", "[CLS]", "[SEP]"):
         if special not in tokens:
             raise InputError(
                 f"{found.origin} has no token {special}. Give BERT's vocab.txt, "
@@ -49,11 +51,23 @@ def settle_vocabulary(
             )
     size = max([len(tokens), *(token["id"] + 1 for token in found.added)])
     if size > vocab_size:
+        remedy = "Give the model's own vocabulary with --vocab_file."
+        if found.rules or found.added:
+            remedy = "Put the model's own tokenizer files in its folder."
         blank = f" (line {tokens.index('') + 1} is empty, and counts)" if "" in tokens else ""
         raise InputError(
             f"{found.origin} has {size} tokens{blank}, but the model has embeddings for "
-            f"{vocab_size}. Give the model's own vocabulary with --vocab_file."
+            f"{vocab_size}. {remedy}"
         )
+    if found.rules:
+        if do_lower_case not in (None, recorded_lower_case):
+            raise InputError(
+                f"--do_lower_case is for WordPiece, and {found.origin} has its own rule: it "
+                f"{'lower-cases text' if recorded_lower_case else 'keeps capitals'}. "
+                "Leave the flag out."
+            )
+        whole = json.dumps(completed(found.rules, found.added))
+        return Vocabulary(tokens, bool(recorded_lower_case), whole, found.sentencepiece)
     if size < vocab_size:
         log.warning(
             "%s has %d tokens, but the model has embeddings for %d. Is it the model's own?",

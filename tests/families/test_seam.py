@@ -10,6 +10,7 @@ from kjbert.config.settings import ModelSettings
 from kjbert.data.examples import Examples
 from kjbert.families import FAMILIES
 from kjbert.families.bert import BERT, Bert
+from kjbert.families.family import prefixed
 from kjbert.inference.predictor import Predictor
 from kjbert.runtime.plan import CorePlan
 from kjbert.weights.export import write_format
@@ -17,16 +18,11 @@ from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.weights.reference import random_batch, reference_logits, toy_model
 
-RENAMED = {
-    name: names._replace(huggingface=names.huggingface.replace("bert.", "ernie."))
-    for name, names in BERT.names.items()
-}
-
 
 class Ernie(Bert):
     name, title, class_prefix, keras_module = "ernie", "Ernie", "Ernie", "ernie"
-    epsilon, gelu, first_position = 1e-2, "erf", 2
-    names = RENAMED
+    epsilon, gelu = 1e-2, "erf"
+    names = prefixed(BERT.names, "ernie")
 
 
 @pytest.fixture
@@ -39,8 +35,7 @@ def expected_logits(model, batch):
     def gelu(x):
         return 0.5 * x * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
 
-    weights = model.weights | {"embeddings/position": model.weights["embeddings/position"][2:]}
-    return reference_logits(model.architecture, weights, *batch, epsilon=1e-2, gelu=gelu)
+    return reference_logits(model.architecture, model.weights, *batch, epsilon=1e-2, gelu=gelu)
 
 
 def test_scoring_follows_the_family(model):

@@ -1,10 +1,9 @@
 """A plain NumPy BERT in float64, and the batches that loaded and exported models are held to."""
 
-import types
-
 import numpy as np
 
-from kjbert.model.classifier import Classifier, keras_nlp, uninitialized
+from kjbert.model import classifier as classifier_module
+from kjbert.model.classifier import keras_nlp, uninitialized
 from kjbert.spec import TrainedModel
 from kjbert.tasks import SingleLabel
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
@@ -55,9 +54,8 @@ def stock_classifier(arch, weights):
 
 
 def variables_by_name(stock):
-    parts = types.SimpleNamespace(backbone=stock.backbone, head=stock.output_dense)
-    parts.architecture = toy_architecture(num_hidden_layers=stock.backbone.num_layers)
-    return Classifier.variables_by_name(parts)
+    arch = toy_architecture(num_hidden_layers=stock.backbone.num_layers)
+    return classifier_module.variables_by_name(stock, arch)
 
 
 def values(variables):

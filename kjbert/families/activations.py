@@ -1,0 +1,24 @@
+"""What a family's pooler may end in."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Activation(NamedTuple):
+    name: str  # in Keras
+    function: Callable[[np.ndarray], np.ndarray]
+    # The input around which it hardly bends. No higher, since dropout's noise grows with it.
+    linear_at: float
+
+
+def _gelu(x: np.ndarray) -> np.ndarray:
+    from scipy.special import ndtr
+
+    return x * ndtr(x)
+
+
+TANH = Activation("tanh", np.tanh, 0.0)
+RELU = Activation("relu", lambda x: np.maximum(x, 0), 0.5)
+GELU = Activation("gelu", _gelu, 0.5)  # the erf form
