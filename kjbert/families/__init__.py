@@ -5,10 +5,11 @@ from typing import Any
 
 from kjbert.errors import InputError
 from kjbert.families.bert import BERT
+from kjbert.families.distilbert import DISTILBERT
 from kjbert.families.family import Family, Shapes
 from kjbert.spec import Architecture
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (BERT,)}
+FAMILIES: dict[str, Family] = {family.name: family for family in (BERT, DISTILBERT)}
 
 
 def family_of(arch: Architecture) -> Family:
