@@ -7,9 +7,10 @@ from kjbert.errors import InputError
 from kjbert.families.bert import BERT
 from kjbert.families.distilbert import DISTILBERT
 from kjbert.families.family import Family, Shapes
+from kjbert.families.roberta import ROBERTA
 from kjbert.spec import Architecture
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (BERT, DISTILBERT)}
+FAMILIES: dict[str, Family] = {family.name: family for family in (BERT, DISTILBERT, ROBERTA)}
 
 
 def family_of(arch: Architecture) -> Family:
