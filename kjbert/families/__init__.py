@@ -8,9 +8,12 @@ from kjbert.families.bert import BERT
 from kjbert.families.distilbert import DISTILBERT
 from kjbert.families.family import Family, Shapes
 from kjbert.families.roberta import ROBERTA
+from kjbert.families.xlm_roberta import XLM_ROBERTA
 from kjbert.spec import Architecture
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (BERT, DISTILBERT, ROBERTA)}
+FAMILIES: dict[str, Family] = {
+    family.name: family for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA)
+}
 
 
 def family_of(arch: Architecture) -> Family:
