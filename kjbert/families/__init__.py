@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from kjbert.errors import InputError
+from kjbert.families.albert import ALBERT
 from kjbert.families.bert import BERT
 from kjbert.families.distilbert import DISTILBERT
 from kjbert.families.family import Family, Shapes
@@ -12,7 +13,7 @@ from kjbert.families.xlm_roberta import XLM_ROBERTA
 from kjbert.spec import Architecture
 
 FAMILIES: dict[str, Family] = {
-    family.name: family for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA)
+    family.name: family for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ALBERT)
 }
 
 
