@@ -7,13 +7,14 @@ from kjbert.errors import InputError
 from kjbert.families.albert import ALBERT
 from kjbert.families.bert import BERT
 from kjbert.families.distilbert import DISTILBERT
+from kjbert.families.electra import ELECTRA
 from kjbert.families.family import Family, Shapes
 from kjbert.families.roberta import ROBERTA
 from kjbert.families.xlm_roberta import XLM_ROBERTA
 from kjbert.spec import Architecture
 
 FAMILIES: dict[str, Family] = {
-    family.name: family for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ALBERT)
+    family.name: family for family in (BERT, DISTILBERT, ROBERTA, XLM_ROBERTA, ALBERT, ELECTRA)
 }
 
 

@@ -1,0 +1,25 @@
+"""ELECTRA's discriminator: a projection in the small model, and a pooler with GELU.
+
+KerasNLP has no classifier for it. The backbone's tanh pooler was never trained, and holds this one.
+"""
+
+from kjbert.families.activations import GELU
+from kjbert.families.bert import BERT
+from kjbert.families.family import Family, prefixed, renamed
+
+_NAMES = prefixed(BERT.names, "electra")
+_ARGUMENTS = {
+    **BERT.backbone_arguments,
+    "vocab_size": "vocab_size",
+    "embedding_size": "embedding_dim",
+}
+
+
+class Electra(Family):
+    name, title, class_prefix, keras_module = "electra", "ELECTRA", "Electra", "electra"
+    names = renamed(_NAMES, "huggingface", pooler="classifier.dense", head="classifier.out_proj")
+    backbone_arguments = _ARGUMENTS
+    pooler, drops_summary, keras_classifier = GELU, True, False
+
+
+ELECTRA = Electra()
