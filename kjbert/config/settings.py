@@ -72,6 +72,14 @@ class TrainingSettings:
                 f"--freeze_layers={self.freeze_layers:g}, but the model has only {depth} layers. "
                 "Lower it, or give a share of the layers, such as 0.5."
             )
+        from kjbert.families import family_of  # it loads NumPy too
+
+        family = family_of(architecture)
+        if family.shares_layers and 1 < self.frozen_blocks(architecture) <= depth:
+            raise InputError(
+                f"--freeze_layers={self.freeze_layers:g}, but {family.title}'s layers all have the "
+                f"same weights. Freeze them all with --freeze_layers={depth}, or leave it out."
+            )
         architecture = replace(architecture, pooling=self.pooling or architecture.pooling)
         if (rate := self.dropout_rate) is None:
             return architecture
