@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kjbert.families import family_of
 from kjbert.jobs.inputs import Job
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.spec import Weights
@@ -101,5 +102,5 @@ def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
         return {}
     log.info("Fitting the head on the frozen encoder.")
     summaries = functools.partial(learner.summaries, weights)
-    seed = job.settings.training.seed
-    return fit_head(task, weights, train, summaries, known, learner.scale, seed)
+    seed, activation = job.settings.training.seed, family_of(job.architecture).pooler
+    return fit_head(task, weights, train, summaries, known, learner.scale, seed, activation)

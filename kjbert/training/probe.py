@@ -12,6 +12,7 @@ import numpy as np
 from scipy.optimize import minimize
 
 from kjbert.data.examples import Examples
+from kjbert.families.activations import Activation
 from kjbert.spec import Weights
 from kjbert.tasks import Task
 
@@ -21,7 +22,7 @@ _MOST_DRAWS = 4  # of dropout for a row, where the rows are fewer than that
 _PENALTIES = 10.0 ** -np.arange(-1, 5, 0.75)  # on the mean loss, from strong to weak
 _ITERATIONS = 20  # for each, from where the last ended
 _CHECKED = 5  # one row in so many chooses the penalty
-_NEAR_LINEAR = 0.3  # the spread of a new pooler's features, at which tanh hardly bends
+_NEAR_LINEAR = 0.3  # the spread of a new pooler's features, at which it hardly bends
 
 
 def fit_head(
@@ -32,6 +33,7 @@ def fit_head(
     known: Collection[int],
     scale: tuple[float, float],
     seed: int,
+    activation: Activation,
 ) -> Weights:
     """The weights that change. The head's columns for the `known` outputs stay as they are."""
     kernel, bias = (weights[f"head/{part}"].astype(float) for part in ("kernel", "bias"))
@@ -51,8 +53,8 @@ def fit_head(
     if not known:
         factor = _NEAR_LINEAR / _spread(features)
         changed["pooler/kernel"] = np.eye(features.shape[1]) * factor
-        changed["pooler/bias"] = -features.mean(0) * factor
-        features = np.tanh(features * factor + changed["pooler/bias"])
+        changed["pooler/bias"] = -features.mean(0) * factor + activation.linear_at
+        features = activation.function(features * factor + changed["pooler/bias"])
 
     centre, unit = scale
     mean, spread = features.mean(0), _spread(features)
