@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 _HUBS = ("hf://", "kaggle://")
 # A clone of a model's repository also holds its weights in other formats, and its history.
-_MODEL_FILES = ("*.json", "vocab.txt", "*.safetensors", "*.weights.h5", "assets/tokenizer/*")
+_MODEL_FILES = (
+    *("*.json", "*.safetensors", "*.weights.h5"),
+    *("vocab.txt", "merges.txt", "*.model", "assets/tokenizer/*"),
+)
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model.weights.h5")
 
 
