@@ -72,7 +72,7 @@ def load_job_data(
     if settings.class_weights and data.train:
         weighted = apply_class_weights(data.train, data.task, settings.class_weights)
         data = dataclasses.replace(data, train=weighted)
-    check_tokenized(data, architecture)
+    check_tokenized(data, architecture, vocabulary)
     return data
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue import lookup_task
 from kjbert.errors import InputError
-from kjbert.spec import Architecture
+from kjbert.spec import Architecture, Vocabulary, special_tokens
 from kjbert.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -23,9 +23,20 @@ def check_length(length: int, architecture: Architecture) -> None:
         )
 
 
-def check_tokenized(data: JobData, architecture: Architecture) -> None:
+def check_tokenized(
+    data: JobData, architecture: Architecture, vocabulary: Vocabulary | None
+) -> None:
     """Refuse ids, made from text, that the model has no embedding for. JAX would not notice."""
+    tokens = vocabulary.tokens if vocabulary and vocabulary.rules else ()
+    start = special_tokens(tokens).get("cls_token")
     for name, examples in data.splits.items():
+        # Other tools write TFRecords with BERT's WordPiece, whose ids mean other words here.
+        if start and examples.token_ids[0] != tokens.index(start):
+            raise InputError(
+                f"The {name} data does not start with this model's {start}, so another tokenizer "
+                "wrote it. Train on the texts, or write the TFRecords with `kjbert prepare` and "
+                "this --initial_checkpoint."
+            )
         if examples.token_ids.max() >= architecture.vocab_size:
             raise InputError(
                 f"The {name} data has the token id {examples.token_ids.max()}, but the model knows "

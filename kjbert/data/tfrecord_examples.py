@@ -103,7 +103,7 @@ def _convert(chunk: list[bytes], expected: Expected, earlier: Records | None) ->
         "Write the records with the vocab.txt of this model.",
     )
     _refuse(
-        used & ((segments < 0) | (segments >= min(arch.type_vocab_size, 128))),
+        used & ((segments < 0) | (segments >= min(arch.type_vocab_size or 2, 128))),
         segments,
         f"the segment id {{}} is outside the model's type_vocab_size of {arch.type_vocab_size}. "
         "Use a model that fits the records.",
