@@ -12,26 +12,34 @@ from kjbert.config.settings import DataSettings, ModelSettings
 from kjbert.data.glue import GlueTask, lookup_task
 from kjbert.data.glue_tsv import Row, find_file, read_tsv
 from kjbert.errors import InputError
+from kjbert.families import family_of
 from kjbert.storage import paths
 from kjbert.weights.hubs import fetch
 from kjbert.weights.source import open_source
 
-_MODEL_FILES = ("vocab.txt", "model.safetensors")
 # English news text has about 1.3 tokens a word, so these span the lengths up to 512.
 _LONG_TEXT_WORDS = (10, 400)
 _SHORT_TEXT_WORDS = (5, 15)
 
 
-def model_for_peers(settings: ModelSettings) -> dict[str, Any]:
+def model_for_peers(settings: ModelSettings, peers: Sequence[str]) -> dict[str, Any]:
     """Find the job's model in Hugging Face's layout, which is the one that all peers read."""
     source, name = open_source(settings), settings.initial_checkpoint or ""
     folder = None
     if source.kind == "huggingface":
         folder = paths.local(name) if paths.is_dir(name) else fetch(name)
-    if not (folder and source.vocabulary and all((folder / f).is_file() for f in _MODEL_FILES)):
+    if not (folder and source.vocabulary and (folder / "model.safetensors").is_file()):
         raise InputError(
-            f"The peers need a Hugging Face model with {' and '.join(_MODEL_FILES)}, and "
+            "The peers need a Hugging Face model with its tokenizer and model.safetensors, and "
             f"--initial_checkpoint={name} is not one. Give such a model, or add --programs=kjbert."
+        )
+    family = family_of(source.architecture)
+    has_words = (folder / "vocab.txt").is_file() and not source.vocabulary.rules
+    reads_text = has_words == (family.keras_tokenizer == "WordPiece")
+    if "keras_nlp" in peers and not (family.keras_classifier and reads_text):
+        raise InputError(
+            f"Stock KerasNLP has no classifier that reads text for {name}. Leave it out, with "
+            "--programs=kjbert,hf_grouped."
         )
     # So that no contestant is the one who waits for the disk.
     with (folder / "model.safetensors").open("rb") as file:
@@ -39,6 +47,7 @@ def model_for_peers(settings: ModelSettings) -> dict[str, Any]:
             pass
     return {
         "model": str(folder),
+        "class_prefix": family.class_prefix,
         "lower_case": source.vocabulary.lower_case,
         "max_seq_length": min(128, source.architecture.max_position_embeddings),
     }

@@ -1,6 +1,7 @@
 """A job's settings as the peers' scripts take them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -37,11 +38,11 @@ def plan_steps(settings: JobSettings, examples: int) -> tuple[int, list[int]]:
     return schedule.total, [step for step in steps if schedule.validates(step)]
 
 
-def describe_job(settings: JobSettings, folder: Path) -> dict[str, Any]:
+def describe_job(settings: JobSettings, folder: Path, peers: Sequence[str]) -> dict[str, Any]:
     """Write the job's rows to `folder`, and return all that a peer needs to know."""
     _refuse_what_peers_lack(settings)
     data, training = settings.data, settings.training
-    task, model = inputs.glue_task(data), inputs.model_for_peers(settings.model)
+    task, model = inputs.glue_task(data), inputs.model_for_peers(settings.model, peers)
     train = inputs.glue_rows(data, "train")
     steps, validation_steps = plan_steps(settings, len(train))
     keys = ["eval"] if data.eval_dataset_path else [k for k in task.splits if k.startswith("eval")]

@@ -34,9 +34,8 @@ def run(workspace: Workspace) -> dict[str, Any]:
     logger.info("Preparing. The jobs go to a scratch folder, not to --job-dir.")
     run_alone(train_suite.import_program(workspace))
     if workspace.peers:
-        job = peer_jobs.describe_job(settings, workspace.folder("rows")) | peer_jobs.arithmetic(
-            PEER
-        )
+        job = peer_jobs.describe_job(settings, workspace.folder("rows"), [PEER])
+        job |= peer_jobs.arithmetic(PEER)
         runs = [
             workspace.peer(f"{PEER}_{i}", peer_jobs.SCRIPTS[PEER], {**job, "learning_rate": rate})
             for i, rate in enumerate(rates)

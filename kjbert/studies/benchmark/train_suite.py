@@ -64,7 +64,9 @@ def run(workspace: Workspace) -> dict[str, Any]:
         name: None if each.training.freeze_layers else figures.needed_flops(sizes[each.model])
         for name, each in jobs.items()
     }
-    job = peer_jobs.describe_job(settings, workspace.folder("rows")) if workspace.peers else {}
+    job = {}
+    if workspace.peers:
+        job = peer_jobs.describe_job(settings, workspace.folder("rows"), workspace.peers)
     ours = [workspace.train(name, *flags) for name, flags in extras.items()]
     theirs = {name: peer_jobs.arithmetic(name) for name in workspace.peers}
     peers = [workspace.peer(name, peer_jobs.SCRIPTS[name], job | theirs[name]) for name in theirs]

@@ -21,9 +21,13 @@ class Reporter(keras.callbacks.Callback):
         self.progress.write(step=self.step, loss=loss, tokens=self.tokens[self.step - 1])
 
 
+def stock(job: dict[str, Any], kind: str) -> Any:
+    return getattr(keras_nlp.models, job["class_prefix"] + kind)
+
+
 def build_classifier(job: dict[str, Any]) -> Any:
-    backbone = keras_nlp.models.BertBackbone.from_preset(job["model"])
-    classifier = keras_nlp.models.BertTextClassifier(backbone, num_classes=job["num_outputs"])
+    backbone = stock(job, "Backbone").from_preset(job["model"])
+    classifier = stock(job, "TextClassifier")(backbone, num_classes=job["num_outputs"])
     # Keras has no linear decay with a warm-up; the shape of the decay costs no time.
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0,
@@ -55,10 +59,11 @@ def shuffled_batches(examples: int, job: dict[str, Any]) -> list[np.ndarray]:
 def main() -> None:
     job = read_job()
     keras.utils.set_random_seed(job["seed"])
-    tokenizer = keras_nlp.models.BertTokenizer(
-        os.path.join(job["model"], "vocab.txt"), lowercase=job["lower_case"]
-    )
-    preprocessor = keras_nlp.models.BertTextClassifierPreprocessor(
+    if os.path.isfile(words := os.path.join(job["model"], "vocab.txt")):
+        tokenizer = stock(job, "Tokenizer")(words, lowercase=job["lower_case"])
+    else:
+        tokenizer = stock(job, "Tokenizer").from_preset(job["model"])
+    preprocessor = stock(job, "TextClassifierPreprocessor")(
         tokenizer, sequence_length=job["max_seq_length"]
     )
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from peer_job import Progress, read_job, read_rows, scores
 from transformers import (
-    BertForSequenceClassification,
-    BertTokenizer,
+    AutoTokenizer,
     DataCollatorWithPadding,
     Trainer,
     TrainerCallback,
@@ -76,7 +76,14 @@ def main() -> None:
     job = read_job()
     torch.set_num_threads(job["threads"])
     set_seed(job["seed"])
-    tokenizer = BertTokenizer.from_pretrained(job["model"], do_lower_case=job["lower_case"])
+    # Not the automatic class: the configs of Google's small models may name no model_type.
+    kind = getattr(transformers, f"{job['class_prefix']}ForSequenceClassification")
+    model = kind.from_pretrained(
+        job["model"], num_labels=job["num_outputs"], ignore_mismatched_sizes=True
+    )
+    tokenizer = AutoTokenizer.from_pretrained(
+        job["model"], config=model.config, do_lower_case=job["lower_case"]
+    )
 
     def examples(path: str) -> list[dict[str, Any]]:
         columns, labels = read_rows(path)
@@ -104,9 +111,7 @@ def main() -> None:
         **(tuned if job["name"].startswith("hf_grouped") else {}),
     )
     trainer = CountingTrainer(
-        model=BertForSequenceClassification.from_pretrained(
-            job["model"], num_labels=job["num_outputs"], ignore_mismatched_sizes=True
-        ),
+        model=model,
         args=arguments,
         train_dataset=examples(job["train"]),
         eval_dataset={str(i): examples(path) for i, path in enumerate(job["evals"])},
