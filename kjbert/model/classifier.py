@@ -36,8 +36,11 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         head = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
         super().__init__(backbone.input, head(pooled), **more)
         self.backbone, self.head = backbone, head
+        # Not `get_config`, which loads TensorFlow.
+        names = (*family.backbone_arguments.values(), *family.fixed_arguments)
+        arguments = {name: getattr(backbone, name) for name in names}
         self.architecture = dataclasses.replace(
-            family.from_arguments(backbone.get_config(), {}, "The Keras model"),
+            family.from_arguments(arguments, {}, "The Keras model"),
             hidden_dropout_prob=dropout,
             attention_probs_dropout_prob=attention_dropout,
             classifier_dropout=head_dropout,
