@@ -24,7 +24,7 @@ class Format(NamedTuple):
 FLAG_FILE = Format("flag files", 2)  # a training in 1 has --recipe=classic
 JOB = Format("job.json", 2)  # 1 has no `defaults`
 METRICS = Format("metrics.json", 1)  # history.jsonl goes by it
-ARRAYS = Format("checkpoints", 2)  # 1 has the best model's logits, not their outcomes
+ARRAYS = Format("checkpoints", 2)  # 1 has the best model whole, and logits for its outcomes
 LOCK = Format("locks", 1)
 MODEL = Format("kjbert.json", 2)  # 1 has no `pooling`, windows or `checksums`
 RECORDS_METADATA = Format("the metadata of TFRecords", 1)

@@ -115,7 +115,7 @@ def restore(
     if step := meta["chosen_step"]:
         weights: Weights | None = None
         if validation.metric:
-            weights = state.snapshot() if step == state.step else stored.pop(step)
+            weights = state.changes() if step == state.step else stored.pop(step)
         if "chosen_logits" in arrays:  # format version 1
             outcomes = validation.outcomes_of(arrays["chosen_logits"])
         else:

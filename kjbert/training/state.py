@@ -1,7 +1,7 @@
 """A job's Keras model and optimizer, and their variables' values on the mesh."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -15,15 +15,19 @@ from kjbert.runtime.heap import release_free_pages
 from kjbert.runtime.mesh import WHOLE, aligned, place
 from kjbert.spec import Architecture, Weights
 from kjbert.training.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
+from kjbert.training.shelf import Shelved
 from kjbert.training.step import Arrays, State, slot_spec
 from kjbert.weights.stored import split_heads
+
+_IDLE_FACTOR = "idle_word_factor"
 
 
 class TrainState:
     """The backbone's vocabulary is the training set's words, unless it is frozen or not packed.
 
     The other words have no gradient and so no moments: all that happens to them is weight decay,
-    which is kept as one factor and applied to a snapshot. Frozen weights are in no checkpoint.
+    which is kept as one factor and applied to a snapshot. Only the rows that the `scored` examples
+    use are needed before the end. Frozen weights are in no checkpoint.
 
     As in Keras's `fit()`, steps pass `values` on, and the variables get them when they are read.
 
@@ -39,6 +43,7 @@ class TrainState:
         examples: Examples,
         mesh: Mesh,
         scale: tuple[float, float] = (0.0, 1.0),
+        scored: Iterable[Examples] = (),
     ) -> None:
         self.step, self.idle_word_factor = 0, 1.0
         self.model: Any = None
@@ -48,11 +53,15 @@ class TrainState:
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
         self._plain_shapes = weight_shapes(architecture, num_outputs)
 
-        whole = bool(frozen) or not settings.pack
+        self._whole = whole = bool(frozen) or not settings.pack
         present = np.full(architecture.vocab_size, whole)
         present[examples.token_ids] = True
         self.trained_words = np.flatnonzero(present)
-        self.word_rows = np.maximum(np.cumsum(present) - 1, 0).astype(np.uint32)
+        self.word_rows = _rows_of(present)
+        for split in scored:
+            present[split.token_ids] = True
+        self._scored_words = slice(None) if whole else np.flatnonzero(present)
+        self.scored_rows = _rows_of(present)
         # Rows of zeros at its end let the table's moments be split.
         rows = len(self.trained_words) + (0 if whole else -len(self.trained_words) % mesh.size)
         self._architecture = dataclasses.replace(architecture, vocab_size=rows)
@@ -99,7 +108,9 @@ class TrainState:
         """Take the values from the arrays of a checkpoint, or else start from `initial`."""
         mesh, (weights, slots) = self._mesh, self.values
         self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}
-        self._initial_words = initial[WORD]
+        if not self._whole:
+            self._initial_words = Shelved(initial[WORD])
+            self._initial_scored = initial[WORD][self._scored_words]
         self.frozen = {
             name: place(self.frozen_weights[name].reshape(shape.shape), mesh, WHOLE, writable=False)
             for name, shape in self.frozen.items()
@@ -132,20 +143,32 @@ class TrainState:
             for name, variable in variables.items():
                 variable.assign(values[name])
 
-    def snapshot(self) -> Weights:
-        """A copy of the model's weights, with the whole word table."""
+    def changes(self) -> Weights:
+        """A copy of the model without what is as it was: frozen weights, and the idle words' rows."""
         self.synchronize()
-        weights = self.frozen_weights | {
-            n: self._copy(n, v) for n, v in self.variables.weights.items()
-        }
-        if WORD not in self.frozen:
-            words = aligned(self._initial_words, copy=True)
-            words *= np.float32(self.idle_word_factor)
-            words[self.trained_words] = weights[WORD]
-            weights[WORD] = words
+        weights = {name: self._copy(name, v) for name, v in self.variables.weights.items()}
         weights["head/kernel"] *= self._unit
         weights["head/bias"] = weights["head/bias"] * self._unit + self._centre
+        return weights | {_IDLE_FACTOR: np.array([self.idle_word_factor], np.float32)}
+
+    def completed(self, weights: Weights, for_scoring: bool = False) -> Weights:
+        """The model, from its `changes` or from all its weights, which older checkpoints hold.
+
+        The word table is whole, or `for_scoring` has the rows that `scored_rows` points to.
+        """
+        if _IDLE_FACTOR not in weights:
+            return weights | {WORD: weights[WORD][self._scored_words]} if for_scoring else weights
+        weights = self.frozen_weights | weights
+        if not self._whole:
+            words = (self._initial_scored if for_scoring else self._initial_words).copy()
+            words *= weights[_IDLE_FACTOR]
+            rows = self.scored_rows[self.trained_words] if for_scoring else self.trained_words
+            words[rows], weights[WORD] = weights[WORD], words
         return {name: weights[name] for name in self._plain_shapes}
+
+    def snapshot(self) -> Weights:
+        """A copy of the model's weights, with the whole word table."""
+        return self.completed(self.changes())
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """A copy for a checkpoint, by name: it does not depend on the devices."""
@@ -175,3 +198,8 @@ class TrainState:
         if name == WORD:
             return array[: len(self.trained_words)]
         return array.reshape(self._plain_shapes[name])
+
+
+def _rows_of(present: np.ndarray) -> np.ndarray:
+    """Each token id's row in a table of the `present` words alone."""
+    return np.maximum(np.cumsum(present) - 1, 0).astype(np.uint32)
