@@ -68,8 +68,9 @@ def loop_of(job: Job) -> Callable[["Trainer"], None]:
 def finish(trainer: "Trainer") -> Fitted:
     """The best model, or else the last. Frees the trainer's state."""
     learner, chosen, data = trainer.learner, trainer.validation.chosen, trainer.learner.data
-    weights = chosen.weights if chosen and chosen.weights else trainer.state.snapshot()
+    weights = chosen.weights if chosen and chosen.weights else trainer.state.changes()
     trainer.state.release()
+    weights = trainer.state.completed(weights)
     if data.tuning is None:
         outcomes = {"eval": chosen.outcomes} if chosen else {}
         return Fitted(weights, outcomes, chosen.scores if chosen else {}, {})

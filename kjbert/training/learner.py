@@ -18,7 +18,7 @@ from kjbert.errors import DivergedError
 from kjbert.inference.scorer import Forward, Scorer, packed_capacity
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.kernels.native import NativeOps
-from kjbert.model.encoder import Encoder, PackedEncoder
+from kjbert.model.encoder import Encoder, Named, PackedEncoder
 from kjbert.model.stock import StockEncoder
 from kjbert.model.windows import encoder_for
 from kjbert.runtime.background import background
@@ -65,7 +65,13 @@ class Learner:
         self._threads = cores.threads_a_device
         self._longest = max(int(e.lengths.max()) for key, e in data.splits.items() if key != "test")
         self.state = state = TrainState(
-            architecture, data.task.num_outputs, settings, data.train, mesh, scale
+            architecture,
+            data.task.num_outputs,
+            settings,
+            data.train,
+            mesh,
+            scale,
+            data.splits.values(),
         )
         devices, own = group.devices(mesh.size)
         self.batches = Batches(
@@ -116,7 +122,7 @@ class Learner:
         self, weights: Weights, own: slice = _ALL, check: Callable[[], None] = lambda: None
     ) -> dict[str, np.ndarray]:
         """Each validation set's, for its `own` examples. `check` may raise to stop."""
-        placed, task = self._scorer.placed(weights), self.data.task
+        placed, task = self._placed(weights), self.data.task
         return {
             name: self._scorer.results(
                 placed, split, own, self._completer(name, split, check), task
@@ -127,7 +133,7 @@ class Learner:
     def logits(self, weights: Weights, examples: Examples) -> np.ndarray:
         """For some of the job's examples."""
         complete = self._completer(None, examples, lambda: None)
-        return self._scorer.results(self._scorer.placed(weights), examples, _ALL, complete)
+        return self._scorer.results(self._placed(weights), examples, _ALL, complete)
 
     def summaries(self, weights: Weights, examples: Examples, pooled: bool) -> np.ndarray:
         """`PackedEncoder.summaries`, for some of the job's examples."""
@@ -138,8 +144,10 @@ class Learner:
         forward = Forward(partial(encoder.summaries, pooled=pooled), self._mesh, capacity)
         found = np.zeros((len(examples), self._architecture.hidden_size), np.float32)
         keyed = partial(with_keys, seed=self.schedule.settings.seed, step=0)
-        placed = self._scorer.placed(weights)
-        for share, _, rows in forward(placed, examples, np.arange(len(found)), keyed):
+        placed, every = self._placed(weights), np.arange(len(found))
+        for share, _, rows in forward(
+            placed, examples, every, lambda tile, places: keyed(self._renumbered(tile), places)
+        ):
             found[share] = rows[: len(share)]
         return found
 
@@ -205,6 +213,13 @@ class Learner:
         make = partial(PackedEncoder, self._architecture, ops, frozen=self._frozen)
         return encoder_for(self.data.task, longest, make)
 
+    def _placed(self, weights: Weights) -> Named:
+        """With only the word rows that the job's examples use. Tiles must be `_renumbered`."""
+        return self._scorer.placed(self.state.completed(weights, for_scoring=True))
+
+    def _renumbered(self, tile: Tile) -> Tile:
+        return tile._replace(token_ids=self.state.scored_rows[tile.token_ids])
+
     def _completer(
         self, kept_as: str | None, examples: Examples, check: Callable[[], None]
     ) -> Callable[[Tile, np.ndarray], Tile]:
@@ -213,7 +228,7 @@ class Learner:
         def complete(tile: Tile, places: np.ndarray) -> Tile:
             check()
             if self.frozen_outputs is None:
-                return tile
+                return self._renumbered(tile)
             return self.frozen_outputs.add_to(kept_as or "", examples, bool(kept_as), tile, places)
 
         return complete

@@ -19,7 +19,7 @@ from kjbert.training.learner import Learner
 @dataclass(frozen=True)
 class Snapshot:
     step: int
-    weights: Weights
+    weights: Weights  # `TrainState.changes`
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Validation(Hook):
         self._collect(block=due)
         if due:
             with self._process.clock.phase("validation"):
-                self._start(Snapshot(step, learner.state.snapshot()))
+                self._start(Snapshot(step, learner.state.changes()))
 
     def _start(self, snapshot: Snapshot) -> None:
         process = self._process
