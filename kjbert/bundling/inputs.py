@@ -13,6 +13,7 @@ from kjbert.config.flagfile import FOLDER_MARK
 from kjbert.config.settings import DataSettings, JobSettings, ModelSettings, Stages
 from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import find_file
+from kjbert.data.tables.folders import files_under
 from kjbert.data.tfds_prepare import open_builder
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
@@ -96,15 +97,25 @@ class Inputs:
         for split in ("train", "eval", "test"):
             flag = f"{split}_dataset_path"
             if given := getattr(data, flag):
-                copies = [self._copy_data(file) for file in expand_paths(given, flag)]
-                self._note(flag, given, *copies)
+                self._note(flag, given, *map(self._copy_data, expand_paths(given, flag)))
         if given := data.input_meta_data_path:
             self._note("input_meta_data_path", given, self._copy_data(given))
 
     def _copy_data(self, file: str) -> Path:
         """Files that shared a folder still do, and others cannot clash."""
+        if paths.is_dir(file):
+            return self._copy_data_folder(file)
         parent = paths.absolute(paths.parent(file))
         return self._copy(file, self._folder("data", parent, _base(parent)))
+
+    def _copy_data_folder(self, folder: str) -> Path:
+        """The names within it stay as they are, since they may be its classes."""
+        origin, source = paths.absolute(folder), paths.local(folder)
+        copy = self._folder("data", f"all of {origin}", _base(origin))
+        for name in files_under(folder):
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, copy / name)
+        return copy
 
     def _add_named_data(self, data: DataSettings, stages: Stages) -> None:
         if data.tfds_name:

@@ -28,6 +28,8 @@ def output_format(output: str, chosen: str | None) -> str:
 
 def check_output(output: str, source: str | None, overwrite: bool) -> None:
     """Refuse an output that would destroy the input `source`, or a file unasked."""
+    if output in (STANDARD_STREAM, "/dev/stdout") and sys.stdout is None:
+        raise InputError("Standard output is closed. Name a file with --output.")
     if source and _is_same_file(source, output):
         raise InputError(f"--output={output} is the input file. Give the output another name.")
     if _is_stream(output):

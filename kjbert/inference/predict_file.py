@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,10 +13,14 @@ import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.data.glue import lookup_task
-from kjbert.data.tables.columns import ColumnFlags, choose_columns, find_column, require_column
+from kjbert.data.tables.columns import ColumnFlags, choose_columns
+from kjbert.data.tables.folders import open_tables
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.lookup import find_column, require_column
 from kjbert.data.tables.rows import RowChecker
-from kjbert.data.tables.sources import STANDARD_STREAM, open_table
+from kjbert.data.tables.sources import STANDARD_STREAM
 from kjbert.data.tables.table import Cell, Table
+from kjbert.data.tables.workbook import NO_WORKBOOK
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.file_scores import FileScores
@@ -60,6 +64,7 @@ class Request:
     tfds_data_dir: str | None = None
     tfds_split: str | None = None
     encoding: str | None = None
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,8 @@ def predict_file(model: Model, request: Request) -> Summary:
         )
     task = model.task.with_separator(request.label_separator)
     with _open_input(request, task) as table:
+        if request.sheet and not table.is_sheet:
+            raise InputError(NO_WORKBOOK)
         run = _Run(model, task, table, request)
         kept = tuple(table.columns[index] for index in run.kept)
         writer = Writer(form, task, run.columns.id is not None, kept, request.skip_bad_rows)
@@ -118,7 +125,14 @@ def _open_input(request: Request, task: Task) -> AbstractContextManager[Table]:
         split.file.rpartition("/")[2] for split in glue.splits.values()
     }
     expected = [*request.columns.expected(task), *request.keep_columns]
-    return open_table(path, expected, plain_quotes=is_glue_file, encoding=request.encoding)
+    hints = Hints(
+        expected,
+        task.labels,
+        encoding=request.encoding,
+        sheet=request.sheet,
+        plain_quotes=is_glue_file,
+    )
+    return contextmanager(open_tables)([path], hints)
 
 
 def _with_glue_columns(task: Task, table: Table) -> Task:
@@ -136,7 +150,8 @@ def _with_glue_columns(task: Task, table: Table) -> Task:
 class _Chunk:
     rows: list[OutputRow] = field(default_factory=list)  # still without their predictions
     texts: list[tuple[str, ...]] = field(default_factory=list)  # of the good rows
-    labelled: list[tuple[int, Cell]] = field(default_factory=list)
+    # By the index of their texts, the number and the label of the rows to score.
+    labelled: dict[int, tuple[int, Cell]] = field(default_factory=dict)
 
 
 class _Run:
@@ -189,8 +204,9 @@ class _Run:
             error = self.checker.last_problem if texts is None else None
             chunk.rows.append(OutputRow(name, [cells[i] for i in self.kept], None, error))
             if texts is not None:
+                if label is not None and self.columns.is_labelled(cells):
+                    chunk.labelled[len(chunk.texts)] = row.number, cells[label]
                 chunk.texts.append(texts)
-                chunk.labelled.append((row.number, None if label is None else cells[label]))
             size += sum(len(cell) for cell in cells if cell)
             if len(chunk.rows) >= CHUNK_ROWS or size >= CHUNK_CHARACTERS:
                 yield chunk
@@ -202,6 +218,6 @@ class _Run:
         logits = future.result()
         records = iter(self._task.predictions(logits))
         if self.scores:
-            self.scores.add(chunk.labelled, logits)
+            self.scores.add([*chunk.labelled.values()], logits[[*chunk.labelled]])
         self.rows += len(chunk.rows)
         return [row if row.error else row._replace(record=next(records)) for row in chunk.rows]

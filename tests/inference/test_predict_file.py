@@ -166,6 +166,14 @@ def test_standard_streams(monkeypatch, capsys):
     assert [line[:4] for line in capsys.readouterr().out.splitlines()] == ["labe", "pos\t"]
 
 
+@pytest.mark.parametrize(("stream", "message"), [("stdout", "--output"), ("stdin", "Name a file")])
+def test_a_closed_standard_stream_gets_one_message(monkeypatch, stream, message):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"good\n")))
+    monkeypatch.setattr(sys, stream, None)
+    with pytest.raises(InputError, match=f"is closed.*{message}"):
+        predict_file(WordCounter(), Request("-", "-"))
+
+
 def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(rows):
         (tmp_path / "in.csv").write_text("body,note\n" + f"good,{'n' * 2000}\n" * rows)

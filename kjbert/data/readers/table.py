@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from kjbert import tasks
@@ -13,9 +12,13 @@ from kjbert.config.settings import DataSettings
 from kjbert.data.readers.reader import Reader, Request, Source, Split
 from kjbert.data.tables import labels as labelling
 from kjbert.data.tables.columns import ColumnFlags, choose_columns
-from kjbert.data.tables.sources import STANDARD_STREAM, open_table
-from kjbert.data.tables.table import Table
+from kjbert.data.tables.folders import open_tables
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.problems import infer_problem
+from kjbert.data.tables.sources import STANDARD_STREAM
+from kjbert.data.tables.table import Cell, Table
 from kjbert.data.tables.whole_table import WholeTable, joined_rows
+from kjbert.data.tables.workbook import NO_WORKBOOK
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
 from kjbert.findings import Finding
@@ -24,12 +27,14 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
+_KEYS = ("train", "eval", "test")
+
 
 class Tables(NamedTuple):
-    """Those of one split. Each opener takes the names that its header may hold."""
+    """Those of one split."""
 
     name: str
-    openers: Sequence[Callable[[Sequence[str | None]], AbstractContextManager[Table]]]
+    open: Callable[[Hints], Iterable[Table]]
     label_order: tuple[str, ...] = ()  # where the source states its classes
 
 
@@ -44,7 +49,7 @@ class TableReader(Reader):
         if self._task:
             self._task.check_problem(settings.problem_type, "the model, which was trained as")
             self._task = self._task.with_separator(settings.label_separator)
-        given = [getattr(settings, f"{key}_dataset_path") for key in ("train", "eval", "test")]
+        given = [getattr(settings, f"{key}_dataset_path") for key in _KEYS]
         if given.count(STANDARD_STREAM) > 1:
             raise InputError(
                 "Standard input (-) can be read once. Give files for the other splits."
@@ -56,7 +61,10 @@ class TableReader(Reader):
                 "Leave one out."
             )
         self.held_out_share = 0 if self._has("eval") else share
-        self.needs_training_rows = self._task is None
+        self.needs_training_rows = self._is_learnt_here = self._task is None
+        self._classes: tuple[str, ...] = ()  # that the training file states for its numbers
+        # The splits that may still turn out to be a workbook, or one that is.
+        self._may_have_sheets = {key for key, path in zip(_KEYS, given, strict=True) if path}
 
     def task(self) -> Task:
         if self._task is None:
@@ -78,17 +86,17 @@ class TableReader(Reader):
         pattern = getattr(self._settings, flag)
         is_piped = pattern == STANDARD_STREAM
         files = [pattern] if is_piped else expand_paths(pattern, flag)
-        encoding = self._settings.encoding
-        openers = [functools.partial(open_table, file, encoding=encoding) for file in files]
-        return Tables("standard input" if is_piped else pattern, openers)
+        name = "standard input" if is_piped else pattern
+        return Tables(name, functools.partial(open_tables, files))
 
     def _read(self, key: str, tables: Tables, labelled: bool) -> Split:
         known = self.task() if key == "test" else self._task
         labelled = labelled or known is None
-        parts, task = self._read_whole(tables, known, labelled)
-        if not any(part.texts or part.checker.bad for part in parts):
-            raise InputError(f"{tables.name} has a header but no rows. Add a row for each example.")
-        task = known or self._with_problem(tables, task, parts)
+        parts, task = self._read_whole(key, tables, known, labelled)
+        if known is None and (first := parts[0]).columns.label is not None:
+            self._classes = first.table.classes.get(first.table.columns[first.columns.label], ())
+        order = tables.label_order or self._classes
+        task = known or self._with_problem(tables.name, task, parts, bool(order))
         labels = [label for part in parts if labelled for label in part.parse_labels(task)]
         for part in parts:
             size, described = count(len(part.texts), "row"), part.columns.describe(part.table)
@@ -100,41 +108,69 @@ class TableReader(Reader):
         rows = joined_rows(parts)
         texts = rows.texts
         if not texts:
-            raise InputError(f"Every row of {tables.name} is bad. Correct the rows named above.")
+            raise InputError(f"No row of {tables.name} can be used. Correct the rows named above.")
         if not any(text.strip() for row in texts for text in row):
             raise InputError(f"Every text of {tables.name} is empty. Check --text_columns.")
         if not labelled:
             return Split(tables.name, None, rows, findings=findings)
         if known is None:
+            labels = labelling.spelt_alike(labels)
             classes = labelling.class_names(tables.name, set(labels), task)
-            if classes and set(classes) <= set(tables.label_order):
-                classes = tables.label_order
+            if classes and set(classes) <= set(order):
+                classes = order
             self._task = task = dataclasses.replace(task, labels=classes)
+        elif self._is_learnt_here and any(part.respelt for part in parts):
+            # The files agree on the value, 1 or 1.0, so the class gets its plain name.
+            plain = tuple(map(labelling.plain, task.labels))
+            if len(set(plain)) == len(plain):
+                self._task = dataclasses.replace(task, labels=plain)
         labelling.check_matrix_size(tables.name, len(texts), task)
         return Split(tables.name, task.label_array(labels), rows, findings=findings)
 
     def _read_whole(
-        self, tables: Tables, task: Task | None, labelled: bool
+        self, key: str, tables: Tables, task: Task | None, labelled: bool
     ) -> tuple[list[WholeTable], Task]:
         """Without `task`, the first table's columns are looked for in the others."""
         settings, parts = self._settings, []
         label_column = settings.label_column if labelled else None
         flags = ColumnFlags(settings.text_columns, label_column, settings.id_column)
-        for opener in tables.openers:
-            with opener([*flags.expected(task), settings.label_column]) as table:
-                columns = choose_columns(table, flags, task, needs_label=labelled)
-                if not labelled:
-                    columns = dataclasses.replace(columns, label=None)
-                parts.append(WholeTable(table, columns, settings.skip_bad_rows))
-            task = task or SingleLabel(**columns.task_fields(table))
-        assert task is not None
+        expected, labels = [*flags.expected(task), settings.label_column], task and task.labels
+        hints = Hints(expected, labels or (), labelled, key, settings.encoding, settings.sheet)
+        has_sheet = False
+        for table in tables.open(hints):
+            has_sheet |= table.is_sheet
+            if not (table.sample or table.first_bad):
+                continue
+            if task and task.label_column and self._classes:
+                _lend_classes(table, task.label_column, self._classes)
+            columns = choose_columns(table, flags, task, needs_label=labelled)
+            if not labelled:
+                columns = dataclasses.replace(columns, label=None)
+            parts.append(WholeTable(table, columns, settings.skip_bad_rows))
+            if task is None:
+                task = SingleLabel(**columns.task_fields(table))
+                expected += flags.expected(task)
+        if not has_sheet:
+            self._may_have_sheets.discard(key)
+        if settings.sheet and not self._may_have_sheets:
+            raise InputError(NO_WORKBOOK)
+        if not parts or task is None:
+            raise InputError(f"{tables.name} has a header but no rows. Add a row for each example.")
         return parts, task
 
-    def _with_problem(self, tables: Tables, task: Task, parts: list[WholeTable]) -> Task:
-        counts = Counter(cell for part in parts for cell in part.cells)
+    def _with_problem(self, name: str, task: Task, parts: list[WholeTable], named: bool) -> Task:
+        """`named` says that the source states its classes."""
+        counts: Counter[Cell] = Counter()
+        for part in parts:
+            counts.update(part.cells)
         stated = tasks.TASKS.get(self._settings.problem_type or "")
-        if tables.label_order and not any(isinstance(cell, tuple) for cell in counts):
+        if named and not any(isinstance(cell, tuple) for cell in counts):
             stated = stated or SingleLabel
-        separator = self._settings.label_separator
-        kind, separator = labelling.infer_problem(tables.name, counts, stated, separator)
+        kind, separator = infer_problem(name, counts, stated, self._settings.label_separator)
         return dataclasses.replace(kind(**vars(task)), label_separator=separator)
+
+
+def _lend_classes(table: Table, column: str, classes: tuple[str, ...]) -> None:
+    """Another split may hold the numbers alone. Names that are numbers would clash with them."""
+    if not any(name.lstrip("-").isdecimal() for name in classes):
+        table.classes.setdefault(column, classes)

@@ -1,6 +1,5 @@
 """A text set of TensorFlow Datasets, each split of which is read as a table."""
 
-from contextlib import nullcontext
 from functools import cached_property
 
 from kjbert.data import tfds
@@ -30,8 +29,7 @@ class TfdsReader(TableReader):
         split, classes = self._split(key) or "", tfds.tfds_label_names(name, folder)
         only = next(iter(classes)) if len(classes) == 1 else "label"
         order = classes.get(self._settings.label_column or only, ())
-        opener = [lambda _: nullcontext(tfds_table(name, folder, split))]
-        return Tables(f"{name} ({split})", opener, order)
+        return Tables(f"{name} ({split})", lambda _: [tfds_table(name, folder, split)], order)
 
     @cached_property
     def _splits(self) -> list[str]:

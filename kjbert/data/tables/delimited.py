@@ -8,8 +8,9 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from kjbert.data.tables import limits
+from kjbert.data.tables import labelled_lines, limits
 from kjbert.data.tables.header import TITLE_ROWS, known_names, table_from_grid
+from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.table import SAMPLE_ROWS, Row, Table
 from kjbert.data.tables.text_stream import UNDECODED, UNDECODED_PROBLEM
 
@@ -28,11 +29,13 @@ class Dialect:
     # Whether quotes enclose cells, as in CSV, or are plain text, as in many TSV files.
     # None: nothing showed which, so each row is judged alone.
     quoted: bool | None = None
+    single_quoted: bool = False  # as Weka and SQL enclose a cell
 
 
-def read_delimited(
-    name: str, lines: Iterator[str], ending: str, expected: Collection[str], plain_quotes: bool
-) -> Table:
+_WHOLE_LINES = Dialect(ONE_COLUMN, 1, quoted=False)
+
+
+def read_delimited(name: str, lines: Iterator[str], ending: str, hints: Hints) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     head: list[str] = []
     size = 0
@@ -44,14 +47,25 @@ def read_delimited(
     hint = re.fullmatch(r'"?sep=(.)"?[,;\t]*', head[0]) if head else None
     if hint:
         head[0] = ""
-    dialect = _sniff(head, hint[1] if hint else None, ending, expected)
-    if plain_quotes and dialect.separator == "\t":
+    lines, filled = itertools.chain(head, lines), [line for line in head if line.strip()]
+    dialect = Dialect(ONE_COLUMN, 1, quoted=ending == ".csv" or _quoting(head, ONE_COLUMN))
+    if not hints.one_column:
+        if cut := labelled_lines.fasttext_cut(filled):
+            return labelled_lines.table_from_lines(name, _records(lines, _WHOLE_LINES), cut)
+        dialect = _sniff(head, hint[1] if hint else None, ending, hints.keys) or dialect
+        if dialect.width == 1 and (cut := labelled_lines.plain_cut(filled, hints)):
+            return labelled_lines.table_from_lines(name, _records(lines, dialect, name), cut)
+    if hints.plain_quotes and dialect.separator == "\t":
         dialect = replace(dialect, quoted=False)
-    return table_from_grid(name, _records(itertools.chain(head, lines), dialect, name), expected)
+    rows = _records(lines, dialect, name)
+    return table_from_grid(name, rows, hints.keys, separator=dialect.separator)
 
 
-def _sniff(head: list[str], hint: str | None, ending: str, expected: Collection[str]) -> Dialect:
-    best = Dialect(ONE_COLUMN, 1, quoted=ending == ".csv" or _quoting(head, ONE_COLUMN))
+def _sniff(
+    head: list[str], hint: str | None, ending: str, expected: Collection[str]
+) -> Dialect | None:
+    """None for a file of one column."""
+    best = None
     best_score = (False, 0.0)
     for separator in (hint,) if hint else SEPARATORS:
         lines = [line for line in head if separator in line]
@@ -60,6 +74,8 @@ def _sniff(head: list[str], hint: str | None, ending: str, expected: Collection[
         padded = separator != "\t" and all(f"{separator} " in line for line in lines)
         quoted = _quoting(head, separator) if separator == "\t" else True
         trial = Dialect(separator, 0, padded, quoted)
+        if separator != "\t" and _needs_single_quotes(head, trial):
+            trial = replace(trial, single_quoted=True)
         grid = [[str(cell) for cell in row.cells] for row in _records(head, trial)]
         widths = Counter(len(cells) for cells in grid if len(cells) > 1)
         if not widths:
@@ -74,7 +90,7 @@ def _sniff(head: list[str], hint: str | None, ending: str, expected: Collection[
         if not named and not hint and _is_prose(grid, trial, share, ending, expected):
             continue
         if (named, share) > best_score:
-            best, best_score = Dialect(separator, width, padded, quoted), (named, share)
+            best, best_score = replace(trial, width=width), (named, share)
     return best
 
 
@@ -89,7 +105,29 @@ def _is_prose(
         first = [cells[0] for cells in grid if len(cells) > 1]
         repeats = min(len(set(last)), len(set(first))) <= len(last) / 2
         return share < 0.9 or ending != ".csv" or not (repeats or len(grid) >= 10)
-    return False
+    gaps = [cell.startswith(" ") for cells in grid for cell in cells[1:]]
+    return share < 0.9 and dialect.separator != "\t" and sum(gaps) > 0.9 * len(gaps)
+
+
+def _needs_single_quotes(head: list[str], dialect: Dialect) -> bool:
+    """Whether more rows have the usual number of cells once ' encloses a cell."""
+    if not any(line.startswith("'") or f"{dialect.separator}'" in line for line in head):
+        return False
+
+    def whole_rows(trial: Dialect) -> int:
+        widths = Counter(len(row.cells) for row in _records(head, trial) if not row.problem)
+        return max(widths.values(), default=0)
+
+    return whole_rows(replace(dialect, single_quoted=True)) > whole_rows(dialect)
+
+
+def _single_quoted(line: str, separator: str) -> list[str] | None:
+    """The cells of a line, if ' encloses any. An apostrophe within need not be escaped."""
+    gap = re.escape(separator)
+    found = re.findall(rf"(?:^|{gap})(?:(')(.*?)(?<!\\)'(?={gap}|$)|([^{gap}]*))", line)
+    if not any(quote for quote, _, _ in found):
+        return None
+    return [re.sub(r"['\\]'", "'", inner) if quote else bare for quote, inner, bare in found]
 
 
 def _quoting(head: list[str], separator: str) -> bool | None:
@@ -135,13 +173,18 @@ def _records(lines: Iterable[str], dialect: Dialect, name: str | None = None) ->
     """The rows that are not blank. Without `name` it is a trial, which reports nothing."""
     separator, source = dialect.separator, _Lines(lines)
     reader = csv.reader(source, delimiter=separator, skipinitialspace=dialect.padded, strict=True)
-    doubtful: list[int] = []
-    while item := source.pull():
+    doubtful = 0
+    # All that a plain line needs is local, since this runs for millions.
+    returned, numbered, new_row = source.returned, source.numbered, tuple.__new__
+    is_plain, padded, single = dialect.quoted is False, dialect.padded, dialect.single_quoted
+    while item := returned.popleft() if returned else next(numbered, None):
         number, line = item
         problem = None
-        if dialect.quoted is False or '"' not in line:
+        if single and "'" in line and (enclosed := _single_quoted(line, separator)):
+            cells = enclosed
+        elif is_plain or '"' not in line:
             cells = line.split(separator)
-            if dialect.padded:
+            if padded:
                 cells = [cell.lstrip(" ") for cell in cells]
         else:
             source.returned.appendleft(item)
@@ -153,7 +196,7 @@ def _records(lines: Iterable[str], dialect: Dialect, name: str | None = None) ->
                 cells, problem = _loosely_quoted(line, dialect)
             else:
                 if len(source.taken) > 1 and _could_be_rows(source.taken, dialect):
-                    doubtful.append(number)
+                    doubtful = doubtful or number
                     if dialect.quoted is None:
                         source.keep_first()
                         cells = line.split(separator)
@@ -166,14 +209,13 @@ def _records(lines: Iterable[str], dialect: Dialect, name: str | None = None) ->
             problem = UNDECODED_PROBLEM
         elif len(line) > limits.CELL_CHARACTERS and max(map(len, cells)) > limits.CELL_CHARACTERS:
             problem = limits.LONG_CELL
-        yield Row(number, cells, problem)
-        del doubtful[1:]
+        yield new_row(Row, (number, cells, problem))
     if doubtful and name:
         log.warning(
             "%s, line %d: a quote opens here and closes on a later line, and each of those lines "
             "could be a row. They are read as %s. Check them.",
             name,
-            doubtful[0],
+            doubtful,
             "one row" if dialect.quoted else "separate rows",
         )
 

@@ -1,15 +1,17 @@
 """Turns rows of cells into a table: finds the header, below a title or absent."""
 
+import functools
 import itertools
 import logging
 import re
 import statistics
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import cast
 
 from kjbert.data.tables import limits, names
 from kjbert.data.tables.numbers import is_number
+from kjbert.data.tables.profiles import word_count
 from kjbert.data.tables.table import Row, Table, peek
 from kjbert.errors import InputError
 from kjbert.wording import count, shorten
@@ -27,9 +29,10 @@ def known_names(cells: Sequence[str], expected: Collection[str]) -> int:
 
 
 def table_from_grid(
-    name: str, rows: Iterator[Row], expected: Collection[str], *, is_sheet: bool = False
+    name: str, rows: Iterator[Row], expected: Collection[str], *, separator: str | None
 ) -> Table:
-    """`rows` has no blank row. A sheet's rows stop at their last value; a file's must be whole."""
+    """`rows` has no blank row. A sheet has no separator, and its rows stop at their last value."""
+    is_sheet = separator is None
     unit = "row" if is_sheet else "line"
     first = peek(rows)
     if not first:
@@ -54,10 +57,13 @@ def table_from_grid(
     start = top + has_header
     width = _width(header, grid[start:], is_sheet)
     limits.check_columns(name, width)
+    # A text in the last column may hold the separator without shifting any other cell.
+    spills = separator if width > 1 and _has_sentences(grid, start - 1, width - 1) else None
+    fit = functools.partial(_fit, width=width, room=len(header), is_sheet=is_sheet, spills=spills)
     header = (header + [""] * width)[:width]
     columns = tuple(cell or str(i) for i, cell in enumerate(header, 1))
-    body = _fitted(name, itertools.chain(first[start:], rows), header, is_sheet)
-    return Table(name, columns, has_header, body, unit)
+    body = _fitted(name, itertools.chain(first[start:], rows), header, fit)
+    return Table(name, columns, has_header, body, unit, is_sheet=is_sheet)
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -88,7 +94,10 @@ def _find_top(grid: Grid, expected: Collection[str]) -> tuple[int, bool]:
         # A label such as "question" is no column name: it comes again below.
         fresh = [cell for c, cell in enumerate(cells) if not _recurs(grid, i, c)]
         named = known_names(fresh, expected)
-        if named == 1 and (_filled(cells) < min(usual, 2) or _has_data(grid, i)):
+        if named == 1 and (
+            _filled(cells) < min(usual, 2)
+            or (_has_data(grid, i) and not _names_a_text(grid, i, expected))
+        ):
             named = 0
         if named > most and (only_titles or named > 1):
             best, most = i, named
@@ -141,9 +150,24 @@ def _has_data(grid: Grid, i: int) -> bool:
     return False
 
 
+def _has_sentences(grid: Grid, below: int, c: int) -> bool:
+    counts = [word_count(value[:300]) for value in _column(grid, below, c)[:50]]
+    return bool(counts) and statistics.median(counts) >= 3
+
+
+def _names_a_text(grid: Grid, i: int, expected: Collection[str]) -> bool:
+    """Whether a text's name stands above sentences. Other names may be labels or numbers too."""
+    keys = enumerate(names.name_key(cell[:200]) for cell in grid[i])
+    return any(
+        (key in names.TEXT or key in expected) and _has_sentences(grid, i, c) for c, key in keys
+    )
+
+
 def _could_be_names(grid: Grid, i: int) -> bool:
-    short = all(len(cell.split()) <= 2 and len(cell) <= 30 for cell in grid[i])
-    return short and len(grid) > i + 1 and not _has_data(grid, i)
+    if len(grid) <= i + 1 or any(len(cell.split()) > 2 or len(cell) > 30 for cell in grid[i]):
+        return False
+    words = (c for c, cell in enumerate(grid[i]) if cell.isidentifier())
+    return not _has_data(grid, i) or any(_has_sentences(grid, i, c) for c in words)
 
 
 def _looks_like_header(grid: Grid, i: int) -> bool:
@@ -172,19 +196,17 @@ def _looks_like_header(grid: Grid, i: int) -> bool:
     )
 
 
-def _fitted(name: str, rows: Iterable[Row], header: list[str], is_sheet: bool) -> Iterator[Row]:
-    width = len(header)
+def _fitted(
+    name: str, rows: Iterable[Row], header: list[str], fit: Callable[[Row], Row]
+) -> Iterator[Row]:
+    width, rest = len(header), header[1:]
     cells: list[str] = []
     for row in rows:
-        cells = cast(list[str], row.cells)
-        if row.problem is None:
+        _, cells, problem = row  # type: ignore[assignment]
+        if problem is None:
             if len(cells) != width:
-                row = _fit(row, cells, width, is_sheet)
-            if (
-                width > 1
-                and cells[0].lstrip("\ufeff") == header[0]
-                and cells[1:width] == header[1:]
-            ):
+                row = fit(row)
+            if rest and cells[1:width] == rest and cells[0].lstrip("\ufeff") == header[0]:
                 row = row._replace(problem="the header comes again here. Delete the row")
         yield row
     values = [cell.strip() for cell in cells if cell.strip()]
@@ -192,9 +214,16 @@ def _fitted(name: str, rows: Iterable[Row], header: list[str], is_sheet: bool) -
         log.warning("The last row of %s looks like a total. If it is one, delete it.", name)
 
 
-def _fit(row: Row, cells: list[str], width: int, is_sheet: bool) -> Row:
-    if len(cells) > width and (is_sheet or not any(cell.strip() for cell in cells[width:])):
+def _fit(row: Row, width: int, room: int, is_sheet: bool, spills: str | None) -> Row:
+    """`room` counts the header's cells, with those at its end that have no name."""
+    cells = cast(list[str], row.cells)
+    beyond = cells[width : _extent(cells)]
+    if len(cells) > width and (is_sheet or not beyond):
         return Row(row.number, cells[:width])  # a sheet's notes beside the table shift nothing
+    # In a sentence a space follows a comma; between cells none does.
+    is_spaced = all(cell.startswith(" ") for cell in beyond)
+    if beyond and spills and (len(cells) <= room or is_spaced):
+        return Row(row.number, [*cells[: width - 1], spills.join([cells[width - 1], *beyond])])
     if is_sheet:
         return Row(row.number, cells + [""] * (width - len(cells)))
     remedy = (

@@ -2,18 +2,24 @@
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kjbert.data.tables import limits
+from kjbert.data.tables import limits, names
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.nested import rows_within
 from kjbert.data.tables.records import Record, table_from_records
+from kjbert.data.tables.splits import split_of
 from kjbert.data.tables.table import JsonLiteral, Table
 from kjbert.data.tables.text_stream import UNDECODED, UNDECODED_PROBLEM, split_lines
 from kjbert.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep, the limit. Flatten it"
-_WRAPPER = re.compile(r'\s*\{\s*"[^"\\]*"\s*:\s*(?=\[\s*\{)')  # as in {"data": [{...}]}
+_WRAPPER = re.compile(r'\s*\{\s*"([^"\\]*)"\s*:\s*(?=\[\s*\{)')  # as in {"data": [{...}]}
 _SPACE = re.compile(r"\s*")
 
 
@@ -42,30 +48,22 @@ def looks_like_json(head: str) -> bool:
     return re.match(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*[{\["])', head) is not None
 
 
-def read_json(name: str, head: str, rest: Iterable[str]) -> Table:
+def read_json(name: str, head: str, rest: Iterable[str], hints: Hints) -> Table:
     blocks = itertools.chain([head], rest)
+    # The first list is read as it comes, unless its key shows that the rows are in a later one.
+    wrapper = _WRAPPER.match(head)
+    if wrapper and (
+        split_of(wrapper[1]) not in (None, hints.split) or names.name_key(wrapper[1]) in names.LABEL
+    ):
+        wrapper = None
     if _has_a_value_a_line(head):
         records = _line_records(split_lines(name, blocks))
     else:
-        records = _Document(name, blocks).records(_WRAPPER.match(head))
+        records = _Document(name, blocks).records(wrapper)
     first = list(itertools.islice(records, 2))
-    if len(first) == 1 and (rows := _rows_of_columns(first[0][1])):
+    if len(first) == 1 and (rows := rows_within(name, first[0][1], hints)):
         return table_from_records(name, ((n, row, None) for n, row in enumerate(rows, 1)), "row")
     return table_from_records(name, itertools.chain(first, records), "line")
-
-
-def _rows_of_columns(value: Any) -> list[dict[str, Any]]:
-    """The rows of an object that holds whole columns, as pandas writes unless told otherwise."""
-    if not isinstance(value, dict):
-        return []
-    columns = list(value.values())
-    if all(isinstance(c, dict) and list(c) == list(columns[0]) for c in columns):
-        columns = [list(c.values()) for c in columns if all(map(str.isdecimal, c))]
-    if len(columns) < len(value):
-        return []
-    if not all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):
-        return []
-    return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _has_a_value_a_line(head: str) -> bool:
@@ -137,9 +135,20 @@ class _Document:
             if not self._take(",") and self._next_character() != "]":
                 raise self._error("a comma or the closing ] is missing. Correct the file")
         if wrapper:
-            self._take("}")
+            self._pass_other_keys(may_hold_rows=split_of(wrapper[1]) is not None)
         if self._next_character():
             raise self._error("more follows the array. Save one array, or one object a line")
+
+    def _pass_other_keys(self, may_hold_rows: bool) -> None:
+        while self._take(","):
+            key = self._value()[1]
+            self._take(":")
+            value = self._value()[1]
+            if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+                if not (may_hold_rows or names.name_key(str(key)) in names.LABEL):
+                    raise self._error(f"{key!r} holds more rows. Save all the rows as one array")
+                log.info("Of %s, %r is not read here.", self._name, key)
+        self._take("}")
 
     def _error(self, problem: str, lines_on: int = 0) -> InputError:
         return InputError(f"{self._name}, line {self._line + lines_on}: {problem}.")

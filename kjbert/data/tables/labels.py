@@ -1,26 +1,24 @@
-"""From the cells of a label column to a problem, its classes and numbers."""
+"""From the cells of a label column to classes and numbers."""
 
 import logging
 import re
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from kjbert.data.tables import limits
+from kjbert.data.tables import label_lists, limits
 from kjbert.data.tables.numbers import readings
-from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
+from kjbert.data.tables.table import Cell, JsonLiteral
 from kjbert.errors import InputError
-from kjbert.tasks import MultiLabel, Regression, SingleLabel, Task
+from kjbert.tasks import Task
 from kjbert.wording import listing, shorten
 
 log = logging.getLogger(__name__)
 
 Label = str | tuple[str, ...] | float  # a class, the classes of a multi-label row, or a score
-_SEPARATORS = (";", "|", ",")
 _SHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
-_QUOTED = r""""[^"\\]*"|'[^'\\]*'|\d+"""
-_WRITTEN_LIST = re.compile(rf"\[\s*(?:(?:{_QUOTED})(?:[\s,]+(?:{_QUOTED}))*)?\s*\]")
+_WHOLE = re.compile(r"^(-?\d+)\.0+$")
 _MISSING = "the label is missing. Fill it in"
 _LARGEST_SCORE = 1e18  # its square still fits a float32
 
@@ -34,93 +32,90 @@ def clean(name: str) -> str:
     return unicodedata.normalize("NFC", str(name).strip())
 
 
-def _as_list(cell: Cell) -> tuple[str, ...] | None:
-    """A real list, or one that pandas or a JSON writer put into a cell as text."""
-    if isinstance(cell, str):
-        if not cell.startswith("[") or not _WRITTEN_LIST.fullmatch(cell.strip()):
-            return None
-        return tuple(i if i.isdecimal() else i[1:-1] for i in re.findall(_QUOTED, cell))
-    return cell
-
-
-def infer_problem(
-    name: str, counts: Mapping[Cell, int], stated: type[Task] | None, separator: str | None
-) -> tuple[type[Task], str | None]:
-    """The problem and the separator of its labels, from the flags or else from the cells."""
-    if stated and not stated.several_labels:
-        if separator:
-            raise InputError(
-                "--label_separator is for multi-label data, not "
-                f"--problem_type={stated.problem_type}. Leave one of them out."
-            )
-        return stated, None
-    if separator or any(_as_list(cell) is not None for cell in counts):
-        return MultiLabel, separator
-    cells = {clean(cell): n for cell, n in counts.items() if isinstance(cell, str) and cell.strip()}
-    if stated:
-        used = [s for s in _SEPARATORS if any(s in cell for cell in cells)]
-        if len(used) > 1:
-            raise InputError(
-                f"The labels of {name} hold {listing(used)}. Set --label_separator to the one "
-                "that stands between labels."
-            )
-        return stated, used[0] if used else None
-
-    values = {cell: [v for v in readings(cell) if v is not None] for cell in cells}
-    numeric = sum(n for cell, n in cells.items() if values[cell]) > sum(cells.values()) / 2
-    for mark in _SEPARATORS:
-        joined = [cell for cell in cells if mark in cell and not (numeric and values[cell])]
-        parts = Counter(clean(part) for cell in joined for part in cell.split(mark))
-        if joined and sum(part in cells for part in parts) >= max(2, len(parts) / 2):
-            raise InputError(
-                f"{name} has labels such as {shorten(joined[0])!r}, which look like several in "
-                f"one cell. If they are, set --label_separator='{mark}'; if not, set "
-                "--problem_type=single_label."
-            )
-    if numeric and any(not v.is_integer() for found in values.values() for v in found):
-        log.info(
-            "The labels have decimals, so they are read as scores. For classes, set "
-            "--problem_type=single_label."
-        )
-        return Regression, None
-    if len(cells) > max(20, sum(cells.values()) / 2):
-        raise InputError(
-            f"{name} has {len(cells):,} different labels in {sum(cells.values()):,} rows, such as "
-            f"{listing(list(cells)[:3])}. Check --label_column, or set --problem_type to "
-            "regression (for scores) or single_label (for classes)."
-        )
-    return SingleLabel, None
+def plain(name: str) -> str:
+    """A whole number without the decimals that pandas gives it, or a truth value in lower case."""
+    return name.lower() if name.lower() in ("true", "false") else re.sub(_WHOLE, r"\1", name)
 
 
 class LabelParser:
-    """Reads the label cells of one file. `seen` are those that show its decimal mark."""
+    """Reads the label cells of one file. `seen` are those that show how it writes them."""
 
     def __init__(self, task: Task, seen: Iterable[Cell]) -> None:
         self._task = task
         self._known = set(task.labels)
-        self._seen = seen
+        self._by_value = {plain(name): name for name in task.labels}
+        self._seen = list(seen)
+        self.respelt = False  # whether it has taken 1 for 1.0, or the like
 
     def parse(self, cell: Cell) -> Label:
         return self._task.read_label(self, cell)
 
+    def fits(self) -> bool:
+        """Whether every cell seen is a label of the task, or empty."""
+        try:
+            for cell in filter(None, self._seen):
+                self.parse(cell)
+        except BadLabel:
+            return False
+        return True
+
     def name(self, cell: Cell) -> str:
-        return self._class(_single(cell))
+        if isinstance(cell, str) and clean(cell) in self._known:
+            return clean(cell)
+        return self._class(self._single(cell))
 
     def names(self, cell: Cell) -> tuple[str, ...]:
-        items = _as_list(cell)
-        if items is None:
-            if cell is None:
-                raise BadLabel(_MISSING)
-            text, separator = cell_text(cell), self._task.label_separator
-            items = tuple(text.split(separator)) if separator else (text,)
-        elif len(items) > 2 and set(items) <= {"0", "1"}:  # a mark for each class
-            items = tuple(str(i) for i, mark in enumerate(items) if mark == "1")
-        return tuple(sorted({self._class(item) for item in items if item.strip()}))
+        return tuple(sorted(set(map(self._class, self._items(cell)))))
+
+    def _split(self, cell: Cell) -> tuple[str, ...]:
+        if isinstance(cell, str) and clean(cell) in self._known:
+            return (cell,)
+        return label_lists.split_cell(cell, self._task.label_separator, self._loosely)
+
+    def _items(self, cell: Cell) -> tuple[str, ...]:
+        items = self._split(cell)
+        if not (items and self._width):
+            return items
+        marks = list(map(label_lists.marked, label_lists.as_marks(items)))
+        if len(marks) != self._width or None in marks:
+            raise BadLabel(
+                f"the labels are {shorten(', '.join(items))!r}, and other rows have {self._width} "
+                "marks. Write 0 or 1 for each"
+            )
+        return tuple(str(i) for i, is_set in enumerate(marks) if is_set)
+
+    def _single(self, cell: Cell) -> str:
+        if isinstance(cell, tuple) or self._has_one_each:
+            if len(items := self._items(cell)) > 1:
+                raise BadLabel("the row has several labels. Keep one")
+            cell = items[0] if items else None
+        if cell is None or not cell.strip():
+            raise BadLabel(_MISSING)
+        return cell
+
+    @cached_property
+    def _loosely(self) -> bool:
+        return bool(self._known) or label_lists.are_loose_lists(self._seen)
+
+    @cached_property
+    def _width(self) -> int:
+        """The marks in a cell, or 0 if cells name their labels."""
+        width = label_lists.vector_width(map(self._split, self._seen))
+        return width if width >= len(self._known) else 0
+
+    @cached_property
+    def _has_one_each(self) -> bool:
+        """Whether labels are printed as lists of one. Longer lists may be the names of classes."""
+        printed = (c for c in self._seen if label_lists.as_list(c, self._loosely) is not None)
+        lists = [self._split(cell) for cell in printed]
+        if lists and self._width:
+            lists = [tuple(filter(label_lists.marked, marks)) for marks in lists]
+        return bool(lists) and all(len(items) <= 1 for items in lists)
 
     @cached_property
     def _mark(self) -> int | None:
         """The file's decimal mark, as an index into `readings`."""
-        found = (readings(cell) for cell in self._seen if isinstance(cell, str))
+        found = (readings(cell) for cell in self._seen if type(cell) is str)
         marks = {pair.index(None) for pair in found if pair.count(None) == 1}
         return 1 - marks.pop() if len(marks) == 1 else None
 
@@ -128,6 +123,9 @@ class LabelParser:
         name = clean(cell)
         if name in self._known:
             return name
+        if plain(name) in self._by_value:
+            self.respelt = True
+            return self._by_value[plain(name)]
         if self._known:
             raise BadLabel(
                 f"the label {shorten(name)!r} is not among those of training "
@@ -143,7 +141,7 @@ class LabelParser:
         return name
 
     def score(self, cell: Cell) -> float:
-        cell = _single(cell)
+        cell = self._single(cell)
         point, comma = pair = readings(cell)
         value = comma if point is None else point
         if point is not None and comma is not None and not isinstance(cell, JsonLiteral):
@@ -159,14 +157,12 @@ class LabelParser:
         return value
 
 
-def _single(cell: Cell) -> str:
-    if isinstance(cell, tuple):
-        if len(cell) != 1:
-            raise BadLabel("the label is a list. Give one, or use --problem_type=multi_label")
-        cell = cell[0]
-    if cell is None or not cell.strip():
-        raise BadLabel(_MISSING)
-    return cell
+def spelt_alike(labels: list[Label]) -> list[Label]:
+    """Where classes hold both 1 and 1.0, every whole number loses its decimals."""
+    found = {label for label in set(labels) if isinstance(label, str)}
+    if not any(_WHOLE.match(name) and plain(name) in found for name in found):
+        return labels
+    return [plain(label) if isinstance(label, str) else label for label in labels]
 
 
 def class_names(name: str, labels: Iterable[Label], task: Task) -> tuple[str, ...]:

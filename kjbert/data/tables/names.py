@@ -35,6 +35,12 @@ PAIRS = tuple(
         "query passage",
         "query document",
         "1_string 2_string",
+        "text hypothesis",
+        "sentence hypothesis",
+        "text text2",
+        "text text_b",
+        "sent1 sent2",
+        "claim evidence",
     )
 )
 PLAIN_LABEL = _keys("label labels gold_label")
@@ -44,6 +50,12 @@ LABEL = PLAIN_LABEL | _keys(
     "kategorie klasse catégorie classe étiquette categoría categoria etiqueta метка класс "
     "标签 类别 情感 分类 ラベル 레이블"
 )
+SUBJECT = _keys("target topic topics")  # which may be what a text is about, beside its label
+OUTER_LABEL = PLAIN_LABEL | _keys("annotations cats")  # an object, with the labels in it
+INNER_LABEL = LABEL | _keys("name value choices")
+EXAMPLES = _keys("text texts sentences patterns examples utterances samples phrases questions")
+# Of an annotator on the label beside it. Prodigy writes the first three.
+VERDICTS = frozenset(("accept", "reject", "ignore", "unanswered", "disputed"))
 PLAIN_ID = _keys("id idx index guid uuid uid # row row_id no nr key pair_id unnamed:0")
 TOTALS = ("total", "totals", "sum", "grand total")
 KNOWN = TEXT | LABEL | PLAIN_ID | {name for pair in PAIRS for name in pair}

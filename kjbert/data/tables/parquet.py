@@ -1,20 +1,39 @@
 """Parquet files, a batch of rows at a time."""
 
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 from kjbert.data.tables import limits
+from kjbert.data.tables.labels import clean
 from kjbert.data.tables.records import Record, table_from_records
 from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
 
 
 def read_parquet(name: str, file: IO[bytes]) -> Table:
-    return table_from_records(name, _records(name, file), "row")
+    classes: dict[str, tuple[str, ...]] = {}
+    table = table_from_records(name, _records(name, file, classes), "row")
+    table.classes = classes  # filled as the first rows were read
+    return table
 
 
-def _records(name: str, file: IO[bytes]) -> Iterator[Record]:
+def _class_names(metadata: dict[bytes, bytes] | None) -> dict[str, tuple[str, ...]]:
+    """Of each column that Hugging Face's datasets stored as a ClassLabel, or as a list of them."""
+    found = {}
+    # Most files have none, and notes in another form say nothing.
+    with suppress(KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError):
+        features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
+        for column, feature in features.items():
+            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if feature.get("_type") == "ClassLabel":
+                found[column] = tuple(map(clean, feature["names"]))
+    return {column: names for column, names in found.items() if len(set(names)) == len(names)}
+
+
+def _records(name: str, file: IO[bytes], classes: dict[str, tuple[str, ...]]) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -22,6 +41,7 @@ def _records(name: str, file: IO[bytes]) -> Iterator[Record]:
     try:
         stored = file.seek(0, os.SEEK_END)
         parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        classes.update(_class_names(parquet.schema_arrow.metadata))
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         limits.check_expansion(name, stored, sum(group.total_byte_size for group in groups))
         # pandas stores the index of a filtered frame as a column that nobody asked for.

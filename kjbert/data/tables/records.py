@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.data.tables import limits
+from kjbert.data.tables import label_studio, limits
 from kjbert.data.tables.names import name_key
 from kjbert.data.tables.table import SAMPLE_ROWS, Cell, JsonLiteral, Row, Table
 from kjbert.errors import InputError
@@ -44,10 +44,22 @@ def scalar_text(value: Any) -> str:
 
 def _flatten(record: dict[str, Any], prefix: str, into: dict[str, Cell]) -> dict[str, Cell]:
     for key, value in record.items():
-        if isinstance(value, dict):
+        if type(value) is str and value.isascii():  # most are, so they take the shortest way
+            into[prefix + key] = value
+        elif isinstance(value, dict) and list(value) == ["choices"]:  # Label Studio's several
+            _flatten({key: value["choices"]}, prefix, into)
+        elif isinstance(value, dict):
             _flatten(value, f"{prefix}{key}.", into)
         elif isinstance(value, list | tuple | np.ndarray):
             into[prefix + key] = tuple(map(scalar_text, value))
+            # Each key of a list's objects is a column too, which lists their values.
+            gathered: dict[str, list[str]] = {}
+            for item in value:
+                if isinstance(item, dict):
+                    for inner, cell in _flatten(item, f"{prefix}{key}.", {}).items():
+                        items = cell if isinstance(cell, tuple) else [cell or ""]
+                        gathered.setdefault(inner, []).extend(items)
+            into.update((inner, tuple(items)) for inner, items in gathered.items())
         else:
             into[prefix + key] = scalar_text(value)
     return into
@@ -66,6 +78,9 @@ def table_from_records(name: str, records: Iterator[Record], unit: str) -> Table
     first = list(itertools.islice(records, SAMPLE_ROWS))
     if not first:
         raise InputError(f"{name} has no rows. Give a table with a row for each example.")
+    if label_studio.is_task(first[0][1]):
+        records = ((n, label_studio.as_row(v), p) for n, v, p in itertools.chain(first, records))
+        first = list(itertools.islice(records, SAMPLE_ROWS))
     columns: dict[str, None] = {}
     spelt: set[str] = set()
     for _, value, _ in first:

@@ -35,6 +35,8 @@ class RowChecker:
                 self.reject(row.number, f"{self._table.columns[index]!r} {state}")
                 return None
             texts.append(str(cell))
+        if len(texts) > 2:
+            texts = [" ".join(text for text in texts if text.strip())]
         if not all(map(str.strip, texts)):
             self._empty += 1
             self._first_empty = self._first_empty or row.number
@@ -44,20 +46,19 @@ class RowChecker:
         if not self._skip:
             raise InputError(f"{self._table.where(number)}: {problem}, or set --skip_bad_rows.")
         self.bad += 1
-        self.last_problem = f"{self._table.unit} {number}: {problem}"
+        self.last_problem = f"{self._table.place(number)}: {problem}"
         if len(self._shown) < 3:
             self._shown.append(self.last_problem)
 
     def report(self) -> None:
-        name, unit = self._table.name, self._table.unit
+        name = self._table.name
         if self.bad:
             shown = ". ".join(f"At {problem}" for problem in self._shown)
             log.warning("%s: skipped %s. %s.", name, count(self.bad, "bad row"), shown)
         if self._empty:
             log.warning(
-                "%s has %s with an empty text, the first at %s %d. Such rows are kept.",
+                "%s has %s with an empty text, the first at %s. Such rows are kept.",
                 name,
                 count(self._empty, "row"),
-                unit,
-                self._first_empty,
+                self._table.place(self._first_empty),
             )

@@ -5,15 +5,15 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePosixPath
 from typing import IO
 
 from kjbert.data.tables import text_stream
 from kjbert.data.tables.delimited import read_delimited
+from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.json_rows import looks_like_json, read_json
-from kjbert.data.tables.names import name_key
 from kjbert.data.tables.parquet import read_parquet
 from kjbert.data.tables.table import Table
 from kjbert.data.tables.workbook import read_workbook
@@ -22,6 +22,7 @@ from kjbert.storage import paths
 
 STANDARD_STREAM = "-"
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
+_YAML = "YAML, which is not read. Save a row for each example as CSV or JSON Lines"
 _NOT_READ = (
     (rb"\xd0\xcf\x11\xe0", "an old Excel file (xls), or has a password. Save it as xlsx or CSV"),
     (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, not with gzip. Unpack it"),
@@ -29,24 +30,20 @@ _NOT_READ = (
     (rb"\x80[\x02-\x05]", "a pickle, which is never loaded. Save the table as Parquet or CSV"),
     (rb"(?i)\s*<(!doctype html|html|\?xml)", "a web page or XML. Save the table as CSV"),
     (rb"version https://git-lfs", "a Git LFS pointer. Fetch the file with git lfs pull"),
+    (rb"ARROW1\0|\xff{4}", "an Arrow file. Save the table as Parquet"),
+    (rb"SQLite format 3\0", "an SQLite database. Export the table as CSV"),
+    (rb"(?i)(\s|%[^\n]*\n)*+@relation\s", "in Weka's format, ARFF. Save the table as CSV"),
+    (rb"(%YAML|---|version: \S+|nlu:)\s*\n[\s-]*\w+:\s", _YAML),
 )
 
 
 @contextmanager
-def open_table(
-    path: str,
-    expected: Iterable[str | None] = (),
-    *,
-    plain_quotes: bool = False,
-    encoding: str | None = None,
-) -> Iterator[Table]:
-    """Open a file, or standard input for "-". `expected` names help to find the header.
-
-    `plain_quotes` says that a TSV file's quotes are all part of its texts, as in GLUE's.
-    """
-    keys = {name_key(name) for name in expected if name and not name.strip().isdecimal()}
+def open_table(path: str, hints: Hints) -> Iterator[Table]:
+    """Open a file, or standard input for "-"."""
     with ExitStack() as stack:
         if path == STANDARD_STREAM:
+            if sys.stdin is None:
+                raise InputError("Standard input is closed. Name a file in place of -.")
             name, file = "standard input", sys.stdin.buffer
         else:
             name, file = path, stack.enter_context(_open(path))
@@ -59,28 +56,29 @@ def open_table(
                 shutil.copyfileobj(file, copy)
                 file = copy
             file.seek(0)
-            yield read_parquet(name, file) if is_parquet else read_workbook(name, file, keys)
+            yield read_parquet(name, file) if is_parquet else read_workbook(name, file, hints)
             return
         for signature, reason in _NOT_READ:
             if re.match(signature, start):
                 raise InputError(f"{name} is {reason}.")
-        blocks = text_stream.text_blocks(name, text_stream.byte_blocks(name, start, file), encoding)
-        head = next((block for block in blocks if block), "")
         ending = PurePosixPath(path.lower().removesuffix(".gz")).suffix
+        if ending in (".yml", ".yaml"):
+            raise InputError(f"{name} is {_YAML}.")
+        data = text_stream.byte_blocks(name, start, file)
+        blocks = text_stream.text_blocks(name, data, hints.encoding)
+        head = next((block for block in blocks if block), "")
         if looks_like_json(head) or (
             ending in _JSON_ENDINGS and re.search(r'^\s*[{\["]', head[:4096], re.MULTILINE)
         ):
-            yield read_json(name, head, blocks)
+            yield read_json(name, head, blocks, hints)
         else:
             lines = text_stream.split_lines(name, itertools.chain([head], blocks))
-            yield read_delimited(name, lines, ending, keys, plain_quotes)
+            yield read_delimited(name, lines, ending, hints)
 
 
 def _open(path: str) -> IO[bytes]:
     if not paths.exists(path):
         raise InputError(f"{path} does not exist. Check the path.")
-    if paths.is_dir(path):
-        raise InputError(f"{path} is a folder. Name a file in it.")
     try:
         return open(paths.local(path), "rb")
     except OSError as error:

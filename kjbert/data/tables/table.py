@@ -1,9 +1,10 @@
 """What every table reader yields."""
 
+import bisect
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kjbert.data.tables import limits
@@ -36,6 +37,10 @@ class Table:
     has_header: bool
     rows: Iterator[Row]
     unit: str = "line"  # what Row.number counts
+    # Where several files make the table, the numbers run on: each file's start after this one.
+    starts: Sequence[tuple[int, str]] = ()
+    classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of a column's numbers
+    is_sheet: bool = False
 
     def __post_init__(self) -> None:
         self.take_sample()
@@ -46,8 +51,33 @@ class Table:
         self.first_bad = next((row for row in first if row.problem), None)
         self.rows = itertools.chain(first, self.rows)
 
+    def widen_sample(self, columns: Iterable[int]) -> None:
+        """Sample a later row for each column that changes only then, as in a sorted file."""
+        if not self.sample:
+            return
+        first, held = self.sample[0], []
+        steady = [i for i in columns if all(cells[i] == first[i] for cells in self.sample)]
+        while steady and (row := next(self.rows, None)):
+            held.append(row)
+            if not row.problem and any(row.cells[i] != first[i] for i in steady):
+                self.sample.append(row.cells)
+                steady = [i for i in steady if row.cells[i] == first[i]]
+        self.rows = itertools.chain(held, self.rows)
+
+    def origin(self, number: int) -> tuple[str, int]:
+        """The file of a row, and its number there."""
+        if not self.starts:
+            return self.name, number
+        start, file = self.starts[bisect.bisect_left(self.starts, (number,)) - 1]
+        return file, number - start
+
     def where(self, number: int) -> str:
-        return f"{self.name}, {self.unit} {number}"
+        file, number = self.origin(number)
+        return f"{file}, {self.unit} {number}"
+
+    def place(self, number: int) -> str:
+        """`where`, for a message that names the table already."""
+        return self.where(number).removeprefix(f"{self.name}, ")
 
 
 def peek(rows: Iterator[Row]) -> list[Row]:

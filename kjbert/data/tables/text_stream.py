@@ -7,7 +7,7 @@ import itertools
 import logging
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from kjbert.data.tables import limits
@@ -32,6 +32,8 @@ _ENCODINGS = (
     *("cp932", "gb18030", "cp949", "big5"),
 )
 _NO_TEXT = "is not a table of text. Give CSV, TSV, JSON Lines, JSON, Parquet or xlsx"
+
+Warn = Callable[[str], None]  # takes the message about a guessed encoding
 
 
 class _Rejoined:
@@ -73,10 +75,12 @@ def _unpacked(name: str, source: _Rejoined) -> Iterator[bytes]:
         raise InputError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
 
 
-def text_blocks(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+def text_blocks(
+    name: str, blocks: Iterator[bytes], encoding: str | None, warn: Warn = log.warning
+) -> Iterator[str]:
     """Decode `blocks`, without a byte-order mark. Every kind of line end becomes a line feed."""
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    texts = _decoded(name, blocks, encoding)
+    texts = _decoded(name, blocks, encoding, warn)
     first = next(texts, "").removeprefix("\ufeff")
     if len(re.findall("[\x01-\x08\x0e-\x19]", first[:4096])) > len(first[:4096]) / 25 + 4:
         raise InputError(f"{name} {_NO_TEXT}.")
@@ -84,9 +88,9 @@ def text_blocks(name: str, blocks: Iterator[bytes], encoding: str | None) -> Ite
     yield newlines.decode("", final=True)
 
 
-def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None, warn: Warn) -> Iterator[str]:
     data = b"".join(itertools.islice(blocks, 1 if encoding else _GUESSED_BLOCKS))
-    encoding = encoding or _guess(name, data)
+    encoding = encoding or _guess(name, data, warn)
     try:
         "".encode(encoding)  # refuses codecs that give no text, such as hex
         decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
@@ -102,7 +106,7 @@ def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterat
         ) from None
 
 
-def _guess(name: str, data: bytes) -> str:
+def _guess(name: str, data: bytes, warn: Warn) -> str:
     import chardet
 
     found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
@@ -110,9 +114,10 @@ def _guess(name: str, data: bytes) -> str:
         return "utf-8"
     if not found.lower().startswith("utf"):
         shown = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", data.decode(found, "replace"))
-        log.warning(
-            "%s is not UTF-8 and is read as %s, which gives %r. If that is wrong, set --encoding.",
-            *(name, found, shorten(shown[0].strip()) if shown else ""),
+        sample = shorten(shown[0].strip()) if shown else ""
+        warn(
+            f"{name} is not UTF-8 and is read as {found}, which gives {sample!r}. If that is "
+            "wrong, set --encoding."
         )
     return found
 

@@ -1,17 +1,22 @@
 """One table, read whole. Its labels stay cells until the task is known."""
 
 import itertools
+import logging
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kjbert.data.rows import Rows
 from kjbert.data.tables import labels as labelling
 from kjbert.data.tables.columns import Columns
 from kjbert.data.tables.names import TOTALS
 from kjbert.data.tables.rows import RowChecker
-from kjbert.data.tables.table import Cell, JsonLiteral, Table, cell_text
+from kjbert.data.tables.table import Cell, Row, Table, cell_text
+from kjbert.errors import InputError
 from kjbert.tasks import Task
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
 
 
 class WholeTable:
@@ -22,9 +27,10 @@ class WholeTable:
         self.cells: list[Cell] = []
         self.ids: list[str] = []
         self.numbers = array("q")
+        self.respelt = False
         shared: dict[Cell, Cell] = {}  # a million rows then hold a few strings between them
         texts_of, label, id_ = self.checker.texts, columns.label, columns.id
-        for row in table.rows:
+        for row in table.rows if columns.verdict is None or label is None else self._accepted():
             if (texts := texts_of(row)) is None:
                 continue
             number, cells, _ = row
@@ -35,10 +41,28 @@ class WholeTable:
             if id_ is not None:
                 self.ids.append(cell if type(cell := cells[id_]) is str else cell_text(cell))
 
+    def _accepted(self) -> Iterator[Row]:
+        refused = 0
+        for row in self.table.rows:
+            if row.problem or self.columns.is_labelled(row.cells):
+                yield row
+            else:
+                refused += 1
+        if refused:
+            log.warning(
+                "%s: left out %s whose label was rejected, disputed or not given.",
+                *(self.table.name, count(refused, "row")),
+            )
+
     def parse_labels(self, task: Task) -> list[labelling.Label]:
         """Return the good labels, and keep only their rows."""
         distinct = dict.fromkeys(self.cells)
-        parser = labelling.LabelParser(task, (c for c in distinct if type(c) is not JsonLiteral))
+        if distinct and not any(distinct) and not task.several_labels:
+            raise InputError(
+                f"No row of {self.table.name} has a label. Give labelled rows, and these as "
+                "--test_dataset_path to predict theirs."
+            )
+        parser = labelling.LabelParser(task, distinct)
         if task.fewest_labels and not task.several_labels:
             labelling.report_trimmed(self.table.name, distinct)
         parsed: dict[Cell, labelling.Label] = {}
@@ -48,6 +72,7 @@ class WholeTable:
                 parsed[cell] = parser.parse(cell)
             except labelling.BadLabel as problem:
                 problems[cell] = str(problem)
+        self.respelt = parser.respelt
         if problems:
             for cell, number in zip(self.cells, self.numbers, strict=True):
                 if cell in problems:
@@ -75,8 +100,13 @@ def joined_rows(parts: Sequence[WholeTable]) -> Rows:
     has_ids = any(part.ids for part in parts)
     for part in parts:
         texts += part.texts
-        files += [part.table.name] * len(part.texts)
-        lines += part.numbers
+        if part.table.starts:
+            for file, line in map(part.table.origin, part.numbers):
+                files.append(file)
+                lines.append(line)
+        else:
+            files += [part.table.name] * len(part.texts)
+            lines += part.numbers
         if has_ids:
             ids += part.ids or [""] * len(part.texts)
     return Rows(texts, files, lines, ids)

@@ -11,12 +11,17 @@ from typing import IO, Any
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.header import TITLE_ROWS, known_names, table_from_grid
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.names import name_key
 from kjbert.data.tables.records import scalar_text
+from kjbert.data.tables.splits import parts_of_split
 from kjbert.data.tables.table import JsonLiteral, Row, Table
 from kjbert.errors import InputError
 from kjbert.wording import listing
 
 log = logging.getLogger(__name__)
+
+NO_WORKBOOK = "--sheet has no effect, since no file of the data is a workbook. Leave it out."
 
 
 @contextmanager
@@ -33,30 +38,50 @@ def _reading(name: str) -> Iterator[None]:
         ) from None
 
 
-def read_workbook(name: str, file: IO[bytes], expected: Collection[str]) -> Table:
-    """Read the first visible sheet that looks most like a table. Formulas give their values."""
+def read_workbook(name: str, file: IO[bytes], hints: Hints) -> Table:
+    """Formulas give their values."""
     import openpyxl
 
     with _reading(name):
         _check_archive(name, file)
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    if not sheets:
+    if hints.sheet:
+        sheet = _asked_sheet(name, book.worksheets, sheets, hints.sheet)
+    elif not sheets:
         raise InputError(f"{name} has no visible sheet. Unhide the one with the examples.")
+    else:
+        titles = parts_of_split(name, [sheet.title for sheet in sheets], hints.split)
+        sheet = _best_sheet(name, [s for s in sheets if s.title in titles] or sheets, hints.keys)
+    if len(sheets) > 1:
+        name = f"{name} (sheet {sheet.title!r})"
+    return table_from_grid(name, _rows(name, sheet), hints.keys, separator=None)
+
+
+def _asked_sheet(name: str, sheets: list[Any], visible: list[Any], asked: str) -> Any:
+    """By its name, else by its position among the tabs that a user sees."""
+    found = [sheet for sheet in sheets if sheet.title == asked]
+    found += [sheet for sheet in sheets if name_key(sheet.title) == name_key(asked)]
+    found += [sheet for i, sheet in enumerate(visible, 1) if str(i) == asked.strip()]
+    if not found:
+        raise InputError(
+            f"{name} has no sheet {asked!r}. Set --sheet to one of "
+            f"{listing(sheet.title for sheet in visible or sheets)}, or to a position from 1."
+        )
+    return found[0]
+
+
+def _best_sheet(name: str, sheets: list[Any], expected: Collection[str]) -> Any:
+    """The first that looks most like a table."""
     ranks = [_rank(name, sheet, expected) for sheet in sheets]
     sheet = sheets[ranks.index(max(ranks))]
     others = [s.title for s, r in zip(sheets, ranks, strict=True) if s is not sheet and r[1]]
     if others:
         log.warning(
-            "Only the sheet %r of %s is read, not %s. To read another, save it as a file of its "
-            "own.",
-            sheet.title,
-            name,
-            listing(others),
+            "Only the sheet %r of %s is read, not %s. To read another, set --sheet.",
+            *(sheet.title, name, listing(others)),
         )
-    if len(sheets) > 1:
-        name = f"{name} (sheet {sheet.title!r})"
-    return table_from_grid(name, _rows(name, sheet), expected, is_sheet=True)
+    return sheet
 
 
 def _check_archive(name: str, file: IO[bytes]) -> None:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from kjbert.data.tables import limits, text_stream
+from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.sources import open_table
 from kjbert.errors import InputError
 
@@ -32,7 +33,7 @@ def read(tmp_path):
 
     def read(data, name="data.csv"):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        with open_table(str(tmp_path / name)) as table:
+        with open_table(str(tmp_path / name), Hints()) as table:
             rows = [(r.number, r.problem) if r.problem else list(r.cells) for r in table.rows]
         return [list(table.columns), *rows]
 
@@ -257,5 +258,5 @@ def test_standard_input_may_be_a_pipe(monkeypatch, pack):
     threading.Thread(target=feed).start()
     with open(ends[0]) as pipe:
         monkeypatch.setattr(sys, "stdin", pipe)
-        with open_table("-") as table:
+        with open_table("-", Hints()) as table:
             assert [list(row.cells) for row in table.rows] == ROWS

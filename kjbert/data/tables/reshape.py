@@ -1,0 +1,81 @@
+"""Brings an open table into the shape of one text and one label cell a row."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from kjbert.data.tables import names
+from kjbert.data.tables.label_lists import marked
+from kjbert.data.tables.lookup import find_column
+from kjbert.data.tables.profiles import free_columns
+from kjbert.data.tables.table import Cell, Row, Table, cell_text
+from kjbert.wording import shorten
+
+
+def add_marked_labels(table: Table, name: str, marks: Mapping[int, str]) -> None:
+    """Give `table` a last column `name` that lists the labels marked in each row.
+
+    `marks` has the label of each column of 0 and 1.
+    """
+
+    def extended(row: Row) -> Iterator[Row]:
+        held = []
+        for index, label in marks.items():
+            mark = cell_text(row.cells[index])
+            if (is_set := marked(mark)) is None:
+                yield row._replace(problem=f"{label!r} is {shorten(mark)!r}. Write 0 or 1")
+                return
+            held += [label] * is_set
+        yield Row(row.number, [*row.cells, tuple(held)])
+
+    table.columns = (*table.columns, name)
+    _rewrite(table, extended)
+
+
+def name_classes(table: Table, column: int, labels: Sequence[str]) -> None:
+    """Turn class numbers into the names that the file states, and -1 into no label."""
+    stated = table.classes[table.columns[column]]
+    numbers = [str(i) for i in range(len(stated))]
+    # A task that was learnt from bare numbers goes on reading them.
+    is_numbered = set(labels) <= set(numbers) and not set(labels) <= set(stated)
+    named = {"-1": "", **dict(zip(numbers, numbers if is_numbered else stated, strict=True))}
+
+    def renamed(row: Row) -> Iterator[Row]:
+        cell = row.cells[column] or ""
+        new = named.get(cell, cell) if isinstance(cell, str) else (named.get(i, i) for i in cell)
+        yield _with_cell(row, column, new if isinstance(new, str) else tuple(new))
+
+    _rewrite(table, renamed)
+
+
+def spread_examples(table: Table, text_columns: Sequence[str]) -> tuple[int, ...]:
+    """Where each row is a class with a list of its texts, give each text a row of its own.
+
+    Return the column of those texts, if there is one. A list in the row of one example, such as
+    its words, is left alone: there the labels repeat.
+    """
+    if not any(isinstance(cell, tuple) for cells in table.sample for cell in cells):
+        return ()
+    profiles = free_columns(table, ())
+    asked = [i for name in text_columns if (i := find_column(table, name)) is not None]
+    lists = [p for p in profiles if p.is_list]
+    lists = [p for p in lists if ([p.index] == asked if asked else p.key in names.EXAMPLES)]
+    classes = (p for p in profiles if p.key in names.INNER_LABEL and not p.is_list)
+    if len(lists) != 1 or not any(p.values and p.unique and not p.is_numeric for p in classes):
+        return ()
+    column = lists[0].index
+
+    def spread(row: Row) -> Iterator[Row]:
+        cell = row.cells[column]
+        for text in cell if isinstance(cell, tuple) else [cell]:
+            yield _with_cell(row, column, text)
+
+    _rewrite(table, spread)
+    return (column,)
+
+
+def _with_cell(row: Row, column: int, cell: Cell) -> Row:
+    return Row(row.number, [*row.cells[:column], cell, *row.cells[column + 1 :]])
+
+
+def _rewrite(table: Table, change: Callable[[Row], Iterator[Row]]) -> None:
+    table.rows = (new for row in table.rows for new in ([row] if row.problem else change(row)))
+    table.take_sample()
