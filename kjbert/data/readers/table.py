@@ -22,7 +22,7 @@ from kjbert.data.tables.workbook import NO_WORKBOOK
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
 from kjbert.findings import Finding
-from kjbert.tasks import SingleLabel, Task
+from kjbert.tasks import MultiLabel, SingleLabel, Task
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -164,6 +164,8 @@ class TableReader(Reader):
         for part in parts:
             counts.update(part.cells)
         stated = tasks.TASKS.get(self._settings.problem_type or "")
+        if parts[0].columns.marks:
+            stated = stated or MultiLabel
         if named and not any(isinstance(cell, tuple) for cell in counts):
             stated = stated or SingleLabel
         kind, separator = infer_problem(name, counts, stated, self._settings.label_separator)

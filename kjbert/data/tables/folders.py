@@ -102,6 +102,8 @@ def _is_a_class(table: Table, hints: Hints) -> bool:
 def _class_names(files: Sequence[str]) -> list[str]:
     """The part of the files' paths that tells them apart. Empty if that names no classes."""
     found = [PurePosixPath(file.removesuffix(".gz")) for file in files]
+    if 1 < len({file.parent for file in found}) < len(files):  # the folders may be the classes
+        return []
     for parts in zip(*((f.stem, f.suffix[1:], f.parent.name) for f in found), strict=True):
         classes = [SPLIT_WORD.sub("_", part).strip("_") or part for part in parts]
         if len(set(classes)) == len(files) and all(classes):

@@ -81,8 +81,13 @@ def _among(table: Table, free: Sequence[Profile]) -> Choice:
             "(paste texts.txt labels.txt > table.tsv). Or give a folder with a file or a folder "
             "for each class."
         )
-    readings = [[p.index for p in marks]] * (len(marks) > 1) + [[p.index] for p in candidates]
+    readings = [[p.index for p in marks]] * (len(marks) > 1) + _alone(candidates)
     raise unclear(table, "does not show which column holds the labels", "label_column", readings)
+
+
+def _alone(profiles: Sequence[Profile]) -> list[list[int]]:
+    """Each column as a reading. One of "x" or nothing would have a single class."""
+    return [[p.index] for p in profiles if p.distinct > 1]
 
 
 def _could_be_labels(p: Profile) -> bool:
@@ -100,7 +105,7 @@ def _is_doubtful(named: Profile, fitting: Sequence[Profile], marks: Sequence[Pro
 
 def _guessed(table: Table, chosen: Sequence[Profile], rivals: Sequence[Profile]) -> list[str]:
     confirming = as_flags(table, "label_column", [[p.index for p in chosen]])
-    other = as_flags(table, "label_column", [[p.index] for p in rivals[:4]])
+    other = as_flags(table, "label_column", _alone(rivals)[:4])
     return [
         f"The labels of {table.name} are taken from {listing(p.name for p in chosen)}, which is a "
         f"guess. Set {confirming} to confirm it{f', or {other} to change it' if other else ''}."

@@ -24,7 +24,7 @@ def split_of(name: str) -> str | None:
 
 def parts_of_split(source: str, names: Collection[str], split: str) -> list[str]:
     """Those of `names` that hold `split`. Empty if they are not the names of splits."""
-    splits = {name: found for name in names if (found := split_of(name))}
+    splits = {name: key for name in names if (key := split_of(name))}
     # One class may well be named "train" or "test".
     if len(set(splits.values())) < 2 or len(splits) < len(names) / 2:
         return []

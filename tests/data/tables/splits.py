@@ -1,11 +1,17 @@
 """A split as the reader of tables gives it, before any row is held out or tokenized."""
 
+import os
 import re
 import shlex
+
+import pytest
 
 from kjbert.config.settings import DataSettings
 from kjbert.data.readers.reader import Request
 from kjbert.data.readers.table import TableReader
+from kjbert.errors import InputError
+from kjbert.inference import predict_file
+from tests.inference.test_predict_file import WordCounter
 from tests.toys import toy_architecture, toy_vocabulary
 
 
@@ -35,3 +41,26 @@ def remedies(message):
 def as_settings(arguments):
     flags = dict((*word[2:].split("=", 1), True)[:2] for word in arguments)
     return {k: tuple(v.split(",")) if k == "text_columns" else v for k, v in flags.items()}
+
+
+def pairs(path, **flags):
+    """Each row's one text and its label."""
+    split, task = read_split(path, **flags)
+    return list(zip((text for (text,) in split.rows.texts), label_names(split, task), strict=True))
+
+
+def offered(path, **flags):
+    """The readings that a stop offers, each of which is tried."""
+    with pytest.raises(InputError) as stop:
+        read_split(path, **flags)
+    found = remedies(stop.value)
+    return [(remedy, *read_split(path, **flags | remedy)) for remedy in found]
+
+
+def predicted(task, path, **flags):
+    """The texts that `predict` reads, and how many of them it scores."""
+    model, texts = WordCounter(task), []
+    encode = model.tokenizer.encode
+    model.tokenizer.encode = lambda rows: encode(texts.extend(rows) or rows)
+    summary = predict_file.predict_file(model, predict_file.Request(str(path), os.devnull, **flags))
+    return [" / ".join(row) for row in texts], summary.scores.get("examples", 0)

@@ -14,15 +14,6 @@ from tests.data.tables.splits import read_split
 
 
 @pytest.fixture
-def write(tmp_path):
-    def write(text, name="data.csv"):
-        (tmp_path / name).write_text(text, encoding="utf-8")
-        return str(tmp_path / name)
-
-    return write
-
-
-@pytest.fixture
 def read(write):
     """Load a text as both splits, so that its rows come back in order."""
 
@@ -286,15 +277,3 @@ def test_each_row_keeps_its_id_file_and_line(write, tmp_path):
     assert split.rows.texts == [("two\nlines",), ("fine",), ("good",)] and not split.findings
     origins = [split.rows.origin(i) for i in range(3)]
     assert origins == [("7", first, 2), ("9", first, 6), ("", second, 1)]
-
-
-@pytest.mark.parametrize(
-    ("text", "flag"),
-    [
-        ("Review,Source\nit is good,web\nit is bad,shop\n", "--label_column"),
-        ("text,reply,label\ngood,we thank you for it,x\nbad,we are so sorry,y\n", "--text_columns"),
-    ],
-)
-def test_a_doubtful_column_is_a_finding(write, caplog, text, flag):
-    ((kind, message),) = read_split(write(text))[0].findings
-    assert kind == "guessed_column" and flag in message and message in caplog.text
