@@ -16,6 +16,7 @@ from kjbert.storage import paths
 logger = logging.getLogger(__name__)
 
 _TITLE_LINES = 5
+_ALL_QUOTED = re.compile(r'"[^\t]*"(?:\t"[^\t]*")+')
 
 # The texts of one example, and its label's number or its score (None in a test set).
 Row = tuple[tuple[str, ...], float | None]
@@ -62,6 +63,9 @@ def read_tsv(
     head = list(itertools.islice(lines, _TITLE_LINES + 1))
     if not head:
         return
+    if all(_ALL_QUOTED.fullmatch(line) for _, line in head):  # as R saves a table again
+        lines = ((number, _unquoted(line)) for number, line in itertools.chain(head, lines))
+        head = list(itertools.islice(lines, _TITLE_LINES + 1))
     wanted = {plain_name(name) for name in _wanted(layout)}
     # Lines above a header that names the columns are a title.
     is_header = (wanted <= set(map(plain_name, line.split("\t"))) for _, line in head)
@@ -90,6 +94,11 @@ def read_tsv(
         logger.warning(
             "Skipped %d bad rows of %s. The first is %s.", len(skipped), path, skipped[0]
         )
+
+
+def _unquoted(line: str) -> str:
+    cells = (cell.removeprefix('"').removesuffix('"') for cell in line.split("\t"))
+    return "\t".join(cells).replace('""', '"')
 
 
 def _wanted(layout: Layout) -> dict[str, int]:
@@ -163,11 +172,11 @@ def parse_label(cell: str, task: GlueTask) -> float:
 
 
 def _lines(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
-    """Yield the lines that are not blank, with their numbers."""
+    """Yield the lines that are not blank or a fence of Markdown, with their numbers."""
     try:
         with open(paths.local(path), "rb") as file:
             blocks = text_stream.byte_blocks(path, file.read(text_stream.BLOCK), file)
             lines = text_stream.split_lines(path, text_stream.text_blocks(path, blocks, encoding))
-            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+            yield from (item for item in enumerate(lines, 1) if item[1].strip() not in ("", "```"))
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from None

@@ -205,6 +205,8 @@ def _fitted(
         _, cells, problem = row  # type: ignore[assignment]
         if problem is None:
             if len(cells) != width:
+                if cells == ["```"]:  # the end of a table that was copied from Markdown
+                    continue
                 row = fit(row)
             if rest and cells[1:width] == rest and cells[0].lstrip("\ufeff") == header[0]:
                 row = row._replace(problem="the header comes again here. Delete the row")

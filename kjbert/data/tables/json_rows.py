@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 
 _TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep, the limit. Flatten it"
 _WRAPPER = re.compile(r'\s*\{\s*"([^"\\]*)"\s*:\s*(?=\[\s*\{)')  # as in {"data": [{...}]}
-_SPACE = re.compile(r"\s*")
+_SPACE = re.compile(r"(?:\s+|(?://|```)[^\n]*\n|```\Z)*+")  # with comments and Markdown's fences
+_LAST_COMMA = re.compile(r",\s*(?=[\]}])")
+_LAST_COMMAS = 100  # in one value, which is parsed again for each
 
 
 class _RepeatedKey(Exception):
@@ -44,11 +46,32 @@ _DECODER = json.JSONDecoder(
 )
 
 
+def _without_lead(head: str) -> str:
+    """Comments and a fence at the start become blank lines."""
+    lead = _SPACE.match(head)
+    return "\n" * lead[0].count("\n") + head[lead.end() :] if lead else head
+
+
 def looks_like_json(head: str) -> bool:
-    return re.match(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*[{\["])', head) is not None
+    return re.match(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*[{\["])', _without_lead(head)) is not None
+
+
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """A value and its end. People leave a comma before a closing bracket."""
+    for _ in range(_LAST_COMMAS):
+        try:
+            return _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # From Python 3.13 on, the error is at the comma, and no longer at the bracket.
+            comma = text.rfind(",", start, error.pos + 1)
+            if comma < 0 or not (last := _LAST_COMMA.match(text, comma)) or last.end() < error.pos:
+                raise
+            text = f"{text[:comma]} {text[comma + 1 :]}"
+    return _DECODER.raw_decode(text, start)
 
 
 def read_json(name: str, head: str, rest: Iterable[str], hints: Hints) -> Table:
+    head = _without_lead(head)
     blocks = itertools.chain([head], rest)
     # The first list is read as it comes, unless its key shows that the rows are in a later one.
     wrapper = _WRAPPER.match(head)
@@ -100,7 +123,10 @@ def _line_records(lines: Iterable[str]) -> Iterator[Record]:
         if not line or line.startswith(("//", "```")):
             continue
         try:
-            yield _record(number, line, _DECODER.decode(line.removesuffix(",")))
+            value, end = _decode(line, 0)
+            if line[end:].strip() not in ("", ","):
+                raise json.JSONDecodeError("Extra data", line, end)
+            yield _record(number, line, value)
         except json.JSONDecodeError as error:
             reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
             yield number, None, f"this is not valid JSON ({reason}). Correct the line"
@@ -140,7 +166,7 @@ class _Document:
             raise self._error("more follows the array. Save one array, or one object a line")
 
     def _pass_other_keys(self, may_hold_rows: bool) -> None:
-        while self._take(","):
+        while self._take(",") and self._next_character() != "}":
             key = self._value()[1]
             self._take(":")
             value = self._value()[1]
@@ -185,7 +211,7 @@ class _Document:
         self._next_character()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = _decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
                 lines_on = self._text.count("\n", self._at, error.pos)

@@ -17,6 +17,7 @@ from kjbert.data.tables import limits, text_stream
 from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.sources import open_table
 from kjbert.errors import InputError
+from tests.data.jobs import RTE_HEADER, RTE_ROWS, assert_same, load, write_rte
 
 HEADER = ["id", "text", "label"]
 ROWS = [["1", "Très bon, n'est-ce pas", "pos"], ["2", "Größe falsch – 5 €", "neg"]]
@@ -124,11 +125,16 @@ def test_random_tables_survive_parquet_and_workbooks(read):
         CLEAN.replace("\n", ",\n") + ",,,\n   \n",
         "Tickets of May,,\n\n" + CLEAN,
         "# Exported: today\n# Source: the shop, floor 2\n" + CLEAN,
+        f"```csv\n{CLEAN}```\n",
+        f"```json\n{json.dumps(records([HEADER, *ROWS]), indent=1)}\n```",
+        "// May\n" + json.dumps({"data": records([HEADER, *ROWS])}, indent=1),
+        json.dumps(records([HEADER, *ROWS])).replace("}", ", }"),
+        "\n".join(json.dumps(row)[:-1] + ",}" for row in records([HEADER, *ROWS])),
         "sep=;\n" + delimited([HEADER, *ROWS], delimiter=";"),
         'id , text , label \n1, "Très bon, n\'est-ce pas", pos\n2, Größe falsch – 5 €, neg',
         workbook([["Read me"]], [["Tickets"], [], HEADER, *([int(i), t, v] for i, t, v in ROWS)]),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_files_as_people_save_them(read, data):
     assert read(data, "data.tsv") == [HEADER, *ROWS]
@@ -166,6 +172,14 @@ def test_code_pages(read, caplog, encoding, text):
 def test_quotes_in_a_tsv_never_join_rows(read, texts):
     rows = [["text", "label"], *([text, "x"] for text in texts)]
     assert read("\n".join("\t".join(row) for row in rows)) == rows
+
+
+def test_a_glue_file_saved_again_with_every_cell_in_quotes(tmp_path):
+    expected = load(task_name="rte", data_dir=write_rte(tmp_path))
+    rows = [line.split("\t") for line in (RTE_HEADER, *RTE_ROWS)]
+    text = delimited(rows, delimiter="\t", quoting=csv.QUOTE_ALL)
+    (tmp_path / "train.tsv").write_bytes(f"{text}```\n".encode())
+    assert_same(load(task_name="rte", data_dir=tmp_path).train, expected.train)
 
 
 def test_an_open_quote_in_a_csv_spoils_only_its_own_row(read):
