@@ -51,7 +51,8 @@ _TOPICS = {
         Flag("tfds_name", "string", "A text set of TensorFlow Datasets."),
         Flag("tfds_data_dir", "path", "Where TensorFlow Datasets keeps its prepared sets."),
         Flag("train_dataset_path", "paths",
-             "Training data: a table of text, or TFRecords as a file, a glob or a comma list.",
+             "Training data: a table of text, a folder of classes, or TFRecords. A file, a glob or "
+             "a comma list.",
              aliases=("train_data_path", "training_data_path")),
         Flag("eval_dataset_path", "paths", "Validation data, in the same forms.",
              aliases=("eval_data_path",)),

@@ -23,6 +23,7 @@ from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import find_file
 from kjbert.data.load import load_job_data
 from kjbert.data.rows import Rows
+from kjbert.data.tables.folders import files_under
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError, RunError
 from kjbert.findings import Finding
@@ -91,7 +92,9 @@ def _files(settings: DataSettings, stages: Stages) -> Iterator[str]:
     given = {key: getattr(settings, f"{key}_dataset_path") for key in used}
     for key, patterns in given.items():
         if patterns and used[key]:
-            yield from expand_paths(patterns, f"{key}_dataset_path")
+            for path in expand_paths(patterns, f"{key}_dataset_path"):
+                inner = files_under(path) if paths.is_dir(path) else None
+                yield from [path] if inner is None else (paths.join(path, name) for name in inner)
     if settings.input_meta_data_path:
         yield settings.input_meta_data_path
     prepared = settings.tfds_name

@@ -43,7 +43,7 @@ class FileScores:
             except BadLabel as problem:
                 if cell:  # a row without a label is simply one to predict
                     self._unusable += 1
-                    where = f"{self._table.unit} {number}"
+                    where = self._table.place(number)
                     self._first_problem = self._first_problem or f"At {where}: {problem}"
         self._kept += len(rows)
         self._labels.append(self._task.label_array(labels))

@@ -41,6 +41,7 @@ def test_a_poor_model_is_called_so_and_the_remedies_work(toy, tmp_path, caplog):
 def test_a_model_that_is_still_improving(toy, tmp_path):
     table = write_table(tmp_path / "rows.csv", labelled_rows("single_label", 400, 0))
     flags = [*without_data(toy), f"--train_dataset_path={table}", "--recipe=classic"]
+    flags += ["--pooling=mean", "--learning_rate=1.5e-3"]
     short = metrics(train_here(tmp_path / "short", *flags, "--num_train_epochs=2"))
     (finding,) = (each for each in short["findings"] if each["kind"] == "undertrained")
     assert "--num_train_epochs=4" in finding["message"]

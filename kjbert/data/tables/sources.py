@@ -1,6 +1,7 @@
 """Opens a table. Its content tells its format, so a wrong ending does no harm."""
 
 import itertools
+import logging
 import re
 import shutil
 import sys
@@ -19,6 +20,8 @@ from kjbert.data.tables.table import Table
 from kjbert.data.tables.workbook import read_workbook
 from kjbert.errors import InputError
 from kjbert.storage import paths
+
+log = logging.getLogger(__name__)
 
 STANDARD_STREAM = "-"
 _JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
@@ -50,6 +53,8 @@ def open_table(path: str, hints: Hints) -> Iterator[Table]:
         start = file.read(text_stream.BLOCK)
         is_parquet = start.startswith(b"PAR1") and b"\0" in start
         if is_parquet or start.startswith(b"PK\x03\x04"):
+            if hints.encoding:  # another file of the job may need it
+                log.warning("--encoding does not apply to %s, which is not a text file.", name)
             if not file.seekable():  # both formats keep their index at the end
                 copy = stack.enter_context(tempfile.TemporaryFile())
                 copy.write(start)

@@ -64,8 +64,12 @@ def test_a_later_evaluation_holds_out_the_same_rows(write):
     path = write(reviews())
     first = load(train_dataset_path=path, seed=3, max_seq_length=9)
     later = load(EVAL, trained=first.task, seed=3, train_dataset_path=path)
-    assert (later.eval_texts, later.task, later.train) == (first.eval_texts, first.task, None)
-    assert load(train_dataset_path=path, seed=4).eval_texts != first.eval_texts
+    assert (later.rows["eval"].texts, later.task, later.train) == (
+        first.rows["eval"].texts,
+        first.task,
+        None,
+    )
+    assert load(train_dataset_path=path, seed=4).rows["eval"].texts != first.rows["eval"].texts
 
 
 @pytest.mark.parametrize("problem", ["single_label", "multi_label"])
@@ -89,10 +93,10 @@ def test_encoding_overrides_the_guess(tmp_path):
     path = tmp_path / "data.csv"
     flags = {"train_dataset_path": path, "eval_dataset_path": path}
     path.write_bytes("text,label\nхорошо,x\nплохо,y\n".encode("koi8_r"))
-    assert load(**flags, encoding="koi8-r").eval_texts == [("хорошо",), ("плохо",)]
+    assert load(**flags, encoding="koi8-r").rows["eval"].texts == [("хорошо",), ("плохо",)]
     # One short line may fit two code pages: this one is also valid in cp1250.
     path.write_bytes("text,label\nIt’s a naïve café,x\nplain,y\n".encode("cp1252"))
-    assert load(**flags, encoding="cp1252").eval_texts[0] == ("It’s a naïve café",)
+    assert load(**flags, encoding="cp1252").rows["eval"].texts[0] == ("It’s a naïve café",)
     for unknown in ("klingon", "hex"):
         with pytest.raises(InputError, match=f"--encoding={unknown} is unknown"):
             load(**flags, encoding=unknown)
@@ -107,7 +111,7 @@ def test_a_damaged_row_is_named_once_the_encoding_is_given(tmp_path, caplog):
     with pytest.raises(InputError, match="line 4: some bytes"):
         load(**flags, encoding="utf-8")
     data = load(**flags, encoding="utf-8", skip_bad_rows=True)
-    assert data.eval_texts == [("très bon",), ("Größe",)]
+    assert data.rows["eval"].texts == [("très bon",), ("Größe",)]
 
 
 def test_what_follows_a_start_in_ascii_is_utf8_or_is_named(tmp_path, monkeypatch):
@@ -115,11 +119,11 @@ def test_what_follows_a_start_in_ascii_is_utf8_or_is_named(tmp_path, monkeypatch
     path, text = tmp_path / "data.csv", "text,label\n" + "plain,x\n" * 50 + "café,y\n"
     flags = {"train_dataset_path": path, "eval_dataset_path": path}
     path.write_bytes(text.encode())
-    assert load(**flags).eval_texts[-1] == ("café",)
+    assert load(**flags).rows["eval"].texts[-1] == ("café",)
     path.write_bytes(text.encode("cp1252"))
     with pytest.raises(InputError, match=r"line 52: some bytes.*--encoding \(such as cp1252"):
         load(**flags)
-    assert load(**flags, encoding="cp1252").eval_texts[-1] == ("café",)
+    assert load(**flags, encoding="cp1252").rows["eval"].texts[-1] == ("café",)
 
 
 def test_labels_match_by_name_across_files(write):
@@ -171,7 +175,7 @@ def test_unclear_columns_are_listed_with_their_flag(read):
     with pytest.raises(InputError, match="--label_column"):
         read(text, text_columns=("BODY",))
     data = read(text, text_columns=("body", "1"), label_column="4")
-    assert data.eval_texts[0] == ("it is bad", "my bill") and data.task.labels == ("1", "2")
+    assert data.rows["eval"].texts[0] == ("it is bad", "my bill") and data.task.labels == ("1", "2")
     with pytest.raises(InputError, match="no column 'txt'"):
         read(text, text_columns=("txt",))
     with pytest.raises(InputError, match="--text_columns"):
@@ -181,7 +185,7 @@ def test_unclear_columns_are_listed_with_their_flag(read):
 def test_labels_stay_strings_and_lookalikes_are_reported(read, caplog):
     data = read("text,label\nNA,None\nnull,NA\n007,01\n,na\ne, NA\n")
     assert data.task.labels == ("01", "NA", "None", "na")
-    assert [text for (text,) in data.eval_texts] == ["NA", "null", "007", "", "e"]
+    assert [text for (text,) in data.rows["eval"].texts] == ["NA", "null", "007", "", "e"]
     for report in ("'NA', 'na', which differ", "'NA', ' NA'", "empty text, the first at line 5"):
         assert report in caplog.text
     assert read("text,label\na,10\nb,2\nc,-1\n").task.labels == ("-1", "2", "10")
@@ -191,7 +195,7 @@ def test_bad_rows_are_refused_or_counted(read, caplog):
     text = 'text,label\n"two\nlines",x\nbad, row,x\nno label,\nfine,y\n'
     with pytest.raises(InputError, match=r"line 4: the row has 3 cells.*--skip_bad_rows"):
         read(text)
-    assert read(text, skip_bad_rows=True).eval_texts == [("two\nlines",), ("fine",)]
+    assert read(text, skip_bad_rows=True).rows["eval"].texts == [("two\nlines",), ("fine",)]
     assert "skipped 2 bad rows" in caplog.text
 
 

@@ -84,7 +84,7 @@ def test_each_flag_takes_its_own_split_of_a_file_or_folder(write, tmp_path):
         tmp_path / "set",
     ):
         data = load(train_dataset_path=path, eval_dataset_path=path)
-        assert (len(data.train), data.eval_texts) == (6, [(BAD[0],)])
+        assert (len(data.train), data.rows["eval"].texts) == (6, [(BAD[0],)])
 
 
 def test_marks_in_an_object(write):
