@@ -9,10 +9,11 @@ from kjbert.spec import Architecture
 
 # The time is reckoned and not measured, so that the result is the same everywhere. These are
 # nanoseconds of one server core.
-_FREE = 4e9
-_A_CHARACTER, _AN_OUTPUT = 1200, 30  # the latter for each character too
+_FREE = 3.5e9
+_A_CHARACTER, _AN_OUTPUT = 600, 15  # the latter for each character too
 _A_WEIGHT = 0.1  # for a token, in training
 _SHARE = 0.04  # of training's: a tenth of the command's time on two cores
+_MOST_CHARACTERS = 15e6  # for its memory
 
 
 class Baseline(NamedTuple):
@@ -29,7 +30,7 @@ def baseline_outcomes(data: JobData, architecture: Architecture, tokens: int) ->
     task, arch, texts = data.task, architecture, data.rows["train"].texts
     weights = arch.num_hidden_layers * arch.hidden_size * 3 * arch.intermediate_size
     budget = max(_FREE, _SHARE * _A_WEIGHT * weights * tokens)
-    characters = budget / (_A_CHARACTER + _AN_OUTPUT * task.num_outputs)
+    characters = min(budget / (_A_CHARACTER + _AN_OUTPUT * task.num_outputs), _MOST_CHARACTERS)
     some = texts[:: -(-len(texts) // 1000)]
     size = sum(len(text) + 1 for row in some for text in row) / len(some)
     rows = np.random.default_rng(0).permutation(len(texts))[: max(100, int(characters / size))]

@@ -33,7 +33,7 @@ def score_findings(task: Task, metrics: Mapping[str, Any]) -> list[Finding]:
         own, plain = metrics["eval"][name], metrics["baseline"][name]
         if gain(name, plain, own) < 0:
             low, high = metrics["intervals"][name]
-            chance = ", which may be chance on so few rows" * (low <= plain <= high)
+            chance = ", though by so little that it may be chance" * (low <= plain <= high)
             message = f"A bag of words does better: {name} {plain:.4f} against {own:.4f}{chance}."
             found.append(Finding("below_baseline", f"{message} {remedy}"))
     return found
