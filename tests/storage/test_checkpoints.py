@@ -186,10 +186,11 @@ def test_all_damaged(folder):
 
 def test_a_newer_format_is_refused_not_skipped(on_disk, monkeypatch):
     saved(on_disk, 1)
+    newer = formats.ARRAYS.version + 1
     with monkeypatch.context() as patch:
-        patch.setattr(formats, "ARRAYS", formats.ARRAYS._replace(version=2))
+        patch.setattr(formats, "ARRAYS", formats.ARRAYS._replace(version=newer))
         saved(on_disk, 2)
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(InputError, match=rf"format version {newer}.*Upgrade"):
         CheckpointStore(on_disk, 2).latest()
 
 
