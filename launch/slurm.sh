@@ -11,7 +11,9 @@ set -euo pipefail
 # Slurm runs a copy of this file, so the job is told where kjbert is.
 case ${1:-} in
   --in-task)
-    exec "$2/.venv/bin/python" -P -m "${@:3}" "--process_id=$SLURM_PROCID"
+    # Slurm 23.02.0 to 23.02.4 leave SLURM_NTASKS unset under --ntasks-per-node.
+    exec "$2/.venv/bin/python" -P -m "${@:3}" \
+      "--num_processes=${SLURM_STEP_NUM_TASKS:-$SLURM_NTASKS}" "--process_id=$SLURM_PROCID"
     ;;
   --in-job)
     root=$2 module=$3
@@ -27,8 +29,8 @@ case ${1:-} in
     else
       first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
       "${step[@]}" "$BASH" "$root/launch/slurm.sh" --in-task "$root" "$module" "$@" \
-        "--coordinator_address=$first:${KJBERT_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" \
-        "--num_processes=${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}" || status=$?
+        "--coordinator_address=$first:${KJBERT_PORT:-$((20000 + SLURM_JOB_ID % 10000))}" ||
+        status=$?
     fi
     if [ "$status" = 143 ] && [ -z "$ended" ]; then
       if [ "${SLURM_RESTART_COUNT:-0}" -lt "${KJBERT_MAX_REQUEUES:-100}" ]; then

@@ -34,9 +34,11 @@ os.execvp("sh", ["sh", "-c", sys.argv[-1]])' "$@" """,
     "sbatch": """
         while [[ $1 = --* ]]; do echo "$1"; shift; done >sbatch
         cp "$1" spooled
-        SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n SLURM_NTASKS=2 exec bash spooled "${@:2}" """,
+        SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n SLURM_JOB_NUM_NODES=1 exec bash spooled "${@:2}" """,
+    # Two tasks on one node, without SLURM_NTASKS, as in Slurm 23.02.0 to 23.02.4.
     "srun": """
         while [[ $1 = --* ]]; do shift; done
+        export SLURM_STEP_NUM_TASKS=2
         SLURM_PROCID=0 "$@"; SLURM_PROCID=1 "$@" """,
     "scontrol": """[ "$1" = show ] && printf '127.0.0.1\\n127.0.0.2\\n' || echo "$*" >scontrol""",
 }
