@@ -113,8 +113,13 @@ def _read_shard(shard: Any, stored_as: str, columns: dict[str, _Column]) -> Iter
 
 
 def _read_array_records(path: str) -> Iterator[bytes]:
-    from array_record.python.array_record_module import ArrayRecordReader
-
+    try:
+        from array_record.python.array_record_module import ArrayRecordReader
+    except ModuleNotFoundError:
+        raise InputError(
+            f"{path} needs the package array_record, which is not installed and exists only for "
+            "Linux. Give a new folder as --tfds_data_dir, where the set is prepared without it."
+        ) from None
     try:
         reader = ArrayRecordReader(path)
         count = reader.num_records()

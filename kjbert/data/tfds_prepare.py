@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kjbert.cache import cache_dir
+from kjbert.data.tfrecord import frame_records
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK, require
 from kjbert.storage import paths
@@ -44,7 +45,7 @@ def open_builder(name: str, data_dir: str | None) -> Iterator[Any]:
         visibility.set_availables([visibility.DatasetType.TFDS_PUBLIC])
         tfds.core.utils.gcs_utils._is_gcs_disabled = True
         tfds.disable_progress_bar()
-        # A user's own folder is read but not written: tf.data cannot load what is prepared here.
+        # A user's own folder is read, but written only where the flag names it.
         usual = os.environ.get("TFDS_DATA_DIR") or os.path.expanduser("~/tensorflow_datasets")
         folders = [data_dir] if data_dir else [usual, str(cache_dir("tfds"))]
         found = (_find_prepared(tfds, name, folder) for folder in folders if os.path.isdir(folder))
@@ -86,7 +87,7 @@ def _prepare(tfds: Any, name: str, folder: str) -> Any:
     from filelock import FileLock
 
     try:
-        builder = tfds.builder(name, data_dir=folder, try_gcs=False, file_format="array_record")
+        builder = tfds.builder(name, data_dir=folder, try_gcs=False, file_format="tfrecord")
         logger.info("Downloading and preparing %s in %s. This is done once.", name, folder)
         os.makedirs(folder, exist_ok=True)
         with (
@@ -144,10 +145,20 @@ class _StandIn:
         return getattr(self._real(), name)
 
 
+class _RecordWriter(io.BufferedWriter):
+    """For TensorFlow's `TFRecordWriter`. TFDS's other format, array_record, is for Linux alone."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(io.FileIO(path, "w"))
+
+    def write(self, record: Any) -> int:
+        return super().write(next(frame_records([record])))
+
+
 @contextlib.contextmanager
 def _plain_files(builder_module: Any) -> Iterator[None]:
     """Let TFDS open local files with Python. It would load TensorFlow for that alone."""
-    from tensorflow_datasets.core import shuffle
+    from tensorflow_datasets.core import file_adapters, shuffle
     from tensorflow_datasets.core.download import extractor
     from tensorflow_datasets.core.utils.lazy_imports_utils import tensorflow as real
 
@@ -165,10 +176,11 @@ def _plain_files(builder_module: Any) -> Iterator[None]:
     )
     stand_in = _StandIn(
         lambda: real,
-        io=_StandIn(lambda: real.io, gfile=gfile),
+        io=_StandIn(lambda: real.io, gfile=gfile, TFRecordWriter=_RecordWriter),
         compat=_StandIn(lambda: real.compat, as_text=os.fsdecode),
     )
-    modules = [m for m in (extractor, shuffle, builder_module) if vars(m).get("tf") is real]
+    users = (extractor, file_adapters, shuffle, builder_module)
+    modules = [module for module in users if vars(module).get("tf") is real]
     for module in modules:
         module.tf = stand_in
     try:

@@ -13,7 +13,7 @@ import pytest
 
 from kjbert.data.tfds import read_tfds_rows, tfds_label_names, tfds_splits
 from kjbert.data.tfds_prepare import _no_cloud
-from kjbert.data.tfrecord import frame_records
+from kjbert.data.tfrecord import read_records
 from kjbert.errors import InputError
 from kjbert.storage.folder import Folder
 from tests.bucket import emulated_bucket
@@ -121,21 +121,27 @@ def test_prepares_once_and_gives_plain_rows(server, tmp_path, capfd):
         load(EVAL, task_name="rte", tfds_data_dir=folder)
 
 
-def test_reads_a_folder_prepared_as_tfrecord(server, tmp_path):
-    from array_record.python.array_record_module import ArrayRecordReader
-
+def test_only_a_folder_prepared_as_array_record_needs_that_package(server, tmp_path, monkeypatch):
+    module = pytest.importorskip("array_record.python.array_record_module")
     publish(server, write_rte(tmp_path / "RTE"))
     expected = load(EVERYTHING, task_name="rte", tfds_data_dir=tmp_path / "usual")
     version = tmp_path / "usual" / "glue" / "rte" / "2.0.0"
-    for shard in list(version.glob("*.array_record-*")):
-        records = ArrayRecordReader(str(shard)).read_all()
-        framed = b"".join(frame_records(records))
-        (version / shard.name.replace("array_record", "tfrecord")).write_bytes(framed)
+    for shard in list(version.glob("*.tfrecord-*")):
+        path = version / shard.name.replace("tfrecord", "array_record")
+        writer = module.ArrayRecordWriter(str(path), "group_size:1")
+        for record in read_records(str(shard)):
+            writer.write(record)
+        writer.close()
         shard.unlink()
     info = version / "dataset_info.json"
-    info.write_text(info.read_text().replace("array_record", "tfrecord"))
+    info.write_text(info.read_text().replace("tfrecord", "array_record"))
     assert_same_job(load(EVERYTHING, task_name="rte"), expected)
     assert server.requests == ["/RTE.zip"]
+
+    monkeypatch.setitem(sys.modules, module.__name__, None)
+    with pytest.raises(InputError, match=r"array_record.*new folder as --tfds_data_dir"):
+        load(task_name="rte")
+    assert_same_job(load(EVERYTHING, task_name="rte", tfds_data_dir=tmp_path / "new"), expected)
 
 
 def test_a_failed_download_and_a_wrong_name_are_explained(server, tmp_path):
@@ -160,10 +166,11 @@ def test_without_a_network_it_gives_up_after_one_retry(server, monkeypatch):
     assert len(attempts) == 2
 
 
-def test_loads_neither_tensorflow_nor_jax(server, tmp_path):
+def test_loads_neither_tensorflow_nor_jax_and_needs_no_array_record(server, tmp_path):
     publish(server, write_rte(tmp_path / "RTE"))
     script = f"""
 import sys
+sys.modules["array_record"] = None  # as on macOS
 from tensorflow_datasets.text import glue
 from tests.commands import losses, train
 from tests.data.jobs import load
