@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import threading
+from pathlib import Path
 
 from kjbert.errors import InputError
 
@@ -15,9 +16,12 @@ def require(module: str, extra: str, purpose: str) -> None:
     """Refuse to go on without `module`, which the extra of that name installs. Imports nothing."""
     with IMPORT_LOCK:  # TensorFlow is hidden while Keras is imported
         missing = sys.modules.get(module) is None and importlib.util.find_spec(module) is None
-    if missing:
-        raise InputError(
-            f"{purpose} needs the package {module}, which is not installed. "
-            f'In kjbert\'s source folder, run: {sys.executable} -m pip install ".[{extra}]" '
-            f"(with launch/run.sh, set KJBERT_EXTRAS={extra} instead)."
-        )
+    if not missing:
+        return
+    remedy = (
+        f'In kjbert\'s source folder, run: {sys.executable} -m pip install ".[{extra}]" '
+        f"(with launch/run.sh, set KJBERT_EXTRAS={extra} instead)."
+    )
+    if (Path(__file__).parents[1] / "bundle.json").exists():  # it has neither pip nor a network
+        remedy = f"This bundle lacks it: run `kjbert bundle` again, with --extras={extra}."
+    raise InputError(f"{purpose} needs the package {module}, which is not installed. {remedy}")

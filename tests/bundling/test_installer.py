@@ -53,6 +53,9 @@ def test_it_installs_without_pip_and_again_after_a_move(desk):
     assert shell(bundle / "launch" / "setup.sh").stderr == ""
     lacking = shell(bundle / "launch" / "setup.sh", KJBERT_EXTRAS="onnx")
     assert lacking.returncode == 2 and "--extras=onnx" in lacking.stderr
+    code = "from kjbert.extras import require; require('onnx', 'onnx', 'The export')"
+    message = shell(bundle / ".venv/bin/python", "-I", "-c", code).stderr.splitlines()[-1]
+    assert "--extras=onnx" in message and "pip" not in message
 
     moved = bundle.rename(bundle.with_name("elsewhere"))
     assert "Installing" in shell(moved / "launch" / "setup.sh").stderr
