@@ -13,7 +13,7 @@ from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
 
-_SUMMARY = "Fine-tune a pretrained BERT on CPUs. To start: --flagfile=quickstart.flags"
+_SUMMARY = "Fine-tune a pretrained BERT on CPUs."
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,18 @@ import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any, NoReturn
 
 from absl import flags as absl_flags
 
 from kjbert.config import flagfile
 from kjbert.config.flag import Flag
+from kjbert.config.suggestions import suggest
 from kjbert.errors import InputError
 
 _MAX_FILES = 100
 _TRUTHS = ("true", "false", "t", "f", "1", "0")
+_DATA, _TABLES = "train_dataset_path", (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 
 
 @dataclass(frozen=True)
@@ -136,16 +137,8 @@ class Reader:
             self._add(flag_name, text, place, source, (*files, path))
 
     def _unknown(self, name: str, where: str) -> NoReturn:
-        names = [*self._flags, "flagfile"]
-        names += [f"no{known}" for known, flag in self._flags.items() if flag.kind == "boolean"]
-        key = name.lower().replace("-", "_")
-        close = (
-            get_close_matches(key, names, n=1, cutoff=0.8)
-            or [known for known in self._flags if len(key) > 3 and key in known][:3]
-            or [known for known in self._flags if _initials(known) == key][:1]
-            or get_close_matches(key, names, n=1)
-        )
-        hint = f"Did you mean --{' or --'.join(close)}?" if close else "--help lists the flags."
+        useful = [known for known, flag in self._flags.items() if flag.topic != "foreign"]
+        hint = suggest(name, [*useful, "flagfile"])
         raise InputError(f"{where}--{name} is an unknown flag. {hint}")
 
     def _stray(self, word: str) -> NoReturn:
@@ -159,10 +152,8 @@ class Reader:
             hint = f"Write --flagfile={word}."
         elif last and last.flag.kind == "paths":
             hint = f"For several files, give --{last.spelling} a comma list or a quoted glob."
+        elif word.lower().endswith(_TABLES) and (table := self._find("input") or self._find(_DATA)):
+            hint = f"Write {table.option}={word}."
         else:
             hint = "Write flags as --name=value, and quote a value that has spaces."
         raise InputError(f"The word {word!r} belongs to no flag. {hint}")
-
-
-def _initials(name: str) -> str:
-    return "".join(word[:1] for word in name.split("_"))

@@ -16,6 +16,19 @@ _FLAGFILE = (
     "Read flags from a file, one a line. It is looked for as given, beside the file that names it, "
     "then among the shipped files. Later flags win."
 )
+_FIRST_FLAGS = """To start, these five flags are enough:
+  --train_dataset_path=tickets.csv
+      Your table of texts and labels: CSV, TSV, JSON, Parquet or xlsx.
+  --initial_checkpoint=sentence-transformers/all-MiniLM-L6-v2
+      The pretrained model: a Hugging Face name, or a folder.
+  --job-dir=out
+      The folder that gets the trained model, its scores and report.html.
+  --text_columns=subject,body
+  --label_column=topic
+      Only where kjbert cannot tell which columns hold the text and the label.
+
+With no data at hand, try --flagfile=quickstart.flags. All flags follow.
+"""
 
 
 def answer_help(argv: Sequence[str], command: str, summary: str, flags: Sequence[Flag]) -> None:
@@ -27,7 +40,8 @@ def answer_help(argv: Sequence[str], command: str, summary: str, flags: Sequence
 
 def help_text(command: str, summary: str, flags: Sequence[Flag]) -> str:
     lines = [f"usage: kjbert {command} [--flagfile=FILE] [--name=value ...]", ""]
-    lines += [textwrap.fill(summary, 100), "", "  --flagfile=FILE", _indented(_FLAGFILE)]
+    lines += [textwrap.fill(summary, 100), "", *([_FIRST_FLAGS] if command == "train" else [])]
+    lines += ["  --flagfile=FILE", _indented(_FLAGFILE)]
     names = {flag.name for flag in flags}
     for topic in dict.fromkeys(flag.topic for flag in flags):
         members = [flag for flag in flags if flag.topic == topic]
