@@ -4,13 +4,13 @@ import csv
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from difflib import get_close_matches
 from typing import Any
 
 from kjbert.config import foreign
 from kjbert.config.defaults import current_defaults
 from kjbert.config.flag import Flag
 from kjbert.config.reader import Given, Reader
+from kjbert.config.suggestions import suggest
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
@@ -132,8 +132,7 @@ def _flag_of(item: Given) -> Flag:
     if not sign:
         raise InputError(f"{item} names no values. Write --sweep=FLAG=V1,V2.")
     if name not in known:
-        close = get_close_matches(name, known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else "--help lists them."
+        hint = suggest(name, known, prefix="")
         raise InputError(f"{item}: {spelling!r} is not a flag of train. {hint}")
     flag = known[name]
     if flag.topic == "job" or flag.name in _REFUSED:
