@@ -87,8 +87,8 @@ def check_complete(settings: JobSettings) -> None:
     stages, data, model = settings.stages, settings.data, settings.model
     if not settings.output.job_dir:
         raise InputError(
-            "--job-dir is required: it names the folder where everything is written. "
-            "For a first run, try --flagfile=quickstart.flags; --help lists the flags."
+            "--job-dir is required: it names the folder where everything is written, as in "
+            "--job-dir=out. --help starts with the flags for a first run."
         )
     if stages.train and not (model.initial_checkpoint or model.bert_config_file):
         raise InputError(
@@ -98,7 +98,8 @@ def check_complete(settings: JobSettings) -> None:
     # A job that only scores can take its task from the trained model.
     if stages.train and not (data.task_name or data.tfds_name or data.train_dataset_path):
         raise InputError(
-            "There is no data to train on. Give --train_dataset_path, --task_name or --tfds_name."
+            "There is no data to train on. Give a table of texts and labels, as in "
+            "--train_dataset_path=tickets.csv, or a public set with --task_name or --tfds_name."
         )
 
 
