@@ -17,7 +17,7 @@ def run_job(settings: JobSettings, command: bool = False) -> Metrics:
     With `command` the process is the job's own: its start counts, and a signal may end it at once.
     """
     clock = Clock(from_process_start=command)
-    with Stop("exit" if command else "raise") as stop:
+    with Stop("exit" if command else "raise", command) as stop:
         if settings.stages.train:
             with joined(settings.hosts, stop) as group:
                 return training_job(settings, Process(clock, stop, group))

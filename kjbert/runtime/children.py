@@ -12,12 +12,17 @@ from typing import IO, Self
 
 from kjbert.errors import InputError, RunError
 
+# It forks, so that nobody need wait for it, and outlasts a signal to all of a job's processes.
+_DETACH = """
+import os, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+if os.fork():
+    os._exit(0)
+"""
 # Reads lines of a target and its signal, where 0 forgets it. The input ends when the parent does,
 # by SIGKILL too. Linux's PR_SET_PDEATHSIG would reach neither a whole group nor other systems.
 _GUARD = """
-import contextlib, os, sys
-if os.fork():
-    os._exit(0)
+import contextlib
 signals = dict(map(int, line.split()) for line in sys.stdin)
 for target, number in signals.items():
     with contextlib.suppress(OSError):
@@ -151,16 +156,21 @@ def peak_bytes(ru_maxrss: int) -> int:
     return ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-@functools.cache
-def _guard() -> int:
-    """The pipe to the one guard of this process. It forks, so that nobody need wait for it."""
+def start_detached(script: str, *arguments: object, speaks: bool = False) -> int:
+    """Return the pipe to the script's input, which ends when this process does."""
     theirs, ours = os.pipe()
     subprocess.run(
-        [sys.executable, "-I", "-S", "-c", _GUARD],
+        [sys.executable, "-I", "-S", "-c", _DETACH + script, *map(str, arguments)],
         stdin=theirs,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stderr=None if speaks else subprocess.DEVNULL,
         start_new_session=True,
     )
     os.close(theirs)
     return ours
+
+
+@functools.cache
+def _guard() -> int:
+    """The pipe to the one guard of this process."""
+    return start_detached(_GUARD)

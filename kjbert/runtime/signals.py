@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
+from kjbert.runtime.watchdog import Watchdog
+
 # exit: end the process from the handler; raise: raise there; defer: raise at the next `check`.
 Response = Literal["exit", "raise", "defer"]
 
@@ -14,10 +16,13 @@ Response = Literal["exit", "raise", "defer"]
 class Stop:
     """Handles both signals for the length of a `with` block.
 
-    Stopping raises KeyboardInterrupt for SIGINT, and SystemExit(143) for SIGTERM.
+    Stopping raises KeyboardInterrupt for SIGINT, and SystemExit(143) for SIGTERM. A `command`'s
+    process is kjbert's own, and is killed if it is too stuck to stop.
     """
 
-    def __init__(self, response: Response) -> None:
+    def __init__(self, response: Response, command: bool = False) -> None:
+        self._command = command
+        self._watchdog: Watchdog | None = None
         self.signal: int | None = None
         self.insisted = False
         self.on_signal: Callable[[int], None] | None = None  # told of the first that comes
@@ -27,16 +32,22 @@ class Stop:
 
     def __enter__(self) -> "Stop":
         if threading.current_thread() is threading.main_thread():
+            self._watchdog = Watchdog() if self._command else None
             for number in (signal.SIGTERM, signal.SIGINT):
                 self._before[number] = signal.signal(number, self._handle)
+            self._set_patience()
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._before.items():
             signal.signal(number, handler or signal.SIG_DFL)
+        if self._watchdog:
+            self._watchdog.close()
+            self._watchdog = None
 
     def respond(self, response: Response) -> None:
         self._response = response
+        self._set_patience()
         self.check()
 
     def check(self) -> None:
@@ -64,5 +75,11 @@ class Stop:
             with suppress(OSError):
                 os.write(2, f"Stopped by {signal.Signals(self.signal).name}.\n".encode())
             os._exit(128 + self.signal)
+        self._set_patience()
         if self._response == "raise" or self.insisted:
             self.check()
+
+    def _set_patience(self) -> None:
+        """A step may take minutes, and so may the save once the handler has run."""
+        if self._watchdog:
+            self._watchdog.be_patient(self._response == "defer" or self.signal is not None)
