@@ -1,9 +1,5 @@
 """`kjbert predict`: label the rows of a file with a trained model."""
 
-import signal
-import sys
-import threading
-
 from kjbert import cli
 from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
@@ -55,13 +51,12 @@ def main(argv: list[str]) -> None:
     columns = ColumnFlags(*map(values.pop, ("text_columns", "label_column", "id_column")))
     request = Request(columns=columns, **values)
     check_request(request)
-    if threading.current_thread() is threading.main_thread():
-        # Leaving by an exception removes the unfinished output.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     from kjbert.inference.predictor import Predictor
+    from kjbert.runtime.signals import Stop
 
-    predict_file(Predictor.load(model, parsed.settings.cores), request)
+    with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
+        predict_file(Predictor.load(model, parsed.settings.cores), request)
 
 
 if __name__ == "__main__":

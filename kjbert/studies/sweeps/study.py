@@ -28,7 +28,7 @@ _LISTED = 40  # settings of a group, unless it is a dry run
 
 
 def run_sweep(request: Request) -> None:
-    with Stop("raise") as stop:
+    with Stop("raise", command=True) as stop:
         store = Store(request.job_dir)
         request = replace(request, defaults=store.defaults)
         groups, cores = expand(request), cores_to_use(request.num_cores, usable_cores())
