@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from kjbert import __version__
 from kjbert.errors import InputError, RunError
+from kjbert.runtime.shortage import explain_shortage, process_limits, spare_addresses
 
 # Each is a module of kjbert with a function `main(argv)`.
 COMMANDS = {
@@ -66,6 +67,7 @@ def set_up_logging() -> None:
 def run(main: Callable[[list[str]], None], argv: Sequence[str] | None = None) -> NoReturn:
     """Call `main` with the arguments after the program's name, and end the process."""
     set_up_logging()
+    spare_addresses()
     gc.set_threshold(100_000)  # at Python's 700, a quarter of the start-up goes to collections
     status = _status_of(main, list(sys.argv[1:] if argv is None else argv))
     # The usual exit joins every thread, and a compilation in one cannot be interrupted.
@@ -114,8 +116,10 @@ def _status_of(main: Callable[[list[str]], None], argv: list[str]) -> int:
         if sys.stdout:
             sys.stdout.flush()  # here, so that output lost to a full disk is a failure
     except InputError as error:
-        _say(f"error: {error}")
-        return 2
+        # A reader may take a failure of its library for damage to the file.
+        shortage = process_limits() and explain_shortage(error.__context__)
+        _say(f"error: {shortage or error}")
+        return 1 if shortage else 2
     except RunError as error:
         _say(f"error: {error}")
         return 1
@@ -129,8 +133,10 @@ def _status_of(main: Callable[[list[str]], None], argv: list[str]) -> int:
             return request.code
         _say(str(request.code))
         return 1
-    except Exception:
-        _say(traceback.format_exc().rstrip())
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # their arrays may hold the last of the memory
+        shortage = explain_shortage(error)
+        _say(f"error: {shortage}" if shortage else traceback.format_exc().rstrip())
         return 1
     return 0
 

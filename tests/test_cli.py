@@ -43,6 +43,12 @@ def test_status_and_message(body, status, stderr):
     assert (result.returncode, result.stderr) == (status, stderr)
 
 
+def test_a_lack_of_memory_is_one_line():
+    result = python("-c", PRELUDE.format("bytes(1 << 62)"))
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert result.stderr.startswith("error: The process ran out of memory")
+
+
 def test_a_bug_keeps_its_traceback():
     result = python("-c", PRELUDE.format("1 / 0"))
     assert result.returncode == 1 and "Traceback" in result.stderr

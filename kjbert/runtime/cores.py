@@ -3,7 +3,6 @@
 import math
 import os
 import platform
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -53,11 +52,17 @@ def memory_limit(root: Path = Path("/"), environment: Mapping[str, str] = os.env
         by_cpu = cpus * (_number(environment, "SLURM_MEM_PER_CPU") or 0)
         if megabytes := _number(environment, "SLURM_MEM_PER_NODE") or by_cpu:
             limits.append(megabytes << 20)
+    return min([*limits, cgroup_memory(root) or limits[0]])
+
+
+def cgroup_memory(root: Path = Path("/")) -> int | None:
+    """The tightest limit of this process's cgroup and those above it."""
+    limits = []
     for folder in _cgroups(root, "memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):
                 limits.append(int((folder / name).read_text()))
-    return min(limits)
+    return min(limits, default=None)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -65,12 +70,15 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
+    top = root / "sys/fs/cgroup"
+    # Version 1 names a mount after its controllers, in any order: RHEL 7's differs from the line's.
+    mounts = [path for path in top.glob("*") if controller in path.name.split(",")]
     for line in lines:
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             relative = Path(group.lstrip("/"))
             for part in (relative, *relative.parents):
-                yield root / "sys/fs/cgroup" / controllers / part
+                yield from (mount / part for mount in (mounts if controllers else [top]))
 
 
 def processor_features() -> str:
@@ -100,17 +108,16 @@ def pin(cpus: Sequence[int]) -> bool:
 
 def best_cpus(cpus: list[int], count: int) -> list[int]:
     """Idle cores before busy ones, so that two jobs keep apart; whole cores before hyperthreads."""
+    idle = idle_shares(cpus, 0.05)
+    return sorted(cpus, key=lambda cpu: (idle[cpu] < 0.5, core_of(cpu) != cpu, cpu))[:count]
+
+
+def idle_shares(cpus: Sequence[int], seconds: float) -> dict[int, float]:
+    """For how much of the next `seconds` each CPU has nothing to do."""
     import psutil
 
-    before = psutil.cpu_times(percpu=True)
-    time.sleep(0.05)
-    after = psutil.cpu_times(percpu=True)
-
-    def rank(cpu: int) -> tuple[bool, bool, int]:
-        busy = cpu < len(after) and after[cpu].idle - before[cpu].idle < 0.025
-        return busy, core_of(cpu) != cpu, cpu
-
-    return sorted(cpus, key=rank)[:count]
+    busy = dict(enumerate(psutil.cpu_percent(seconds, percpu=True)))
+    return {cpu: 1 - busy.get(cpu, 0) / 100 for cpu in cpus}
 
 
 def core_of(cpu: int, root: Path = Path("/")) -> int:

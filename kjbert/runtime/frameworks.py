@@ -1,12 +1,16 @@
 """The one place where Keras and KerasNLP are first imported."""
 
 import importlib
+import mmap
 import os
 import sys
 from types import ModuleType
 
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
+from kjbert.runtime.shortage import process_limits
+
+_BLAS_BYTES = 96 << 20  # less than Keras takes in all
 
 
 def import_keras() -> ModuleType:
@@ -14,6 +18,7 @@ def import_keras() -> ModuleType:
     with IMPORT_LOCK:
         if "keras" not in sys.modules:
             os.environ["KERAS_BACKEND"] = "jax"
+            _load_blas()
         keras = _import_without_tensorflow("keras")
     if keras.backend.backend() != "jax":
         raise InputError(
@@ -28,6 +33,13 @@ def import_keras_nlp() -> ModuleType:
     import_keras()
     with IMPORT_LOCK:
         return _import_without_tensorflow("keras_nlp")
+
+
+def _load_blas() -> None:
+    """Keras loads SciPy's OpenBLAS, which hangs where it gets no buffer. This fails instead."""
+    if process_limits():
+        mmap.mmap(-1, _BLAS_BYTES, mmap.MAP_PRIVATE).close()
+        importlib.import_module("scipy.linalg.blas")
 
 
 def _import_without_tensorflow(name: str) -> ModuleType:

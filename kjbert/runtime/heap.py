@@ -6,6 +6,8 @@ import os
 import platform
 from ctypes import c_size_t, c_void_p
 
+from kjbert.runtime.shortage import process_limits
+
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from malloc.h
 _ALIGNMENT_BYTES = 128  # what an aligned block needs beyond its size
 _CELL, _RESERVE = 8 << 20, 4 << 30
@@ -30,6 +32,8 @@ def release_free_pages() -> None:
     if not _glibc:
         return
     _glibc.malloc_trim(c_size_t(0))
+    if process_limits():  # the addresses would be lost to libraries and threads
+        return
     # Huge pages are granted by address, so the heap gets addresses to grow into.
     size = min(_RESERVE, os.sysconf("SC_PHYS_PAGES") // 4 * mmap.PAGESIZE)
     if block := _glibc.malloc(c_size_t(size)):

@@ -44,6 +44,12 @@ def memory_needed(
     return others + shared + devices * (8 * parameters - 4 * frozen + activations)
 
 
+def least_memory(parameters: int, trained: int, devices: int) -> int:
+    """What `memory_needed` is sure of: the initial weights, and for the `trained` ones among them
+    two moments, and a copy and a gradient on each device."""
+    return 4 * parameters + (8 + 8 * devices) * trained
+
+
 def memory_of_a_device(parameters: int) -> int:
     return memory_needed(parameters, 1) - memory_needed(parameters, 0)
 

@@ -2,18 +2,21 @@
 
 import dataclasses
 import logging
+import math
 import os
 import re
 import sys
 
-from kjbert.config.settings import CoreSettings
+from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.errors import InputError
-from kjbert.families import parameter_count
+from kjbert.families import parameter_count, weight_shapes
 from kjbert.runtime.cores import restrict_to, usable_cores
 from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
-from kjbert.runtime.plan import CorePlan
+from kjbert.runtime.plan import TILE_BYTES, CorePlan, least_memory, memory_needed
+from kjbert.runtime.shortage import check_memory
 from kjbert.spec import Architecture
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +34,12 @@ def start_runtime(
     architecture: Architecture,
     batch_size: int | None,
     company: Company = ALONE,
+    training: TrainingSettings | None = None,
 ) -> CorePlan:
-    """Choose and apply a plan, or check the settings against a JAX that is already running."""
+    """Choose and apply a plan, or check the settings against a JAX that is already running.
+
+    The memory must do for the `training` that will follow, or else for predicting.
+    """
     if _started or _jax_is_running():
         return _check_running(settings)
     flags = os.environ.get("XLA_FLAGS", "")
@@ -40,6 +47,8 @@ def start_runtime(
         settings = dataclasses.replace(settings, num_devices=int(given[-1]))
     parameters = parameter_count(architecture)
     plan = plan_process(read_machine(), settings, parameters, batch_size, company)
+    _check_memory(plan, architecture, training)
+    _warn_of_idle_devices(plan, batch_size and -(-batch_size // company.in_job))
     if settings.num_cores and not restrict_to(plan.cores):
         log.warning("This system cannot pin a process to cores: --num_cores only sizes the pools.")
     if 0 < settings.intra_op_parallelism_threads < plan.threads:
@@ -72,6 +81,41 @@ def running_plan() -> CorePlan:
         devices, cores = jax.local_device_count("cpu"), usable_cores()
         _started.append(CorePlan(cores, devices, max(cores, devices)))
     return _started[0]
+
+
+def _check_memory(
+    plan: CorePlan, architecture: Architecture, training: TrainingSettings | None
+) -> None:
+    parameters = parameter_count(architecture)
+    if training is None:  # all devices read one copy of the weights
+        check_memory(plan, False, least_memory(parameters, 0, 0), 8 * parameters)
+        return
+    # Of the embeddings, only the words that occur may be trained.
+    lowest = max(0, training.frozen_blocks(architecture) - 1)
+    layers = tuple(f"layer_{i}/" for i in range(lowest, architecture.num_hidden_layers))
+    shapes = weight_shapes(architecture)
+    trained = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(layers))
+    most = memory_needed(
+        parameters,
+        plan.devices,
+        frozen=parameters - trained if training.freeze_layers else 0,
+        activations=min(TILE_BYTES, 32 * parameters),
+        others=0,
+    )
+    check_memory(plan, True, least_memory(parameters, trained, plan.devices), most)
+
+
+def _warn_of_idle_devices(plan: CorePlan, examples: int | None) -> None:
+    if plan.devices > 4 * plan.cores:
+        few = count(plan.cores, "core")
+    elif examples and plan.devices > 2 * examples:
+        few = f"a batch of {count(examples, 'example')}"
+    else:
+        return
+    log.warning(
+        "%d devices are far too many for %s: each takes memory and time. Give --num_devices=%d.",
+        *(plan.devices, few, min(plan.cores, examples or plan.cores)),
+    )
 
 
 def _users_xla_flags() -> list[str]:

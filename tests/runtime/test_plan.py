@@ -11,6 +11,7 @@ from kjbert.errors import InputError
 from kjbert.runtime.cores import cpu_quota, memory_limit
 from kjbert.runtime.plan import CorePlan, plan_cores
 from tests.commands import environment
+from tests.jobs.outputs import python
 
 GB, BASE = 1 << 30, 110_000_000
 
@@ -52,6 +53,12 @@ def test_more_cores_than_there_are_is_refused():
             "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
         },
+        {
+            "proc/self/cgroup": "4:cpuacct,cpu:/job\n3:memory:/job\n",
+            "sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_quota_us": "250000",
+            "sys/fs/cgroup/cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "1000",
+        },
     ],
 )
 def test_cgroup_limits_are_read(tmp_path, files):
@@ -86,3 +93,16 @@ def test_the_flags_act_on_xla_and_the_users_flags_stay():
     assert re.findall(r"device_count=(\d+)", flags) == ["3"]
     if hasattr(os, "sched_getaffinity"):
         assert (cpus, pool) == (1, 5)
+
+
+@pytest.mark.parametrize(
+    ("devices", "batch", "warning"),
+    [
+        (4, 2, ""),
+        (64, None, "64 devices are far too many for 1 core"),
+        (3, 1, "3 devices are far too many for a batch of 1 example"),
+    ],
+)
+def test_far_too_many_devices_get_a_warning(devices, batch, warning):
+    start = PROBE.partition("import jax")[0].replace(", 32)", f", {batch})")
+    assert python(start, f"[1, {devices}]").stderr.partition(":")[0] == warning
