@@ -69,7 +69,8 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     source = open_source(settings.model)
     architecture = training.applied_to(source.architecture)
     exports = wanted_exports(settings.output, source.kind, architecture)
-    cores = start_runtime(settings.cores, architecture, training.train_batch_size, group.company)
+    batch_size = training.train_batch_size
+    cores = start_runtime(settings.cores, architecture, batch_size, group.company, training)
     devices, _ = group.devices(cores.devices)
     if group.size > 1:
         log.info("%d processes with %d devices in all.", group.size, devices)
