@@ -1,0 +1,102 @@
+import errno
+import re
+import subprocess
+import sys
+
+import pytest
+
+from kjbert.config.settings import TrainingSettings
+from kjbert.errors import InputError
+from kjbert.runtime import shortage, start
+from kjbert.runtime.plan import CorePlan
+from kjbert.spec import Architecture
+from tests.commands import environment, metrics
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limits")
+BASE = Architecture(30522, 768, 12, 12, 3072, max_position_embeddings=512)
+
+
+def limited(limit, *words):
+    done = subprocess.run(
+        ["bash", "-c", f'ulimit {limit} && exec "$@"', "-", sys.executable, *words],
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("limit", "statuses"),
+    [("-v 250000", [2]), ("-d 170000", [2]), ("-v 700000", [0, 1, 2]), ("-v 820000", [0, 1])],
+)
+def test_a_job_under_a_limit_runs_or_says_why_not(toy, tmp_path, limit, statuses):
+    job = tmp_path / "job"
+    flags = [*toy, "--max_steps=1", "--num_cores=1", f"--job-dir={job}"]
+    done = limited(limit, "-m", "kjbert.train", *flags)
+    assert done.returncode in statuses, done.stderr
+    if done.returncode:
+        assert re.match(f"error: .*memory.*`ulimit {limit[:2]}`", done.stderr.splitlines()[-1])
+        assert done.returncode == 1 or not job.exists()
+    else:
+        assert metrics(job)["train"]["steps"] == 1
+
+
+@on_linux
+def test_the_heap_leaves_limited_addresses_to_others():
+    code = "from kjbert.runtime.heap import *; keep_heap(); mmap.mmap(-1, 4 << 30)"
+    assert limited("-v 4600000", "-c", code).returncode == 0
+
+
+@on_linux
+def test_keras_without_room_is_an_error_and_no_hang():
+    code = """
+import resource, numpy, psutil
+from kjbert import cli
+from kjbert.runtime.frameworks import import_keras
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (50 << 20),) * 2)
+cli.run(lambda argv: import_keras())
+"""
+    assert limited("-v unlimited", "-c", code).stderr.startswith("error: The process ran out")
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "training", "outcome"),
+    [
+        (2, TrainingSettings(), "refused"),
+        (2, TrainingSettings(freeze_layers=0.5), "warned"),
+        (4, TrainingSettings(), "warned"),  # a short run was measured at 3.8
+        (8, TrainingSettings(), "silent"),
+        (2, None, "silent"),
+    ],
+)
+def test_bert_base_in_a_cgroup(monkeypatch, caplog, gigabytes, training, outcome):
+    for name in ("cgroup_memory", "memory_limit"):
+        monkeypatch.setattr(shortage, name, lambda: gigabytes * 10**9)
+    monkeypatch.setattr("psutil.swap_memory", lambda: type("Swap", (), {"total": 0}))
+    try:
+        start._check_memory(CorePlan(2, 2, 2), BASE, training)
+    except InputError as error:
+        assert outcome == "refused" and "its cgroup allows 2,000 MB" in str(error)
+    else:
+        assert outcome == ("warned" if "may need up to" in caplog.text else "silent")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        OSError(errno.ENOMEM, "in another language"),
+        RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 4096 bytes."),
+        RuntimeError("can't start new thread"),
+        ImportError("libjax_common.so: failed to map segment from shared object"),
+    ],
+)
+def test_a_shortage_is_known_behind_another_error(error):
+    outer = ImportError("This requires the scipy module.")
+    assert shortage.explain_shortage(outer) is None
+    outer.__context__ = error
+    assert shortage.explain_shortage(outer).startswith("The process ran out of memory")
