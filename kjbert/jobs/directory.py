@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,8 @@ from kjbert.storage.lock import JobLock
 from kjbert.weights import tf_checkpoint
 from kjbert.weights.source import Source, open_source
 
+log = logging.getLogger(__name__)
+
 RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "summaries"
 CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", "test_results.tsv"
 SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
@@ -30,6 +33,9 @@ OUTPUTS = (
     *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
     *(SUSPECTS, *SCORES),
 )
+# `tune` writes a report.html too, which a job renames to make room for its own.
+SCALING, SCALING_REPORT = "scaling.csv", "scaling.html"
+SCALING_TITLE = "Cores, devices and threads"
 
 Metrics = dict[str, Any]
 
@@ -46,10 +52,15 @@ class JobDirectory(Folder):
         """Every write needs this. It first mends what a killed process left."""
         with JobLock(self) as lock:
             self.recover()
+            if self._holds_tunes_report():
+                self.write_bytes(SCALING_REPORT, self.read_bytes(REPORT))
+                self.remove(REPORT)
+                log.info("The report of `tune` is now %s.", self.url(SCALING_REPORT))
             yield lock
 
     def holds_outputs(self) -> bool:
-        return not set(self.list()).isdisjoint(OUTPUTS)
+        names = set(self.list()).intersection(OUTPUTS)
+        return bool(names - {REPORT} if self._holds_tunes_report() else names)
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:
         for name in OUTPUTS:
@@ -129,6 +140,10 @@ class JobDirectory(Folder):
         if paths.is_dir(self.path) and (latest := tf_checkpoint.find_in_folder(self.path)):
             return open_source(dataclasses.replace(settings, initial_checkpoint=latest)), latest
         return None
+
+    def _holds_tunes_report(self) -> bool:
+        title = f"<title>{SCALING_TITLE}</title>".encode()
+        return self.exists(SCALING) and self.exists(REPORT) and title in self.read_bytes(REPORT)
 
     def _write_json(self, name: str, content: dict[str, Any], ascii_only: bool) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=ascii_only) + "\n")

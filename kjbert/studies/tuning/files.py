@@ -9,7 +9,7 @@ from kjbert import formats
 from kjbert.config import flagfile
 from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
-from kjbert.jobs.directory import OUTPUTS, JobDirectory
+from kjbert.jobs.directory import JobDirectory
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.studies.tables import csv_text
 from kjbert.studies.tuning.candidates import Candidate
@@ -18,10 +18,7 @@ from kjbert.studies.tuning.turns import Timings
 
 
 def results_folder(job_dir: str, own_folder: bool) -> Folder:
-    """The job directory if it was named for `tune` and no job uses it, else tune/ inside it.
-
-    A training job has a report.html too, and does not start where it finds one.
-    """
+    """The job directory if it was named for `tune` and no job uses it, else tune/ inside it."""
     folder = Folder(job_dir)
     if own_folder and not _taken(folder):
         return folder
@@ -32,12 +29,8 @@ def results_folder(job_dir: str, own_folder: bool) -> Folder:
 
 
 def _taken(folder: Folder) -> bool:
-    names = set(folder.list())
-    if any(name.startswith(LOCK_PREFIX) for name in names):
-        return True
-    if "scaling.csv" in names:  # an earlier study, which is replaced
-        return bool(names & (set(OUTPUTS) - {"report.html"}))
-    return JobDirectory(folder.path).holds_outputs()
+    locked = any(name.startswith(LOCK_PREFIX) for name in folder.list())
+    return locked or JobDirectory(folder.path).holds_outputs()
 
 
 def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> str:

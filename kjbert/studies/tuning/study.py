@@ -8,8 +8,9 @@ import psutil
 
 from kjbert.config.settings import JobSettings
 from kjbert.families import parameter_count
+from kjbert.jobs.directory import REPORT, SCALING
 from kjbert.kernels.choice import choose_form, describe
-from kjbert.runtime.cores import restrict_to, usable_cores
+from kjbert.runtime.cores import allowed_cpus, idle_shares, restrict_to, usable_cores
 from kjbert.runtime.machine import read_machine
 from kjbert.runtime.plan import STUDY_MEMORY_SHARE, cores_to_use
 from kjbert.runtime.signals import Stop
@@ -19,14 +20,14 @@ from kjbert.studies.tuning.figures import Result, recommend, summarize
 from kjbert.studies.tuning.files import results_folder, scaling_csv, tuned_flags
 from kjbert.studies.tuning.report import render_report
 from kjbert.studies.tuning.turns import Limits, Timings, time_candidates
-from kjbert.wording import duration
+from kjbert.wording import count, duration
 
 log = logging.getLogger(__name__)
 
 
 def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
     """`own_folder`: the job directory was named for this study, rather than by a flag file."""
-    with Stop("raise"):
+    with Stop("raise", command=True):
         job, batch = read_job(settings), settings.training.train_batch_size
         cores = cores_to_use(settings.cores.num_cores, usable_cores())
         if settings.cores.num_cores:
@@ -38,6 +39,8 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         machine, parameters = read_machine(), parameter_count(job.architecture)
         candidates = choose_candidates(machine, parameters, batch, settings.cores)
         results_folder(settings.output.job_dir, own_folder).check_writable()
+        if busy := _other_work(cores):
+            log.warning("%s", busy)
 
         log.info("Model: %s", job.model)
         log.info(
@@ -60,16 +63,28 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
             "Study": f"{len(results)} of {len(candidates)} settings in {spent}, "
             f"of {duration(limits.time_budget)} allowed",
         }
+        facts |= {"Warning": busy} if busy else {}
         # Chosen again: a training job may have started there meanwhile.
         folder = results_folder(settings.output.job_dir, own_folder)
-        folder.write_text("scaling.csv", scaling_csv(results, chosen, timings))
+        folder.write_text(SCALING, scaling_csv(results, chosen, timings))
         folder.write_text("tuned.flags", flags)
         page = render_report(results, timings, facts, flags)
-        folder.write_text("report.html", page)
+        folder.write_text(REPORT, page)
         _log_results(results, timings)
         log.info("%s", verdict)
         log.info("Give train --flagfile=%s after the job's flags.", folder.url("tuned.flags"))
-        log.info("See %s", folder.url("report.html"))
+        log.info("See %s", folder.url(REPORT))
+
+
+def _other_work(cores: int) -> str | None:
+    """Turns cancel drift, but not a rival: it slows most the settings that need every core."""
+    idle = sum(idle_shares(allowed_cpus(), 0.5).values())
+    if idle >= 0.8 * cores:
+        return None
+    return (
+        f"The machine is busy: other programs leave only {idle:.1f} of {count(cores, 'core')} "
+        "idle. That favours settings with fewer cores, so run tune again when it is idle."
+    )
 
 
 def _log_results(results: list[Result], timings: Timings) -> None:

@@ -4,9 +4,11 @@ import io
 import numpy as np
 import pytest
 
+from kjbert import tune
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
+from kjbert.runtime.cores import allowed_cpus
 from kjbert.studies.step_parts import PARTS
 from kjbert.studies.step_timer import Turn, WarmUp
 from kjbert.studies.tuning.candidates import NO_TIME, choose_candidates
@@ -15,6 +17,7 @@ from kjbert.studies.tuning.files import results_folder, scaling_csv, tuned_flags
 from kjbert.studies.tuning.report import render_report
 from kjbert.studies.tuning.turns import Timings
 from tests import browser
+from tests.commands import train_here
 from tests.runtime.test_machine import plain
 
 FOUND = choose_candidates(plain(2, 16), 10**6, 32, CoreSettings())
@@ -111,7 +114,7 @@ def test_a_study_cut_short_has_a_report_and_names_stay_text(group):
     [
         ([], True, False),
         ([], False, True),
-        (["scaling.csv", "report.html"], True, False),
+        (["scaling.csv", "report.html"], True, True),  # the report is not tune's
         (["report.html"], True, True),
         (["scaling.csv", "report.html", "run.flags"], True, True),
         ([".lock-1"], True, True),
@@ -128,3 +131,26 @@ def test_a_job_in_the_inner_folder_is_refused(tmp_path):
     (tmp_path / "tune" / "model").mkdir(parents=True)
     with pytest.raises(InputError, match="another --job-dir"):
         results_folder(str(tmp_path), False)
+
+
+def test_train_takes_the_folder_of_a_study_and_keeps_its_files(toy, tmp_path):
+    timings = timings_of([{DEFAULT: 1.0}], rounds=1)
+    page = render_report(summarize(timings), timings, {}, "")
+    files = {"scaling.csv": "cores\n", "tuned.flags": "--seed=1\n"}
+    for name, text in {**files, "report.html": page}.items():
+        (tmp_path / name).write_text(text)
+    assert results_folder(str(tmp_path), True).path == str(tmp_path)
+    train_here(tmp_path, *toy, "--max_steps=1", f"--flagfile={tmp_path / 'tuned.flags'}")
+    for name, text in {**files, "scaling.html": page}.items():
+        assert (tmp_path / name).read_text() == text
+    assert "accuracy" in (tmp_path / "report.html").read_text()
+    assert results_folder(str(tmp_path), True).path == str(tmp_path / "tune")
+
+
+@pytest.mark.parametrize(("percent", "warned"), [(5, False), (60, True)])
+def test_a_busy_machine_gets_a_warning(toy, tmp_path, monkeypatch, caplog, percent, warned):
+    monkeypatch.setattr("psutil.cpu_percent", lambda *_, **__: [percent] * 4096)
+    monkeypatch.setattr("kjbert.studies.tuning.study.usable_cores", lambda: len(allowed_cpus()))
+    with pytest.raises(InputError, match="ran out before anything was timed"):
+        tune.main([*toy, f"--job-dir={tmp_path}", "--time_budget=0.001"])
+    assert ("The machine is busy" in caplog.text) == warned
