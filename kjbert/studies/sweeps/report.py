@@ -2,20 +2,32 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
 from kjbert.reports import page
 from kjbert.reports.markup import Markup, element
 from kjbert.reports.plots import COLOURS, Scale, line_plot, spread
 from kjbert.studies.sweeps.design import describe
-from kjbert.studies.sweeps.standings import Ranking, Standing, along, badness, ranked, within_spread
+from kjbert.studies.sweeps.standings import (
+    TIME,
+    Ranking,
+    Standing,
+    along,
+    badness,
+    drift,
+    ranked,
+    within_spread,
+)
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.wording import count
 
-_TIME = "train_seconds"
+# They change the numbers in a step, and not its work.
+_SAME_WORK = ("learning_rate", "end_lr", "warmup_proportion", "weight_decay", "class_weights")
 _KEY = (
     "Points are means over seeds, and bars one standard deviation either way. A difference is "
-    "within the spread where two bars overlap. Training time is that of the steps alone."
+    "within the spread where two bars overlap. Training time is that of the steps alone. Trials "
+    "run at different moments, so it also holds the drift of the machine's speed."
 )
 
 
@@ -51,7 +63,7 @@ def render(
                 files[each.path(f"plots/{flag}-{kind}.svg")] = f"{plot}\n"
             said = [f"With {held}."] if (held := describe(anchor.without(flag))) else []
             said.append(_verdict(line, flag, each.metric))
-            said += [_verdict(line, flag, _TIME)] if len(ranked(line, _TIME)) > 1 else []
+            said += [_time_verdict(line, flag, drift(rows))] if len(ranked(line, TIME)) > 1 else []
             parts += [element("h3", flag), page.paragraph(" ".join(said))]
             parts.append(page.plots(*plots.values()))
         blocks.append(page.section(title, *parts, element("h3", "All settings"), _table(each)))
@@ -83,22 +95,34 @@ def findings(ranking: Ranking) -> str:
     return " ".join(said)
 
 
-def _verdict(line: Sequence[Standing], flag: str, name: str) -> str:
+def _verdict(
+    line: Sequence[Standing], flag: str, name: str, drifted: Sequence[Standing] = ()
+) -> str:
     order = ranked(line, name)
     if len(order) < 2:
         return "Too few values have finished to compare."
     best = order[0]
     rivals = [row for row in line if row.records and row is not best]
-    word, worse = ("Fastest", "slower") if name == _TIME else (f"Best {name}", "worse")
+    word, worse = ("Fastest", "slower") if name == TIME else (f"Best {name}", "worse")
     parts = [f"{word} at {_label(best, flag)}"]
+    answers = ["drift" if row in drifted else within_spread(best, row, name) for row in rivals]
     for answer, phrase in (
+        ("drift", "within the machine's drift of it"),
         (True, "within the spread of it"),
         (False, f"{worse} beyond the spread"),
         (None, "too few seeds to tell"),
     ):
-        if alike := [row for row in rivals if within_spread(best, row, name) == answer]:
+        if alike := [row for row, own in zip(rivals, answers, strict=True) if own == answer]:
             parts.append(f"{phrase}: {', '.join(_label(row, flag) for row in alike)}")
     return "; ".join(parts) + "."
+
+
+def _time_verdict(line: Sequence[Standing], flag: str, ratio: float) -> str:
+    order = ranked(line, TIME)
+    if flag in _SAME_WORK and len({r.get("steps") for row in line for r in row.records}) == 1:
+        return "All values do the same work, so their times differ only by the machine's drift."
+    bound = ratio * fmean(order[0].samples(TIME))
+    return _verdict(line, flag, TIME, [row for row in order if fmean(row.samples(TIME)) <= bound])
 
 
 def _label(row: Standing, flag: str) -> str:
@@ -142,7 +166,7 @@ def _plots(ranking: Ranking, flag: str, lines: Mapping[str, list[Standing]]) -> 
             y_title=y_title,
             x_scale=scale,
             references=references,
-            y_from_zero=name == _TIME,
+            y_from_zero=name == TIME,
         )
 
     if not any(row.records for line in lines.values() for row in line):
@@ -150,7 +174,7 @@ def _plots(ranking: Ranking, flag: str, lines: Mapping[str, list[Standing]]) -> 
     constant = {} if level is None else {task.baseline.removeprefix("the "): level}
     return {
         "score": plot(metric, metric, metric, constant),
-        "time": plot(_TIME, "training time", "seconds", {}),
+        "time": plot(TIME, "training time", "seconds", {}),
     }
 
 
@@ -167,7 +191,7 @@ def _table(ranking: Ranking) -> Markup:
                 page.Cell(row.mean(metric), 4, strong=row is best),
                 page.Cell(row.spread(metric), 4),
                 page.Cell(row.mean("loss"), 4),
-                page.Cell(row.mean(_TIME), 1),
+                page.Cell(row.mean(TIME), 1),
                 f"{row.failed} failed" if row.failed else against if row.records else None,
             ]
         )

@@ -9,6 +9,9 @@ from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Comparison, Trial
 from kjbert.tasks.task import higher_is_better
 
+TIME = "train_seconds"
+_LEAST_DRIFT = 1.25  # a shared machine's speed changes by that within minutes, and often by more
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -67,7 +70,7 @@ class Ranking:
 
 
 def badness(name: str, value: float) -> float:
-    return value if name == "train_seconds" or not higher_is_better(name) else -value
+    return value if name == TIME or not higher_is_better(name) else -value
 
 
 def ranked(rows: Sequence[Standing], name: str) -> list[Standing]:
@@ -85,6 +88,15 @@ def within_spread(one: Standing, other: Standing, name: str) -> bool | None:
         return None
     gap = statistics.fmean(one.samples(name)) - statistics.fmean(other.samples(name))
     return abs(gap) <= spreads[0] + spreads[1] + 1e-12
+
+
+def drift(rows: Sequence[Standing]) -> float:
+    """A ratio of two times that says nothing of their settings, since trials do not take turns.
+
+    It is at least the largest between the seeds of any one setting.
+    """
+    times = [row.samples(TIME) for row in rows if row.records]
+    return max([_LEAST_DRIFT, *(max(each) / min(each) for each in times if min(each) > 0)])
 
 
 def along(rows: Sequence[Standing], flag: str, anchor: Standing) -> list[Standing]:

@@ -89,3 +89,24 @@ def test_tasks_are_kept_apart(toy, tmp_path):
     for task in (one, other):
         assert parse_train([f"--flagfile={out / task.name}/best.flags"]).data.data_dir == str(task)
     assert models(out) == ["0.95", "0.95"] and not (out / "best.flags").exists()
+
+
+@pytest.mark.parametrize(
+    ("slow_seed", "verdict"),
+    [
+        (0, "Fastest at 16; within the machine's drift of it: 8; slower beyond the spread: 4."),
+        (12, "Fastest at 16; within the machine's drift of it: 4, 8."),
+    ],
+)
+def test_drift_is_not_called_a_difference_in_time(toy, tmp_path, slow_seed, verdict):
+    store, outputs = write(tmp_path, *toy, "--sweep=train_batch_size=4,8,16")
+    for trial in in_order(outputs._comparisons):
+        job = trial.job.training
+        seconds = {4: 20, 8: 11.5, 16: 10}[job.train_batch_size] + job.seed / 100
+        if job.learning_rate == 4e-2:  # these ran while the machine was slow
+            seconds = 1.5 * seconds + slow_seed * job.seed
+        store.finished[trial.name]["train_seconds"] = seconds
+    outputs.write()
+    text = browser.text_of(browser.load(tmp_path / "report.html"))
+    assert verdict in text and "times differ only by the machine's drift" in text
+    assert text.count("slower beyond") == verdict.count("slower beyond")
