@@ -141,3 +141,16 @@ def test_the_page_lists_the_whole_api():
     public = {f"kjbert.{name}" for name in kjbert.__all__}
     public |= {f"Model.{name}" for name in vars(kjbert.Model) if not name.startswith("_")}
     assert set(re.findall(r"^\| `(\w[\w.]+)", PAGE, re.MULTILINE)) == public
+
+
+def test_the_callers_64_bit_mode_changes_nothing(toy, used, tmp_path):
+    import jax
+
+    flags = dict(flag.removeprefix("--").split("=", 1) for flag in toy)
+    jax.config.update("jax_enable_x64", True)
+    try:
+        kjbert.fine_tune(**flags, job_dir=tmp_path, num_train_epochs=8)
+        found = kjbert.load(tmp_path).predict(TEXTS)
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    np.testing.assert_allclose(shares(found), shares(used["together"]), atol=1e-4, rtol=0)
