@@ -1,9 +1,5 @@
 """`kjbert predict`: label the rows of a file with a trained model."""
 
-import signal
-import sys
-import threading
-
 from kjbert import cli
 from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
@@ -13,10 +9,12 @@ _SUMMARY = "Label the rows of a file with a trained model: one row out for each 
 _FLAGS = (
     Flag("model", "path", "A job directory, or the model folder in it.", required=True,
          topic="files"),
-    Flag("input", "path", "CSV, TSV, JSON Lines, JSON, Parquet or xlsx; - is standard input.",
+    Flag("input", "path", "A table in any format of train, or a folder; - is standard input.",
          topic="files"),
     Flag("encoding", "string", "Of the input's text, such as utf-8 or cp1252.",
          default_text="found", topic="files"),
+    Flag("sheet", "string", "Of a workbook, by name or position.", default_text="found",
+         topic="files"),
     Flag("output", "path", "A file that ends in .jsonl, .csv or .tsv; - is standard output.",
          default="-", topic="files"),
     Flag("output_format", "choice", "The format, where the output's name does not show it.",
@@ -24,7 +22,7 @@ _FLAGS = (
     Flag("glue_submission", "boolean", "Write the TSV file that GLUE's leaderboard takes.",
          default=False, topic="files"),
     Flag("overwrite", "boolean", "Replace the output if it exists.", default=False, topic="files"),
-    Flag("text_columns", "list", "The one or two columns of text, by name or position from 1.",
+    Flag("text_columns", "list", "The columns of text, by name or position from 1.",
          default=(), default_text="the job's", topic="columns"),
     Flag("label_column", "string", "A column of true labels to score against.",
          default_text="the job's", topic="columns"),
@@ -55,13 +53,12 @@ def main(argv: list[str]) -> None:
     columns = ColumnFlags(*map(values.pop, ("text_columns", "label_column", "id_column")))
     request = Request(columns=columns, **values)
     check_request(request)
-    if threading.current_thread() is threading.main_thread():
-        # Leaving by an exception removes the unfinished output.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
     from kjbert.inference.predictor import Predictor
+    from kjbert.runtime.signals import Stop
 
-    predict_file(Predictor.load(model, parsed.settings.cores), request)
+    with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
+        predict_file(Predictor.load(model, parsed.settings.cores), request)
 
 
 if __name__ == "__main__":

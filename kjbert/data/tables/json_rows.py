@@ -2,19 +2,27 @@
 
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kjbert.data.tables import limits
+from kjbert.data.tables import limits, names
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.nested import rows_within
 from kjbert.data.tables.records import Record, table_from_records
+from kjbert.data.tables.splits import split_of
 from kjbert.data.tables.table import JsonLiteral, Table
 from kjbert.data.tables.text_stream import UNDECODED, UNDECODED_PROBLEM, split_lines
 from kjbert.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep, the limit. Flatten it"
-_WRAPPER = re.compile(r'\s*\{\s*"[^"\\]*"\s*:\s*(?=\[\s*\{)')  # as in {"data": [{...}]}
-_SPACE = re.compile(r"\s*")
+_WRAPPER = re.compile(r'\s*\{\s*"([^"\\]*)"\s*:\s*(?=\[\s*\{)')  # as in {"data": [{...}]}
+_SPACE = re.compile(r"(?:\s+|(?://|```)[^\n]*\n|```\Z)*+")  # with comments and Markdown's fences
+_LAST_COMMA = re.compile(r",\s*(?=[\]}])")
+_LAST_COMMAS = 100  # in one value, which is parsed again for each
 
 
 class _RepeatedKey(Exception):
@@ -38,34 +46,47 @@ _DECODER = json.JSONDecoder(
 )
 
 
+def _without_lead(head: str) -> str:
+    """Comments and a fence at the start become blank lines."""
+    lead = _SPACE.match(head)
+    return "\n" * lead[0].count("\n") + head[lead.end() :] if lead else head
+
+
 def looks_like_json(head: str) -> bool:
-    return re.match(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*[{\["])', head) is not None
+    return re.match(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*[{\["])', _without_lead(head)) is not None
 
 
-def read_json(name: str, head: str, rest: Iterable[str]) -> Table:
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    """A value and its end. People leave a comma before a closing bracket."""
+    for _ in range(_LAST_COMMAS):
+        try:
+            return _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # From Python 3.13 on, the error is at the comma, and no longer at the bracket.
+            comma = text.rfind(",", start, error.pos + 1)
+            if comma < 0 or not (last := _LAST_COMMA.match(text, comma)) or last.end() < error.pos:
+                raise
+            text = f"{text[:comma]} {text[comma + 1 :]}"
+    return _DECODER.raw_decode(text, start)
+
+
+def read_json(name: str, head: str, rest: Iterable[str], hints: Hints) -> Table:
+    head = _without_lead(head)
     blocks = itertools.chain([head], rest)
+    # The first list is read as it comes, unless its key shows that the rows are in a later one.
+    wrapper = _WRAPPER.match(head)
+    if wrapper and (
+        split_of(wrapper[1]) not in (None, hints.split) or names.name_key(wrapper[1]) in names.LABEL
+    ):
+        wrapper = None
     if _has_a_value_a_line(head):
         records = _line_records(split_lines(name, blocks))
     else:
-        records = _Document(name, blocks).records(_WRAPPER.match(head))
+        records = _Document(name, blocks).records(wrapper)
     first = list(itertools.islice(records, 2))
-    if len(first) == 1 and (rows := _rows_of_columns(first[0][1])):
+    if len(first) == 1 and (rows := rows_within(name, first[0][1], hints)):
         return table_from_records(name, ((n, row, None) for n, row in enumerate(rows, 1)), "row")
     return table_from_records(name, itertools.chain(first, records), "line")
-
-
-def _rows_of_columns(value: Any) -> list[dict[str, Any]]:
-    """The rows of an object that holds whole columns, as pandas writes unless told otherwise."""
-    if not isinstance(value, dict):
-        return []
-    columns = list(value.values())
-    if all(isinstance(c, dict) and list(c) == list(columns[0]) for c in columns):
-        columns = [list(c.values()) for c in columns if all(map(str.isdecimal, c))]
-    if len(columns) < len(value):
-        return []
-    if not all(isinstance(c, list) and len(c) == len(columns[0]) for c in columns):
-        return []
-    return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _has_a_value_a_line(head: str) -> bool:
@@ -102,7 +123,10 @@ def _line_records(lines: Iterable[str]) -> Iterator[Record]:
         if not line or line.startswith(("//", "```")):
             continue
         try:
-            yield _record(number, line, _DECODER.decode(line.removesuffix(",")))
+            value, end = _decode(line, 0)
+            if line[end:].strip() not in ("", ","):
+                raise json.JSONDecodeError("Extra data", line, end)
+            yield _record(number, line, value)
         except json.JSONDecodeError as error:
             reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
             yield number, None, f"this is not valid JSON ({reason}). Correct the line"
@@ -137,9 +161,20 @@ class _Document:
             if not self._take(",") and self._next_character() != "]":
                 raise self._error("a comma or the closing ] is missing. Correct the file")
         if wrapper:
-            self._take("}")
+            self._pass_other_keys(may_hold_rows=split_of(wrapper[1]) is not None)
         if self._next_character():
             raise self._error("more follows the array. Save one array, or one object a line")
+
+    def _pass_other_keys(self, may_hold_rows: bool) -> None:
+        while self._take(",") and self._next_character() != "}":
+            key = self._value()[1]
+            self._take(":")
+            value = self._value()[1]
+            if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+                if not (may_hold_rows or names.name_key(str(key)) in names.LABEL):
+                    raise self._error(f"{key!r} holds more rows. Save all the rows as one array")
+                log.info("Of %s, %r is not read here.", self._name, key)
+        self._take("}")
 
     def _error(self, problem: str, lines_on: int = 0) -> InputError:
         return InputError(f"{self._name}, line {self._line + lines_on}: {problem}.")
@@ -176,7 +211,7 @@ class _Document:
         self._next_character()
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._at)
+                value, end = _decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
                 lines_on = self._text.count("\n", self._at, error.pos)
