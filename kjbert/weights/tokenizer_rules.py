@@ -52,6 +52,8 @@ def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> J
         steps += [{"type": "Replace", "pattern": {"String": q}, "content": '"'} for q in _QUOTES]
         kinds = ["NFKD", "StripAccents"] * (not keep_accents) + ["Lowercase"] * lower_case
         steps += [{"type": kind} for kind in kinds]
+        # ALBERT's own tokenizer parts a number from its comma.
+        pieces = [[p, score - 100 * (p[-1] == "," and p[-2:-1].isdigit())] for p, score in pieces]
     else:  # fairseq put its own marks around the pieces
         first = [[token, 0.0] for token in ("<s>", "<pad>", "</s>", "<unk>")]
         pieces = [*first, *pieces[3:], ["<mask>", 0.0]]
