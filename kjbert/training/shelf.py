@@ -11,7 +11,7 @@ _LARGE = 256 << 20  # bytes
 
 
 class Shelved:
-    """The file has no name, so it goes with the process. Without room on the disk, memory serves."""
+    """The file has no name, so it goes with the process. If the disk is full, memory serves."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array: np.ndarray | None = array

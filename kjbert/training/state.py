@@ -144,7 +144,7 @@ class TrainState:
                 variable.assign(values[name])
 
     def changes(self) -> Weights:
-        """A copy of the model without what is as it was: frozen weights, and the idle words' rows."""
+        """A copy of the model without its frozen weights and its idle words' rows."""
         self.synchronize()
         weights = {name: self._copy(name, v) for name, v in self.variables.weights.items()}
         weights["head/kernel"] *= self._unit

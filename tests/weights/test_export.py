@@ -8,12 +8,16 @@ import sys
 import numpy as np
 import pytest
 
+from kjbert.data.examples import Examples
 from kjbert.errors import InputError
+from kjbert.inference.predictor import Predictor
+from kjbert.runtime.plan import CorePlan
 from kjbert.spec import TrainedModel
 from kjbert.tasks import Regression, SingleLabel
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
 from tests.conftest import ROOT
+from tests.families.toys import model_of
 from tests.weights import tensorflow_side
 from tests.weights.reference import COLOURS, random_batch, reference_logits, toy_model
 
@@ -37,12 +41,18 @@ def test_saved_models_have_the_signature_and_the_logits(garden, tmp_path):
     real = TrainedModel(garden.source.architecture, garden.source.load(task, 0), task, None)
     write_format("saved_model", real, tmp_path / "garden")
 
+    write_format("saved_model", other := model_of("distilbert"), tmp_path / "other")
+
     batches = [random_batch(toy.architecture, *shape) for shape in SHAPES]
     models = [
         (str(tmp_path / name), [[array.tolist() for array in batch] for batch in inputs])
-        for name, inputs in (("toy", batches), ("garden", [garden.batch]))
+        for name, inputs in (("toy", batches), ("garden", [garden.batch]), ("other", batches[1:]))
     ]
-    toy_answer, answer = tensorflow_side.ask(tensorflow_side.serve, models=models)
+    toy_answer, answer, other_answer = tensorflow_side.ask(tensorflow_side.serve, models=models)
+    ids, mask, segments = batches[1]
+    examples = Examples(ids[mask > 0], segments[mask > 0], np.append(0, mask.sum(1).cumsum()))
+    expected = Predictor(other, CorePlan(1, 1, 1)).logits(examples)
+    np.testing.assert_allclose(other_answer["logits"][0], expected, atol=1e-5, rtol=0)
     for batch, logits in zip(batches, toy_answer["logits"], strict=True):
         expected = reference_logits(toy.architecture, toy.weights, *batch)
         np.testing.assert_allclose(logits, expected, atol=1e-5, rtol=0)

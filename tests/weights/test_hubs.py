@@ -141,6 +141,14 @@ def test_other_weights_are_named_and_not_even_downloaded(hub, file, message):
         open_source(ModelSettings(str(hub.folder)))
 
 
+def test_another_kind_of_model_is_refused_before_its_weights(hub):
+    write_format("huggingface", toy_model(), hub.folder)
+    (hub.folder / "config.json").write_text('{"model_type": "deberta-v2"}')
+    with pytest.raises(InputError, match=r"'deberta-v2'.*BERT, DistilBERT"):
+        open_source(ModelSettings("toys/bert"))
+    assert all(path.endswith("/config.json") for path in hub.requests)
+
+
 def test_a_revision_stays_what_it_was(hub):
     first, second = toy_model(), toy_model(num_hidden_layers=1)
     for model, name, head in ((first, "toys/bert@v1", "a"), (second, "toys/bert", "b")):

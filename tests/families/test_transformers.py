@@ -1,0 +1,101 @@
+"""Each family against a tiny random model that transformers writes."""
+
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+from kjbert.config.settings import ModelSettings
+from kjbert.data.examples import Examples
+from kjbert.data.tokenizer import Tokenizer
+from kjbert.families import FAMILIES
+from kjbert.inference.predictor import Predictor
+from kjbert.runtime.plan import CorePlan
+from kjbert.spec import TrainedModel
+from kjbert.studies.benchmark.environment import peers_python
+from kjbert.weights.huggingface import tensor_name, write_huggingface
+from kjbert.weights.source import open_source
+from tests import conftest
+from tests.families.toys import OTHERS, model_of, write_tokenizer
+from tests.steps import assert_close, first_step
+
+pytestmark = pytest.mark.peer
+
+TEXTS = ["I ❤️ it 😀", "Café naïve", "我爱北京", "  runs   of \t spaces\n", "", "the film is good"]
+ROWS = [[text] for text in TEXTS] + [[text, "bad film"] for text in TEXTS]
+
+WRITE = """
+import sys, torch, transformers
+
+for name in sys.argv[1:]:
+    torch.manual_seed(0)
+    sizes = dict(vocab_size=320, hidden_size=16, num_hidden_layers=2, num_attention_heads=2)
+    sizes |= dict(intermediate_size=32, hidden_dim=32, num_labels=3, initializer_range=0.2)
+    sizes |= dict(layer_norm_eps=1e-5) if "roberta" in name else {}
+    sizes |= dict(embedding_size=6) if name in ("albert", "electra") else {}
+    config = transformers.AutoConfig.for_model(name, **sizes)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(name)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(name)
+"""
+RUN = """
+import json, sys, numpy as np, torch, transformers
+
+rows = json.loads(input())
+for folder in sys.argv[1:]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folder).eval()
+    has_segments = model.config.model_type != "distilbert"
+    encoded = [tokenizer(*row, return_token_type_ids=has_segments) for row in rows]
+    labels = torch.arange(len(rows)) % 3
+    result = model(**tokenizer.pad(encoded, return_tensors="pt"), labels=labels)
+    result.loss.backward()
+    found = {name: weight.grad.numpy() for name, weight in model.named_parameters()}
+    ids = sum((each["input_ids"] for each in encoded), [])
+    np.savez(f"{folder}.npz", ids=ids, logits=result.logits.detach(), **found)
+"""
+
+
+@pytest.fixture(scope="module")
+def peer_folder(tmp_path_factory):
+    """For each family: its model, that model's export, and the export of a toy of kjbert's."""
+    root = tmp_path_factory.mktemp("peer")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(conftest._user_cache))
+        python = peers_python(None)
+    for name in OTHERS:
+        (root / name).mkdir()
+        write_tokenizer(name, root / name)
+    subprocess.run([python, "-I", "-c", WRITE, *OTHERS], cwd=root, check=True)
+    for name in OTHERS:
+        write_huggingface(opened(root / name), root / f"{name}-export")
+        write_huggingface(model_of(name), root / f"{name}-toy")
+    command = [python, "-I", "-c", RUN, *(folder.name for folder in root.iterdir())]
+    subprocess.run(command, cwd=root, check=True, input=json.dumps(ROWS), text=True)
+    return root
+
+
+def opened(folder):
+    source = open_source(ModelSettings(str(folder)))
+    return TrainedModel(source.architecture, source.load(None, 0), source.task, source.vocabulary)
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_ids_logits_and_gradients_equal_transformers(name, peer_folder):
+    model, family = opened(peer_folder / name), FAMILIES[name]
+    examples = Tokenizer(model.vocabulary, 128).encode(ROWS).examples
+    logits = Predictor(model, CorePlan(1, 1, 1)).logits(examples)
+    # ELECTRA's config has the erf form of GELU, and its backbone and the export the tanh form.
+    for suffix, most in (("", 1e-3 if name == "electra" else 1e-5), ("-export", 1e-5)):
+        with np.load(peer_folder / f"{name}{suffix}.npz") as theirs:
+            np.testing.assert_array_equal(examples.token_ids, theirs["ids"])
+            np.testing.assert_allclose(logits, theirs["logits"], atol=most, rtol=0)
+
+    labels = np.arange(len(ROWS), dtype=np.int32) % 3
+    labelled = Examples(examples.token_ids, examples.segment_ids, examples.offsets, labels)
+    gradient = first_step(labelled, model_of(name).architecture)[2]
+    with np.load(peer_folder / f"{name}-toy.npz") as theirs:
+        expected = {key: theirs[tensor_name(family, key)] for key in gradient}
+    expected = {key: a.T if key.endswith("kernel") else a for key, a in expected.items()}
+    expected["embeddings/position"] = expected["embeddings/position"][family.first_position :]
+    assert_close(gradient, expected, atol=2e-6, rtol=1e-4)

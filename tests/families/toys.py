@@ -1,0 +1,71 @@
+"""A tiny model of each family, with a tokenizer of the family's kind."""
+
+import functools
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import sentencepiece
+import tokenizers
+
+from kjbert.families import FAMILIES
+from kjbert.spec import TrainedModel
+from kjbert.weights.tokenizer_files import read_tokenizer_files
+from kjbert.weights.vocabulary import settle_vocabulary
+from tests.commands import toy_rows
+from tests.steps import TASK
+from tests.toys import random_weights, toy_architecture, toy_vocabulary
+
+OTHERS = [name for name in FAMILIES if name != "bert"]
+_TEXTS = [*(text for text, _ in toy_rows(200)), "a b c d e f g <s> </s> <pad> 1 2 3 4"]
+
+
+def write_tokenizer(name, folder):
+    """Only the files of the tokenizer's first makers: no tokenizer.json."""
+    kind = FAMILIES[name].keras_tokenizer
+    if kind == "WordPiece":
+        (folder / "vocab.txt").write_text("\n".join(toy_vocabulary().tokens))
+    elif kind == "BPE":
+        pairs, marks = tokenizers.ByteLevelBPETokenizer(), ["<s>", "<pad>", "</s>", "<unk>"]
+        pairs.train_from_iterator(_TEXTS, 300, show_progress=False, special_tokens=marks)
+        pairs.save_model(str(folder))
+        ids = json.loads((folder / "vocab.json").read_bytes())
+        (folder / "vocab.json").write_text(json.dumps(ids | {"<mask>": len(ids)}))
+    else:
+        marks = {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1}
+        marks["control_symbols"] = ["[CLS]", "[SEP]", "[MASK]"]
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(_TEXTS),
+            model_writer=(proto := io.BytesIO()),
+            vocab_size=60,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            num_threads=1,
+            minloglevel=2,
+            **(marks if name == "albert" else {}),
+        )
+        file = "spiece.model" if name == "albert" else "sentencepiece.bpe.model"
+        (folder / file).write_bytes(proto.getvalue())
+
+
+@functools.cache
+def vocabulary_of(name):
+    with tempfile.TemporaryDirectory() as folder:
+        write_tokenizer(name, Path(folder))
+        tokens, lower_case = read_tokenizer_files(Path(folder))
+    return settle_vocabulary(tokens, len(tokens.tokens), lower_case, None)
+
+
+def model_of(name, tokenizer=None, task=TASK, **changes):
+    """Without dropout."""
+    vocabulary, has = vocabulary_of(tokenizer or name), FAMILIES[name].backbone_arguments
+    sizes = {
+        "vocab_size": max(60, len(vocabulary.tokens)),
+        "num_hidden_layers": 2,
+        "type_vocab_size": 2 * ("type_vocab_size" in has),
+        "embedding_size": 6 if "embedding_size" in has else None,
+    }
+    rates = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")
+    arch = toy_architecture(family=name, **sizes | dict.fromkeys(rates, 0.0) | changes)
+    return TrainedModel(arch, random_weights(arch, task.num_outputs), task, vocabulary)
