@@ -1,5 +1,6 @@
 """The kinds of encoder. A new one is a file here, and a row in `FAMILIES`."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -50,3 +51,8 @@ def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> Shapes:
 def parameter_count(arch: Architecture) -> int:
     """Without the head."""
     return sum(math.prod(shape) for shape in weight_shapes(arch).values())
+
+
+def step_parameter_count(arch: Architecture) -> int:
+    """For estimates. A step holds only its data's words, and few data sets have more than these."""
+    return parameter_count(dataclasses.replace(arch, vocab_size=min(arch.vocab_size, 50_000)))

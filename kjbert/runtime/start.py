@@ -9,7 +9,7 @@ import sys
 
 from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.errors import InputError
-from kjbert.families import parameter_count, weight_shapes
+from kjbert.families import parameter_count, step_parameter_count, weight_shapes
 from kjbert.runtime.cores import restrict_to, usable_cores
 from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
@@ -95,10 +95,11 @@ def _check_memory(
     layers = tuple(f"layer_{i}/" for i in range(lowest, architecture.num_hidden_layers))
     shapes = weight_shapes(architecture)
     trained = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(layers))
-    most = memory_needed(
-        parameters,
+    held = step_parameter_count(architecture) if training.pack else parameters
+    most = 4 * (parameters - held) + memory_needed(
+        held,
         plan.devices,
-        frozen=parameters - trained if training.freeze_layers else 0,
+        frozen=held - trained if training.freeze_layers else 0,
         activations=min(TILE_BYTES, 32 * parameters),
         others=0,
     )
