@@ -82,11 +82,14 @@ class Checkpointing(Hook):
 def capture(
     state: TrainState, history: History, validation: Validation, clock: Clock
 ) -> Checkpoint:
-    arrays, chosen = {**state.to_arrays(), "history": history.steps()}, validation.chosen
+    chosen = validation.chosen
+    held = [snapshot for snapshot in (chosen, validation.pending) if snapshot]
+    present = next((s.weights for s in held if s.step == state.step), None)
+    arrays = {**state.to_arrays(present), "history": history.steps()}
     if chosen:
         arrays["chosen_outcomes"] = chosen.outcomes
     # A snapshot of this very step is made again from the state.
-    snapshots = [s for s in (chosen, validation.pending) if s and s.step != state.step]
+    snapshots = [s for s in held if s.step != state.step]
     meta = {
         "idle_word_factor": state.idle_word_factor,
         "validations": {str(step): scores for step, scores in history.validations.items()},

@@ -170,14 +170,19 @@ class TrainState:
         """A copy of the model's weights, with the whole word table."""
         return self.completed(self.changes())
 
-    def to_arrays(self) -> dict[str, np.ndarray]:
-        """A copy for a checkpoint, by name: it does not depend on the devices."""
+    def to_arrays(self, changes: Weights | None = None) -> dict[str, np.ndarray]:
+        """A copy for a checkpoint, by name: it does not depend on the devices.
+
+        The `changes` of this very step, if there are any, spare a second copy of the weights.
+        """
         release_free_pages()  # the copy may not land where the step's buffers were
         self.synchronize()
         weights, slots = self.variables
         arrays: dict[str, np.ndarray] = {"trained_words": self.trained_words}
         arrays["example_losses"] = self.example_losses.copy()
-        arrays |= {f"weights/{name}": self._copy(name, v) for name, v in weights.items()}
+        for name, variable in weights.items():
+            own = changes[name] if changes and not name.startswith("head/") else None
+            arrays[f"weights/{name}"] = self._copy(name, variable) if own is None else own
         return arrays | {
             f"{part}/{name}": self._copy(name, slots[f"{part}/{name}"])
             for part in MOMENTS
