@@ -6,6 +6,7 @@ import pytest
 import kjbert
 from kjbert import prepare
 from kjbert.errors import InputError
+from kjbert.model.classifier import keras
 from kjbert.storage.checkpoints import CheckpointStore
 from kjbert.storage.folder import Folder
 from kjbert.training import shelf
@@ -51,3 +52,16 @@ def test_records_must_be_of_the_models_own_tokenizer(toy, tmp_path):
     with pytest.raises(InputError, match="another tokenizer wrote it"):
         train_on_records_of(toy[0], tmp_path / "wordpiece")
     assert metrics(train_on_records_of(start, tmp_path / "own"))["eval"]["examples"] == 37
+
+
+def test_the_keras_model_trains_on_what_it_tokenizes(tmp_path):
+    write_huggingface(model_of("roberta"), tmp_path)
+    model, (texts, labels) = kjbert.keras_model(tmp_path, 3), zip(*toy_rows(16), strict=True)
+    inputs = model.tokenize(texts)
+    assert inputs.keys() == {"token_ids", "padding_mask"}
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(1e-2), loss)
+    before = model.evaluate(inputs, np.array(labels), verbose=0)
+    losses = model.fit(inputs, np.array(labels), 16, epochs=3, verbose=0).history["loss"]
+    assert losses[0] == pytest.approx(before, abs=1e-3)
+    assert losses[-1] < losses[0] - 0.05
