@@ -244,7 +244,6 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
             training.freeze_layers > 1 and training.freeze_layers % 1,
             "must be a whole number of layers, or a share below 1",
         ),
-        ("num_folds", not stages.train, "needs a job that trains. Remove it"),
         ("num_folds", settings.hosts.num_processes > 1, "needs a single process. Remove it"),
         ("best_metric", unvalidated, "needs validation. Add --do_eval"),
         ("early_stopping_patience", unvalidated, "needs validation. Add --do_eval"),

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,13 @@ def load_shared_data(settings: DataSettings, stages: Stages, **model: Any) -> Jo
         # A cache that cannot be written only costs time.
         with suppress(OSError, InputError, RunError):
             _write(cache_dir("data") / key, data, lines)
+            # A trial's flags spell out what the recipe chose, for the same data.
+            length = data.task.max_seq_length if data.recipe == "auto" else settings.max_seq_length
+            spelt = replace(settings, recipe=data.recipe, max_seq_length=length)
+            with suppress(OSError):  # as when it is there already
+                os.link(
+                    cache_dir("data") / key, cache_dir("data") / str(_key(spelt, stages, model))
+                )
             _trim(cache_dir("data"))
     return data
 

@@ -26,7 +26,7 @@ RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "s
 CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", "test_results.tsv"
 SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
 METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
-FOLDS, SUSPECTS = "folds", "suspects.csv"
+FOLDS, SUSPECTS = "fold_scores", "suspects.csv"
 # Any other file is the user's, and is left alone. The record is first, so that it is removed
 # first: what a kill leaves is then taken for no run's.
 OUTPUTS = (
