@@ -30,8 +30,9 @@ def check_tokenized(
     tokens = vocabulary.tokens if vocabulary and vocabulary.rules else ()
     start = special_tokens(tokens).get("cls_token")
     for name, examples in data.splits.items():
+        first = examples.token_ids[0]
         # Other tools write TFRecords with BERT's WordPiece, whose ids mean other words here.
-        if start and examples.token_ids[0] != tokens.index(start):
+        if start and "cls_token" not in special_tokens(tokens[first : first + 1]):
             raise InputError(
                 f"The {name} data does not start with this model's {start}, so another tokenizer "
                 "wrote it. Train on the texts, or write the TFRecords with `kjbert prepare` and "
