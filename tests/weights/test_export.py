@@ -107,13 +107,13 @@ def test_the_example_in_the_docs_goes_from_text_to_label(tmp_path, texts, tokens
 
 def test_formats_are_checked_before_training(monkeypatch):
     with pytest.raises(InputError, match=r"'tflite'.*huggingface, onnx, saved_model"):
-        check_formats(["huggingface", "tflite"])
+        check_formats(["huggingface", "tflite"], toy_model().architecture)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    check_formats(["huggingface"])
+    check_formats(["huggingface"], toy_model().architecture)
     for name, package in (("onnx", "onnx"), ("saved_model", "tensorflow")):
         monkeypatch.setitem(sys.modules, package, None)
         with pytest.raises(InputError, match=rf"pip install.*\[{package}\]"):
-            check_formats([name])
+            check_formats([name], toy_model().architecture)
 
 
 def test_a_failed_write_is_an_os_error_and_not_a_crash(tmp_path):
