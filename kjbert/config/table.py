@@ -33,8 +33,8 @@ _TOPICS = {
     ),
     "model": (
         Flag("initial_checkpoint", "source",
-             "A Hugging Face name or folder, a KerasNLP preset name or folder, a TF1 or TF2 "
-             "checkpoint, or an earlier job's model/.", aliases=("init_checkpoint",)),
+             "A Hugging Face name, NAME@REVISION or folder, a KerasNLP preset name or folder, a "
+             "TF1 or TF2 checkpoint, or an earlier job's model/.", aliases=("init_checkpoint",)),
         Flag("predict_checkpoint_path", "source",
              "The model to score in a job that does not train, in place of initial_checkpoint."),
         Flag("bert_config_file", "path",

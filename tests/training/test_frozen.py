@@ -84,13 +84,13 @@ def test_other_devices_and_tiles_and_a_resume_give_the_same_losses(monkeypatch):
 
 def test_validation_runs_the_frozen_layers_once_and_scores_as_without_them(computed):
     run = frozen_run(1)
-    run.logits()
+    run.learner.outcomes(run.weights())
     run.train(5)
     weights = run.weights()
-    expected = Run(EXAMPLES, DROPPING).logits(weights)
+    expected = Run(EXAMPLES, DROPPING).learner.outcomes(weights)["eval"]
     computed.clear()
     weights["layer_0/output/kernel"] = np.zeros_like(weights["layer_0/output/kernel"])
-    np.testing.assert_array_equal(run.logits(weights), expected)
+    np.testing.assert_array_equal(run.learner.outcomes(weights)["eval"], expected)
     assert len(computed) == 50  # for the trained layers
 
 
