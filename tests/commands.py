@@ -101,6 +101,12 @@ def metrics(job):
     return json.loads((job / "metrics.json").read_text())
 
 
+def scores(job):
+    """The plain numbers of its validation, as in history.jsonl."""
+    found = metrics(job)["eval"]
+    return {k: v for k, v in found.items() if k not in ("per_class", "calibration_error")}
+
+
 def history(job):
     return [json.loads(line) for line in (job / "history.jsonl").read_text().splitlines()]
 

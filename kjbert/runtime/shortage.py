@@ -5,7 +5,6 @@ import logging
 import os
 import platform
 import re
-import resource
 import sys
 from typing import NamedTuple
 
@@ -41,6 +40,11 @@ class _Limit(NamedTuple):
 
 def process_limits() -> dict[int, _Limit]:
     """Those that are set. They count addresses, whether or not these are ever used."""
+    try:
+        import resource
+    except ImportError:  # `bundle` also runs on Windows
+        return {}
+
     names = {resource.RLIMIT_AS: "`ulimit -v`", resource.RLIMIT_DATA: "`ulimit -d`"}
     limits = {kind: _Limit(resource.getrlimit(kind)[0], name) for kind, name in names.items()}
     # Only Linux enforces them.
@@ -58,6 +62,8 @@ def check_memory(plan: CorePlan, trains: bool, least: int, most: int) -> None:
 
     `least` is the bytes of the arrays that it surely holds, and `most` an estimate of their peak.
     """
+    import resource
+
     stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
     stack = 2 * _MB if stack < 0 else min(stack, 8 * _MB)  # a thread's
     written, stacks = least + _LEAST_WRITTEN[trains], stack * (12 + plan.threads + plan.devices)

@@ -5,7 +5,7 @@ import pytest
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.weights.source import open_source
-from tests.commands import metrics, train, train_here, weights
+from tests.commands import metrics, scores, train, train_here, weights
 from tests.jobs.test_resume import STEPPING, assert_same_run, interrupt
 from tests.toys import toy_architecture
 
@@ -30,7 +30,7 @@ def test_a_run_resumes_exactly_with_another_loop_and_budget(toy, tmp_path):
 
     scored = tmp_path / "scored"
     train_here(scored, *toy, "--mode=eval", f"--initial_checkpoint={whole}")
-    assert metrics(scored)["eval"] == pytest.approx(metrics(whole)["eval"], abs=1e-5)
+    assert scores(scored) == pytest.approx(scores(whole), abs=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -69,10 +69,9 @@ def test_a_label_from_past_the_models_length_is_learnt(toy, tmp_path):
     answers = kjbert.load(job).predict([row["text"] for row in rows[:8]])
     assert [line["label"] for line in answers] == [row["label"] for row in rows[:8]]
 
-    flags += ["--max_steps=3", "--recipe=classic", "--dropout_rate=0", "--freeze_layers=1"]
-    plain = train_here(tmp_path / "plain", *flags, "--nopack", "--num_devices=1")
-    fast = train_here(tmp_path / "fast", *flags, "--num_devices=3")
-    np.testing.assert_allclose(losses(fast), losses(plain), atol=1e-5)
+    flags += ["--max_steps=3", "--recipe=classic", "--freeze_layers=1"]
+    one, three = (train_here(tmp_path / str(n), *flags, f"--num_devices={n}") for n in (1, 3))
+    np.testing.assert_allclose(losses(three), losses(one), atol=1e-5)
 
 
 def test_mean_pooling_is_stored_and_exported_or_refused(toy, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.weights.source import open_source
-from tests.commands import losses, metrics, toy_rows, train, weights
+from tests.commands import losses, metrics, scores, toy_rows, train, weights
 from tests.jobs.outputs import contents, needs_tensorflow, predictions, train_after
 from tests.weights import tensorflow_side
 from tests.weights.reference import random_batch, reference_logits
@@ -50,7 +50,7 @@ def test_googles_three_stages_in_separate_calls(flags, finished, tmp_path):
     train(tmp_path, *flags, "--do_predict=true")
     assert "finished already" in train(later, *flags[:-1], "--do_train", "--do_eval").stderr
     for job in (tmp_path, later):
-        assert metrics(job)["eval"] == pytest.approx(metrics(finished)["eval"], abs=1e-6)
+        assert scores(job) == pytest.approx(scores(finished), abs=1e-6)
         assert "global_step = 56" in (job / "eval_results.txt").read_text()
         assert losses(job) == losses(finished)
         assert contents(job / "model") == model
@@ -68,7 +68,7 @@ def test_scores_of_other_data_are_marked_and_can_be_undone(job, finished, tmp_pa
     assert (found["scored_on"], found["train"]) == (str(other), before["train"])
     train(job, "--mode=eval")  # the job's own data
     assert "scored_on" not in metrics(job)
-    assert metrics(job)["eval"] == pytest.approx(before["eval"], abs=1e-6)
+    assert scores(job) == pytest.approx(scores(finished), abs=1e-6)
     for name in ("run.flags", "history.jsonl"):
         assert (job / name).read_bytes() == (finished / name).read_bytes()
 
@@ -76,7 +76,7 @@ def test_scores_of_other_data_are_marked_and_can_be_undone(job, finished, tmp_pa
 def test_a_model_from_elsewhere_replaces_no_results(flags, finished, job, tmp_path):
     out = tmp_path / "out"
     train(out, *flags, "--mode=eval", f"--initial_checkpoint={finished}/model")
-    assert metrics(out)["eval"] == pytest.approx(metrics(finished)["eval"], abs=1e-6)
+    assert scores(out) == pytest.approx(scores(finished), abs=1e-6)
     assert not (out / "model").exists()
     before = contents(out)
     other = [*flags, "--mode=predict", f"--initial_checkpoint={job}"]

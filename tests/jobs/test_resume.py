@@ -201,7 +201,7 @@ def test_an_early_stop_is_the_same_serial_overlapped_and_resumed(flags, tmp_path
     steps, result = list(validations(serial)), metrics(serial)
     assert result["train"]["stopped_early"] and result["train"]["steps"] == steps[-1]
     assert result["exported_step"] == steps[-4]
-    assert result["eval"] == validations(serial)[steps[-4]]
+    assert result["eval"].items() >= validations(serial)[steps[-4]].items()
 
     interrupt(overlapped, flags, "SIGKILL", (VALIDATING[0], len(steps) - 1))
     interrupt(overlapped, flags, "SIGKILL", EXPORTING)

@@ -11,7 +11,7 @@ from kjbert.data.tf_example import decode_examples
 from kjbert.data.tfrecord import read_records
 from kjbert.storage import paths
 from tests.bucket import emulated_bucket
-from tests.commands import losses, metrics, train, weights
+from tests.commands import losses, metrics, scores, train, weights
 from tests.jobs.outputs import needs_tensorflow, predictions, python, softmax, train_after
 from tests.weights import tensorflow_side
 
@@ -124,7 +124,7 @@ def test_the_loops_and_scale_loss_agree_on_two_devices(jobs):
     expected = weights(jobs.custom)
     for job in (jobs.fit, jobs.bucket_custom, jobs.bucket_fit):
         assert metrics(job)["cores"]["devices"] == 2
-        assert metrics(job)["eval"] == pytest.approx(metrics(jobs.custom)["eval"], abs=1e-5)
+        assert scores(job) == pytest.approx(scores(jobs.custom), abs=1e-5)
         np.testing.assert_allclose(losses(job), losses(jobs.custom), atol=1e-5, rtol=0)
         for name, array in weights(job).items():
             np.testing.assert_allclose(array, expected[name], atol=1e-5, rtol=0, err_msg=name)
@@ -135,29 +135,29 @@ def test_records_and_tsv_give_the_same_losses(jobs, garden, shared_data, tmp_pat
     train(tmp_path, *arguments(garden)[3:], *text, env=TWO_DEVICES)
     assert len(losses(tmp_path)) == STEPS
     assert losses(tmp_path) == losses(jobs.custom)
-    assert metrics(tmp_path)["eval"] == metrics(jobs.custom)["eval"]
+    assert scores(tmp_path) == scores(jobs.custom)
 
 
 def test_both_loops_write_googles_summaries(jobs):
     for job in (jobs.custom, jobs.bucket_fit):
-        scores, last_loop = metrics(job)["eval"], np.mean(losses(job)[60:])
+        found, last_loop = scores(job), np.mean(losses(job)[60:])
         summary = json.loads((job / "summaries/training_summary.txt").read_text())
         assert 0.3 < summary.pop("last_train_metrics") < 0.7
         assert summary == {
             "total_training_steps": STEPS,
             "train_loss": pytest.approx(last_loop),
-            "eval_metrics": scores["accuracy"],
+            "eval_metrics": found["accuracy"],
         }
         lines = (job / "eval_results.txt").read_text().splitlines()
         assert lines == sorted(lines)
-        wanted = {"eval_accuracy": scores["accuracy"], "eval_loss": scores["loss"]}
-        wanted |= {"global_step": STEPS, "loss": scores["loss"]}
+        wanted = {"eval_accuracy": found["accuracy"], "eval_loss": found["loss"]}
+        wanted |= {"global_step": STEPS, "loss": found["loss"]}
         assert {f"{name} = {value}" for name, value in wanted.items()} <= set(lines)
 
     events = json.loads(python(READS_EVENTS, job / "summaries").stdout)
     for start, end in ((0, 30), (30, 60), (60, STEPS)):
         assert [end, "loss", pytest.approx(np.mean(losses(job)[start:end]))] in events
-    assert [STEPS, "accuracy", pytest.approx(scores["accuracy"])] in events
+    assert [STEPS, "accuracy", pytest.approx(found["accuracy"])] in events
 
 
 def test_the_classifier_gives_model_gardens_logits(classifier, served):

@@ -77,10 +77,10 @@ def test_no_change_is_missed(settings, reads, tmp_path):
 
 
 def test_the_cache_is_bounded(settings, reads, tmp_path, monkeypatch):
-    monkeypatch.setattr(cached, "MOST_BYTES", 20_000)
-    for length in range(20, 26):
+    monkeypatch.setattr(cached, "MOST_BYTES", 100_000)
+    for length in range(20, 32):
         content(cached.load_shared_data, replace(settings, max_seq_length=length))
-    assert 0 < sum(p.stat().st_size for p in (tmp_path / "cache/kjbert/data").iterdir()) <= 20_000
+    assert 0 < sum(p.stat().st_size for p in (tmp_path / "cache/kjbert/data").iterdir()) <= 100_000
 
 
 def test_a_lone_job_leaves_the_cache_alone(settings, reads, tmp_path):
