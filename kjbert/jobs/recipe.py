@@ -14,7 +14,7 @@ from kjbert.spec import Architecture
 from kjbert.tasks import Task
 from kjbert.training.schedule import Schedule
 
-_RATE, _RATES_WIDTH, _HIGHEST_RATE = 5e-4, 128, 1e-3  # the rate falls with the width to the 1.5
+_RATE, _RATES_WIDTH, _HIGHEST_RATE = 5e-4, 128, 1e-3  # the rate falls with the width to the 1.3
 _EPOCHS, _NARROW_EPOCHS, _NARROW = 3, 5, 256
 _MANY_TOKENS = 250_000  # beyond these, the epochs fall with the cube root
 _FEWEST_STEPS, _MOST_EPOCHS = 150, 30
@@ -52,7 +52,7 @@ def as_texts(values: dict[str, Any]) -> dict[str, str]:
 
 def _rules(settings: JobSettings, architecture: Architecture, data: Facts) -> dict[str, Any]:
     training, width = settings.training, architecture.hidden_size
-    rate = min(_RATE * (_RATES_WIDTH / width) ** 1.5, _HIGHEST_RATE)
+    rate = min(_RATE * (_RATES_WIDTH / width) ** 1.3, _HIGHEST_RATE)
     rules: dict[str, Any] = {"learning_rate": max(float(f"{rate:.0e}"), training.end_lr)}
 
     schedule = Schedule(training, data.examples)

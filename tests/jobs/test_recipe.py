@@ -46,7 +46,7 @@ def chosen(*flags, width=384, examples=3200, tokens=100_000):
 
 def test_the_rules():
     rates = [chosen(width=width)[1]["learning_rate"] for width in (128, 384, 768, 1024)]
-    assert rates == [5e-4, 1e-4, 3e-5, 2e-5]
+    assert rates == [5e-4, 1e-4, 5e-5, 3e-5]
     sizes = [(60, 600), (770, 10_000), (3200, 100_000), (40_000, 800_000), (10**6, 10**8)]
     epochs = [chosen(examples=rows, tokens=tokens)[1]["num_train_epochs"] for rows, tokens in sizes]
     assert epochs == [30, 6, 3, 2, 1]
