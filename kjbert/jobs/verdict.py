@@ -24,7 +24,11 @@ def score_findings(task: Task, metrics: Mapping[str, Any]) -> list[Finding]:
     recipe = metrics.get("recipe", {})
     remedy = "Leave the rate and the number of epochs or steps to --recipe=auto."
     if {"learning_rate", "num_train_epochs"} <= recipe.keys():
-        remedy = "Start from a larger model, add rows, or check the labels in suspects.csv."
+        remedy = (
+            "Add rows, check the labels in suspects.csv, or start from a better model: on few "
+            "rows a sentence encoder, such as sentence-transformers/all-MiniLM-L6-v2, and on many "
+            "a larger one."
+        )
     found = []
     if warnings := metrics.get("warnings"):
         found.append(Finding("not_learnt", " ".join([*warnings, remedy])))
