@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+_BYTES = operator.methodcaller("encode", "utf-8", "surrogatepass")
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,12 @@ class Rows:
 
     def take(self, indices: np.ndarray) -> "Rows":
         wanted = indices.tolist()
-        return Rows(*([column[i] for i in wanted] if column else () for column in self.columns))
+        taken = Rows(
+            *(list(map(each.__getitem__, wanted)) if each else () for each in self.columns)
+        )
+        if "keys" in vars(self):  # a million take a second to find again
+            vars(taken)["keys"] = self.keys[indices]
+        return taken
 
     @property
     def columns(self) -> list[Sequence[Any]]:
@@ -29,7 +37,8 @@ class Rows:
     @functools.cached_property
     def keys(self) -> np.ndarray:
         """Equal for copies of a row, whatever their case and spacing. They differ by process."""
-        plain = ("\t".join(row).lower().replace(" ", "") for row in self.texts)
+        lowered = map(str.lower, map("\t".join, self.texts))
+        plain = map(operator.methodcaller("translate", None, b" "), map(_BYTES, lowered))
         return np.fromiter(map(hash, plain), np.int64, len(self.texts))
 
     def originals(self) -> np.ndarray:

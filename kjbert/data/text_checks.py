@@ -31,7 +31,9 @@ def token_findings(name: str, encoded: Encoded, tokenizer: Tokenizer) -> list[Fi
 
 
 def leak_findings(train: Rows, validation: Rows, remedy: str) -> list[Finding]:
-    shared = np.flatnonzero(np.isin(validation.keys, train.keys))
+    known = np.sort(train.keys)  # far quicker than np.isin
+    nearest = known.take(np.searchsorted(known, validation.keys), mode="clip")
+    shared = np.flatnonzero(nearest == validation.keys)
     if not len(shared):
         return []
     named = "; ".join(
