@@ -52,8 +52,14 @@ class Tokenizer:
         truncated = lost = 0
         start, between, end, segment = self.splitter.marks
         around, second_segment = len(start + end) // ID_BYTES, bytes([segment])
+        room = (self.max_seq_length - around) * ID_BYTES
         texts = self.splitter.split(_two_texts(rows))
         for first, second in zip(texts, texts, strict=True):
+            if not second and len(first) <= room:  # a short cut for most rows
+                ids += start + first + end
+                segments += bytes(len(first) // ID_BYTES + around)
+                offsets.append(len(segments))
+                continue
             is_pair = bool(second)
             budget = self.max_seq_length - around - is_pair * len(between) // ID_BYTES
             parts = [(first, second)]
