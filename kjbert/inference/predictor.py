@@ -23,13 +23,14 @@ from kjbert.weights.source import Source, open_source
 if TYPE_CHECKING:
     from kjbert.inference.scorer import Scorer
 
+PRECISIONS = ("float32", "int16", "int8")
 _DEFAULTS = TrainingSettings()
 
 
 class Predictor:
     """Loads JAX and compiles on the first call, for all later ones. Threads may share one.
 
-    Of `settings`, only `kernels` and `pack` count: predictions are float32.
+    Of `settings`, only `kernels` and `pack` count. `precision` is that of the large matmuls.
     """
 
     def __init__(
@@ -38,17 +39,25 @@ class Predictor:
         cores: CorePlan,
         batch_size: int = 32,
         settings: TrainingSettings = _DEFAULTS,
+        precision: str = "float32",
     ) -> None:
         self.task: Task = model.task
         self.cores = cores
         self._model, self._batch_size = model, batch_size
         self._form, self._pack = choose_form(settings.kernels, settings.pack), settings.pack
+        self.precision = precision
+        if precision not in PRECISIONS:
+            raise InputError(f"There is no precision {precision!r}. Choose from {PRECISIONS}.")
+        if precision == "int8" or (precision != "float32" and self._form is None):
+            raise InputError(f"These kernels cannot predict in {precision}. Choose float32.")
         self._opening = threading.Lock()
         self._opened: tuple[Scorer, dict[str, Any]] | None = None
         self._tokenizer: Tokenizer | None = None
 
     @classmethod
-    def load(cls, path: str, cores: CoreSettings | None = None) -> "Predictor":
+    def load(
+        cls, path: str, cores: CoreSettings | None = None, precision: str = "float32"
+    ) -> "Predictor":
         """Open a job directory, its `model/`, or any checkpoint with a trained head."""
         source = _open_model(path)
         task = stored_task(source.task, source.head_outputs, source.architecture)
@@ -59,7 +68,7 @@ class Predictor:
             )
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
         model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
-        return cls(model, plan)
+        return cls(model, plan, precision=precision)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -99,7 +108,7 @@ class Predictor:
                 longest = MOST_WINDOWED_TOKENS if task.window else task.max_seq_length
                 make: Callable[[int], object]
                 if self._pack:
-                    ops = make_ops(self._form, threads=self.cores.threads_a_device)
+                    ops = make_ops(self._form, self.precision, self.cores.threads_a_device)
                     make = partial(PackedEncoder, model.architecture, ops)
                 else:
                     from kjbert.model.classifier import Classifier
