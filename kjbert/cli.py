@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from kjbert import __version__
 from kjbert.errors import InputError, RunError
+from kjbert.runtime.frameworks import spare_imports
 from kjbert.runtime.shortage import explain_shortage, process_limits, spare_addresses
 
 # Each is a module of kjbert with a function `main(argv)`.
@@ -68,6 +69,7 @@ def run(main: Callable[[list[str]], None], argv: Sequence[str] | None = None) ->
     """Call `main` with the arguments after the program's name, and end the process."""
     set_up_logging()
     spare_addresses()
+    spare_imports()
     gc.set_threshold(100_000)  # at Python's 700, a quarter of the start-up goes to collections
     status = _status_of(main, list(sys.argv[1:] if argv is None else argv))
     # The usual exit joins every thread, and a compilation in one cannot be interrupted.

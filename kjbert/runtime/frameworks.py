@@ -11,6 +11,16 @@ from kjbert.extras import IMPORT_LOCK
 from kjbert.runtime.shortage import process_limits
 
 _BLAS_BYTES = 96 << 20  # less than Keras takes in all
+# Keras and KerasNLP load these wherever they find them, though BERT needs none.
+_unwanted = ["tensorflow"]
+
+
+def spare_imports() -> None:
+    """Also keep pandas and scikit-learn from Keras, which then lacks its adapters for them.
+
+    That is only for a command, in whose process no code of the user's runs.
+    """
+    _unwanted.extend(["pandas", "sklearn"])
 
 
 def import_keras() -> ModuleType:
@@ -19,7 +29,7 @@ def import_keras() -> ModuleType:
         if "keras" not in sys.modules:
             os.environ["KERAS_BACKEND"] = "jax"
             _load_blas()
-        keras = _import_without_tensorflow("keras")
+        keras = _import_sparingly("keras")
     if keras.backend.backend() != "jax":
         raise InputError(
             f"Keras is already running on {keras.backend.backend()}, and kjbert needs JAX. "
@@ -32,7 +42,7 @@ def import_keras_nlp() -> ModuleType:
     """Import KerasNLP on JAX."""
     import_keras()
     with IMPORT_LOCK:
-        return _import_without_tensorflow("keras_nlp")
+        return _import_sparingly("keras_nlp")
 
 
 def _load_blas() -> None:
@@ -42,13 +52,11 @@ def _load_blas() -> None:
         importlib.import_module("scipy.linalg.blas")
 
 
-def _import_without_tensorflow(name: str) -> ModuleType:
-    """Keras and KerasNLP load TensorFlow, which BERT does not need, wherever they find it."""
-    hide = "tensorflow" not in sys.modules and name not in sys.modules
-    if hide:
-        sys.modules["tensorflow"] = None  # type: ignore[assignment]
+def _import_sparingly(name: str) -> ModuleType:
+    hidden = [] if name in sys.modules else [n for n in _unwanted if n not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         return importlib.import_module(name)
     finally:
-        if hide:
-            del sys.modules["tensorflow"]
+        for module in hidden:
+            del sys.modules[module]
