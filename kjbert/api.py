@@ -1,27 +1,85 @@
 """The Python API. `kjbert` exports these names, and nothing else in the package is public."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from kjbert.config.parse import settings_from_values
 from kjbert.config.settings import CoreSettings
+from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.given_texts import text_rows
+from kjbert.data.tables.in_memory import InMemory, is_table, table_texts
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
 
+_Path = str | os.PathLike[str]
+_TABLES = {"train_data": "train_dataset_path", "eval_data": "eval_dataset_path"}
 
-def fine_tune(**flags: Any) -> dict[str, Any]:
+
+def fine_tune(
+    *,
+    train_data: Any = None,
+    eval_data: Any = None,
+    job_dir: _Path | None = None,
+    initial_checkpoint: _Path | None = None,
+    flagfile: _Path | Sequence[_Path] | None = None,
+    text_columns: str | Sequence[str] | None = None,
+    label_column: str | None = None,
+    id_column: str | None = None,
+    problem_type: str | None = None,
+    validation_fraction: float | None = None,
+    class_weights: str | Mapping[Any, float] | None = None,
+    max_seq_length: int | None = None,
+    truncation: Literal["head", "head_tail", "windows"] | None = None,
+    skip_bad_rows: bool | None = None,
+    recipe: Literal["auto", "classic"] | None = None,
+    num_train_epochs: float | None = None,
+    max_steps: int | None = None,
+    train_batch_size: int | None = None,
+    learning_rate: float | None = None,
+    pooling: Literal["cls", "mean"] | None = None,
+    freeze_layers: float | None = None,
+    seed: int | None = None,
+    num_folds: int | None = None,
+    best_metric: str | None = None,
+    early_stopping_patience: int | None = None,
+    num_cores: int | None = None,
+    export_formats: str | Sequence[str] | None = None,
+    overwrite: bool | None = None,
+    **flags: Any,
+) -> dict[str, Any]:
     """Run what `kjbert train` runs with these flags, and return the content of metrics.json.
 
-    >>> metrics = kjbert.fine_tune(flagfile="quickstart.flags", job_dir="out")
+    `train_data` and `eval_data` are each a pandas or polars DataFrame, a Hugging Face dataset, a
+    list of dicts, a dict of columns, or a path. Every other keyword is a flag of `kjbert train`,
+    and None leaves it unset.
+
+    >>> metrics = kjbert.fine_tune(
+    ...     train_data=frame, initial_checkpoint="google/bert_uncased_L-2_H-128_A-2", job_dir="out"
+    ... )
     >>> metrics["eval"]["accuracy"]
     """
-    settings = settings_from_values(flags)
+    named = {k: v for k, v in locals().items() if k != "flags" and v is not None}
+    tables = {}
+    for keyword, flag in _TABLES.items():
+        if keyword in named:
+            for rival in (flag, *TRAIN_FLAGS[flag].aliases):
+                if flags.pop(rival, None) is not None:
+                    raise InputError(f"{keyword} and {rival} name the same data. Leave one out.")
+            tables[flag] = _as_path(keyword, named.pop(keyword))
+    settings = settings_from_values(named | flags | tables)
+    in_memory: Any = {flag: path for flag, path in tables.items() if isinstance(path, InMemory)}
     from kjbert.jobs.run import run_job
 
-    return run_job(settings)
+    return run_job(replace(settings, data=replace(settings.data, **in_memory)))
+
+
+def _as_path(keyword: str, data: Any) -> str:
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else InMemory.of(keyword, data)
 
 
 def load(path: str | os.PathLike[str], *, num_cores: int = 0, num_devices: int = 0) -> "Model":
@@ -76,9 +134,26 @@ class Model:
         """Compile now, so that no later call does."""
         self.predict([("a",) * (self._predictor.task.num_texts or 1)])
 
-    def predict(self, texts: Iterable[str | Sequence[str]]) -> list[dict[str, Any]]:
+    def predict(self, texts: Iterable[Any]) -> list[dict[str, Any]]:
         """For each text or pair of texts, what `kjbert predict` writes as a JSONL line."""
         predictor = self._predictor
-        rows = text_rows(texts, predictor.task.num_texts, "predict")
+        rows = self._rows(texts, "predict")
         logits = predictor.logits(predictor.tokenizer.encode(rows).examples)
         return predictor.task.predictions(logits)
+
+    def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:
+        """The probabilities, as [texts, labels] in the order of `labels`."""
+        predictor, task = self._predictor, self._predictor.task
+        if "label" not in task.prediction_key:
+            raise InputError(
+                f"This model predicts {task.description}, which has no probability for each "
+                "label. Call predict."
+            )
+        examples = predictor.tokenizer.encode(self._rows(texts, "predict_proba")).examples
+        return task.probabilities(predictor.logits(examples))
+
+    def _rows(self, texts: Any, function: str) -> list[tuple[str, ...]]:
+        task = self._predictor.task
+        if is_table(texts):
+            return table_texts(texts, task)
+        return text_rows(texts, task.num_texts, function)

@@ -38,7 +38,7 @@ with ThreadPoolExecutor(6) as pool:
     found["threads"] = list(pool.map(model.predict, [texts, *([text] for text in texts)] * 3))
 found["late"] = late
 found["labels"], found["refusals"] = model.labels, []
-for wrong in ("good", None, {"a": 1}, [None], ["a", ("a", "b")], [{"text": "a"}], [b"a"]):
+for wrong in ("good", None, {"a"}, [None], ["a", ("a", "b")], ["a", {"text": "a"}], [b"a"]):
     try:
         model.predict(wrong)
     except kjbert.InputError as error:
@@ -107,7 +107,7 @@ def test_threads_share_a_model(used):
 
 
 def test_wrong_arguments_are_refused(used, tmp_path):
-    starts = ["predict takes a list"] * 3 + ["Item 0", "Item 1", "Item 0", "Item 0"]
+    starts = ["predict takes a list"] * 3 + ["Item 0", "Item 1", "Item 1", "Item 0"]
     for message, start in zip(used["refusals"], starts, strict=True):
         assert message.startswith(start)
     with pytest.raises(kjbert.InputError, match="absent does not exist"):

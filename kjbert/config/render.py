@@ -10,6 +10,7 @@ from kjbert.config.flag import Flag
 from kjbert.config.resolve import MODES, STAGE_FLAGS
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import SECTION_OF, TRAIN_FLAGS
+from kjbert.storage import paths
 
 
 def flag_values(settings: JobSettings) -> dict[str, str]:
@@ -56,7 +57,7 @@ def _stage_values(settings: JobSettings) -> dict[str, str]:
 
 
 def _anchored(flag: Flag, text: str) -> str:
-    if not text:
+    if not text or paths.names_memory(text):
         return text
     if flag.kind == "path":
         return _absolute(text)

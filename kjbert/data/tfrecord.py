@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from kjbert.data.tables.in_memory import InMemory
 from kjbert.errors import InputError
 from kjbert.storage import paths
 
@@ -22,8 +23,14 @@ _RECORD_NAME = re.compile(r"\.tf_?records?(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE
 
 def expand_paths(patterns: str, flag: str) -> list[str]:
     """Return the files of a path, a glob, or a list of them with commas between."""
-    if paths.exists(patterns):  # a file's own name may hold a comma or a bracket
+    # A file's own name may hold a comma or a bracket.
+    if isinstance(patterns, InMemory) or paths.exists(patterns):
         return [patterns]
+    if paths.names_memory(patterns):
+        raise InputError(
+            f"The job's {patterns[1:-1]} was a table in Python's memory, and was not stored. Pass "
+            f"it to kjbert.fine_tune again, or give a file as --{flag}."
+        )
     files = []
     for pattern in filter(None, map(str.strip, patterns.split(","))):
         found = [pattern] if paths.exists(pattern) else paths.glob(pattern)

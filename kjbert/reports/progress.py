@@ -1,4 +1,4 @@
-"""Shows how far training has come: a bar on a terminal, plain lines elsewhere."""
+"""Shows how far training has come: a bar on a terminal or in a notebook, plain lines elsewhere."""
 
 import logging
 import os
@@ -33,7 +33,8 @@ class Progress:
         self._stack = ExitStack()
 
     def __enter__(self) -> "Progress":
-        if _on_a_terminal() and log.isEnabledFor(logging.INFO):
+        # Jupyter, Colab and VS Code all run ipykernel, and nobody turns the log on there.
+        if "ipykernel" in sys.modules or (_on_a_terminal() and log.isEnabledFor(logging.INFO)):
             from tqdm import tqdm
 
             layout = "{n}/{total} |{bar}| {desc}"

@@ -28,6 +28,11 @@ def is_remote(path: AnyPath) -> bool:
     return url is not None
 
 
+def names_memory(path: str) -> bool:
+    """Whether `path` is what a job's flags say of a table that was passed in Python."""
+    return path in ("<train_data>", "<eval_data>")
+
+
 def backend(path: AnyPath) -> ModuleType:
     """Return the module that reads and writes `path`."""
     return bucket if is_remote(path) else disk

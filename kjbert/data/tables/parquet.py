@@ -20,7 +20,7 @@ def read_parquet(name: str, file: IO[bytes]) -> Table:
     return table
 
 
-def _class_names(metadata: dict[bytes, bytes] | None) -> dict[str, tuple[str, ...]]:
+def class_names(metadata: dict[bytes, bytes] | None) -> dict[str, tuple[str, ...]]:
     """Of each column that Hugging Face's datasets stored as a ClassLabel, or as a list of them."""
     found = {}
     # Most files have none, and notes in another form say nothing.
@@ -41,7 +41,7 @@ def _records(name: str, file: IO[bytes], classes: dict[str, tuple[str, ...]]) ->
     try:
         stored = file.seek(0, os.SEEK_END)
         parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        classes.update(_class_names(parquet.schema_arrow.metadata))
+        classes.update(class_names(parquet.schema_arrow.metadata))
         groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
         limits.check_expansion(name, stored, sum(group.total_byte_size for group in groups))
         # pandas stores the index of a filtered frame as a column that nobody asked for.

@@ -11,7 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class RowChecker:
-    def __init__(self, table: Table, columns: Columns, skip_bad_rows: bool) -> None:
+    def __init__(self, table: Table, columns: Columns, skip_bad_rows: bool | None) -> None:
+        """`skip_bad_rows` is None where there is no such flag."""
         self._table, self._indexes, self._skip = table, columns.texts, skip_bad_rows
         self.bad = 0
         self.last_problem = ""
@@ -44,7 +45,8 @@ class RowChecker:
 
     def reject(self, number: int, problem: str) -> None:
         if not self._skip:
-            raise InputError(f"{self._table.where(number)}: {problem}, or set --skip_bad_rows.")
+            other = "" if self._skip is None else ", or set --skip_bad_rows"
+            raise InputError(f"{self._table.where(number)}: {problem}{other}.")
         self.bad += 1
         self.last_problem = f"{self._table.place(number)}: {problem}"
         if len(self._shown) < 3:

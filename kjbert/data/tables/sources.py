@@ -14,6 +14,7 @@ from typing import IO
 from kjbert.data.tables import text_stream
 from kjbert.data.tables.delimited import read_delimited
 from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.in_memory import InMemory
 from kjbert.data.tables.json_rows import looks_like_json, read_json
 from kjbert.data.tables.parquet import read_parquet
 from kjbert.data.tables.table import Table
@@ -43,6 +44,11 @@ _NOT_READ = (
 @contextmanager
 def open_table(path: str, hints: Hints) -> Iterator[Table]:
     """Open a file, or standard input for "-"."""
+    if isinstance(path, InMemory):
+        if hints.encoding:
+            log.warning("--encoding does not apply to %s, which is not a file.", path)
+        yield path.open()
+        return
     with ExitStack() as stack:
         if path == STANDARD_STREAM:
             if sys.stdin is None:

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kjbert.data.tables import limits
 
@@ -41,6 +41,7 @@ class Table:
     starts: Sequence[tuple[int, str]] = ()
     classes: dict[str, tuple[str, ...]] = field(default_factory=dict)  # of a column's numbers
     is_sheet: bool = False
+    index: Sequence[Any] = ()  # of a table in memory: what its owner knows each row by
 
     def __post_init__(self) -> None:
         self.take_sample()
@@ -73,7 +74,8 @@ class Table:
 
     def where(self, number: int) -> str:
         file, number = self.origin(number)
-        return f"{file}, {self.unit} {number}"
+        known_as = f" (index {self.index[number - 1]!r})" if self.index else ""
+        return f"{file}, {self.unit} {number}{known_as}"
 
     def place(self, number: int) -> str:
         """`where`, for a message that names the table already."""
