@@ -22,6 +22,7 @@ from kjbert.runtime.shortage import explain_shortage, process_limits, spare_addr
 COMMANDS = {
     "train": "fine-tune, validate and export a model",
     "predict": "label the rows of a file with a trained model",
+    "serve": "answer prediction requests over HTTP",
     "prepare": "write data as TFRecords for Model Garden",
     "sweep": "compare values of flags, over several seeds",
     "tune": "find the fastest cores, devices and threads for a job",

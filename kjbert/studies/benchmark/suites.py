@@ -21,6 +21,7 @@ from kjbert.studies.benchmark import (
     predict_suite,
     read_suite,
     scaling_suite,
+    serve_suite,
     sweep_suite,
     train_suite,
 )
@@ -37,6 +38,7 @@ SUITES = {
     "validation": (train_suite.run_much_validation, TRAINERS, ("variant", "cache")),
     "read": (read_suite.run, ("kjbert",), ("rows",)),
     "predict": (predict_suite.run, ("kjbert", "hf_pipeline"), ("rows",)),
+    "serve": (serve_suite.run, ("kjbert",), ("rows",)),
     "sweep": (sweep_suite.run, ("kjbert", sweep_suite.PEER), ("trials",)),
     "kernels": (kernels_suite.run, ("kjbert",), ()),
     "scaling": (scaling_suite.run, ("kjbert",), ()),

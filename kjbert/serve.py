@@ -1,0 +1,112 @@
+"""`kjbert serve`: answer AI Platform's online prediction requests with a trained model."""
+
+import os
+import re
+from typing import Any
+
+from kjbert import cli
+from kjbert.config.flag import Flag
+from kjbert.config.parse import parse_command
+from kjbert.errors import InputError
+from kjbert.serving.options import OWN_ROUTES, Options
+
+_SUMMARY = (
+    'Serve a trained model over HTTP: POST /predict takes {"instances": [...]} and gives '
+    '{"predictions": [...]}. AIP_PREDICT_ROUTE and AIP_HEALTH_ROUTE add routes.'
+)
+_TOKEN = "KJBERT_SERVE_TOKEN"
+# fmt: off
+_MODEL = Flag("model", "path", "A job directory, or the model folder in it.",
+              default_text="$AIP_STORAGE_URI", topic="model")
+_PORT = Flag("port", "integer", "The port; 0 takes a free one.", minimum=0, maximum=65535,
+             default_text="$AIP_HTTP_PORT, or 8080", topic="network")
+_FLAGS = (
+    _MODEL,
+    Flag("precision", "choice", "Of the large matmuls.", choices=("float32", "int16", "int8"),
+         default="float32", topic="model"),
+    Flag("host", "string", "The address to listen on. A container needs 0.0.0.0.",
+         default="127.0.0.1", topic="network"),
+    _PORT,
+    Flag("token_file", "path", "A local file with the bearer token that requests must carry.",
+         default_text=f"the token in ${_TOKEN}, or none", topic="network"),
+    Flag("max_request_bytes", "integer", "The largest body.", minimum=1,
+         default=Options.max_request_bytes, topic="limits"),
+    Flag("max_instances", "integer", "The most instances in a request.", minimum=1,
+         default=Options.max_instances, topic="limits"),
+    Flag("max_queue", "integer", "The most instances that may wait, before requests get a 503.",
+         minimum=1, default=Options.max_queue, topic="limits"),
+)
+# fmt: on
+_CORE_FLAGS = ("num_cores", "num_devices", "intra_op_parallelism_threads")
+
+
+def main(argv: list[str]) -> None:
+    parsed = parse_command(
+        argv, name="serve", summary=_SUMMARY, flags=_FLAGS, train_flags=_CORE_FLAGS
+    )
+    values = parsed.values
+    model = values["model"] or _variable("AIP_STORAGE_URI", _MODEL)
+    if not model:
+        raise InputError(f"--model is required. {_MODEL.help}")
+    port = _variable("AIP_HTTP_PORT", _PORT, 8080) if values["port"] is None else values["port"]
+    options = Options(
+        predict_route=_route("AIP_PREDICT_ROUTE", Options.predict_route),
+        health_route=_route("AIP_HEALTH_ROUTE", Options.health_route),
+        token=_token(values["token_file"]),
+        max_request_bytes=values["max_request_bytes"],
+        max_instances=values["max_instances"],
+        max_queue=values["max_queue"],
+    )
+    # Only now, so that --help and flag mistakes answer at once.
+    from kjbert.inference.predictor import Predictor
+    from kjbert.serving.instances import Service
+    from kjbert.serving.server import listen, serve
+
+    with listen(values["host"], port) as listener:
+        predictor = Predictor.load(model, parsed.settings.cores, values["precision"])
+        serve(Service(predictor), options, listener)
+
+
+def _variable(name: str, flag: Flag, default: Any = None) -> Any:
+    """The environment's value for a flag."""
+    text = os.environ.get(name)
+    try:
+        return flag.read(text) if text else default
+    except ValueError as error:
+        raise InputError(
+            f"{name}={text}, but {error}. Correct it, or give {flag.option}."
+        ) from None
+
+
+def _route(name: str, default: str) -> str:
+    route = os.environ.get(name) or default
+    if not re.fullmatch(r"/[\w\-.~:@/]*", route) or route in OWN_ROUTES:
+        raise InputError(
+            f"{name}={route}, but it must be a plain path such as {default}, and neither "
+            f"{' nor '.join(OWN_ROUTES)}."
+        )
+    return route
+
+
+def _token(path: str | None) -> str | None:
+    """It is no flag's value, since every user of the machine can read those in `ps`."""
+    if path:
+        try:
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                token = file.read(4096)
+        except OSError as error:
+            raise InputError(f"--token_file={path} cannot be read: {error.strerror}.") from None
+    elif _TOKEN in os.environ:  # even if empty: a secret that failed to load must not open the door
+        token = os.environ[_TOKEN]
+    else:
+        return None
+    if not re.fullmatch(r"[!-~]{1,1024}", token.strip()):
+        raise InputError(
+            f"{f'--token_file={path}' if path else _TOKEN} must hold one word of 1 to 1,024 ASCII "
+            "characters. Make one with `openssl rand -hex 32`."
+        )
+    return token.strip()
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,1 @@
+"""The prediction server: its protocol, its batches and its process."""

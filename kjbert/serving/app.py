@@ -1,0 +1,189 @@
+"""AI Platform's prediction protocol, as an ASGI application."""
+
+import asyncio
+import hmac
+import json
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import prometheus_client
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from kjbert.errors import InputError, RunError
+from kjbert.serving import options as limits
+from kjbert.serving.batcher import Batcher, pieces
+from kjbert.serving.instances import Prediction, Service
+from kjbert.serving.metrics import Metrics
+from kjbert.serving.openapi import describe
+from kjbert.serving.options import Options
+from kjbert.wording import listing, shorten
+
+log = logging.getLogger(__name__)
+
+_Handler = Callable[[Request], Awaitable[Response]]
+_RETRY = {"retry-after": "1"}
+_CLIENT_GONE = 499  # as nginx counts it
+# Beside "instances", the protocol's other fields, each with the values that ask for nothing.
+_IDLE_FIELDS = {"parameters": (None, {}), "signature_name": (None, "serving_default")}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+class App:
+    """It has no middleware, since beside a small model each request's own cost counts."""
+
+    def __init__(self, service: Service, options: Options) -> None:
+        self._service, self._options = service, options
+        self._metrics = Metrics(lambda: self._queued)
+        self._batcher = Batcher(service.predict, self._metrics.batches.observe)
+        self._warm = False
+        self._queued = self._queued_bytes = 0
+        self._health_routes = {Options.health_route, options.health_route}
+        self._routes: dict[tuple[str, str], _Handler] = {
+            ("POST", Options.predict_route): self._predict,
+            ("POST", options.predict_route): self._predict,
+            ("GET", limits.METRICS_ROUTE): self._expose,
+            ("GET", limits.OPENAPI_ROUTE): self._describe,
+        }
+        for route in self._health_routes:
+            self._routes["GET", route] = self._routes["HEAD", route] = self._health
+        self._example: list[Prediction] = []
+
+    async def warm_up(self) -> None:
+        """Compile, and only then admit requests."""
+        self._example = await self._batcher.submit(self._service.rows([self._service.example]), 1)
+        self._warm = True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, request = time.perf_counter(), Request(scope, receive)
+        handler = self._routes.get((scope["method"], scope["path"]), self._unknown)
+        try:
+            if self._options.token and handler != self._health:
+                _check_token(request, self._options.token)
+            response = await handler(request)
+        except Refusal as refusal:
+            response = _json({"error": str(refusal)}, refusal.status, refusal.headers)
+        except InputError as error:
+            response = _json({"error": str(error)}, 400)
+        except ClientDisconnect:
+            response = Response(status_code=_CLIENT_GONE)
+        except Exception as error:
+            known = isinstance(error, RunError)
+            log.error("A request failed: %s", error, exc_info=not known)
+            response = _json({"error": str(error) if known else "See the server's log."}, 500)
+        if handler == self._predict:
+            self._metrics.requests(response.status_code).inc()
+            self._metrics.seconds.observe(time.perf_counter() - started)
+        await response(scope, receive, send)
+
+    async def _predict(self, request: Request) -> Response:
+        self._check_warm()
+        options = self._options
+        body = await _read_body(request, options.max_request_bytes)
+        size, instances = len(body), _instances(body, options.max_instances)
+        rows = self._service.rows(instances)
+        # An empty queue takes any request, or else trying again would never help.
+        if self._queued and (
+            self._queued + len(rows) > options.max_queue
+            or self._queued_bytes + size > limits.QUEUED_BODIES * options.max_request_bytes
+        ):
+            message = f"The queue is full, with {self._queued:,} instances. Try again."
+            raise Refusal(503, message, _RETRY)
+        self._queued += len(rows)
+        self._queued_bytes += size
+        try:
+            lines: list[Prediction] = []
+            # One piece at a time, so that other requests get their turns in between.
+            for piece in pieces(rows, size):
+                if lines and await request.is_disconnected():
+                    raise ClientDisconnect
+                lines += await self._batcher.submit(*piece)
+        finally:
+            self._queued -= len(rows)
+            self._queued_bytes -= size
+        return _json({"predictions": self._service.with_ids(instances, lines)})
+
+    async def _health(self, request: Request) -> Response:
+        self._check_warm()
+        return _json({"status": "ok"})
+
+    async def _expose(self, request: Request) -> Response:
+        text = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    async def _describe(self, request: Request) -> Response:
+        self._check_warm()
+        return _json(describe(self._service, self._options, self._example))
+
+    async def _unknown(self, request: Request) -> Response:
+        path = request.scope["path"]
+        if allowed := ", ".join(method for method, route in self._routes if route == path):
+            raise Refusal(405, f"{path} takes {allowed}, not {request.method}.", {"allow": allowed})
+        known = listing(sorted({route for _, route in self._routes}), quote=False)
+        raise Refusal(404, f"There is no route {shorten(path)}. The routes are {known}.")
+
+    def _check_warm(self) -> None:
+        if not self._warm:
+            raise Refusal(503, "The model is warming up. Try again.", _RETRY)
+
+
+def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # Starlette's JSONResponse fails on a lone surrogate, which a request's JSON can hold.
+    return Response(json.dumps(content).encode(), status, headers, "application/json")
+
+
+def _check_token(request: Request, token: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not hmac.compare_digest(
+        given.strip().encode(), token.encode()
+    ):
+        message = "The token is missing or wrong. Send the header `Authorization: Bearer TOKEN`."
+        raise Refusal(401, message, {"www-authenticate": "Bearer"})
+
+
+async def _read_body(request: Request, most: int) -> bytearray:
+    body, size = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            more = True
+            while more and size <= most:
+                message = await request.receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientDisconnect
+                body += message.get("body", b"")
+                size, more = len(body), message.get("more_body", False)
+    except TimeoutError:
+        reason = f"The body did not arrive within {limits.BODY_SECONDS} s."
+        raise Refusal(408, reason, {"connection": "close"}) from None
+    if size > most:
+        raise Refusal(
+            413, f"The body is over {most:,} bytes (--max_request_bytes). Send fewer instances."
+        )
+    return body
+
+
+def _instances(body: bytearray, most: int) -> list[Any]:
+    try:
+        content = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body is not JSON in UTF-8: {shorten(str(error), 200)}.") from None
+    instances = content.pop("instances", None) if isinstance(content, dict) else None
+    if not isinstance(instances, list):
+        raise InputError('The body must be an object with a list, as in {"instances": ["a text"]}.')
+    for name, value in content.items():
+        if value not in _IDLE_FIELDS.get(name, ()):
+            raise InputError(f"This server has no use for {shorten(name)!r}. Leave it out.")
+    if len(instances) > most:
+        raise Refusal(
+            413,
+            f"{len(instances):,} instances are over the {most:,} of --max_instances. Send fewer.",
+        )
+    return instances

@@ -1,0 +1,66 @@
+"""A model as the server sees it: JSON's instances in, and lines of `predict` out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kjbert.data.given_texts import text_rows
+from kjbert.data.glue import lookup_task
+from kjbert.errors import InputError
+from kjbert.inference.predictor import Predictor
+from kjbert.wording import listing
+
+Prediction = dict[str, Any]
+
+
+class Service:
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self.task = predictor, predictor.task
+        self._tokenizer = predictor.tokenizer  # now, to refuse a model that has none
+        glue = lookup_task(self.task.name)
+        self.columns = tuple(glue.splits["train"].layout.texts) if glue else self.task.text_columns
+        self.example = ["a text"] * 2 if self.task.num_texts == 2 else "a text"
+
+    def rows(self, instances: list[Any]) -> list[Any]:
+        """Check the instances of one request, before they meet those of another."""
+        items = [self._texts(item) if isinstance(item, dict) else item for item in instances]
+        try:
+            return text_rows(items, self.task.num_texts, "instances")
+        except InputError as error:
+            if not self.columns:
+                raise
+            raise InputError(f"{error} An object needs text in {listing(self.columns)}.") from None
+
+    def predict(self, rows: Sequence[Any]) -> list[Prediction]:
+        logits = self._predictor.logits(self._tokenizer.encode(rows).examples)
+        return self.task.predictions(logits)
+
+    def with_ids(self, instances: list[Any], predictions: list[Prediction]) -> list[Prediction]:
+        name = self.task.id_column or "id"
+        return [
+            {"id": item[name], **line}
+            if isinstance(item, dict) and _is_id(item.get(name))
+            else line
+            for item, line in zip(instances, predictions, strict=True)
+        ]
+
+    def _texts(self, item: dict[str, Any]) -> Any:
+        """An object that lacks the job's columns is left to `text_rows`."""
+        texts = [_cell(item, name) for name in self.columns]
+        if not texts or not all(isinstance(text, str) for text in texts):
+            return item
+        # As a table's row is read.
+        return texts if len(texts) <= 2 else " ".join(text for text in texts if text.strip())
+
+
+def _cell(item: Any, column: str) -> Any:
+    """A job that read nested JSON has columns such as "data.text"."""
+    while isinstance(item, dict):
+        if column in item:
+            return item[column]
+        outer, _, column = column.partition(".")
+        item = item.get(outer)
+    return None
+
+
+def _is_id(value: Any) -> bool:
+    return isinstance(value, str | int)

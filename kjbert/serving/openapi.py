@@ -1,0 +1,86 @@
+"""The OpenAPI description of one served model."""
+
+from typing import Any
+
+from kjbert import __version__
+from kjbert.serving.instances import Prediction, Service
+from kjbert.serving.options import BODY_SECONDS, METRICS_ROUTE, Options
+
+_TEXT = {"type": "string"}
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
+
+
+def describe(service: Service, options: Options, predictions: list[Prediction]) -> dict[str, Any]:
+    """`predictions` are the model's own, of the service's example."""
+    instances = {"type": "array", "maxItems": options.max_instances, "items": _instance(service)}
+    lines = {"type": "array", "items": _line(predictions[0])}
+    refusals = {
+        400: "The body is not JSON, or an instance has the wrong shape.",
+        **({401: "The token is missing or wrong."} if options.token else {}),
+        408: f"The body did not arrive within {BODY_SECONDS} s.",
+        413: f"Over {options.max_request_bytes:,} bytes or {options.max_instances:,} instances.",
+        500: "The model failed.",
+        503: "The model is warming up, or the queue is full.",
+    }
+    predict = {
+        "operationId": "predict",
+        "requestBody": {"required": True, **_body("instances", instances, [service.example])},
+        "responses": {
+            "200": {
+                "description": "A prediction for each instance, in order.",
+                **_body("predictions", lines, predictions),
+            },
+            **{str(status): _error(text) for status, text in refusals.items()},
+        },
+    }
+    health = {
+        "operationId": "health",
+        "security": [],
+        "responses": {
+            "200": {"description": "The model is warm.", **_body("status", _TEXT, "ok")},
+            "503": _error("The model is warming up."),
+        },
+    }
+    metrics = {
+        "operationId": "metrics",
+        "responses": {"200": {"description": "For Prometheus.", "content": {"text/plain": {}}}},
+    }
+    paths = {options.predict_route: {"post": predict}, METRICS_ROUTE: {"get": metrics}}
+    paths.setdefault(options.health_route, {})["get"] = health
+    about = f"Predicts {service.task.description}."
+    document: dict[str, Any] = {
+        "openapi": "3.1.0",
+        "info": {"title": "kjbert", "version": __version__, "description": about},
+        "paths": paths,
+    }
+    if options.token:
+        document["components"] = {
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}
+        }
+        document["security"] = [{"token": []}]
+    return document
+
+
+def _instance(service: Service) -> dict[str, Any]:
+    texts = service.task.num_texts
+    forms: list[dict[str, Any]] = [] if texts == 2 else [_TEXT]
+    forms.append({"type": "array", "items": _TEXT, "minItems": texts or 1, "maxItems": texts or 2})
+    forms.append({"type": "object", "properties": dict.fromkeys(service.columns, _TEXT)})
+    return {"anyOf": forms}
+
+
+def _line(example: Prediction) -> dict[str, Any]:
+    """Any field may be null, as the label is where the model abstains."""
+    kinds = {name: _TYPES.get(type(value), "object") for name, value in example.items() if value}
+    fields = {name: {"type": [kinds[name], "null"]} if name in kinds else {} for name in example}
+    return {"type": "object", "properties": {"id": {"type": ["string", "integer"]}, **fields}}
+
+
+def _body(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any]:
+    """JSON with one field."""
+    whole = {"type": "object", "required": [name], "properties": {name: schema}}
+    return {"content": {"application/json": {"schema": whole, "example": {name: example}}}}
+
+
+def _error(description: str) -> dict[str, Any]:
+    return {"description": description, **_body("error", _TEXT, description)}

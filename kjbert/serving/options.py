@@ -1,0 +1,19 @@
+"""The server's routes and limits."""
+
+from dataclasses import dataclass, field
+
+METRICS_ROUTE, OPENAPI_ROUTE = OWN_ROUTES = "/metrics", "/openapi.json"
+MOST_HEADER_BYTES = 64 << 10
+MOST_CONNECTIONS = 1000
+BODY_SECONDS = 30
+QUEUED_BODIES = 64  # of the largest size; it bounds the memory of the requests that wait
+
+
+@dataclass(frozen=True)
+class Options:
+    predict_route: str = "/predict"
+    health_route: str = "/health"
+    token: str | None = field(default=None, repr=False)
+    max_request_bytes: int = 3 << 19  # AI Platform's 1.5 MB
+    max_instances: int = 1000
+    max_queue: int = 10_000

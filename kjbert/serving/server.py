@@ -1,0 +1,90 @@
+"""The server's process: its socket, its start and its end."""
+
+import asyncio
+import ipaddress
+import logging
+import signal
+import socket
+
+import uvicorn
+import uvloop
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from kjbert.errors import InputError
+from kjbert.serving.app import App
+from kjbert.serving.instances import Service
+from kjbert.serving.options import MOST_CONNECTIONS, MOST_HEADER_BYTES, Options
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 620  # Google's load balancers keep a connection for 600, and must close it first
+
+
+class _Protocol(HttpToolsProtocol):
+    """uvicorn's parser in C would keep headers of any size."""
+
+    _header_bytes: int | None = None  # None but while they arrive
+
+    def on_message_begin(self) -> None:
+        self._header_bytes = 0
+        super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if (self._header_bytes or 0) > MOST_HEADER_BYTES:
+            self.send_400_response(f"The headers are over {MOST_HEADER_BYTES:,} bytes.")
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # the latter for a name that no host can have
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(
+            f"Cannot listen on port {port} of {host}: {reason}. Give another --port or --host."
+        ) from None
+
+
+def serve(service: Service, options: Options, listener: socket.socket) -> None:
+    """Until SIGTERM or SIGINT, and then until the requests that have begun are answered."""
+    app = App(service, options)
+    config = uvicorn.Config(
+        app,
+        http=_Protocol,
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="critical",  # the application reports its own failures
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        limit_concurrency=MOST_CONNECTIONS + 1,
+        timeout_keep_alive=_IDLE_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    # uvicorn passes a signal on once it has finished, which would then end the process.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    host, port = listener.getsockname()[:2]
+    if not options.token and not ipaddress.ip_address(host).is_loopback:
+        log.warning("Anyone who reaches %s can use the model. --token_file requires a token.", host)
+    address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+    async def warm_up() -> None:
+        await app.warm_up()
+        log.info("Serving at %s%s", address, options.predict_route)
+
+    async def run() -> None:
+        serving, warming = map(asyncio.create_task, (server.serve([listener]), warm_up()))
+        await next(asyncio.as_completed([serving, warming]))  # raises if the model cannot run
+        await serving
+
+    uvloop.run(run())
+    log.info("Stopped.")

@@ -1,0 +1,131 @@
+"""What needs a model that stops or fails on cue."""
+
+import asyncio
+import json
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from kjbert.data.glue import find_task
+from kjbert.errors import RunError
+from kjbert.serving import options
+from kjbert.serving.app import App
+from kjbert.serving.instances import Service
+from kjbert.serving.options import Options
+from kjbert.tasks import SingleLabel
+
+TASK = SingleLabel(("a", "b"), num_texts=1)
+
+
+class Echo(Service):
+    """Answers with the texts that it got, while its gate is open."""
+
+    def __init__(self, task=TASK):
+        super().__init__(SimpleNamespace(task=task, tokenizer=None))
+        self.gate, self.batches = threading.Event(), []
+        self.gate.set()
+
+    def predict(self, rows):
+        assert self.gate.wait(120)
+        self.batches.append(len(rows))
+        if ("fatal",) in rows:
+            raise RunError("Not finite.")
+        return [{"texts": list(row)} for row in rows]
+
+
+async def call(app, instances=None, then=None):
+    """POST /predict, or GET /health without instances. `then` is the client's next message."""
+    body = json.dumps({"instances": instances}).encode()
+    messages, sent = asyncio.Queue(), asyncio.Queue()
+    if instances != "never":
+        messages.put_nowait({"type": "http.request", "body": body})
+    if then:
+        messages.put_nowait({"type": then})
+    method, path = ("GET", "/health") if instances is None else ("POST", "/predict")
+    scope = {"type": "http", "method": method, "path": path, "headers": []}
+    await app(scope, messages.get, sent.put)
+    return sent.get_nowait()["status"], json.loads(sent.get_nowait()["body"] or "null")
+
+
+def run(scenario, service, **settings):
+    async def main():
+        app = App(service, Options(**settings))
+        await app.warm_up()
+        service.batches.clear()
+        return await scenario(app)
+
+    return asyncio.run(main())
+
+
+def together(service, *requests, **settings):
+    return run(lambda app: asyncio.gather(*(call(app, r) for r in requests)), service, **settings)
+
+
+def test_nothing_is_healthy_before_the_model_has_run():
+    async def main():
+        service = Echo()
+        service.gate.clear()
+        app = App(service, Options())
+        warming = asyncio.create_task(app.warm_up())
+        await asyncio.sleep(0.01)
+        before = [(await call(app, instances))[0] for instances in (None, ["a"])]
+        service.gate.set()
+        await warming
+        return before, (await call(app))[0]
+
+    assert asyncio.run(main()) == ([503, 503], 200)
+
+
+@pytest.mark.parametrize(
+    ("instances", "limit"),
+    [(["a"] * 32, {"max_queue": 64 * 32}), (["a" * 81], {"max_request_bytes": 100})],
+)
+def test_a_full_queue_refuses_and_recovers(instances, limit):
+    async def scenario(app):
+        flood = await asyncio.gather(*(call(app, instances) for _ in range(70)))
+        return [status for status, _ in [*flood, await call(app, instances)]]
+
+    assert run(scenario, Echo(), **limit) == [200] * 64 + [503] * 6 + [200]
+
+
+def test_a_failure_of_the_model_reaches_only_the_request_that_caused_it():
+    service = Echo()
+    assert together(service, ["x"], ["fatal"], ["y", "z"]) == [
+        (200, {"predictions": [{"texts": ["x"]}]}),
+        (500, {"error": "Not finite."}),
+        (200, {"predictions": [{"texts": ["y"]}, {"texts": ["z"]}]}),
+    ]
+    assert service.batches == [4, 1, 1, 2]
+
+
+def test_a_small_request_does_not_wait_for_all_of_a_large_one():
+    service, texts = Echo(), list(map(str, range(1000)))
+    (_, large), _ = together(service, texts, ["small"])
+    assert [line["texts"][0] for line in large["predictions"]] == texts
+    assert service.batches == [256, 1, 256, 256, 232]
+
+
+def test_a_client_that_stalls_or_leaves_is_given_up(monkeypatch):
+    monkeypatch.setattr(options, "BODY_SECONDS", 0.01)
+    service = Echo()
+    assert run(lambda app: call(app, "never"), service)[0] == 408
+    assert run(lambda app: call(app, ["a"] * 1000, "http.disconnect"), service)[0] == 499
+    assert service.batches == [256]
+
+
+@pytest.mark.parametrize(
+    ("task", "instance", "texts"),
+    [
+        (find_task("rte").task(128, "head"), {"sentence2": "y", "sentence1": "x"}, ["x", "y"]),
+        (find_task("rte").task(128, "head"), ["x", "y"], ["x", "y"]),
+        (SingleLabel(num_texts=1, text_columns=("data.text",)), {"data": {"text": "x"}}, ["x"]),
+        (
+            SingleLabel(num_texts=1, text_columns=("a", "b", "c")),
+            {"c": "z", "b": " ", "a": "x"},
+            ["x z"],
+        ),
+    ],
+)
+def test_an_object_is_read_by_the_columns_of_the_job(task, instance, texts):
+    assert together(Echo(task), [instance]) == [(200, {"predictions": [{"texts": texts}]})]

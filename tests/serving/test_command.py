@@ -1,0 +1,205 @@
+"""The real server, on loopback."""
+
+import http.client
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kjbert import predict, serve
+from kjbert.errors import InputError
+from kjbert.studies.benchmark import serve_load, serve_suite
+from tests.commands import environment, toy_rows
+
+TOKEN = "s3cret"
+ROUTE = "/v1/models/m/versions/v"
+TEXTS = [text for text, _ in toy_rows(300)]
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    """Configured as AI Platform configures a container."""
+    variables = environment(
+        AIP_STORAGE_URI=str(model),
+        AIP_HTTP_PORT="0",
+        AIP_HEALTH_ROUTE=ROUTE,
+        AIP_PREDICT_ROUTE=f"{ROUTE}:predict",
+        KJBERT_SERVE_TOKEN=TOKEN,
+    )
+    command = [sys.executable, "-m", "kjbert.serve", "--max_request_bytes=100000"]
+    with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = next(line for line in process.stderr if line.startswith(("Serving", "error")))
+            process.port = int(re.match(r"Serving at http://127\.0\.0\.1:(\d+)/", said)[1])
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def lines(model, tmp_path_factory):
+    """What `predict` writes for TEXTS."""
+    folder = tmp_path_factory.mktemp("lines")
+    rows = (json.dumps({"key": i, "body": text}) + "\n" for i, text in enumerate(TEXTS))
+    (folder / "in.jsonl").write_text("".join(rows))
+    predict.main([f"--model={model}", f"--input={folder}/in.jsonl", f"--output={folder}/out.jsonl"])
+    return [json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]
+
+
+def connect(server):
+    return closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120))
+
+
+def call(server, path, body=None, token=TOKEN):
+    with connect(server) as connection:
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        connection.request("GET" if body is None else "POST", path, body, headers)
+        response = connection.getresponse()
+        text = response.read().decode()
+    is_json = response.getheader("content-type") == "application/json"
+    return response.status, json.loads(text) if is_json else text
+
+
+def ask(server, instances, path="/predict", **options):
+    return call(server, path, json.dumps({"instances": instances}), **options)
+
+
+def metric(server, name, **labels):
+    families = text_string_to_metric_families(call(server, "/metrics")[1])
+    samples = (sample for family in families for sample in family.samples)
+    return sum(s.value for s in samples if s.name == name and s.labels == labels)
+
+
+def without_ids(lines):
+    return [{name: value for name, value in line.items() if name != "id"} for line in lines]
+
+
+def test_predictions_are_the_lines_of_predict(server, lines):
+    objects = [{"key": i, "body": text, "other": 1} for i, text in enumerate(TEXTS)]
+    assert ask(server, objects, f"{ROUTE}:predict") == (200, {"predictions": lines})
+    assert ask(server, [TEXTS[0], [TEXTS[1]]])[1]["predictions"] == without_ids(lines[:2])
+    assert ask(server, []) == (200, {"predictions": []})
+
+
+def test_concurrent_requests_share_batches_and_get_their_own_answers(server, lines):
+    before = metric(server, "kjbert_batch_instances_count")
+    answered = metric(server, "kjbert_requests_total", status="200")
+    header = f"\r\nAuthorization: Bearer {TOKEN}\r\n".encode()
+    load = serve_load.Load([serve_load.request([t]).replace(b"\r\n", header, 1) for t in TEXTS])
+    load.run(server.port, 32)
+    assert (load.sent, load.failed, sum(load.answers.values())) == (300, 0, 300)
+    assert serve_suite.unequal_answers(load, 1, without_ids(lines)) == 0
+    assert serve_suite.unequal_answers(load, 1, without_ids(lines[::-1])) > 250
+    assert metric(server, "kjbert_batch_instances_count") - before < 150
+    assert metric(server, "kjbert_requests_total", status="200") - answered == 300
+    assert metric(server, "kjbert_queued_instances") == 0
+
+
+BAD = [
+    (b"", 400, "not JSON"),
+    (b'{"instances": ["a"', 400, "line 1 column 19"),
+    (b'{"instances": ["\xff"]}', 400, "not JSON in UTF-8"),
+    (b"[" * 50_000, 400, "not JSON"),
+    (b'["a"]', 400, "must be an object with a list"),
+    (b'{"instances": "a"}', 400, "must be an object with a list"),
+    (b'{"instances": ["a", 7]}', 400, "Item 1 is 7"),
+    (b'{"instances": [["a", "b"]]}', 400, "takes a string"),
+    (b'{"instances": [{"body": null}]}', 400, "text in 'body'"),
+    (b'{"instances": [{"\\ud800": 1}]}', 400, "Item 0"),
+    (b'{"instances": ["a"], "parameters": {"x": 1}}', 400, "no use for 'parameters'"),
+    (json.dumps({"instances": ["a"] * 1001}), 413, "--max_instances"),
+    (json.dumps({"instances": ["a" * 5_000_000]}), 413, "--max_request_bytes"),
+    ([b" " * 60_000] * 2, 413, "--max_request_bytes"),  # chunked, with no length beforehand
+]
+
+
+def test_a_bad_request_gets_its_cause_and_harms_no_other(server, lines):
+    with ThreadPoolExecutor(8) as pool:
+        calls = [
+            (pool.submit(call, server, "/predict", body), pool.submit(ask, server, [text]))
+            for (body, _, _), text in zip(BAD, TEXTS, strict=False)
+        ]
+    for (_, status, cause), (bad, good), line in zip(BAD, calls, without_ids(lines), strict=False):
+        assert bad.result()[0] == status
+        assert cause in bad.result()[1]["error"]
+        assert good.result() == (200, {"predictions": [line]})
+    assert ask(server, ["\ud800\0", ""])[0] == 200
+    assert call(server, "/predict")[0] == 405
+    assert call(server, "/absent")[0] == 404
+
+
+def test_endless_headers_are_cut_off(server):
+    with socket.create_connection(("127.0.0.1", server.port), 120) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nX: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(1000):
+                connection.sendall(b"a" * 100_000)
+
+
+def test_all_but_health_needs_the_token(server):
+    for token in (None, "wrong", TOKEN + "é"):
+        assert ask(server, ["a"], token=token)[0] == 401
+        assert {call(server, p, token=token)[0] for p in ("/metrics", "/openapi.json")} == {401}
+        assert {call(server, p, token=token)[0] for p in ("/health", ROUTE)} == {200}
+
+
+def test_the_description_has_an_example_that_works(server):
+    document = call(server, "/openapi.json")[1]
+    operation = document["paths"][f"{ROUTE}:predict"]["post"]
+    sent, got = (
+        part["content"]["application/json"]["example"]
+        for part in (operation["requestBody"], operation["responses"]["200"])
+    )
+    assert ask(server, sent["instances"]) == (200, got)
+    assert document["security"] and "get" in document["paths"][ROUTE]
+
+
+def test_sigterm_lets_a_request_finish(server, lines):
+    """The last use of the server."""
+    body = json.dumps({"instances": TEXTS}).encode()
+    with connect(server) as connection:
+        headers = {"Authorization": f"Bearer {TOKEN}", "Content-Length": str(len(body))}
+        connection.request("POST", "/predict", body[:10], headers)
+        assert call(server, "/health")[0] == 200  # so the server has seen the first request
+        server.send_signal(signal.SIGTERM)
+        with pytest.raises(ConnectionError):
+            for _ in range(2000):
+                call(server, "/health")
+                time.sleep(0.02)
+        connection.send(body[10:])
+        assert json.load(connection.getresponse()) == {"predictions": without_ids(lines)}
+    assert server.wait(120) == 0
+    assert server.stderr.read() == "Stopped.\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "message"),
+    [
+        ({}, [], "--model is required"),
+        ({}, ["--model=absent", "--port=0"], "absent does not exist"),
+        ({"AIP_HTTP_PORT": "http"}, ["--model=m"], "AIP_HTTP_PORT=http, but it must be a whole"),
+        ({"AIP_PREDICT_ROUTE": "predict"}, ["--model=m"], "must be a plain path"),
+        ({"AIP_HEALTH_ROUTE": "/metrics"}, ["--model=m"], "must be a plain path"),
+        ({"KJBERT_SERVE_TOKEN": ""}, ["--model=m"], "must hold one word"),
+        ({}, ["--model=m", "--token_file=/dev/null"], "must hold one word"),
+        ({}, ["--model=m", "--token_file=absent"], "cannot be read"),
+    ],
+)
+def test_a_wrong_setting_is_refused(monkeypatch, variables, flags, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=message):
+        serve.main(flags)
+
+
+def test_a_port_in_use_is_refused_before_the_model_is_read():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="in use"):
+        serve.main(["--model=absent", f"--port={taken.getsockname()[1]}"])
