@@ -15,6 +15,7 @@ from kjbert.data.given_texts import text_rows
 from kjbert.data.tables.in_memory import InMemory, is_table, table_texts
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
+from kjbert.tasks import PooledTask
 
 _Path = str | os.PathLike[str]
 _TABLES = {"train_data": "train_dataset_path", "eval_data": "eval_dataset_path"}
@@ -137,14 +138,12 @@ class Model:
     def predict(self, texts: Iterable[Any]) -> list[dict[str, Any]]:
         """For each text or pair of texts, what `kjbert predict` writes as a JSONL line."""
         predictor = self._predictor
-        rows = self._rows(texts, "predict")
-        logits = predictor.logits(predictor.tokenizer.encode(rows).examples)
-        return predictor.task.predictions(logits)
+        return predictor.predict(predictor.encode(self._rows(texts, "predict")).examples)
 
     def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:
         """The probabilities, as [texts, labels] in the order of `labels`."""
         predictor, task = self._predictor, self._predictor.task
-        if "label" not in task.prediction_key:
+        if not (isinstance(task, PooledTask) and task.labels):
             raise InputError(
                 f"This model predicts {task.description}, which has no probability for each "
                 "label. Call predict."

@@ -1,7 +1,7 @@
 """What a model is: its architecture, its vocabulary and its weights."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
@@ -37,6 +37,11 @@ class Architecture:
     pooling: str = "cls"  # what the pooler reads: the first token, or the "mean" of all
     classifier_dropout: float | None = None  # None: hidden_dropout_prob
     embedding_size: int | None = None  # of embeddings that a projection widens
+    head: str = "pooled"  # a dense layer on the pooler, or on single "tokens"
+
+    def for_task(self, task: Task) -> "Architecture":
+        pooling = self.pooling if task.head == "pooled" else "cls"
+        return replace(self, head=task.head, pooling=pooling)
 
     @property
     def head_dropout(self) -> float:
@@ -75,3 +80,6 @@ class TrainedModel:
     weights: Weights  # with the head
     task: Task
     vocabulary: Vocabulary | None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "architecture", self.architecture.for_task(self.task))

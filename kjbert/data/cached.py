@@ -1,6 +1,7 @@
 """Tokenized data that the trials of a sweep share, keyed by the content of all that it came from.
 
-A lone job never comes here to read or write: it would pay for an entry that nobody uses.
+A lone job never comes here to read or write: it would pay for an entry that nobody uses. The
+passages of a task that reads tokens are no arrays, so its trials each read their data.
 """
 
 import json
@@ -53,7 +54,7 @@ def load_shared_data(settings: DataSettings, stages: Stages, **model: Any) -> Jo
     with _overheard() as lines:
         data = load_job_data(settings, stages, **model)
     # A file that changed while it was read must not be stored under its old content.
-    if key and key == _key(settings, stages, model):
+    if key and isinstance(data.task, tasks.PooledTask) and key == _key(settings, stages, model):
         # A cache that cannot be written only costs time.
         with suppress(OSError, InputError, RunError):
             _write(cache_dir("data") / key, data, lines)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kjbert.data.rows import Rows
 from kjbert.findings import Finding
-from kjbert.tasks import Task
+from kjbert.tasks import PooledTask, Task
 
 
 @dataclass(frozen=True)
@@ -15,16 +15,17 @@ class Examples:
     """Tokenized examples, end to end and without padding.
 
     Example i is `token_ids[offsets[i]:offsets[i + 1]]`, from [CLS] to its last [SEP]. One
-    that is read in windows has several such runs, each but the last of `Task.window` tokens.
+    that is read in windows has several such runs, each but the last of `max_seq_length` tokens.
     """
 
     token_ids: np.ndarray  # int32 [tokens]
     segment_ids: np.ndarray  # int8 [tokens]
     offsets: np.ndarray  # int64 [examples + 1]
-    # int32 [examples] (single label), float32 [examples] (regression), or
-    # float32 [examples, labels] of 0 and 1 (multi-label)
+    # int32 [examples] (single label), float32 [examples] (regression), float32 [examples, labels]
+    # of 0 and 1 (multi-label), or for a `TokenTask` a `Passage` each, labelled or not
     labels: np.ndarray | None = None
     weights: np.ndarray | None = None  # float32 [examples]; multiplies each example's loss
+    targets: np.ndarray | None = None  # int32 [tokens], for a `TokenTask`
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -44,7 +45,23 @@ class Examples:
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         tokens = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         by_row = (None if part is None else part[indices] for part in (self.labels, self.weights))
-        return Examples(self.token_ids[tokens], self.segment_ids[tokens], offsets, *by_row)
+        labels, weights = by_row
+        targets = None if self.targets is None else self.targets[tokens]
+        ids, segments = self.token_ids[tokens], self.segment_ids[tokens]
+        return Examples(ids, segments, offsets, labels, weights, targets)
+
+    def in_windows(self, task: Task) -> tuple["Examples", np.ndarray]:
+        """As the encoder is shown them, and where each one's begin there, with their end.
+
+        The windows of a `TokenTask` become examples of their own.
+        """
+        if self.targets is None:
+            return self, np.arange(len(self) + 1)
+        counts = -(-self.lengths // task.max_seq_length)
+        firsts = np.concatenate([[0], np.cumsum(counts)])
+        numbers = np.arange(firsts[-1]) - np.repeat(firsts[:-1], counts)
+        starts = np.repeat(self.offsets[:-1], counts) + numbers * task.max_seq_length
+        return replace(self, offsets=np.append(starts, self.offsets[-1]), labels=None), firsts
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,17 @@ class JobData:
     rows: dict[str, Rows] = field(default_factory=dict)  # of the splits whose texts are kept
     recipe: str = "classic"
     findings: tuple[Finding, ...] = ()
+
+    @property
+    def probes(self) -> bool:
+        """Whether the head is fitted before the first step."""
+        return self.recipe == "auto" and isinstance(self.task, PooledTask)
+
+    @property
+    def lessons(self) -> Examples:
+        """What the steps draw their batches from."""
+        assert self.train is not None
+        return self.train.in_windows(self.task)[0]
 
     @property
     def splits(self) -> dict[str, Examples]:

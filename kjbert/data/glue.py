@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class GlueTask:
         name = re.sub(r"[\s-]+", "_", name.strip().lower())
         return name if name in self.labels else self.synonyms.get(name)
 
-    def task(self, max_seq_length: int, truncation: str) -> Task:
+    def task(self, max_seq_length: int, truncation: str) -> tasks.PooledTask:
         return tasks.numbered(
             len(self.labels) or 1,
             labels=self.labels,

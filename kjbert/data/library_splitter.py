@@ -49,9 +49,9 @@ class LibrarySplitter:
             for encoding in self._library.encode_batch_fast(some, add_special_tokens=False):
                 yield array("i", encoding.ids).tobytes()
 
-    def offsets(self, text: str) -> list[tuple[int, int]]:
-        """The characters that each of the text's tokens stands for."""
-        return self._library.encode(_encodable(text), add_special_tokens=False).offsets
+    def with_spans(self, text: str) -> tuple[bytes, list[tuple[int, int]]]:
+        encoding = self._library.encode(_encodable(text), add_special_tokens=False)
+        return array("i", encoding.ids).tobytes(), encoding.offsets
 
 
 def _encodable(text: str) -> str:

@@ -11,6 +11,7 @@ from kjbert.data.examples import JobData
 from kjbert.data.glue import lookup_task
 from kjbert.data.holdout import hold_out, hold_out_for_thresholds
 from kjbert.data.model_checks import check_tokenized, follow_trained_task
+from kjbert.data.passages import encode_rows
 from kjbert.data.readers import open_reader
 from kjbert.data.readers.reader import Reader, Request, Source, Split
 from kjbert.data.rows import Rows
@@ -19,7 +20,7 @@ from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.spec import Architecture, Vocabulary
-from kjbert.tasks import Task
+from kjbert.tasks import TASK_FLAGS, Task, TokenTask
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ def load_job_data(
     }
     task = reader.task()
     task.check_problem(settings.problem_type, "the data, which is")
+    _refuse_unused_flags(settings, task)
     _log_labels(task, splits)
     recipe = settings.recipe or ("auto" if reader.own_rows else "classic")
     auto = recipe == "auto" and reader.own_rows
@@ -61,7 +63,7 @@ def load_job_data(
     leaks = _leaks(reader, splits, auto) if stages.train and stages.evaluate else []
     if auto and stages.train and task.several_labels:
         splits |= hold_out_for_thresholds(splits["train"], task)
-    if auto and stages.train and not settings.max_seq_length:
+    if auto and stages.train and task.fits_length and not settings.max_seq_length:
         _fit_length(reader.tokenizer, splits["train"].rows, architecture)
         task = reader.task()
 
@@ -105,9 +107,19 @@ def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
     return {key: found for key, found in {"train": train, **evals, "test": test}.items() if found}
 
 
+def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
+    unused = [flag for flag in TASK_FLAGS if flag not in task.own_flags]
+    if isinstance(task, TokenTask):
+        unused += ["class_weights", "label_separator"]
+        unused += ["truncation"] * (settings.truncation != "windows")
+    for flag in unused:
+        if getattr(settings, flag) is not None:
+            raise InputError(f"--{flag} has no effect on {task.problem_type}. Leave it out.")
+
+
 def _log_labels(task: Task, splits: dict[str, Split]) -> None:
     first = next(iter(splits.values()))
-    if first.labels is not None:
+    if first.labels is not None and next(iter(splits)) != "test":
         log.info("%s", task.describe_labels(first.labels))
 
 
@@ -138,14 +150,17 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
             "--test_dataset_path), or a --validation_fraction above 0."
         )
     wanted = {"train": stages.train, "eval": needs_eval}
-    used = {key: _with_tokens(reader, s) for key, s in splits.items() if wanted.get(key, True)}
+    used = {
+        key: _with_tokens(reader, task, s) for key, s in splits.items() if wanted.get(key, True)
+    }
     found = {
         k: dataclasses.replace(s.tokens, labels=s.labels)
         for k, s in used.items()
         if s.tokens is not None
     }
-    if predicts_eval:
-        found["test"] = dataclasses.replace(found["eval"], labels=None, weights=None)
+    if predicts_eval and not (stages.evaluate and task.own_files):  # which validation writes
+        labels = found["eval"].labels if isinstance(task, TokenTask) else None
+        found["test"] = dataclasses.replace(found["eval"], labels=labels, weights=None)
     if not stages.evaluate:
         found.pop("eval", None)
     rows = {key: s.rows for key, s in used.items() if s.rows.texts and key != "test"}
@@ -154,11 +169,12 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
     return JobData(task, rows=rows, findings=findings).with_splits(found)
 
 
-def _with_tokens(reader: Reader, split: Split) -> Split:
+def _with_tokens(reader: Reader, task: Task, split: Split) -> Split:
     if split.tokens is not None:
         return split
     tokenizer, texts = reader.tokenizer, split.rows.texts
-    encoded = tokenizer.encode(texts)
+    encoded = encode_rows(task, tokenizer, texts, split.labels)
     tokenizer.report_truncation(split.name, encoded.truncated, len(texts))
     findings = [*split.findings, *token_findings(split.name, encoded, tokenizer)]
-    return dataclasses.replace(split, tokens=encoded.examples, findings=findings)
+    labels = split.labels if encoded.examples.labels is None else encoded.examples.labels
+    return dataclasses.replace(split, labels=labels, tokens=encoded.examples, findings=findings)

@@ -1,11 +1,13 @@
 """Shares examples out over devices, and lays each share end to end in tiles of one shape."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.tasks.tokens import UNREAD
 
 
 class Capacity(NamedTuple):
@@ -15,6 +17,12 @@ class Capacity(NamedTuple):
     examples: int  # of a tile
     longest: int  # example
     tiles: int = 1  # of a device
+    picked_share: float = 1.0  # see `Task`
+
+    @property
+    def picks(self) -> int:
+        """Of a tile, for a head on tokens."""
+        return min(self.tokens, math.ceil(self.picked_share * self.tokens) + self.examples)
 
 
 class Tile(NamedTuple):
@@ -29,6 +37,8 @@ class Tile(NamedTuple):
     keys: Any  # uint32 [tokens]: dropout's
     first_keys: Any  # uint32 [examples]: those of the [CLS] tokens
     features: Any = None  # float32 [tokens, hidden]: the frozen layers' output, where it is kept
+    picks: Any = None  # uint32 [picks]: the tokens that a head on tokens reads, then the capacity
+    targets: Any = None  # int32 [picks]
 
 
 def balance(indices: np.ndarray, lengths: np.ndarray, devices: int) -> list[np.ndarray]:
@@ -91,4 +101,20 @@ def lay_out(
     by_token[:3, real] = examples.token_ids[source], positions, examples.segment_ids[source]
     first_keys = np.zeros(places.shape, np.uint32)
     filled = (places >= 0).sum(-1, dtype=np.int32)
-    return Tile._make([counts, filled, starts, *by_token, first_keys, None]), places
+    tile = Tile._make([counts, filled, starts, *by_token, first_keys, None, None, None])
+    if examples.targets is None:
+        return tile, places
+    targets = np.full(real.shape, UNREAD, np.int32)
+    targets[real] = examples.targets[source]
+    picks = np.argsort(targets == UNREAD, kind="stable")[..., : capacity.picks]
+    targets = np.take_along_axis(targets, picks, -1)
+    picks = np.where(targets == UNREAD, capacity.tokens, picks).astype(np.uint32)
+    return tile._replace(picks=picks, targets=targets), places
+
+
+def owners_of(tile: Tile, places: np.ndarray) -> np.ndarray:
+    """Like `places`, for each row of the logits."""
+    if tile.picks is None:
+        return places
+    before = (tile.picks[..., None] >= tile.starts[..., None, 1:-1]).sum(-1)
+    return np.where(tile.targets == UNREAD, -1, np.take_along_axis(places, before, -1))

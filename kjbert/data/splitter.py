@@ -22,3 +22,6 @@ class Splitter(Protocol):
 
     def split(self, texts: Iterable[str]) -> Iterator[bytes]:
         """The ids of each text. One that spells a mark is text like any other."""
+
+    def with_spans(self, text: str) -> tuple[bytes, list[tuple[int, int]]]:
+        """The same ids, and the characters that each stands for."""

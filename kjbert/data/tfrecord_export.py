@@ -14,6 +14,7 @@ from kjbert.data.tfrecord import frame_records
 from kjbert.data.tfrecord_metadata import describe
 from kjbert.errors import InputError
 from kjbert.storage.folder import Folder
+from kjbert.tasks import PooledTask
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,11 @@ def check_output(output_dir: str, overwrite: bool) -> None:
 
 def write_job_records(data: JobData, output_dir: str) -> None:
     """Write a file a split. The metadata comes last, so it vouches for a complete set."""
+    if not isinstance(data.task, PooledTask):
+        raise InputError(
+            f"Model Garden's records hold one label a row, and the data is {data.task.problem_type}"
+            ". Give `kjbert train` the files themselves."
+        )
     if data.task.several_labels:
         raise InputError(
             "Model Garden's records hold one label each, so multi-label data cannot be written. "

@@ -5,12 +5,14 @@ sigma, and Google's rules are defined by Python's own Unicode tables. So the rul
 once for each distinct word: after that a text costs one dictionary look-up a word.
 """
 
+import itertools
+import re
 import string
 import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 
-from kjbert.data.splitter import Marks
+from kjbert.data.splitter import ID_BYTES, Marks
 from kjbert.errors import InputError
 from kjbert.spec import Vocabulary
 
@@ -32,7 +34,7 @@ class WordPiece:
     """See `Splitter`."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._lower_case = vocabulary.lower_case
+        self._lower_case, self._tokens = vocabulary.lower_case, vocabulary.tokens
         self._ids = dict(zip(vocabulary.tokens, range(len(vocabulary.tokens)), strict=True))
         for token in ("[CLS]", "[SEP]", "[UNK]"):
             if token not in self._ids:
@@ -51,6 +53,21 @@ class WordPiece:
     def split(self, texts: Iterable[str]) -> Iterator[bytes]:
         lookup = self._spans.__getitem__
         return (b"".join(map(lookup, text.split(" "))) if text else b"" for text in texts)
+
+    def with_spans(self, text: str) -> tuple[bytes, list[tuple[int, int]]]:
+        ids, spans = bytearray(), []
+        for word in _WORD.finditer(text.translate(_KINDS)):
+            start, end = word.span()
+            ids += (own := self._spans[text[start:end]])
+            if len(own) == ID_BYTES:
+                spans.append((start, end))
+                continue
+            sizes = [len(self._tokens[i].removeprefix("##")) for i in array("i", own)]
+            if sum(sizes) == end - start:
+                spans += itertools.pairwise(itertools.accumulate(sizes, initial=start))
+            else:  # cleaning changed its length, so each piece stands for the whole word
+                spans += [(start, end)] * len(sizes)
+        return bytes(ids), spans
 
     def _encode_span(self, span: str) -> bytes:
         """Encode what lies between two spaces. Cleaning may split it further."""
@@ -123,6 +140,15 @@ def _space_punctuation(char: str) -> str:
     return f" {char} " if is_punctuation else char
 
 
+def _kind(char: str) -> str:
+    """A space, "p" for a word of its own, "x" for what cleaning drops, and else "w"."""
+    cleaned = _clean(char)
+    if not cleaned.strip():
+        return " " if cleaned else "x"
+    return "p" if len(cleaned) > 1 or len(_space_punctuation(char)) > 1 else "w"
+
+
+_KINDS, _WORD = _CharacterMap(_kind), re.compile("w(?:x*w)*|p")
 _CLEANED = _CharacterMap(_clean)
 _UNACCENTED = _CharacterMap(_drop_accent)
 _PUNCTUATED = _CharacterMap(_space_punctuation)

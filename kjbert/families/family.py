@@ -104,7 +104,8 @@ class Family:
             shapes |= _dense(f"{layer}/intermediate", hidden, inner)
             shapes |= _dense(f"{layer}/output", inner, hidden)
             shapes |= _norm(f"{layer}/output_norm", hidden)
-        shapes |= _dense("pooler", hidden, hidden)
+        if arch.head == "pooled" or self.backbone_pools:
+            shapes |= _dense("pooler", hidden, hidden)
         return shapes if num_outputs is None else shapes | _dense("head", hidden, num_outputs)
 
     def layer(self, number: int) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from kjbert.data.glue import lookup_task
 from kjbert.data.tables.labels import BadLabel, LabelParser
 from kjbert.data.tables.table import Cell, Table
-from kjbert.tasks import Task
+from kjbert.tasks import PooledTask, Task
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,8 @@ class FileScores:
     def __init__(self, task: Task, table: Table, column: int) -> None:
         self._task, self._table = task, table
         self._glue = lookup_task(task.name)
-        self._parser = LabelParser(task, (cells[column] for cells in table.sample))
+        if isinstance(task, PooledTask):
+            self._parser = LabelParser(task, (cells[column] for cells in table.sample))
         self._outcomes: list[np.ndarray] = []
         self._labels: list[np.ndarray] = []
         self._kept = self._unusable = 0
@@ -30,9 +31,7 @@ class FileScores:
 
     def add(self, labelled: Sequence[tuple[int, Cell]], logits: np.ndarray) -> None:
         """`labelled` has the row's number and its label cell for each row of `logits`."""
-        if self._kept * self._task.num_outputs >= MOST_LOGITS:
-            self._is_cut = True
-            return
+        assert isinstance(self._task, PooledTask)
         rows, labels = [], []
         for row, (number, cell) in enumerate(labelled):
             if self._glue and isinstance(cell, str) and cell not in self._task.labels:
@@ -42,12 +41,20 @@ class FileScores:
                 rows.append(row)
             except BadLabel as problem:
                 if cell:  # a row without a label is simply one to predict
-                    self._unusable += 1
-                    where = self._table.place(number)
-                    self._first_problem = self._first_problem or f"At {where}: {problem}"
-        self._kept += len(rows)
-        self._labels.append(self._task.label_array(labels))
-        self._outcomes.append(self._task.outcomes(self._labels[-1], logits[rows]))
+                    self.leave_out(number, problem)
+        self.keep(self._task.label_array(labels), logits[rows])
+
+    def keep(self, labels: np.ndarray, logits: np.ndarray) -> None:
+        self._is_cut = self._kept * self._task.num_outputs >= MOST_LOGITS
+        if not self._is_cut:
+            self._kept += len(labels)
+            self._outcomes.append(self._task.outcomes(labels, logits))
+            # Passages would hold the whole file, and their outcomes have all that scores need.
+            self._labels.append(np.zeros(len(labels)) if labels.dtype == object else labels)
+
+    def leave_out(self, number: int, problem: BadLabel) -> None:
+        self._unusable += 1
+        self._first_problem = self._first_problem or f"At {self._table.place(number)}: {problem}"
 
     def report(self) -> dict[str, float]:
         if self._unusable:

@@ -7,19 +7,21 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.data.forms import Form, line_is, rows_to_predict
 from kjbert.data.glue import lookup_task
-from kjbert.data.tables.columns import ColumnFlags, choose_columns
+from kjbert.data.passages import encode_rows
+from kjbert.data.tables.columns import ColumnFlags
 from kjbert.data.tables.folders import open_tables
 from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.labels import BadLabel
 from kjbert.data.tables.lookup import find_column, require_column
-from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.sources import STANDARD_STREAM
-from kjbert.data.tables.table import Cell, Table
+from kjbert.data.tables.table import Cell, Row, Table
 from kjbert.data.tables.workbook import NO_WORKBOOK
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
@@ -131,6 +133,7 @@ def _open_input(request: Request, task: Task) -> AbstractContextManager[Table]:
         encoding=request.encoding,
         sheet=request.sheet,
         plain_quotes=is_glue_file,
+        line_is=line_is(task.problem_type),
     )
     return contextmanager(open_tables)([path], hints)
 
@@ -152,6 +155,7 @@ class _Chunk:
     texts: list[tuple[str, ...]] = field(default_factory=list)  # of the good rows
     # By the index of their texts, the number and the label of the rows to score.
     labelled: dict[int, tuple[int, Cell]] = field(default_factory=dict)
+    passages: Any = field(default_factory=list)  # of the good rows, for a task that reads tokens
 
 
 class _Run:
@@ -159,9 +163,9 @@ class _Run:
         self._model, self._task, self._table = model, task, table
         self._numbers_rows = request.glue_submission
         known = _with_glue_columns(task, table)
-        self.columns = choose_columns(table, request.columns, known, needs_label=False)
+        self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
+        self.columns = self.checker.columns
         self.kept = [require_column(table, name, "keep_columns") for name in request.keep_columns]
-        self.checker = RowChecker(table, self.columns, request.skip_bad_rows)
         label = self.columns.label
         self.scores = None if label is None else FileScores(task, table, label)
         self.rows = self.truncated = 0
@@ -175,7 +179,10 @@ class _Run:
         reported = time.monotonic()
         try:
             for chunk in self._chunks():
-                encoded = self._model.tokenizer.encode(chunk.texts)
+                encoded = encode_rows(
+                    self._task, self._model.tokenizer, chunk.texts, chunk.passages
+                )
+                chunk.passages = encoded.examples.labels
                 self.truncated += encoded.truncated
                 before, running = running, (chunk, pool.submit(self._logits, encoded.examples))
                 if before:
@@ -204,7 +211,10 @@ class _Run:
             error = self.checker.last_problem if texts is None else None
             chunk.rows.append(OutputRow(name, [cells[i] for i in self.kept], None, error))
             if texts is not None:
-                if label is not None and self.columns.is_labelled(cells):
+                is_labelled = label is not None and self.columns.is_labelled(cells)
+                if isinstance(self.checker, Form):
+                    chunk.passages.append(self._passage(self.checker, row, texts, is_labelled))
+                elif label is not None and is_labelled:
                     chunk.labelled[len(chunk.texts)] = row.number, cells[label]
                 chunk.texts.append(texts)
             size += sum(len(cell) for cell in cells if cell)
@@ -214,10 +224,21 @@ class _Run:
         if chunk.rows:
             yield chunk
 
+    def _passage(self, form: Form, row: Row, texts: tuple[str, ...], labelled: bool) -> Any:
+        if labelled and self.scores:
+            try:
+                return form.passage(row, texts, True)
+            except BadLabel as problem:
+                self.scores.leave_out(row.number, problem)
+        return form.passage(row, texts, False)
+
     def _finished(self, chunk: _Chunk, future: Future[np.ndarray]) -> list[OutputRow]:
         logits = future.result()
-        records = iter(self._task.predictions(logits))
-        if self.scores:
+        records = iter(self._task.predictions(logits, chunk.passages))
+        if self.scores and chunk.passages is not None:
+            known = [i for i, passage in enumerate(chunk.passages) if passage.truth is not None]
+            self.scores.keep(chunk.passages[known], logits[known])
+        elif self.scores:
             self.scores.add([*chunk.labelled.values()], logits[[*chunk.labelled]])
         self.rows += len(chunk.rows)
         return [row if row.error else row._replace(record=next(records)) for row in chunk.rows]

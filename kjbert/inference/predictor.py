@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,8 @@ import numpy as np
 
 from kjbert.config.settings import CoreSettings, ModelSettings, TrainingSettings
 from kjbert.data.examples import Examples
-from kjbert.data.tokenizer import MOST_WINDOWED_TOKENS, Tokenizer
+from kjbert.data.passages import encode_rows
+from kjbert.data.tokenizer import MOST_WINDOWED_TOKENS, Encoded, Tokenizer
 from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.runtime.plan import CorePlan
@@ -66,6 +67,7 @@ class Predictor:
                 f"{path} has no trained head, so its predictions would be random. "
                 "Fine-tune it with `kjbert train`, and give that job's directory."
             )
+        task.check_predicts()
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
         model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
         return cls(model, plan, precision=precision)
@@ -83,8 +85,16 @@ class Predictor:
             )
         return self._tokenizer
 
+    def encode(self, texts: Sequence[tuple[str, ...]], passages: Any = None) -> Encoded:
+        """See `encode_rows`."""
+        return encode_rows(self.task, self.tokenizer, texts, passages)
+
+    def predict(self, examples: Examples) -> list[dict[str, Any]]:
+        """For each example, what a line of JSON Lines holds."""
+        return self.task.predictions(self.logits(examples), examples.labels)
+
     def logits(self, examples: Examples) -> np.ndarray:
-        """[examples, outputs]."""
+        """A row for each example: see `Task`."""
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
         scorer, weights = self._open()
@@ -93,7 +103,7 @@ class Predictor:
     def outcomes(self, examples: Examples) -> np.ndarray:
         """Of labelled examples: see `Task`."""
         scorer, weights = self._open()
-        return scorer.results(weights, examples, task=self.task)
+        return scorer.results(weights, examples, judged=True)
 
     def _open(self) -> tuple["Scorer", dict[str, Any]]:
         from kjbert.inference.scorer import Scorer
@@ -116,7 +126,9 @@ class Predictor:
                     stock = Classifier.without_values(model.architecture, self.task.num_outputs)
                     make = partial(StockEncoder, stock)
                 encoder = encoder_for(task, longest, make)
-                scorer = Scorer(encoder, local_mesh(self.cores.devices), longest, self._batch_size)
+                scorer = Scorer(
+                    task, encoder, local_mesh(self.cores.devices), longest, self._batch_size
+                )
                 self._opened = scorer, scorer.placed(model.weights)
                 self._model = TrainedModel(model.architecture, {}, model.task, model.vocabulary)
             return self._opened

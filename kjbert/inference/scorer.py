@@ -1,6 +1,6 @@
 """Runs the model forward on a set of examples, on all of a process's devices."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from kjbert.model.stock import TILE_TOKENS, StockEncoder
 from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device, place
 from kjbert.spec import Weights
 from kjbert.tasks import Task
+from kjbert.tasks.tokens import UNREAD, object_array
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a tile
 _TOKENS_AN_EXAMPLE = 32
@@ -57,12 +58,18 @@ class Forward:
 class Scorer:
     """With the native kernels, no bit of a logit depends on the other examples or the devices."""
 
-    def __init__(self, encoder: Encoder, mesh: Mesh, longest: int, batch_size: int) -> None:
+    def __init__(
+        self, task: Task, encoder: Encoder, mesh: Mesh, longest: int, batch_size: int
+    ) -> None:
+        def digest(weights: Named, tile: Tile) -> Array:
+            return task.digest(tile.targets, encoder.logits(weights, tile))
+
         self.capacity = packed_capacity(longest, batch_size)
         if isinstance(encoder, StockEncoder):
             examples = max(1, min(batch_size, TILE_TOKENS // longest))
             self.capacity = Capacity((examples + 1) * longest, examples, longest)
-        self._mesh, self._forward = mesh, Forward(encoder.logits, mesh, self.capacity)
+        self.capacity = self.capacity._replace(picked_share=task.picked_share)
+        self._task, self._mesh, self._forward = task, mesh, Forward(digest, mesh, self.capacity)
 
     def placed(self, weights: Weights) -> dict[str, Any]:
         return {name: place(a, self._mesh, WHOLE, writable=False) for name, a in weights.items()}
@@ -73,20 +80,43 @@ class Scorer:
         examples: Examples,
         own: slice = slice(None),
         complete: Callable[[Tile, np.ndarray], Tile] = lambda tile, _: tile,
-        task: Task | None = None,
+        judged: bool = False,
     ) -> np.ndarray:
-        """The logits from `placed` weights, or with a `task` its outcomes, made tile by tile.
+        """The logits from `placed` weights, or if `judged` the outcomes, made tile by tile.
 
         Rows other than the `own` are 0. `complete` sees each round's tiles before they run. It may
         add to them, or raise to stop.
         """
 
         def kept(share: np.ndarray, logits: np.ndarray) -> np.ndarray:
-            return task.outcomes(examples.truth[share], logits) if task else logits
+            return self._task.outcomes(examples.truth[share], logits) if judged else logits
 
         indices = np.arange(len(examples))
-        none = kept(indices[:0], np.zeros((0, weights["head/bias"].size), np.float32))
-        result = np.zeros((len(examples), none.shape[1]), none.dtype)
-        for share, _, logits in self._forward(weights, examples, indices[own], complete):
-            result[share] = kept(share, logits[: len(share)])
+        if examples.targets is None:
+            none = np.zeros((0, self._task.num_outputs), np.float32)
+            found = self._forward(weights, examples, indices[own], complete)
+            parts = ((share, logits[: len(share)]) for share, _, logits in found)
+        else:
+            none, parts = object_array(()), self._of_picks(weights, examples, own, complete)
+        none = kept(indices[:0], none)
+        result = np.zeros((len(examples), *none.shape[1:]), none.dtype)
+        for share, logits in parts:
+            result[share] = kept(share, logits)
         return result
+
+    def _of_picks(
+        self, weights: Named, examples: Examples, own: slice, complete: Any
+    ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
+        """Some examples and their logits, as soon as all their windows are through."""
+        windows, firsts = examples.in_windows(self._task)
+        counts, wanted = np.diff(firsts), np.zeros(len(examples), bool)
+        owners, wanted[own] = np.repeat(np.arange(len(examples)), counts), True
+        picks = np.add.reduceat(examples.targets != UNREAD, windows.offsets[:-1], dtype=int)
+        held: dict[int, np.ndarray] = {}
+        indices = np.flatnonzero(wanted[owners])
+        for share, _, logits in self._forward(weights, windows, indices, complete):
+            held.update(zip(share.tolist(), np.split(logits, picks[share].cumsum()), strict=False))
+            np.subtract.at(counts, owners[share], 1)
+            done = np.unique(owners[share][counts[owners[share]] == 0])
+            whole = (np.concatenate([held.pop(w) for w in range(*firsts[i : i + 2])]) for i in done)
+            yield done, object_array(whole)

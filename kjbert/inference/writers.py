@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kjbert.data.tables.records import scalar_text
 from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
-from kjbert.tasks import Task
+from kjbert.tasks import PooledTask, Task
 
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
@@ -46,12 +47,13 @@ class Writer:
         return self._delimited(map(self._submitted if self.format == "glue" else self._cells, rows))
 
     def _own_columns(self) -> list[str]:
-        shares = [f"probability_{name}" for name in self.task.labels]
+        pooled = isinstance(self.task, PooledTask)
+        shares = [f"probability_{name}" for name in self.task.labels if pooled]
         if self.format == "jsonl":
             shares = ["probabilities"]
         return [
             *["id"] * self.has_id,
-            self.task.prediction_key,
+            *self.task.prediction_fields,
             *shares,
             *["error"] * self.has_errors,
         ]
@@ -78,7 +80,9 @@ class Writer:
     def _cells(self, row: OutputRow) -> list[str]:
         cells = [cell_text(row.id)] if self.has_id else []
         if row.record is None:
-            cells += [""] * (1 + len(self.task.labels))
+            cells += [""] * (len(self._own_columns()) - self.has_id - self.has_errors)
+        elif not isinstance(self.task, PooledTask):
+            cells += (scalar_text(row.record[key]) for key in self.task.prediction_fields)
         else:
             chosen = row.record[self.task.prediction_key]
             if isinstance(chosen, list):
@@ -89,7 +93,7 @@ class Writer:
         return [*cells, *[row.error or ""] * self.has_errors, *map(cell_text, row.kept)]
 
     def _submitted(self, row: OutputRow) -> list[str]:
-        assert row.record is not None
+        assert row.record is not None and isinstance(self.task, PooledTask)
         return [cell_text(row.id), self.task.glue_answer(row.record[self.task.prediction_key])]
 
     def _delimited(self, rows: Iterable[Sequence[str]]) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 
 from kjbert.data.examples import JobData
 from kjbert.spec import Architecture
+from kjbert.tasks import PooledTask
 
 # The time is reckoned and not measured, so that the result is the same everywhere. These are
 # nanoseconds of one server core.
@@ -25,9 +26,11 @@ def baseline_outcomes(data: JobData, architecture: Architecture, tokens: int) ->
     """For a model that was trained on so many `tokens`. Past its budget it gets a sample."""
     if data.train is None or not {"train", "eval"} <= data.rows.keys():
         return None
+    if not isinstance(task := data.task, PooledTask):
+        return None
     from kjbert.training.bag_of_words import BagOfWords  # SciPy is slow to import
 
-    task, arch, texts = data.task, architecture, data.rows["train"].texts
+    arch, texts = architecture, data.rows["train"].texts
     weights = arch.num_hidden_layers * arch.hidden_size * 3 * arch.intermediate_size
     budget = max(_FREE, _SHARE * _A_WEIGHT * weights * tokens)
     characters = min(budget / (_A_CHARACTER + _AN_OUTPUT * task.num_outputs), _MOST_CHARACTERS)

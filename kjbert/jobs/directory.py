@@ -17,13 +17,15 @@ from kjbert.spec import Weights
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
 from kjbert.storage.lock import JobLock
+from kjbert.tasks import TASKS
+from kjbert.tasks.task import TEST_RESULTS
 from kjbert.weights import tf_checkpoint
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
 RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "summaries"
-CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", "test_results.tsv"
+CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", TEST_RESULTS
 SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
 METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
 FOLDS, SUSPECTS = "fold_scores", "suspects.csv"
@@ -42,7 +44,7 @@ Metrics = dict[str, Any]
 
 def plain_scores(scores: dict[str, Any]) -> dict[str, float]:
     """The task's own metrics, of all that metrics.json says of a validation set."""
-    others = ("examples", "per_class", "calibration_error")
+    others = ("examples", "entities", "per_class", "calibration_error")
     return {name: value for name, value in scores.items() if name not in others}
 
 
@@ -63,9 +65,14 @@ class JobDirectory(Folder):
         return bool(names - {REPORT} if self._holds_tunes_report() else names)
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:
-        for name in OUTPUTS:
+        for name in (*OUTPUTS, *self.task_files()):
             if name not in keep:
                 self.remove(name)
+
+    def task_files(self) -> list[str]:
+        """Those that only some tasks write. Unless a task's first two are there, none is ours."""
+        whole = (t.own_files for t in TASKS.values() if all(map(self.exists, t.own_files[:2])))
+        return [name for names in whole for name in names]
 
     def record(self) -> JobRecord | None:
         if not self.exists(RECORD):

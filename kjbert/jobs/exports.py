@@ -93,7 +93,9 @@ def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> 
         write_preset(model, place)
         if "saved_model" in exports:
             write_format("saved_model", model, place)
-    if not (family := family_of(model.architecture)).keras_classifier:
+    if model.architecture.head != "pooled":
+        log.info("KerasNLP has no such head, so it loads only the backbone. kjbert loads it all.")
+    elif not (family := family_of(model.architecture)).keras_classifier:
         log.info("KerasNLP has no classifier for %s, so it loads only the backbone.", family.title)
     elif model.architecture.pooling == "mean":
         log.info("With --pooling=mean, KerasNLP loads only the backbone. kjbert loads it all.")

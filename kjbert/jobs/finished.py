@@ -38,7 +38,8 @@ def revisit(job: Job, record: JobRecord, clock: Clock) -> Metrics:
     metrics = directory.metrics()
     missing = [name for name in job.exports if not is_written(directory, name, record.written)]
     predicts = test is not None and not (
-        record.predicted == fingerprint([test]) and directory.exists(PREDICTIONS)
+        record.predicted == fingerprint([test])
+        and directory.exists((*job.data.task.own_files, PREDICTIONS)[0])
     )
     scores = bool(job.data.evals) and ("eval" not in metrics or "scored_on" in metrics)
     if missing or predicts or scores:
@@ -65,5 +66,5 @@ def predict_test_set(job: Job, model: TrainedModel) -> str | None:
         return None
     batch_size = checks.predict_batch_size or checks.eval_batch_size
     predictor = Predictor(model, job.cores, batch_size, job.settings.training)
-    results.write_predictions(job.directory, model.task, predictor.logits(test))
+    results.write_predictions(job.directory, predictor, test)
     return fingerprint([test])

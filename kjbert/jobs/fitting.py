@@ -13,6 +13,7 @@ from kjbert.jobs.inputs import Job
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
+from kjbert.tasks import PooledTask
 from kjbert.training.hooks import Process
 from kjbert.training.schedule import Schedule
 
@@ -35,11 +36,10 @@ def start(
     from kjbert.training.learner import Learner
     from kjbert.training.trainer import Trainer
 
-    assert job.data.train is not None
     training, checks = job.settings.training, job.settings.validation
     form = choose_form(training.kernels, training.pack)
     training = dataclasses.replace(training, precision=choose_precision(precision, form))
-    schedule = Schedule(training, len(job.data.train), checks.num_eval_per_epoch)
+    schedule = Schedule(training, len(job.data.lessons), checks.num_eval_per_epoch)
     with process.clock.phase("compilation"):
         learner = Learner(
             schedule, job.architecture, job.data, job.cores, checks.eval_batch_size, process.group
@@ -47,7 +47,7 @@ def start(
     if job.settings.cores.log_device_placement:
         learner.log_placement()
     trainer = Trainer(learner, checks, process)
-    if job.data.recipe == "auto" and checkpoint is None:
+    if job.data.probes and checkpoint is None:
         with process.clock.phase("head"):
             changed = _first_head(job, trainer, weights) if process.group.leads else {}
             weights = weights | process.group.arrays_from_leader(changed)
@@ -74,6 +74,7 @@ def finish(trainer: "Trainer") -> Fitted:
     if data.tuning is None:
         outcomes = {"eval": chosen.outcomes} if chosen else {}
         return Fitted(weights, outcomes, chosen.scores if chosen else {}, {})
+    assert isinstance(data.task, PooledTask)
     # In the bias, the thresholds hold in every export.
     shifts = data.task.threshold_shifts(data.tuning.truth, learner.logits(weights, data.tuning))
     weights = weights | {"head/bias": weights["head/bias"] + shifts}
@@ -87,6 +88,8 @@ def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float])
     """`recipe` of metrics.json."""
     if job.data.recipe != "auto":
         return {"name": job.data.recipe}
+    if not job.data.probes:
+        return {"name": "auto", **chosen}
     known, outputs = len(job.source.known_outputs(job.data.task)), job.data.task.num_outputs
     found = {"name": "auto", **chosen, "head": {"kept": known, "fitted": outputs - known}}
     return found | ({} if scale == (0, 1) else {"target_mean": scale[0], "target_std": scale[1]})
@@ -96,7 +99,7 @@ def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
     from kjbert.training.probe import fit_head
 
     task, train, learner = job.data.task, job.data.train, trainer.learner
-    assert train is not None
+    assert train is not None and isinstance(task, PooledTask)
     if known := job.source.known_outputs(task):
         log.info("The checkpoint's head is kept for %d of %d labels.", len(known), task.num_outputs)
     if len(known) == task.num_outputs:

@@ -23,7 +23,7 @@ def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     training, source = settings.training, open_source(settings.model)
     choose_precision(training.precision, choose_form(training.kernels))  # to refuse early
     task = source.task
-    if task is None or task.num_outputs != num_labels:
+    if not isinstance(task, tasks.PooledTask) or task.num_outputs != num_labels:
         task = tasks.numbered(num_labels)
     weights = source.load(task, training.seed)
     cores = start_runtime(settings.cores, source.architecture, training.train_batch_size)

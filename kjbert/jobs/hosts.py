@@ -70,9 +70,8 @@ def share_checkpoint(group: ProcessGroup, checkpoint: Checkpoint | None) -> Chec
 
 def suggest_processes(settings: JobSettings, architecture: Architecture, data: JobData) -> None:
     """`train` is one process, even where the machine's plan has more."""
-    assert data.train is not None
     batch_size, machine = settings.training.train_batch_size, read_machine()
-    tokens = batch_size * len(data.train.token_ids) / len(data.train)
+    tokens = batch_size * len(data.lessons.token_ids) / len(data.lessons)
     chosen = settings.cores.num_cores or settings.hosts.num_processes > 1
     if chosen or tokens < _PAYING_TOKENS * machine.whole_cores:
         return

@@ -27,6 +27,7 @@ from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import Architecture, Weights
 from kjbert.storage import paths
+from kjbert.tasks import TASK_FLAGS, PooledTask
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ _REMEMBERED = (
     *DECIDING,
     *("max_seq_length", "text_columns", "label_column", "id_column", "problem_type"),
     *("label_separator", "validation_fraction", "class_weights", "truncation", "skip_bad_rows"),
-    *("encoding", "sheet", "do_lower_case"),
+    *("encoding", "sheet", "do_lower_case", *TASK_FLAGS),
 )
 
 
@@ -138,10 +139,12 @@ def _read(
         raise InputError(
             f"--best_metric={metric} is not a metric of this task. Choose from {', '.join(known)}."
         )
+    if settings.training.pooling == "mean" and not isinstance(data.task, PooledTask):
+        raise InputError(f"--pooling has no effect on {data.task.problem_type}. Leave it out.")
     settings, chosen = settle(settings, architecture, Facts.of(data))
     if settings.validation.num_folds:
         fold_of_rows(settings, data)  # to refuse too many now
-    weights = source.load(data.task, settings.training.seed, to_probe=data.recipe == "auto")
+    weights = source.load(data.task, settings.training.seed, to_probe=data.probes)
     record = JobRecord.of(settings, architecture, weights, data)
     # They are what the unset flags meant to this run.
     defaults = record.defaults | as_texts(chosen) | {"recipe": data.recipe}

@@ -32,8 +32,7 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, data: JobData) -> "Facts":
-        assert data.train is not None
-        sizes = len(data.train), len(data.train.token_ids)
+        sizes = len(data.lessons), len(data.lessons.token_ids)
         return cls(data.recipe, data.task, *sizes, bool(data.evals))
 
 

@@ -28,7 +28,7 @@ _INPUTS = [name for name in (*vars(DataSettings()), *vars(ModelSettings())) if n
 
 # What the fingerprints hash, in order. Stored jobs and the names of trials depend on it, so
 # anything new may be hashed only where it differs from what earlier jobs had.
-_EXAMPLES = ("token_ids", "segment_ids", "offsets", "labels", "weights")
+_EXAMPLES = ("token_ids", "segment_ids", "offsets", "labels", "weights", "targets")
 _ARCHITECTURE = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"),
     *("intermediate_size", "max_position_embeddings", "type_vocab_size", "hidden_dropout_prob"),
@@ -63,7 +63,8 @@ class JobRecord:
     def of(
         cls, settings: JobSettings, architecture: Architecture, weights: Weights, data: JobData
     ) -> "JobRecord":
-        values = flag_values(settings)
+        values, task = flag_values(settings), data.task
+        own = [getattr(task, flag) for flag in task.own_flags]
         body = [f"embeddings/{name}" for name in _EMBEDDINGS]
         body += [f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER]
         body += _POOLER
@@ -77,7 +78,7 @@ class JobRecord:
         content = {
             "the training data": fingerprint([data.train, data.tuning]),
             VALIDATION: validation_fingerprint(data.evals),
-            "the labels": _checksum([_text(data.task.problem_type, *data.task.labels)]),
+            "the labels": _checksum([_text(task.problem_type, *task.labels, *own)]),
             "the model's config": _checksum([_text(*config)]),
             "the initial weights": _checksum(weights[name] for name in body if name in weights),
             "the initial head": _checksum(weights[name] for name in _HEAD if name in weights),
@@ -128,7 +129,8 @@ class JobRecord:
 
 def fingerprint(splits: Iterable[Examples | None]) -> str:
     arrays = [getattr(split, name) for split in splits if split is not None for name in _EXAMPLES]
-    return _checksum([array for array in arrays if array is not None])
+    present = (array for array in arrays if array is not None)
+    return _checksum(_text(*(p.truth for p in a)) if a.dtype == object else a for a in present)
 
 
 def validation_fingerprint(evals: Mapping[str, Examples]) -> str:

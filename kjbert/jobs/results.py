@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from kjbert import formats
-from kjbert.data.examples import JobData
+from kjbert.data.examples import Examples, JobData
 from kjbert.findings import Finding
+from kjbert.inference.predictor import Predictor
 from kjbert.jobs.baseline import Baseline
 from kjbert.jobs.directory import (
     HISTORY,
     MISTAKES,
-    PREDICTIONS,
     REPORT,
     SUMMARIES,
     JobDirectory,
@@ -105,14 +105,21 @@ def write_report(
     directory.write_text(REPORT, page)
     if outcomes is not None:
         directory.write_bytes(MISTAKES, mistakes_csv(data, outcomes).encode(errors="replace"))
+        if data.test is None:
+            files = data.task.validation_files(outcomes, data.evals["eval"].truth)
+            _write_predictions(directory, files, len(outcomes))
 
 
-def write_predictions(directory: JobDirectory, task: Task, logits: np.ndarray) -> None:
-    """A row for each example: its probabilities, or in regression its score."""
-    values = task.probabilities(logits)
-    rows = ("\t".join(map(str, row)) + "\n" for row in values.astype(np.float32))
-    directory.write_text(PREDICTIONS, "".join(rows))
-    log.info("Wrote %s predictions to %s", f"{len(logits):,}", directory.url(PREDICTIONS))
+def write_predictions(directory: JobDirectory, predictor: Predictor, test: Examples) -> None:
+    files = predictor.task.test_files(predictor.logits(test), test.labels)
+    _write_predictions(directory, files, len(test))
+
+
+def _write_predictions(directory: JobDirectory, files: dict[str, str], rows: int) -> None:
+    for name, text in files.items():
+        directory.write_bytes(name, text.encode(errors="replace"))
+    if files:
+        log.info("Wrote %s predictions to %s", f"{rows:,}", ", ".join(map(directory.url, files)))
 
 
 def log_summary(task: Task, metrics: Metrics) -> None:

@@ -23,12 +23,13 @@ def mistakes_csv(data: JobData, outcomes: np.ndarray) -> str:
 
 
 def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Examples], Any]) -> str:
-    """The training rows with the highest mean loss. `losses` has each one's sum, and its count.
+    """The training rows with the highest mean loss. `losses` has each lesson's sum and count.
 
     A model learns a wrong label late, if at all, since the rows like it speak against it.
     """
     assert data.train is not None
-    means = losses[:, 0] / np.maximum(losses[:, 1], 1)
+    _, firsts = data.train.in_windows(data.task)
+    means = np.add.reduceat((losses[:, 0] / np.maximum(losses[:, 1], 1))[: firsts[-1]], firsts[:-1])
     size = int(np.clip(_SUSPECTED_SHARE * len(means), _FEWEST_SUSPECTS, _MOST_SUSPECTS))
     worst = largest(means, min(size, max(1, int(np.count_nonzero(means)))))
     examples = data.train.take(worst)
@@ -50,8 +51,8 @@ def _csv(
         numbers = {"confidence": outcomes[:, CONFIDENCE], **numbers}
     texts = ("text", "second_text")[: len(rows.texts[0]) if rows.texts else 0]
     lines = [["row", "id", "file", "line", *texts, "label", "predicted", *numbers]]
-    answers = zip(labels, task.predicted(outcomes), strict=True)
+    answers = task.answer_texts(labels, outcomes)
     for i, both, *values in zip(indices.tolist(), answers, *numbers.values(), strict=True):
         cells = [i + 1, *rows.origin(i), *(rows.texts[i] if texts else ())]
-        lines.append([*map(str, cells), *map(task.label_text, both), *(f"{v:.4f}" for v in values)])
+        lines.append([*map(str, cells), *both, *(f"{v:.4f}" for v in values)])
     return delimited(lines, ",")

@@ -70,7 +70,7 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
         clock.enter("validation")
         metrics = directory.metrics() if directory.exists(METRICS) else {}
         if data.test is not None:
-            results.write_predictions(directory, task, predictor.logits(data.test))
+            results.write_predictions(directory, predictor, data.test)
             if record:
                 directory.write_record(replace(record, predicted=fingerprint([data.test])))
         if data.evals:
@@ -175,7 +175,7 @@ def _make_room(settings: JobSettings, directory: JobDirectory, flags: str) -> No
     other, stages = directory.names_another_model(flags), settings.stages
     in_the_way = [*SCORES] * (stages.evaluate or other)
     in_the_way += [PREDICTIONS] * (stages.predict or other)
-    for name in filter(directory.exists, in_the_way):
+    for name in filter(directory.exists, [*in_the_way, *directory.task_files()]):
         if not settings.output.overwrite:
             raise InputError(
                 f"{directory.url(name)} holds another run's results. Choose another --job-dir, or "

@@ -27,15 +27,16 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         dropout: float,
         pooling: str = "cls",
         head_dropout: float | None = None,
+        head: str = "pooled",
         **more: Any,
     ) -> None:
         family = family_of_backbone(type(backbone).__name__, "The Keras model")
         rate = dropout if head_dropout is None else head_dropout
         # A Dropout built with rate 0 has no seed generator, which `StockEncoder` counts.
-        pooled = keras.layers.Dropout(rate)(_pooled(family, backbone, pooling, rate))
-        head = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
-        super().__init__(backbone.input, head(pooled), **more)
-        self.backbone, self.head = backbone, head
+        x = _pooled(family, backbone, pooling, rate) if head == "pooled" else _tokens(backbone)
+        last = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
+        super().__init__(backbone.input, last(keras.layers.Dropout(rate)(x)), **more)
+        self.backbone, self.head = backbone, last
         # Not `get_config`, which loads TensorFlow.
         names = (*family.backbone_arguments.values(), *family.fixed_arguments)
         arguments = {name: getattr(backbone, name) for name in names}
@@ -45,6 +46,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             attention_probs_dropout_prob=attention_dropout,
             classifier_dropout=head_dropout,
             pooling=pooling,
+            head=head,
         )
         self.set_dropout(frozen=0)
 
@@ -59,7 +61,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             arguments = family.arguments(architecture) | {"dropout": hidden or attention}
             kind = getattr(keras_nlp.models, family.backbone_class)
             backbone = kind(**arguments, dtype="float32")
-            head = architecture.pooling, architecture.classifier_dropout
+            head = architecture.pooling, architecture.classifier_dropout, architecture.head
             return cls(backbone, num_outputs, attention, hidden, *head)
 
         model = uninitialized(build)
@@ -100,6 +102,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             "dropout": self.architecture.hidden_dropout_prob,
             "pooling": self.architecture.pooling,
             "head_dropout": self.architecture.classifier_dropout,
+            "head": self.architecture.head,
         }
 
     @classmethod
@@ -118,6 +121,11 @@ def variables_by_name(model: Any, architecture: Architecture) -> dict[str, Any]:
         layer, _, inner = place.partition("/")
         named[name] = next(v for v in owned[layer] if v.path.endswith(f"{inner}/{part}"))
     return named
+
+
+def _tokens(backbone: Any) -> Any:
+    outputs = backbone(backbone.input)
+    return outputs["sequence_output"] if isinstance(outputs, dict) else outputs
 
 
 def _pooled(family: Family, backbone: Any, pooling: str, dropout: float) -> Any:

@@ -26,8 +26,9 @@ class Inputs(NamedTuple):
     positions: Array  # from 0
     segments: Array
     rows: Any  # their layout, as the ops take it
-    firsts: Any = None  # the layout of the examples' first tokens alone
+    firsts: Any = None  # the layout of what the head reads: a row an example, or the picks
     longest: int = 0  # example, where they are packed
+    picks: Array = None  # the tokens that a head on tokens reads; None: all
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,22 @@ class ForwardPass:
     def logits_from(self, x: Array, first: int) -> Array:
         """From the input of the layer `first`."""
         ops, firsts, last = self.ops, self.inputs.firsts, self.architecture.num_hidden_layers - 1
-        x = ops.dropout(firsts, self.pool(self.summary(x, first)), self._dropout(last, _POOLED))
+        pooled = self.architecture.head == "pooled"
+        x = self.pool(self.summary(x, first)) if pooled else self.picked(x, first)
+        x = ops.dropout(firsts, x, self._dropout(last, _POOLED))
         return ops.exact_dense(firsts, x, *self._dense("head"))
+
+    def picked(self, x: Array, first: int) -> Array:
+        """A vector for each pick. Only they ask in the last layer."""
+        firsts, picks, last = (
+            self.inputs.firsts,
+            self.inputs.picks,
+            self.architecture.num_hidden_layers - 1,
+        )
+        x = self.layers(x, first, last)
+        return self._layer(
+            last, firsts, x if picks is None else self.ops.look_up(firsts, x, picks), x
+        )
 
     def summary(self, x: Array, first: int) -> Array:
         """A vector for each example, from the input of the layer `first`."""
@@ -128,7 +143,7 @@ class ForwardPass:
 
 class Encoder(Protocol):
     def logits(self, weights: Named, tile: Tile, training: bool = False) -> Array:
-        """[examples, outputs], finite for the empty places too."""
+        """[picks, outputs], finite for the empty places too."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +178,12 @@ class PackedEncoder:
 
     def _forward(self, weights: Named, tile: Tile, training: bool) -> ForwardPass:
         rows = Rows(tile.tokens, tile.keys, tile.examples, tile.starts)
-        places = np.arange(len(tile.starts), dtype=np.int32)
-        firsts = Rows(tile.examples, tile.first_keys, tile.examples, places)
-        inputs = Inputs(tile.token_ids, tile.positions, tile.segments, rows, firsts, self.longest)
+        if tile.picks is None:
+            places = np.arange(len(tile.starts), dtype=np.int32)
+            firsts = Rows(tile.examples, tile.first_keys, tile.examples, places)
+        else:
+            starts = (tile.picks < tile.starts[:, None]).sum(1, dtype=np.int32)
+            firsts = Rows(starts[-1], tile.keys[tile.picks], tile.examples, starts)
+        by_token = tile.token_ids, tile.positions, tile.segments
+        inputs = Inputs(*by_token, rows, firsts, self.longest, tile.picks)
         return ForwardPass(self.architecture, self.ops, weights, inputs, training, self.frozen)

@@ -42,4 +42,7 @@ class StockEncoder:
             others = [own[id(v)] for v in classifier.non_trainable_variables]
             return classifier.stateless_call(trainable, others, example, training=training)[0][0]
 
-        return jax.vmap(one)(inputs, tile.first_keys)
+        logits = jax.vmap(one)(inputs, tile.first_keys)
+        if tile.picks is None:
+            return logits
+        return logits[(tile.picks[:, None] >= tile.starts[1:]).sum(1), tile.positions[tile.picks]]

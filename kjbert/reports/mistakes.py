@@ -1,6 +1,8 @@
 """The sections of a run's report that show where the model goes wrong on the validation set."""
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +11,7 @@ from kjbert.reports.markup import Markup
 from kjbert.reports.page import Cell
 from kjbert.reports.plots import MAX_POINTS, Series, line_plot
 from kjbert.tasks import Task
-from kjbert.tasks.review import MOST_MISTAKES, Review, largest
+from kjbert.tasks.review import MOST_MISTAKES, Marked, Review, largest
 from kjbert.wording import elide
 
 MAX_CLASSES = 30  # shown at once, in the matrix and in the table of classes
@@ -21,7 +23,8 @@ Texts = Sequence[tuple[str, ...]] | None
 def mistake_sections(
     task: Task, labels: np.ndarray, outcomes: np.ndarray, texts: Texts
 ) -> list[Markup]:
-    review, names = task.review(labels, outcomes), [elide(name, _MAX_LABEL) for name in task.labels]
+    review = task.review(labels, outcomes)
+    names = [elide(name, _MAX_LABEL) for name in review.kinds or task.labels]
     sections = []
     if review.values is not None:
         sections.append(_against_true(labels, review.values))
@@ -29,7 +32,7 @@ def mistake_sections(
         hits, claimed, actual = review.tallies
         if review.classes is not None:
             sections.append(_confusion(names, labels, review.classes, claimed + actual - 2 * hits))
-        noun = "label" if task.several_labels else "class"
+        noun = "type" if review.kinds else "label" if task.several_labels else "class"
         sections.append(_by_class(noun, names, hits, claimed, actual))
     if review.right is None:
         return [*sections, page.section("Largest errors", *_examples(review, texts))]
@@ -121,11 +124,17 @@ def _examples(review: Review, texts: Texts) -> list[Markup]:
     indices, header = review.worst[:MOST_MISTAKES], list(review.columns)
     if not len(indices):
         return []
-    rows = [
-        [Cell(value, review.digits) if isinstance(value, float) else value for value in row]
-        for row in zip(*review.columns.values(), strict=True)
-    ]
-    shown = [() if texts is None else texts[int(i)] for i in indices]
+
+    def cell(value: Any) -> page.Value:
+        if isinstance(value, Marked):
+            return page.marked(
+                (elide(re.sub(r"\s+", " ", text), _MAX_TEXT), name) for text, name in value.parts
+            )
+        return Cell(value, review.digits) if isinstance(value, float) else value
+
+    rows = [list(map(cell, row)) for row in zip(*review.columns.values(), strict=True)]
+    has_own = any(isinstance(column[0], Marked) for column in review.columns.values())
+    shown = [() if texts is None or has_own else texts[int(i)] for i in indices]
     columns = [[], ["Text"], ["First text", "Second text"]][len(shown[0])]
     lines = [
         [i + 1, *(elide(" ".join(text.split()), _MAX_TEXT) for text in pair), *row]

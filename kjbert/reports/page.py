@@ -42,6 +42,8 @@ td.number{white-space:nowrap}
 .dense{font-size:11px}.dense td,.dense th{padding:2px 4px;min-width:1.4em}
 .dense th span{writing-mode:vertical-rl;white-space:nowrap}
 pre{background:var(--panel);padding:12px;font-size:13px;white-space:pre-wrap;overflow-wrap:anywhere}
+mark{background:rgba(var(--shade),.35);color:inherit;padding:0 3px;border-radius:3px}
+mark small{font-weight:700;font-size:10px}
 summary{cursor:pointer;color:var(--soft)}
 """
 
@@ -50,7 +52,7 @@ summary{cursor:pointer;color:var(--soft)}
 class Cell:
     """A table cell that needs more than its value."""
 
-    value: str | float | None
+    value: str | float | Markup | None
     digits: int | None = None  # after the point; by default about four significant ones
     strong: bool = False
     shade: float = 0.0  # 0 to 1
@@ -85,6 +87,14 @@ def warning(text: str) -> Markup:
 
 def preformatted(text: str) -> Markup:
     return element("pre", text)
+
+
+def marked(parts: Iterable[tuple[str, str]]) -> Cell:
+    """A text in parts, each with the name that it is marked as, if any."""
+    shown = (
+        element("mark", text, " ", element("small", name)) if name else text for text, name in parts
+    )
+    return Cell(element("span", *shown))
 
 
 def folded(summary: str, *blocks: Markup) -> Markup:
@@ -126,6 +136,8 @@ def _table(
 
 
 def _cell(cell: Cell, numeric: bool) -> Markup:
+    if isinstance(cell.value, Markup):
+        return element("td", cell.value, class_="long", dir="auto")
     value = cell.value.item() if isinstance(cell.value, np.generic) else cell.value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         text = "–"

@@ -190,7 +190,7 @@ def _time(time: dict[str, Any]) -> Markup:
 
 
 def _metric(name: str) -> str:
-    return _METRICS.get(name, name.capitalize())
+    return _METRICS.get(name, name.capitalize().replace("_", " "))
 
 
 def _baseline(task: Task) -> str:

@@ -54,7 +54,10 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
 
 def _in_context(task: Task, metrics: Mapping[str, Any], split: str, name: str) -> str:
     beside = []
-    if majority := metrics.get(split.replace("eval", "majority")):
+    # Of a head on tokens, it is mostly 0, and says nothing.
+    if (majority := metrics.get(split.replace("eval", "majority"))) and (
+        task.head == "pooled" or majority[name]
+    ):
         beside.append(f"{task.baseline.replace('the majority', 'majority')}: {majority[name]:.4f}")
     if split == "eval" and "baseline" in metrics:
         beside.append(f"bag of words: {metrics['baseline'][name]:.4f}")

@@ -32,8 +32,7 @@ class Job:
 
     @property
     def train(self) -> Examples:
-        assert self.data.train is not None
-        return self.data.train
+        return self.data.lessons
 
     def start_timer(self, cores: CoreSettings) -> Worker:
         """A `StepTimer` in a process of its own."""

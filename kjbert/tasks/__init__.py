@@ -5,18 +5,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from kjbert.tasks.multi_label import MultiLabel
+from kjbert.tasks.pooled import PooledTask
 from kjbert.tasks.regression import Regression
 from kjbert.tasks.single_label import SingleLabel
+from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.task import Task
+from kjbert.tasks.tokens import TokenTask
 
-__all__ = ["TASKS", "MultiLabel", "Regression", "SingleLabel", "Task", "numbered", "stored"]
+__all__ = [
+    "TASKS",
+    "TASK_FLAGS",
+    "MultiLabel",
+    "PooledTask",
+    "Regression",
+    "SingleLabel",
+    "Task",
+    "TokenTask",
+    "numbered",
+    "stored",
+]
 
 TASKS: dict[str, type[Task]] = {
-    task.problem_type: task for task in (SingleLabel, MultiLabel, Regression)
+    task.problem_type: task for task in (SingleLabel, MultiLabel, Regression, Tagging)
 }
+TASK_FLAGS = tuple(flag for task in TASKS.values() for flag in task.own_flags)
 
 
-def numbered(outputs: int, **fields: Any) -> Task:
+def numbered(outputs: int, **fields: Any) -> PooledTask:
     """The task of a head of which only the size is known."""
     if outputs == 1:
         return Regression(**fields)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from kjbert.tasks.pooled import LabelReader, PooledTask
 from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
-from kjbert.tasks.task import Array, LabelReader, Task
+from kjbert.tasks.task import Array
 from kjbert.wording import elide, listing
 
 # Outcomes go on with the wrong labels that the model is surest of, then with their probabilities,
@@ -17,7 +18,7 @@ _SHIFTS = np.linspace(-2, 4, 31, dtype=np.float32)  # thresholds from 0.88 down 
 _EVIDENCE = 20  # the examples of a label at which its own best shift counts for half
 
 
-class MultiLabel(Task):
+class MultiLabel(PooledTask):
     problem_type, in_transformers = "multi_label", "multi_label_classification"
     prediction_key, fewest_labels, several_labels = "labels", 1, True
     selection_metric = "loss"  # F1 says little until the thresholds are tuned
@@ -70,7 +71,7 @@ class MultiLabel(Task):
         own, examples = _best_shift(np.array([each.f1 for each in tried])), labels.sum(0)
         return (common + (own - common) * examples / (examples + _EVIDENCE)).astype(np.float32)
 
-    def example_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return ((logits > 0) == (labels > 0.5)).all(-1)
 
     @property

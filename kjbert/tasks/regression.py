@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from kjbert.tasks.pooled import LabelReader, PooledTask
 from kjbert.tasks.review import MOST_MISTAKES, Review, largest
-from kjbert.tasks.task import Array, LabelReader, Task, rounded
+from kjbert.tasks.task import Array, rounded
 
 
-class Regression(Task):
+class Regression(PooledTask):
     problem_type = in_transformers = "regression"
     prediction_key, fewest_labels, baseline, batch_metric = "score", 0, "the mean", "mse"
     num_outputs, description = 1, "a score"
@@ -37,7 +38,7 @@ class Regression(Task):
     def losses(self, labels: Array, logits: Array) -> Array:
         return (logits[:, 0] - labels) ** 2
 
-    example_metrics = losses
+    pick_metrics = losses
 
     def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return 2 * (logits - labels[:, None])

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from kjbert.tasks.pooled import LabelReader, PooledTask
 from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
-from kjbert.tasks.task import CONFIDENCE, Array, LabelReader, Task
+from kjbert.tasks.task import CONFIDENCE, Array, log_softmax
 from kjbert.wording import elide, listing
 
 
-class SingleLabel(Task):
+class SingleLabel(PooledTask):
     problem_type, in_transformers = "single_label", "single_label_classification"
     prediction_key, fewest_labels, label_dtype = "label", 2, np.int32
 
@@ -32,7 +33,7 @@ class SingleLabel(Task):
         return np.bincount(labels, minlength=len(self.labels))
 
     def losses(self, labels: Array, logits: Array) -> Array:
-        return -(_log_softmax(logits) * (labels[:, None] == np.arange(len(self.labels)))).sum(-1)
+        return -(log_softmax(logits) * (labels[:, None] == np.arange(len(self.labels)))).sum(-1)
 
     def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return self._activate(logits) - (labels[:, None] == np.arange(len(self.labels)))
@@ -40,7 +41,7 @@ class SingleLabel(Task):
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
         return np.log(self.label_counts(known) + 0.5)
 
-    def example_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(-1) == labels
 
     @property
@@ -84,12 +85,7 @@ class SingleLabel(Task):
         return f"one class, {self.labels[label]!r},"
 
     def _activate(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp(_log_softmax(logits))
+        return np.exp(log_softmax(logits))
 
     def _answers(self, logits: np.ndarray) -> list[str]:
         return [self.labels[k] for k in logits.argmax(1)]
-
-
-def _log_softmax(logits: Array) -> Array:
-    xp, shifted = logits.__array_namespace__(), logits - logits.max(-1, keepdims=True)
-    return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))

@@ -23,7 +23,7 @@ def intervals(
     interval for that spread, which stays within the bounds and has a width at a perfect score too.
     """
     rows, rng = len(labels), np.random.default_rng(0)
-    size = min(rows, _RESAMPLED_ROWS, max(200, _RESAMPLED_CELLS // labels[0].size))
+    size = min(rows, _RESAMPLED_ROWS, max(200, _RESAMPLED_CELLS // labels[:1].size))
     samples = [
         task.score(outcomes[part], labels[part], None if weights is None else weights[part])
         for part in rng.integers(rows, size=(_RESAMPLES, size))
@@ -41,10 +41,11 @@ def intervals(
 
 
 def details(task: Task, outcomes: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
-    """`per_class` and `calibration_error`, where they apply."""
+    """`per_class`, `entities` and `calibration_error`, where they apply."""
     review, found = task.review(labels, outcomes), dict[str, Any]()
     if review.tallies:
-        found["per_class"] = _per_class(task.labels, review.tallies)
+        found["per_class"] = _per_class(review.kinds or task.labels, review.tallies)
+        found |= {"entities": int(review.tallies.actual.sum())} if review.kinds else {}
     if review.right is not None:
         confidence = outcomes[:, CONFIDENCE]
         bins = np.minimum((confidence * _BINS).astype(int), _BINS - 1)

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from kjbert.data.examples import Examples
-from kjbert.tasks import Task
+from kjbert.tasks import PooledTask
 
 Texts = Sequence[tuple[str, ...]]
 
@@ -25,7 +25,7 @@ _SIMILARITY = 4.0  # the factor of a pair's cosine, which alone stands against t
 
 
 class BagOfWords:
-    def __init__(self, task: Task, texts: Texts, examples: Examples, others: Iterable[Texts]):
+    def __init__(self, task: PooledTask, texts: Texts, examples: Examples, others: Iterable[Texts]):
         """Fitted on `texts`, for `logits` on each of the `others`."""
         parts = [texts, *others]
         features = _features([row for part in parts for row in part], len(texts), task.num_outputs)
@@ -41,7 +41,11 @@ class BagOfWords:
         return (self._others[other][rows] @ self._kernel + self.bias) * self._unit + self._centre
 
     def _fit(
-        self, task: Task, features: sparse.csr_array, labels: np.ndarray, weights: np.ndarray | None
+        self,
+        task: PooledTask,
+        features: sparse.csr_array,
+        labels: np.ndarray,
+        weights: np.ndarray | None,
     ) -> None:
         rng, squares = np.random.default_rng(0), np.full(len(self._kernel), 1e-12, np.float32)
         size = int(np.clip(_PASSES * len(labels) // _FEWEST_STEPS, 1, _BATCH))

@@ -2,15 +2,17 @@
 
 from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.packing import Capacity, Tile, balance, capacity_for, lay_out
+from kjbert.data.packing import Capacity, Tile, balance, capacity_for, lay_out, owners_of
 from kjbert.kernels.dropout import token_keys
 from kjbert.model.stock import TILE_TOKENS
 from kjbert.spec import Architecture
+from kjbert.tasks import Task, TokenTask
 from kjbert.training.schedule import Schedule
 from kjbert.training.step import Batch
 
@@ -25,7 +27,8 @@ class Drawn(NamedTuple):
 
     batch: Batch
     places: np.ndarray  # [devices, tiles, examples]: each example's index, or -1
-    totals: np.ndarray  # the step's number, and the examples and tokens of all processes
+    owners: np.ndarray  # [devices, tiles, picks]: the same for each pick
+    totals: np.ndarray  # the step's number, and of all processes the counted picks and the tokens
 
 
 def plan_capacity(
@@ -36,7 +39,7 @@ def plan_capacity(
         rows = min(examples, max(1, TILE_TOKENS // longest))
         return Capacity(rows * longest, rows, longest, -(-examples // rows))
     hidden, inner = architecture.hidden_size, architecture.intermediate_size
-    layers = max(1, architecture.num_hidden_layers - 1)
+    layers = max(1, architecture.num_hidden_layers - (architecture.head == "pooled"))
     token_bytes = 4 * layers * (8 * hidden + inner)
     # A single tile needs no second gradient to add up in, so it may have that memory too.
     gradient_bytes = 4 * layers * hidden * (4 * hidden + 2 * inner)
@@ -53,13 +56,15 @@ def make_batch(
     seed: int,
     step: int,
     factor: float,
-) -> tuple[Batch, np.ndarray]:
-    """The batch, and which example lies where. Each loss counts `factor` times its weight."""
+) -> tuple[Batch, np.ndarray, np.ndarray]:
+    """The first three fields of `Drawn`. Each loss counts `factor` times its weight."""
     tile, places = lay_out(examples, shares, capacity)
     tile = with_keys(tile, places, seed, step)
-    weights = 1.0 if examples.weights is None else examples.weights[places]
-    factors = np.where(places < 0, 0, weights * factor).astype(np.float32)
-    return Batch(tile, examples.truth[places], factors), places
+    owners = owners_of(tile, places)
+    weights = 1.0 if examples.weights is None else examples.weights[owners]
+    factors = np.where(owners < 0, 0, weights * factor).astype(np.float32)
+    labels = examples.truth[places] if tile.targets is None else tile.targets
+    return Batch(tile, labels, factors), places, owners
 
 
 def with_keys(tile: Tile, places: np.ndarray, seed: int, step: int) -> Tile:
@@ -80,6 +85,7 @@ class Batches:
 
     def __init__(
         self,
+        task: Task,
         examples: Examples,
         schedule: Schedule,
         architecture: Architecture,
@@ -88,7 +94,8 @@ class Batches:
         own: slice = _ALL,
     ) -> None:
         self._examples, self._schedule, self._word_rows = examples, schedule, word_rows
-        self._devices, self._own = devices, own
+        self._task, self._devices, self._own = task, devices, own
+        self._counted = np.ones(len(examples), int)
         self._lengths, self._epoch, self._order = examples.lengths, -1, np.zeros(0, int)
         size, longest = min(schedule.settings.train_batch_size, len(examples)), self._lengths.max()
         most = max(
@@ -100,26 +107,27 @@ class Batches:
         tokens = min(most, most // devices + longest)
         self.capacity = plan_capacity(
             architecture, int(tokens), -(-size // devices), int(longest), schedule.settings.pack
-        )
+        )._replace(picked_share=task.picked_share)
 
     def indices(self, step: int) -> np.ndarray:
         epoch, number = divmod(step - 1, self._schedule.steps_per_epoch)
         if epoch != self._epoch:
-            self._epoch, self._order = epoch, self._shuffle(epoch)
+            self._begin(epoch)
         size = self._schedule.settings.train_batch_size
         return self._order[number * size : (number + 1) * size]
 
     def make(self, step: int) -> Drawn:
         settings, indices = self._schedule.settings, self.indices(step)
         shares = balance(indices, self._lengths[indices], self._devices)[self._own]
-        # Every example weighs 1 / size in the end. With scale_loss each device's loss has that
+        # Every pick weighs 1 / counted in the end. With scale_loss each device's loss has that
         # factor already, and the gradients are summed.
-        factor = (1 if settings.scale_loss else self._devices) / len(indices)
-        batch, places = make_batch(
+        counted = max(1, self._counted[indices].sum())
+        factor = (1 if settings.scale_loss else self._devices) / counted
+        batch, places, owners = make_batch(
             self._examples, shares, self.capacity, settings.seed, step, factor
         )
         batch.tiles.token_ids[...] = self._word_rows[batch.tiles.token_ids]
-        return Drawn(batch, places, np.array([step, len(indices), self._lengths[indices].sum()]))
+        return Drawn(batch, places, owners, np.array([step, counted, self._lengths[indices].sum()]))
 
     def ahead(self, first: int) -> Generator[Drawn, None, None]:
         """The batches from step `first` on, made in a thread that stays a few steps ahead.
@@ -137,6 +145,14 @@ class Batches:
                 making = packer.submit(make_from, start)
                 yield from made
                 made = making.result()
+
+    def _begin(self, epoch: int) -> None:
+        self._epoch, self._order = epoch, self._shuffle(epoch)
+        task, shown, seed = self._task, self._examples, self._schedule.settings.seed
+        if isinstance(task, TokenTask) and shown.targets is not None:
+            ids, targets = task.of_epoch(shown.token_ids, shown.targets, shown.offsets, seed, epoch)
+            self._examples = replace(shown, token_ids=ids, targets=targets)
+            self._counted = np.add.reduceat(task.counted(targets), shown.offsets[:-1], dtype=int)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         seed = self._schedule.settings.seed

@@ -128,7 +128,7 @@ class _TrainFunction:
         shares = balance(np.arange(len(examples)), examples.lengths, self._mesh.size)
         self._make_room(state, max(map(len, shares)), length)
         self._calls += 1
-        batch, places = make_batch(
+        batch, places, _ = make_batch(
             examples, shares, self._capacity, self._seed, self._calls, 1 / len(examples)
         )
         real = places >= 0

@@ -25,6 +25,7 @@ from kjbert.runtime.background import background
 from kjbert.runtime.mesh import WHOLE, local_mesh, place
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import Architecture, Weights
+from kjbert.tasks import TokenTask
 from kjbert.training.batches import Batches, Drawn, with_keys
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.history import StepRecord
@@ -52,30 +53,37 @@ class Learner:
         group: ProcessGroup = _ALONE,
     ) -> None:
         assert data.train is not None
-        settings = schedule.settings
+        settings, task, architecture = (
+            schedule.settings,
+            data.task,
+            architecture.for_task(data.task),
+        )
         self.schedule, self._architecture, self.data = schedule, architecture, data
-        self._examples, self._group, scale = data.train, group, (0.0, 1.0)
-        if data.recipe == "auto" and (scale := data.task.target_scale(data.train.truth)) != (0, 1):
-            scaled = (data.train.truth - scale[0]) / scale[1]
-            self._examples = dataclasses.replace(data.train, labels=scaled)
+        self._examples, self._group, scale = data.lessons, group, (0.0, 1.0)
+        if data.recipe == "auto" and (scale := task.target_scale(data.train.truth)) != (0, 1):
+            scaled = (self._examples.truth - scale[0]) / scale[1]
+            self._examples = dataclasses.replace(self._examples, labels=scaled)
         self.scale = scale
         self._mesh = mesh = local_mesh(cores.devices)
         self._frozen = settings.frozen_blocks(architecture)
         self._form = choose_form(settings.kernels, settings.pack)
         self._threads = cores.threads_a_device
-        self._longest = max(int(e.lengths.max()) for key, e in data.splits.items() if key != "test")
+        redrawn = isinstance(task, TokenTask) and task.redraws
+        self._keeps_frozen = self._frozen and settings.pack and not redrawn
+        shown = [e.in_windows(task)[0] for key, e in data.splits.items() if key != "test"]
+        self._longest = max(int(each.lengths.max()) for each in (self._examples, *shown))
         self.state = state = TrainState(
             architecture,
             data.task.num_outputs,
             settings,
-            data.train,
+            self._examples,
             mesh,
             scale,
             data.splits.values(),
         )
         devices, own = group.devices(mesh.size)
         self.batches = Batches(
-            self._examples, schedule, architecture, state.word_rows, devices, own
+            task, self._examples, schedule, architecture, state.word_rows, devices, own
         )
         self.frozen_outputs: FrozenOutputs | None = None
 
@@ -90,8 +98,8 @@ class Learner:
             update = KerasUpdate(state.model.optimizer, weights, slots, self._factor, lazy)
         encoder = self._encoder(settings.precision, self.batches.capacity.longest)
         scoring = self._encoder("float32", self._longest)
-        self._scorer = Scorer(scoring, mesh, self._longest, eval_batch_size)
-        recipe = Recipe(mesh, encoder, data.task.losses, update, self._threads)
+        self._scorer = Scorer(task, scoring, mesh, self._longest, eval_batch_size)
+        recipe = Recipe(mesh, encoder, task.losses, update, self._threads, task.digest)
         shared = partial(SharedStep, group) if group.size > 1 else Step
         self.step = shared(recipe, state.values)
         self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
@@ -104,7 +112,7 @@ class Learner:
             state.build()
         loading.result()
         state.synchronize()
-        if self._frozen and settings.pack:
+        if self._keeps_frozen:
             # In float32, since validation shares them.
             ops, room = make_ops(self._form, "float32", self._threads), self.batches.capacity
             make = partial(PackedEncoder, self._architecture, ops, frozen=self._frozen)
@@ -122,10 +130,10 @@ class Learner:
         self, weights: Weights, own: slice = _ALL, check: Callable[[], None] = lambda: None
     ) -> dict[str, np.ndarray]:
         """Each validation set's, for its `own` examples. `check` may raise to stop."""
-        placed, task = self._placed(weights), self.data.task
+        placed = self._placed(weights)
         return {
             name: self._scorer.results(
-                placed, split, own, self._completer(name, split, check), task
+                placed, split, own, self._completer(name, split, check), judged=True
             )
             for name, split in self.data.evals.items()
         }
@@ -154,24 +162,23 @@ class Learner:
     def train(self, drawn: Drawn, learning_rate: float) -> StepRecord:
         """Take a step. With several processes, all finish it or none does."""
         started, state, settings = time.perf_counter(), self.state, self.schedule.settings
-        (step, examples, tokens), batch, places = map(int, drawn.totals), drawn.batch, drawn.places
+        (step, counted, tokens), batch, places = map(int, drawn.totals), drawn.batch, drawn.places
         if self.frozen_outputs:
             epoch = self.schedule.steps_per_epoch
             recurs = -(-step // epoch) * epoch < self.schedule.total
             tiles = self.frozen_outputs.add_to("train", self._examples, recurs, batch.tiles, places)
             batch = batch._replace(tiles=tiles)
-        labels = batch.labels[places >= 0]
+        real = drawn.owners >= 0
         state.values.slots["learning_rate"] = np.array(learning_rate, np.float32)
         state.values, outcome = self.step(state.values, state.frozen, batch)
 
         loss = float(np.asarray(outcome.losses).sum(dtype=float)) * self._factor
-        logits = np.asarray(outcome.logits)[places >= 0]
-        task, finite = self.data.task, math.isfinite(loss)
-        losses = task.losses(labels, logits).tolist() if finite else []
-        own = float(task.example_metrics(labels, logits).sum(dtype=float))
-        sums, indices, each = zip(
-            *self._group.exchange([own, places[places >= 0].tolist(), losses]), strict=True
-        )
+        real &= math.isfinite(loss)
+        digest = np.asarray(outcome.logits)[real]
+        losses, metrics = self.data.task.digested(batch.labels[real], digest)
+        seen, owners = np.unique(drawn.owners[real], return_inverse=True)
+        own = [float(metrics.sum(dtype=float)), seen.tolist(), np.bincount(owners, losses).tolist()]
+        sums, indices, each = zip(*self._group.exchange(own), strict=True)
         if not (math.isfinite(loss) and np.isfinite(outcome.norm)):
             raise DivergedError(
                 f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
@@ -181,7 +188,7 @@ class Learner:
         for seen, values in zip(indices, each, strict=True):
             state.example_losses[seen, 0] += np.array(values, np.float32)
             state.example_losses[seen, 1] += 1
-        metric = sum(sums) / examples
+        metric = sum(sums) / counted
         if settings.optimizer != "lazy_adam":
             state.idle_word_factor *= 1 - learning_rate * settings.weight_decay
         state.step += 1
@@ -224,6 +231,7 @@ class Learner:
         self, kept_as: str | None, examples: Examples, check: Callable[[], None]
     ) -> Callable[[Tile, np.ndarray], Tile]:
         """Adds the frozen layers' output to tiles, if there is any."""
+        examples, _ = examples.in_windows(self.data.task)
 
         def complete(tile: Tile, places: np.ndarray) -> Tile:
             check()
@@ -235,7 +243,7 @@ class Learner:
 
     def _first_batch(self) -> Batch:
         batch = self.batches.make(1).batch
-        if not (self._frozen and self.schedule.settings.pack):
+        if not self._keeps_frozen:
             return batch
         shape = (*batch.tiles.token_ids.shape, self._architecture.hidden_size)
         features = jax.ShapeDtypeStruct(shape, np.float32)

@@ -14,7 +14,7 @@ from scipy.optimize import minimize
 from kjbert.data.examples import Examples
 from kjbert.families.activations import Activation
 from kjbert.spec import Weights
-from kjbert.tasks import Task
+from kjbert.tasks import PooledTask
 
 MOST_OUTPUTS = 500  # beyond that, only the bias is set
 _ROWS_AN_OUTPUT, _FEWEST_ROWS, _MOST_ROWS = 50, 1500, 5000  # of the sample
@@ -26,7 +26,7 @@ _NEAR_LINEAR = 0.3  # the spread of a new pooler's features, at which it hardly 
 
 
 def fit_head(
-    task: Task,
+    task: PooledTask,
     weights: Weights,
     train: Examples,
     summaries: Callable[[Examples, bool], np.ndarray],
@@ -76,7 +76,7 @@ def fit_head(
 
 @dataclass(frozen=True)
 class _Problem:
-    task: Task
+    task: PooledTask
     features: np.ndarray  # the last is 1, for the bias
     labels: np.ndarray
     weights: np.ndarray

@@ -48,6 +48,7 @@ class TrainState:
         self.step, self.idle_word_factor = 0, 1.0
         self.model: Any = None
         self._centre, self._unit = np.array(scale, np.float32)
+        self._is_scaled = scale != (0, 1)
         self.example_losses = np.zeros((len(examples), 2), np.float32)  # sums, and their counts
         self._settings, self._mesh, self._num_outputs = settings, mesh, num_outputs
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
@@ -73,9 +74,8 @@ class TrainState:
             for name, shape in weight_shapes(self._architecture, num_outputs).items()
         }
         blocks = ["embeddings/", *(f"layer_{i}/" for i in range(architecture.num_hidden_layers))]
-        self.frozen: Arrays = {
-            n: s for n, s in shapes.items() if n.startswith(tuple(blocks[:frozen]))
-        }
+        idle = (*blocks[:frozen], *["pooler/"] * (architecture.head != "pooled"))
+        self.frozen: Arrays = {n: s for n, s in shapes.items() if n.startswith(idle)}
         weights = {name: shape for name, shape in shapes.items() if name not in self.frozen}
         slots: Arrays = {f"{part}/{n}": shape for n, shape in weights.items() for part in MOMENTS}
         slots |= scalar_slots(0)
@@ -117,8 +117,9 @@ class TrainState:
         }
         if saved is None:
             saved = {f"weights/{name}": initial[name] for name in weights}
-            saved["weights/head/kernel"] = initial["head/kernel"] / self._unit
-            saved["weights/head/bias"] = (initial["head/bias"] - self._centre) / self._unit
+            if self._is_scaled:
+                saved["weights/head/kernel"] = initial["head/kernel"] / self._unit
+                saved["weights/head/bias"] = (initial["head/bias"] - self._centre) / self._unit
             if WORD in weights:
                 saved[f"weights/{WORD}"] = initial[WORD][self.trained_words]
         self.example_losses[...] = saved.get("example_losses", 0)
@@ -147,8 +148,9 @@ class TrainState:
         """A copy of the model without its frozen weights and its idle words' rows."""
         self.synchronize()
         weights = {name: self._copy(name, v) for name, v in self.variables.weights.items()}
-        weights["head/kernel"] *= self._unit
-        weights["head/bias"] = weights["head/bias"] * self._unit + self._centre
+        if self._is_scaled:
+            weights["head/kernel"] *= self._unit
+            weights["head/bias"] = weights["head/bias"] * self._unit + self._centre
         return weights | {_IDLE_FACTOR: np.array([self.idle_word_factor], np.float32)}
 
     def completed(self, weights: Weights, for_scoring: bool = False) -> Weights:

@@ -35,13 +35,13 @@ class Batch(NamedTuple):
     """Every array starts with [devices, tiles], and is split over the devices."""
 
     tiles: Tile
-    labels: Array  # [examples, ...]
-    shares: Array  # float32 [examples]: each loss's factor; 0 for an empty place
+    labels: Array  # [picks, ...]
+    shares: Array  # float32 [picks]: each loss's factor; 0 for an empty place
 
 
 class Outcome(NamedTuple):
     losses: Array  # [devices]: each one's sum of share times loss
-    logits: Array  # [devices, tiles, examples, outputs]
+    logits: Array  # [devices, tiles, picks, outputs], or their digest
     norm: Array  # of the gradient
 
 
@@ -60,9 +60,10 @@ class Recipe:
 
     mesh: Mesh
     encoder: Encoder
-    losses: Callable[[Array, Array], Array]  # of each example, from labels and logits
+    losses: Callable[[Array, Array], Array]  # of each pick, from labels and logits
     update: Update
     threads: int = 1  # of a device
+    digest: Callable[[Array, Array], Array] = lambda labels, logits: logits  # see `Task`
 
 
 def train_step(recipe: Recipe, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
@@ -87,7 +88,8 @@ def take_step(
 def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Batch) -> Any:
     def loss(weights: Arrays, own: Batch) -> tuple[Array, Array]:
         logits = recipe.encoder.logits(weights | frozen, own.tiles, training=True)
-        return (recipe.losses(own.labels, logits) * own.shares).sum(), logits
+        total = (recipe.losses(own.labels, logits) * own.shares).sum()
+        return total, recipe.digest(own.labels, logits)
 
     def of_tile(number: Any) -> Any:
         own = jax.tree.map(lambda array: array[0, number], batch)
@@ -104,6 +106,8 @@ def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Bat
     else:
         outputs = (weights | frozen)["head/bias"].size
         logits = jnp.zeros((*batch.shares.shape[1:], outputs), jnp.float32)
+        labels = jax.tree.map(lambda array: array[0], batch.labels)
+        logits = jnp.zeros_like(jax.eval_shape(jax.vmap(recipe.digest), labels, logits))
         nothing = jax.tree.map(jnp.zeros_like, weights), jnp.float32(0), logits
         tiles = jnp.count_nonzero(batch.tiles.tokens)
         gradient, value, logits = jax.lax.fori_loop(0, tiles, add_tile, nothing)

@@ -49,7 +49,9 @@ def _write_saved_model(model: TrainedModel, folder: Path) -> None:
         weights = Path(scratch, "weights.safetensors")
         save_safetensors(model.weights, weights)
         architecture = json.dumps(dataclasses.asdict(model.architecture))
-        run_with_tensorflow("saved_model", architecture, str(weights), str(folder))
+        run_with_tensorflow(
+            "saved_model", architecture, str(weights), str(folder), *model.task.output_names
+        )
 
 
 _WRITERS: dict[str, Callable[[TrainedModel, Path], None]] = {

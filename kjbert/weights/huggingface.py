@@ -51,9 +51,11 @@ def refuse_other_weights(origin: str, has: Callable[[str], bool]) -> None:
             raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
 
 
-def tensor_name(family: Family, name: str) -> str:
-    """The name of one of kjbert's weights in the family's `ForSequenceClassification`."""
+def tensor_name(family: Family, name: str, task: type[Task] = tasks.SingleLabel) -> str:
+    """The name of one of kjbert's weights in the family's model for that task."""
     module, part = family.locate(name, "huggingface")
+    if name.startswith("head/"):
+        module = task.transformers_head or module
     return f"{module}.{'bias' if part in ('bias', 'beta') else 'weight'}"
 
 
@@ -74,35 +76,39 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     elif config_file is None:
         raise InputError(f"{origin} has no config.json. Give one with --bert_config_file.")
     config = read_json(config_file)
-    arch = parse_architecture(config, config_file)
-    family, tensors = family_of(arch), _find_tensors(folder, origin, arch)
-
     # Token classifiers and multiple-choice models call their heads "classifier" too.
-    classes = config.get("architectures") or ["SequenceClassification"]
-    task = None
-    if "SequenceClassification" not in str(classes):
+    classes = str(config.get("architectures") or [tasks.SingleLabel.transformers_class])
+    known = next((t for t in tasks.TASKS.values() if t.transformers_class in classes), None)
+    kind, task = known or tasks.SingleLabel, None
+    arch = dataclasses.replace(parse_architecture(config, config_file), head=kind.head)
+    family, tensors = family_of(arch), _find_tensors(folder, origin, arch, kind)
+    if not known:
         tensors = {name: tensor for name, tensor in tensors.items() if "head/" not in name}
     elif "head/bias" in tensors and len(tensors["head/bias"].shape) == 1:
         described = read_description(folder)
         outputs = tensors["head/bias"].shape[0]
-        task = described.task if described else _task(config, config_file, outputs, arch)
+        task = described.task if described else _task(kind, config, config_file, outputs, arch)
     tokens, lower_case = read_tokenizer_files(folder)
-    spell = functools.partial(tensor_name, family)
+    spell = functools.partial(tensor_name, family, task=kind)
     return StoredModel(
         "huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case
     )
 
 
 def write_huggingface(model: TrainedModel, folder: Path) -> None:
-    """Write a folder that `AutoModelForSequenceClassification.from_pretrained` loads."""
+    """Write a folder that transformers' `AutoModel` for the task loads."""
     arch, task = model.architecture, model.task
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: model.weights[name] for name in weight_shapes(arch, task.num_outputs)}
+    if arch.head != "pooled" and not family_of(arch).pretrains_pooler:
+        weights = {name: value for name, value in weights.items() if not name.startswith("pooler/")}
     if unused := family_of(arch).first_position:
         weights[_SEGMENT] = np.zeros_like(weights[_POSITION][:1])
         weights[_POSITION] = np.pad(weights[_POSITION], ((unused, 0), (0, 0)))
     tensors = {
-        tensor_name(family_of(arch), name): transpose(value) if name.endswith("/kernel") else value
+        tensor_name(family_of(arch), name, type(task)): transpose(value)
+        if name.endswith("/kernel")
+        else value
         for name, value in weights.items()
     }
     save_safetensors(tensors, folder / WEIGHTS_FILE)
@@ -111,23 +117,27 @@ def write_huggingface(model: TrainedModel, folder: Path) -> None:
 
 def write_all_but_weights(model: TrainedModel, folder: Path) -> None:
     """config.json with the label names, kjbert.json, and the tokenizer."""
-    family, labels = family_of(model.architecture), model.task.labels or ("score",)
+    family, labels = family_of(model.architecture), model.task.labels
     tokens = model.vocabulary.tokens if model.vocabulary else ()
     pad = special_tokens(tokens).get("pad_token")
     config = {
-        "architectures": [f"{family.class_prefix}ForSequenceClassification"],
+        "architectures": [family.class_prefix + model.task.transformers_class],
         "pad_token_id": tokens.index(pad) if pad else 0,
         **family.to_config(model.architecture),
-        "problem_type": model.task.in_transformers,
-        "id2label": dict(enumerate(labels)),
-        "label2id": {label: i for i, label in enumerate(labels)},
     }
+    if model.task.in_transformers:
+        config["problem_type"], labels = model.task.in_transformers, labels or ("score",)
+    if labels:
+        config["id2label"] = dict(enumerate(labels))
+        config["label2id"] = {label: i for i, label in enumerate(labels)}
     write_json(folder / "config.json", config)
     write_description(model, folder)
     write_tokenizer_files(model, folder)
 
 
-def _find_tensors(folder: Path, origin: str, arch: Architecture) -> dict[str, Tensor]:
+def _find_tensors(
+    folder: Path, origin: str, arch: Architecture, kind: type[Task]
+) -> dict[str, Tensor]:
     if (folder / WEIGHTS_FILE).is_file():
         files = [WEIGHTS_FILE]
     elif (folder / INDEX_FILE).is_file():
@@ -146,7 +156,7 @@ def _find_tensors(folder: Path, origin: str, arch: Architecture) -> dict[str, Te
     tensors = {
         name: dataclasses.replace(found[key], transposed=name.endswith("/kernel"))
         for name in (*sought_names(arch, 1), *[_SEGMENT] * bool(family.first_position))
-        if (key := tensor_name(family, name).removeprefix(prefix)) in found
+        if (key := tensor_name(family, name, kind).removeprefix(prefix)) in found
     }
     if family.first_position and _POSITION in tensors:
         segments = tensors.pop(_SEGMENT, None)
@@ -170,8 +180,12 @@ def _folded(positions: Tensor, segments: Tensor | None, family: Family, origin: 
     return Tensor(positions.key, (rows - family.first_position, width), read)
 
 
-def _task(config: dict[str, Any], origin: str, outputs: int, arch: Architecture) -> Task | None:
-    length = min(128, arch.max_position_embeddings)
+def _task(
+    kind: type[Task], config: dict[str, Any], origin: str, outputs: int, arch: Architecture
+) -> Task:
+    length = min(kind.usual_length, arch.max_position_embeddings)
+    if issubclass(kind, tasks.TokenTask):
+        return kind.of_head(_labels(config, origin, outputs), max_seq_length=length)
     named = {task.in_transformers: task for task in tasks.TASKS.values()}
     kind = named.get(str(config.get("problem_type")), tasks.SingleLabel)
     if outputs == 1 and not kind.several_labels:
@@ -181,6 +195,10 @@ def _task(config: dict[str, Any], origin: str, outputs: int, arch: Architecture)
             f"{origin} describes a regression with {outputs} outputs, and kjbert's has one. "
             f"Save the model's encoder alone, as a {family_of(arch).class_prefix}Model."
         )
+    return kind(_labels(config, origin, outputs), max_seq_length=length)
+
+
+def _labels(config: dict[str, Any], origin: str, outputs: int) -> tuple[str, ...]:
     numbers = [str(i) for i in range(outputs)]
     names = config.get("id2label") or dict(zip(numbers, numbers, strict=True))
     if not isinstance(names, dict) or set(names) != set(numbers):
@@ -191,4 +209,4 @@ def _task(config: dict[str, Any], origin: str, outputs: int, arch: Architecture)
     labels = tuple(i if names[i] == f"LABEL_{i}" else str(names[i]) for i in numbers)
     if len(set(labels)) < outputs:
         raise InputError(f"{origin}: id2label gives two outputs the same name. Rename one.")
-    return kind(labels, max_seq_length=length)
+    return labels

@@ -86,8 +86,16 @@ def write_onnx(model: TrainedModel, folder: Path) -> None:
     arch, outputs = model.architecture, model.task.num_outputs
     ops, names = OnnxOps(arch.hidden_size), weight_shapes(arch, outputs)
     logits = ForwardPass(arch, ops, {name: name for name in names}, _inputs(ops)).logits()
-    ops.op("Squeeze", logits, [1])
-    ops.nodes[-1].output[0] = "logits"
+    results, shape = model.task.output_names, list[Any](["batch", "length", outputs])
+    if arch.head == "pooled":
+        logits, shape = ops.op("Squeeze", logits, [1]), ["batch", outputs]
+    if len(results) == 1:
+        ops.nodes[-1].output[0] = results[0]
+    else:
+        shape.pop()
+        for number, name in enumerate(results):
+            ops.op("Gather", logits, number, axis=2)
+            ops.nodes[-1].output[0] = name
 
     inputs = INPUTS if arch.type_vocab_size else INPUTS[:2]
     value = helper.make_tensor_value_info
@@ -96,7 +104,7 @@ def write_onnx(model: TrainedModel, folder: Path) -> None:
             ops.nodes,
             arch.family,
             [value(name, TensorProto.INT64, ["batch", "length"]) for name in inputs],
-            [value("logits", TensorProto.FLOAT, ["batch", outputs])],
+            [value(name, TensorProto.FLOAT, shape) for name in results],
         ),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,

@@ -34,6 +34,8 @@ ASSETS = "assets/tokenizer"
 def dataset_name(arch: Architecture, name: str) -> str:
     """Where Keras keeps one of kjbert's weights in a `.weights.h5` file."""
     family = family_of(arch)
+    if arch.head != "pooled" and name.startswith("head/"):  # KerasNLP has no class for these
+        return name
     group, part = family.locate(name, "preset")
     if group == "dense":  # a file numbers its layers of one class
         dense = ["embeddings/projection/"] * bool(arch.embedding_size) + ["pooler/", "head/"]
@@ -56,7 +58,8 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     described = read_description(folder)
     numbers = described.config if described else {}
     arch = family.from_arguments(_arguments(backbone), numbers, str(config_file))
-    arch = dataclasses.replace(arch, pooling=described.pooling if described else "cls")
+    if described:
+        arch = dataclasses.replace(arch, pooling=described.pooling).for_task(described.task)
 
     files = sorted(folder.glob("model.weights.h5")) or sorted(folder.glob("model_*.weights.h5"))
     if not files:
@@ -126,8 +129,8 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
         "date_saved": datetime.datetime.now().strftime("%Y-%m-%d@%H:%M:%S"),
         "tasks": ["MaskedLM", "TextClassifier"] if family.keras_classifier else [],
     }
-    # KerasNLP's classifier would give the head of a mean the wrong input.
-    if family.keras_classifier and arch.pooling == "cls":
+    # KerasNLP's classifier would give any other head the wrong input.
+    if family.keras_classifier and (arch.head, arch.pooling) == ("pooled", "cls"):
         write_json(folder / "task.json", task)
     write_json(folder / "metadata.json", metadata)
     write_description(model, folder)

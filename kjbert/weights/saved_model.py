@@ -65,7 +65,7 @@ class TensorFlowOps(Ops):
         return tf.reshape(tf.transpose(context, [0, 2, 1, 3]), [-1, heads * size])
 
 
-def save(arch: Architecture, weights_file: Path, folder: str) -> None:
+def save(arch: Architecture, weights_file: Path, folder: str, results: list[str]) -> None:
     module, tensors = tf.Module(), open_safetensors(weights_file)
     module.weights = {name: tf.Variable(t.read(), name=name) for name, t in tensors.items()}
 
@@ -79,12 +79,17 @@ def save(arch: Architecture, weights_file: Path, folder: str) -> None:
         segments = tf.broadcast_to(input_type_ids, shape)
         blocked = (1 - tf.cast(tf.broadcast_to(input_mask, shape), tf.float32)) * -1e9
         inputs = Inputs(input_word_ids, positions, segments, blocked[:, None, None, :])
-        forward = ForwardPass(arch, TensorFlowOps(), module.weights, inputs)
-        return {"classification": forward.logits()}
+        logits = ForwardPass(arch, TensorFlowOps(), module.weights, inputs).logits()
+        if arch.head == "pooled":
+            return {"classification": logits}
+        logits = tf.reshape(logits, [shape[0], shape[1], logits.shape[1]])
+        return dict(
+            zip(results, tf.unstack(logits, axis=2) if results[1:] else [logits], strict=True)
+        )
 
     module.serve = serve
     tf.saved_model.save(module, folder, signatures={"serving_default": serve})
 
 
 if __name__ == "__main__":
-    save(Architecture(**json.loads(sys.argv[1])), Path(sys.argv[2]), sys.argv[3])
+    save(Architecture(**json.loads(sys.argv[1])), Path(sys.argv[2]), sys.argv[3], sys.argv[4:])

@@ -5,6 +5,8 @@ import logging
 import os
 from pathlib import Path
 
+import numpy as np
+
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
 from kjbert.families import family_of, parameter_count, parse_architecture, weight_shapes
@@ -36,7 +38,9 @@ class Source:
     def __init__(self, stored: StoredModel, vocabulary: Vocabulary | None) -> None:
         self._stored = stored
         self.kind, self.pinned = stored.kind, stored.pinned
-        self.architecture = stored.architecture
+        self.architecture = dataclasses.replace(
+            stored.architecture, head="pooled"
+        )  # a task sets it
         self.vocabulary = vocabulary
         self.task = stored.task
         self.head_outputs = None if stored.kind == "random" else check_tensors(stored)
@@ -60,13 +64,13 @@ class Source:
 
     def head_fits(self, task: Task) -> bool:
         """Whether `load` keeps the stored head for this task, instead of drawing a new one."""
-        return head_columns(self.head_outputs, self.task, task) is not None
+        return self._columns(task) is not None
 
     def known_outputs(self, task: Task) -> dict[int, int]:
         """The task's classes that the head was trained on, each with its column there."""
         if not (self.head_trained and task.labels):
             return {}
-        columns = head_columns(self.head_outputs, self.task, task)
+        columns = self._columns(task)
         return dict(enumerate(columns)) if columns else known_columns(self.task, task)
 
     def load(self, task: Task | None, seed: int, to_probe: bool = False) -> Weights:
@@ -74,31 +78,40 @@ class Source:
 
         A head that is `to_probe` keeps its `known_outputs`, even where it does not fit as a whole.
         """
-        tensors, arch, origin = self._stored.tensors, self.architecture, self._stored.origin
+        stored, origin = self._stored, self._stored.origin
+        own = weight_shapes(stored.architecture, self.head_outputs)
+        arch = stored.architecture.for_task(task) if task else stored.architecture
         expects_pooler = self.kind != "random" and family_of(arch).pretrains_pooler
-        if expects_pooler and "pooler/kernel" not in tensors and not to_probe:
+        if (
+            expects_pooler
+            and arch.head == "pooled"
+            and "pooler/kernel" not in stored.tensors
+            and not to_probe
+        ):
             log.warning("%s has no pooler, so a new one is drawn at random.", origin)
-        weights = {
-            name: read_tensor(tensors[name], shape, origin)
-            if name in tensors
-            else draw(name, shape, arch.initializer_range, seed)
-            for name, shape in weight_shapes(arch, self.head_outputs).items()
-        }
-        if task is None:
-            return weights
-        if to_probe:
+        kept: dict[int, int] = {}
+        if task and to_probe:
             kept = self.known_outputs(task)
-        else:
-            columns = head_columns(self.head_outputs, self.task, task)
-            self._announce_head(task, columns)
-            kept = dict(enumerate(columns or ()))
-        for name in ("head/kernel", "head/bias"):
-            shape = weight_shapes(arch, task.num_outputs)[name]
-            head = draw(name, shape, arch.initializer_range, seed)
-            if kept:
-                head[..., list(kept)] = weights[name][..., list(kept.values())]
-            weights[name] = head
-        return weights
+        elif task:
+            self._announce_head(task, self._columns(task))
+            kept = dict(enumerate(self._columns(task) or ()))
+
+        def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
+            is_head = task is not None and name.startswith("head/")
+            if name in stored.tensors and not is_head:
+                return read_tensor(stored.tensors[name], shape, origin)
+            drawn = draw(name, shape, arch.initializer_range, seed)
+            if is_head and kept:
+                old = read_tensor(stored.tensors[name], own[name], origin)
+                drawn[..., list(kept)] = old[..., list(kept.values())]
+            return drawn
+
+        shapes = weight_shapes(arch, task.num_outputs) if task else own
+        return {name: weight(name, shape) for name, shape in shapes.items()}
+
+    def _columns(self, task: Task) -> list[int] | None:
+        is_alike = self._stored.architecture.head == task.head
+        return head_columns(self.head_outputs, self.task, task) if is_alike else None
 
     def _announce_head(self, task: Task, columns: list[int] | None) -> None:
         if self.head_outputs is None:
@@ -214,7 +227,9 @@ def _open_folder(folder: Path, origin: str, config_file: str | None) -> StoredMo
 def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
     """Let --bert_config_file set the dropout rates of a model that has its own config."""
     arch = parse_architecture(read_json(config_file), config_file)
-    arch = dataclasses.replace(arch, pooling=stored.architecture.pooling)
+    arch = dataclasses.replace(
+        arch, pooling=stored.architecture.pooling, head=stored.architecture.head
+    )
     stored_with = dataclasses.replace(stored, architecture=arch, config_origin=config_file)
     if arch.family == stored.architecture.family:
         check_tensors(stored_with)
@@ -231,6 +246,6 @@ def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
 
 def _outputs(task: Task) -> str:
     if not task.labels:
-        return "a regression"
+        return "a regression" if task.head == "pooled" else task.problem_type
     owner = f"{task.name}'s" if task.name else "the"
     return f"{owner} labels {listing(task.labels, quote=False, most=5)}"

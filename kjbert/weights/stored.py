@@ -69,8 +69,9 @@ def check_tensors(model: StoredModel) -> int | None:
     elif bias := tensors.get("head/bias"):
         outputs = math.prod(bias.shape)
     shapes = weight_shapes(arch, outputs)
-    if outputs is None and not any(name.startswith("pooler/") for name in tensors):
-        del shapes["pooler/kernel"], shapes["pooler/bias"]
+    reads_pooler = outputs is not None and arch.head == "pooled"
+    if not (reads_pooler or any(name.startswith("pooler/") for name in tensors)):
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("pooler/")}
     remedy = "Use the config that belongs to these weights."
     for name, shape in shapes.items():
         if name not in tensors:

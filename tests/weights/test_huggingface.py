@@ -99,7 +99,7 @@ def test_the_task_comes_from_the_config(folder):
     names = {i: f"LABEL_{i}" for i in (2, 0, 1)}
     edit_config(folder, id2label=names, problem_type="multi_label_classification")
     assert open_path(folder).task == MultiLabel(("0", "1", "2"))
-    edit_config(folder, architectures=["BertForTokenClassification"])
+    edit_config(folder, architectures=["BertForMultipleChoice"])
     assert (open_path(folder).task, open_path(folder).head_outputs) == (None, None)
 
 

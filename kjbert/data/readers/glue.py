@@ -14,7 +14,7 @@ from kjbert.data.rows import Rows
 from kjbert.data.text_checks import token_findings
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
-from kjbert.tasks import Task
+from kjbert.tasks import PooledTask
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class GlueReader(Reader):
         if not self._settings.eval_dataset_path:
             self.eval_keys = [key for key in self._glue.splits if key.startswith("eval")]
 
-    def task(self) -> Task:
+    def task(self) -> PooledTask:
         return self._glue.task(self.tokenizer.max_seq_length, self.tokenizer.truncation)
 
     def find(self, key: str) -> Source:

@@ -2,13 +2,16 @@
 
 import dataclasses
 import functools
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from kjbert import tasks
 from kjbert.config.settings import DataSettings
+from kjbert.data.forms import Form, form_of, line_is
+from kjbert.data.readers.passages import read_passages
 from kjbert.data.readers.reader import Reader, Request, Source, Split
 from kjbert.data.tables import labels as labelling
 from kjbert.data.tables.columns import ColumnFlags, choose_columns
@@ -22,7 +25,7 @@ from kjbert.data.tables.workbook import NO_WORKBOOK
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
 from kjbert.findings import Finding
-from kjbert.tasks import MultiLabel, SingleLabel, Task
+from kjbert.tasks import MultiLabel, PooledTask, SingleLabel, Task
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -46,6 +49,7 @@ class TableReader(Reader):
     def __init__(self, request: Request) -> None:
         self._settings = settings = request.settings
         self.tokenizer, self._task = request.tokenizer(), request.inherited
+        self._positions = request.architecture.max_position_embeddings
         if self._task:
             self._task.check_problem(settings.problem_type, "the model, which was trained as")
             self._task = self._task.with_separator(settings.label_separator)
@@ -92,11 +96,23 @@ class TableReader(Reader):
     def _read(self, key: str, tables: Tables, labelled: bool) -> Split:
         known = self.task() if key == "test" else self._task
         labelled = labelled or known is None
-        parts, task = self._read_whole(key, tables, known, labelled)
+        settings = self._settings
+        label_column = settings.label_column if labelled else None
+        flags = ColumnFlags(settings.text_columns, label_column, settings.id_column)
+        expected, names = [*flags.expected(known), settings.label_column], known and known.labels
+        problem = known.problem_type if known else settings.problem_type
+        hints = Hints(expected, names or (), labelled, key, settings.encoding, settings.sheet)
+        opened = self._opened(key, tables, dataclasses.replace(hints, line_is=line_is(problem)))
+        peeked = next(opened)
+        opened = itertools.chain([peeked], opened)
+        if form := form_of(peeked, flags, problem):
+            return self._read_passages(form, tables.name, opened, labelled)
+        parts, task = self._read_whole(tables.name, opened, flags, expected, known, labelled)
         if known is None and (first := parts[0]).columns.label is not None:
             self._classes = first.table.classes.get(first.table.columns[first.columns.label], ())
         order = tables.label_order or self._classes
         task = known or self._with_problem(tables.name, task, parts, bool(order))
+        assert isinstance(task, PooledTask)
         labels = [label for part in parts if labelled for label in part.parse_labels(task)]
         for part in parts:
             size, described = count(len(part.texts), "row"), part.columns.describe(part.table)
@@ -127,18 +143,40 @@ class TableReader(Reader):
         labelling.check_matrix_size(tables.name, len(texts), task)
         return Split(tables.name, task.label_array(labels), rows, findings=findings)
 
-    def _read_whole(
-        self, key: str, tables: Tables, task: Task | None, labelled: bool
-    ) -> tuple[list[WholeTable], Task]:
-        """Without `task`, the first table's columns are looked for in the others."""
-        settings, parts = self._settings, []
-        label_column = settings.label_column if labelled else None
-        flags = ColumnFlags(settings.text_columns, label_column, settings.id_column)
-        expected, labels = [*flags.expected(task), settings.label_column], task and task.labels
-        hints = Hints(expected, labels or (), labelled, key, settings.encoding, settings.sheet)
+    def _opened(self, key: str, tables: Tables, hints: Hints) -> Iterator[Table]:
         has_sheet = False
         for table in tables.open(hints):
             has_sheet |= table.is_sheet
+            yield table
+        if not has_sheet:
+            self._may_have_sheets.discard(key)
+        if self._settings.sheet and not self._may_have_sheets:
+            raise InputError(NO_WORKBOOK)
+
+    def _read_passages(
+        self, form: type[Form], name: str, tables: Iterable[Table], labelled: bool
+    ) -> Split:
+        settings, tokenizer = self._settings, self.tokenizer
+        if self._task is None and not settings.max_seq_length:
+            tokenizer.max_seq_length = min(form.kind.usual_length, self._positions)
+        tokenizer.truncation, tokens = "windows", tokenizer.vocabulary.tokens
+        split, self._task = read_passages(
+            form, name, tables, settings, self._task, labelled, tokens
+        )
+        return split
+
+    def _read_whole(
+        self,
+        name: str,
+        tables: Iterable[Table],
+        flags: ColumnFlags,
+        expected: list[str | None],
+        task: Task | None,
+        labelled: bool,
+    ) -> tuple[list[WholeTable], Task]:
+        """Without `task`, the first table's columns are `expected` in the others."""
+        settings, parts = self._settings, []
+        for table in tables:
             if not (table.sample or table.first_bad):
                 continue
             if task and task.label_column and self._classes:
@@ -150,12 +188,8 @@ class TableReader(Reader):
             if task is None:
                 task = SingleLabel(**columns.task_fields(table))
                 expected += flags.expected(task)
-        if not has_sheet:
-            self._may_have_sheets.discard(key)
-        if settings.sheet and not self._may_have_sheets:
-            raise InputError(NO_WORKBOOK)
         if not parts or task is None:
-            raise InputError(f"{tables.name} has a header but no rows. Add a row for each example.")
+            raise InputError(f"{name} has a header but no rows. Add a row for each example.")
         return parts, task
 
     def _with_problem(self, name: str, task: Task, parts: list[WholeTable], named: bool) -> Task:

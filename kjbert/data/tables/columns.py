@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kjbert.data.tables import names, reshape
+from kjbert.data.tables.conll import LINES
 from kjbert.data.tables.label_choice import guess_labels
 from kjbert.data.tables.lookup import find_column, find_labels, flag_value, require_column, unclear
 from kjbert.data.tables.profiles import Profile, free_columns
@@ -52,7 +53,9 @@ class Columns:
         parts += [f"label from {shown(self.label)}"] if self.label is not None else []
         parts += [f"id from {shown(self.id)}"] if self.id is not None else []
         used = {*self.texts, self.label, self.id, self.verdict, *self.marks, *kept}
-        unused = [shown(i) for i in range(len(table.columns)) if i not in used]
+        unused = [
+            shown(i) for i, name in enumerate(table.columns) if i not in used and name != LINES
+        ]
         notes = [f"not used: {listing(unused, quote=False)}"] if unused else []
         return "; ".join([", ".join(parts), *notes, *([] if table.has_header else ["no header"])])
 

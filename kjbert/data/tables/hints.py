@@ -16,6 +16,8 @@ class Hints:
     sheet: str | None = None
     plain_quotes: bool = False  # a TSV file's quotes are all part of its texts, as in GLUE's
     one_column: bool = False  # so no separator is looked for
+    # What a line of text is, where the task tells: a "row", a "word" or a whole "text".
+    line_is: str | None = None
 
     @property
     def keys(self) -> frozenset[str]:

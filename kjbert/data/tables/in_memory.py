@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.data.tables.columns import ColumnFlags, choose_columns
+from kjbert.data.forms import rows_to_predict
+from kjbert.data.tables.columns import ColumnFlags
 from kjbert.data.tables.parquet import class_names
 from kjbert.data.tables.records import table_from_records
-from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
 from kjbert.tasks import Task
@@ -60,7 +60,7 @@ def table_texts(data: Any, task: Task) -> list[tuple[str, ...]]:
     if isinstance(data, Sized) and not len(data):
         return []
     table = InMemory.of("texts", data).open()
-    checker = RowChecker(table, choose_columns(table, ColumnFlags(), task, needs_label=False), None)
+    checker = rows_to_predict(table, ColumnFlags(), task, None)
     rows = [checker.texts(row) or () for row in table.rows]
     checker.report()
     return rows

@@ -11,7 +11,7 @@ from kjbert.data.tables import label_lists, limits
 from kjbert.data.tables.numbers import readings
 from kjbert.data.tables.table import Cell, JsonLiteral
 from kjbert.errors import InputError
-from kjbert.tasks import Task
+from kjbert.tasks import PooledTask, Task
 from kjbert.wording import listing, shorten
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class LabelParser:
     """Reads the label cells of one file. `seen` are those that show how it writes them."""
 
     def __init__(self, task: Task, seen: Iterable[Cell]) -> None:
+        assert isinstance(task, PooledTask)
         self._task = task
         self._known = set(task.labels)
         self._by_value = {plain(name): name for name in task.labels}

@@ -14,6 +14,7 @@ class RowChecker:
     def __init__(self, table: Table, columns: Columns, skip_bad_rows: bool | None) -> None:
         """`skip_bad_rows` is None where there is no such flag."""
         self._table, self._indexes, self._skip = table, columns.texts, skip_bad_rows
+        self.columns = columns
         self.bad = 0
         self.last_problem = ""
         self._shown: list[str] = []

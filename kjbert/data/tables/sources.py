@@ -12,6 +12,7 @@ from pathlib import PurePosixPath
 from typing import IO
 
 from kjbert.data.tables import text_stream
+from kjbert.data.tables.conll import read_conll
 from kjbert.data.tables.delimited import read_delimited
 from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.in_memory import InMemory
@@ -84,7 +85,10 @@ def open_table(path: str, hints: Hints) -> Iterator[Table]:
             yield read_json(name, head, blocks, hints)
         else:
             lines = text_stream.split_lines(name, itertools.chain([head], blocks))
-            yield read_delimited(name, lines, ending, hints)
+            table = None
+            if hints.line_is in (None, "word") and ending != ".csv":
+                table = read_conll(name, head, lines, expected=bool(hints.line_is))
+            yield table or read_delimited(name, lines, ending, hints)
 
 
 def _open(path: str) -> IO[bytes]:

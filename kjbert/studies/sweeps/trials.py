@@ -186,8 +186,8 @@ class _Checker:
         return Inputs(
             data.task,
             source.architecture,
-            examples=len(data.train),
-            train_tokens=len(data.train.token_ids),
+            examples=len(data.lessons),
+            train_tokens=len(data.lessons.token_ids),
             eval_tokens=sum(len(split.token_ids) for split in data.evals.values()),
             eval_examples=sum(map(len, data.evals.values())),
             content={name: content[name] for name in _CONTENT},

@@ -1,0 +1,69 @@
+"""Reads the tables of a task that reads tokens."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+from kjbert.config.settings import DataSettings
+from kjbert.data.forms import Form
+from kjbert.data.forms.form import BadPart
+from kjbert.data.readers.reader import Split
+from kjbert.data.rows import Rows
+from kjbert.data.tables.columns import ColumnFlags
+from kjbert.data.tables.labels import BadLabel
+from kjbert.data.tables.table import Table, cell_text
+from kjbert.errors import InputError
+from kjbert.tasks import Task, TokenTask
+from kjbert.tasks.tokens import object_array
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
+
+
+def read_passages(
+    kind: type[Form],
+    name: str,
+    tables: Iterable[Table],
+    settings: DataSettings,
+    task: Task | None,
+    labelled: bool,
+    tokens: tuple[str, ...],
+) -> tuple[Split, Task]:
+    """Without `task`, it is learnt from these rows. `tokens` are the vocabulary's."""
+    flags = ColumnFlags(
+        settings.text_columns, settings.label_column if labelled else None, settings.id_column
+    )
+    read, fields = list[tuple[Any, ...]](), dict[str, Any]()
+    for table in filter(lambda table: table.sample or table.first_bad, tables):
+        form, before, refused = (
+            kind(table, flags, task, labelled, settings.skip_bad_rows),
+            len(read),
+            0,
+        )
+        columns = form.columns
+        for row in table.rows:
+            if labelled and not (row.problem or columns.is_labelled(row.cells)):
+                refused += 1
+            elif (texts := form.texts(row)) is not None:
+                try:
+                    passage = form.passage(row, texts, labelled)
+                except BadLabel as problem:
+                    number = problem.number if isinstance(problem, BadPart) else row.number
+                    form.reject(number, str(problem))
+                    continue
+                id_ = "" if columns.id is None else cell_text(row.cells[columns.id])
+                read.append((passage, texts, *table.origin(row.number), id_))
+        size = count(len(read) - before, "row")
+        log.info("Read %s from %s: %s.", size, table.name, columns.describe(table))
+        if refused:
+            log.warning("%s: left out %s that was not accepted.", table.name, count(refused, "row"))
+        form.report()
+        fields = fields or columns.task_fields(table)
+    if not any(text.strip() for _, texts, *_ in read for text in texts):
+        raise InputError(f"No row of {name} has a text that can be used. Check the file.")
+    passages, *columns_read = map(list, zip(*read, strict=True))
+    task = task or kind.kind.of_data(passages, tokens, **fields)
+    assert isinstance(task, TokenTask)
+    given = {flag: v for flag in task.own_flags if (v := getattr(settings, flag)) is not None}
+    task = task.fitted(name, passages if labelled else (), given)
+    return Split(name, object_array(passages), Rows(*columns_read)), task

@@ -1,0 +1,147 @@
+"""Tasks with one answer for a whole example. Their logits are [examples, outputs]."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+
+from kjbert.tasks.task import LOSS, TEST_RESULTS, Task, finite, rounded
+from kjbert.wording import listing, shorten
+
+_LOGITS_AT_A_TIME = 1 << 20
+
+
+class LabelReader(Protocol):
+    """The ways to read a table's label cell. Each refuses a cell that does not fit."""
+
+    def name(self, cell: Any) -> str: ...
+    def names(self, cell: Any) -> tuple[str, ...]: ...
+    def score(self, cell: Any) -> float: ...
+
+
+class PooledTask(Task):
+    head, transformers_class = "pooled", "ForSequenceClassification"
+    label_dtype: ClassVar[type] = np.float32
+
+    # Labels
+
+    @abstractmethod
+    def read_label(self, reader: LabelReader, cell: Any) -> Any: ...
+
+    @abstractmethod
+    def label_array(self, labels: Sequence[Any]) -> np.ndarray:
+        """From results of `read_label`."""
+
+    @abstractmethod
+    def label_text(self, label: Any) -> str:
+        """One row of a label array, for a table's cell."""
+
+    def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
+        both = (map(self.label_text, each) for each in (labels, self.predicted(outcomes)))
+        return zip(*both, strict=True)
+
+    def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
+        """From a weight for each label name."""
+        return by_label[labels]
+
+    def describe_labels(self, labels: np.ndarray) -> str:
+        counts = zip(self.labels, self.label_counts(labels), strict=True)
+        shown = listing((f"{shorten(name)} ({int(n):,})" for name, n in counts), quote=False)
+        return f"Labels{', any number a row' * self.several_labels}: {shown}."
+
+    # Losses and scores
+
+    @abstractmethod
+    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """The gradient of each example's loss, for the linear models."""
+
+    @abstractmethod
+    def constant_logits(self, known: np.ndarray) -> np.ndarray:
+        """The best for a model that ignores the text, and has seen the `known` labels."""
+
+    def threshold_shifts(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """What to add to each logit for the best scores on these examples."""
+        return np.zeros(self.num_outputs, np.float32)
+
+    def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        sound = np.isfinite(logits).all(-1)
+        logits = np.where(sound[:, None], logits, 0).astype(np.float64)
+        losses = np.where(sound, self.losses(labels, logits), np.nan)
+        return np.column_stack([losses, *self._outcome_columns(labels, logits)])
+
+    def outcomes_in_parts(
+        self, labels: np.ndarray, logits_of: Callable[[slice], np.ndarray]
+    ) -> np.ndarray:
+        """`logits_of` is asked for a few rows at a time."""
+        size = max(1, _LOGITS_AT_A_TIME // self.num_outputs)
+        parts = (slice(start, start + size) for start in range(0, len(labels), size))
+        return np.concatenate([self.outcomes(labels[part], logits_of(part)) for part in parts])
+
+    @abstractmethod
+    def predicted(self, outcomes: np.ndarray) -> np.ndarray:
+        """As a label array."""
+
+    def score(
+        self, outcomes: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
+    ) -> dict[str, float]:
+        """As in Model Garden, `weights` multiply the losses and leave the metrics alone."""
+        losses = finite(outcomes[:, LOSS])
+        scores = self._measure(labels, self.predicted(outcomes))
+        scores["loss"] = (losses if weights is None else losses * weights).mean()
+        return {"examples": len(labels), **{n: float(scores[n]) for n in self.metric_names}}
+
+    def baseline_scores(
+        self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
+    ) -> dict[str, float]:
+        logits = np.broadcast_to(self.constant_logits(known), (len(labels), self.num_outputs))
+        return self.score(self.outcomes_in_parts(labels, logits.__getitem__), labels, weights)
+
+    def warnings(
+        self, outcomes: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
+    ) -> list[str]:
+        found, predicted = super().warnings(outcomes, labels, baseline), self.predicted(outcomes)
+        if (predicted == predicted[0]).all() and (labels != labels[0]).any():
+            sole = self._sole_prediction(predicted[0])
+            found.insert(0, f"The model predicts {sole} for every validation example.")
+        return found
+
+    @abstractmethod
+    def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
+        """Those after the loss."""
+
+    @abstractmethod
+    def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _sole_prediction(self, label: Any) -> str:
+        """In words, as what all examples get."""
+
+    # Predictions
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """float64 [examples, outputs]; where there are no labels, the scores."""
+        return self._activate(finite(logits))
+
+    def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
+        rows = ([rounded(value) for value in row] for row in self.probabilities(logits).tolist())
+        shares = (dict(zip(self.labels, row, strict=False)) for row in rows)
+        return [
+            {self.prediction_key: answer} | ({"probabilities": share} if share else {})
+            for answer, share in zip(self._answers(logits), shares, strict=True)
+        ]
+
+    def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
+        """A row for each example: its probabilities, or in regression its score."""
+        values = self.probabilities(logits).astype(np.float32)
+        return {TEST_RESULTS: "".join("\t".join(map(str, row)) + "\n" for row in values)}
+
+    def glue_answer(self, answer: Any) -> str:
+        """As GLUE's server takes it."""
+        return answer
+
+    @abstractmethod
+    def _activate(self, logits: np.ndarray) -> np.ndarray: ...
+
+    @abstractmethod
+    def _answers(self, logits: np.ndarray) -> list[Any]: ...
