@@ -37,7 +37,7 @@ class Architecture:
     pooling: str = "cls"  # what the pooler reads: the first token, or the "mean" of all
     classifier_dropout: float | None = None  # None: hidden_dropout_prob
     embedding_size: int | None = None  # of embeddings that a projection widens
-    head: str = "pooled"  # a dense layer on the pooler, or on single "tokens"
+    head: str = "pooled"  # a dense layer on the pooler or on single "tokens", or the "words" table
 
     def for_task(self, task: Task) -> "Architecture":
         pooling = self.pooling if task.head == "pooled" else "cls"

@@ -69,7 +69,7 @@ _TOPICS = {
         Flag("label_column", "string", "The column of labels.", default_text="found"),
         Flag("id_column", "string", "The column of ids.", default_text="found"),
         Flag("problem_type", "choice", "What the labels are.", default_text="found",
-             choices=("single_label", "multi_label", "regression", "tagging")),
+             choices=("single_label", "multi_label", "regression", "tagging", "masked_lm")),
         Flag("label_separator", "string", "What stands between the labels of a multi-label row."),
         Flag("validation_fraction", "float",
              "The share of rows held out where there is no validation file.", minimum=0, below=1),

@@ -54,6 +54,8 @@ def load_job_data(
     task = reader.task()
     task.check_problem(settings.problem_type, "the data, which is")
     _refuse_unused_flags(settings, task)
+    if stages.predict:
+        task.check_predicts()
     _log_labels(task, splits)
     recipe = settings.recipe or ("auto" if reader.own_rows else "classic")
     auto = recipe == "auto" and reader.own_rows

@@ -17,6 +17,9 @@ _NAMES = renamed(
     output="ffn_output",
     output_norm="full_layer_layer_norm",
     pooler="albert.pooler",
+    lm_dense="predictions.dense",
+    lm_norm="predictions.LayerNorm",
+    lm_output="predictions",
 )
 _ARGUMENTS = {**BERT.backbone_arguments, "embedding_size": "embedding_dim"}
 _KEYS = {"classifier_dropout": "classifier_dropout_prob"}

@@ -104,9 +104,19 @@ _NAMES = {
     ),
     "pooler": Names("bert.pooler.dense", "pooled_dense", "dense", "bert/pooler/dense"),
     "head": Names("classifier", "logits", "dense"),
+    "lm_dense": Names("cls.predictions.transform.dense", "lm_dense", ""),
+    "lm_norm": Names("cls.predictions.transform.LayerNorm", "lm_norm", ""),
+    "lm_output": Names("cls.predictions", "lm_output", ""),
 }
 # Google's classifier has two bare variables for a head. Its kernel is [labels, hidden].
 TF1_HEAD = {"head/kernel": "output_weights", "head/bias": "output_bias"}
+TF1_WORD_HEAD = {
+    "lm_dense/kernel": "cls/predictions/transform/dense/kernel",
+    "lm_dense/bias": "cls/predictions/transform/dense/bias",
+    "lm_norm/gamma": "cls/predictions/transform/LayerNorm/gamma",
+    "lm_norm/beta": "cls/predictions/transform/LayerNorm/beta",
+    "lm_output/bias": "cls/predictions/output_bias",
+}
 
 
 class Bert(Family):

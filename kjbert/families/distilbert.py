@@ -17,6 +17,9 @@ _NAMES = renamed(
     output="ffn.lin2",
     output_norm="output_layer_norm",
     pooler="pre_classifier",
+    lm_dense="vocab_transform",
+    lm_norm="vocab_layer_norm",
+    lm_output="vocab_projector",
 )
 _EMBEDDINGS = {
     "word": "token_and_position_embedding/token_embedding",

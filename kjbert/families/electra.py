@@ -7,7 +7,15 @@ from kjbert.families.activations import GELU
 from kjbert.families.bert import BERT
 from kjbert.families.family import Family, prefixed, renamed
 
-_NAMES = prefixed(BERT.names, "electra")
+_NAMES = renamed(
+    prefixed(BERT.names, "electra"),
+    "huggingface",
+    pooler="classifier.dense",
+    head="classifier.out_proj",
+    lm_dense="generator_predictions.dense",
+    lm_norm="generator_predictions.LayerNorm",
+    lm_output="generator_lm_head",
+)
 _ARGUMENTS = {
     **BERT.backbone_arguments,
     "vocab_size": "vocab_size",
@@ -17,8 +25,7 @@ _ARGUMENTS = {
 
 class Electra(Family):
     name, title, class_prefix, keras_module = "electra", "ELECTRA", "Electra", "electra"
-    names = renamed(_NAMES, "huggingface", pooler="classifier.dense", head="classifier.out_proj")
-    backbone_arguments = _ARGUMENTS
+    names, backbone_arguments = _NAMES, _ARGUMENTS
     pooler, drops_summary, keras_classifier = GELU, True, False
 
 

@@ -106,7 +106,10 @@ class Family:
             shapes |= _norm(f"{layer}/output_norm", hidden)
         if arch.head == "pooled" or self.backbone_pools:
             shapes |= _dense("pooler", hidden, hidden)
-        return shapes if num_outputs is None else shapes | _dense("head", hidden, num_outputs)
+        if num_outputs is None:
+            return shapes
+        is_dense = arch.head != "words"
+        return shapes | (_dense("head", hidden, num_outputs) if is_dense else word_head(arch))
 
     def layer(self, number: int) -> str:
         """What the names of that transformer layer's weights start with."""
@@ -207,6 +210,13 @@ class Family:
             )
         projects = narrow != hidden or self.always_projects
         return Architecture(**values, embedding_size=narrow if projects else None)
+
+
+def word_head(arch: Architecture) -> Shapes:
+    """The masked-LM head, which ends in the word table. A pretrained model may carry one."""
+    narrow = arch.embedding_size or arch.hidden_size
+    shapes = _dense("lm_dense", arch.hidden_size, narrow) | _norm("lm_norm", narrow)
+    return shapes | {"lm_output/bias": (arch.vocab_size,)}
 
 
 def _dense(name: str, inputs: int, outputs: int) -> Shapes:

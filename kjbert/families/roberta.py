@@ -4,7 +4,15 @@ from kjbert.families.bert import BERT
 from kjbert.families.family import Family, prefixed, renamed
 
 _NAMES = prefixed(BERT.names, "roberta")
-_NAMES = renamed(_NAMES, "huggingface", pooler="classifier.dense", head="classifier.out_proj")
+_NAMES = renamed(
+    _NAMES,
+    "huggingface",
+    pooler="classifier.dense",
+    head="classifier.out_proj",
+    lm_dense="lm_head.dense",
+    lm_norm="lm_head.layer_norm",
+    lm_output="lm_head",
+)
 _NAMES = renamed(
     _NAMES, "keras", word="embeddings/token_embedding", position="embeddings/position_embedding"
 )

@@ -130,7 +130,7 @@ def _trained_source(
     )
     if given and not names_own and not started_from:
         source = open_source(settings.model)
-        if source.head_trained:
+        if source.can_score(settings.data.problem_type):
             return source, None, False
     if record and not record.finished:
         raise InputError(

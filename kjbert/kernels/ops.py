@@ -75,6 +75,9 @@ class Ops(ABC):
     def add(self, a: Array, b: Array) -> Array:
         return a + b
 
+    def transposed(self, matrix: Array) -> Array:
+        return matrix.T
+
     def activation(self, rows: Any, x: Array, name: str) -> Array:
         """By its name in Keras."""
         return self.gelu(rows, x, "erf") if name == "gelu" else getattr(self, name)(x)

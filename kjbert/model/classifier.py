@@ -34,9 +34,13 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         rate = dropout if head_dropout is None else head_dropout
         # A Dropout built with rate 0 has no seed generator, which `StockEncoder` counts.
         x = _pooled(family, backbone, pooling, rate) if head == "pooled" else _tokens(backbone)
-        last = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
-        super().__init__(backbone.input, last(keras.layers.Dropout(rate)(x)), **more)
-        self.backbone, self.head = backbone, last
+        if head == "words":
+            x, last = _word_products(family, backbone, x), _Bias(name="lm_output")
+        else:
+            last = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
+            x = keras.layers.Dropout(rate)(x)
+        super().__init__(backbone.input, last(x), **more)
+        self.backbone, self.head, self._num_outputs = backbone, last, num_outputs
         # Not `get_config`, which loads TensorFlow.
         names = (*family.backbone_arguments.values(), *family.fixed_arguments)
         arguments = {name: getattr(backbone, name) for name in names}
@@ -97,7 +101,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         return {
             "name": self.name,
             "backbone": keras.saving.serialize_keras_object(self.backbone),
-            "num_outputs": self.head.units,
+            "num_outputs": self._num_outputs,
             "attention_dropout": self.architecture.attention_probs_dropout_prob,
             "dropout": self.architecture.hidden_dropout_prob,
             "pooling": self.architecture.pooling,
@@ -121,6 +125,25 @@ def variables_by_name(model: Any, architecture: Architecture) -> dict[str, Any]:
         layer, _, inner = place.partition("/")
         named[name] = next(v for v in owned[layer] if v.path.endswith(f"{inner}/{part}"))
     return named
+
+
+class _Bias(keras.layers.Layer):  # type: ignore[name-defined]
+    def build(self, shape: tuple[int, ...]) -> None:
+        self.bias = self.add_weight(shape[-1:], "zeros", name="bias")
+
+    def call(self, x: Any) -> Any:
+        return x + self.bias
+
+    def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape
+
+
+def _word_products(family: Family, backbone: Any, tokens: Any) -> Any:
+    words = backbone.token_embedding
+    x = keras.layers.Dense(words.output_dim, name="lm_dense")(tokens)
+    x = keras.ops.gelu(x, approximate=family.gelu == "tanh")
+    x = keras.layers.LayerNormalization(epsilon=family.epsilon, name="lm_norm")(x)
+    return words(x, reverse=True)
 
 
 def _tokens(backbone: Any) -> Any:

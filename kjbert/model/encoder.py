@@ -48,6 +48,8 @@ class ForwardPass:
         ops, firsts, last = self.ops, self.inputs.firsts, self.architecture.num_hidden_layers - 1
         pooled = self.architecture.head == "pooled"
         x = self.pool(self.summary(x, first)) if pooled else self.picked(x, first)
+        if self.architecture.head == "words":
+            return self._word_logits(x)
         x = ops.dropout(firsts, x, self._dropout(last, _POOLED))
         return ops.exact_dense(firsts, x, *self._dense("head"))
 
@@ -99,6 +101,15 @@ class ForwardPass:
         for layer in range(first, stop):
             x = self._layer(layer, self.inputs.rows, x, x)
         return x
+
+    def _word_logits(self, x: Array) -> Array:
+        ops, firsts, gelu = self.ops, self.inputs.firsts, family_of(self.architecture).gelu
+        x = ops.gelu(firsts, ops.dense(firsts, x, *self._dense("lm_dense")), gelu)
+        gamma, beta, epsilon = self._norm("lm_norm")
+        # The norm of x + x is that of x, at a quarter of the epsilon.
+        x = ops.add_norm(firsts, x, x, gamma, beta, 4 * epsilon, Dropout())
+        words = ops.transposed(self.weights["embeddings/word"])
+        return ops.exact_dense(firsts, x, words, self.weights["lm_output/bias"])
 
     def _layer(self, layer: int, asking: Any, x: Array, tokens: Array) -> Array:
         """The output for the `asking` rows `x`, which attend to all `tokens`."""

@@ -1,9 +1,13 @@
-"""What a model can be trained to predict. A new task is a file here, and a row in `TASKS`."""
+"""What a model can be trained to predict. A new task is a file here, and a row in `TASKS`.
+
+One that reads tokens also has a file in `data/forms`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from kjbert.tasks.masked_lm import MaskedLm
 from kjbert.tasks.multi_label import MultiLabel
 from kjbert.tasks.pooled import PooledTask
 from kjbert.tasks.regression import Regression
@@ -26,7 +30,7 @@ __all__ = [
 ]
 
 TASKS: dict[str, type[Task]] = {
-    task.problem_type: task for task in (SingleLabel, MultiLabel, Regression, Tagging)
+    task.problem_type: task for task in (SingleLabel, MultiLabel, Regression, Tagging, MaskedLm)
 }
 TASK_FLAGS = tuple(flag for task in TASKS.values() for flag in task.own_flags)
 

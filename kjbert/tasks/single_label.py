@@ -41,9 +41,6 @@ class SingleLabel(PooledTask):
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
         return np.log(self.label_counts(known) + 0.5)
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return logits.argmax(-1) == labels
-
     @property
     def metric_names(self) -> tuple[str, ...]:
         return "loss", "accuracy", "f1" if len(self.labels) == 2 else "macro_f1", "mcc"

@@ -170,9 +170,6 @@ class Tagging(TokenTask):
     def losses(self, labels: Array, logits: Array) -> Array:
         return -(log_softmax(logits) * (labels[:, None] == np.arange(len(self.labels)))).sum(-1)
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return logits.argmax(-1) == labels
-
     def baseline_scores(
         self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> dict[str, float]:

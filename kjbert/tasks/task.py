@@ -132,8 +132,8 @@ class Task(ABC):
         """Each pick's loss and `batch_metric`."""
         return self.losses(labels, digest), self.pick_metrics(labels, digest)
 
-    @abstractmethod
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray: ...
+    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(-1) == labels
 
     @property
     @abstractmethod
@@ -197,13 +197,13 @@ class Task(ABC):
         """The keys of a prediction that a table has columns for, beside the probabilities."""
         return (self.prediction_key,)
 
-    @abstractmethod
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
         """For each example, what a line of JSON Lines holds. `labels` are those of `Examples`."""
+        raise NotImplementedError("unless `check_predicts` refuses")
 
-    @abstractmethod
     def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
         """A job's predictions, by the name of their file."""
+        raise NotImplementedError("unless `check_predicts` refuses")
 
     def validation_files(self, outcomes: np.ndarray, labels: np.ndarray) -> dict[str, str]:
         """The same as `test_files`, where the outcomes hold it all."""

@@ -41,6 +41,7 @@ def plan_capacity(
     hidden, inner = architecture.hidden_size, architecture.intermediate_size
     layers = max(1, architecture.num_hidden_layers - (architecture.head == "pooled"))
     token_bytes = 4 * layers * (8 * hidden + inner)
+    token_bytes += 2 * architecture.vocab_size * (architecture.head == "words")  # the picks' logits
     # A single tile needs no second gradient to add up in, so it may have that memory too.
     gradient_bytes = 4 * layers * hidden * (4 * hidden + 2 * inner)
     alone = tokens * token_bytes <= _ACTIVATION_BYTES + gradient_bytes

@@ -23,7 +23,8 @@ _IDLE_FACTOR = "idle_word_factor"
 
 
 class TrainState:
-    """The backbone's vocabulary is the training set's words, unless it is frozen or not packed.
+    """The backbone's vocabulary is the training set's words, unless it is frozen, not packed, or
+    the head's too.
 
     The other words have no gradient and so no moments: all that happens to them is weight decay,
     which is kept as one factor and applied to a snapshot. Only the rows that the `scored` examples
@@ -54,7 +55,7 @@ class TrainState:
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
         self._plain_shapes = weight_shapes(architecture, num_outputs)
 
-        self._whole = whole = bool(frozen) or not settings.pack
+        self._whole = whole = bool(frozen) or not settings.pack or architecture.head == "words"
         present = np.full(architecture.vocab_size, whole)
         present[examples.token_ids] = True
         self.trained_words = np.flatnonzero(present)

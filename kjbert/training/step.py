@@ -104,7 +104,7 @@ def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Bat
         gradient, value, logits = of_tile(0)
         logits = logits[None]
     else:
-        outputs = (weights | frozen)["head/bias"].size
+        outputs = weights["head/bias" if "head/bias" in weights else "lm_output/bias"].size
         logits = jnp.zeros((*batch.shares.shape[1:], outputs), jnp.float32)
         labels = jax.tree.map(lambda array: array[0], batch.labels)
         logits = jnp.zeros_like(jax.eval_shape(jax.vmap(recipe.digest), labels, logits))

@@ -12,6 +12,7 @@ import numpy as np
 from kjbert import tasks
 from kjbert.errors import InputError
 from kjbert.families import Family, family_of, parse_architecture, weight_shapes
+from kjbert.families.family import word_head
 from kjbert.spec import Architecture, TrainedModel, special_tokens
 from kjbert.tasks import Task
 from kjbert.weights.description import read_description, write_description
@@ -79,15 +80,20 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     # Token classifiers and multiple-choice models call their heads "classifier" too.
     classes = str(config.get("architectures") or [tasks.SingleLabel.transformers_class])
     known = next((t for t in tasks.TASKS.values() if t.transformers_class in classes), None)
-    kind, task = known or tasks.SingleLabel, None
+    # A pretrained model has no task, though it may carry the head that it was pretrained with.
+    described = read_description(folder) if known else None
+    known = None if known and known.head == "words" and not described else known
+    kind, task = known or tasks.SingleLabel, described.task if described else None
     arch = dataclasses.replace(parse_architecture(config, config_file), head=kind.head)
     family, tensors = family_of(arch), _find_tensors(folder, origin, arch, kind)
+    if not config.get("tie_word_embeddings", True):
+        tensors.pop("lm_output/bias", None)
     if not known:
         tensors = {name: tensor for name, tensor in tensors.items() if "head/" not in name}
     elif "head/bias" in tensors and len(tensors["head/bias"].shape) == 1:
-        described = read_description(folder)
-        outputs = tensors["head/bias"].shape[0]
-        task = described.task if described else _task(kind, config, config_file, outputs, arch)
+        task = task or _task(kind, config, config_file, tensors["head/bias"].shape[0], arch)
+    elif kind.head != "words":
+        task = None
     tokens, lower_case = read_tokenizer_files(folder)
     spell = functools.partial(tensor_name, family, task=kind)
     return StoredModel(
@@ -155,7 +161,11 @@ def _find_tensors(
             found[key.removeprefix(prefix)] = tensor
     tensors = {
         name: dataclasses.replace(found[key], transposed=name.endswith("/kernel"))
-        for name in (*sought_names(arch, 1), *[_SEGMENT] * bool(family.first_position))
+        for name in (
+            *sought_names(arch, 1),
+            *word_head(arch),
+            *[_SEGMENT] * bool(family.first_position),
+        )
         if (key := tensor_name(family, name, kind).removeprefix(prefix)) in found
     }
     if family.first_position and _POSITION in tensors:

@@ -51,6 +51,9 @@ class OnnxOps(Ops):
     def add(self, a: str, b: str) -> str:
         return self.op("Add", a, b)
 
+    def transposed(self, matrix: str) -> str:
+        return self.op("Transpose", matrix)
+
     def dense(self, rows: str, x: str, kernel: str, bias: str) -> str:
         return self.add(self.op("MatMul", x, kernel), bias)
 
@@ -86,7 +89,10 @@ def write_onnx(model: TrainedModel, folder: Path) -> None:
     arch, outputs = model.architecture, model.task.num_outputs
     ops, names = OnnxOps(arch.hidden_size), weight_shapes(arch, outputs)
     logits = ForwardPass(arch, ops, {name: name for name in names}, _inputs(ops)).logits()
-    results, shape = model.task.output_names, list[Any](["batch", "length", outputs])
+    results, shape = (
+        model.task.output_names,
+        list[Any](["batch", "length", outputs or arch.vocab_size]),
+    )
     if arch.head == "pooled":
         logits, shape = ops.op("Squeeze", logits, [1]), ["batch", outputs]
     if len(results) == 1:

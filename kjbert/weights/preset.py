@@ -29,12 +29,13 @@ from kjbert.weights.tokenizer_files import read_tokenizer_files
 log = logging.getLogger(__name__)
 
 ASSETS = "assets/tokenizer"
+_HEADS = ("head/", "lm_")
 
 
 def dataset_name(arch: Architecture, name: str) -> str:
     """Where Keras keeps one of kjbert's weights in a `.weights.h5` file."""
     family = family_of(arch)
-    if arch.head != "pooled" and name.startswith("head/"):  # KerasNLP has no class for these
+    if arch.head != "pooled" and name.startswith(_HEADS):  # KerasNLP has no class for these
         return name
     group, part = family.locate(name, "preset")
     if group == "dense":  # a file numbers its layers of one class
@@ -47,7 +48,7 @@ def dataset_name(arch: Architecture, name: str) -> str:
 
 def _of_task(family: Family, name: str) -> bool:
     """Whether a weight lies in the classifier's file, and not in the backbone's."""
-    return name.startswith("head/" if family.backbone_pools else ("head/", "pooler/"))
+    return name.startswith(_HEADS if family.backbone_pools else (*_HEADS, "pooler/"))
 
 
 def read_preset(folder: Path, origin: str) -> StoredModel:

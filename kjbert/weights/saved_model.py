@@ -35,6 +35,9 @@ class TensorFlowOps(Ops):
         tokens = tf.reshape(x, [tf.shape(rows)[0], tf.shape(rows)[3], x.shape[1]])
         return tf.matmul(tf.nn.softmax(rows[:, 0]), tokens)[:, 0]
 
+    def transposed(self, matrix: Any) -> Any:
+        return tf.transpose(matrix)
+
     def dense(self, rows: Any, x: Any, kernel: Any, bias: Any) -> Any:
         return tf.nn.bias_add(tf.matmul(x, kernel), bias)
 

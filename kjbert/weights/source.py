@@ -12,12 +12,12 @@ from kjbert.errors import InputError
 from kjbert.families import family_of, parameter_count, parse_architecture, weight_shapes
 from kjbert.spec import Vocabulary, Weights
 from kjbert.storage import paths
-from kjbert.tasks import Task
+from kjbert.tasks import TASKS, Task
 from kjbert.weights import huggingface, tf_checkpoint
 from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
 from kjbert.weights.hubs import fetch, pinned_name
 from kjbert.weights.preset import read_preset
-from kjbert.weights.stored import StoredModel, check_tensors, read_tensor
+from kjbert.weights.stored import StoredModel, check_tensors, has_word_head, read_tensor
 from kjbert.weights.textfiles import read_json
 from kjbert.weights.vocabulary import read_tokens, settle_vocabulary
 from kjbert.wording import listing
@@ -62,6 +62,11 @@ class Source:
     def head_trained(self) -> bool:
         return self.head_outputs is not None and (self.task is None or self.task.trained)
 
+    def can_score(self, problem_type: str | None) -> bool:
+        """With a trained head, or as a masked language model with its pretrained one."""
+        is_of_words = problem_type is not None and TASKS[problem_type].head == "words"
+        return self.head_trained or (is_of_words and has_word_head(self._stored))
+
     def head_fits(self, task: Task) -> bool:
         """Whether `load` keeps the stored head for this task, instead of drawing a new one."""
         return self._columns(task) is not None
@@ -98,7 +103,8 @@ class Source:
 
         def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
             is_head = task is not None and name.startswith("head/")
-            if name in stored.tensors and not is_head:
+            is_misfit = name.startswith("lm_") and not has_word_head(stored)
+            if name in stored.tensors and not (is_head or is_misfit):
                 return read_tensor(stored.tensors[name], shape, origin)
             drawn = draw(name, shape, arch.initializer_range, seed)
             if is_head and kept:
@@ -110,11 +116,13 @@ class Source:
         return {name: weight(name, shape) for name, shape in shapes.items()}
 
     def _columns(self, task: Task) -> list[int] | None:
+        if task.head == "words":
+            return [] if has_word_head(self._stored) else None
         is_alike = self._stored.architecture.head == task.head
         return head_columns(self.head_outputs, self.task, task) if is_alike else None
 
     def _announce_head(self, task: Task, columns: list[int] | None) -> None:
-        if self.head_outputs is None:
+        if columns is None and (not self.head_outputs or task.head == "words"):
             log.info("The head is new, drawn at random for %s.", _outputs(task))
         elif columns is None:
             old = _outputs(self.task) if self.task else f"{self.head_outputs} outputs"

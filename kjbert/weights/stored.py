@@ -14,6 +14,7 @@ import numpy as np
 
 from kjbert.errors import InputError
 from kjbert.families import family_of, weight_shapes
+from kjbert.families.family import word_head
 from kjbert.spec import Architecture
 from kjbert.tasks import Task
 from kjbert.weights.vocabulary import Tokens
@@ -63,7 +64,7 @@ def sought_names(arch: Architecture, num_outputs: int | None = None) -> list[str
 def check_tensors(model: StoredModel) -> int | None:
     """Refuse missing, misshapen or surplus tensors. Return the outputs of the head, if any."""
     arch, tensors = model.architecture, model.tensors
-    outputs = None
+    outputs = 0 if arch.head == "words" else None
     if kernel := tensors.get("head/kernel"):
         outputs = (kernel.shape or (1,))[0 if kernel.transposed else -1]
     elif bias := tensors.get("head/bias"):
@@ -89,12 +90,18 @@ def check_tensors(model: StoredModel) -> int | None:
                 f"{model.origin}: tensor {tensor.key} has shape {list(tensor.shape)}, but "
                 f"{model.config_origin} calls for {list(shape)}. {remedy}"
             )
-    if surplus := sorted(tensors.keys() - shapes.keys()):
+    if surplus := sorted(tensors.keys() - shapes.keys() - word_head(arch).keys()):
         raise InputError(
             f"{model.origin} has the tensor {tensors[surplus[0]].key}, but {model.config_origin} "
             f"has only {arch.num_hidden_layers} layers. {remedy}"
         )
     return outputs
+
+
+def has_word_head(model: StoredModel) -> bool:
+    """Whether it has a whole masked-LM head, of the right sizes."""
+    shapes = {name: t.shape[:: -1 if t.transposed else 1] for name, t in model.tensors.items()}
+    return word_head(model.architecture).items() <= shapes.items()
 
 
 def read_tensor(tensor: Tensor, shape: tuple[int, ...], origin: str) -> np.ndarray:

@@ -23,7 +23,7 @@ from kjbert.weights.vocabulary import read_tokens
 
 log = logging.getLogger(__name__)
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 
 def as_prefix(path: str) -> str | None:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Collection
 
-from kjbert.families.bert import BERT, TF1_HEAD
+from kjbert.families.bert import BERT, TF1_HEAD, TF1_WORD_HEAD
 from kjbert.spec import Architecture
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -33,7 +33,7 @@ def spell(name: str, keys: Collection[str], num_layers: int) -> str:
 
 def _spellings(root: str | None, num_layers: int) -> dict[str, str]:
     """The usual key of each weight, whatever the model's sizes."""
-    keys, numbers = {}, dict[str, int]()
+    keys, numbers = dict(TF1_WORD_HEAD if root is None else {}), dict[str, int]()
     for name in BERT.weight_shapes(Architecture(0, 0, num_layers, 0, 0), 0):
         layer, part = BERT.locate(name, "tf1" if root is None else "tf2")
         if name in TF1_HEAD:

@@ -1,13 +1,18 @@
-"""The rows of each task that reads tokens. A new one is a file here, and a row in `FORMS`."""
+"""The rows of each task that reads tokens. Each has the `FORM` of a file of its name here."""
+
+import pkgutil
 
 from kjbert.data.forms.form import Form
-from kjbert.data.forms.tagged import TaggedForm
 from kjbert.data.tables.columns import ColumnFlags, choose_columns
 from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Table
-from kjbert.tasks import Task
+from kjbert.tasks import TASKS, Task, TokenTask
 
-FORMS: dict[str, type[Form]] = {form.kind.problem_type: form for form in (TaggedForm,)}
+FORMS: dict[str, type[Form]] = {
+    name: pkgutil.resolve_name(f"{__name__}.{name}:FORM")
+    for name, task in TASKS.items()
+    if issubclass(task, TokenTask)
+}
 
 
 def line_is(problem_type: str | None) -> str | None:

@@ -101,7 +101,8 @@ class TableReader(Reader):
         flags = ColumnFlags(settings.text_columns, label_column, settings.id_column)
         expected, names = [*flags.expected(known), settings.label_column], known and known.labels
         problem = known.problem_type if known else settings.problem_type
-        hints = Hints(expected, names or (), labelled, key, settings.encoding, settings.sheet)
+        needs_label = labelled and line_is(problem) != "text"
+        hints = Hints(expected, names or (), needs_label, key, settings.encoding, settings.sheet)
         opened = self._opened(key, tables, dataclasses.replace(hints, line_is=line_is(problem)))
         peeked = next(opened)
         opened = itertools.chain([peeked], opened)

@@ -35,6 +35,11 @@ class Dialect:
 _WHOLE_LINES = Dialect(ONE_COLUMN, 1, quoted=False)
 
 
+def read_lines(name: str, lines: Iterator[str]) -> Table:
+    """Each is one text."""
+    return Table(name, ("text",), True, _records(lines, _WHOLE_LINES))
+
+
 def read_delimited(name: str, lines: Iterator[str], ending: str, hints: Hints) -> Table:
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     head: list[str] = []

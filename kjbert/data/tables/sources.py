@@ -13,7 +13,7 @@ from typing import IO
 
 from kjbert.data.tables import text_stream
 from kjbert.data.tables.conll import read_conll
-from kjbert.data.tables.delimited import read_delimited
+from kjbert.data.tables.delimited import read_delimited, read_lines
 from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.in_memory import InMemory
 from kjbert.data.tables.json_rows import looks_like_json, read_json
@@ -88,6 +88,8 @@ def open_table(path: str, hints: Hints) -> Iterator[Table]:
             table = None
             if hints.line_is in (None, "word") and ending != ".csv":
                 table = read_conll(name, head, lines, expected=bool(hints.line_is))
+            elif hints.line_is == "text" and ending not in (".csv", ".tsv"):
+                table = read_lines(name, lines)
             yield table or read_delimited(name, lines, ending, hints)
 
 

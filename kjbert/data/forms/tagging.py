@@ -199,3 +199,6 @@ def _span(item: Sequence[Any] | dict[str, Any]) -> Span:
     if not clean(label):
         raise ValueError(item)
     return int(str(start)), int(str(end)), clean(label)
+
+
+FORM = TaggedForm

@@ -1,0 +1,138 @@
+"""Masked language modelling: the model guesses pieces of its text that were hidden."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from kjbert.errors import InputError
+from kjbert.tasks.review import MOST_MISTAKES, Review, largest
+from kjbert.tasks.task import LOSS, Array
+from kjbert.tasks.tokens import (
+    COUNTED,
+    UNREAD,
+    Laid,
+    Passage,
+    Pieces,
+    TokenTask,
+    object_array,
+    window_starts,
+)
+
+_MASKED, _SWAPPED = 0.8, 0.1  # shares of the picks; the others stay as they are
+_RIGHT = COUNTED + 1
+_HARDEST = 200  # texts that mistakes.csv lists
+
+
+@dataclass(frozen=True, eq=False)
+class Text(Passage):
+    hidden: np.ndarray  # the ids that validation hides
+
+    @property
+    def truth(self) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class MaskedLm(TokenTask):
+    """Logits stay on the device. In their place, each pick has its loss and whether it is right."""
+
+    problem_type, head, transformers_class = "masked_lm", "words", "ForMaskedLM"
+    prediction_key, baseline, description = "", "the common pieces", "hidden pieces of its text"
+    metric_names = ("loss", "perplexity", "accuracy")
+    picked_share, redraws = 0.15, True
+
+    mask_id: int = 0
+    pieces: int = 0  # of the vocabulary
+
+    @classmethod
+    def of_data(cls, passages: Sequence[None], tokens: Sequence[str], **fields: Any) -> Self:
+        mask = next((token for token in ("[MASK]", "<mask>") if token in tokens), None)
+        if mask is None:
+            raise InputError(
+                "masked_lm needs [MASK] or <mask>, and the vocabulary has neither. Choose another "
+                "--initial_checkpoint or --vocab_file."
+            )
+        return cls(mask_id=tokens.index(mask), pieces=len(tokens), **fields)
+
+    def describe_labels(self, labels: np.ndarray) -> str:
+        return f"No labels: {self.picked_share:.0%} of the pieces are hidden, afresh each epoch."
+
+    def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: None) -> Laid:
+        """With masks that depend on the text alone, so that all scores compare."""
+        ids, room = pieces.of_text(texts[0]), self._room(pieces.start, pieces.end)
+        parts = (ids[start : start + room] for start in window_starts(len(ids), room, room))
+        shown = (np.concatenate([pieces.start, part, pieces.end]) for part in parts)
+        windows = [self._masked(window, [zlib.crc32(window.tobytes())]) for window in shown]
+        return Laid(windows, Text(np.concatenate([t[t != UNREAD] for _, t in windows])))
+
+    def of_epoch(
+        self, ids: np.ndarray, targets: np.ndarray, offsets: np.ndarray, seed: int, epoch: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        ids, targets = np.where(targets == UNREAD, ids, targets), targets.copy()
+        for number, part in enumerate(map(slice, offsets, offsets[1:])):
+            ids[part], targets[part] = self._masked(ids[part], [seed, epoch, number])
+        return ids, targets
+
+    def losses(self, labels: Array, logits: Array) -> Array:
+        return self.digest(labels, logits)[:, 0]
+
+    def digest(self, labels: Array, logits: Array) -> Array:
+        xp = logits.__array_namespace__()
+        own = xp.take_along_axis(logits, xp.maximum(labels, 0)[:, None], axis=1)[:, 0]
+        highest = logits.max(-1)
+        # Rounding has no gradient, which spares the backward pass two sweeps over the logits.
+        shift = highest.astype(np.int32)
+        total = xp.log(xp.exp(logits - shift[:, None].astype(logits.dtype)).sum(-1))
+        return xp.stack([total + (shift - own), own >= highest], axis=-1)
+
+    def digested(self, labels: np.ndarray, digest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return digest[:, 0], digest[:, 1]
+
+    def baseline_scores(
+        self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
+    ) -> dict[str, float]:
+        seen = np.concatenate([text.hidden for text in known])
+        counts = np.bincount(seen, minlength=self.pieces) + 0.5
+        digest = np.column_stack([np.log(counts.sum() / counts), counts == counts.max()])
+        each = (digest.take(text.hidden, 0, mode="clip") for text in labels)
+        return self.score(self.outcomes(labels, object_array(each)), labels)
+
+    def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
+        losses = outcomes[:, LOSS] / np.maximum(outcomes[:, COUNTED], 1)
+        worst = largest(losses, _HARDEST)
+        return Review(worst, {"Loss": losses[worst[:MOST_MISTAKES]].tolist()})
+
+    def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
+        return ((f"{row[COUNTED]:.0f} hidden", f"{row[_RIGHT]:.0f} right") for row in outcomes)
+
+    def check_predicts(self) -> None:
+        raise InputError(
+            "A masked_lm model predicts no answers. Give it as --initial_checkpoint to "
+            "`kjbert train` with labelled data, and predict with that job."
+        )
+
+    def _masked(self, window: np.ndarray, seed: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """By Google's rule. The marks at both ends stay."""
+        rng, inner = np.random.default_rng(seed), len(window) - 2
+        picks = 1 + rng.permutation(inner)[: max(1, round(self.picked_share * inner))]
+        chances, others = rng.random(len(picks)), rng.integers(self.pieces, size=len(picks))
+        shown, targets = window.copy(), np.full(len(window), UNREAD, np.int32)
+        targets[picks] = window[picks]
+        fates = [chances < _MASKED, chances < _MASKED + _SWAPPED]
+        shown[picks] = np.select(fates, [self.mask_id, others], window[picks])
+        return shown, targets
+
+    @property
+    def _columns(self) -> int:
+        return _RIGHT + 1
+
+    def _outcome(self, passage: Text, logits: np.ndarray) -> Sequence[float]:
+        loss, right = logits.sum(0)
+        return [loss, np.exp(-loss), len(logits), right]
+
+    def _measure(self, sums: np.ndarray, examples: int) -> dict[str, Any]:
+        loss, right = sums[[LOSS, _RIGHT]] / max(sums[COUNTED], 1)
+        return {"perplexity": np.exp(min(loss, 700)), "accuracy": right}
