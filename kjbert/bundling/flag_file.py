@@ -37,7 +37,7 @@ def _text(item: Given, places: Places) -> str | None:
     if item.value is None or flag.kind not in ("path", "paths", "source"):
         return flag.write(item.value)
     if flag.name not in _OUTPUTS:
-        name = "initial_checkpoint" if flag.kind == "source" else flag.name
+        name = "initial_checkpoint" if flag.name == "predict_checkpoint_path" else flag.name
         return places.get((name, item.value))
     # These are the server's paths. The text, unlike the value, has its ~ still.
     if PureWindowsPath(item.text).drive and not item.text.startswith("//"):

@@ -97,10 +97,12 @@ class Inputs:
         return self._copy(f"{prefix}.index", folder).with_suffix("")
 
     def _add_files(self, data: DataSettings) -> None:
-        for split in ("train", "eval", "test"):
+        for split in ("train", "eval", "test", "unlabelled"):
             flag = f"{split}_dataset_path"
             if given := getattr(data, flag):
                 self._note(flag, given, *map(self._copy_data, expand_paths(given, flag)))
+        if (given := data.teacher) and self._is_new(given):
+            self._note("teacher", given, self._add_model_folder(given))
         if given := data.input_meta_data_path:
             self._note("input_meta_data_path", given, self._copy_data(given))
 

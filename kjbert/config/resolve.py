@@ -246,6 +246,8 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
             "must be a whole number of layers, or a share below 1",
         ),
         ("num_folds", settings.hosts.num_processes > 1, "needs a single process. Remove it"),
+        ("num_folds", data.teacher, "cannot hide a fold from --teacher. Remove one"),
+        ("unlabelled_dataset_path", not data.teacher, "needs --teacher, to label its rows"),
         ("best_metric", unvalidated, "needs validation. Add --do_eval"),
         ("early_stopping_patience", unvalidated, "needs validation. Add --do_eval"),
     ):

@@ -31,6 +31,8 @@ class DataSettings:
     skip_bad_rows: bool = False
     encoding: str | None = None
     sheet: str | None = None
+    teacher: str | None = None
+    unlabelled_dataset_path: str | None = None
     recipe: str | None = None  # None: "auto" for a user's own rows, else "classic"
 
 

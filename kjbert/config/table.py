@@ -84,6 +84,11 @@ _TOPICS = {
              default_text="found"),
         Flag("sheet", "string", "Of a workbook, by name or position.", default_text="found"),
     ),
+    "tasks": (
+        Flag("teacher", "source",
+             "A trained job or model, whose probabilities are learnt along with the labels."),
+        Flag("unlabelled_dataset_path", "paths", "More texts for the teacher to label."),
+    ),
     "training": (
         Flag("recipe", "choice",
              "auto chooses the rate, the epochs and the length where they are not given, fits the "

@@ -98,6 +98,7 @@ def _key(settings: DataSettings, stages: Stages, model: dict[str, Any]) -> str |
 def _files(settings: DataSettings, stages: Stages) -> Iterator[str]:
     """Every file that a reader may open."""
     used = {"train": True, "eval": stages.evaluate or stages.predict, "test": stages.predict}
+    used["unlabelled"] = True
     given = {key: getattr(settings, f"{key}_dataset_path") for key in used}
     for key, patterns in given.items():
         if patterns and used[key]:

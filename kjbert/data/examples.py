@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -50,6 +51,17 @@ class Examples:
         ids, segments = self.token_ids[tokens], self.segment_ids[tokens]
         return Examples(ids, segments, offsets, labels, weights, targets)
 
+    def followed_by(self, other: "Examples") -> "Examples":
+        """The tokens of both."""
+        return Examples(
+            np.concatenate([self.token_ids, other.token_ids]),
+            np.concatenate([self.segment_ids, other.segment_ids]),
+            np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]),
+            weights=None
+            if self.weights is None
+            else np.pad(self.weights, (0, len(other)), constant_values=1),
+        )
+
     def in_windows(self, task: Task) -> tuple["Examples", np.ndarray]:
         """As the encoder is shown them, and where each one's begin there, with their end.
 
@@ -74,6 +86,9 @@ class JobData:
     evals: dict[str, Examples] = field(default_factory=dict)
     test: Examples | None = None
     tuning: Examples | None = None  # held out of training, for a multi-label task's thresholds
+    unlabelled: Examples | None = None
+    teacher: str | None = None  # its fingerprint
+    taught: np.ndarray | None = None  # what it makes of `lessons`, as `PooledTask.soft_labels`
     rows: dict[str, Rows] = field(default_factory=dict)  # of the splits whose texts are kept
     recipe: str = "classic"
     findings: tuple[Finding, ...] = ()
@@ -83,16 +98,19 @@ class JobData:
         """Whether the head is fitted before the first step."""
         return self.recipe == "auto" and isinstance(self.task, PooledTask)
 
-    @property
+    @cached_property
     def lessons(self) -> Examples:
         """What the steps draw their batches from."""
         assert self.train is not None
-        return self.train.in_windows(self.task)[0]
+        shown = self.train.in_windows(self.task)[0]
+        shown = shown.followed_by(self.unlabelled) if self.unlabelled else shown
+        return shown if self.taught is None else replace(shown, labels=self.taught)
 
     @property
     def splits(self) -> dict[str, Examples]:
-        """Those that are there, by the keys "train", those of `evals`, "test" and "tuning"."""
+        """Those that are there, by the keys of `evals` and the names of the other fields."""
         every = {"train": self.train, **self.evals, "test": self.test, "tuning": self.tuning}
+        every["unlabelled"] = self.unlabelled
         return {key: found for key, found in every.items() if found is not None}
 
     def scores(self, outcomes: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
@@ -101,5 +119,7 @@ class JobData:
 
     def with_splits(self, splits: Mapping[str, Examples]) -> "JobData":
         evals = {key: found for key, found in splits.items() if key.startswith("eval")}
-        train, test, tuning = map(splits.get, ("train", "test", "tuning"))
-        return replace(self, train=train, evals=evals, test=test, tuning=tuning)
+        train, test, tuning, unlabelled = map(splits.get, ("train", "test", "tuning", "unlabelled"))
+        return replace(
+            self, train=train, evals=evals, test=test, tuning=tuning, unlabelled=unlabelled
+        )

@@ -17,6 +17,7 @@ from kjbert.data.readers.reader import Reader, Request, Source, Split
 from kjbert.data.rows import Rows
 from kjbert.data.text_checks import leak_findings, token_findings
 from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.spec import Architecture, Vocabulary
@@ -68,6 +69,11 @@ def load_job_data(
     if auto and stages.train and task.fits_length and not settings.max_seq_length:
         _fit_length(reader.tokenizer, splits["train"].rows, architecture)
         task = reader.task()
+    if stages.train and settings.teacher:
+        _check_can_be_taught(task, splits["train"])
+        if settings.unlabelled_dataset_path:
+            labelled = [split.rows for key, split in splits.items() if key != "test"]
+            splits["unlabelled"] = read_unlabelled(settings, task, labelled)
 
     data = _tokenized(reader, task, splits, stages)
     data = dataclasses.replace(data, recipe=recipe, findings=(*data.findings, *leaks))
@@ -117,6 +123,16 @@ def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
     for flag in unused:
         if getattr(settings, flag) is not None:
             raise InputError(f"--{flag} has no effect on {task.problem_type}. Leave it out.")
+
+
+def _check_can_be_taught(task: Task, train: Split) -> None:
+    if isinstance(task, TokenTask):
+        raise InputError(
+            f"--teacher is for classification and regression, not {task.problem_type}. "
+            "Leave it out."
+        )
+    if not train.rows.texts:
+        raise InputError("--teacher must read the texts, and TFRecords have none. Give a table.")
 
 
 def _log_labels(task: Task, splits: dict[str, Split]) -> None:

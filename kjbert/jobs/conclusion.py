@@ -15,6 +15,7 @@ from kjbert.jobs.folds import Folds
 from kjbert.jobs.inputs import Job
 from kjbert.jobs.record import JobRecord
 from kjbert.jobs.row_lists import suspects_csv
+from kjbert.jobs.teacher import student_speed
 from kjbert.jobs.verdict import training_findings
 from kjbert.kernels.choice import choose_form
 from kjbert.runtime.background import background
@@ -29,7 +30,12 @@ log = logging.getLogger(__name__)
 
 
 def conclude(
-    job: Job, record: JobRecord, trainer: "Trainer", folds: Folds | None, clock: Clock
+    job: Job,
+    record: JobRecord,
+    trainer: "Trainer",
+    folds: Folds | None,
+    teacher: Metrics,
+    clock: Clock,
 ) -> Metrics:
     clock.enter("export")
     data, task, directory, history = job.data, job.data.task, job.directory, trainer.history
@@ -55,6 +61,9 @@ def conclude(
         metrics |= results.validation_metrics(data, data.scores({"eval": outcomes}), outcomes)
         metrics |= results.baseline_metrics(data, folds.baseline) | {"out_of_fold": True}
     metrics |= {"folds": folds.summary} if folds else {}
+    if "rows_per_second" in teacher:
+        teacher["student_rows_per_second"] = student_speed(job.settings, data, job.cores, model)
+    metrics |= {"teacher": teacher} if teacher else {}
     findings = [*training_findings(task, job.settings, history), *data.findings]
     metrics = results.with_findings(task, metrics, findings)
     metrics["time"] = clock.report(job.cores.cores)

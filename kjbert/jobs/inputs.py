@@ -21,6 +21,7 @@ from kjbert.jobs.directory import OUTPUTS, JobDirectory
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.recipe import Facts, as_texts, settle
 from kjbert.jobs.record import DECIDING, JobRecord
+from kjbert.jobs.teacher import with_teacher
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.background import background
 from kjbert.runtime.plan import CorePlan
@@ -134,6 +135,7 @@ def _read(
         trained_task=source.task,
         seed=settings.training.seed,
     )
+    data = with_teacher(settings, data)
     metric, known = settings.validation.best_metric, data.task.metric_names
     if metric and metric not in known:
         raise InputError(
@@ -167,12 +169,14 @@ def _log_freezing(training: TrainingSettings, architecture: Architecture) -> Non
 
 
 def _refuse_own_outputs(settings: JobSettings) -> None:
-    start, job_dir = settings.model.initial_checkpoint, settings.output.job_dir
-    if start and (
-        paths.absolute(start) == paths.absolute(job_dir)
-        or any(paths.contains(paths.join(job_dir, name), start) for name in OUTPUTS)
-    ):
-        raise InputError(
-            f"--initial_checkpoint={start} is in the place where this job writes, so a stopped "
-            "run could not go on. Choose another --job-dir."
-        )
+    job_dir = settings.output.job_dir
+    given = {"initial_checkpoint": settings.model.initial_checkpoint}
+    for flag, model in (given | {"teacher": settings.data.teacher}).items():
+        if model and (
+            paths.absolute(model) == paths.absolute(job_dir)
+            or any(paths.contains(paths.join(job_dir, name), model) for name in OUTPUTS)
+        ):
+            raise InputError(
+                f"--{flag}={model} is in the place where this job writes, so a stopped "
+                "run could not go on. Choose another --job-dir."
+            )

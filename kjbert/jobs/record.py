@@ -12,7 +12,7 @@ from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.config.render import flag_values
 from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
 from kjbert.data.examples import Examples, JobData
-from kjbert.spec import Architecture, Weights
+from kjbert.spec import Architecture, TrainedModel, Weights
 
 VALIDATION = "the validation data"
 
@@ -64,7 +64,7 @@ class JobRecord:
         cls, settings: JobSettings, architecture: Architecture, weights: Weights, data: JobData
     ) -> "JobRecord":
         values, task = flag_values(settings), data.task
-        own = [getattr(task, flag) for flag in task.own_flags]
+        own = [getattr(task, flag) for flag in task.own_flags] + [data.teacher] * bool(data.teacher)
         body = [f"embeddings/{name}" for name in _EMBEDDINGS]
         body += [f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER]
         body += _POOLER
@@ -76,7 +76,7 @@ class JobRecord:
         if architecture.head_dropout != architecture.hidden_dropout_prob:
             config.append({"classifier_dropout": architecture.head_dropout})
         content = {
-            "the training data": fingerprint([data.train, data.tuning]),
+            "the training data": fingerprint([data.train, data.tuning, data.unlabelled]),
             VALIDATION: validation_fingerprint(data.evals),
             "the labels": _checksum([_text(task.problem_type, *task.labels, *own)]),
             "the model's config": _checksum([_text(*config)]),
@@ -131,6 +131,11 @@ def fingerprint(splits: Iterable[Examples | None]) -> str:
     arrays = [getattr(split, name) for split in splits if split is not None for name in _EXAMPLES]
     present = (array for array in arrays if array is not None)
     return _checksum(_text(*(p.truth for p in a)) if a.dtype == object else a for a in present)
+
+
+def model_fingerprint(model: TrainedModel) -> str:
+    task, weights = model.task, (model.weights[name] for name in sorted(model.weights))
+    return _checksum([_text(task.labels, task.max_seq_length, task.truncation), *weights])
 
 
 def validation_fingerprint(evals: Mapping[str, Examples]) -> str:

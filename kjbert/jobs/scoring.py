@@ -24,6 +24,7 @@ from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
+_BESIDE = ("majority", "baseline", "teacher")  # other models' scores on the job's own rows
 _SOURCES = ("task_name", "tfds_name", *(f"{s}_dataset_path" for s in ("train", "eval", "test")))
 
 
@@ -100,10 +101,10 @@ def evaluate(
         fresh["scored_on"] = given.eval_dataset_path or given.data_dir or "other data"
     elif record and "eval" in metrics and "scored_on" not in metrics:
         # Its baselines knew the training set.
-        fresh |= {k: v for k, v in metrics.items() if k.startswith(("majority", "baseline"))}
+        fresh |= {k: v for k, v in metrics.items() if k.startswith(_BESIDE)}
         stored = (Finding(**each) for each in metrics.get("findings", ()))
         findings = [each for each in stored if each.kind not in SCORE_FINDINGS]
-    stale = ("eval", "majority", "baseline", "scored_on", "out_of_fold")
+    stale = ("eval", *_BESIDE, "scored_on", "out_of_fold")
     kept = {key: value for key, value in metrics.items() if not key.startswith(stale)}
     base = results.base_metrics(data.task, directory.url(MODEL), predictor.cores)
     metrics = {**base, "time": clock.report(predictor.cores.cores), **kept, **fresh}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kjbert.config.render import render_flags
 from kjbert.errors import InputError
-from kjbert.jobs.directory import FLAGS, FOLDS, RECORD
+from kjbert.jobs.directory import FLAGS, FOLDS, RECORD, TEACHER
 from kjbert.jobs.exports import check_export_path
 from kjbert.jobs.finished import is_intact
 from kjbert.jobs.inputs import Job
@@ -46,7 +46,7 @@ def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint |
             record = replace(record, flags=record.flags | {"precision": same.flags["precision"]})
     precision = choose_precision(precision, choose_form(training.kernels, training.pack))
     if checkpoint is None:
-        directory.clear(keep=(RECORD, FOLDS) if same else ())
+        directory.clear(keep=(RECORD, FOLDS, TEACHER) if same else ())
     # Exports are recorded before they are written, so that a run killed meanwhile knows its own.
     record = replace(record, precision=precision, written=job.exports, pinned=job.source.pinned)
     directory.write_record(record)

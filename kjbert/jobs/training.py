@@ -4,6 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from kjbert.config.settings import JobSettings
 from kjbert.errors import DivergedError
@@ -16,6 +17,7 @@ from kjbert.jobs.inputs import Job, read_inputs
 from kjbert.jobs.journal import Journal
 from kjbert.jobs.record import JobRecord
 from kjbert.jobs.takeover import take_over
+from kjbert.jobs.teacher import teaching_of
 from kjbert.kernels.choice import choose_form, describe
 from kjbert.storage.checkpoints import CheckpointStore
 from kjbert.training.hooks import Process
@@ -39,6 +41,7 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
         from kjbert.training.checkpointing import Checkpointing
 
         _log_kernels(job, record.precision)
+        job, teacher = _taught(job, process)
         with _noting_divergence(job, record):
             folds = None
             if job.settings.validation.num_folds:
@@ -50,7 +53,7 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
             saves = Checkpointing(trainer, store, output.save_checkpoints_steps, lock, clock)
             trainer.run(fitting.loop_of(job), [journal, trainer.validation, saves])
         journal.tidy()
-        return conclude(job, record, trainer, folds, clock)
+        return conclude(job, record, trainer, folds, teacher, clock)
 
 
 def _follow(settings: JobSettings, process: Process) -> Metrics:
@@ -58,11 +61,24 @@ def _follow(settings: JobSettings, process: Process) -> Metrics:
     job, weights = read_inputs(settings, process.group)
     finished, precision = process.group.from_leader(None)
     if not finished:
+        job, _ = _taught(job, process)
         checkpoint = hosts.share_checkpoint(process.group, None)
         trainer = fitting.start(job, precision, process, weights, checkpoint)
         del weights, checkpoint
         trainer.run(fitting.loop_of(job), [trainer.validation])
     return {}
+
+
+def _taught(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
+    """With the teacher's targets, if there is one, and its part of metrics.json."""
+    arrays, metrics = {}, dict[str, Any]()
+    if not job.data.teacher:
+        return job, metrics
+    if process.group.leads:
+        found = teaching_of(job.settings, job.data, job.cores, job.record, job.directory)
+        arrays["targets"], metrics = found
+    data = dataclasses.replace(job.data, taught=process.group.arrays_from_leader(arrays)["targets"])
+    return dataclasses.replace(job, data=data), metrics
 
 
 def _log_kernels(job: Job, precision: str) -> None:

@@ -11,7 +11,7 @@ from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
 from kjbert.reports.plots import Series, bar_plot, line_plot
-from kjbert.reports.summary import NO_FINDINGS, verdict
+from kjbert.reports.summary import NO_FINDINGS, teacher_speeds, verdict
 from kjbert.tasks import Task
 from kjbert.wording import count, duration
 
@@ -71,7 +71,8 @@ def _summary(metrics: dict[str, Any], task: Task) -> Markup:
             blocks.append(page.paragraph(NO_FINDINGS))
         names = list(dict.fromkeys([*task.headline, *task.metric_names[1:], "loss"]))
         rows: list[list[page.Value]] = []
-        titles = {**_SPLITS, "baseline": "Bag of words", "majority": _baseline(task)}
+        titles = {**_SPLITS, "teacher": "Teacher", "baseline": "Bag of words"}
+        titles["majority"] = _baseline(task)
         titles |= {"eval": "Cross-validation"} if metrics.get("out_of_fold") else {}
         for key, title in titles.items():
             if scores := metrics.get(key):
@@ -111,6 +112,10 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
     facts = [("Predicts", task.description)]
     if model := metrics.get("model"):
         facts.append(("Model", model))
+    if teacher := metrics.get("teacher"):
+        rows = f"It scored {count(teacher['unlabelled_rows'], 'unlabelled row')}"
+        parts = teacher["model"], rows, teacher_speeds(metrics)
+        facts.append(("Teacher", ". ".join(filter(None, parts))))
     if recipe := metrics.get("recipe"):
         chosen = [f"{k}={v}" for k, v in recipe.items() if k != "name" and not isinstance(v, dict)]
         facts.append(("Recipe", ", ".join([recipe["name"], *chosen])))

@@ -49,7 +49,17 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
             f"{title} ({metrics[split]['examples']:,} examples): {', '.join(scores)}, "
             f"loss {metrics[split]['loss']:.4f}"
         )
+    if speeds := teacher_speeds(metrics):
+        lines.append(f"The teacher has {describe_scores(task, metrics['teacher'])}. {speeds}.")
     return lines
+
+
+def teacher_speeds(metrics: Mapping[str, Any]) -> str | None:
+    teacher = metrics.get("teacher", {})
+    if "rows_per_second" not in teacher:
+        return None
+    slow, own = teacher["rows_per_second"], teacher["student_rows_per_second"]
+    return f"It predicts {slow:,.0f} rows a second, and this model {own:,.0f}"
 
 
 def _in_context(task: Task, metrics: Mapping[str, Any], split: str, name: str) -> str:

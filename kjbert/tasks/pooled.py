@@ -41,6 +41,10 @@ class PooledTask(Task):
         both = (map(self.label_text, each) for each in (labels, self.predicted(outcomes)))
         return zip(*both, strict=True)
 
+    def soft_labels(self, labels: np.ndarray) -> np.ndarray:
+        """In the form of a model's `probabilities`, which `losses` takes too."""
+        return labels
+
     def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
         """From a weight for each label name."""
         return by_label[labels]

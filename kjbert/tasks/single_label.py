@@ -32,11 +32,17 @@ class SingleLabel(PooledTask):
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         return np.bincount(labels, minlength=len(self.labels))
 
+    def soft_labels(self, labels: Array) -> Array:
+        return labels if labels.ndim > 1 else labels[:, None] == np.arange(len(self.labels))
+
     def losses(self, labels: Array, logits: Array) -> Array:
-        return -(log_softmax(logits) * (labels[:, None] == np.arange(len(self.labels)))).sum(-1)
+        return -(log_softmax(logits) * self.soft_labels(labels)).sum(-1)
+
+    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        return logits.argmax(-1) == self.soft_labels(labels).argmax(-1)
 
     def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return self._activate(logits) - (labels[:, None] == np.arange(len(self.labels)))
+        return self._activate(logits) - self.soft_labels(labels)
 
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
         return np.log(self.label_counts(known) + 0.5)

@@ -17,6 +17,7 @@ from kjbert.families import parameter_count
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.recipe import Facts, settle
 from kjbert.jobs.record import JobRecord, fingerprint
+from kjbert.jobs.teacher import with_teacher
 from kjbert.spec import Architecture
 from kjbert.studies.sweeps.design import Group, Setting, describe, value_text
 from kjbert.studies.sweeps.request import Request
@@ -158,7 +159,7 @@ class _Checker:
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 
     def _read(self, job: JobSettings, source: Source) -> Inputs:
-        for name in ("train_dataset_path", "eval_dataset_path", "test_dataset_path"):
+        for name in (f"{key}_dataset_path" for key in ("train", "eval", "test", "unlabelled")):
             path = getattr(job.data, name) or ""
             if path == "-" or (
                 os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
@@ -177,7 +178,7 @@ class _Checker:
                 "A sweep compares validation scores, and there is no validation data. Give "
                 "--eval_dataset_path, or a --validation_fraction above 0."
             )
-        assert data.train is not None
+        data = with_teacher(job, data)
         if job.model not in self._weights:
             self._weights = {job.model: source.load(None, 0)}  # only the latest, to save memory
         content = JobRecord.of(job, source.architecture, self._weights[job.model], data).content

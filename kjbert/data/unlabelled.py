@@ -1,0 +1,43 @@
+"""The rows that only a teacher labels."""
+
+import logging
+from collections.abc import Iterable
+
+import numpy as np
+
+from kjbert.config.settings import DataSettings
+from kjbert.data.forms import rows_to_predict
+from kjbert.data.readers.reader import Split
+from kjbert.data.rows import Rows
+from kjbert.data.tables.columns import ColumnFlags
+from kjbert.data.tables.folders import open_tables
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.sources import STANDARD_STREAM
+from kjbert.data.tfrecord import expand_paths
+from kjbert.errors import InputError
+from kjbert.tasks import Task
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
+
+
+def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[Rows]) -> Split:
+    """Without copies of the `labelled` rows: training on a validation row would flatter it."""
+    name, flags = settings.unlabelled_dataset_path or "", ColumnFlags(settings.text_columns)
+    files = [name] if name == STANDARD_STREAM else expand_paths(name, "unlabelled_dataset_path")
+    hints = Hints(flags.expected(task), task.labels, False, "train", settings.encoding)
+    texts: list[tuple[str, ...]] = []
+    for table in open_tables(files, hints):
+        checker = rows_to_predict(table, flags, task, settings.skip_bad_rows)
+        texts += filter(None, map(checker.texts, table.rows))
+        checker.report()
+    rows = Rows(texts)
+    new = np.flatnonzero(~np.isin(rows.keys, np.concatenate([each.keys for each in labelled])))
+    if not len(new):
+        raise InputError(
+            f"--unlabelled_dataset_path={name} has no row that the labelled data lacks. "
+            "Give other texts, or leave the flag out."
+        )
+    copies = f", without {len(texts) - len(new):,} that are labelled too" * (len(new) < len(texts))
+    log.info("Read %s from %s%s.", count(len(new), "unlabelled row"), name, copies)
+    return Split(name, None, rows.take(new))
