@@ -126,8 +126,8 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
         facts.append(("Training", text + ("; stopped early" if train.get("stopped_early") else "")))
         if metrics.get("exported_step") is not None:
             facts.append(("Exported", f"The weights after step {metrics['exported_step']:,}"))
-    if rows := metrics.get("baseline_trained_on"):
-        facts.append(("Bag of words", f"Words and character n-grams of {count(rows, 'row')}"))
+    if seen := metrics.get("baseline_trained_on"):
+        facts.append(("Bag of words", f"Words and character n-grams of {count(seen, 'row')}"))
     if cores := metrics.get("cores"):
         counts = (count(cores[f"{noun}s"], noun) for noun in ("core", "device", "thread"))
         facts.append(("Processor", ", ".join(counts)))
