@@ -53,6 +53,7 @@ FOREIGN_FLAGS = {
         ForeignFlag("datasets_num_private_threads", "integer", (0,)),
         ForeignFlag("run_eagerly", "boolean", (False,), "kjbert always compiles its step"),
         ForeignFlag("enable_xla", "boolean", None),
+        ForeignFlag("verbose_logging", "boolean", None),
         ForeignFlag("dtype", "string", ("fp32",), _FLOAT),
         ForeignFlag("fp16_implementation", "string", ("keras",), _FLOAT),
         ForeignFlag("loss_scale", "string", ("1",), _FLOAT),

@@ -31,6 +31,13 @@ class DataSettings:
     skip_bad_rows: bool = False
     encoding: str | None = None
     sheet: str | None = None
+    # These are None where the task's own hold.
+    doc_stride: int | None = None
+    max_query_length: int | None = None
+    max_answer_length: int | None = None
+    n_best_size: int | None = None
+    version_2_with_negative: bool | None = None
+    null_score_diff_threshold: float | None = None
     teacher: str | None = None
     unlabelled_dataset_path: str | None = None
     recipe: str | None = None  # None: "auto" for a user's own rows, else "classic"

@@ -10,6 +10,7 @@ from typing import Any
 from kjbert.tasks.masked_lm import MaskedLm
 from kjbert.tasks.multi_label import MultiLabel
 from kjbert.tasks.pooled import PooledTask
+from kjbert.tasks.question_answering import QuestionAnswering
 from kjbert.tasks.regression import Regression
 from kjbert.tasks.single_label import SingleLabel
 from kjbert.tasks.tagging import Tagging
@@ -30,7 +31,8 @@ __all__ = [
 ]
 
 TASKS: dict[str, type[Task]] = {
-    task.problem_type: task for task in (SingleLabel, MultiLabel, Regression, Tagging, MaskedLm)
+    task.problem_type: task
+    for task in (SingleLabel, MultiLabel, Regression, Tagging, QuestionAnswering, MaskedLm)
 }
 TASK_FLAGS = tuple(flag for task in TASKS.values() for flag in task.own_flags)
 

@@ -24,7 +24,7 @@ def refusal(command, word):
         ("train", "model", "initial_checkpoint"),
         ("train", "modle", "initial_checkpoint"),
         ("train", "model_name_or_path", "initial_checkpoint"),
-        ("train", "train_file", "train_dataset_path"),
+        ("train", "train_csv", "train_dataset_path"),
         ("train", "epoch", "num_train_epochs"),
         ("train", "text_column", "text_columns"),
         ("train", "manual_seed", "seed"),

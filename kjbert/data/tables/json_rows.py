@@ -19,7 +19,10 @@ from kjbert.errors import InputError
 log = logging.getLogger(__name__)
 
 _TOO_DEEP = f"the JSON is nested more than {limits.JSON_DEPTH} deep, the limit. Flatten it"
-_WRAPPER = re.compile(r'\s*\{\s*"([^"\\]*)"\s*:\s*(?=\[\s*\{)')  # as in {"data": [{...}]}
+# As in {"data": [{...}]}. SQuAD may state its version first.
+_WRAPPER = re.compile(
+    r'\s*\{\s*(?:"version"\s*:[^,\[{]*,\s*(?="data"))?"([^"\\]*)"\s*:\s*(?=\[\s*\{)'
+)
 _SPACE = re.compile(r"(?:\s+|(?://|```)[^\n]*\n|```\Z)*+")  # with comments and Markdown's fences
 _LAST_COMMA = re.compile(r",\s*(?=[\]}])")
 _LAST_COMMAS = 100  # in one value, which is parsed again for each
