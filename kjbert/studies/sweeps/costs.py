@@ -1,12 +1,13 @@
 """How many cores each trial gets, and rough estimates of time, memory and disk."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kjbert.errors import InputError
 from kjbert.runtime.plan import STUDY_MEMORY_SHARE, TILE_BYTES, memory_needed, plan_cores
-from kjbert.studies.sweeps.request import Request
+from kjbert.studies.sweeps.request import CROSSED, MOST_SEARCHED, Request
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.training.schedule import Schedule
@@ -36,6 +37,7 @@ class Budget:
     def __init__(
         self, request: Request, trials: Sequence[Trial], cores: int, memory: int, free: int
     ) -> None:
+        """For a search, `trials` are only samples of those to come."""
         if request.cores_per_trial > cores:
             raise InputError(
                 f"--cores_per_trial={request.cores_per_trial}, but the sweep has only {cores}. "
@@ -44,18 +46,28 @@ class Budget:
         # Devices and threads can only be compared where each has a core.
         parallel = ("num_devices", "intra_op_parallelism_threads")
         least = max([1, *(item.value for name in parallel for item in request.axes.get(name, ()))])
+        most = len(trials)
+        if request.is_search:  # its later trials should learn from earlier ones, so half must wait
+            groups = math.prod(len(request.axes[name]) for name in CROSSED if name in request.axes)
+            most = groups * math.ceil((request.max_trials or MOST_SEARCHED) / 2)
 
         def cost(trial: Trial) -> Cost:
             if asked := trial.job.cores.num_cores or request.cores_per_trial:
                 return _cost(trial, asked, cores, memory)
-            for at_once in range(min(cores // min(least, cores), len(trials)), 0, -1):
+            for at_once in range(min(cores // min(least, cores), most), 0, -1):
                 found = _cost(trial, cores // at_once, cores, memory)
                 if found.memory * at_once <= STUDY_MEMORY_SHARE * memory:
                     break
             return found
 
-        self.trials, self.costs = trials, {trial.name: cost(trial) for trial in trials}
+        self._cost = cost
+        self.costs: dict[str, Cost] = {}
+        self.cover(trials)
         self.cores, self.memory = cores, int(min(STUDY_MEMORY_SHARE * memory, free))
+
+    def cover(self, trials: Sequence[Trial]) -> None:
+        self.trials = trials
+        self.costs |= {t.name: self._cost(t) for t in trials if t.name not in self.costs}
 
     def cores_of(self, names: Iterable[str]) -> int:
         return sum(self.costs[name].cores for name in names)

@@ -14,7 +14,7 @@ from kjbert.config.resolve import build_settings, check_complete, drop_overridde
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import SECTION_OF, TRAIN_FLAGS
 from kjbert.errors import InputError
-from kjbert.studies.sweeps.request import CROSSED, Request
+from kjbert.studies.sweeps.request import CROSSED, Range, Request, swept
 
 log = logging.getLogger(__name__)
 
@@ -34,13 +34,15 @@ class Group:
     """One task and model. Its settings are compared with each other, and with no others."""
 
     values: dict[str, str]  # of the crossed flags that are swept
+    flags: dict[str, Given]  # the same, as given
     folder: str  # for its own results; "" where it is the only group
     settings: list[Setting]  # one flag at a time: the centre first
 
 
 def expand(request: Request) -> list[Group]:
+    """For a search, these are only the settings to check: each value, and each end of a range."""
     crossed = {name: request.axes[name] for name in CROSSED if name in request.axes}
-    varied = {name: values for name, values in request.axes.items() if name not in CROSSED}
+    varied = {name: _ends(items) for name, items in request.axes.items() if name not in CROSSED}
     sizes = [len(values) for values in varied.values()]
     count = math.prod(sizes) if request.design == "grid" else sum(sizes) + 1
     count *= math.prod(map(len, crossed.values())) * len(request.seeds)
@@ -52,14 +54,15 @@ def expand(request: Request) -> list[Group]:
     if request.design == "grid":
         changes = _product(varied)
     else:
-        changes = [{}, *({name: item} for name, items in varied.items() for item in items)]
+        centre = {name: items[0] for name, items in varied.items() if request.is_search}
+        changes = [centre, *(centre | {n: item} for n, items in varied.items() for item in items)]
 
     groups: list[Group] = []
     for fixed in _product(crossed):
         settings: dict[tuple[str, ...], Setting] = {}
         for change in changes:
             flags = {**request.base, **fixed, **change}
-            jobs = [_job({**flags, "seed": seed}, request.defaults) for seed in request.seeds]
+            jobs = jobs_of(request, flags)
             values = {name: _text(name, flags, jobs[0]) for name in varied}
             # What a recipe chooses is known only from the data.
             is_open = jobs[0].data.recipe != "classic" and not jobs[0].data.task_name
@@ -68,7 +71,7 @@ def expand(request: Request) -> list[Group]:
         names = {name: item.flag.write(item.value) for name, item in fixed.items()}
         telling = [text for name, text in names.items() if len(crossed[name]) > 1]
         folder = _folder(telling, [group.folder for group in groups]) if telling else ""
-        groups.append(Group(names, folder, list(settings.values())))
+        groups.append(Group(names, fixed, folder, list(settings.values())))
     steps = [job.training.max_steps for each in groups[0].settings for job in each.jobs]
     if "num_train_epochs" in varied and all(steps):
         log.warning("--max_steps overrides num_train_epochs, so all its values are one trial.")
@@ -77,6 +80,19 @@ def expand(request: Request) -> list[Group]:
 
 def describe(values: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={text or '(not set)'}" for name, text in values.items())
+
+
+def jobs_of(request: Request, changes: Mapping[str, Given]) -> list[JobSettings]:
+    """One for each seed."""
+    flags = {**request.base, **changes}
+    return [_job({**flags, "seed": seed}, request.defaults) for seed in request.seeds]
+
+
+def _ends(items: list[Given]) -> list[Given]:
+    flag, value = items[0].flag, items[0].value
+    if isinstance(value, Range):
+        return [swept(flag, str(end)) for end in (value.low, value.high)]
+    return items
 
 
 def _product(axes: Mapping[str, Sequence[Given]]) -> list[dict[str, Given]]:

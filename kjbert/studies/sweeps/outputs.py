@@ -8,9 +8,10 @@ from kjbert.config import flagfile
 from kjbert.config.render import render_flags
 from kjbert.studies.sweeps import report
 from kjbert.studies.sweeps.design import describe
+from kjbert.studies.sweeps.pruning import QUARTERS
 from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.standings import Ranking, badness, within_spread
-from kjbert.studies.sweeps.store import Store
+from kjbert.studies.sweeps.store import Record, Store
 from kjbert.studies.sweeps.trials import Comparison, Trial, in_order
 from kjbert.studies.tables import csv_text
 
@@ -31,13 +32,13 @@ class Outputs:
     def write(self, final: bool = False) -> None:
         """The `final` time every file is written: another process may have left older results."""
         store = self._store
-        rankings = [Ranking(each, store.finished, store.failed) for each in self._comparisons]
+        rankings = [Ranking(each, store, self._request) for each in self._comparisons]
         self._rankings = rankings
-        self._prune()
+        self._delete_models()
         page, plots = report.render(rankings, self._request.design, store.failed, self._kept)
         files = {
             "results.csv": csv_text(list(self._results())),
-            "summary.csv": csv_text([row for each in rankings for row in _summary(each)]),
+            "summary.csv": csv_text([row for each in rankings for row in self._summary(each)]),
             "report.html": page,
             **plots,
         }
@@ -60,7 +61,12 @@ class Outputs:
             if trial := self._kept.get(each.comparison.group.folder):
                 yield f"  The best trial's model ({trial}): {self._store.job(trial).url('model')}"
 
-    def _prune(self) -> None:
+    def warnings(self) -> Iterator[str]:
+        for each in self._rankings:
+            where = f"{each.comparison.title}: " if len(self._rankings) > 1 else ""
+            yield from (where + text for text in each.edges())
+
+    def _delete_models(self) -> None:
         """Keep the best single trial's model: the best mean may yet pass to any setting."""
         store, keep = self._store, self._request.keep_models
         for each in self._rankings if keep != "none" else ():
@@ -79,19 +85,32 @@ class Outputs:
         names = {name: None for record in store.finished.values() for name in record["scores"]}
         for trial in in_order(self._comparisons):
             record, failure = store.finished.get(trial.name, {}), store.failed.get(trial.name, {})
-            scores = record.get("scores", {})
+            scores, pruned = record.get("scores", {}), store.pruned.get(trial.name, {})
+            unfinished = "pruned" if pruned else "failed" if failure else "pending"
             yield {
                 "trial": trial.name,
-                "status": "finished" if record else "failed" if failure else "pending",
+                "status": "finished" if record else unfinished,
                 **trial.values,
                 "seed": trial.job.training.seed,
                 "metric": metrics[trial.name],
                 "score": scores.get(metrics[trial.name]),
                 **{name: scores.get(name) for name in sorted(names)},
                 **{name: record.get(name) for name in (*_FIGURES, *_MACHINE)},
+                **({"steps": pruned["step"], "seconds": pruned["seconds"]} if pruned else {}),
+                **self._pruning(pruned),
                 "job_dir": f"trials/{trial.name}",
                 "error": failure.get("error"),
             }
+
+    def _pruning(self, record: Record | None) -> Row:
+        """Columns of their own, since such a score is no rival of a finished trial's."""
+        if not self._request.is_search:
+            return {}
+        return {
+            "pruned_at": record["quarter"] / QUARTERS if record else None,
+            "pruned_metric": record["metric"] if record else None,
+            "pruned_score": record["scores"][record["metric"]] if record else None,
+        }
 
     def _best_flags(self, ranking: Ranking) -> str:
         """With the setting's best seed, and a job directory of its own beside the file."""
@@ -106,27 +125,27 @@ class Outputs:
         )
         return text.replace(flagfile.HEADER, f"{flagfile.HEADER}\n# {' '.join(note.split())}", 1)
 
-
-def _summary(ranking: Ranking) -> Iterator[Row]:
-    metric, order = ranking.metric, ranking.order
-    for row in ranking.rows:
-        scores, is_best = row.samples(metric), bool(order) and row is order[0]
-        within = within_spread(row, order[0], metric) if order and not is_best else None
-        line: Row = {
-            **ranking.comparison.group.values,
-            **row.values,
-            "seeds": len(scores),
-            "failed": row.failed,
-            "metric": metric,
-            "score_mean": row.mean(metric),
-            "score_std": row.spread(metric),
-            "score_min": min(scores, default=None),
-            "score_max": max(scores, default=None),
-            "majority": ranking.majority,
-            "best": is_best,
-            "within_spread_of_best": within,
-        }
-        others = sorted(order[0].records[0]["scores"]) if order else []
-        for name in ("train_seconds", "train_loss", *others):
-            line |= {f"{name}_mean": row.mean(name), f"{name}_std": row.spread(name)}
-        yield line
+    def _summary(self, ranking: Ranking) -> Iterator[Row]:
+        metric, order = ranking.metric, ranking.order
+        for row in ranking.rows:
+            scores, is_best = row.samples(metric), bool(order) and row is order[0]
+            within = within_spread(row, order[0], metric) if order and not is_best else None
+            line: Row = {
+                **ranking.comparison.group.values,
+                **row.values,
+                "seeds": len(scores),
+                "failed": row.failed,
+                "metric": metric,
+                "score_mean": row.mean(metric),
+                "score_std": row.spread(metric),
+                "score_min": min(scores, default=None),
+                "score_max": max(scores, default=None),
+                "majority": ranking.majority,
+                "best": is_best,
+                "within_spread_of_best": within,
+                **self._pruning(row.pruned),
+            }
+            others = sorted(order[0].records[0]["scores"]) if order else []
+            for name in ("train_seconds", "train_loss", *others):
+                line |= {f"{name}_mean": row.mean(name), f"{name}_std": row.spread(name)}
+            yield line

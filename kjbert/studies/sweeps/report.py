@@ -1,13 +1,14 @@
 """A sweep's report.html, and its plots as files."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 
 from kjbert.reports import page
 from kjbert.reports.markup import Markup, element
-from kjbert.reports.plots import COLOURS, Scale, line_plot, spread
+from kjbert.reports.plots import COLOURS, Scale, Series, line_plot, spread
 from kjbert.studies.sweeps.design import describe
+from kjbert.studies.sweeps.pruning import QUARTERS
 from kjbert.studies.sweeps.standings import (
     TIME,
     Ranking,
@@ -29,6 +30,11 @@ _KEY = (
     "within the spread where two bars overlap. Training time is that of the steps alone. Trials "
     "run at different moments, so it also holds the drift of the machine's speed."
 )
+_SEARCH_KEY = (
+    "A trial is stopped early if it is in the worse half after a quarter or a half of its steps. Its "
+    "score is the best until then, not what it would have reached, and is not ranked. In a search "
+    "all flags vary at once, so the points of a plot differ in the other flags too"
+)
 
 
 def render(
@@ -40,31 +46,35 @@ def render(
     """Return the page, and each plot by its file's name."""
     trials = {trial.name: trial for each in rankings for trial in each.comparison.trials}
     done = {trial.name for each in rankings for trial in each.best_trials()}
-    blocks = [page.paragraph(f"{len(done)} of {len(trials)} trials have finished. {_KEY}")]
+    state = f"{len(done)} of {len(trials)} trials have finished"
+    if design == "adaptive":
+        pruned = sum(bool(row.pruned) for each in rankings for row in each.rows)
+        state += f", and {pruned} were stopped early. {_SEARCH_KEY}"
+    blocks = [page.paragraph(f"{state}. {_KEY}")]
     if failed:
         lines = [[str(trials[name]), f"trials/{name}", r["error"]] for name, r in failed.items()]
         blocks.append(page.section("Failed trials", page.table(["Trial", "Folder", "Why"], lines)))
     files: dict[str, str] = {}
     for each in rankings:
-        title, rows = each.comparison.title, each.rows
+        title = each.comparison.title
         if not each.order:
             blocks.append(page.section(title, page.paragraph("No trial has finished yet.")))
             continue
-        parts = [page.paragraph(findings(each))]
+        parts = [page.paragraph(findings(each)), *map(page.warning, each.edges())]
         if trial := kept.get(each.comparison.group.folder):
             text = f"The best single trial ({trial}) has its model in trials/{trial.name}/model."
             parts.append(page.paragraph(text))
-        anchor = each.order[0] if design == "grid" else rows[0]
-        for flag in anchor.values:
-            if len(line := along(rows, flag, anchor)) < 2:
+        for flag in each.anchor.values:
+            if len(line := each.rivals(flag)) < 2:
                 continue
-            plots = _plots(each, flag, _lines(rows, flag, line, design))
+            parts.append(element("h3", flag))
+            if design == "adaptive":
+                plots = {"score": _scatter(each, flag)}
+            else:
+                plots = _plots(each, flag, _lines(each.rows, flag, line, design))
+                parts.append(page.paragraph(_verdicts(each, flag, line)))
             for kind, plot in plots.items():
                 files[each.path(f"plots/{flag}-{kind}.svg")] = f"{plot}\n"
-            said = [f"With {held}."] if (held := describe(anchor.without(flag))) else []
-            said.append(_verdict(line, flag, each.metric))
-            said += [_time_verdict(line, flag, drift(rows))] if len(ranked(line, TIME)) > 1 else []
-            parts += [element("h3", flag), page.paragraph(" ".join(said))]
             parts.append(page.plots(*plots.values()))
         blocks.append(page.section(title, *parts, element("h3", "All settings"), _table(each)))
     return page.render_page("Sweep", *blocks), files
@@ -92,6 +102,21 @@ def findings(ranking: Ranking) -> str:
         said.append(f"It is no better than {baseline} ({level:.4f}).")
     elif deviation is not None and lead <= deviation:
         said.append(f"Its lead over {baseline} ({level:.4f}) is within the spread.")
+    return " ".join(said)
+
+
+def pruning_text(record: Record) -> str:
+    metric, share = record["metric"], record["quarter"] / QUARTERS
+    return (
+        f"stopped early at {share:.0%} of its steps, with {metric} {record['scores'][metric]:.4f}"
+    )
+
+
+def _verdicts(ranking: Ranking, flag: str, line: Sequence[Standing]) -> str:
+    said = [f"With {held}."] if (held := describe(ranking.anchor.without(flag))) else []
+    said.append(_verdict(line, flag, ranking.metric))
+    if len(ranked(line, TIME)) > 1:
+        said.append(_time_verdict(line, flag, drift(ranking.rows)))
     return " ".join(said)
 
 
@@ -139,9 +164,8 @@ def _lines(
     return {name: along(rows, flag, anchor) for name, anchor in anchors.items()}
 
 
-def _plots(ranking: Ranking, flag: str, lines: Mapping[str, list[Standing]]) -> dict[str, Markup]:
-    task, metric, level = ranking.comparison.task, ranking.metric, ranking.majority
-    texts = {row.values[flag] for line in lines.values() for row in line}
+def _x_axis(rows: Iterable[Standing], flag: str) -> tuple[Scale, Callable[[Standing], str | float]]:
+    texts = {row.values[flag] for row in rows}
     scale: Scale
     try:
         numbers = [float(text) for text in texts]
@@ -152,6 +176,25 @@ def _plots(ranking: Ranking, flag: str, lines: Mapping[str, list[Standing]]) -> 
 
     def x(row: Standing) -> str | float:
         return (row.values[flag] or "not set") if scale == "category" else float(row.values[flag])
+
+    return scale, x
+
+
+def _scatter(ranking: Ranking, flag: str) -> Markup:
+    metric, order = ranking.metric, ranking.order
+    scale, x = _x_axis(ranking.rows, flag)
+    series = [Series("finished", [*map(x, order)], [r.mean(metric) for r in order], line=False)]
+    if early := [(x(r), r.pruned["scores"][metric]) for r in ranking.rows if r.pruned]:
+        places, scores = zip(*early, strict=True)
+        series.append(Series("stopped early", places, scores, line=False))
+    return line_plot(
+        series, title=f"{metric} by {flag}", x_title=flag, y_title=metric, x_scale=scale
+    )
+
+
+def _plots(ranking: Ranking, flag: str, lines: Mapping[str, list[Standing]]) -> dict[str, Markup]:
+    task, metric, level = ranking.comparison.task, ranking.metric, ranking.majority
+    scale, x = _x_axis((row for line in lines.values() for row in line), flag)
 
     def plot(name: str, title: str, y_title: str, references: Mapping[str, float]) -> Markup:
         series = [
@@ -184,6 +227,7 @@ def _table(ranking: Ranking) -> Markup:
     lines: list[list[page.Value]] = []
     for row in [*ranking.order, *(row for row in ranking.rows if not row.records)]:
         against = "best" if row is best else words[within_spread(best, row, metric)]
+        note = against if row.records else pruning_text(row.pruned) if row.pruned else None
         lines.append(
             [
                 *(text or "not set" for text in row.values.values()),
@@ -192,7 +236,7 @@ def _table(ranking: Ranking) -> Markup:
                 page.Cell(row.spread(metric), 4),
                 page.Cell(row.mean("loss"), 4),
                 page.Cell(row.mean(TIME), 1),
-                f"{row.failed} failed" if row.failed else against if row.records else None,
+                f"{row.failed} failed" if row.failed else note,
             ]
         )
     scores = ("Seeds", f"Mean {metric}", "Spread", "Validation loss")

@@ -22,15 +22,25 @@ _SUMMARY = (
     "takes the flags of train, as in --flagfile=rte.flags --sweep=learning_rate=2e-5,5e-5. Here "
     "--num_cores is for all trials together."
 )
+MOST_SEARCHED, _USUAL_TRIALS = 1000, 20
+NUMERIC = ("integer", "float", "number")
 # fmt: off
 FLAGS = tuple(replace(flag, topic="sweep") for flag in (
-    Flag("sweep", "string", "FLAG=V1,V2: the values to try. A later one for the same flag replaces "
-         "it, and FLAG= drops it.", repeatable=True),
-    Flag("design", "choice", "Every combination, or one flag at a time with the others as given. "
-         "Tasks and models are always crossed with it.", default="grid",
-         choices=("grid", "one_at_a_time")),
-    Flag("num_seeds", "integer", "Trials of each setting, with seeds from --seed up.", default=1,
-         minimum=1, maximum=1000),
+    Flag("sweep", "string", "FLAG=V1,V2: the values to try; in an adaptive search also "
+         "FLAG=LOW..HIGH. A later one for the same flag replaces it, and FLAG= drops it.",
+         repeatable=True),
+    Flag("design", "choice", "Every combination; one flag at a time with the others as given; or a "
+         "search that goes by the scores so far and stops bad trials early, which without --sweep "
+         "is of the rate, batch size and epochs. Tasks and models are always crossed with it.",
+         default="grid", choices=("grid", "one_at_a_time", "adaptive")),
+    Flag("max_trials", "integer", "The settings that an adaptive search tries for each task and "
+         "model.", minimum=1, maximum=MOST_SEARCHED,
+         default_text=f"{_USUAL_TRIALS}, unless max_minutes is given"),
+    Flag("max_minutes", "float", "An adaptive search tries no new setting after this time, which "
+         "counts its earlier runs too.", above=0),
+    Flag("num_seeds", "integer", "Trials of each setting, with seeds from --seed up. An adaptive "
+         "search gives the further seeds to its best settings only.", default=1, minimum=1,
+         maximum=1000),
     Flag("cores_per_trial", "integer",
          "0 is one, or more where memory or the number of trials would leave cores idle.",
          default=0, minimum=0),
@@ -62,6 +72,17 @@ _SWEPT = -1  # as a source of flags: one of its own, so that it overrides a riva
 
 
 @dataclass(frozen=True)
+class Range:
+    """The one value of a flag that is swept as LOW..HIGH."""
+
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.low}..{self.high}"
+
+
+@dataclass(frozen=True)
 class Request:
     base: dict[str, Given]  # the flags of train
     axes: dict[str, list[Given]]  # the values of each swept flag, apart from the seed
@@ -69,11 +90,17 @@ class Request:
     job_dir: str
     num_cores: int  # of all trials together; 0 is all
     design: str
+    max_trials: int | None
+    max_minutes: float | None
     cores_per_trial: int
     rank_by: str | None
     keep_models: str
     dry_run: bool
     defaults: dict[str, str] = field(default_factory=current_defaults)  # that the sweep began with
+
+    @property
+    def is_search(self) -> bool:
+        return self.design == "adaptive"
 
 
 def parse_request(argv: Sequence[str]) -> Request:
@@ -98,10 +125,15 @@ def parse_request(argv: Sequence[str]) -> Request:
 
     axes = _axes(found.get("sweep", []), base, own["design"])
     seeds = _seeds(axes.pop("seed", None), last)
-    if not axes and len(seeds) == 1 and "sweep" not in found and "num_seeds" not in found:
+    budgets = [last[name] for name in ("max_trials", "max_minutes") if own[name]]
+    if own["design"] == "adaptive":
+        own["max_trials"] = own["max_trials"] if budgets else _USUAL_TRIALS
+    elif budgets:
+        raise InputError(f"{budgets[0]} is the budget of a search. Add --design=adaptive.")
+    elif not axes and len(seeds) == 1 and "sweep" not in found and "num_seeds" not in found:
         raise InputError(
             "There is nothing to vary. Give --sweep=FLAG=V1,V2, such as "
-            "--sweep=learning_rate=2e-5,5e-5, or --num_seeds."
+            "--sweep=learning_rate=2e-5,5e-5, or --num_seeds, or --design=adaptive."
         )
     if "num_cores" in axes and own["cores_per_trial"]:
         raise InputError("--sweep=num_cores and --cores_per_trial disagree. Remove one.")
@@ -115,11 +147,15 @@ def _axes(
 ) -> dict[str, list[Given]]:
     axes = {}
     for name, item in {_flag_of(item).name: item for item in sweeps}.items():
-        values, plain = _values(TRAIN_FLAGS[name], item), base.get(name)
+        flag, plain = TRAIN_FLAGS[name], base.get(name)
+        is_range = flag.kind in NUMERIC and ".." in item.text
+        values = [_range(flag, item)] if is_range else _values(flag, item)
         # Otherwise the plain flag has a use beside the sweep: the centre, or the sweep's cores.
-        rival = name != "num_cores" and (design == "grid" or name in (*CROSSED, "seed"))
+        rival = name != "num_cores" and (design != "one_at_a_time" or name in (*CROSSED, "seed"))
         if values and rival and plain and plain.order > item.order and plain.source != item.source:
             log.info("%s replaces %s.", plain, item)
+        elif is_range and design != "adaptive":
+            raise InputError(f"{item} is a range. Add --design=adaptive, or list the values.")
         elif values:
             axes[name] = values
     return axes
@@ -155,6 +191,19 @@ def _values(flag: Flag, item: Given) -> list[Given]:
             raise InputError(f"{item}: a trial needs at least 1 core. Remove the 0.")
         values.setdefault(given.value, replace(given, where=item.where, order=_LAST + item.order))
     return list(values.values())
+
+
+def _range(flag: Flag, item: Given) -> Given:
+    if flag.name == "seed" or flag.topic == "cores":
+        raise InputError(f"{item}: {flag.option} takes no range. List the values.")
+    text = item.text.partition("=")[2]
+    try:
+        low, high = (flag.read(end.strip()) for end in text.split("..", 1))
+    except ValueError as error:
+        raise InputError(f"{item}: an end of LOW..HIGH is not allowed: {error}.") from None
+    if low is None or high is None or low >= high or "..." in text:
+        raise InputError(f"{item} is not a range. Write LOW..HIGH, with the lower end first.")
+    return Given(flag, item.spelling, item.text, Range(low, high), item.where, _SWEPT, _LAST)
 
 
 _LAST = 10**9

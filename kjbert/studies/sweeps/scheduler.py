@@ -1,8 +1,8 @@
-"""Claims trials and keeps the cores busy with them, until each has finished or failed."""
+"""Claims trials and keeps the cores busy with them, until each has ended."""
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -12,7 +12,9 @@ from kjbert.runtime.signals import Stop
 from kjbert.storage.lock import JobLock
 from kjbert.studies.sweeps.attempt import CorePool, start_trial
 from kjbert.studies.sweeps.costs import Budget
-from kjbert.studies.sweeps.store import Store
+from kjbert.studies.sweeps.plan import Plan
+from kjbert.studies.sweeps.report import pruning_text
+from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.wording import duration
 
@@ -33,13 +35,11 @@ class _Running:
 
 
 class Scheduler:
-    def __init__(self, store: Store, budget: Budget, metrics: Mapping[str, str]) -> None:
-        """`metrics` names the one to show for each trial."""
-        self._store, self._budget, self._metrics = store, budget, metrics
-        self._trials = budget.trials
-        self._pool = CorePool(store.folder.path)
+    def __init__(self, plan: Plan, budget: Budget) -> None:
+        self._plan, self._store, self._budget = plan, plan.store, budget
+        self._pool = CorePool(self._store.folder.path)
         self._running: dict[str, _Running] = {}
-        self._to_retry = dict(store.failed)
+        self._to_retry = dict(self._store.failed)
 
     def run(self, stop: Stop, publish: Callable[[], None]) -> None:
         """`publish` is called whenever there are new results. No process outlives this call."""
@@ -47,6 +47,7 @@ class Scheduler:
             self._loop(stop, publish)
         finally:
             self._stop_all()
+            self._plan.close()
 
     def _loop(self, stop: Stop, publish: Callable[[], None]) -> None:
         looked, reported, known = -_LOOK_SECONDS, time.monotonic(), -1
@@ -56,15 +57,20 @@ class Scheduler:
             stop.check()
             for running in ended:
                 self._settle(running)
-            if ended or time.monotonic() - looked > _LOOK_SECONDS:
-                if ended or self._budget.cores_of(self._running) < self._budget.cores:
-                    self._store.refresh(self._trials)
-                    self._fill(stop)
+            behind = self._plan.behind(self._running)
+            for name, record in behind.items():
+                self._prune(self._running.pop(name), record)
+            if ended or behind or time.monotonic() - looked > _LOOK_SECONDS:
+                is_full = self._budget.cores_of(self._running) >= self._budget.cores
+                if self._plan.is_open or not is_full:
+                    self._plan.refresh()
+                    while self._fill(stop) and self._plan.extend():
+                        pass
                 looked, missing = time.monotonic(), self._missing()
-                if not missing and not self._running:
+                if not (missing or self._running or self._plan.is_open):
                     return
-                if known != len(missing):
-                    known, reported = len(missing), looked
+                if known != (done := len(self._plan.trials) - len(missing)):
+                    known, reported = done, looked
                     publish()
                 if looked - reported > _REPORT_SECONDS:
                     reported = looked
@@ -74,24 +80,25 @@ class Scheduler:
             time.sleep(_POLL_SECONDS)
 
     def _missing(self) -> list[Trial]:
-        return [trial for trial in self._trials if self._is_missing(trial)]
+        return [trial for trial in self._plan.trials if self._is_missing(trial)]
 
     def _is_missing(self, trial: Trial) -> bool:
         failure = self._store.failed.get(trial.name)
         fresh = failure is not None and failure != self._to_retry.get(trial.name)
-        return trial.name not in self._store.finished and not fresh
+        return not self._store.is_settled(trial) and not fresh
 
-    def _fill(self, stop: Stop) -> None:
-        """Start trials in their order, until the next one does not fit."""
+    def _fill(self, stop: Stop) -> bool:
+        """Start trials in their order while they fit. Return whether there is room for another."""
+        self._budget.cover(self._plan.trials)
         for trial in self._missing():
             if trial.name in self._running:
                 continue
             stop.check()
             if self._running and not self._budget.fits([trial.name, *self._running]):
-                return
+                return False
             with ExitStack() as holder:
                 if (cpus := self._pool.take(self._budget.costs[trial.name].cores, holder)) is None:
-                    return
+                    return False
                 if (claim := self._store.claim(trial)) is None:
                     continue
                 holder.push(claim)
@@ -101,6 +108,8 @@ class Scheduler:
                 self._store.forget_failure(trial)
                 process = start_trial(trial, self._store.job(trial), cpus, holder)
                 self._running[trial.name] = _Running(trial, process, claim, holder.pop_all())
+        names = list(self._running)
+        return self._budget.fits(names + names[-1:])
 
     def _collect(self, trial: Trial) -> bool:
         try:
@@ -113,25 +122,34 @@ class Scheduler:
         trial, store = running.trial, self._store
         del self._running[trial.name]
         with running.holder:
-            try:
-                running.claim.check()
-            except RunError:
-                log.warning("Another process has taken over %s.", trial)
+            if not _is_ours(running):
                 return
             if not self._collect(trial):
                 store.record_failure(trial, _failure(running.process))
         if record := store.finished.get(trial.name):
-            metric = self._metrics[trial.name]
+            metric = self._plan.metric(trial)
             outcome = f"{metric} {record['scores'][metric]:.4f} in {duration(record['seconds'])}"
             log.info("%s %s: %s%s", self._count(), trial, outcome, self._time_left())
         else:
             error, place = store.failed[trial.name]["error"], store.job(trial).url("log.txt")
             log.warning("%s %s failed: %s See %s", self._count(), trial, error, place)
 
+    def _prune(self, running: _Running, record: Record) -> None:
+        with running.holder:
+            running.process.kill()
+            if not _is_ours(running):
+                return
+            seconds = round(time.monotonic() - running.process.started, 3)
+            self._store.record_pruning(running.trial, record | {"seconds": seconds})
+        log.info("%s %s: %s.", self._count(), running.trial, pruning_text(record))
+
     def _count(self) -> str:
-        return f"[{len(self._trials) - len(self._missing())}/{len(self._trials)}]"
+        done, size = len(self._plan.trials) - len(self._missing()), self._plan.size
+        return f"[{done}/{size}]" if size else f"[{done}]"
 
     def _time_left(self) -> str:
+        if self._plan.is_open:
+            return "."
         spent = {trial.name: 0.0 for trial in self._missing()}
         spent |= {name: time.monotonic() - r.process.started for name, r in self._running.items()}
         left = self._budget.seconds_left(self._store.finished, spent)
@@ -144,6 +162,15 @@ class Scheduler:
             if self._running:
                 log.info("Stopping: the running trials save their state.")
             stop_all([running.process for running in self._running.values()], _GRACE_SECONDS)
+
+
+def _is_ours(running: _Running) -> bool:
+    try:
+        running.claim.check()
+    except RunError:
+        log.warning("Another process has taken over %s.", running.trial)
+        return False
+    return True
 
 
 def _failure(process: Child) -> str:

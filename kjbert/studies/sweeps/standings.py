@@ -1,11 +1,14 @@
 """Each setting's mean and spread over its seeds, and which differences exceed that spread."""
 
+import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kjbert.config.table import TRAIN_FLAGS
 from kjbert.storage import paths
-from kjbert.studies.sweeps.store import Record
+from kjbert.studies.sweeps.request import NUMERIC, Request
+from kjbert.studies.sweeps.store import Record, Store
 from kjbert.studies.sweeps.trials import Comparison, Trial
 from kjbert.tasks.task import higher_is_better
 
@@ -21,6 +24,7 @@ class Standing:
     trials: list[Trial]  # those that have finished
     records: list[Record]
     failed: int
+    pruned: Record | None  # where a search stopped it early
 
     def without(self, flag: str) -> dict[str, str]:
         return {name: text for name, text in self.values.items() if name != flag}
@@ -40,17 +44,19 @@ class Standing:
 class Ranking:
     """The settings of one comparison as they stand."""
 
-    def __init__(
-        self, comparison: Comparison, finished: Mapping[str, Record], failed: Mapping[str, Record]
-    ) -> None:
-        self.comparison, self.metric = comparison, comparison.metric
+    def __init__(self, comparison: Comparison, store: Store, request: Request) -> None:
+        self.comparison, self.metric, self._request = comparison, comparison.metric, request
+        finished, failed = store.finished, store.failed
         self.rows = []  # in the design's order
         for setting, trials in comparison.rows:
             done = [trial for trial in trials if trial.name in finished]
             records = [finished[trial.name] for trial in done]
             failures = sum(trial.name in failed for trial in trials)
-            self.rows.append(Standing(setting.values, done, records, failures))
+            pruned = store.pruned.get(trials[0].name)
+            self.rows.append(Standing(setting.values, done, records, failures, pruned))
         self.order = ranked(self.rows, self.metric)
+        if request.is_search:  # one lucky seed must not pass the means of the settings that beat it
+            self.order.sort(key=lambda row: (row.failed > 0, -len(row.records)))
         # A mean, since rows that are held out differ from seed to seed.
         levels = [record["majority"][self.metric] for row in self.rows for record in row.records]
         self.majority = statistics.fmean(levels) if levels else None
@@ -67,6 +73,48 @@ class Ranking:
             for trial, score in zip(row.trials, row.samples(self.metric), strict=True)
         ]
         return [trial for _, trial in sorted(scored, key=lambda pair: (pair[0], pair[1].name))]
+
+    def rivals(self, flag: str) -> list[Standing]:
+        """The settings by which a flag is judged."""
+        if self._request.is_search:
+            return self.rows
+        return along(self.rows, flag, self.anchor)
+
+    @property
+    def anchor(self) -> Standing:
+        """It holds the other flags still while one is judged."""
+        return self.rows[0] if self._request.design == "one_at_a_time" else self.order[0]
+
+    def edges(self) -> Iterator[str]:
+        """A warning for each flag whose best value may lie beyond those that were tried."""
+        for name in self.anchor.values if self.order else ():
+            flag, rivals = TRAIN_FLAGS[name], self.rivals(name)
+            tried = [r for r in rivals if r.values[name] and (r.records or r.failed or r.pruned)]
+            texts = sorted({row.values[name] for row in tried})
+            ids = {id(row) for row in rivals}
+            order = [row for row in self.order if id(row) in ids]
+            if flag.kind not in NUMERIC or flag.topic == "cores" or len(texts) < 2 or not order:
+                continue
+            texts.sort(key=float)
+            top = order[0].mean(self.metric)
+            best = {row.values[name] for row in order if row.mean(self.metric) == top}
+            for end, bound, side, word in (
+                (texts[0], flag.minimum, "lower", "lower"),
+                (texts[-1], flag.maximum, "upper", "higher"),
+            ):
+                if float(end) != bound and all(self._is_near(name, v, end, texts) for v in best):
+                    yield (
+                        f"The best {name}, {order[0].values[name]}, lies at the {side} edge of "
+                        f"those tried ({texts[0]} to {texts[-1]}). Try {word} values too."
+                    )
+
+    def _is_near(self, name: str, text: str, end: str, tried: Sequence[str]) -> bool:
+        """Draws from a range seldom hit its very end, so there the outer tenth counts."""
+        if not text or name not in self.comparison.ranges:
+            return text == end
+        scale = math.log if float(tried[0]) > 0 else float
+        low, high, value, edge = (scale(float(t)) for t in (tried[0], tried[-1], text, end))
+        return abs(value - edge) <= (high - low) / 10
 
 
 def badness(name: str, value: float) -> float:

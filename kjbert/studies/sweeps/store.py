@@ -2,14 +2,16 @@
 
 sweep.json                    the format's version, and the defaults that the sweep began with
 trials/NAME/                  the trial's job directory, and its log.txt
-state/NAME.finished.json      or NAME.failed.json
+state/NAME.finished.json      or NAME.failed.json, or in a search NAME.pruned.json
 state/NAME/                   the claim of the process that runs it
+state/search/NUMBER.json      a search's proposals, beside the claim of the process that adds one
 """
 
 import json
 import os
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from kjbert import formats
@@ -25,14 +27,22 @@ from kjbert.studies.sweeps.trials import Trial
 
 Record = dict[str, Any]
 
+_SEARCH = "state/search"
+
 
 class Store:
-    def __init__(self, path: str) -> None:
-        """Refuse a directory that is not a sweep's. Nothing is written yet."""
+    def __init__(self, path: str, prunes: bool = False) -> None:
+        """Refuse a directory that is not a sweep's. Nothing is written yet.
+
+        Unless the sweep `prunes`, a trial that a search stopped early is still to be run.
+        """
         self.folder = Folder(path)
         self.defaults = current_defaults()
         self.finished: dict[str, Record] = {}
         self.failed: dict[str, Record] = {}
+        self.pruned: dict[str, Record] = {}
+        self._kinds = {"finished": self.finished, "failed": self.failed}
+        self._kinds |= {"pruned": self.pruned} if prunes else {}
         self._claims_seen: dict[str, tuple[list[bytes], float]] = {}
         if os.path.isfile(path):
             raise InputError(f"--job-dir={path} is a file. Name a folder.")
@@ -64,17 +74,43 @@ class Store:
     def refresh(self, trials: Sequence[Trial]) -> None:
         """Learn what other processes have recorded. A damaged record counts as none."""
         files = set(self.folder.list("state"))
-        for name in (trial.name for trial in trials if trial.name not in self.finished):
+        for name in (trial.name for trial in trials if not self.is_settled(trial)):
             self.failed.pop(name, None)
-            for kind, records in (("finished", self.finished), ("failed", self.failed)):
+            for kind, records in self._kinds.items():
                 file = f"{name}.{kind}.json"
                 if file in files and (record := self._read(f"state/{file}")):
                     records[name] = record
                     break
 
+    def is_settled(self, trial: Trial) -> bool:
+        """No run will try it again."""
+        return trial.name in self.finished or trial.name in self.pruned
+
+    def has_ended(self, trial: Trial) -> bool:
+        return self.is_settled(trial) or trial.name in self.failed
+
+    def proposals(self, known: Container[int]) -> Iterator[tuple[int, Record | None]]:
+        """The others, by their numbers. A damaged one is None."""
+        names = (re.fullmatch(r"([1-9][0-9]*)\.json", name) for name in self.folder.list(_SEARCH))
+        for number in sorted(int(name[1]) for name in names if name and int(name[1]) not in known):
+            match record := self._read(f"{_SEARCH}/{number}.json"):
+                case {"trial": str(), "values": dict(), "seconds": float() | int()}:
+                    yield number, record
+                case _:
+                    yield number, None
+
+    def propose(self, number: int, proposal: Record) -> None:
+        self._write(f"{_SEARCH}/{number}.json", proposal)
+
     def claim(self, trial: Trial) -> JobLock | None:
         """The trial's lock, already entered; None while another live process has it."""
-        place = Folder(self.folder.url(f"state/{trial.name}"))
+        return self._claim(f"state/{trial.name}")
+
+    def claim_proposals(self) -> JobLock | None:
+        return self._claim(_SEARCH)
+
+    def _claim(self, name: str) -> JobLock | None:
+        place = Folder(self.folder.url(name))
         if self._seems_held(place):
             return None
         try:
@@ -131,6 +167,13 @@ class Store:
         self.finished[trial.name] = record
         self.forget_failure(trial)
         return True
+
+    def record_pruning(self, trial: Trial, record: Record) -> None:
+        """Its process must have ended. Its log and history stay."""
+        self._write(f"state/{trial.name}.pruned.json", record)
+        self.pruned[trial.name] = record
+        for name in ("checkpoints", "model", "export"):
+            self.job(trial).remove(name)
 
     def record_failure(self, trial: Trial, error: str) -> None:
         # The attempt's name tells a new failure from the one that a rerun is there to retry.

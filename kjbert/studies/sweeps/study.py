@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
 import psutil
@@ -14,12 +15,14 @@ from kjbert.runtime.cores import memory_limit, usable_cores
 from kjbert.runtime.plan import cores_to_use
 from kjbert.runtime.signals import Stop
 from kjbert.studies.sweeps.costs import Budget, disk_bytes
-from kjbert.studies.sweeps.design import describe, expand
+from kjbert.studies.sweeps.design import Group, describe, expand
 from kjbert.studies.sweeps.outputs import Outputs
-from kjbert.studies.sweeps.request import Request
+from kjbert.studies.sweeps.plan import Plan
+from kjbert.studies.sweeps.request import MOST_SEARCHED, Request
 from kjbert.studies.sweeps.scheduler import Scheduler
+from kjbert.studies.sweeps.search import FINALISTS, Search
 from kjbert.studies.sweeps.store import Store
-from kjbert.studies.sweeps.trials import Comparison, Trial, check_groups, in_order
+from kjbert.studies.sweeps.trials import Checker, Comparison, Trial, check_groups, in_order
 from kjbert.wording import count, duration
 
 log = logging.getLogger(__name__)
@@ -29,39 +32,51 @@ _LISTED = 40  # settings of a group, unless it is a dry run
 
 def run_sweep(request: Request) -> None:
     with Stop("raise", command=True) as stop:
-        store = Store(request.job_dir)
+        store = Store(request.job_dir, prunes=request.is_search)
         request = replace(request, defaults=store.defaults)
         groups, cores = expand(request), cores_to_use(request.num_cores, usable_cores())
-        comparisons = check_groups(request, groups)
-        trials = in_order(comparisons)
-        budget = Budget(request, trials, cores, memory_limit(), psutil.virtual_memory().available)
-        store.refresh(trials)
-        _show_defaults(request, trials)
-        _show_trials(request, comparisons, trials, store)
-        _show_costs(request, len(comparisons), budget, store)
+        plan, checked = _plan(request, groups, store)
+        budget = Budget(request, checked, cores, memory_limit(), psutil.virtual_memory().available)
+        plan.refresh()
+        _show_defaults(request, checked)
+        if isinstance(plan, Search):
+            _show_search(request, plan)
+        else:
+            _show_trials(request, plan.comparisons, plan.trials, store)
+        _show_others(plan)
+        _show_costs(request, plan, budget)
         if request.dry_run:
             return
 
         store.create()
-        outputs = Outputs(store, request, comparisons)
-        metrics = {trial.name: each.metric for each in comparisons for trial in each.trials}
+        outputs = Outputs(store, request, plan.comparisons)
         stop.respond("defer")
         try:
-            Scheduler(store, budget, metrics).run(stop, outputs.write)
+            Scheduler(plan, budget).run(stop, outputs.write)
         except (KeyboardInterrupt, SystemExit):
-            store.refresh(trials)
+            plan.refresh()
             outputs.write(final=True)
             log.info("Stopped. Run the same command again to go on.")
             raise
         outputs.write(final=True)
     for line in outputs.conclusions():
         log.info("%s", line)
+    for line in outputs.warnings():
+        log.warning("%s", line)
     log.info("See %s", store.folder.url("report.html"))
     if store.failed:
         raise RunError(
-            f"{len(store.failed)} of {len(trials)} trials failed; "
+            f"{len(store.failed)} of {len(plan.trials)} trials failed; "
             f"{store.folder.url('results.csv')} says why. The same command tries them again."
         )
+
+
+def _plan(request: Request, groups: list[Group], store: Store) -> tuple[Plan, list[Trial]]:
+    """With the trials that were checked."""
+    checker = Checker(request.defaults)
+    checked = check_groups(request, groups, checker)
+    plan = Search(store, request, checked, checker) if request.is_search else Plan(store, checked)
+    return plan, in_order(checked)
 
 
 def _show_defaults(request: Request, trials: Sequence[Trial]) -> None:
@@ -92,7 +107,27 @@ def _show_trials(
         "%s trials (seeds: %s): %d finished, %d to run.",
         *(f"{len(trials):,}", seeds, len(store.finished), len(trials) - len(store.finished)),
     )
-    if others := set(store.folder.list("trials")) - {trial.name for trial in trials}:
+
+
+def _show_search(request: Request, search: Search) -> None:
+    for each, space in zip(search.comparisons, search.spaces, strict=True):
+        log.info("%s, ranked by %s, searches:", each.title, each.metric)
+        for name, axis in space.items():
+            log.info("  %s: %s", name, axis)
+    limits = [count(request.max_trials, "setting")] if request.max_trials else []
+    limits += [duration(60 * request.max_minutes)] if request.max_minutes else []
+    store, (first, *further) = search.store, (seed.text for seed in request.seeds)
+    log.info(
+        "Budget: %s, with seed %s%s. So far %d finished and %d stopped early, in %s.",
+        *(" or ".join(limits), first),
+        f"; then the best {FINALISTS} also with {', '.join(further)}" if further else "",
+        *(len(store.finished), len(store.pruned), duration(search.seconds)),
+    )
+
+
+def _show_others(plan: Plan) -> None:
+    store = plan.store
+    if others := set(store.folder.list("trials")) - {trial.name for trial in plan.trials}:
         log.warning(
             "%s holds %d trials with other flags, data or weights. They stay there, but the "
             "results are rewritten without them.",
@@ -100,8 +135,14 @@ def _show_trials(
         )
 
 
-def _show_costs(request: Request, groups: int, budget: Budget, store: Store) -> None:
-    missing = [trial for trial in budget.trials if trial.name not in store.finished]
+def _show_costs(request: Request, plan: Plan, budget: Budget) -> None:
+    store, groups = plan.store, len(plan.comparisons)
+    if plan.is_open:  # the trials that were checked stand for those to come
+        left = (plan.size or groups * (request.max_trials or MOST_SEARCHED)) - len(store.pruned)
+        missing = list(islice(cycle(budget.trials), left - len(store.finished)))
+    else:
+        budget.cover(plan.trials)
+        missing = [trial for trial in plan.trials if not store.is_settled(trial)]
     if not missing:
         return
     costs = [budget.costs[trial.name] for trial in missing]
@@ -109,15 +150,21 @@ def _show_costs(request: Request, groups: int, budget: Budget, store: Store) -> 
     running = min(len(missing), budget.at_once(widths[-1], largest))
     each = " or ".join(map(str, widths))
     log.info("%d at once on %s, %s each.", running, count(budget.cores, "core"), each)
-    seconds = budget.seconds_left(store.finished, {trial.name: 0.0 for trial in missing})
+    if isinstance(plan, Search) and plan.is_open:
+        seconds = sum(cost.seconds for cost in costs) / running
+        if request.max_minutes:
+            last = max(cost.seconds for cost in costs)
+            seconds = min(seconds, max(0, 60 * request.max_minutes - plan.seconds) + last)
+        basis = "The time is a rough guess, with no trial stopped early."
+    else:
+        seconds = budget.seconds_left(store.finished, {trial.name: 0.0 for trial in missing})
+        basis = "The time is a rough guess until trials have finished."
+        basis = "The time goes by the finished trials." if store.finished else basis
     kept = {"best": groups, "all": len(missing), "none": 0}[request.keep_models]
     disk = disk_bytes(missing, running, kept)
     log.info(
         "Estimate: %.2f hours (%s), %.1f GB of memory, %.1f GB of disk. %s",
-        *(seconds / 3600, duration(seconds), running * largest / 1e9, disk / 1e9),
-        "The time goes by the finished trials."
-        if store.finished
-        else "The time is a rough guess until trials have finished.",
+        *(seconds / 3600, duration(seconds), running * largest / 1e9, disk / 1e9, basis),
     )
     if largest > budget.memory:
         log.warning("One trial may need more than the %.1f GB of free memory.", budget.memory / 1e9)

@@ -1,5 +1,6 @@
 """Checks every job's model and data, and names each trial after all that decides its result."""
 
+import itertools
 import json
 import os
 from collections.abc import Mapping
@@ -74,14 +75,17 @@ class Comparison:
     task: Task
     metric: str
     rows: list[tuple[Setting, list[Trial]]]
+    ranges: frozenset[str] = frozenset()  # the flags that a search draws from a range
 
     @property
     def trials(self) -> list[Trial]:
         return list({trial.name: trial for _, trials in self.rows for trial in trials}.values())
 
 
-def check_groups(request: Request, groups: list[Group]) -> list[Comparison]:
-    checker = _Checker(request.defaults)
+def check_groups(
+    request: Request, groups: list[Group], checker: "Checker | None" = None
+) -> list[Comparison]:
+    checker = checker or Checker(request.defaults)
     known: dict[str, Trial] = {}
     comparisons = []
     for group in groups:
@@ -117,11 +121,11 @@ def check_groups(request: Request, groups: list[Group]) -> list[Comparison]:
 
 def in_order(comparisons: list[Comparison]) -> list[Trial]:
     """Each trial once. Every setting has its first seed before any has its second."""
-    seeds = zip(*(trials for each in comparisons for _, trials in each.rows), strict=True)
-    return list({trial.name: trial for trials in seeds for trial in trials}.values())
+    seeds = itertools.zip_longest(*(trials for each in comparisons for _, trials in each.rows))
+    return list({trial.name: trial for trials in seeds for trial in trials if trial}.values())
 
 
-class _Checker:
+class Checker:
     """Opens each model, and reads each set of data, once."""
 
     def __init__(self, defaults: Mapping[str, str]) -> None:

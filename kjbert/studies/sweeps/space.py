@@ -1,0 +1,183 @@
+"""The values that a search may give each flag, and Optuna's choice of the next ones."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kjbert.config.settings import JobSettings, Origin
+from kjbert.config.table import TRAIN_FLAGS
+from kjbert.jobs.recipe import settle
+from kjbert.studies.sweeps.design import value_text
+from kjbert.studies.sweeps.request import CROSSED, NUMERIC, Range, Request
+from kjbert.studies.sweeps.trials import Inputs
+
+if TYPE_CHECKING:
+    from optuna.distributions import BaseDistribution
+
+Values = dict[str, str]
+
+_RATE_FACTOR = 4  # of the default range, either way from the recipe's rate
+_RANDOM_TRIALS = 4  # that must have ended before the sampler goes by their scores
+_GUIDED_DRAWS, _RANDOM_DRAWS = 20, 300  # to find a setting that is new
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range. Optuna sees the values themselves."""
+
+    name: str
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        scale = "log" if self.low > 0 else "linear"
+        return f"{self.text(self.low)}..{self.text(self.high)} ({scale} scale)"
+
+    def __contains__(self, text: str) -> bool:
+        return self.low <= float(text) <= self.high
+
+    @property
+    def middle(self) -> str:
+        return self.text(math.sqrt(self.low * self.high) if self.low > 0 else self.high / 2)
+
+    def text(self, drawn: float) -> str:
+        if TRAIN_FLAGS[self.name].kind == "integer":
+            return str(round(drawn))
+        # Two digits, or more in a narrow range: nearer values are not worth a trial each.
+        digits = 2 + int(math.log10(self.high / (self.high - self.low)))
+        short = drawn if drawn in (self.low, self.high) else float(f"{drawn:.{digits}g}")
+        return value_text(self.name, min(max(short, self.low), self.high))
+
+    def drawn(self, text: str) -> float:
+        return float(text)
+
+    def distribution(self) -> "BaseDistribution":
+        from optuna.distributions import FloatDistribution, IntDistribution
+
+        if TRAIN_FLAGS[self.name].kind == "integer":
+            return IntDistribution(int(self.low), int(self.high), log=self.low > 0)
+        return FloatDistribution(self.low, self.high, log=self.low > 0)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A list. Optuna sees places in it, and takes neighbouring numbers to be alike."""
+
+    texts: list[str]
+    ordered: bool
+
+    @classmethod
+    def of(cls, name: str, values: Sequence[Any]) -> "Choice":
+        ordered = TRAIN_FLAGS[name].kind in NUMERIC and None not in values
+        return cls(
+            [value_text(name, v) for v in (sorted({*values}) if ordered else values)], ordered
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(text or "(not set)" for text in self.texts)
+
+    def __contains__(self, text: str) -> bool:
+        return text in self.texts
+
+    @property
+    def middle(self) -> str:
+        return self.texts[(len(self.texts) - 1) // 2 if self.ordered else 0]
+
+    def text(self, drawn: int) -> str:
+        return self.texts[drawn]
+
+    def drawn(self, text: str) -> int:
+        return self.texts.index(text)
+
+    def distribution(self) -> "BaseDistribution":
+        from optuna.distributions import CategoricalDistribution, IntDistribution
+
+        count = len(self.texts)
+        return (
+            IntDistribution(0, count - 1) if self.ordered else CategoricalDistribution(range(count))
+        )
+
+
+Space = Mapping[str, Span | Choice]
+
+
+class Outcome(NamedTuple):
+    """What the sampler learns of a trial. In every score, lower is better."""
+
+    values: Values
+    ended: bool
+    score: float | None  # of a finished one
+    early_scores: Mapping[int, float]  # by the quarter of its steps
+
+
+def space_of(request: Request, job: JobSettings, inputs: Inputs) -> Space:
+    space: dict[str, Span | Choice] = {}
+    for name, items in request.axes.items():
+        if isinstance(first := items[0].value, Range):
+            space[name] = Span(name, first.low, first.high)
+        elif name not in CROSSED:
+            space[name] = Choice.of(name, [item.value for item in items])
+    return space or _default_space(request, job, inputs)
+
+
+def _default_space(request: Request, job: JobSettings, inputs: Inputs) -> Space:
+    """Around what the recipe would choose for this model and data, and with the values given."""
+    rate, epochs, batch = "learning_rate", "num_train_epochs", "train_batch_size"
+    left_open = replace(job, origin=Origin(frozenset({rate, epochs})))
+    _, chosen = settle(left_open, inputs.architecture, inputs.facts._replace(recipe="auto"))
+
+    def given(name: str) -> list[Any]:
+        return [request.base[name].value] if name in request.base else []
+
+    rates = [chosen[rate] / _RATE_FACTOR, chosen[rate] * _RATE_FACTOR, *given(rate)]
+    space: dict[str, Span | Choice] = {
+        rate: Span(rate, max(min(rates), job.training.end_lr), max(rates))
+    }
+    if not any(given("per_device_batch_size")):
+        size = job.training.train_batch_size
+        space[batch] = Choice.of(batch, [math.ceil(size / 2), size, 2 * size])
+    if usual := chosen.get(epochs):  # not under --max_steps
+        counts = [float(math.ceil(usual / 2)), usual, 2 * usual, *given(epochs)]
+        space[epochs] = Choice.of(epochs, counts)
+    return space
+
+
+def first_values(request: Request, space: Space) -> Values:
+    """The flags as given where they lie in the space, and else its middle."""
+    given = {name: value_text(name, item.value) for name, item in request.base.items()}
+    return {
+        name: given[name] if given.get(name) and given[name] in axis else axis.middle
+        for name, axis in space.items()
+    }
+
+
+def suggestions(space: Space, outcomes: Sequence[Outcome], seed: int) -> Iterator[Values]:
+    """The most promising first; they may repeat. The study is made anew, so Optuna stores none."""
+    import optuna
+    from optuna.trial import TrialState
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    distributions = {name: axis.distribution() for name, axis in space.items()}
+    # The "liar" counts running trials as bad, which keeps those that run side by side apart.
+    sampler = optuna.samplers.TPESampler(
+        n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True, seed=seed
+    )
+    study = optuna.create_study(sampler=sampler)
+    for each in outcomes:
+        # Optuna would ignore a failed trial. As pruned before any score, it is the worst.
+        unfinished = TrialState.PRUNED if each.ended else TrialState.RUNNING
+        study.add_trial(
+            optuna.trial.create_trial(
+                state=unfinished if each.score is None else TrialState.COMPLETE,
+                value=each.score,
+                params={name: axis.drawn(each.values[name]) for name, axis in space.items()},
+                distributions=distributions,
+                intermediate_values=dict(each.early_scores),
+            )
+        )
+    for draw in range(_GUIDED_DRAWS + _RANDOM_DRAWS):
+        if draw == _GUIDED_DRAWS:
+            study.sampler = optuna.samplers.RandomSampler(seed)
+        drawn = study.ask(distributions).params
+        yield {name: axis.text(drawn[name]) for name, axis in space.items()}
