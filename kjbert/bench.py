@@ -17,11 +17,11 @@ FLAGS = (
         "choice",
         "What to time: the job; the job on texts of mixed lengths up to 512; the job with 5,000 "
         "validation rows four times an epoch; reading large tables; prediction; the server; a "
-        "sweep; each native kernel beside XLA's; or the rates from which it estimates the "
-        "step on larger machines.",
+        "sweep; an adaptive search beside a grid; each native kernel beside XLA's; or the rates "
+        "from which it estimates the step on larger machines.",
         default="train",
         choices=(
-            *("train", "long_texts", "validation", "read", "predict", "sweep"),
+            *("train", "long_texts", "validation", "read", "predict", "sweep", "search"),
             *("serve", "kernels", "scaling"),
         ),
     ),

@@ -23,8 +23,11 @@ ROWS = (
     ("peak_gb", "peak memory, GB", "{:.2f}"),
     ("cpu_seconds", "CPU time, s", "{:.1f}"),
     ("clients_cpu_seconds", "  and the clients'", "{:.1f}"),
+    ("cpu_share", "  share of {baseline}'s", "{:.2f}"),
     ("busy_cores", "busy cores", "{:.2f}"),
     ("score", "final {metric}", "{:.3f}"),
+    ("mean_score", "  mean with other seeds", "{:.4f}"),
+    ("score_spread", "  their standard deviation", "{:.4f}"),
     ("rows", "rows", "{:,}"),
     ("requests", "requests", "{:,}"),
     ("failed_requests", "  not answered with 200", "{:,}"),
@@ -32,6 +35,7 @@ ROWS = (
     ("request_median_ms", "  median latency, ms", "{:.1f}"),
     ("request_p99_ms", "  99th percentile, ms", "{:.1f}"),
     ("trials", "trials", "{:,}"),
+    ("pruned", "  stopped early", "{:,}"),
     ("steps", "steps", "{:,}"),
     ("steady_steps", "  steady", "{:,}"),
     ("stalled_steps", "  stalled", "{:,}"),
@@ -72,6 +76,7 @@ def _programs(result: Mapping[str, Any]) -> str:
             table.append([title, *("-" if v is None else form.format(v) for v in values)])
     lines = [aligned(table), ""]
     lines += [f"{name}: kjbert {p['variant']}" for name, p in programs.items() if "variant" in p]
+    lines += [f"{name}'s best: {p['best']}" for name, p in programs.items() if "best" in p]
     lines += [form.format(result[key]) for key, form in SUMMARY if result.get(key) is not None]
     hardware = result["hardware"]
     lines.append(f"{hardware['cpu']}, {hardware['cores']} cores, {hardware['system']}.")

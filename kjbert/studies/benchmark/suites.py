@@ -21,6 +21,7 @@ from kjbert.studies.benchmark import (
     predict_suite,
     read_suite,
     scaling_suite,
+    search_suite,
     serve_suite,
     sweep_suite,
     train_suite,
@@ -40,6 +41,7 @@ SUITES = {
     "predict": (predict_suite.run, ("kjbert", "hf_pipeline"), ("rows",)),
     "serve": (serve_suite.run, ("kjbert",), ("rows",)),
     "sweep": (sweep_suite.run, ("kjbert", sweep_suite.PEER), ("trials",)),
+    "search": (search_suite.run, ("kjbert",), ()),
     "kernels": (kernels_suite.run, ("kjbert",), ()),
     "scaling": (scaling_suite.run, ("kjbert",), ()),
 }

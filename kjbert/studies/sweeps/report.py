@@ -31,9 +31,9 @@ _KEY = (
     "run at different moments, so it also holds the drift of the machine's speed."
 )
 _SEARCH_KEY = (
-    "A trial is stopped early if it is in the worse half after a quarter or a half of its steps. Its "
-    "score is the best until then, not what it would have reached, and is not ranked. In a search "
-    "all flags vary at once, so the points of a plot differ in the other flags too"
+    "A trial is stopped early if it is in the worse half after a quarter or a half of its steps. "
+    "Its score is the best until then, not what it would have reached, and is not ranked. In a "
+    "search all flags vary at once, so the points of a plot differ in the other flags too"
 )
 
 

@@ -170,7 +170,7 @@ class Search(Plan):
     def _adopt(self, part: _Part, proposal: Record) -> bool:
         """It is this part's if it lies in the space and gives the same trial under these flags.
 
-        So a search goes on from its trials after a range was widened, but not after the data changed.
+        So a search builds on its trials after a range was widened, but not after the data changed.
         """
         values, space = proposal["values"], part.space
         try:

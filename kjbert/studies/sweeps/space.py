@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Values = dict[str, str]
 
 _RATE_FACTOR = 4  # of the default range, either way from the recipe's rate
-_RANDOM_TRIALS = 4  # that must have ended before the sampler goes by their scores
+_RANDOM_TRIALS = 3  # that must have ended before the sampler goes by their scores
 _GUIDED_DRAWS, _RANDOM_DRAWS = 20, 300  # to find a setting that is new
 
 

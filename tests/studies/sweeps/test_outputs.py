@@ -23,9 +23,10 @@ def table(path):
         return list(csv.DictReader(file))
 
 
-def write(folder, *flags):
-    rates = "--sweep=learning_rate=1e-3,2e-3,4e-2"
-    request = parse_request([*flags, rates, "--num_seeds=3", f"--job-dir={folder}"])
+def write(folder, *flags, rates="1e-3,2e-3,4e-2"):
+    request = parse_request(
+        [*flags, f"--sweep=learning_rate={rates}", "--num_seeds=3", f"--job-dir={folder}"]
+    )
     comparisons, store = check_groups(request, expand(request)), Store(str(folder))
     store.create()
     for trial in in_order(comparisons):
@@ -80,6 +81,20 @@ def test_a_setting_with_a_failed_seed_does_not_win(toy, tmp_path):
     assert [row["best"] for row in table(tmp_path / "summary.csv")] == ["false", "true", "false"]
     assert table(tmp_path / "results.csv")[0]["error"] == "'=<script>"
     assert "<script>" not in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("design", ["grid", "one_at_a_time"])
+@pytest.mark.parametrize(
+    ("rates", "edge"), [("4e-2,1e-3,2e-3", None), ("1e-3,2e-3", "upper"), ("4e-2,2e-3", "lower")]
+)
+def test_a_best_value_at_the_edge_is_warned_of(toy, tmp_path, design, rates, edge):
+    # All batch sizes score alike, so none of them is the best.
+    flags = (f"--design={design}", "--learning_rate=2e-3", "--sweep=train_batch_size=16,32")
+    _, outputs = write(tmp_path, *toy, *flags, rates=rates)
+    outputs.write()
+    warnings, page = list(outputs.warnings()), (tmp_path / "report.html").read_text()
+    assert len(warnings) == page.count("edge of those tried") == bool(edge)
+    assert all(f"learning_rate, 0.002, lies at the {edge} edge" in text for text in warnings)
 
 
 def test_tasks_are_kept_apart(toy, tmp_path):
