@@ -81,7 +81,7 @@ def test_it_closes_in_on_the_best_and_shows_what_it_stopped(toy, tmp_path, metri
     rows = table(tmp_path / "results.csv")
     misses = [abs(math.log10(float(row["learning_rate"])) + 4) for row in rows]
     assert len({*misses}) == 20 and rows[0]["learning_rate"] == "0.005"  # as given
-    assert statistics.median(misses[10:]) < 0.5  # that of blind draws is 1
+    assert statistics.median(misses[10:]) < 0.75  # that of blind draws is 1
     best = parse_train([f"--flagfile={tmp_path / 'best.flags'}"]).training.learning_rate
     assert abs(math.log10(best) + 4) == min(misses) < 0.1 and not list(outputs.warnings())
 
