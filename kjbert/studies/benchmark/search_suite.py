@@ -39,10 +39,8 @@ def run(workspace: Workspace) -> dict[str, Any]:
     seconds = SHARE * grid["cpu_seconds"] / workspace.cores
     seconds = max(1.0, seconds - max(float(row["seconds"]) for row in trials))
     rates = axes["learning_rate"]
-    search, _ = _sweep(
-        *(workspace, "adaptive", *lists, f"--sweep=learning_rate={rates[0]}..{rates[-1]}"),
-        *("--design=adaptive", f"--max_minutes={seconds / 60}"),
-    )
+    space = [*lists, f"--sweep=learning_rate={rates[0]}..{rates[-1]}", "--design=adaptive"]
+    search, _ = _sweep(workspace, "adaptive", *space, f"--max_minutes={seconds / 60}")
 
     # The score that made a setting the best flatters it, so each is trained with other seeds.
     seeds = ",".join(str(training.seed + 1 + i) for i in range(SEEDS))

@@ -49,7 +49,7 @@ class Pruner:
     def behind(self, trials: Sequence[Trial]) -> dict[str, Record]:
         """Those in the worse half at their latest quarter, each with the record that says so."""
         curves = {t.name: self._curve(t) for t in trials if t.name not in self._store.failed}
-        found = {}
+        found: dict[str, Record] = {}
         for quarter in _JUDGED:
             ranks = {name: self._rank(c[quarter]) for name, c in curves.items() if quarter in c}
             if len(ranks) < _FEWEST_RIVALS:
