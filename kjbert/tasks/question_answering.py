@@ -137,12 +137,12 @@ class QuestionAnswering(TokenTask):
 
     def losses(self, labels: Array, logits: Array) -> Array:
         """A window's is the mean of its start's and its end's, which stand at those picks."""
-        return -(_log_shares(self.counted(labels), logits) * _wanted(labels)).sum(-1) / 2
+        return -(_log_shares(self.counted(labels), logits) * wanted_ends(labels)).sum(-1) / 2
 
     def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """At a window's first pick, whether both its start and its end are right."""
         firsts = self.counted(labels)
-        right = _wanted(labels) & (logits >= _of_window(np.maximum, firsts, logits))
+        right = wanted_ends(labels) & (logits >= _of_window(np.maximum, firsts, logits))
         return firsts & _of_window(np.logical_or, firsts, right).all(-1)
 
     def baseline_scores(
@@ -257,7 +257,8 @@ class QuestionAnswering(TokenTask):
         return {"f1": sums[_F1] / examples, "exact_match": sums[_EXACT] / examples}
 
 
-def _wanted(targets: Array) -> Array:
+def wanted_ends(targets: Array) -> Array:
+    """[picks, 2]: whether the answer starts there, and whether it ends there."""
     return targets[:, None] & np.array([_START, _END]) > 0
 
 

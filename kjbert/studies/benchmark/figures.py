@@ -76,10 +76,10 @@ def matmul_gflops(record: Record, stretch: Stretch = (0.0, float("inf"))) -> flo
     return None if products is None else products * 2 * rows * inner * columns / 1e9
 
 
-def needed_flops(arch: Architecture) -> int:
-    """For one token, forward and backward. The last layer is needed for [CLS] alone."""
+def needed_flops(arch: Architecture, pooled: bool = True) -> int:
+    """For one token, forward and backward. A pooled head needs the last layer for [CLS] alone."""
     hidden, inner = arch.hidden_size, arch.intermediate_size
-    return 6 * (arch.num_hidden_layers - 1) * (4 * hidden * hidden + 2 * hidden * inner)
+    return 6 * (arch.num_hidden_layers - pooled) * (4 * hidden * hidden + 2 * hidden * inner)
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

@@ -58,7 +58,8 @@ def glue_task(data: DataSettings) -> GlueTask:
     if task is None or not data.data_dir:
         raise InputError(
             "The peers and the generated data sets need a GLUE task in a folder. Give --task_name, "
-            "and --data_dir or $GLUE_DIR; to train on any other data, add --programs=kjbert."
+            "and --data_dir or $GLUE_DIR. For tagging or question answering add "
+            "--programs=kjbert,hf_grouped; to train on any other data, add --programs=kjbert."
         )
     return task
 

@@ -10,6 +10,7 @@ from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
 from kjbert.runtime.cores import processor_features
 from kjbert.studies.benchmark import inputs
+from kjbert.studies.benchmark.peer_windows import describe_windows
 from kjbert.training.schedule import Schedule
 
 SCRIPTS = {
@@ -41,20 +42,14 @@ def plan_steps(settings: JobSettings, examples: int) -> tuple[int, list[int]]:
 def describe_job(settings: JobSettings, folder: Path, peers: Sequence[str]) -> dict[str, Any]:
     """Write the job's rows to `folder`, and return all that a peer needs to know."""
     _refuse_what_peers_lack(settings)
-    data, training = settings.data, settings.training
-    task, model = inputs.glue_task(data), inputs.model_for_peers(settings.model, peers)
-    train = inputs.glue_rows(data, "train")
-    steps, validation_steps = plan_steps(settings, len(train))
-    keys = ["eval"] if data.eval_dataset_path else [k for k in task.splits if k.startswith("eval")]
+    is_glue = settings.data.task_name or "keras_nlp" in peers
+    settings, examples, data = (_describe_rows if is_glue else describe_windows)(settings, folder)
+    model, training = inputs.model_for_peers(settings.model, peers), settings.training
+    steps, validation_steps = plan_steps(settings, examples)
     return {
         **model,
-        "num_outputs": len(task.labels) or 1,
-        "train": inputs.write_for_peers(folder / "train.jsonl", train),
-        "evals": [
-            inputs.write_for_peers(folder / f"{key}.jsonl", inputs.glue_rows(data, key))
-            for key in (keys if validation_steps else ())
-        ],
-        "max_seq_length": data.max_seq_length or model["max_seq_length"],
+        **data,
+        "max_seq_length": settings.data.max_seq_length or model["max_seq_length"],
         "steps": steps,
         "validation_steps": validation_steps,
         "warmup_steps": int(steps * training.warmup_proportion),
@@ -65,6 +60,22 @@ def describe_job(settings: JobSettings, folder: Path, peers: Sequence[str]) -> d
         "max_grad_norm": training.max_grad_norm,
         "seed": training.seed % 2**32,
     }
+
+
+def _describe_rows(settings: JobSettings, folder: Path) -> tuple[JobSettings, int, dict[str, Any]]:
+    data = settings.data
+    task, train = inputs.glue_task(data), inputs.glue_rows(data, "train")
+    keys = ["eval"] if data.eval_dataset_path else [k for k in task.splits if k.startswith("eval")]
+    described = {
+        "head": "ForSequenceClassification",
+        "num_outputs": len(task.labels) or 1,
+        "train": inputs.write_for_peers(folder / "train.jsonl", train),
+        "evals": [
+            inputs.write_for_peers(folder / f"{key}.jsonl", inputs.glue_rows(data, key))
+            for key in (keys if settings.stages.evaluate else ())
+        ],
+    }
+    return settings, len(train), described
 
 
 def _refuse_what_peers_lack(settings: JobSettings) -> None:

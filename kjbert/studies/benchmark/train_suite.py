@@ -59,14 +59,17 @@ def run(workspace: Workspace) -> dict[str, Any]:
     sizes = {model: open_source(model).architecture for model in {j.model for j in jobs.values()}}
     for each in jobs.values():
         each.training.applied_to(sizes[each.model])
-    # The matmul limit is that of full fine-tuning.
-    flops = {
-        name: None if each.training.freeze_layers else figures.needed_flops(sizes[each.model])
-        for name, each in jobs.items()
-    }
     job = {}
     if workspace.peers:
         job = peer_jobs.describe_job(settings, workspace.folder("rows"), workspace.peers)
+    # The matmul limit is that of full fine-tuning, with a head on [CLS].
+    pooled = job.get("head", "ForSequenceClassification") == "ForSequenceClassification"
+    flops = {
+        name: None
+        if each.training.freeze_layers
+        else figures.needed_flops(sizes[each.model], pooled)
+        for name, each in jobs.items()
+    }
     ours = [workspace.train(name, *flags) for name, flags in extras.items()]
     theirs = {name: peer_jobs.arithmetic(name) for name in workspace.peers}
     peers = [workspace.peer(name, peer_jobs.SCRIPTS[name], job | theirs[name]) for name in theirs]

@@ -1,6 +1,8 @@
 """Fine-tune with the Hugging Face Trainer: as it comes, or grouped by length with fused AdamW."""
 
+import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import transformers
 from peer_job import Progress, read_job, read_rows, scores
 from transformers import (
     AutoTokenizer,
+    DataCollatorForTokenClassification,
     DataCollatorWithPadding,
     Trainer,
     TrainerCallback,
@@ -77,7 +80,7 @@ def main() -> None:
     torch.set_num_threads(job["threads"])
     set_seed(job["seed"])
     # Not the automatic class: the configs of Google's small models may name no model_type.
-    kind = getattr(transformers, f"{job['class_prefix']}ForSequenceClassification")
+    kind = getattr(transformers, f"{job['class_prefix']}{job['head']}")
     model = kind.from_pretrained(
         job["model"], num_labels=job["num_outputs"], ignore_mismatched_sizes=True
     )
@@ -85,7 +88,11 @@ def main() -> None:
         job["model"], config=model.config, do_lower_case=job["lower_case"]
     )
 
+    has_texts, is_tagging = "Sequence" in job["head"], "Token" in job["head"]
+
     def examples(path: str) -> list[dict[str, Any]]:
+        if not has_texts:
+            return list(map(json.loads, Path(path).read_text().splitlines()))
         columns, labels = read_rows(path)
         encoded = tokenizer(*columns, truncation=True, max_length=job["max_seq_length"])
         features = {**encoded, "label": labels}
@@ -108,14 +115,16 @@ def main() -> None:
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        prediction_loss_only=not has_texts,
         **(tuned if job["name"].startswith("hf_grouped") else {}),
     )
+    collator = DataCollatorForTokenClassification if is_tagging else DataCollatorWithPadding
     trainer = CountingTrainer(
         model=model,
         args=arguments,
         train_dataset=examples(job["train"]),
         eval_dataset={str(i): examples(path) for i, path in enumerate(job["evals"])},
-        data_collator=DataCollatorWithPadding(tokenizer),
+        data_collator=collator(tokenizer),
         processing_class=tokenizer,
         compute_metrics=lambda result: scores(result.predictions, result.label_ids),
     )
