@@ -129,7 +129,7 @@ static void over_heads(Call *call, long start, long stop) {
     h.key_at = key_starts[e] * h.width + h.number * h.size;
     h.dropout_keys = (uint32_t *)in(call, DROPOUT_KEYS) + query_starts[e];
     h.step = step_for(h.keys);
-    (call->frame->args.size > D_CONTEXT ? attend_back : attend)(call, &h);
+    (call->argument_count > D_CONTEXT ? attend_back : attend)(call, &h);
   }
   free(h.weights);
 }

@@ -3,27 +3,35 @@
 #include <sched.h>
 #include <stdlib.h>
 
-long size_of(const XLA_FFI_Buffer *array) {
-  long size = 1;
-  for (long i = 0; i < array->rank; i++) size *= array->dims[i];
-  return size;
-}
-
 double attribute(const Call *call, const char *name) {
-  const XLA_FFI_Attrs *given = &call->frame->attrs;
-  for (long i = 0; i < given->size; i++) {
-    const XLA_FFI_ByteSpan *own = given->names[i];
-    if (own->len == strlen(name) && !memcmp(own->ptr, name, own->len)) {
-      return *(double *)((XLA_FFI_Scalar *)given->attrs[i])->value;
-    }
+  for (long i = 0, length = strlen(name); i < call->attribute_count; i++) {
+    const Attribute *own = call->attributes + i;
+    if (own->length == length && !memcmp(own->name, name, length)) return own->value;
   }
-  abort();  // native.py and the kernel disagree
+  abort();  // the caller and the kernel disagree
 }
 
 float *scratch(Call *call, long floats) {
   float *memory = aligned_alloc(64, round_up(4 * floats + 1, 64));
   if (!memory) call->out_of_memory = true;
   return memory;
+}
+
+static void recruit_from_xla(void *pool, long helper, Work *work) {
+  const XLA_FFI_CallFrame *frame = pool;
+  XLA_FFI_ThreadPool_Schedule_Args request = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL,
+                                              frame->ctx, help, work};
+  XLA_FFI_Error *refused = frame->api->XLA_FFI_ThreadPool_Schedule(&request);
+  if (!refused) return;
+  XLA_FFI_Error_Destroy_Args error = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, NULL, refused};
+  frame->api->XLA_FFI_Error_Destroy(&error);
+  let_go(work);
+}
+
+static Array array_of(const XLA_FFI_Buffer *buffer) {
+  Array array = {buffer->data, 1, 1};
+  for (long i = 0; i < buffer->rank; i++) array.size *= array.width = buffer->dims[i];
+  return array;
 }
 
 XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Kernel *kernel) {
@@ -35,7 +43,17 @@ XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Kernel *kernel) {
     metadata->traits = 0;
     return NULL;
   }
-  Call call = {.frame = frame};
+  long given = frame->args.size, named = frame->attrs.size;
+  Array arrays[given + frame->rets.size];
+  Attribute attributes[named];
+  for (long i = 0; i < given; i++) arrays[i] = array_of(frame->args.args[i]);
+  for (long i = 0; i < frame->rets.size; i++) arrays[given + i] = array_of(frame->rets.rets[i]);
+  for (long i = 0; i < named; i++) {
+    const XLA_FFI_ByteSpan *name = frame->attrs.names[i];
+    const XLA_FFI_Scalar *number = frame->attrs.attrs[i];
+    attributes[i] = (Attribute){name->ptr, name->len, *(double *)number->value};
+  }
+  Call call = {arrays, arrays + given, attributes, given, named, 1, recruit_from_xla, frame};
   call.threads = attribute(&call, "threads");
   kernel(&call);
   if (!call.out_of_memory) return NULL;
@@ -46,12 +64,12 @@ XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Kernel *kernel) {
 }
 
 // On the heap, since a helper may start only after the call has ended. It then finds no range.
-typedef struct {
+struct Work {
   Call *call;
   Task *task;
   long size, grain, threads;
   atomic_long claimed, done, holders;
-} Work;
+};
 
 // Ranges shrink as the work runs out, so that the threads end together.
 static void claim_ranges(Work *work) {
@@ -67,11 +85,11 @@ static void claim_ranges(Work *work) {
   }
 }
 
-static void let_go(Work *work) {
+void let_go(Work *work) {
   if (--work->holders == 0) free(work);
 }
 
-static void help(void *work) {
+void help(void *work) {
   claim_ranges(work);
   let_go(work);
 }
@@ -85,17 +103,7 @@ void share_out(Call *call, long size, long grain, Task *task) {
     return;
   }
   *work = (Work){call, task, size, grain, threads, .holders = threads};
-  const XLA_FFI_Api *api = call->frame->api;
-  XLA_FFI_ThreadPool_Schedule_Args request = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL,
-                                              call->frame->ctx, help, work};
-  for (long i = 1; i < threads; i++) {
-    XLA_FFI_Error *refused = api->XLA_FFI_ThreadPool_Schedule(&request);
-    if (refused) {
-      XLA_FFI_Error_Destroy_Args error = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, NULL, refused};
-      api->XLA_FFI_Error_Destroy(&error);
-      work->holders--;
-    }
-  }
+  for (long i = 0; i < threads - 1; i++) call->recruit(call->pool, i, work);
   claim_ranges(work);
   while (work->done < size) sched_yield();
   let_go(work);

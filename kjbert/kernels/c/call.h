@@ -1,4 +1,4 @@
-// A call from XLA: its arrays and attributes, and its threads.
+// A call of a kernel, from XLA or from a program: its arrays and attributes, and its threads.
 #pragma once
 
 #include <stdatomic.h>
@@ -7,33 +7,53 @@
 #include "vector.h"
 #include "xla/ffi/api/c_api.h"
 
+#define EXPORTED __attribute__((visibility("default")))
+
 typedef struct {
-  XLA_FFI_CallFrame *frame;
-  long threads;
+  void *data;
+  long size, width;  // in elements: of it all, and of the last axis
+} Array;
+
+typedef struct {
+  const char *name;
+  long length;
+  double value;
+} Attribute;
+
+typedef struct Work Work;
+
+typedef struct {
+  const Array *arguments, *results;
+  const Attribute *attributes;
+  long argument_count, attribute_count, threads;
+  // Has helper 0, 1 ... of the `pool` call `help` on the work, or calls `let_go` in its place.
+  void (*recruit)(void *pool, long helper, Work *work);
+  void *pool;
   atomic_bool out_of_memory;
   void *shared;  // what the kernel hands to its tasks
 } Call;
 
 typedef void Kernel(Call *call);
 XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Kernel *kernel);
+void help(void *work);
+void let_go(Work *work);
 
-// Defines a kernel, and exports it as kjbert_NAME. kernels/native.py gives it its arguments.
-#define KERNEL(name)                                                                          \
-  static Kernel name##_kernel;                                                                \
-  __attribute__((visibility("default"))) XLA_FFI_Error *kjbert_##name(XLA_FFI_CallFrame *f) { \
-    return handle(f, name##_kernel);                                                          \
-  }                                                                                           \
-  static void name##_kernel(Call *call)
+// Defines a kernel. It is exported as kjbert_NAME for XLA, to which kernels/native.py gives its
+// arguments, and as NAME_kernel for a program (program.c).
+#define KERNEL(name)                                                                              \
+  EXPORTED Kernel name##_kernel;                                                                  \
+  EXPORTED XLA_FFI_Error *kjbert_##name(XLA_FFI_CallFrame *f) { return handle(f, name##_kernel); } \
+  void name##_kernel(Call *call)
 
-INLINE XLA_FFI_Buffer *argument(const Call *call, long i) { return call->frame->args.args[i]; }
-INLINE XLA_FFI_Buffer *result(const Call *call, long i) { return call->frame->rets.rets[i]; }
+INLINE const Array *argument(const Call *call, long i) { return call->arguments + i; }
+INLINE const Array *result(const Call *call, long i) { return call->results + i; }
 INLINE void *in(const Call *call, long i) { return argument(call, i)->data; }
 INLINE void *out(const Call *call, long i) { return result(call, i)->data; }
 
 // Every kernel's first argument, except the update's: how many rows are real.
 INLINE long real_rows(const Call *call) { return *(int32_t *)in(call, 0); }
-INLINE long width_of(const XLA_FFI_Buffer *array) { return array->dims[array->rank - 1]; }
-long size_of(const XLA_FFI_Buffer *array);
+INLINE long width_of(const Array *array) { return array->width; }
+INLINE long size_of(const Array *array) { return array->size; }
 
 double attribute(const Call *call, const char *name);
 

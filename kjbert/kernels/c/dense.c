@@ -8,7 +8,7 @@
 
 // A block of the right operand stays in the second cache. Many rows do not, and are read again for
 // each block, so they get wider ones where that cache is large, as it is with AVX-512.
-enum { BLOCK_WORDS = 256, NARROW = 128, WIDE = LANES == 16 ? 256 : NARROW, MANY_ROWS = 400 };
+enum { NARROW = 128, WIDE = LANES == 16 ? 256 : NARROW, MANY_ROWS = 400 };
 
 typedef struct {
   Lines a, b;
@@ -71,8 +71,7 @@ static void product(Call *call, Product p) {
   if (!p.depth) memset(p.result, 0, 4 * p.rows * p.columns);
   if (!p.depth || !p.rows) return;
   p.int16 = attribute(call, "int16");
-  // Equal blocks, the same on every processor, since int16's rounding depends on them.
-  p.block_depth = round_up(parts_of(p.depth, parts_of(p.depth, BLOCK_WORDS << p.int16)), 32);
+  p.block_depth = block_depth_for(p.depth, BLOCK_WORDS << p.int16);
   p.room = room_for(p.block_depth, p.int16);
   p.padded_rows = round_up(p.rows, ROWS);
   long lines = parts_of(p.depth, p.block_depth) * p.padded_rows;

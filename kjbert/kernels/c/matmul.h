@@ -9,7 +9,12 @@
 
 #include "vector.h"
 
-enum { ROWS = 6, PANEL = PANEL_VECTORS * LANES };
+enum { ROWS = 6, PANEL = PANEL_VECTORS * LANES, BLOCK_WORDS = 256 };
+
+// Equal blocks, the same on every processor, since int16's rounding depends on them.
+INLINE long block_depth_for(long depth, long most) {
+  return round_up(parts_of(depth, parts_of(depth, most)), 32);
+}
 
 // Element k of line i is data[i * line_step + k * depth_step]. One of the two steps is 1.
 typedef struct {

@@ -99,8 +99,8 @@ KERNEL(add_norm_gradients) {
 }
 
 // Where an index outside the table leads: an array of the caller's is never left.
-INLINE long row_in(const XLA_FFI_Buffer *table, uint32_t index) {
-  return least(index, table->dims[0] - 1) * width_of(table);
+INLINE long row_in(const Array *table, uint32_t index) {
+  return least(index * width_of(table), size_of(table) - width_of(table));
 }
 
 // rows, indices, table -> y

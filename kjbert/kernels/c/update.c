@@ -153,7 +153,7 @@ static void update_slices(Call *call, long first, long last) {
 }
 
 KERNEL(update) {
-  Device own = {call, .devices = attribute(call, "devices"), (call->frame->args.size - FIXED) / EACH};
+  Device own = {call, .devices = attribute(call, "devices"), (call->argument_count - FIXED) / EACH};
   double squares[own.weights];
   own.squares = squares;
   if (own.devices > 1) team[own.number = *(int32_t *)in(call, DEVICE)] = &own;

@@ -28,6 +28,10 @@ INLINE float sum_of(Floats x) {
   return sum;
 }
 
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE float largest_of(Floats x) { return __builtin_reduce_max(x); }
+
 // `left` floats remain in the row, perhaps none. Lanes past them read as 0, and are not written.
 INLINE Floats load(const float *from, long left) {
   Floats x = {0};
