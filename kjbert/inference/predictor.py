@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,9 +11,13 @@ import numpy as np
 from kjbert.config.settings import CoreSettings, ModelSettings, TrainingSettings
 from kjbert.data.examples import Examples
 from kjbert.data.passages import encode_rows
-from kjbert.data.tokenizer import MOST_WINDOWED_TOKENS, Encoded, Tokenizer
+from kjbert.data.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
+from kjbert.inference.gathering import Runner, gather
+from kjbert.inference.native_model import NativeModel
+from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_form, make_ops
+from kjbert.kernels.recorded import PRECISIONS
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import TrainedModel
@@ -22,14 +26,13 @@ from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 
 if TYPE_CHECKING:
-    from kjbert.inference.scorer import Scorer
+    from kjbert.inference.compiled_model import CompiledModel
 
-PRECISIONS = ("float32", "int16", "int8")
 _DEFAULTS = TrainingSettings()
 
 
 class Predictor:
-    """Loads JAX and compiles on the first call, for all later ones. Threads may share one.
+    """The first call packs the weights, or without native kernels compiles. Threads may share one.
 
     Of `settings`, only `kernels` and `pack` count. `precision` is that of the large matmuls.
     """
@@ -48,11 +51,20 @@ class Predictor:
         self._form, self._pack = choose_form(settings.kernels, settings.pack), settings.pack
         self.precision = precision
         if precision not in PRECISIONS:
-            raise InputError(f"There is no precision {precision!r}. Choose from {PRECISIONS}.")
-        if precision == "int8" or (precision != "float32" and self._form is None):
-            raise InputError(f"These kernels cannot predict in {precision}. Choose float32.")
+            raise InputError(
+                f"Prediction has no precision {precision!r}. Choose from {', '.join(PRECISIONS)}."
+            )
+        if precision != "float32" and self._form is None:
+            raise InputError(
+                f"Predicting in {precision} needs the native kernels, which are not built for this "
+                "machine. Install kjbert again, or leave the precision at float32."
+            )
+        self._is_recorded = model.architecture.head in ("pooled", "tokens")
+        if precision != "float32" and not self._is_recorded:
+            raise InputError(f"This model's head cannot run in {precision}. Choose float32.")
         self._opening = threading.Lock()
-        self._opened: tuple[Scorer, dict[str, Any]] | None = None
+        self._engine: NativeModel | CompiledModel | None = None
+        self._runners: dict[str | None, Runner] = {}
         self._tokenizer: Tokenizer | None = None
 
     @classmethod
@@ -97,41 +109,36 @@ class Predictor:
         """A row for each example: see `Task`."""
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
-        scorer, weights = self._open()
-        return scorer.results(weights, examples)
+        return gather(self.task, self._runner(None), examples)
 
     def outcomes(self, examples: Examples) -> np.ndarray:
         """Of labelled examples: see `Task`."""
-        scorer, weights = self._open()
-        return scorer.results(weights, examples, judged=True)
+        return gather(self.task, self._runner(None), examples, judged=True)
 
-    def _open(self) -> tuple["Scorer", dict[str, Any]]:
-        from kjbert.inference.scorer import Scorer
-        from kjbert.model.encoder import PackedEncoder
-        from kjbert.model.stock import StockEncoder
-        from kjbert.model.windows import encoder_for
-        from kjbert.runtime.mesh import local_mesh
+    def embeddings(self, examples: Examples, pooling: str) -> np.ndarray:
+        """[examples, hidden size], for examples without targets: see `ForwardPass.vectors`."""
+        result = np.zeros((len(examples), self._model.architecture.hidden_size), np.float32)
+        for share, vectors in self._runner(pooling)(examples, np.arange(len(examples))):
+            result[share] = vectors[: len(share)]
+        return result
 
+    def _runner(self, pooling: str | None) -> Runner:
         with self._opening:
-            if self._opened is None:
-                model, task = self._model, self.task
-                longest = MOST_WINDOWED_TOKENS if task.window else task.max_seq_length
-                make: Callable[[int], object]
-                if self._pack:
-                    ops = make_ops(self._form, self.precision, self.cores.threads_a_device)
-                    make = partial(PackedEncoder, model.architecture, ops)
-                else:
-                    from kjbert.model.classifier import Classifier
+            if self._engine is None:
+                self._engine = self._open()
+                self._model = replace(self._model, weights={})  # so that packing can free them
+            if pooling not in self._runners:
+                self._runners[pooling] = self._engine.runner(pooling)
+            return self._runners[pooling]
 
-                    stock = Classifier.without_values(model.architecture, self.task.num_outputs)
-                    make = partial(StockEncoder, stock)
-                encoder = encoder_for(task, longest, make)
-                scorer = Scorer(
-                    task, encoder, local_mesh(self.cores.devices), longest, self._batch_size
-                )
-                self._opened = scorer, scorer.placed(model.weights)
-                self._model = TrainedModel(model.architecture, {}, model.task, model.vocabulary)
-            return self._opened
+    def _open(self) -> "NativeModel | CompiledModel":
+        if self._form and self._is_recorded:
+            library = library_path(self._form)
+            return NativeModel(self._model, library, self.precision, self.cores.threads)
+        from kjbert.inference.compiled_model import CompiledModel
+
+        ops = make_ops(self._form, threads=self.cores.threads_a_device) if self._pack else None
+        return CompiledModel(self._model, ops, self.cores.devices, self._batch_size)
 
 
 def _open_model(path: str) -> Source:

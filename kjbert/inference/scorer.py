@@ -1,6 +1,6 @@
 """Runs the model forward on a set of examples, on all of a process's devices."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,13 +9,13 @@ from jax.sharding import Mesh
 
 from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity, Tile, balance, fill, lay_out
+from kjbert.inference.gathering import Parts, Runner, gather
 from kjbert.kernels.dropout import Array
 from kjbert.model.encoder import Encoder, Named
 from kjbert.model.stock import TILE_TOKENS, StockEncoder
 from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device, place
 from kjbert.spec import Weights
 from kjbert.tasks import Task
-from kjbert.tasks.tokens import UNREAD, object_array
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a tile
 _TOKENS_AN_EXAMPLE = 32
@@ -54,6 +54,14 @@ class Forward:
             results = self._run(weights, complete(tile, places))
             yield from zip(shares, tile.starts[:, 0], np.asarray(results), strict=True)
 
+    def runner(
+        self, weights: Named, complete: Callable[[Tile, np.ndarray], Tile] = lambda tile, _: tile
+    ) -> Runner:
+        def run(examples: Examples, indices: np.ndarray) -> Parts:
+            return ((share, rows) for share, _, rows in self(weights, examples, indices, complete))
+
+        return run
+
 
 class Scorer:
     """With the native kernels, no bit of a logit depends on the other examples or the devices."""
@@ -88,35 +96,7 @@ class Scorer:
         add to them, or raise to stop.
         """
 
-        def kept(share: np.ndarray, logits: np.ndarray) -> np.ndarray:
-            return self._task.outcomes(examples.truth[share], logits) if judged else logits
+        return gather(self._task, self._forward.runner(weights, complete), examples, own, judged)
 
-        indices = np.arange(len(examples))
-        if examples.targets is None:
-            none = np.zeros((0, self._task.num_outputs), np.float32)
-            found = self._forward(weights, examples, indices[own], complete)
-            parts = ((share, logits[: len(share)]) for share, _, logits in found)
-        else:
-            none, parts = object_array(()), self._of_picks(weights, examples, own, complete)
-        none = kept(indices[:0], none)
-        result = np.zeros((len(examples), *none.shape[1:]), none.dtype)
-        for share, logits in parts:
-            result[share] = kept(share, logits)
-        return result
-
-    def _of_picks(
-        self, weights: Named, examples: Examples, own: slice, complete: Any
-    ) -> Generator[tuple[np.ndarray, np.ndarray], None, None]:
-        """Some examples and their logits, as soon as all their windows are through."""
-        windows, firsts = examples.in_windows(self._task)
-        counts, wanted = np.diff(firsts), np.zeros(len(examples), bool)
-        owners, wanted[own] = np.repeat(np.arange(len(examples)), counts), True
-        picks = np.add.reduceat(examples.targets != UNREAD, windows.offsets[:-1], dtype=int)
-        held: dict[int, np.ndarray] = {}
-        indices = np.flatnonzero(wanted[owners])
-        for share, _, logits in self._forward(weights, windows, indices, complete):
-            held.update(zip(share.tolist(), np.split(logits, picks[share].cumsum()), strict=False))
-            np.subtract.at(counts, owners[share], 1)
-            done = np.unique(owners[share][counts[owners[share]] == 0])
-            whole = (np.concatenate([held.pop(w) for w in range(*firsts[i : i + 2])]) for i in done)
-            yield done, object_array(whole)
+    def runner(self, weights: Named) -> Runner:
+        return self._forward.runner(weights)

@@ -4,7 +4,7 @@ It imports no framework, since TensorFlow's process has no JAX.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -43,6 +43,13 @@ class ForwardPass:
     def logits(self) -> Array:
         return self.logits_from(self.embed(), 0)
 
+    def vectors(self, pooling: str) -> Array:
+        """The last layer's "cls" or "mean", or the "pooled" vector that a head reads."""
+        if pooling == "pooled":
+            return self.pool(self.summary(self.embed(), 0))
+        chosen = replace(self, architecture=replace(self.architecture, pooling=pooling))
+        return chosen.summary(self.embed(), 0)
+
     def logits_from(self, x: Array, first: int) -> Array:
         """From the input of the layer `first`."""
         ops, firsts, last = self.ops, self.inputs.firsts, self.architecture.num_hidden_layers - 1
@@ -55,15 +62,11 @@ class ForwardPass:
 
     def picked(self, x: Array, first: int) -> Array:
         """A vector for each pick. Only they ask in the last layer."""
-        firsts, picks, last = (
-            self.inputs.firsts,
-            self.inputs.picks,
-            self.architecture.num_hidden_layers - 1,
-        )
+        firsts, picks = self.inputs.firsts, self.inputs.picks
+        last = self.architecture.num_hidden_layers - 1
         x = self.layers(x, first, last)
-        return self._layer(
-            last, firsts, x if picks is None else self.ops.look_up(firsts, x, picks), x
-        )
+        asking = x if picks is None else self.ops.look_up(firsts, x, picks)
+        return self._layer(last, firsts, asking, x)
 
     def summary(self, x: Array, first: int) -> Array:
         """A vector for each example, from the input of the layer `first`."""
@@ -171,6 +174,9 @@ class PackedEncoder:
         if tile.features is None:
             return forward.logits()
         return forward.logits_from(tile.features, self._kept_layers)
+
+    def vectors(self, weights: Named, tile: Tile, pooling: str) -> Array:
+        return self._forward(weights, tile, False).vectors(pooling)
 
     def features(self, weights: Named, tile: Tile) -> Array:
         """The output of the frozen layers below the last, for `Tile.features`."""

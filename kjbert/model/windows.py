@@ -29,6 +29,9 @@ class WindowedEncoder:
     def logits(self, weights: Named, tile: Tile, training: bool = False) -> Array:
         return self._means(tile, self._inner.logits(weights, self._windows(tile), training))
 
+    def vectors(self, weights: Named, tile: Tile, pooling: str) -> Array:
+        return self._means(tile, self._inner.vectors(weights, self._windows(tile), pooling))
+
     def features(self, weights: Named, tile: Tile) -> Array:
         return self._inner.features(weights, self._windows(tile))
 
