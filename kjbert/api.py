@@ -1,32 +1,37 @@
 """The Python API. `kjbert` exports these names, and nothing else in the package is public."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
 
+from kjbert.config import model_flags
 from kjbert.config.parse import settings_from_values
-from kjbert.config.settings import CoreSettings
+from kjbert.config.settings import CoreSettings, DataSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.given_texts import text_rows
 from kjbert.data.tables.in_memory import InMemory, is_table, table_texts
-from kjbert.errors import InputError
+from kjbert.errors import InputError, renaming
 from kjbert.inference.predictor import Predictor
+from kjbert.inference.selection import Selection
 from kjbert.tasks import PooledTask
+from kjbert.wording import listing
 
 _Path = str | os.PathLike[str]
-_TABLES = {"train_data": "train_dataset_path", "eval_data": "eval_dataset_path"}
+_TABLES = {f"{split}_data": f"{split}_dataset_path" for split in ("train", "eval", "unlabelled")}
 
 
 def fine_tune(
     *,
     train_data: Any = None,
     eval_data: Any = None,
+    unlabelled_data: Any = None,
     job_dir: _Path | None = None,
     initial_checkpoint: _Path | None = None,
+    teacher: _Path | None = None,
     flagfile: _Path | Sequence[_Path] | None = None,
     text_columns: str | Sequence[str] | None = None,
     label_column: str | None = None,
@@ -55,9 +60,9 @@ def fine_tune(
 ) -> dict[str, Any]:
     """Run what `kjbert train` runs with these flags, and return the content of metrics.json.
 
-    `train_data` and `eval_data` are each a pandas or polars DataFrame, a Hugging Face dataset, a
-    list of dicts, a dict of columns, or a path. Every other keyword is a flag of `kjbert train`,
-    and None leaves it unset.
+    `train_data`, `eval_data` and `unlabelled_data` are each a pandas or polars DataFrame, a Hugging
+    Face dataset, a list of dicts, a dict of columns, or a path. Every other keyword is a flag of
+    `kjbert train`, and None leaves it unset.
 
     >>> metrics = kjbert.fine_tune(
     ...     train_data=frame, initial_checkpoint="google/bert_uncased_L-2_H-128_A-2", job_dir="out"
@@ -79,8 +84,20 @@ def fine_tune(
     return run_job(replace(settings, data=replace(settings.data, **in_memory)))
 
 
+def _data_settings(flags: Mapping[str, Any]) -> DataSettings:
+    # A job's flags are checked together, so these name a job that is never run.
+    return settings_from_values({**flags, "job_dir": ".", "mode": "eval"}).data
+
+
 def _as_path(keyword: str, data: Any) -> str:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else InMemory.of(keyword, data)
+    is_path = isinstance(data, str | os.PathLike)
+    return os.path.expanduser(data) if is_path else InMemory.of(keyword, data)
+
+
+def _check_keywords(function: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in set(given) - set(known):
+        takes = listing(known, quote=False, most=len(known))
+        raise InputError(f"{function} has no keyword {name} for this model. It takes {takes}.")
 
 
 def load(path: str | os.PathLike[str], *, num_cores: int = 0, num_devices: int = 0) -> "Model":
@@ -135,10 +152,24 @@ class Model:
         """Compile now, so that no later call does."""
         self.predict([("a",) * (self._predictor.task.num_texts or 1)])
 
-    def predict(self, texts: Iterable[Any]) -> list[dict[str, Any]]:
-        """For each text or pair of texts, what `kjbert predict` writes as a JSONL line."""
-        predictor = self._predictor
-        return predictor.predict(predictor.encode(self._rows(texts, "predict")).examples)
+    def predict(
+        self,
+        texts: Iterable[Any],
+        *,
+        top_k: int | None = None,
+        min_confidence: float | None = None,
+        **flags: Any,
+    ) -> list[dict[str, Any]]:
+        """For each text or pair of texts, what `kjbert predict` writes as a JSONL line.
+
+        Other keywords are the task's own flags, such as `max_answer_length`.
+        """
+        predictor, own = self._predictor, self._predictor.task.own_flags
+        if flags:
+            _check_keywords("predict", flags, ("top_k", "min_confidence", *own))
+            flags = model_flags.of_task(_data_settings(flags))
+        selection = Selection.of(predictor.task, top_k, min_confidence, flags)
+        return selection.predict(predictor, self._rows(texts, "predict"))
 
     def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:
         """The probabilities, as [texts, labels] in the order of `labels`."""
@@ -150,6 +181,31 @@ class Model:
             )
         examples = predictor.tokenizer.encode(self._rows(texts, "predict_proba")).examples
         return task.probabilities(predictor.logits(examples))
+
+    def evaluate(self, data: Any, labels: Any = None, **flags: Any) -> dict[str, Any]:
+        """The fields of `eval` in metrics.json, for a table, a path, or texts and their `labels`.
+
+        The keywords are the flags that say how a table is read, such as `label_column`.
+        """
+        _check_keywords(
+            "evaluate", flags, (*model_flags.OF_READING, *self._predictor.task.own_flags)
+        )
+        if labels is not None:
+            for name in flags.keys() & {"text_columns", "label_column"}:
+                raise InputError(f"{name} has no use beside labels. Leave one out.")
+            texts = zip(*self._rows(data, "evaluate"), strict=False)
+            columns = dict(zip(("text", "text_pair"), texts, strict=False))
+            data = columns | {"label": labels}
+            flags |= {"text_columns": list(columns), "label_column": "label"}
+        elif not (is_table(data) or isinstance(data, str | os.PathLike | Iterator)):
+            raise InputError("evaluate takes a table with labels, a path, or texts and labels.")
+        given = replace(
+            _data_settings(flags), eval_dataset_path=_as_path("data", data), data_dir=None
+        )
+        from kjbert.jobs.evaluation import scores_of
+
+        with renaming({"--eval_dataset_path": "data"}):
+            return scores_of(self._predictor, given)
 
     def _rows(self, texts: Any, function: str) -> list[tuple[str, ...]]:
         task = self._predictor.task

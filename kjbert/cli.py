@@ -22,6 +22,8 @@ from kjbert.runtime.shortage import explain_shortage, process_limits, spare_addr
 COMMANDS = {
     "train": "fine-tune, validate and export a model",
     "predict": "label the rows of a file with a trained model",
+    "evaluate": "score a trained model on a labelled file",
+    "export": "write a trained model for other runtimes",
     "serve": "answer prediction requests over HTTP",
     "prepare": "write data as TFRecords for Model Garden",
     "sweep": "compare values of flags, over several seeds",

@@ -2,9 +2,11 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Any
 
 from kjbert import cli
+from kjbert.config import model_flags
 from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
 from kjbert.errors import InputError
@@ -16,14 +18,13 @@ _SUMMARY = (
 )
 _TOKEN = "KJBERT_SERVE_TOKEN"
 # fmt: off
-_MODEL = Flag("model", "path", "A job directory, or the model folder in it.",
-              default_text="$AIP_STORAGE_URI", topic="model")
+_MODEL = replace(model_flags.MODEL, required=False, default_text="$AIP_STORAGE_URI")
 _PORT = Flag("port", "integer", "The port; 0 takes a free one.", minimum=0, maximum=65535,
              default_text="$AIP_HTTP_PORT, or 8080", topic="network")
 _FLAGS = (
     _MODEL,
-    Flag("precision", "choice", "Of the large matmuls.", choices=("float32", "int16", "int8"),
-         default="float32", topic="model"),
+    model_flags.PRECISION,
+    *model_flags.SELECTION,
     Flag("host", "string", "The address to listen on. A container needs 0.0.0.0.",
          default="127.0.0.1", topic="network"),
     _PORT,
@@ -37,12 +38,12 @@ _FLAGS = (
          minimum=1, default=Options.max_queue, topic="limits"),
 )
 # fmt: on
-_CORE_FLAGS = ("num_cores", "num_devices", "intra_op_parallelism_threads")
+_TRAIN_FLAGS = (*model_flags.OF_TASKS, *model_flags.CORES)
 
 
 def main(argv: list[str]) -> None:
     parsed = parse_command(
-        argv, name="serve", summary=_SUMMARY, flags=_FLAGS, train_flags=_CORE_FLAGS
+        argv, name="serve", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
     )
     values = parsed.values
     model = values["model"] or _variable("AIP_STORAGE_URI", _MODEL)
@@ -59,12 +60,15 @@ def main(argv: list[str]) -> None:
     )
     # Only now, so that --help and flag mistakes answer at once.
     from kjbert.inference.predictor import Predictor
+    from kjbert.inference.selection import Selection
     from kjbert.serving.instances import Service
     from kjbert.serving.server import listen, serve
 
     with listen(values["host"], port) as listener:
         predictor = Predictor.load(model, parsed.settings.cores, values["precision"])
-        serve(Service(predictor), options, listener)
+        flags = model_flags.of_task(parsed.settings.data)
+        selection = Selection.of(predictor.task, values["top_k"], values["min_confidence"], flags)
+        serve(Service(predictor, selection), options, listener)
 
 
 def _variable(name: str, flag: Flag, default: Any = None) -> Any:

@@ -103,6 +103,17 @@ def test_the_same_rows_are_the_same_job(job, flags):
         kjbert.fine_tune(train_data=ROWS[1:], job_dir=job, **flags)
 
 
+def test_a_teacher_labels_rows_in_memory(job, flags, tmp_path):
+    more = pd.DataFrame({"review": ["good " * words for words in range(1, 8)]})
+    given = flags | {"train_data": FRAME, "job_dir": tmp_path, "teacher": job, "max_steps": 1}
+    with pytest.raises(kjbert.InputError, match="unlabelled_data, row 2"):
+        kjbert.fine_tune(**given, unlabelled_data={"review": ["good", ["a list"]]})
+    with pytest.raises(kjbert.InputError, match="no row that the labelled data lacks"):
+        kjbert.fine_tune(**given, unlabelled_data=FRAME[["review"]])
+    taught, alone = kjbert.fine_tune(**given, unlabelled_data=more), metrics(job)
+    assert taught["train"]["examples"] == alone["train"]["examples"] + 7
+
+
 def test_a_later_job_is_told_that_the_rows_were_not_stored(job):
     assert "--train_dataset_path=<train_data>\n" in (job / "run.flags").read_text()
     for words in ("--mode=eval", f"--flagfile={job}/run.flags"):
@@ -157,7 +168,7 @@ def test_a_model_takes_series_arrays_and_tables(model):
 def test_the_signature_agrees_with_the_flags():
     kinds = {"integer": int, "float": float, "boolean": bool}
     for name, parameter in inspect.signature(kjbert.fine_tune).parameters.items():
-        if name not in ("train_data", "eval_data", "flagfile", "flags"):
+        if not name.endswith(("_data", "flagfile", "flags")):
             flag, first = TRAIN_FLAGS[name], typing.get_args(parameter.annotation)[0]
             assert parameter.default is None
             assert first is kinds.get(flag.kind, str) or typing.get_args(first) == flag.choices

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import PurePosixPath
 
 from kjbert.data.tables.sources import STANDARD_STREAM
@@ -11,18 +11,17 @@ from kjbert.storage import paths
 from kjbert.storage.failures import reporting_full_disk
 from kjbert.storage.folder import Folder
 
-_ENDINGS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv"}
 
-
-def output_format(output: str, chosen: str | None) -> str:
-    by_ending = _ENDINGS.get(PurePosixPath(output).suffix.lower())
+def output_format(output: str, chosen: str | None, formats: Sequence[str]) -> str:
+    ending = PurePosixPath(output).suffix.lower().replace(".ndjson", ".jsonl")[1:]
+    by_ending = ending if ending in formats else None
     if chosen and by_ending not in (None, "tsv" if chosen == "glue" else chosen):
         raise InputError(f"--output={output} has the ending of another format. Change the ending.")
     if found := chosen or by_ending or ("jsonl" if _is_stream(output) else None):
         return found
     raise InputError(
-        f"--output={output} does not show a format. End it in .jsonl, .csv or .tsv, or set "
-        "--output_format."
+        f"--output={output} does not show a format. End it in .{', .'.join(formats[:-1])} or "
+        f".{formats[-1]}, or set --output_format."
     )
 
 
@@ -35,14 +34,13 @@ def check_output(output: str, source: str | None, overwrite: bool) -> None:
     if _is_stream(output):
         return
     if output.endswith("/") or paths.is_dir(output):
-        raise InputError(f"--output={output} is a folder. Name a file, such as predictions.csv.")
+        raise InputError(f"--output={output} is a folder. Name a file, such as out.jsonl.")
     if paths.exists(output) and not overwrite:
         raise InputError(f"{output} exists. Give --output another name, or set --overwrite.")
 
 
-def write_output(output: str, texts: Iterable[str]) -> None:
-    """`texts` is not started until the output is known to be writable."""
-    chunks = (text.encode() for text in texts)
+def write_output(output: str, chunks: Iterable[bytes]) -> None:
+    """`chunks` is not started until the output is known to be writable."""
     if not _is_stream(output):
         target = output if paths.is_remote(output) else os.path.realpath(output)
         folder = Folder(paths.parent(target))

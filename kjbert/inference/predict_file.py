@@ -3,14 +3,15 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from kjbert.config.model_flags import PREDICTION_FORMATS
 from kjbert.data.examples import Examples
 from kjbert.data.forms import Form, line_is, rows_to_predict
 from kjbert.data.glue import lookup_task
@@ -23,11 +24,11 @@ from kjbert.data.tables.lookup import find_column, require_column
 from kjbert.data.tables.sources import STANDARD_STREAM
 from kjbert.data.tables.table import Cell, Row, Table
 from kjbert.data.tables.workbook import NO_WORKBOOK
-from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.file_scores import FileScores
 from kjbert.inference.output_file import check_output, output_format, write_output
-from kjbert.inference.writers import OutputRow, Writer
+from kjbert.inference.selection import Model, Selection
+from kjbert.inference.writers import Layout, OutputRow, Writer
 from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.wording import count
@@ -37,16 +38,6 @@ log = logging.getLogger(__name__)
 CHUNK_ROWS = 512
 CHUNK_CHARACTERS = 4_000_000
 _PROGRESS_SECONDS = 30
-
-
-class Model(Protocol):
-    @property
-    def task(self) -> Task: ...
-
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-
-    def logits(self, examples: Examples) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -67,6 +58,9 @@ class Request:
     tfds_split: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    top_k: int | None = None
+    min_confidence: float | None = None
+    task_flags: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,21 +70,21 @@ class Summary:
     scores: dict[str, float]  # empty where the input has no labels
 
 
-def check_request(request: Request) -> str:
+def check_request(request: Request, formats: Sequence[str] = PREDICTION_FORMATS) -> str:
     """Refuse what is wrong whatever the model, and return the output's format."""
     if bool(request.input) == bool(request.tfds_name):
         raise InputError("Give either --input (a file, or - for standard input) or --tfds_name.")
     if not request.tfds_name and (request.tfds_data_dir or request.tfds_split):
         raise InputError("--tfds_data_dir and --tfds_split need --tfds_name. Leave them out.")
     if request.glue_submission:
-        for flag in ("keep_columns", "skip_bad_rows", "output_format"):
+        for flag in ("keep_columns", "skip_bad_rows", "output_format", "top_k", "min_confidence"):
             if getattr(request, flag):
                 raise InputError(f"A GLUE submission has a fixed form. Leave --{flag} out.")
     if request.input and request.input != STANDARD_STREAM and not paths.exists(request.input):
         raise InputError(f"--input={request.input} does not exist. Check the path.")
     check_output(request.output, request.input, request.overwrite)
     chosen = "glue" if request.glue_submission else request.output_format
-    return output_format(request.output, chosen)
+    return output_format(request.output, chosen, formats)
 
 
 def predict_file(model: Model, request: Request) -> Summary:
@@ -101,18 +95,26 @@ def predict_file(model: Model, request: Request) -> Summary:
             "--glue_submission needs a model that was trained with --task_name. Leave it out."
         )
     task = model.task.with_separator(request.label_separator)
-    with _open_input(request, task) as table:
+    selection = Selection.of(task, request.top_k, request.min_confidence, request.task_flags)
+    return stream(model, selection, request, form)
+
+
+def stream(model: Model, layout: Layout, request: Request, form: str) -> Summary:
+    """From the input to an output of that format. Predictions are scored, if there are labels."""
+    with _open_input(request, layout.task) as table:
         if request.sheet and not table.is_sheet:
             raise InputError(NO_WORKBOOK)
-        run = _Run(model, task, table, request)
+        run = _Run(model, layout, table, request)
         kept = tuple(table.columns[index] for index in run.kept)
-        writer = Writer(form, task, run.columns.id is not None, kept, request.skip_bad_rows)
-        write_output(request.output, run.texts(writer))
+        writer = Writer(form, layout, run.columns.id is not None, kept, request.skip_bad_rows)
+        write_output(request.output, writer.pieces(run.outputs()))
     run.checker.report()
     model.tokenizer.report_truncation(table.name, run.truncated, run.rows)
     place = "standard output" if request.output == STANDARD_STREAM else request.output
     level = logging.INFO if run.rows else logging.WARNING
     log.log(level, "Wrote %s to %s.", count(run.rows, "row"), place)
+    if run.abstained:
+        log.info("Abstained on %s (%.1f%%).", f"{run.abstained:,}", 100 * run.abstained / run.rows)
     return Summary(run.rows, run.checker.bad, run.scores.report() if run.scores else {})
 
 
@@ -159,8 +161,9 @@ class _Chunk:
 
 
 class _Run:
-    def __init__(self, model: Model, task: Task, table: Table, request: Request) -> None:
-        self._model, self._task, self._table = model, task, table
+    def __init__(self, model: Model, layout: Layout, table: Table, request: Request) -> None:
+        self._model, self._layout, self._table = model, layout, table
+        self._task = task = layout.task
         self._numbers_rows = request.glue_submission
         known = _with_glue_columns(task, table)
         self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
@@ -168,12 +171,11 @@ class _Run:
         self.kept = [require_column(table, name, "keep_columns") for name in request.keep_columns]
         label = self.columns.label
         self.scores = None if label is None else FileScores(task, table, label)
-        self.rows = self.truncated = 0
+        self.rows = self.truncated = self.abstained = 0
         log.info("Reading %s: %s.", table.name, self.columns.describe(table, self.kept))
 
-    def texts(self, writer: Writer) -> Iterator[str]:
-        """The output, piece by piece. The model works on one chunk while the next is read."""
-        header = writer.header()
+    def outputs(self) -> Iterator[list[OutputRow]]:
+        """The model works on one chunk while the next is read."""
         pool = ThreadPoolExecutor(1, thread_name_prefix="predict")
         running: tuple[_Chunk, Future[np.ndarray]] | None = None
         reported = time.monotonic()
@@ -186,12 +188,12 @@ class _Run:
                 self.truncated += encoded.truncated
                 before, running = running, (chunk, pool.submit(self._logits, encoded.examples))
                 if before:
-                    yield header + writer.text(self._finished(*before))
-                    header = ""
+                    yield self._finished(*before)
                 if time.monotonic() > reported + _PROGRESS_SECONDS:
                     log.info("Predicted %s.", count(self.rows, "row"))
                     reported = time.monotonic()
-            yield header + writer.text(self._finished(*running) if running else ())
+            if running:
+                yield self._finished(*running)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # a mistake waits for no compilation
 
@@ -234,11 +236,13 @@ class _Run:
 
     def _finished(self, chunk: _Chunk, future: Future[np.ndarray]) -> list[OutputRow]:
         logits = future.result()
-        records = iter(self._task.predictions(logits, chunk.passages))
+        records = self._layout.records(logits, chunk.passages)
+        self.abstained += sum(record.get("abstained", 0) for record in records)
         if self.scores and chunk.passages is not None:
             known = [i for i, passage in enumerate(chunk.passages) if passage.truth is not None]
             self.scores.keep(chunk.passages[known], logits[known])
         elif self.scores:
             self.scores.add([*chunk.labelled.values()], logits[[*chunk.labelled]])
         self.rows += len(chunk.rows)
-        return [row if row.error else row._replace(record=next(records)) for row in chunk.rows]
+        each = iter(records)
+        return [row if row.error else row._replace(record=next(each)) for row in chunk.rows]

@@ -46,7 +46,7 @@ class Predictor:
         precision: str = "float32",
     ) -> None:
         self.task: Task = model.task
-        self.cores = cores
+        self.architecture, self.cores = model.architecture, cores
         self._model, self._batch_size = model, batch_size
         self._form, self._pack = choose_form(settings.kernels, settings.pack), settings.pack
         self.precision = precision
@@ -72,7 +72,7 @@ class Predictor:
         cls, path: str, cores: CoreSettings | None = None, precision: str = "float32"
     ) -> "Predictor":
         """Open a job directory, its `model/`, or any checkpoint with a trained head."""
-        source = _open_model(path)
+        source = open_model(ModelSettings(initial_checkpoint=path))
         task = stored_task(source.task, source.head_outputs, source.architecture)
         if task is None or not source.head_trained:
             raise InputError(
@@ -141,13 +141,15 @@ class Predictor:
         return CompiledModel(self._model, ops, self.cores.devices, self._batch_size)
 
 
-def _open_model(path: str) -> Source:
+def open_model(settings: ModelSettings) -> Source:
+    """For a command's --model."""
+    path = settings.initial_checkpoint or ""
     # A mistyped folder is not worth a question to Hugging Face, whose names are OWNER/MODEL.
     owner, _, name = path.partition("/")
     is_local = "://" not in path and (not owner or not name or os.path.isdir(owner))
     if is_local and not any(map(os.path.exists, (path, f"{path}.index"))):
         raise InputError(f"{path} does not exist. Give a job directory, or the model folder in it.")
     try:
-        return open_source(ModelSettings(initial_checkpoint=path))
+        return open_source(settings)
     except InputError as error:  # the caller gave no flag of that name
         raise InputError(str(error).removeprefix("--initial_checkpoint: ")) from None

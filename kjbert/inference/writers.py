@@ -1,62 +1,84 @@
-"""Predictions as JSON Lines, CSV, TSV or a GLUE submission."""
+"""Rows of output as JSON Lines, CSV, TSV, a GLUE submission, Parquet or NumPy's format."""
 
 import csv
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from kjbert.data.tables.records import scalar_text
 from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
+from kjbert.inference.binary_files import npy_pieces, parquet_pieces
 from kjbert.tasks import PooledTask, Task
+
+Record = dict[str, Any]
 
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 
 
+class Layout(Protocol):
+    """What is written of a model's outputs."""
+
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def keys(self) -> list[str]:
+        """Of a record. The first is that of its answer."""
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    def records(self, logits: np.ndarray, passages: Any) -> list[Record]: ...
+
+    def cells(self, record: Record) -> list[Any]:
+        """For the `columns`."""
+
+
 class OutputRow(NamedTuple):
     id: Cell
     kept: Sequence[Cell]
-    record: dict[str, Any] | None  # None for a bad row
+    record: Record | None  # None for a bad row
     error: str | None = None
 
 
 @dataclass(frozen=True)
 class Writer:
-    """Gives the text of an output: `header()`, then `text(rows)` for each chunk."""
-
-    format: str  # "jsonl", "csv", "tsv" or "glue"
-    task: Task
+    format: str  # the ending without its dot, or "glue"
+    layout: Layout
     has_id: bool = False
     kept_columns: tuple[str, ...] = ()
     has_errors: bool = False  # whether bad rows are let through
 
-    def header(self) -> str:
-        if self.format == "jsonl":
-            return ""
-        if self.format == "glue":
-            return "index\tprediction\n"
-        return self._delimited([[*self._own_columns(), *self._kept_names()]])
-
-    def text(self, rows: Iterable[OutputRow]) -> str:
-        if self.format == "jsonl":
-            names = self._kept_names()
-            return "".join(self._json_line(row, names) for row in rows)
-        return self._delimited(map(self._submitted if self.format == "glue" else self._cells, rows))
+    def pieces(self, chunks: Iterable[Sequence[OutputRow]]) -> Iterator[bytes]:
+        """The output. Not even its header comes before the first chunk."""
+        own, names = self.layout.columns, self._kept_names()
+        columns = [*self._own_columns(), *names]
+        if self.format == "npy":
+            rows = ([(row.record or {}).get(own[0]) for row in chunk] for chunk in chunks)
+            yield from npy_pieces(rows, self.layout.task.num_outputs)
+        elif self.format == "parquet":
+            yield from parquet_pieces(columns, own, ([*map(self._cells, c)] for c in chunks))
+        elif self.format == "jsonl":
+            for chunk in chunks:
+                yield "".join(self._json_line(row, names) for row in chunk).encode()
+        else:
+            is_glue = self.format == "glue"
+            header = [["index", "prediction"] if is_glue else columns]
+            for chunk in itertools.chain(chunks, [()]):
+                lines = map(self._submitted if is_glue else self._texts, chunk)
+                yield delimited([*header, *lines], "," if self.format == "csv" else "\t").encode()
+                header = []
 
     def _own_columns(self) -> list[str]:
-        pooled = isinstance(self.task, PooledTask)
-        shares = [f"probability_{name}" for name in self.task.labels if pooled]
-        if self.format == "jsonl":
-            shares = ["probabilities"]
-        return [
-            *["id"] * self.has_id,
-            *self.task.prediction_fields,
-            *shares,
-            *["error"] * self.has_errors,
-        ]
+        own = self.layout.keys if self.format == "jsonl" else self.layout.columns
+        return [*["id"] * self.has_id, *own, *["error"] * self.has_errors]
 
     def _kept_names(self) -> list[str]:
         """A kept column such as the true "label" must not pass for the prediction."""
@@ -71,33 +93,29 @@ class Writer:
 
     def _json_line(self, row: OutputRow, kept_names: Sequence[str]) -> str:
         line = {"id": _typed(row.id)} if self.has_id else {}
-        line.update(row.record or {self.task.prediction_key: None, "error": row.error})
+        line.update(row.record or {self.layout.keys[0]: None, "error": row.error})
         line.update(zip(kept_names, map(_typed, row.kept), strict=True))
-        text = json.dumps(line, ensure_ascii=False)
+        text = json.dumps(line, ensure_ascii=False, default=_shortest)
         # Some readers of lines also break at these.
         return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
 
-    def _cells(self, row: OutputRow) -> list[str]:
-        cells = [cell_text(row.id)] if self.has_id else []
-        if row.record is None:
-            cells += [""] * (len(self._own_columns()) - self.has_id - self.has_errors)
-        elif not isinstance(self.task, PooledTask):
-            cells += (scalar_text(row.record[key]) for key in self.task.prediction_fields)
-        else:
-            chosen = row.record[self.task.prediction_key]
-            if isinstance(chosen, list):
-                separator = self.task.label_separator or ";"
-                clear = not any(separator in name for name in self.task.labels)
-                chosen = separator.join(chosen) if clear else cell_text(tuple(chosen))
-            cells += map(str, [chosen, *row.record.get("probabilities", {}).values()])
-        return [*cells, *[row.error or ""] * self.has_errors, *map(cell_text, row.kept)]
+    def _cells(self, row: OutputRow) -> list[Any]:
+        own = self.layout.cells(row.record) if row.record else [None] * len(self.layout.columns)
+        id_, *kept = (None if cell is None else cell_text(cell) for cell in (row.id, *row.kept))
+        return [*[id_] * self.has_id, *own, *[row.error] * self.has_errors, *kept]
+
+    def _texts(self, row: OutputRow) -> list[str]:
+        task, cells = self.layout.task, self._cells(row)
+        if task.several_labels and (chosen := cells[self.has_id]) is not None:
+            separator = task.label_separator or ";"
+            clear = not any(separator in name for name in task.labels)
+            cells[self.has_id] = separator.join(chosen) if clear else cell_text(tuple(chosen))
+        return list(map(scalar_text, cells))
 
     def _submitted(self, row: OutputRow) -> list[str]:
-        assert row.record is not None and isinstance(self.task, PooledTask)
-        return [cell_text(row.id), self.task.glue_answer(row.record[self.task.prediction_key])]
-
-    def _delimited(self, rows: Iterable[Sequence[str]]) -> str:
-        return delimited(rows, "," if self.format == "csv" else "\t")
+        task = self.layout.task
+        assert row.record is not None and isinstance(task, PooledTask)
+        return [cell_text(row.id), task.glue_answer(row.record[task.prediction_key])]
 
 
 def delimited(rows: Iterable[Sequence[str]], delimiter: str) -> str:
@@ -123,3 +141,8 @@ def _typed(cell: Cell) -> Any:
         value = json.loads(cell)
         return value if abs(value) != float("inf") else cell
     return cell
+
+
+def _shortest(vector: np.ndarray) -> list[float]:
+    """With the fewest digits that give the same float32."""
+    return list(map(float, vector.astype(str)))

@@ -154,3 +154,12 @@ class JobDirectory(Folder):
 
     def _write_json(self, name: str, content: dict[str, Any], ascii_only: bool) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=ascii_only) + "\n")
+
+
+def job_of(model: str) -> JobDirectory | None:
+    """The job directory that a command's --model is, or is the `model/` of."""
+    if model.startswith(("hf://", "kaggle://")) or not paths.is_dir(model):
+        return None
+    is_inner = paths.absolute(model).endswith(f"/{MODEL}")
+    places = map(JobDirectory, [model, *[paths.parent(model)] * is_inner])
+    return next((job for job in places if job.exists(FLAGS) or job.exists(RECORD)), None)

@@ -15,6 +15,7 @@ from kjbert.jobs import results
 from kjbert.jobs.directory import FLAGS, METRICS, MODEL, PREDICTIONS, SCORES, JobDirectory, Metrics
 from kjbert.jobs.record import VALIDATION, JobRecord, fingerprint, validation_fingerprint
 from kjbert.jobs.verdict import SCORE_FINDINGS
+from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import TrainedModel
 from kjbert.storage import paths
@@ -36,28 +37,9 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
     wanted, seed = settings.data, settings.training.seed
     if own and record:
         wanted, seed = _as_trained(settings.data, record)
-    cores = start_runtime(settings.cores, source.architecture, None)
-    log.info("Using %s.", cores)
     log.info("Scoring %s: %s", "the job's own model" if own else "the model", source.description)
-    trained_task = source.task
-    if not settings.stages.evaluate:  # no labels are read, so a bare head's size must tell them
-        trained_task = stored_task(source.task, source.head_outputs, source.architecture)
-    data = load_job_data(
-        wanted,
-        settings.stages,
-        architecture=source.architecture,
-        vocabulary=source.vocabulary,
-        trained_task=trained_task,
-        seed=seed,
-    )
-    task = data.task
-    if not source.head_fits(task):
-        raise InputError(
-            f"The model's head, with {source.head_outputs} outputs, was trained for another task "
-            f"than this data's, with {task.num_outputs}. Give that task's data, or train first."
-        )
-    model = TrainedModel(source.architecture, source.load(task, 0), task, source.vocabulary)
-    checks = settings.validation
+    model, data, cores = ready_to_score(settings, source, wanted, seed)
+    task, checks = data.task, settings.validation
     batch_size = (data.test is not None and checks.predict_batch_size) or checks.eval_batch_size
     predictor = Predictor(model, cores, batch_size, settings.training)
 
@@ -80,6 +62,33 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
             metrics = evaluate(directory, predictor, data, wanted, metrics, clock)
             results.log_summary(task, {k: v for k, v in metrics.items() if k != "train"})
         return metrics
+
+
+def ready_to_score(
+    settings: JobSettings, source: Source, wanted: DataSettings, seed: int
+) -> tuple[TrainedModel, JobData, CorePlan]:
+    """The weights are read last, once the data is known to fit them."""
+    cores = start_runtime(settings.cores, source.architecture, None)
+    log.info("Using %s.", cores)
+    trained_task = source.task
+    if not settings.stages.evaluate:  # no labels are read, so a bare head's size must tell them
+        trained_task = stored_task(source.task, source.head_outputs, source.architecture)
+    data = load_job_data(
+        wanted,
+        settings.stages,
+        architecture=source.architecture,
+        vocabulary=source.vocabulary,
+        trained_task=trained_task,
+        seed=seed,
+    )
+    task = data.task
+    if not source.head_fits(task):
+        raise InputError(
+            f"The model's head, with {source.head_outputs} outputs, was trained for another task "
+            f"than this data's, with {task.num_outputs}. Give that task's data, or train first."
+        )
+    model = TrainedModel(source.architecture, source.load(task, 0), task, source.vocabulary)
+    return model, data, cores
 
 
 def evaluate(

@@ -6,16 +6,16 @@ from typing import Any
 from kjbert.data.given_texts import text_rows
 from kjbert.data.glue import lookup_task
 from kjbert.errors import InputError
-from kjbert.inference.predictor import Predictor
+from kjbert.inference.selection import Model, Selection
 from kjbert.wording import listing
 
 Prediction = dict[str, Any]
 
 
 class Service:
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self.task = predictor, predictor.task
-        self._tokenizer = predictor.tokenizer  # now, to refuse a model that has none
+    def __init__(self, model: Model, selection: Selection) -> None:
+        self._model, self._selection, self.task = model, selection, selection.task
+        _ = model.tokenizer  # now, to refuse a model that has none
         glue = lookup_task(self.task.name)
         self.columns = tuple(glue.splits["train"].layout.texts) if glue else self.task.text_columns
         self.example = ["a text"] * 2 if self.task.num_texts == 2 else "a text"
@@ -31,8 +31,7 @@ class Service:
             raise InputError(f"{error} An object needs text in {listing(self.columns)}.") from None
 
     def predict(self, rows: Sequence[Any]) -> list[Prediction]:
-        logits = self._predictor.logits(self._tokenizer.encode(rows).examples)
-        return self.task.predictions(logits)
+        return self._selection.predict(self._model, rows)
 
     def with_ids(self, instances: list[Any], predictions: list[Prediction]) -> list[Prediction]:
         name = self.task.id_column or "id"

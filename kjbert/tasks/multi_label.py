@@ -113,8 +113,10 @@ class MultiLabel(PooledTask):
         wrong = wrong[:, np.minimum(np.arange(_LISTED), len(self.labels) - 1)]
         shares = self._activate(np.take_along_axis(logits, wrong, 1))
         bits = np.packbits(np.pad(chosen, ((0, 0), (0, -len(self.labels) % 32))), axis=1)
-        confidence = np.exp(-np.logaddexp(0, -sureness).sum(1))
-        return [confidence, wrong, shares, np.ascontiguousarray(bits).view("<u4")]
+        return [self._confidence(logits), wrong, shares, np.ascontiguousarray(bits).view("<u4")]
+
+    def _confidence(self, logits: np.ndarray) -> np.ndarray:
+        return np.exp(-np.logaddexp(0, -np.abs(logits)).sum(1))
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         tallies = _tallies(labels, predicted)

@@ -128,11 +128,15 @@ class PooledTask(Task):
         return self._activate(finite(logits))
 
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
-        rows = ([rounded(value) for value in row] for row in self.probabilities(logits).tolist())
-        shares = (dict(zip(self.labels, row, strict=False)) for row in rows)
+        key, logits = self.prediction_key, finite(logits)
+        if not self.labels:
+            return [{key: answer} for answer in self._answers(logits)]
+        rows = self.probabilities(logits).tolist()
+        shares = (dict(zip(self.labels, map(rounded, row), strict=True)) for row in rows)
+        found = zip(self._answers(logits), self._confidence(logits).tolist(), shares, strict=True)
         return [
-            {self.prediction_key: answer} | ({"probabilities": share} if share else {})
-            for answer, share in zip(self._answers(logits), shares, strict=True)
+            {key: answer, "confidence": rounded(confidence), "probabilities": share}
+            for answer, confidence, share in found
         ]
 
     def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
@@ -143,6 +147,10 @@ class PooledTask(Task):
     def glue_answer(self, answer: Any) -> str:
         """As GLUE's server takes it."""
         return answer
+
+    def _confidence(self, logits: np.ndarray) -> np.ndarray:
+        """See `CONFIDENCE`."""
+        return self._activate(logits).max(1)
 
     @abstractmethod
     def _activate(self, logits: np.ndarray) -> np.ndarray: ...

@@ -68,7 +68,7 @@ class SingleLabel(PooledTask):
         return Review(worst, columns, right=chosen == labels, tallies=tallies, classes=chosen)
 
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
-        return [self._activate(logits).max(1), logits.argmax(1)]
+        return [self._confidence(logits), logits.argmax(1)]
 
     def _tallies(self, labels: np.ndarray, chosen: np.ndarray) -> Tallies:
         return Tallies(*map(self.label_counts, (labels[chosen == labels], chosen, labels)))

@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from kjbert.data.glue import TASKS
@@ -14,6 +15,7 @@ from kjbert.data.glue_tsv import read_tsv
 from kjbert.data.tables.columns import ColumnFlags
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError, RunError
+from kjbert.inference import binary_files
 from kjbert.inference.predict_file import CHUNK_ROWS, Request, predict_file
 from kjbert.inference.writers import as_text
 from kjbert.tasks import MultiLabel, Regression, SingleLabel
@@ -49,6 +51,8 @@ def run(tmp_path):
         (tmp_path / name).write_text(text, encoding="utf-8")
         request = Request(str(tmp_path / name), str(tmp_path / output), **flags)
         summary = predict_file(model or WordCounter(), request)
+        if output.endswith(".parquet"):
+            return pq.read_table(tmp_path / output).to_pylist(), summary
         with open(tmp_path / output, encoding="utf-8", newline="") as file:
             if output.endswith(".jsonl"):
                 return [json.loads(line) for line in file], summary
@@ -59,12 +63,11 @@ def run(tmp_path):
 
 def test_records_of_each_problem():
     logits = np.array([[0, np.log(3)]], np.float32)
-    assert TASK.predictions(logits) == [
-        {"label": "pos", "probabilities": pytest.approx({"neg": 0.25, "pos": 0.75})}
-    ]
-    assert MultiLabel(("a", "b")).predictions(logits) == [
-        {"labels": ["b"], "probabilities": pytest.approx({"a": 0.5, "b": 0.75})}
-    ]
+    (one,), (several,) = TASK.predictions(logits), MultiLabel(("a", "b")).predictions(logits)
+    assert one.pop("probabilities") == pytest.approx({"neg": 0.25, "pos": 0.75})
+    assert one == {"label": "pos", "confidence": pytest.approx(0.75)}
+    assert several.pop("probabilities") == pytest.approx({"a": 0.5, "b": 0.75})
+    assert several == {"labels": ["b"], "confidence": pytest.approx(0.5 * 0.75)}
     assert Regression().predictions(np.array([[-1.5]])) == [{"score": -1.5}]
     with pytest.raises(RunError, match="not finite"):
         TASK.predictions(logits * np.nan)
@@ -91,8 +94,8 @@ def test_formulas_stay_text(run, output):
     model = WordCounter(dataclasses.replace(TASK, labels=("-1", "=pos")))
     text = 'ticket,body\n@a,"=1+1 good\n\t""x"""\n-2,bad\n'
     rows, _ = run(text, output, model, keep_columns=("body",))
-    assert rows[0] == ["id", "label", "probability_-1", "probability_=pos", "body"]
-    assert [row[:2] + row[4:] for row in rows[1:]] == [
+    assert rows[0] == ["id", "label", "probability_-1", "probability_=pos", "confidence", "body"]
+    assert [row[:2] + row[5:] for row in rows[1:]] == [
         ["'@a", "'=pos", '\'=1+1 good\n\t"x"'],
         ["-2", "-1", "bad"],
     ]
@@ -108,6 +111,46 @@ def test_multi_label_and_regression(run):
     task = Regression(**vars(TASK) | {"labels": ()})
     lines, summary = run("body;verdict\nbad bad;1,5\nred;0,5\n", model=WordCounter(task))
     assert (lines, summary.scores["mse"]) == ([{"score": 2}, {"score": 0}], 0.25)
+
+
+def test_the_likeliest_labels_and_abstention(run, caplog):
+    model = WordCounter(dataclasses.replace(TASK, labels=("neg", "pos", "red")))
+    text, flags = "body\nred red red good\nbad\n", {"top_k": 2, "min_confidence": 0.7}
+    with caplog.at_level("INFO"):
+        (sure, unsure), _ = run(text, model=model, **flags)
+    assert (sure["label"], sure["abstained"]) == ("red", False)
+    assert list(sure["probabilities"]) == ["red", "pos"]
+    assert (unsure["label"], unsure["abstained"]) == (None, True)
+    assert unsure["confidence"] == pytest.approx(np.e / (np.e + 2))
+    assert "Abstained on 1 (50.0%)" in caplog.text
+    (header, *rows), _ = run(text, "out.csv", model, **flags)
+    ranks = ["top_1", "top_1_probability", "top_2", "top_2_probability"]
+    assert header == ["label", *ranks, "confidence", "abstained"]
+    assert [[row[0], row[1], row[-1]] for row in rows] == [
+        ["red", "red", "false"],
+        ["", "neg", "true"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "flags", [{"top_k": 1}, {"min_confidence": 0.5}, {"task_flags": {"doc_stride": 8}}]
+)
+def test_a_flag_of_another_task_is_refused(run, flags):
+    with pytest.raises(InputError, match="has no meaning for a model that predicts"):
+        run("body\ngood\n", model=WordCounter(Regression(num_texts=1)), **flags)
+
+
+def test_parquet_holds_the_same_lines(run, monkeypatch):
+    monkeypatch.setattr(binary_files, "_PIECE_BYTES", 1000)
+    model = WordCounter(MultiLabel(**vars(TASK)))
+    text = "ticket,body,score\n" + "01,good,=1\n" * CHUNK_ROWS + "2,a,b,c\n3,bad good,x\n"
+    flags = {"model": model, "skip_bad_rows": True, "keep_columns": ("score",)}
+    (lines, _), (rows, _) = run(text, **flags), run(text, "out.parquet", **flags)
+    for line, row in zip(lines, rows, strict=True):
+        line |= {f"probability_{k}": p for k, p in line.pop("probabilities", {}).items()}
+        assert row == dict.fromkeys(row) | line
+    assert (rows[0]["id"], rows[0]["score"], rows[-1]["labels"]) == ("01", "=1", ["neg", "pos"])
+    assert run("ticket,body\n", "empty.parquet")[0] == []
 
 
 def test_unknown_and_missing_labels_are_predicted_but_not_scored(run, caplog):

@@ -9,6 +9,7 @@ import pytest
 
 from kjbert.data.glue import find_task
 from kjbert.errors import RunError
+from kjbert.inference.selection import Selection
 from kjbert.serving import options
 from kjbert.serving.app import App
 from kjbert.serving.instances import Service
@@ -22,7 +23,7 @@ class Echo(Service):
     """Answers with the texts that it got, while its gate is open."""
 
     def __init__(self, task=TASK):
-        super().__init__(SimpleNamespace(task=task, tokenizer=None))
+        super().__init__(SimpleNamespace(tokenizer=None), Selection(task))
         self.gate, self.batches = threading.Event(), []
         self.gate.set()
 

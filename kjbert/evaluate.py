@@ -1,0 +1,67 @@
+"""`kjbert evaluate`: score a trained model on labelled data, and leave its job as it is."""
+
+import json
+import sys
+from dataclasses import replace
+
+from kjbert import cli
+from kjbert.config import model_flags
+from kjbert.config.flag import Flag
+from kjbert.config.parse import parse_command
+from kjbert.config.resolve import MODES
+from kjbert.errors import InputError, renaming
+
+_SUMMARY = "Score a trained model on labelled data, and print the scores as one JSON object."
+# fmt: off
+_FLAGS = (
+    model_flags.MODEL,
+    model_flags.PRECISION,
+    Flag("input", "paths", "Labelled data in any format of train; - is standard input.",
+         topic="files"),
+    Flag("output_dir", "path", "Gets metrics.json, report.html and mistakes.csv.", topic="files"),
+    Flag("overwrite", "boolean", "Replace the scores that output_dir holds.", default=False,
+         topic="files"),
+)
+_TRAIN_FLAGS = (
+    "bert_config_file", "vocab_file", "do_lower_case", "task_name", "data_dir", "tfds_name",
+    "tfds_data_dir", "input_meta_data_path", "max_seq_length", "truncation", "problem_type",
+    *model_flags.OF_READING, *model_flags.OF_TASKS, *model_flags.CORES,
+)
+# fmt: on
+_NAMES = {
+    "--initial_checkpoint": "--model",
+    "--job-dir": "--output_dir",
+    "--train_dataset_path or --eval_dataset_path": "--input",
+    "--eval_dataset_path": "--input",
+}
+
+
+def main(argv: list[str]) -> None:
+    parsed = parse_command(
+        argv, name="evaluate", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
+    )
+    values, given = parsed.values, parsed.settings
+    if not (values["input"] or given.data.task_name or given.data.tfds_name):
+        raise InputError("There is no data to score. Give --input, --task_name or --tfds_name.")
+    if values["overwrite"] and not values["output_dir"]:
+        raise InputError("--overwrite needs --output_dir. Leave it out.")
+    settings = replace(
+        given,
+        stages=MODES["eval"],
+        data=replace(given.data, eval_dataset_path=values["input"]),
+        model=replace(given.model, initial_checkpoint=values["model"]),
+        output=replace(
+            given.output, job_dir=values["output_dir"] or "", overwrite=values["overwrite"]
+        ),
+    )
+    # Only now, so that --help and flag mistakes answer at once.
+    from kjbert.jobs.evaluation import evaluation
+    from kjbert.runtime.signals import Stop
+
+    with Stop("raise", command=True), renaming(_NAMES):
+        scores = evaluation(settings, values["precision"])
+    sys.stdout.write(json.dumps(scores) + "\n")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,113 @@
+"""What is kept of each prediction, for the command, the Python API and the server."""
+
+import functools
+import heapq
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Protocol
+
+import numpy as np
+
+from kjbert.data.examples import Examples
+from kjbert.data.passages import encode_rows
+from kjbert.data.tokenizer import Tokenizer
+from kjbert.errors import InputError
+from kjbert.inference.writers import Record
+from kjbert.tasks import PooledTask, Task, TokenTask
+
+
+class Model(Protocol):
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def logits(self, examples: Examples) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A `Layout` of predictions."""
+
+    task: Task
+    top_k: int | None = None
+    min_confidence: float | None = None
+
+    @classmethod
+    def of(
+        cls, task: Task, top_k: int | None, min_confidence: float | None, flags: Mapping[str, Any]
+    ) -> "Selection":
+        """Refuses what does not fit the task. `flags` replace its own."""
+        k, least = top_k, min_confidence
+        if k is not None and not (isinstance(k, Integral) and k >= 1):
+            raise InputError(f"top_k={k!r}, but it must be a whole number, 1 or more.")
+        if least is not None and not (isinstance(least, Real) and 0 <= least <= 1):
+            raise InputError(f"min_confidence={least!r}, but it must be a number from 0 to 1.")
+        is_pooled, unfit = isinstance(task, PooledTask), [*flags.keys() - task.own_flags]
+        unfit += ["top_k"] * (k is not None and not (is_pooled and task.labels))
+        unfit += ["min_confidence"] * (least is not None and is_pooled and not task.labels)
+        if unfit:
+            raise InputError(
+                f"{unfit[0]} has no meaning for a model that predicts {task.description}. "
+                "Leave it out."
+            )
+        if isinstance(task, TokenTask) and flags:
+            task = task.fitted("", (), flags)
+        return cls(task, k and min(k, len(task.labels)), least)
+
+    def predict(self, model: Model, texts: Sequence[tuple[str, ...]]) -> list[Record]:
+        examples = encode_rows(self.task, model.tokenizer, texts).examples
+        return self.records(model.logits(examples), examples.labels)
+
+    def records(self, logits: np.ndarray, passages: Any) -> list[Record]:
+        return list(map(self._selected, self.task.predictions(logits, passages)))
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.task.prediction_fields, *["probabilities"] * self._shares, *self._added]
+
+    @functools.cached_property
+    def columns(self) -> list[str]:
+        shares = [f"probability_{name}" for name in self.task.labels if self._shares]
+        if self.top_k:
+            ranks = range(1, self.top_k + 1)
+            shares = [f"top_{rank}{part}" for rank in ranks for part in ("", "_probability")]
+        return [*self.task.prediction_fields, *shares, *self._added]
+
+    def cells(self, record: Record) -> list[Any]:
+        shares = record.get("probabilities", {})
+        return [
+            *(record[key] for key in self.task.prediction_fields),
+            *(
+                (cell for pair in shares.items() for cell in pair)
+                if self.top_k
+                else shares.values()
+            ),
+            *(record[key] for key in self._added),
+        ]
+
+    @functools.cached_property
+    def _shares(self) -> bool:
+        return isinstance(self.task, PooledTask) and bool(self.task.labels)
+
+    @functools.cached_property
+    def _added(self) -> list[str]:
+        abstains = self.min_confidence is not None and self.task.prediction_key != "entities"
+        return ["confidence"] * self._shares + ["abstained"] * abstains
+
+    def _selected(self, record: Record) -> Record:
+        if self.top_k:
+            shares = record["probabilities"]
+            best = heapq.nlargest(self.top_k, shares, key=shares.__getitem__)
+            record["probabilities"] = {name: shares[name] for name in best}
+        if (least := self.min_confidence) is None:
+            return record
+        if "entities" in record:
+            return {
+                "entities": [each for each in record["entities"] if each["confidence"] >= least]
+            }
+        if abstained := bool(record["confidence"] < least):
+            record |= dict.fromkeys(record.keys() - {"probabilities", "confidence"})
+        return record | {"abstained": abstained}

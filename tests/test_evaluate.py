@@ -1,0 +1,120 @@
+"""`evaluate`, `export` and what `Model` shares with them, in this process."""
+
+import csv
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import kjbert
+from kjbert import evaluate, export, predict
+from kjbert.errors import InputError
+from kjbert.families import weight_shapes
+from kjbert.inference.predictor import Predictor
+from kjbert.inference.selection import Selection
+from kjbert.serving.instances import Service
+from kjbert.spec import TrainedModel
+from kjbert.tasks import TASKS
+from kjbert.weights.head import draw
+from kjbert.weights.preset import write_preset
+from tests.commands import metrics, toy_rows, train_here, weights
+from tests.toys import toy_architecture, toy_vocabulary
+
+TEXTS = [text for text, _ in toy_rows(12)]
+
+
+@pytest.fixture(scope="module")
+def job(toy, tmp_path_factory):
+    return train_here(tmp_path_factory.mktemp("evaluated"), *toy, "--max_steps=4")
+
+
+@pytest.fixture
+def scores(capsys):
+    def scores(*flags):
+        evaluate.main(list(flags))
+        return json.loads(capsys.readouterr().out)
+
+    return scores
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def drawn_model(folder, task):
+    arch = toy_architecture(num_hidden_layers=1).for_task(task)
+    shapes = weight_shapes(arch, task.num_outputs)
+    drawn = {name: draw(name, shape, 0.5, 0) for name, shape in shapes.items()}
+    folder.mkdir()
+    write_preset(TrainedModel(arch, drawn, task, toy_vocabulary()), folder)
+    return folder
+
+
+def test_the_scores_are_the_jobs_own_and_the_job_stays(job, toy, scores, tmp_path):
+    before, data = files(job), toy[1].partition("=")[2] + "/dev.tsv"
+    flags = f"--model={job}", f"--input={data}"
+    found = scores(*flags, f"--output_dir={tmp_path}")
+    assert found == metrics(tmp_path)["eval"]
+    assert found["loss"] == pytest.approx(metrics(job)["eval"]["loss"], rel=1e-5)
+    assert found.keys() == metrics(job)["eval"].keys()
+    with open(tmp_path / "mistakes.csv", newline="") as file:
+        assert len([*csv.DictReader(file)]) == round(37 * (1 - found["accuracy"]))
+    for folder, message in ((tmp_path, "--overwrite"), (job, "holds a job")):
+        with pytest.raises(InputError, match=message):
+            scores(*flags, f"--output_dir={folder}")
+    assert files(job) == before
+
+    model, frame = kjbert.load(job), pd.read_csv(data, sep="\t")
+    assert model.evaluate(data) == model.evaluate(frame) == found
+    assert model.evaluate(frame.sentence, frame.label) == found
+    with pytest.raises(InputError, match=r"data, row 2.*'7'"):
+        model.evaluate(["good", "bad"], [1, 7])
+    with pytest.raises(InputError, match="no keyword doc_stride"):
+        model.evaluate(frame, doc_stride=3)
+
+
+def test_a_tagger_is_scored_predicts_and_serves(scores, tmp_path):
+    task = TASKS["tagging"](("O", "B-X", "I-X"), num_texts=1, truncation="windows")
+    folder, data = drawn_model(tmp_path / "model", task), tmp_path / "in.jsonl"
+    model = kjbert.load(folder)
+    lines = model.predict(TEXTS)
+    rows = [{"text": text, **line} for text, line in zip(TEXTS, lines, strict=True)]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    found = scores(f"--model={folder}", f"--input={data}")
+    confidences = [entity["confidence"] for line in lines for entity in line["entities"]]
+    assert (found["f1"], found["entities"]) == (1, len(confidences))
+    assert model.evaluate(rows) == found
+
+    least, output = float(np.median(confidences)), tmp_path / "out.parquet"
+    flags = [f"--model={folder}", f"--input={data}", f"--output={output}"]
+    predict.main([*flags, f"--min_confidence={least}"])
+    sure = [{"entities": [e for e in x["entities"] if e["confidence"] >= least]} for x in lines]
+    assert [{"entities": list(e)} for e in pd.read_parquet(output).entities] == sure != lines
+    service = Service(Predictor.load(str(folder)), Selection(task))
+    assert service.predict(service.rows(TEXTS)) == lines
+
+
+def test_export_adds_to_a_job_or_writes_elsewhere(job, tmp_path):
+    before = metrics(job)
+    export.main([f"--model={job}/model", "--export_formats=huggingface"])
+    flags = [f"--model={job}", "--export_formats=huggingface"]
+    export.main([*flags, f"--output_dir={tmp_path}"])
+    for folder in (job, tmp_path):
+        np.testing.assert_equal(weights(folder / "export/huggingface"), weights(job))
+    assert metrics(job) == before
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "message"),
+    [
+        (evaluate, ["--model=absent"], "Give --input"),
+        (evaluate, ["--model=absent", "--input=a.csv"], "absent does not exist"),
+        (evaluate, ["--model=absent", "--input=a.csv", "--overwrite"], "needs --output_dir"),
+        (export, ["--model=absent"], "--export_formats is required"),
+        (export, ["--model=absent", "--export_formats=onnx"], "not a job directory"),
+    ],
+)
+def test_mistakes_in_flags(command, flags, message):
+    with pytest.raises(InputError, match=message):
+        command.main(flags)
