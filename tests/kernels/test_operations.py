@@ -6,6 +6,8 @@ Unless a test says otherwise, the unused rows of every input hold NaN.
 import numpy as np
 import pytest
 
+from kjbert.kernels.build import library_path
+from kjbert.kernels.choice import runnable_forms
 from kjbert.kernels.native import NativeOps
 from kjbert.kernels.plain import PlainOps
 from tests.kernels.cases import CASES, EXAMPLES, draw, has_rows, run
@@ -136,3 +138,12 @@ def test_int16_does_not_make_infinity_finite(case, library):
     sample.arrays[1][5, -1] = np.inf
     finite = np.isfinite(native(case, library, sample)[0])
     assert not finite[5].any() and np.delete(finite, 5, 0).all()
+
+
+@over(IN_INT16)
+def test_amx_and_vnni_change_no_bit(case):
+    """Without those instructions, the best form is compared with itself on other threads."""
+    forms = [form for form in runnable_forms() if form.header == runnable_forms()[0].header]
+    sample = draw(case, full(case))
+    best, plainest = library_path(forms[0]), library_path(forms[-1])
+    assert_same_bits(native(case, best, sample, threads=2), native(case, plainest, sample))

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "amx.h"
 #include "call.h"
-#include "matmul.h"
 #include "rows.h"
 
 // A block of the right operand stays in the second cache. Many rows do not, and are read again for
@@ -16,17 +16,26 @@ typedef struct {
   float *result;
   const float *bias;
   float *line_sums;  // of b, if they are wanted
-  bool int16;
+  bool int16, amx;
   long block_depth, block_columns, room, padded_rows, row_groups;
   float *words, *units;  // all of a, packed block by block
 } Product;
 
+INLINE bool on_amx(const Product *p) { return AMX_IS_BUILT && p->amx; }
+INLINE long rows_at_once(const Product *p) { return on_amx(p) ? PANEL : ROWS; }
+
 static void pack_rows(Call *call, long start, long stop) {
   const Product *p = call->shared;
+  float *staged = scratch(call, p->amx * STAGED_LINES * p->room);
+  if (!staged) return;
   for (long k = 0, at = start; k < p->depth; k += p->block_depth, at += p->padded_rows) {
-    pack_left(from(p->a, start, k), stop - start, least(p->block_depth, p->depth - k), p->room,
-              p->words + at * p->room, p->int16 ? p->units + at : NULL);
+    Lines block = from(p->a, start, k);
+    long depth = least(p->block_depth, p->depth - k);
+    Tiles to = {p->words + at * p->room, p->int16 ? p->units + at : NULL, p->room};
+    if (on_amx(p)) pack_tiles(block, stop - start, depth, true, to, staged);
+    else pack_left(block, stop - start, depth, p->room, to.words, to.units);
   }
+  free(staged);
 }
 
 // Weights come from main memory. Fetching them beside the arithmetic hides the wait.
@@ -42,10 +51,11 @@ static Ahead block_after(const Product *p, long column, long k) {
 // A part is a block of columns, or a group of its rows where threads would otherwise stay idle.
 static void multiply_parts(Call *call, long start, long stop) {
   const Product *p = call->shared;
-  float *memory = scratch(call, p->block_columns * (p->room + 1));
+  long packed = p->block_columns * (p->room + 1);
+  float *memory = scratch(call, packed + p->amx * STAGED_LINES * p->room);
   if (!memory) return;
   Right right = {memory, p->int16 ? memory + p->block_columns * p->room : NULL};
-  long group = round_up(parts_of(p->rows, p->row_groups), ROWS);
+  long group = round_up(parts_of(p->rows, p->row_groups), rows_at_once(p));
   for (long part = start; part < stop; part++) {
     long column = part / p->row_groups * p->block_columns, row = part % p->row_groups * group;
     if (row >= p->rows) continue;
@@ -54,12 +64,16 @@ static void multiply_parts(Call *call, long start, long stop) {
     for (long k = 0, at = row; k < p->depth; k += p->block_depth, at += p->padded_rows) {
       long depth = least(p->block_depth, p->depth - k);
       Lines block = from(p->b, column, k);
-      pack_right(block, c.columns, depth, right);
+      Tiles left = {p->words + at * p->room, p->units + at, p->room};
+      Tiles tiles = {right.words, right.units, p->room};
+      if (on_amx(p)) pack_tiles(block, c.columns, depth, false, tiles, memory + packed);
+      else pack_right(block, c.columns, depth, right);
       if (p->line_sums && !row) {
         add_rows(p->line_sums + column, block.data, NULL, depth, c.columns, p->columns);
       }
-      Left left = packed_left(p->a, p->room, p->words + at * p->room, p->units + at);
-      multiply(left, right, depth, c, block_after(p, column, k));
+      Ahead ahead = block_after(p, column, k);
+      if (on_amx(p)) multiply_tiles(left, tiles, depth, c, ahead);
+      else multiply(packed_left(p->a, p->room, left.words, left.units), right, depth, c, ahead);
       c.base = c.data, c.base_step = c.step;
     }
   }
@@ -72,8 +86,9 @@ static void product(Call *call, Product p) {
   if (!p.depth || !p.rows) return;
   p.int16 = attribute(call, "int16");
   p.block_depth = block_depth_for(p.depth, BLOCK_WORDS << p.int16);
-  p.room = room_for(p.block_depth, p.int16);
-  p.padded_rows = round_up(p.rows, ROWS);
+  p.amx = p.int16 && has_amx();
+  p.room = round_up(room_for(p.block_depth, p.int16), p.amx ? CHUNK : 1);
+  p.padded_rows = round_up(p.rows, rows_at_once(&p));
   long lines = parts_of(p.depth, p.block_depth) * p.padded_rows;
   p.block_columns = p.rows > MANY_ROWS ? WIDE : NARROW;
   long blocks = parts_of(p.columns, p.block_columns);
@@ -81,7 +96,7 @@ static void product(Call *call, Product p) {
   if (!(p.words = scratch(call, lines * (p.room + 1)))) return;
   p.units = p.words + lines * p.room;
   call->shared = &p;
-  share_out(call, p.rows, 16 * ROWS, pack_rows);
+  share_out(call, p.rows, p.amx ? PANEL : 16 * ROWS, pack_rows);
   share_out(call, blocks * p.row_groups, 1, multiply_parts);
   free(p.words);
 }

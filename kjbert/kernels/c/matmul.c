@@ -2,20 +2,6 @@
 
 enum { STRETCH = LANES == 16 ? 16 : 512 };  // words; smaller tiles lose by being interrupted
 
-// Cache lines to ask for, so many before each stretch of the depth. Asked for all at once, they
-// would fill the processor's queue and stall it.
-typedef struct {
-  Ahead ahead;
-  long at, lines;
-} Fetch;
-
-INLINE void fetch(Fetch *f) {
-  for (long n = 0; n < f->lines && f->ahead.runs; n++) {
-    __builtin_prefetch(f->ahead.data + f->at, 0, 2);
-    if ((f->at += 16) >= f->ahead.length) f->at = 0, f->ahead.data += f->ahead.step, f->ahead.runs--;
-  }
-}
-
 // The microkernel: ROWS × PANEL sums stay in registers over the whole depth. Only the ragged tiles
 // at the edges, which are not `whole`, pay for checks.
 INLINE void multiply_tile(bool int16, bool whole, const Left *a, const Right *b, long words,
@@ -77,8 +63,7 @@ static typeof(whole_int16) *const TILES[2][2] = {{ragged_float32, whole_float32}
 void multiply(Left a, Right b, long depth, Target c, Ahead ahead) {
   bool int16 = b.units;
   long words = words_in(depth, int16), tiles = parts_of(c.rows, ROWS) * parts_of(c.columns, PANEL);
-  long lines = ahead.runs * parts_of(ahead.length, 16);
-  Fetch next = {ahead, 0, lines ? parts_of(lines, tiles * parts_of(words, STRETCH)) : 0};
+  Fetch next = fetch_over(ahead, tiles * parts_of(words, STRETCH));
   for (long i = 0; i < c.rows; i += ROWS, a.words += a.tile_step) {
     for (long j = 0; j < c.columns; j += PANEL) {
       Right panel = {b.words + j * words, int16 ? b.units + j : NULL};

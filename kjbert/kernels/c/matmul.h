@@ -47,6 +47,25 @@ typedef struct {
   long runs, length, step;
 } Ahead;
 
+// Cache lines to ask for, so many before each stretch of the depth. Asked for all at once, they
+// would fill the processor's queue and stall it.
+typedef struct {
+  Ahead ahead;
+  long at, lines;
+} Fetch;
+
+INLINE Fetch fetch_over(Ahead ahead, long stretches) {
+  long lines = ahead.runs * parts_of(ahead.length, 16);
+  return (Fetch){ahead, 0, lines ? parts_of(lines, stretches) : 0};
+}
+
+INLINE void fetch(Fetch *f) {
+  for (long n = 0; n < f->lines && f->ahead.runs; n++) {
+    __builtin_prefetch(f->ahead.data + f->at, 0, 2);
+    if ((f->at += 16) >= f->ahead.length) f->at = 0, f->ahead.data += f->ahead.step, f->ahead.runs--;
+  }
+}
+
 typedef struct {
   float *data;
   long step, rows, columns;
