@@ -10,14 +10,18 @@ import numpy as np
 
 from kjbert.config import model_flags
 from kjbert.config.parse import settings_from_values
-from kjbert.config.settings import CoreSettings, DataSettings
+from kjbert.config.settings import CoreSettings, DataSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
+from kjbert.data.forms import line_is
 from kjbert.data.given_texts import text_rows
 from kjbert.data.tables.in_memory import InMemory, is_table, table_texts
 from kjbert.errors import InputError, renaming
-from kjbert.inference.predictor import Predictor
+from kjbert.inference.embedding import Embedder, Headless
+from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.selection import Selection
-from kjbert.tasks import PooledTask
+from kjbert.tasks import PooledTask, Task
+from kjbert.weights.head import stored_task
+from kjbert.weights.sentence_encoder import Embedding, own_embedding
 from kjbert.wording import listing
 
 _Path = str | os.PathLike[str]
@@ -100,13 +104,25 @@ def _check_keywords(function: str, given: Iterable[str], known: Sequence[str]) -
         raise InputError(f"{function} has no keyword {name} for this model. It takes {takes}.")
 
 
-def load(path: str | os.PathLike[str], *, num_cores: int = 0, num_devices: int = 0) -> "Model":
-    """Open a job directory or its `model/`. 0 leaves a number to kjbert."""
+def load(
+    path: str | os.PathLike[str],
+    *,
+    num_cores: int = 0,
+    num_devices: int = 0,
+    precision: Literal["float32", "int16", "int8"] = "float32",
+) -> "Model":
+    """Open a job directory, a model's folder or a hub's name. 0 leaves a number to kjbert."""
     for name, value in (("num_cores", num_cores), ("num_devices", num_devices)):
         if not isinstance(value, int) or value < 0:
             raise InputError(f"{name}={value!r}, but it must be a whole number, 0 or more.")
     cores = CoreSettings(num_cores=num_cores, num_devices=num_devices)
-    return Model(Predictor.load(os.path.expanduser(path), cores))
+    path = os.path.expanduser(path)
+    source = open_model(ModelSettings(initial_checkpoint=path))
+    embedding, architecture = own_embedding(source, path), source.architecture
+    task = stored_task(source.task, source.head_outputs, architecture)
+    if task is None or not source.head_trained:
+        task = Headless.of(None, embedding, architecture.hidden_size)
+    return Model(Predictor.of(source, task, cores, precision), embedding)
 
 
 def keras_model(
@@ -138,10 +154,11 @@ def keras_model(
 
 
 class Model:
-    """A trained model, from `kjbert.load`. Threads may share one."""
+    """A model, from `kjbert.load`. Threads may share one."""
 
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
+    def __init__(self, predictor: Predictor, embedding: Embedding) -> None:
+        self._predictor, self._embedding = predictor, embedding
+        self._embedders: dict[Embedding, Embedder] = {}
 
     @property
     def labels(self) -> list[str]:
@@ -149,8 +166,12 @@ class Model:
         return list(self._predictor.task.labels)
 
     def warm_up(self) -> None:
-        """Compile now, so that no later call does."""
-        self.predict([("a",) * (self._predictor.task.num_texts or 1)])
+        """Prepare the weights now, so that no later prediction waits for that."""
+        predictor = self._predictor
+        if isinstance(predictor.task, Headless):
+            self.embed(["a"])
+        else:
+            predictor.logits(predictor.encode([("a",) * (predictor.task.num_texts or 1)]).examples)
 
     def predict(
         self,
@@ -169,17 +190,18 @@ class Model:
             _check_keywords("predict", flags, ("top_k", "min_confidence", *own))
             flags = model_flags.of_task(_data_settings(flags))
         selection = Selection.of(predictor.task, top_k, min_confidence, flags)
-        return selection.predict(predictor, self._rows(texts, "predict"))
+        return selection.predict(predictor, _rows(texts, predictor.task, "predict"))
 
     def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:
         """The probabilities, as [texts, labels] in the order of `labels`."""
         predictor, task = self._predictor, self._predictor.task
+        task.check_predicts()
         if not (isinstance(task, PooledTask) and task.labels):
             raise InputError(
                 f"This model predicts {task.description}, which has no probability for each "
                 "label. Call predict."
             )
-        examples = predictor.tokenizer.encode(self._rows(texts, "predict_proba")).examples
+        examples = predictor.tokenizer.encode(_rows(texts, task, "predict_proba")).examples
         return task.probabilities(predictor.logits(examples))
 
     def evaluate(self, data: Any, labels: Any = None, **flags: Any) -> dict[str, Any]:
@@ -187,18 +209,21 @@ class Model:
 
         The keywords are the flags that say how a table is read, such as `label_column`.
         """
-        _check_keywords(
-            "evaluate", flags, (*model_flags.OF_READING, *self._predictor.task.own_flags)
-        )
+        task = self._predictor.task
+        if isinstance(task, Headless):
+            task.check_predicts()
+        _check_keywords("evaluate", flags, (*model_flags.OF_READING, *task.own_flags))
         if labels is not None:
             for name in flags.keys() & {"text_columns", "label_column"}:
                 raise InputError(f"{name} has no use beside labels. Leave one out.")
-            texts = zip(*self._rows(data, "evaluate"), strict=False)
+            texts = zip(*_rows(data, task, "evaluate"), strict=False)
             columns = dict(zip(("text", "text_pair"), texts, strict=False))
             data = columns | {"label": labels}
             flags |= {"text_columns": list(columns), "label_column": "label"}
         elif not (is_table(data) or isinstance(data, str | os.PathLike | Iterator)):
-            raise InputError("evaluate takes a table with labels, a path, or texts and labels.")
+            if line_is(task.problem_type) != "text":
+                raise InputError("evaluate takes a table with labels, a path, or texts and labels.")
+            data = {"text": [text for text, *_ in text_rows(data, 1, "evaluate")]}
         given = replace(
             _data_settings(flags), eval_dataset_path=_as_path("data", data), data_dir=None
         )
@@ -207,8 +232,22 @@ class Model:
         with renaming({"--eval_dataset_path": "data"}):
             return scores_of(self._predictor, given)
 
-    def _rows(self, texts: Any, function: str) -> list[tuple[str, ...]]:
-        task = self._predictor.task
-        if is_table(texts):
-            return table_texts(texts, task)
-        return text_rows(texts, task.num_texts, function)
+    def embed(
+        self,
+        texts: Iterable[Any],
+        *,
+        pooling: Literal["mean", "cls"] | None = None,
+        normalize: bool | None = None,
+    ) -> np.ndarray:
+        """The vectors of `kjbert embed`, as float32 [texts, width]. None is the model's own way."""
+        embedding = self._embedding.changed(pooling=pooling, normalize=normalize)
+        if embedding not in self._embedders:
+            self._embedders[embedding] = Embedder(self._predictor, embedding)
+        embedder = self._embedders[embedding]
+        return embedder.embed(_rows(texts, embedder.task, "embed"))
+
+
+def _rows(texts: Any, task: Task, function: str) -> list[tuple[str, ...]]:
+    if is_table(texts):
+        return table_texts(texts, task)
+    return text_rows(texts, task.num_texts, function)

@@ -23,6 +23,7 @@ COMMANDS = {
     "train": "fine-tune, validate and export a model",
     "predict": "label the rows of a file with a trained model",
     "evaluate": "score a trained model on a labelled file",
+    "embed": "turn the rows of a file into vectors",
     "export": "write a trained model for other runtimes",
     "serve": "answer prediction requests over HTTP",
     "prepare": "write data as TFRecords for Model Garden",

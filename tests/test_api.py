@@ -1,5 +1,6 @@
 """Each use of the API has a process of its own, because JAX's devices are fixed once."""
 
+import importlib
 import json
 import re
 
@@ -140,7 +141,10 @@ def test_the_documented_example_runs(toy, tmp_path):
 def test_the_page_lists_the_whole_api():
     public = {f"kjbert.{name}" for name in kjbert.__all__}
     public |= {f"Model.{name}" for name in vars(kjbert.Model) if not name.startswith("_")}
-    assert set(re.findall(r"^\| `(\w[\w.]+)", PAGE, re.MULTILINE)) == public
+    public |= {
+        f"kjbert.sklearn.{name}" for name in importlib.import_module("kjbert.sklearn").__all__
+    }
+    assert set(re.findall(r"^\| `(\w+\.[\w.]+)", PAGE, re.MULTILINE)) == public
 
 
 def test_the_callers_64_bit_mode_changes_nothing(toy, used, tmp_path):

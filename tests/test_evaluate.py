@@ -95,6 +95,38 @@ def test_a_tagger_is_scored_predicts_and_serves(scores, tmp_path):
     assert service.predict(service.rows(TEXTS)) == lines
 
 
+def test_a_reader_takes_its_own_flags_everywhere(scores, tmp_path):
+    task = TASKS["question_answering"].of_head((), truncation="windows")
+    folder, data = drawn_model(tmp_path / "model", task), tmp_path / "in.jsonl"
+    model, rows = kjbert.load(folder), [{"question": "red", "context": text} for text in TEXTS]
+    short = model.predict(rows, max_answer_length=1)
+    assert all(" " not in line["answer"] for line in short) and short != model.predict(rows)
+    labelled = [row | {"answers": [line["answer"]]} for row, line in zip(rows, short, strict=True)]
+    data.write_text("".join(json.dumps(row) + "\n" for row in labelled))
+    flags = [f"--model={folder}", f"--input={data}", "--max_answer_length=1"]
+    found = scores(*flags)
+    assert found == model.evaluate(labelled, max_answer_length=1)
+    assert found["exact_match"] == 1 > model.evaluate(labelled)["exact_match"]
+    predict.main([*flags, f"--output={tmp_path}/out.parquet"])
+    assert pd.read_parquet(tmp_path / "out.parquet").to_dict("records") == short
+    service = Service(Predictor.load(str(folder)), Selection.of(task, None, 1, {}))
+    assert {(x["answer"], x["abstained"]) for x in service.predict(service.rows(rows))} == {
+        (None, True)
+    }
+
+
+def test_a_language_model_is_scored_on_plain_texts(toy, scores, tmp_path):
+    (tmp_path / "in.txt").write_text("\n".join(TEXTS))
+    tokens = toy_vocabulary().tokens
+    task = TASKS["masked_lm"].of_data((), tokens, num_texts=1, truncation="windows")
+    folder = drawn_model(tmp_path / "model", task)
+    model, found = kjbert.load(folder), scores(f"--model={folder}", f"--input={tmp_path}/in.txt")
+    assert model.evaluate(TEXTS) == found
+    assert found["perplexity"] == pytest.approx(np.exp(found["loss"]))
+    with pytest.raises(InputError, match="predicts no answers"):
+        model.predict(TEXTS)
+
+
 def test_export_adds_to_a_job_or_writes_elsewhere(job, tmp_path):
     before = metrics(job)
     export.main([f"--model={job}/model", "--export_formats=huggingface"])

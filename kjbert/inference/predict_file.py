@@ -168,6 +168,8 @@ class _Run:
         known = _with_glue_columns(task, table)
         self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
         self.columns = self.checker.columns
+        if not isinstance(layout, Selection):  # which alone has answers to score
+            self.columns = dataclasses.replace(self.columns, label=None, marks=(), verdict=None)
         self.kept = [require_column(table, name, "keep_columns") for name in request.keep_columns]
         label = self.columns.label
         self.scores = None if label is None else FileScores(task, table, label)

@@ -20,7 +20,7 @@ from kjbert.kernels.choice import choose_form, make_ops
 from kjbert.kernels.recorded import PRECISIONS
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import TrainedModel
+from kjbert.spec import TrainedModel, Vocabulary
 from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
@@ -80,21 +80,31 @@ class Predictor:
                 "Fine-tune it with `kjbert train`, and give that job's directory."
             )
         task.check_predicts()
+        return cls.of(source, task, cores, precision)
+
+    @classmethod
+    def of(
+        cls, source: Source, task: Task, cores: CoreSettings | None, precision: str
+    ) -> "Predictor":
+        """With the stored head, if any."""
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
         model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
         return cls(model, plan, precision=precision)
 
     @property
+    def vocabulary(self) -> Vocabulary:
+        if self._model.vocabulary is None:
+            raise InputError(
+                "The model has no vocabulary, so it cannot read text. Export it again with "
+                "`kjbert train --mode=export_only --vocab_file=...`."
+            )
+        return self._model.vocabulary
+
+    @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            if self._model.vocabulary is None:
-                raise InputError(
-                    "The model has no vocabulary, so it cannot read text. Export it again with "
-                    "`kjbert train --mode=export_only --vocab_file=...`."
-                )
-            self._tokenizer = Tokenizer(
-                self._model.vocabulary, self.task.max_seq_length, self.task.truncation
-            )
+            task = self.task
+            self._tokenizer = Tokenizer(self.vocabulary, task.max_seq_length, task.truncation)
         return self._tokenizer
 
     def encode(self, texts: Sequence[tuple[str, ...]], passages: Any = None) -> Encoded:

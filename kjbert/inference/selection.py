@@ -40,6 +40,7 @@ class Selection:
         cls, task: Task, top_k: int | None, min_confidence: float | None, flags: Mapping[str, Any]
     ) -> "Selection":
         """Refuses what does not fit the task. `flags` replace its own."""
+        task.check_predicts()
         k, least = top_k, min_confidence
         if k is not None and not (isinstance(k, Integral) and k >= 1):
             raise InputError(f"top_k={k!r}, but it must be a whole number, 1 or more.")

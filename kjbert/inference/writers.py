@@ -29,11 +29,11 @@ class Layout(Protocol):
     def task(self) -> Task: ...
 
     @property
-    def keys(self) -> list[str]:
+    def keys(self) -> Sequence[str]:
         """Of a record. The first is that of its answer."""
 
     @property
-    def columns(self) -> list[str]: ...
+    def columns(self) -> Sequence[str]: ...
 
     def records(self, logits: np.ndarray, passages: Any) -> list[Record]: ...
 

@@ -54,7 +54,7 @@ def scores_of(predictor: Predictor, given: DataSettings) -> dict[str, Any]:
         given,
         MODES["eval"],
         architecture=predictor.architecture,
-        vocabulary=predictor.tokenizer.vocabulary,
+        vocabulary=predictor.vocabulary,
         trained_task=task,
         seed=0,
     )

@@ -25,8 +25,12 @@ _OFFLINE = (
     "and give that folder as --initial_checkpoint."
 )
 _VOCABULARIES = [f"{place}{file}" for place in ("", f"{ASSETS}/") for file in VOCABULARY_FILES]
+SENTENCE_FILES = (
+    *("modules.json", "sentence_bert_config.json"),
+    *("1_Pooling/config.json", "config_sentence_transformers.json"),
+)
 _SMALL_FILES = (
-    *(*FURTHER_FILES, f"{ASSETS}/merges.txt"),
+    *(*FURTHER_FILES, *SENTENCE_FILES, f"{ASSETS}/merges.txt"),
     *(INDEX_FILE, "task.json", "task.weights.h5", DESCRIPTION_FILE),
 )
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
@@ -55,6 +59,27 @@ def fetch(name: str) -> Path:
 def pinned_name(name: str, fetched: Path) -> str | None:
     """The name that will always give the same files, for a model from Hugging Face."""
     return f"{name.partition('@')[0]}@{fetched.name}" if _COMMIT.fullmatch(fetched.name) else None
+
+
+def fetch_sentence_files(pinned: str) -> Path:
+    """The model's folder, which another program may have filled without these files."""
+    folder, (repo, _, commit) = fetch(pinned), pinned.removeprefix("hf://").partition("@")
+    if all((folder / file).is_file() for file in SENTENCE_FILES[:3]):
+        return folder
+    import huggingface_hub as hub
+
+    for file in SENTENCE_FILES:  # one by one: a mirror may list the files of no older commit
+        try:
+            _ask_for(repo, file, commit)
+            hub.hf_hub_download(repo, file, revision=commit)
+        except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
+            if not _is_absent(error):
+                log.warning(
+                    "Hugging Face was not reached for %s of %s (%s).", file, repo, _brief(error)
+                )
+            if file == SENTENCE_FILES[0] or not _is_absent(error):
+                break
+    return folder
 
 
 def _fetch_preset(name: str) -> Path:
@@ -126,14 +151,18 @@ def _knows_vocabulary(snapshot: Path) -> bool:
     return any((snapshot / f).is_file() for f in _VOCABULARIES) or (absent / "vocab.txt").exists()
 
 
+def _ask_for(repo: str, file: str, revision: str) -> None:
+    """One short request: a download would retry for minutes on a machine without a network."""
+    import huggingface_hub as hub
+
+    timeout = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 15)
+    hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=revision), timeout=timeout)
+
+
 def _download(repo: str, revision: str) -> Path:
     import huggingface_hub as hub
 
-    # One short request first: a download would retry for minutes on a machine without a network.
-    timeout = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 15)
-    hub.get_hf_file_metadata(
-        hub.hf_hub_url(repo, "config.json", revision=revision), timeout=timeout
-    )
+    _ask_for(repo, "config.json", revision)
     log.info("Downloading %s from Hugging Face.", repo)
     config_file = Path(hub.hf_hub_download(repo, "config.json", revision=revision))
     commit = config_file.parent.name  # for all other files, since a branch may move meanwhile

@@ -89,6 +89,7 @@ class Source:
         expects_pooler = self.kind != "random" and family_of(arch).pretrains_pooler
         if (
             expects_pooler
+            and (task or self.head_outputs)
             and arch.head == "pooled"
             and "pooler/kernel" not in stored.tensors
             and not to_probe

@@ -3,38 +3,32 @@
 import http.client
 import json
 import re
+import shlex
 import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+import kjbert
 from kjbert import predict, serve
 from kjbert.errors import InputError
 from kjbert.studies.benchmark import serve_load, serve_suite
-from tests.commands import environment, toy_rows
+from tests.commands import ROOT, environment, toy_rows, write_toy_model
 
 TOKEN = "s3cret"
 ROUTE = "/v1/models/m/versions/v"
 TEXTS = [text for text, _ in toy_rows(300)]
 
 
-@pytest.fixture(scope="module")
-def server(model):
-    """Configured as AI Platform configures a container."""
-    variables = environment(
-        AIP_STORAGE_URI=str(model),
-        AIP_HTTP_PORT="0",
-        AIP_HEALTH_ROUTE=ROUTE,
-        AIP_PREDICT_ROUTE=f"{ROUTE}:predict",
-        KJBERT_SERVE_TOKEN=TOKEN,
-    )
-    command = [sys.executable, "-m", "kjbert.serve", "--max_request_bytes=100000"]
+@contextmanager
+def started(*arguments, **variables):
+    command, variables = [sys.executable, *arguments], environment(**variables)
     with subprocess.Popen(command, env=variables, stderr=subprocess.PIPE, text=True) as process:
         try:
             said = next(line for line in process.stderr if line.startswith(("Serving", "error")))
@@ -42,6 +36,20 @@ def server(model):
             yield process
         finally:
             process.kill()
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    """Configured as AI Platform configures a container."""
+    with started(
+        *("-m", "kjbert.serve", "--max_request_bytes=100000"),
+        AIP_STORAGE_URI=str(model),
+        AIP_HTTP_PORT="0",
+        AIP_HEALTH_ROUTE=ROUTE,
+        AIP_PREDICT_ROUTE=f"{ROUTE}:predict",
+        KJBERT_SERVE_TOKEN=TOKEN,
+    ) as process:
+        yield process
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +109,23 @@ def test_concurrent_requests_share_batches_and_get_their_own_answers(server, lin
     assert metric(server, "kjbert_batch_instances_count") - before < 150
     assert metric(server, "kjbert_requests_total", status="200") - answered == 300
     assert metric(server, "kjbert_queued_instances") == 0
+
+
+def test_the_documented_way_from_a_frame_to_a_server(tmp_path, monkeypatch):
+    page = (ROOT / "docs/serve.md").read_text().partition("## From a DataFrame")[2]
+    script, shell = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    assert len((script + shell).splitlines()) < 15
+    monkeypatch.chdir(tmp_path)
+    write_toy_model(tmp_path / "google/bert_uncased_L-2_H-128_A-2")  # a folder comes before the hub
+    rows = (f"{text},{('sad', 'glad')[label]}\n" for text, label in toy_rows(40))
+    (tmp_path / "reviews.csv").write_text("review,mood\n" + "".join(rows))
+    exec(script, {})
+    start, request = map(shlex.split, shell.splitlines())
+    with started("-m", *start[:-1], AIP_HTTP_PORT="0") as server:
+        status, answer = call(server, request[-3].removeprefix("localhost:8080"), request[-1])
+    expected = kjbert.load("reviews").predict(["the film was good"])
+    assert (status, answer) == (200, {"predictions": expected})
+    assert expected[0]["probabilities"].keys() == {"sad", "glad"}
 
 
 BAD = [

@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
 from kjbert.weights.export import write_format
+from kjbert.weights.hubs import fetch_sentence_files
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.commands import metrics, train_here
@@ -114,6 +115,14 @@ def test_a_model_in_shards_and_without_a_vocabulary_is_downloaded_once(hub):
         source = open_source(ModelSettings("toys/bert"))
         np.testing.assert_equal(source.load(None, 0), model.weights)
         assert bool(hub.requests) == first
+
+
+def test_a_cached_model_gets_the_files_that_describe_its_embeddings(hub):
+    write_format("huggingface", toy_model(), hub.folder)
+    pinned = open_source(ModelSettings("toys/bert")).pinned
+    assert not (fetch_sentence_files(pinned) / "modules.json").exists()
+    (hub.folder / "modules.json").write_text("[]")
+    assert (fetch_sentence_files(pinned) / "modules.json").read_text() == "[]"
 
 
 def test_a_mirror_may_answer_a_plain_404_for_files_that_a_model_does_without(hub):

@@ -1,0 +1,69 @@
+"""`kjbert embed`: turn the rows of a file into vectors."""
+
+import logging
+from dataclasses import replace
+
+from kjbert import cli
+from kjbert.config import model_flags
+from kjbert.config.flag import Flag
+from kjbert.config.parse import parse_command
+from kjbert.config.settings import ModelSettings
+from kjbert.config.table import TRAIN_FLAGS
+from kjbert.errors import InputError
+
+log = logging.getLogger("kjbert.embed")
+
+_SUMMARY = "Turn the rows of a file into vectors: one row out for each row in, in order."
+_FORMATS = ("jsonl", "parquet", "npy")
+# fmt: off
+_VECTORS = (
+    Flag("pooling", "choice", "Of the last layer: the mean of all tokens, or the first token.",
+         choices=("mean", "cls"), default_text="the model's own, else mean", topic="vectors"),
+    Flag("normalize", "boolean", "Scale each vector to length 1.",
+         default_text="the model's own, else false", topic="vectors"),
+    *(replace(TRAIN_FLAGS[name], default_text="the model's own", topic="vectors")
+      for name in ("max_seq_length", "truncation")),
+)
+_FLAGS = (
+    model_flags.MODEL, model_flags.PRECISION, replace(model_flags.INPUT[0], required=True),
+    *model_flags.INPUT[1:], *model_flags.output(_FORMATS), *_VECTORS,
+)
+# fmt: on
+
+
+def main(argv: list[str]) -> None:
+    parsed = parse_command(
+        argv, name="embed", summary=_SUMMARY, flags=_FLAGS, train_flags=model_flags.CORES
+    )
+    # Only now, so that --help and flag mistakes answer at once.
+    from kjbert.data.model_checks import check_length
+    from kjbert.data.tables.columns import ColumnFlags
+    from kjbert.inference.embedding import Embedder, Headless
+    from kjbert.inference.predict_file import Request, check_request, stream
+    from kjbert.inference.predictor import Predictor, open_model
+    from kjbert.runtime.signals import Stop
+    from kjbert.weights.sentence_encoder import own_embedding
+
+    values = dict(parsed.values)
+    model, precision = values.pop("model"), values.pop("precision")
+    given = {flag.name: values.pop(flag.name) for flag in _VECTORS}
+    columns = ColumnFlags(values.pop("text_columns"), id_column=values.pop("id_column"))
+    request = Request(columns=columns, **values)
+    form = check_request(request, _FORMATS)
+    if form == "npy" and (columns.id_column or request.keep_columns):
+        raise InputError(
+            "An .npy file holds only the vectors. Leave --id_column and --keep_columns out, or "
+            "write .parquet or .jsonl."
+        )
+    with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
+        source = open_model(ModelSettings(initial_checkpoint=model))
+        embedding = own_embedding(source, model).changed(**given)
+        check_length(embedding.max_seq_length, source.architecture)
+        task = Headless.of(source.task, embedding, source.architecture.hidden_size)
+        embedder = Embedder(Predictor.of(source, task, parsed.settings.cores, precision), embedding)
+        log.info("Each vector has %s numbers: %s.", task.num_outputs, embedding)
+        stream(embedder, embedder, request, form)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,96 @@
+"""How a model's tokens become one vector: as sentence-transformers' files say, if it has them."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kjbert.errors import InputError
+from kjbert.storage import paths
+from kjbert.weights.head import stored_task
+from kjbert.weights.hubs import SENTENCE_FILES, fetch_sentence_files
+from kjbert.weights.source import Source
+from kjbert.weights.textfiles import read_json, read_text
+
+_MODULES, _TRANSFORMER, _POOLING, _PROMPTS = SENTENCE_FILES
+_OLD_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
+
+
+@dataclass(frozen=True)
+class Embedding:
+    pooling: str  # of the last layer: "cls" or "mean"
+    max_seq_length: int
+    truncation: str = "head"
+    normalize: bool = False
+    lower_case: bool = False  # before the tokenizer, whatever that does
+    unsupported: str | None = None  # what the model's own embeddings need, and kjbert lacks
+
+    def __str__(self) -> str:
+        scaled = "scaled to length 1" if self.normalize else "not scaled"
+        return f"{self.pooling} pooling of up to {self.max_seq_length:,} tokens, {scaled}"
+
+    def changed(self, **given: Any) -> "Embedding":
+        """With the values that the user gave, which are None where they gave none."""
+        if self.unsupported and not given.get("pooling"):
+            raise InputError(
+                f"This sentence encoder has {self.unsupported}, which kjbert lacks. Set pooling "
+                "to mean or cls for other embeddings than its own."
+            )
+        if given.get("pooling") not in (None, *_OLD_MODES.values()):
+            raise InputError(f"pooling={given['pooling']!r}, but it must be 'mean' or 'cls'.")
+        given = {name: value for name, value in given.items() if value is not None}
+        return dataclasses.replace(self, **given, unsupported=None)
+
+
+def own_embedding(source: Source, given: str) -> Embedding:
+    """Of the model that the name or path `given` has opened."""
+    architecture = source.architecture
+    task = stored_task(source.task, source.head_outputs, architecture)
+    if task and source.head_trained:
+        if task.head != "pooled":
+            return Embedding("mean", task.max_seq_length)
+        return Embedding(architecture.pooling, task.max_seq_length, task.truncation)
+    plain = Embedding("mean", architecture.max_position_embeddings)
+    if source.kind != "huggingface":
+        return plain
+    folder = fetch_sentence_files(source.pinned) if source.pinned else paths.local(given)
+    if not (folder / _MODULES).is_file():
+        return plain
+    try:
+        return _described(folder, plain)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"The sentence-transformers files of {given} are damaged ({error}). Copy it again."
+        ) from None
+
+
+def _described(folder: Path, plain: Embedding) -> Embedding:
+    def settings(file: str) -> dict[str, Any]:
+        return read_json(folder / file) if (folder / file).is_file() else {}
+
+    modules = [each["type"].rpartition(".")[2] for each in json.loads(read_text(folder / _MODULES))]
+    transformer, prompts = settings(_TRANSFORMER), settings(_PROMPTS)
+    length = transformer.get("max_seq_length") or settings("tokenizer_config.json").get(
+        "model_max_length", plain.max_seq_length
+    )
+    mode, unsupported = "mean", None
+    if modules not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+        unsupported = f"the modules {', '.join(modules)}"
+    elif (mode := _mode(read_json(folder / _POOLING))) not in _OLD_MODES.values():
+        unsupported = f"the pooling {mode}"
+    elif prompts.get("prompts", {}).get(prompts.get("default_prompt_name")):
+        unsupported = "a default prompt"
+    return Embedding(
+        mode,
+        min(int(length), plain.max_seq_length),
+        normalize="Normalize" in modules,
+        lower_case=bool(transformer.get("do_lower_case")),
+        unsupported=unsupported,
+    )
+
+
+def _mode(config: dict[str, Any]) -> str:
+    old = [_OLD_MODES.get(k, k) for k, on in config.items() if k.startswith("pooling_mode_") and on]
+    modes = config.get("pooling_mode") or old or "mean"
+    return modes if isinstance(modes, str) else " and ".join(modes)
