@@ -18,7 +18,7 @@ from kjbert.tasks.question_answering import Question, QuestionAnswering
 from kjbert.wording import shorten
 
 _QUESTION, _CONTEXT = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
-_ANSWERS = ("answers.text", "answer.text", "answers", "answer", "answer_text")
+_ANSWERS = ("answers", "answer", "answers.text", "answer.text", "answer_text")
 _STARTS = ("answers.answer_start", "answer.answer_start", "answer_start", "answer_starts")
 _NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s*dtype=\w+)?\)", re.DOTALL)  # as pandas writes it
 _UNREADABLE = 'has answers that cannot be read. Write [{"text": "Paris", "answer_start": 12}]'
@@ -32,6 +32,8 @@ class QuestionForm(Form):
     def __init__(self, table: Table, *others: Any) -> None:
         super().__init__(table, *others)
         self._starts = named_column(table, None, "", _STARTS)
+        # In JSON, an object of lists is in columns of its own.
+        self._texts = named_column(table, None, "", ["answers.text", "answer.text"])
         self._impossible = named_column(table, None, "", ["is_impossible"])
 
     @classmethod
@@ -79,17 +81,16 @@ class QuestionForm(Form):
         return Columns(tuple(texts), answers, id_, marks=() if starts is None else (starts,))
 
     def passage(self, row: Row, texts: tuple[str, ...], labelled: bool) -> Question:
-        id_, cell, starts, impossible = (
-            None if index is None else row.cells[index]
-            for index in (self.columns.id, self.columns.label, self._starts, self._impossible)
-        )
+        used = self.columns.id, self.columns.label, self._texts, self._starts, self._impossible
+        id_, cell, inner, starts, impossible = (None if i is None else row.cells[i] for i in used)
+        cell = inner if cell is None else cell
         (question, context), id_ = texts, cell_text(id_)
         if not labelled:
             return Question(question, context, id_)
         try:
             if cell_text(impossible).lower() in ("true", "1"):
                 return Question(question, context, id_, ())
-            if cell is None and not self._table.columns[self.columns.label or 0].endswith(".text"):
+            if cell is None:
                 raise BadLabel("lacks its answers. Give them, or an empty list if it has none")
             answers = _placed(context, _answers(cell, starts))
         except BadLabel as problem:
