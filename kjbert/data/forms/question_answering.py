@@ -1,6 +1,7 @@
 """SQuAD's JSON, or flat rows of a question, its context and its answers."""
 
 import ast
+import contextlib
 import itertools
 import json
 import re
@@ -48,10 +49,10 @@ class QuestionForm(Form):
             return False
         if named_column(table, None, "", [flags.label_column or table.columns[column]]) != column:
             return False
-        try:
-            found = [(row[context], _answers(row[column], None)) for row in table.sample]
-        except BadLabel:
-            return False
+        found = []
+        for row in table.sample:
+            with contextlib.suppress(BadLabel):
+                found.append((row[context], _answers(row[column], None)))
         starts = named_column(table, None, "", _STARTS)
         if starts is not None or any(s is not None for _, own in found for _, s in own):
             return bool(flags.label_column) or not has_classes(table, [column])
