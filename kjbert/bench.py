@@ -16,13 +16,14 @@ FLAGS = (
         "suite",
         "choice",
         "What to time: the job; the job on texts of mixed lengths up to 512; the job with 5,000 "
-        "validation rows four times an epoch; reading large tables; prediction; the server; a "
-        "sweep; an adaptive search beside a grid; each native kernel beside XLA's; or the rates "
-        "from which it estimates the step on larger machines.",
+        "validation rows four times an epoch; reading large tables; prediction; each precision of "
+        "prediction beside onnxruntime; the server; a sweep; an adaptive search beside a grid; "
+        "each native kernel beside XLA's; or the rates from which it estimates the step on larger "
+        "machines.",
         default="train",
         choices=(
             *("train", "long_texts", "validation", "read", "predict", "sweep", "search"),
-            *("serve", "kernels", "scaling"),
+            *("onnxruntime", "serve", "kernels", "scaling"),
         ),
     ),
     Flag(
@@ -49,9 +50,11 @@ FLAGS = (
     Flag(
         "rows",
         "integer",
-        "Rows in the smaller file of the suites read and predict, or in all for serve.",
+        "Rows in the smaller file of the suites read and predict, or in all for serve and "
+        "onnxruntime.",
         minimum=10,
-        default_text="100,000 to read or serve; the task's test set to predict",
+        default_text="100,000 to read or serve; the task's test set to predict; its validation "
+        "set for onnxruntime",
     ),
     Flag("trials", "integer", "Learning rates in the suite sweep.", minimum=1, default_text="8"),
     Flag(

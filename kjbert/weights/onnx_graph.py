@@ -86,8 +86,20 @@ class OnnxOps(Ops):
 
 
 def write_onnx(model: TrainedModel, folder: Path) -> None:
+    (folder / "model.onnx.data").unlink(missing_ok=True)  # onnx would append to it
+    proto, path = onnx_model(model), folder / "model.onnx"
+    save_model(proto, path, save_as_external_data=is_too_large(model), location="model.onnx.data")
+    write_all_but_weights(model, folder)
+
+
+def is_too_large(model: TrainedModel) -> bool:
+    """For one file."""
+    return sum(array.nbytes for array in model.weights.values()) > LARGEST_SINGLE_FILE
+
+
+def onnx_model(model: TrainedModel, ops: OnnxOps | None = None) -> Any:
     arch, outputs = model.architecture, model.task.num_outputs
-    ops, names = OnnxOps(arch.hidden_size), weight_shapes(arch, outputs)
+    ops, names = ops or OnnxOps(arch.hidden_size), weight_shapes(arch, outputs)
     logits = ForwardPass(arch, ops, {name: name for name in names}, _inputs(ops)).logits()
     results, shape = (
         model.task.output_names,
@@ -122,12 +134,7 @@ def write_onnx(model: TrainedModel, folder: Path) -> None:
     helper.set_model_props(
         proto, {"labels": json.dumps(model.task.labels), "problem_type": model.task.problem_type}
     )
-    too_large = sum(array.nbytes for array in arrays.values()) > LARGEST_SINGLE_FILE
-    (folder / "model.onnx.data").unlink(missing_ok=True)  # onnx would append to it
-    save_model(
-        proto, folder / "model.onnx", save_as_external_data=too_large, location="model.onnx.data"
-    )
-    write_all_but_weights(model, folder)
+    return proto
 
 
 def _inputs(ops: OnnxOps) -> Inputs:

@@ -13,6 +13,9 @@ ROWS = (
     ("tokens_per_second", "real tokens a second", "{:,.0f}"),
     ("rows_per_second", "rows a second", "{:,.1f}"),
     ("speed_ratio", "  times {baseline}", "{:.2f}"),
+    ("int8_ratio", "  times ort_int8", "{:.2f}"),
+    ("latency_ms", "one text, median, ms", "{:.2f}"),
+    ("latency_ratio", "  times {baseline}'s", "{:.2f}"),
     ("share_of_limit", "  share of the matmul limit", "{:.0%}"),
     ("seconds", "whole command, s", "{:.1f}"),
     ("command_ratio", "  times as fast as {baseline}", "{:.2f}"),
@@ -26,6 +29,7 @@ ROWS = (
     ("cpu_share", "  share of {baseline}'s", "{:.2f}"),
     ("busy_cores", "busy cores", "{:.2f}"),
     ("score", "final {metric}", "{:.3f}"),
+    ("score_change", "  change from float32", "{:+.4f}"),
     ("mean_score", "  mean with other seeds", "{:.4f}"),
     ("score_spread", "  their standard deviation", "{:.4f}"),
     ("rows", "rows", "{:,}"),
@@ -52,11 +56,13 @@ SUMMARY = (
     ("clients", "serve_N has N instances a request, from {} clients that share the cores."),
     ("server_mb", "The server's memory after the last round: {:.0f} MB."),
     ("server_growth_mb", "Its growth since the first round: {:.1f} MB."),
+    ("tokens_a_row", "A row has {:.1f} tokens on average."),
     ("latency_median_ms", "One text's latency, median: {:.1f} ms."),
     ("latency_p95_ms", "One text's latency, 95th percentile: {:.1f} ms."),
 )
 
 
+_WAY = "{}: the {graph} graph, {lanes} at a time of batches of {batch_tokens:,} tokens."
 _SIDES = {"float32": "native, float32", "int16": "native, int16", "xla": "XLA, float32"}
 
 
@@ -76,6 +82,7 @@ def _programs(result: Mapping[str, Any]) -> str:
             table.append([title, *("-" if v is None else form.format(v) for v in values)])
     lines = [aligned(table), ""]
     lines += [f"{name}: kjbert {p['variant']}" for name, p in programs.items() if "variant" in p]
+    lines += [_WAY.format(name, **p["way"]) for name, p in programs.items() if "way" in p]
     lines += [f"{name}'s best: {p['best']}" for name, p in programs.items() if "best" in p]
     lines += [form.format(result[key]) for key, form in SUMMARY if result.get(key) is not None]
     hardware = result["hardware"]

@@ -18,6 +18,7 @@ from kjbert.runtime.cores import restrict_to
 from kjbert.storage import paths
 from kjbert.studies.benchmark import (
     kernels_suite,
+    onnxruntime_suite,
     predict_suite,
     read_suite,
     scaling_suite,
@@ -40,6 +41,7 @@ SUITES = {
     "read": (read_suite.run, ("kjbert",), ("rows",)),
     "predict": (predict_suite.run, ("kjbert", "hf_pipeline"), ("rows",)),
     "serve": (serve_suite.run, ("kjbert",), ("rows",)),
+    "onnxruntime": (onnxruntime_suite.run, ("kjbert",), ("rows",)),
     "sweep": (sweep_suite.run, ("kjbert", sweep_suite.PEER), ("trials",)),
     "search": (search_suite.run, ("kjbert",), ()),
     "kernels": (kernels_suite.run, ("kjbert",), ()),

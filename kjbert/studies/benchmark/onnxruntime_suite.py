@@ -1,0 +1,186 @@
+"""The suite that times prediction in each precision beside onnxruntime, and scores each form."""
+
+import itertools
+import logging
+import signal
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kjbert.config.settings import Stages
+from kjbert.data.examples import Examples
+from kjbert.data.load import load_job_data
+from kjbert.errors import InputError
+from kjbert.extras import require
+from kjbert.kernels.choice import choose_form
+from kjbert.kernels.recorded import PRECISIONS
+from kjbert.spec import TrainedModel
+from kjbert.studies.benchmark.scoring_timers import Timing, Way, load_model
+from kjbert.studies.benchmark.workspace import Workspace
+from kjbert.studies.worker import Worker
+from kjbert.tasks import Task
+from kjbert.weights.source import open_source
+
+logger = logging.getLogger(__name__)
+
+PEERS = {"ort_float32": "float32", "ort_int8": "int8"}
+BATCH_TOKENS = (256, 1024)
+LATENCY_CALLS, CALLS_A_TURN = 40, 8
+TURN_TOKENS = 1024  # for each core: enough for the largest batch
+
+
+def run(workspace: Workspace) -> dict[str, Any]:
+    for package in ("onnx", "onnxruntime"):
+        require(package, "onnx", "--suite=onnxruntime")
+    settings = workspace.settings()
+    if not choose_form(settings.training.kernels, settings.training.pack):
+        raise InputError("--suite=onnxruntime needs the native kernels. Leave out --kernels=xla.")
+    source = open_source(settings.model)
+    data = load_job_data(
+        settings.data,
+        Stages(train=False),
+        architecture=source.architecture,
+        vocabulary=source.vocabulary,
+        trained_task=source.task,
+        seed=settings.training.seed,
+    )
+    task, every = data.task, data.evals["eval"]
+    rows = min(workspace.rows or len(every), len(every))
+    by_length = np.argsort(every.lengths, kind="stable")
+    examples = every.take(by_length[_spread(len(every), rows)])
+    # In the order of their lengths, as onnxruntime is fastest. All get the same rows in a round.
+    count = max(1, int(examples.offsets[-1]) // (TURN_TOKENS * workspace.cores))
+    cuts = np.searchsorted(examples.offsets, np.arange(1, count) * examples.offsets[-1] // count)
+    rounds = [[examples.take(part)] for part in np.split(np.arange(rows), cuts) if len(part)]
+    single = [examples.take(np.array([row])) for row in _spread(rows, LATENCY_CALLS)]
+    turns = LATENCY_CALLS // CALLS_A_TURN
+    calls = [single[turn::turns] for turn in range(turns)]
+
+    logger.info("Writing the ONNX graphs.")
+    graphs = _write_graphs(load_model(settings.model, task), workspace.folder("graphs"))
+    with ExitStack() as stack:
+        requests: dict[str, tuple[Any, ...]] = {
+            name: ("scoring_timers:OnnxTimer", graphs[precision], task, workspace.cores)
+            for name, precision in PEERS.items()
+        }
+        for precision in PRECISIONS:
+            given = settings.model, task, settings.cores, precision
+            requests[precision] = "scoring_timers:KjbertTimer", *given
+        workers = {n: stack.enter_context(workspace.worker(n, *r)) for n, r in requests.items()}
+        for worker in workers.values():
+            worker.answer()
+            worker.send(signal.SIGSTOP)
+
+        logger.info("Finding onnxruntime's fastest settings.")
+        names, lanes = list(graphs["float32"]), sorted({1, workspace.cores})
+        for_one = [Way(name, 1, BATCH_TOKENS[0]) for name in names]
+        for_many = list(itertools.starmap(Way, itertools.product(names, lanes, BATCH_TOKENS)))
+        usual = rounds[len(rounds) // 2]
+        ways = {name: _fastest(workers[name], for_many, usual, single[-1:]) for name in PEERS}
+        logger.info("Predicting %s rows in turns.", f"{rows:,}")
+        batched = _in_turns(workers, rounds, usual[0].take(np.arange(min(8, len(usual[0])))))
+        for name in PEERS:
+            _fastest(workers[name], for_one, calls[0], single[-1:])
+        logger.info("Predicting single texts in turns.")
+        alone = _in_turns(workers, calls, single[-1])
+
+    trained = source.head_trained and source.head_fits(task)
+    programs = summarize(batched, alone, rows)
+    for name, own in programs.items():
+        own |= {"precision": PEERS.get(name, name)}
+        own |= {"way": ways[name]._asdict()} if name in ways else {}
+        if trained:
+            own |= _score(task, examples, batched[name], batched["float32"])
+    tokens = int(examples.offsets[-1])
+    return {"baseline": "ort_float32", "programs": programs, "tokens_a_row": tokens / rows}
+
+
+def summarize(
+    batched: Mapping[str, Sequence[Timing]], alone: Mapping[str, Sequence[Timing]], rows: int
+) -> dict[str, dict[str, Any]]:
+    seconds = {name: sum(each.seconds for each in own) for name, own in batched.items()}
+    latency = {name: statistics.median(each.seconds for each in own) for name, own in alone.items()}
+    return {
+        name: {
+            "rows": rows,
+            "rows_per_second": rows / seconds[name],
+            "speed_ratio": seconds["ort_float32"] / seconds[name],
+            "int8_ratio": seconds["ort_int8"] / seconds[name],
+            "cpu_seconds": sum(each.cpu_seconds for each in own),
+            "latency_ms": 1000 * latency[name],
+            "latency_ratio": latency[name] / latency["ort_float32"],
+        }
+        for name, own in batched.items()
+    }
+
+
+def _spread(size: int, count: int) -> np.ndarray:
+    return (2 * np.arange(count) + 1) * size // (2 * count)
+
+
+def _write_graphs(model: TrainedModel, folder: Path) -> dict[str, dict[str, Path]]:
+    from kjbert.studies.benchmark.fused_onnx import fused_model
+    from kjbert.weights.onnx_graph import is_too_large, onnx_model
+    from kjbert.weights.onnx_int8 import quantize
+
+    if is_too_large(model):
+        raise InputError("--suite=onnxruntime takes models of up to 2 GB. Give a smaller one.")
+    graphs: dict[str, dict[str, Path]] = {"float32": {}, "int8": {}}
+    for name, build in (("export", onnx_model), ("fused", fused_model)):
+        for precision, own in graphs.items():
+            own[name] = folder / f"{name}-{precision}.onnx"
+        proto = build(model)
+        graphs["float32"][name].write_bytes(proto.SerializeToString())
+        quantize(proto, graphs["int8"][name])
+    return graphs
+
+
+def _turn(worker: Worker, method: str, *arguments: object) -> Any:
+    """Between its turns a worker is stopped, since onnxruntime's threads spin when idle."""
+    worker.send(signal.SIGCONT)
+    answer = worker.ask(method, *arguments)
+    worker.send(signal.SIGSTOP)
+    return answer
+
+
+def _fastest(
+    worker: Worker, ways: Sequence[Way], groups: list[Examples], warm_up: list[Examples]
+) -> Way:
+    """Choose by a knock-out, in which the slower half leaves after each round."""
+    spent = dict.fromkeys(ways, 0.0)
+    while len(spent) > 1:
+        for way in spent:
+            _turn(worker, "choose", way)
+            timings = _turn(worker, "time", warm_up + groups)[len(warm_up) :]
+            spent[way] += sum(each.seconds for each in timings)
+        spent = {way: spent[way] for way in sorted(spent, key=spent.__getitem__)[: len(spent) // 2]}
+    (best,) = spent
+    _turn(worker, "choose", best)
+    return best
+
+
+def _in_turns(
+    workers: Mapping[str, Worker], rounds: Sequence[list[Examples]], warm_up: Examples
+) -> dict[str, list[Timing]]:
+    timings: dict[str, list[Timing]] = {name: [] for name in workers}
+    for worker in workers.values():
+        _turn(worker, "time", [warm_up])
+    for groups in rounds:
+        for name, worker in workers.items():
+            timings[name] += _turn(worker, "time", groups)
+    return timings
+
+
+def _score(
+    task: Task, examples: Examples, timings: Sequence[Timing], exact: Sequence[Timing]
+) -> dict[str, Any]:
+    def score(own: Sequence[Timing]) -> float:
+        outcomes = task.outcomes(examples.truth, np.concatenate([each.logits for each in own]))
+        return task.score(outcomes, examples.truth)[task.headline[0]]
+
+    own = score(timings)
+    return {"metric": task.headline[0], "score": own, "score_change": own - score(exact)}
