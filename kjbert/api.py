@@ -19,6 +19,7 @@ from kjbert.errors import InputError, renaming
 from kjbert.inference.embedding import Embedder, Headless
 from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.selection import Selection
+from kjbert.jobs.lossy import report_precision
 from kjbert.tasks import PooledTask, Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.sentence_encoder import Embedding, own_embedding
@@ -122,7 +123,10 @@ def load(
     task = stored_task(source.task, source.head_outputs, architecture)
     if task is None or not source.head_trained:
         task = Headless.of(None, embedding, architecture.hidden_size)
-    return Model(Predictor.of(source, task, cores, precision), embedding)
+    predictor = Predictor.of(source, task, cores, precision)
+    if source.head_trained:
+        report_precision(path, predictor)
+    return Model(predictor, embedding)
 
 
 def keras_model(

@@ -44,10 +44,13 @@ def main(argv: list[str]) -> None:
     check_request(request)
 
     from kjbert.inference.predictor import Predictor
+    from kjbert.jobs.lossy import report_precision
     from kjbert.runtime.signals import Stop
 
     with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
-        predict_file(Predictor.load(model, parsed.settings.cores, precision), request)
+        predictor = Predictor.load(model, parsed.settings.cores, precision)
+        report_precision(model, predictor)
+        predict_file(predictor, request)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ def main(argv: list[str]) -> None:
     # Only now, so that --help and flag mistakes answer at once.
     from kjbert.inference.predictor import Predictor
     from kjbert.inference.selection import Selection
+    from kjbert.jobs.lossy import report_precision
     from kjbert.serving.instances import Service
     from kjbert.serving.server import listen, serve
 
@@ -68,6 +69,7 @@ def main(argv: list[str]) -> None:
         predictor = Predictor.load(model, parsed.settings.cores, values["precision"])
         flags = model_flags.of_task(parsed.settings.data)
         selection = Selection.of(predictor.task, values["top_k"], values["min_confidence"], flags)
+        report_precision(model, predictor)
         serve(Service(predictor, selection), options, listener)
 
 

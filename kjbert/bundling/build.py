@@ -110,7 +110,7 @@ def _extras(order: Order, inputs: Inputs) -> list[str]:
         formats = job.output.export_formats or ()
         if "saved_model" in formats or job.output.model_export_path:
             needs["tensorflow"] = "the SavedModel"
-        if "onnx" in formats:
+        if "onnx" in formats or "onnx_int8" in formats:
             needs["onnx"] = "the ONNX export"
         for path in (job.output.job_dir, job.output.model_export_path or ""):
             if path.startswith("gs://") and "gcs" not in order.extras:

@@ -128,7 +128,7 @@ _TOPICS = {
              default_text="the config's"),
         Flag("pooling", "choice",
              "What the head reads: the [CLS] token, or the mean of all tokens. Of the exports, "
-             "only onnx and saved_model can hold mean.", choices=("cls", "mean"),
+             "huggingface cannot hold mean.", choices=("cls", "mean"),
              default_text="the trained model's own, else cls"),
         Flag("freeze_layers", "float",
              "Keep the embeddings and this many of the lowest layers as they are. Below 1 it is a "
@@ -193,7 +193,7 @@ _TOPICS = {
         Flag("keep_checkpoints", "integer", "How many of the latest checkpoints stay.", minimum=1),
         Flag("overwrite", "boolean", "Replace the run that the job directory holds."),
         Flag("export_formats", "list", "Formats to write besides the KerasNLP preset, or none.",
-             choices=("huggingface", "onnx", "saved_model"),
+             choices=("huggingface", "onnx", "onnx_int8", "saved_model"),
              default_text="saved_model after a TF checkpoint, else none"),
         Flag("model_export_path", "path", "A further folder to write the SavedModel to."),
     ),

@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 TRUNCATIONS = ("head", "head_tail", "windows")
 MOST_WINDOWED_TOKENS = 16_384  # of an example, whose activations are in memory at once
-_OVERLAP = 64  # of two windows, unless that is over a quarter of one
 
 _Pair = tuple[bytes, bytes]
 
@@ -108,7 +107,7 @@ class Tokenizer:
         # The window moves along the longer text, and the other is the same in each.
         moves_first = len(first) >= len(second)
         text, size = (first, len(a)) if moves_first else (second, len(b))
-        step = max(ID_BYTES, size - ID_BYTES * min(_OVERLAP, size // ID_BYTES // 4))
+        step = max(ID_BYTES, size - ID_BYTES * overlap_of(size // ID_BYTES))
         starts = range(0, len(text) - size + step, step)
         starts = starts[: max(1, MOST_WINDOWED_TOKENS // self.max_seq_length)]
         windows = [text[start : start + size] for start in starts]
@@ -120,6 +119,11 @@ class Tokenizer:
             return ids
         tail = keep // 2 if self.truncation == "head_tail" else 0
         return ids[: (keep - tail) * ID_BYTES] + ids[len(ids) - tail * ID_BYTES :]
+
+
+def overlap_of(size: int) -> int:
+    """The tokens that two windows share, if each has `size` of the text's."""
+    return min(64, size // 4)
 
 
 def _two_texts(rows: Iterable[Sequence[str]]) -> Iterator[str]:

@@ -19,7 +19,7 @@ class OnnxModel:
         options.intra_op_num_threads = threads
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self._names = [given.name for given in self._session.get_inputs()]
-        self.batch_tokens = batch_tokens
+        self._task, self.batch_tokens = task, batch_tokens
         self.logits = over_windows(self._run, task.window)
 
     def batches(self, examples: Examples, indices: np.ndarray, lanes: int = 1) -> list[np.ndarray]:
@@ -40,7 +40,8 @@ class OnnxModel:
         logits = outputs[0] if len(outputs) == 1 else np.stack(outputs, -1)
         if examples.targets is None:
             return share, logits
-        return share, logits[real & (examples.targets[source] != UNREAD)]
+        picked = real & (examples.targets[source] != UNREAD)
+        return share, self._task.digest(examples.targets[source][picked], logits[picked])
 
     def _run(self, examples: Examples, indices: np.ndarray) -> Parts:
         for share in self.batches(examples, indices) if len(indices) else ():

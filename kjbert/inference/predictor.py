@@ -107,6 +107,11 @@ class Predictor:
             self._tokenizer = Tokenizer(self.vocabulary, task.max_seq_length, task.truncation)
         return self._tokenizer
 
+    @property
+    def model(self) -> TrainedModel:
+        """It has its weights only until the first call."""
+        return self._model
+
     def encode(self, texts: Sequence[tuple[str, ...]], passages: Any = None) -> Encoded:
         """See `encode_rows`."""
         return encode_rows(self.task, self.tokenizer, texts, passages)

@@ -13,6 +13,7 @@ from kjbert.jobs.exports import write_exports, write_model
 from kjbert.jobs.finished import predict_test_set
 from kjbert.jobs.folds import Folds
 from kjbert.jobs.inputs import Job
+from kjbert.jobs.lossy import report_onnx
 from kjbert.jobs.record import JobRecord
 from kjbert.jobs.row_lists import suspects_csv
 from kjbert.jobs.teacher import student_speed
@@ -43,7 +44,8 @@ def conclude(
     fitted = fitting.finish(trainer)
     model = TrainedModel(job.architecture, fitted.weights, task, job.source.vocabulary)
     write_model(directory, model, job.exports)
-    write_exports(directory, model, job.exports)
+    score = partial(report_onnx, model, job.cores, data.evals.get("eval"))
+    write_exports(directory, model, job.exports, score)
     predicted = predict_test_set(job, model)
 
     clock.enter("verdict")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 
 from kjbert import tasks
 from kjbert.config.render import render_flags
@@ -19,6 +20,7 @@ from kjbert.jobs.directory import (
     RECORD,
     SCORES,
     JobDirectory,
+    job_of,
 )
 from kjbert.jobs.exports import (
     check_export_path,
@@ -27,7 +29,9 @@ from kjbert.jobs.exports import (
     write_exports,
     write_model,
 )
+from kjbert.jobs.lossy import report_onnx
 from kjbert.runtime.signals import Stop
+from kjbert.runtime.start import start_runtime
 from kjbert.spec import TrainedModel
 from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
@@ -46,6 +50,11 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
         task = dataclasses.replace(task, trained=False)
     weights = source.load(task, seed)
     model = TrainedModel(source.architecture, weights, task, source.vocabulary)
+
+    def score(graph: Path) -> None:
+        given = settings.model.initial_checkpoint
+        job = job_of(given) if given and not (same and record) else directory
+        report_onnx(model, start_runtime(settings.cores, model.architecture, None), job, graph)
 
     with directory.locked():
         record, same = directory.record(), directory.holds(weights)
@@ -67,7 +76,7 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
                 directory.remove(name)
         if not directory.exists(FLAGS):
             directory.write_text(FLAGS, flags)
-        write_exports(directory, model, exports)
+        write_exports(directory, model, exports, score)
         if record and same:
             written = list(dict.fromkeys([*record.written, *exports]))
             directory.write_record(dataclasses.replace(record, written=written))

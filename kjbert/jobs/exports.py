@@ -1,7 +1,8 @@
 """Publishes a model and its exports."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -16,7 +17,6 @@ from kjbert.storage.folder import Folder
 from kjbert.weights.description import write_description
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
-from kjbert.weights.tokenizer_files import write_tokenizer_files
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +105,10 @@ def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> 
     log.info("Wrote a KerasNLP preset%s to %s", with_saved, folder.url(MODEL))
 
 
-def write_exports(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> None:
-    """The exports that lie outside `model/`."""
+def write_exports(
+    folder: Folder, model: TrainedModel, exports: Iterable[str], score: Callable[[Path], None]
+) -> None:
+    """The exports that lie outside `model/`. `score` gets the graph of a lossy one."""
     for name in exports:
         if name.startswith(_ELSEWHERE):
             path = name.removeprefix(_ELSEWHERE)
@@ -118,11 +120,10 @@ def write_exports(folder: Folder, model: TrainedModel, exports: Iterable[str]) -
             continue
         with target.publishing(child) as place:
             write_format(name, model, place)
+            if name == "onnx_int8":
+                score(place / "model.onnx")
             if name == "saved_model":
                 write_description(model, place)
-                if model.vocabulary:  # in TensorFlow's place for files that a graph does not read
-                    (place / "assets.extra").mkdir()
-                    write_tokenizer_files(model, place / "assets.extra")
                 (place / _CHECKSUM_FILE).write_bytes(_checksum(model))
         log.info("Wrote the %s export to %s", name, target.url(child))
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
@@ -10,6 +11,7 @@ from kjbert.jobs import results
 from kjbert.jobs.directory import METRICS, MODEL, PREDICTIONS, JobDirectory, Metrics
 from kjbert.jobs.exports import is_written, write_exports, write_model
 from kjbert.jobs.inputs import Job
+from kjbert.jobs.lossy import report_onnx
 from kjbert.jobs.record import JobRecord, fingerprint
 from kjbert.jobs.scoring import evaluate
 from kjbert.spec import TrainedModel
@@ -47,7 +49,8 @@ def revisit(job: Job, record: JobRecord, clock: Clock) -> Metrics:
         model = TrainedModel(own.architecture, own.load(None, 0), job.data.task, own.vocabulary)
         if "saved_model" in missing:
             write_model(directory, model, missing)
-        write_exports(directory, model, missing)
+        score = partial(report_onnx, model, job.cores, job.data.evals.get("eval", directory))
+        write_exports(directory, model, missing, score)
         predicted = predict_test_set(job, model) if predicts else record.predicted
         record = replace(record, predicted=predicted, written=[*record.written, *missing])
         directory.write_record(record)

@@ -36,7 +36,7 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
     flags = render_flags(settings, {"initial_checkpoint": latest} if latest else {})
     wanted, seed = settings.data, settings.training.seed
     if own and record:
-        wanted, seed = _as_trained(settings.data, record)
+        wanted, seed = as_trained(settings.data, record)
     log.info("Scoring %s: %s", "the job's own model" if own else "the model", source.description)
     model, data, cores = ready_to_score(settings, source, wanted, seed)
     task, checks = data.task, settings.validation
@@ -159,7 +159,7 @@ def _trained_source(
     return source, latest, latest is None
 
 
-def _as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int]:
+def as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int]:
     """The job's own data if none is named, and its seed, to hold out the very same rows."""
     defaults = DataSettings()
     names = ["validation_fraction", "recipe"] if not data.eval_dataset_path else []

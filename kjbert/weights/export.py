@@ -12,6 +12,7 @@ from kjbert.spec import Architecture, TrainedModel
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.stored import save_safetensors
 from kjbert.weights.tf_process import run_with_tensorflow
+from kjbert.weights.tokenizer_files import write_tokenizer_files
 
 
 def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
@@ -26,8 +27,9 @@ def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
                 "--export_formats=huggingface cannot hold --pooling=mean: transformers' classifier "
                 "reads [CLS]. Export to onnx or saved_model, or train with --pooling=cls."
             )
-        if package := _EXTRAS.get(name):
-            require(package, package, f"The {name} export (--export_formats)")
+        packages = _PACKAGES.get(name, [])
+        for package in packages:
+            require(package, packages[0], f"The {name} export (--export_formats)")
 
 
 def write_format(name: str, model: TrainedModel, folder: Path) -> None:
@@ -43,6 +45,12 @@ def _write_onnx(model: TrainedModel, folder: Path) -> None:
     write_onnx(model, folder)
 
 
+def _write_onnx_int8(model: TrainedModel, folder: Path) -> None:
+    from kjbert.weights.onnx_int8 import write_onnx_int8
+
+    write_onnx_int8(model, folder)
+
+
 def _write_saved_model(model: TrainedModel, folder: Path) -> None:
     # On the export's own disk: /tmp is often small, or held in memory.
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
@@ -52,12 +60,16 @@ def _write_saved_model(model: TrainedModel, folder: Path) -> None:
         run_with_tensorflow(
             "saved_model", architecture, str(weights), str(folder), *model.task.output_names
         )
+    if model.vocabulary:  # in TensorFlow's place for files that a graph does not read
+        (folder / "assets.extra").mkdir(exist_ok=True)
+        write_tokenizer_files(model, folder / "assets.extra")
 
 
 _WRITERS: dict[str, Callable[[TrainedModel, Path], None]] = {
     "huggingface": write_huggingface,
     "onnx": _write_onnx,
+    "onnx_int8": _write_onnx_int8,
     "saved_model": _write_saved_model,
 }
-# Each extra has the name of its package.
-_EXTRAS = {"onnx": "onnx", "saved_model": "tensorflow"}
+# The extra that installs them has the name of the first.
+_PACKAGES = {"onnx": ["onnx"], "onnx_int8": ["onnx", "onnxruntime"], "saved_model": ["tensorflow"]}

@@ -128,7 +128,8 @@ def onnx_model(model: TrainedModel, ops: OnnxOps | None = None) -> Any:
         ir_version=IR_VERSION,
         producer_name="kjbert",
     )
-    arrays = ops.constants | {name: model.weights[name] for name in names}
+    read = {name for node in ops.nodes for name in node.input}  # a tagger's pooler is not
+    arrays = ops.constants | {name: model.weights[name] for name in names if name in read}
     for name, array in arrays.items():
         proto.graph.initializer.append(numpy_helper.from_array(array, name))
     helper.set_model_props(

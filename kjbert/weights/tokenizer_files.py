@@ -7,6 +7,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from kjbert.data.tokenizer import overlap_of
 from kjbert.errors import InputError
 from kjbert.families import family_of
 from kjbert.spec import TrainedModel, special_tokens
@@ -15,6 +16,7 @@ from kjbert.weights.tokenizer_rules import (
     Json,
     byte_pair_rules,
     completed,
+    for_batches,
     for_plain_text,
     in_order,
     kind_of,
@@ -108,12 +110,14 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
     if vocabulary.sentencepiece:
         (folder / _SENTENCEPIECE[0]).write_bytes(vocabulary.sentencepiece)
     write_json(folder / "tokenizer_config.json", config)
-    write_json(folder / "tokenizer.json", completed(rules, rules.get("added_tokens", ()), length))
-    if model.task.truncation != "head":
+    # What a cut leaves over becomes further windows, in an encoding's `overflowing`.
+    overlap = overlap_of(length - 2) if model.task.window or arch.head == "tokens" else 0
+    rules = completed(rules, rules.get("added_tokens", ()))
+    write_json(folder / "tokenizer.json", rules | for_batches(vocabulary.tokens, length, overlap))
+    if model.task.truncation == "head_tail":
         log.warning(
-            "The model was trained with truncation=%s. The exported tokenizer keeps only the "
-            "start of a text longer than %d tokens.",
-            model.task.truncation,
+            "The model was trained with truncation=head_tail. The exported tokenizer keeps only "
+            "the start of a text longer than %d tokens.",
             length,
         )
 

@@ -103,11 +103,19 @@ def for_plain_text(rules: Json, tokens: Sequence[str]) -> Json:
     return rules | {"pre_tokenizer": _in_turn(*steps, cut)}
 
 
-def completed(rules: Json, added: Sequence[Json] = (), length: int | None = None) -> Json:
-    """With these added tokens, no padding, and no cut unless at `length`."""
-    cut = {"direction": "Right", "max_length": length, "strategy": "LongestFirst", "stride": 0}
-    own = {"version": "1.0", "truncation": cut if length else None, "padding": None}
+def completed(rules: Json, added: Sequence[Json] = ()) -> Json:
+    """With these added tokens, and neither padding nor a cut."""
+    own = {"version": "1.0", "truncation": None, "padding": None}
     return rules | own | {"added_tokens": list(added)}
+
+
+def for_batches(tokens: Sequence[str], length: int, overlap: int) -> Json:
+    """The rules that cut a row at `length`, and pad a batch to its longest row."""
+    cut = {"max_length": length, "strategy": "LongestFirst", "stride": overlap}
+    pad = special_tokens(tokens).get("pad_token", tokens[0])
+    padding = {"pad_token": pad, "pad_id": tokens.index(pad), "pad_type_id": 0}
+    padding |= {"strategy": "BatchLongest", "pad_to_multiple_of": None}
+    return {"truncation": cut | {"direction": "Right"}, "padding": padding | {"direction": "Right"}}
 
 
 def _in_turn(*pre_tokenizers: Json) -> Json:

@@ -1,5 +1,7 @@
 """Asks TensorFlow about files, in a process of its own, so that the tests never load it."""
 
+import contextlib
+import io
 import json
 import subprocess
 import sys
@@ -19,8 +21,8 @@ def shapes(prefixes):
     return {name: dict(tf.train.list_variables(prefix)) for name, prefix in prefixes.items()}
 
 
-def serve(models):
-    """For each folder, its signatures and the logits of each batch."""
+def serve(models, example=None):
+    """Each folder's signatures and its batches' logits. Then the example's, and its output."""
     import tensorflow as tf
 
     def describe(specs):
@@ -40,6 +42,10 @@ def serve(models):
                 "logits": [call(**feed)["classification"].numpy().tolist() for feed in feeds],
             }
         )
+    if example:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(example, names := {})
+        answers.append([names["logits"].tolist(), printed.getvalue()])
     return answers
 
 

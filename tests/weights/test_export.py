@@ -1,24 +1,29 @@
 import errno
 import importlib.util
 import json
-import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
+from scipy.special import softmax
 
 from kjbert.data.examples import Examples
+from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import TrainedModel
+from kjbert.studies.benchmark.environment import peers_python
 from kjbert.tasks import Regression, SingleLabel
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
+from kjbert.weights.tokenizer_files import write_tokenizer_files
 from tests.conftest import ROOT
 from tests.families.toys import model_of
-from tests.weights import tensorflow_side
+from tests.weights import examples, tensorflow_side
 from tests.weights.reference import COLOURS, random_batch, reference_logits, toy_model
 
 SHAPES = [(1, 5), (3, 77)]
@@ -35,7 +40,7 @@ def test_saved_models_have_the_signature_and_the_logits(garden, tmp_path):
     write_format("saved_model", toy, tmp_path / "toy")
     assert preset.items() <= files(tmp_path / "toy").items()
     added = {name.split("/")[0] for name in files(tmp_path / "toy").keys() - preset.keys()}
-    assert added - {"fingerprint.pb"} == {"saved_model.pb", "variables"}
+    assert added - {"fingerprint.pb"} == {"saved_model.pb", "variables", "assets.extra"}
 
     task = SingleLabel(("0", "1"))
     real = TrainedModel(garden.source.architecture, garden.source.load(task, 0), task, None)
@@ -48,10 +53,14 @@ def test_saved_models_have_the_signature_and_the_logits(garden, tmp_path):
         (str(tmp_path / name), [[array.tolist() for array in batch] for batch in inputs])
         for name, inputs in (("toy", batches), ("garden", [garden.batch]), ("other", batches[1:]))
     ]
-    toy_answer, answer, other_answer = tensorflow_side.ask(tensorflow_side.serve, models=models)
+    code = examples.example("SavedModel", tmp_path / "toy")
+    answers = tensorflow_side.ask(tensorflow_side.serve, models=models, example=code)
+    toy_answer, answer, other_answer, (logits, printed) = answers
+    np.testing.assert_allclose(logits, examples.expected(toy)[0], atol=1e-5, rtol=0)
+    assert printed == examples.expected(toy)[1]
     ids, mask, segments = batches[1]
-    examples = Examples(ids[mask > 0], segments[mask > 0], np.append(0, mask.sum(1).cumsum()))
-    expected = Predictor(other, CorePlan(1, 1, 1)).logits(examples)
+    rows = Examples(ids[mask > 0], segments[mask > 0], np.append(0, mask.sum(1).cumsum()))
+    expected = Predictor(other, CorePlan(1, 1, 1)).logits(rows)
     np.testing.assert_allclose(other_answer["logits"][0], expected, atol=1e-5, rtol=0)
     for batch, logits in zip(batches, toy_answer["logits"], strict=True):
         expected = reference_logits(toy.architecture, toy.weights, *batch)
@@ -81,32 +90,47 @@ def test_onnx_gives_the_logits_at_any_shape(tmp_path, monkeypatch, task, one_fil
         np.testing.assert_allclose(session.run(["logits"], feed)[0], expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("texts", "tokens", "first"),
-    [
-        (["The fílm is OK!"], "[CLS] the film is o ##k ! [SEP]", 8),
-        (["good", "bad film"], "[CLS] good [SEP] bad film [SEP]", 3),
-    ],
-)
-def test_the_example_in_the_docs_goes_from_text_to_label(tmp_path, texts, tokens, first):
+@pytest.mark.parametrize(("name", "least", "most"), [("onnx", 0, 1e-5), ("onnx_int8", 1e-5, 0.05)])
+def test_the_onnx_example_goes_from_texts_to_labels(tmp_path, capsys, name, least, most):
     pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    model = toy_model()
-    write_format("onnx", model, tmp_path)
-    page = (ROOT / "docs" / "predict.md").read_text(encoding="utf-8")
-    (example,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    program = f"import sys; sys.modules['kjbert'] = None\n{example}"
-    command = [sys.executable, "-X", "utf8", "-c", program, str(tmp_path), *texts]
-    label, probability = subprocess.check_output(command, encoding="utf-8", timeout=900).split()
+    write_format(name, model := toy_model(), tmp_path)
+    assert examples.check_here("ONNX", tmp_path, model, capsys, most) >= least
 
-    ids = np.array([[model.vocabulary.tokens.index(token) for token in tokens.split()]])
-    segments = (np.arange(ids.size)[None] >= first).astype(int)
-    odds = np.exp(reference_logits(model.architecture, model.weights, ids, ids > 0, segments)[0])
-    assert label == model.task.labels[odds.argmax()]
-    assert float(probability) == pytest.approx(odds.max() / odds.sum(), abs=2e-5)
+
+@pytest.mark.peer
+def test_the_hugging_face_example(tmp_path, users_cache):
+    write_format("huggingface", model := toy_model(), tmp_path)
+    code = examples.example("Hugging Face", tmp_path) + "print(*(a['score'] for a in answers))"
+    command = [peers_python(None), "-I", "-X", "utf8", "-c", code]
+    labels, scores = subprocess.check_output(command, encoding="utf-8").splitlines(True)
+    logits, printed = examples.expected(model)
+    assert labels == printed
+    np.testing.assert_allclose(np.array(scores.split(), float), softmax(logits, 1).max(1), 1e-5)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("truncation", ["head", "windows"])
+def test_the_tokenizer_pads_and_cuts_as_in_training(tmp_path, caplog, family, truncation):
+    model = toy_model() if family == "bert" else model_of(family)
+    model = replace(model, task=replace(COLOURS, max_seq_length=18, truncation=truncation))
+    write_tokenizer_files(model, tmp_path)
+    assert not caplog.text
+    exported = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    own = Tokenizer(model.vocabulary, 18, truncation)
+    texts = ["good", ("bad", "film"), " ".join("the quick brown fox jumps over the lazy dog 123")]
+    for text, row in zip(texts, exported.encode_batch(texts), strict=True):
+        windows = [row, *row.overflowing] if truncation == "windows" else [row]
+        assert {len(window) for window in windows} == {18}
+        ids = np.concatenate([window.ids for window in windows])
+        real = np.concatenate([window.attention_mask for window in windows]) > 0
+        wanted = own.encode([[text] if isinstance(text, str) else text]).examples.token_ids
+        np.testing.assert_array_equal(ids[real], wanted)
+        assert {model.vocabulary.tokens[i] for i in ids[~real]} <= {"[PAD]", "<pad>"}
+    assert len(exported.encode("good")) < 18
 
 
 def test_formats_are_checked_before_training(monkeypatch):
-    with pytest.raises(InputError, match=r"'tflite'.*huggingface, onnx, saved_model"):
+    with pytest.raises(InputError, match=r"'tflite'.*huggingface, onnx, onnx_int8, saved_model"):
         check_formats(["huggingface", "tflite"], toy_model().architecture)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     check_formats(["huggingface"], toy_model().architecture)

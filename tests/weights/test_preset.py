@@ -14,6 +14,7 @@ from kjbert.tasks import MultiLabel, Regression
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.steps import assert_close
+from tests.weights.examples import check_here
 from tests.weights.reference import (
     random_batch,
     reference_logits,
@@ -37,7 +38,7 @@ def open_path(path):
     return open_source(ModelSettings(str(path)))
 
 
-def test_stock_keras_nlp_loads_the_preset(tmp_path, keras_nlp):
+def test_stock_keras_nlp_loads_the_preset(tmp_path, keras_nlp, capsys):
     model = toy_model()
     write_preset(model, tmp_path)
     classifier = keras_nlp.models.BertTextClassifier.from_preset(str(tmp_path))
@@ -48,6 +49,7 @@ def test_stock_keras_nlp_loads_the_preset(tmp_path, keras_nlp):
     tokens = [model.vocabulary.tokens.index(t) for t in ("[CLS]", "good", "film", "[SEP]")]
     ids = np.asarray(classifier.preprocessor(["GOOD fílm"])["token_ids"])
     assert ids.tolist() == [tokens + [0] * 92]
+    check_here("KerasNLP", tmp_path, model, capsys)
 
 
 def test_a_model_without_a_vocabulary_has_no_preprocessor(tmp_path, keras_nlp, caplog):

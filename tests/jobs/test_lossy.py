@@ -1,0 +1,116 @@
+"""Each lossy form is scored on the job's validation rows as it is made."""
+
+import logging
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kjbert import export, predict
+from kjbert.families import FAMILIES
+from kjbert.inference.gathering import gather
+from kjbert.inference.predictor import Predictor
+from kjbert.jobs import lossy
+from kjbert.runtime.plan import CorePlan
+from kjbert.spec import TrainedModel
+from kjbert.tasks.question_answering import QuestionAnswering
+from kjbert.tasks.tagging import Tagging
+from kjbert.weights.export import write_format
+from tests.commands import metrics, toy_rows, train_here
+from tests.families.toys import model_of
+from tests.toys import random_weights
+from tests.weights.reference import toy_model
+
+pytest.importorskip("onnxruntime")
+
+
+@pytest.fixture(scope="module")
+def job(toy, tmp_path_factory):
+    """Its validation rows were held out of a table."""
+    folder = tmp_path_factory.mktemp("lossy")
+    rows = "".join(f"{text},{label}\n" for text, label in toy_rows(200))
+    (folder / "rows.csv").write_text(f"text,label\n{rows}")
+    flags = [toy[0], f"--train_dataset_path={folder}/rows.csv", "--recipe=classic", "--seed=3"]
+    flags += ["--max_steps=2", "--precision=float32", "--export_formats=onnx_int8"]
+    return train_here(folder / "job", *flags)
+
+
+@pytest.fixture
+def logged(caplog):
+    caplog.set_level(logging.INFO, "kjbert")
+    return caplog
+
+
+def check_line(text, form, job):
+    """The lossy score less its change is the job's own."""
+    own = metrics(job)["eval"]
+    (line,) = re.findall(rf"{form} on {own['examples']} validation rows.*", text)
+    for name in ("accuracy", "loss"):
+        score, change = map(float, re.search(rf"{name} (\S+) \((\S+)\)", line).groups())
+        assert score - change == pytest.approx(own[name], abs=1.1e-4)
+
+
+def test_an_export_is_scored_on_the_rows_that_the_job_held_out(job, logged, tmp_path):
+    export.main([f"--model={job}", "--export_formats=onnx_int8", f"--output_dir={tmp_path}"])
+    check_line(logged.text, "onnx_int8", job)
+    graphs = [(folder / "export/onnx_int8/model.onnx").read_bytes() for folder in (job, tmp_path)]
+    assert graphs[0] == graphs[1]
+
+
+def test_a_precision_is_scored_once_and_needs_no_data(job, logged, tmp_path):
+    rows = job.with_name("rows.csv")
+    flags = [f"--model={job}", f"--input={shutil.copy(rows, tmp_path / 'new.csv')}"]
+    predict.main([*flags, "--precision=int8"])
+    check_line(logged.text, "int8", job)
+    logged.clear()
+    moved = rows.rename(tmp_path / "moved.csv")
+    try:
+        for precision in ("int8", "int16"):
+            predict.main([*flags, f"--precision={precision}"])
+    finally:
+        moved.rename(rows)
+    check_line(logged.text, "int8", job)
+    assert "int16 is not measured. The job's validation rows can no longer be read" in logged.text
+
+
+def test_a_loss_of_accuracy_is_a_warning(job, logged, monkeypatch, tmp_path):
+    """With the graph of a model that always gives the wrong answer."""
+    model = Predictor.load(str(job)).model
+    opposite = model.weights | {name: -model.weights[name] for name in ("head/kernel", "head/bias")}
+    other = TrainedModel(model.architecture, opposite, model.task, model.vocabulary)
+    write_format("onnx", other, tmp_path)
+    predictor = Predictor(model, CorePlan(1, 1, 1))
+    examples = predictor.encode([(text,) for text, _ in toy_rows(40)]).examples
+    examples = replace(examples, labels=predictor.logits(examples).argmax(1))
+    monkeypatch.setattr(lossy, "MOST_TOKENS", len(examples.token_ids) // 2)
+    lossy.report_onnx(model, predictor.cores, examples, tmp_path / "model.onnx")
+    assert logged.records[-1].levelno == logging.WARNING
+    assert re.search(r"20 of 40 validation rows.*accuracy 0.0000 \(-1.0000\)", logged.text)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("task", [Tagging(("O", "B-X", "I-X")), QuestionAnswering(doc_stride=9)])
+def test_every_form_of_a_head_on_tokens_agrees_with_onnx(family, task, tmp_path, caplog, capfd):
+    from kjbert.inference.onnx_model import OnnxModel
+
+    toy = toy_model() if family == "bert" else model_of(family)
+    task, arch = (
+        replace(task, max_seq_length=24, truncation="windows"),
+        toy.architecture.for_task(task),
+    )
+    model = TrainedModel(arch, random_weights(arch, task.num_outputs), task, toy.vocabulary)
+    question = ("is it",) if isinstance(task, QuestionAnswering) else ()
+    texts = [(*question, "the film is good " * n) for n in (1, 14)]
+    examples, found = Predictor(model, CorePlan(1, 1, 1)).encode(texts).examples, {}
+    for name in ("onnx", "onnx_int8"):
+        write_format(name, model, tmp_path / name)
+        run = OnnxModel(tmp_path / name / "model.onnx", task, 1).logits
+        found[name] = np.concatenate(gather(task, run, examples))
+    for name in ("float32", "int8"):
+        predictor = Predictor(model, CorePlan(1, 1, 1), precision=name)
+        found[name] = np.concatenate(predictor.logits(examples))
+    assert examples.lengths[1] > 48 and not caplog.text and not capfd.readouterr().err
+    for name, bound in (("float32", 1e-5), ("int8", 0.03), ("onnx_int8", 0.1)):
+        assert np.linalg.norm(found[name] - found["onnx"]) < bound * np.linalg.norm(found["onnx"])
