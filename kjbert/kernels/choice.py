@@ -4,6 +4,7 @@ import ctypes
 import logging
 import re
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kjbert.errors import InputError
@@ -52,6 +53,12 @@ def choose_precision(asked: str, form: Form | None) -> str:
     family = re.search(r"cpu family\s*: (\d+)", features)
     old_amd = family and "sse4a" in features and int(family[1]) < _FIRST_AMD_FAMILY_THAT_GAINS
     return "int16" if form and "avx2" in form.needs and not old_amd else "float32"
+
+
+def has_amx(library: Path) -> bool:
+    """Whether it has kernels for AMX, and the system lets them run."""
+    ask = getattr(ctypes.CDLL(str(library)), "has_amx", None)
+    return bool(ask and ask())
 
 
 def describe(form: Form | None, pack: bool = True) -> str:

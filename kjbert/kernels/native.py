@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from kjbert.kernels.choice import has_amx
 from kjbert.kernels.dropout import Array, Dropout
 from kjbert.kernels.ops import Rows
 from kjbert.kernels.plain import PlainOps
@@ -46,9 +47,11 @@ class NativeOps(PlainOps):
         )
 
     def dense(self, rows: Rows, x: Array, kernel: Array, bias: Array) -> Array:
-        if self.precision == "bfloat16":
+        if self.precision == "bfloat16" and not has_amx(self.library):
             return super().dense(rows, x, kernel, bias)
-        call = partial(self.call, int16=self.precision == "int16")
+        call = partial(
+            self.call, **{name: self.precision == name for name in ("int16", "bfloat16")}
+        )
         result, inputs = _shape(len(x), bias.size), [_shape(*a.shape) for a in (x, kernel, bias)]
         return _with_gradient(
             lambda count, *given: (*call("dense", [result], count, *given), given[:2]),

@@ -148,7 +148,8 @@ def test_each_path_equals_the_default_one_and_says_what_runs(
 
     (step,), native = programs, kernels == "native"
     assert f"num_partitions = {devices} " in step
-    assert ("kjbert_attention" in step, "bf16" in step) == (native, precision == "bfloat16")
+    assert ("kjbert_attention" in step) == native
+    assert ("bf16" in step or "bfloat16 = 1.0" in step) == (precision == "bfloat16")
     assert ("int16 = 1.0" in step) == (precision == "int16")
     assert f"{devices} XLA host device" in caplog.messages[0]
     assert re.search(rf"Kernels: {kernels}(, for \w+)?\. Precision: {precision}\.", caplog.text)

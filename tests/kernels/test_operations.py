@@ -3,6 +3,8 @@
 Unless a test says otherwise, the unused rows of every input hold NaN.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -147,3 +149,15 @@ def test_amx_and_vnni_change_no_bit(case):
     sample = draw(case, full(case))
     best, plainest = library_path(forms[0]), library_path(forms[-1])
     assert_same_bits(native(case, best, sample, threads=2), native(case, plainest, sample))
+
+
+@over(IN_INT16)
+def test_bfloat16_rounds_as_its_twin_does(case):
+    """Without AMX the twin itself runs."""
+    case, library = replace(case, precision="bfloat16"), library_path(runnable_forms()[0])
+    for lengths in ([1], [16, 33], full(case)):
+        sample = draw(case, lengths)
+        found = native(case, library, sample)
+        assert_same_bits(found, native(case, library, sample, threads=3))
+        for own, expected in zip(found, run(case, PlainOps("bfloat16"), sample), strict=True):
+            np.testing.assert_allclose(own, expected, atol=3e-5 * np.abs(expected).max())

@@ -1,28 +1,30 @@
-// Products of int16 on Intel's AMX, which multiplies tiles of bytes.
+// Products of int16 and of bfloat16 on Intel's AMX, which multiplies tiles of 1 KB.
 //
-// Each number is cut into a signed high byte and an unsigned low one. The four products of those
+// An int16 is cut into a signed high byte and an unsigned low one. The four products of those
 // add up to the very sums of `multiply`, so a result does not depend on which of the two ran.
 #pragma once
 
+#include "call.h"
 #include "matmul.h"
 
-// A tile has TILE lines. A chunk is CHUNK words of each: a tile of high bytes, then one of low.
+// A tile has TILE lines, and a chunk two tiles. For int16 they hold the high and the low bytes of
+// CHUNK words. For bfloat16 they hold half as many words, of twice as many lines.
 enum { TILE = 16, CHUNK = 32, STAGED_LINES = 192 };
 
-// The chunks of TILE lines follow each other. `room` words a line is a multiple of CHUNK.
+// The chunks of the same lines follow each other. `room` words a line is a multiple of CHUNK.
 typedef struct {
-  float *words, *units;  // lines are rounded up to PANEL
+  float *words, *units;  // lines are rounded up to PANEL; bfloat16 has no units
   long room;
 } Tiles;
 
 #ifdef __AVX512VNNI__
 enum { AMX_IS_BUILT = true };
-bool has_amx(void);
+EXPORTED int has_amx(void);
 #else
 enum { AMX_IS_BUILT = false };
-INLINE bool has_amx(void) { return false; }
+INLINE int has_amx(void) { return false; }
 #endif
 
-// `staged` has room for STAGED_LINES lines.
+// For int16, `staged` has room for STAGED_LINES lines.
 void pack_tiles(Lines x, long lines, long depth, bool left, Tiles to, float *staged);
 void multiply_tiles(Tiles a, Tiles b, long depth, Target c, Ahead ahead);

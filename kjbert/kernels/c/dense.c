@@ -85,9 +85,10 @@ static void product(Call *call, Product p) {
   if (!p.depth) memset(p.result, 0, 4 * p.rows * p.columns);
   if (!p.depth || !p.rows) return;
   p.int16 = attribute(call, "int16");
-  p.block_depth = block_depth_for(p.depth, BLOCK_WORDS << p.int16);
-  p.amx = p.int16 && has_amx();
-  p.room = round_up(room_for(p.block_depth, p.int16), p.amx ? CHUNK : 1);
+  bool in_pairs = p.int16 || attribute(call, "bfloat16");  // which is asked for only with AMX
+  p.block_depth = block_depth_for(p.depth, BLOCK_WORDS << in_pairs);
+  p.amx = in_pairs && has_amx();
+  p.room = round_up(room_for(p.block_depth, in_pairs), p.amx ? CHUNK : 1);
   p.padded_rows = round_up(p.rows, rows_at_once(&p));
   long lines = parts_of(p.depth, p.block_depth) * p.padded_rows;
   p.block_columns = p.rows > MANY_ROWS ? WIDE : NARROW;

@@ -90,7 +90,7 @@ def run(workspace: Workspace) -> dict[str, Any]:
     logger.info("Taking turns: %s.", ", ".join(names))
     records = take_turns(ours + importer + peers + probes, workspace.turn_seconds)
     task = lookup_task(settings.data.task_name)
-    result = summarize(records, flops, task.metrics[0] if task else None)
+    result = summarize(records, flops, task.metrics[0] if task else None if pooled else "loss")
     for name, own in result["programs"].items():
         own |= theirs.get(name) or workspace.arithmetic(name)
     for name, text in variants.items():
