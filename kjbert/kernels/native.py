@@ -50,7 +50,7 @@ class NativeOps(PlainOps):
         if self.precision == "bfloat16" and not has_amx(self.library):
             return super().dense(rows, x, kernel, bias)
         call = partial(
-            self.call, **{name: self.precision == name for name in ("int16", "bfloat16")}
+            self.call, int16=self.precision == "int16", bfloat16=self.precision == "bfloat16"
         )
         result, inputs = _shape(len(x), bias.size), [_shape(*a.shape) for a in (x, kernel, bias)]
         return _with_gradient(
