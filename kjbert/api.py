@@ -77,6 +77,8 @@ def fine_tune(
     named = {k: v for k, v in locals().items() if k != "flags" and v is not None}
     tables = {}
     for keyword, flag in _TABLES.items():
+        if is_table(flags.get(flag)):
+            raise InputError(f"{flag} takes a path. Pass a table as {keyword}.")
         if keyword in named:
             for rival in (flag, *TRAIN_FLAGS[flag].aliases):
                 if flags.pop(rival, None) is not None:
@@ -217,6 +219,10 @@ class Model:
         if isinstance(task, Headless):
             task.check_predicts()
         _check_keywords("evaluate", flags, (*model_flags.OF_READING, *task.own_flags))
+        if isinstance(labels, str):
+            raise InputError(
+                f"labels is one string. To name a column, pass label_column={labels!r}."
+            )
         if labels is not None:
             for name in flags.keys() & {"text_columns", "label_column"}:
                 raise InputError(f"{name} has no use beside labels. Leave one out.")
@@ -227,7 +233,7 @@ class Model:
         elif not (is_table(data) or isinstance(data, str | os.PathLike | Iterator)):
             if line_is(task.problem_type) != "text":
                 raise InputError("evaluate takes a table with labels, a path, or texts and labels.")
-            data = {"text": [text for text, *_ in text_rows(data, 1, "evaluate")]}
+            data = {"text": [text for text, *_ in text_rows(data, task, "evaluate")]}
         given = replace(
             _data_settings(flags), eval_dataset_path=_as_path("data", data), data_dir=None
         )
@@ -254,4 +260,4 @@ class Model:
 def _rows(texts: Any, task: Task, function: str) -> list[tuple[str, ...]]:
     if is_table(texts):
         return table_texts(texts, task)
-    return text_rows(texts, task.num_texts, function)
+    return text_rows(texts, task, function)

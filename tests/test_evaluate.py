@@ -70,6 +70,10 @@ def test_the_scores_are_the_jobs_own_and_the_job_stays(job, toy, scores, tmp_pat
     assert model.evaluate(frame.sentence, frame.label) == found
     with pytest.raises(InputError, match=r"data, row 2.*'7'"):
         model.evaluate(["good", "bad"], [1, 7])
+    with pytest.raises(InputError, match="label_column='label'"):
+        model.evaluate(frame, "label")
+    with pytest.raises(InputError, match=r"no column of labels. Add one\.$"):
+        model.evaluate(frame[["sentence"]])
     with pytest.raises(InputError, match="no keyword doc_stride"):
         model.evaluate(frame, doc_stride=3)
 
@@ -92,7 +96,9 @@ def test_a_tagger_is_scored_predicts_and_serves(scores, tmp_path):
     sure = [{"entities": [e for e in x["entities"] if e["confidence"] >= least]} for x in lines]
     assert [{"entities": list(e)} for e in pd.read_parquet(output).entities] == sure != lines
     service = Service(Predictor.load(str(folder)), Selection(task))
-    assert service.predict(service.rows(TEXTS)) == lines
+    for instances in (TEXTS, rows, [text.split() for text in TEXTS]):
+        assert service.predict(service.rows(instances)) == lines
+    assert model.evaluate([["the", "red film"]], [["O", "B-X"]])["entities"] == 1
 
 
 def test_a_reader_takes_its_own_flags_everywhere(scores, tmp_path):

@@ -3,13 +3,18 @@
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from kjbert.data.forms import line_is
 from kjbert.errors import InputError
+from kjbert.tasks import Task
+from kjbert.tasks.tagging import Words
 
 _KINDS = {1: "a string", 2: "a pair of strings", None: "a string or a pair of strings"}
 
 
-def text_rows(texts: Any, wanted: int | None, function: str) -> list[tuple[str, ...]]:
-    """A tuple for each item, of `wanted` texts; of one or two where that is None."""
+def text_rows(texts: Any, task: Task | None, function: str) -> list[tuple[str, ...]]:
+    """A tuple for each item, of as many texts as the task takes, or else of one or two."""
+    wanted = task.num_texts if task else None
+    of_words = task is not None and line_is(task.problem_type) == "word"
     if isinstance(texts, str | bytes):
         raise InputError(f"{function} takes a list of texts. For one text, pass [text].")
     # Looping over a dict or a data frame would give its keys.
@@ -20,15 +25,15 @@ def text_rows(texts: Any, wanted: int | None, function: str) -> list[tuple[str, 
         )
     rows = []
     for index, item in enumerate(texts):
-        row = tuple(item) if _is_ordered(item) and not isinstance(item, str) else (item,)
-        fits = len(row) in ((wanted,) if wanted else (1, 2))
+        row = (item,) if isinstance(item, str) or not _is_ordered(item) else tuple(item)
+        fits = of_words or len(row) in ((wanted,) if wanted else (1, 2))
         if not (fits and all(isinstance(text, str) for text in row)):
-            raise InputError(
-                f"Item {index} is {repr(item)[:60]}, but this model takes {_KINDS[wanted]}."
-            )
-        rows.append(row)
+            kind = "a string or a list of words" if of_words else _KINDS[wanted]
+            raise InputError(f"Item {index} is {repr(item)[:60]}, but this model takes {kind}.")
+        rows.append((Words(row),) if of_words and not isinstance(item, str) else row)
     return rows
 
 
 def _is_ordered(items: object) -> bool:
-    return isinstance(items, Iterable) and not isinstance(items, Mapping | Set)
+    is_list = isinstance(items, Iterable) and getattr(items, "ndim", 1) > 0
+    return is_list and not isinstance(items, Mapping | Set)

@@ -24,7 +24,7 @@ class Service:
         """Check the instances of one request, before they meet those of another."""
         items = [self._texts(item) if isinstance(item, dict) else item for item in instances]
         try:
-            return text_rows(items, self.task.num_texts, "instances")
+            return text_rows(items, self.task, "instances")
         except InputError as error:
             if not self.columns:
                 raise
@@ -43,10 +43,12 @@ class Service:
         ]
 
     def _texts(self, item: dict[str, Any]) -> Any:
-        """An object that lacks the job's columns is left to `text_rows`."""
+        """An object that has neither the job's columns nor "text" is left to `text_rows`."""
         texts = [_cell(item, name) for name in self.columns]
+        if len(texts) == 1:  # which a tagger may have as a list of words
+            return item.get("text", item) if texts[0] is None else texts[0]
         if not texts or not all(isinstance(text, str) for text in texts):
-            return item
+            return item.get("text", item)
         # As a table's row is read.
         return texts if len(texts) <= 2 else " ".join(text for text in texts if text.strip())
 

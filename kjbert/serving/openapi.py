@@ -3,6 +3,7 @@
 from typing import Any
 
 from kjbert import __version__
+from kjbert.data.forms import line_is
 from kjbert.serving.instances import Prediction, Service
 from kjbert.serving.options import BODY_SECONDS, METRICS_ROUTE, Options
 
@@ -64,7 +65,9 @@ def describe(service: Service, options: Options, predictions: list[Prediction]) 
 def _instance(service: Service) -> dict[str, Any]:
     texts = service.task.num_texts
     forms: list[dict[str, Any]] = [] if texts == 2 else [_TEXT]
-    forms.append({"type": "array", "items": _TEXT, "minItems": texts or 1, "maxItems": texts or 2})
+    sizes = {"minItems": texts or 1, "maxItems": texts or 2}
+    of_words = line_is(service.task.problem_type) == "word"
+    forms.append({"type": "array", "items": _TEXT, **({} if of_words else sizes)})
     forms.append({"type": "object", "properties": dict.fromkeys(service.columns, _TEXT)})
     return {"anyOf": forms}
 

@@ -14,6 +14,7 @@ from kjbert.data.tables.records import table_from_records
 from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
 from kjbert.tasks import Task
+from kjbert.tasks.tagging import Words
 from kjbert.wording import listing
 
 _FORMS = "a DataFrame, a Hugging Face dataset, a list of dicts or a dict of columns"
@@ -121,6 +122,8 @@ def _plain(value: Any) -> Any:
     """As JSON would hold it."""
     if type(value) in (str, int, float):
         return value
+    if isinstance(value, Words):
+        return list(value.words)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.str_):

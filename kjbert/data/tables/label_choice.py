@@ -74,6 +74,8 @@ def _among(table: Table, free: Sequence[Profile]) -> Choice:
         return _of(candidates), _guessed(table, candidates, []) if table.has_header else []
     if len(marks) == len(candidates) > 2 and not named:
         return _of(marks), _guessed(table, marks, marks)
+    if not candidates and table.index:
+        raise InputError(f"{table.name} has no column of labels. Add one.")
     if not candidates:
         raise InputError(
             f"{table.name} has no column of labels. Add one: if a line holds its label, put a tab "
