@@ -1,16 +1,23 @@
 """Toy jobs, run through the real commands.
 
-A process costs several seconds, so a test that needs none of its own uses `train_here`.
+A process costs several seconds, so a test that needs none of its own uses `run_here`, `said_here`
+or `train_here`. In this process, a job that names no number of devices has eight.
 """
 
+import importlib
+import io
 import json
+import logging
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
+from kjbert import cli
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.families import weight_shapes
@@ -89,6 +96,30 @@ def run(command, *flags, status=0, env=None, under=(), **options):
 
 def train(job, *flags, **options):
     return run("train", *flags, f"--job-dir={job}", **options)
+
+
+def run_here(command, *flags, status=0):
+    """As `run`, with the command's own messages and exit status, but in this process."""
+    main, log = importlib.import_module(f"kjbert.{command}").main, logging.getLogger("kjbert")
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    level, own = log.level, {"handlers": [cli._StderrHandler()], "propagate": False}
+    log.setLevel(logging.INFO)
+    try:
+        with redirect_stdout(out), redirect_stderr(err), mock.patch.multiple(log, **own):
+            found = cli._status_of(main, list(map(str, flags)))
+    finally:
+        log.setLevel(level)
+    done = subprocess.CompletedProcess(
+        flags, found, *(s.buffer.getvalue().decode() for s in (out, err))
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def said_here(job, *flags, status=0):
+    """What `kjbert train` writes to standard error."""
+    return run_here("train", *flags, f"--job-dir={job}", status=status).stderr
 
 
 def train_here(job, *flags):

@@ -17,7 +17,7 @@ from kjbert.data.tfrecord import read_records
 from kjbert.errors import InputError
 from kjbert.storage.folder import Folder
 from tests.bucket import emulated_bucket
-from tests.commands import losses, train
+from tests.commands import losses, train, train_here
 from tests.data.jobs import EVAL, EVERYTHING, assert_same, load, write_lines, write_rte
 
 
@@ -172,7 +172,6 @@ def test_loads_neither_tensorflow_nor_jax_and_needs_no_array_record(server, tmp_
 import sys
 sys.modules["array_record"] = None  # as on macOS
 from tensorflow_datasets.text import glue
-from tests.commands import losses, train
 from tests.data.jobs import load
 for config in glue.Glue.BUILDER_CONFIGS:
     config.data_url = "{server.url}/RTE.zip"
@@ -232,6 +231,6 @@ def test_the_train_command_reads_a_prepared_set_while_jax_loads(server, toy, tmp
     publish(server, tmp_path / "SST-2")
     load(task_name="sst2", tfds_data_dir=tmp_path / "prepared")
     flags = [flag for flag in toy if not flag.startswith("--data_dir")]
-    train(tmp_path / "tsv", *toy, "--max_steps=3")
+    train_here(tmp_path / "tsv", *toy, "--max_steps=3")
     train(tmp_path / "tfds", *flags, "--max_steps=3", f"--tfds_data_dir={tmp_path / 'prepared'}")
     assert losses(tmp_path / "tfds") == losses(tmp_path / "tsv")

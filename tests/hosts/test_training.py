@@ -77,7 +77,7 @@ def test_a_run_of_two_goes_on_as_one(toy, alone, tmp_path):
         wait_until(lambda: newest_checkpoint(job), processes)
         processes[0].send_signal(signal.SIGINT)
         assert ends(processes)[0] == [130, 130]
-    assert "Resuming" in commands.train(job, *toy, *LONGER).stderr
+    assert "Resuming" in commands.said_here(job, *toy, *LONGER)
     assert_same_run(job, alone)
 
 

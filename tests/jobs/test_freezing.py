@@ -5,7 +5,7 @@ import pytest
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.weights.source import open_source
-from tests.commands import metrics, scores, train, train_here, weights
+from tests.commands import metrics, said_here, scores, train_here, weights
 from tests.jobs.test_resume import STEPPING, assert_same_run, interrupt
 from tests.toys import toy_architecture
 
@@ -13,12 +13,12 @@ from tests.toys import toy_architecture
 def test_a_run_resumes_exactly_with_another_loop_and_budget(toy, tmp_path):
     flags = ["--freeze_layers=0.5", *toy, "--num_train_epochs=6", "--best_metric=loss"]
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    assert "Frozen: the embeddings and " in train(whole, *flags).stderr
+    assert "Frozen: the embeddings and " in said_here(whole, *flags)
 
     interrupt(broken, [*flags, "--frozen_cache_gb=1e-5"], "SIGTERM", (STEPPING[0], 25))
-    said = train(broken, *flags, "--freeze_layers=0", status=2).stderr
+    said = said_here(broken, *flags, "--freeze_layers=0", status=2)
     assert "--freeze_layers was" in said
-    said = train(broken, *flags, "--frozen_cache_gb=0", "--use_keras_compile_fit").stderr
+    said = said_here(broken, *flags, "--frozen_cache_gb=0", "--use_keras_compile_fit")
     assert "Resuming after step" in said
     assert_same_run(broken, whole)
 
@@ -37,7 +37,7 @@ def test_a_run_resumes_exactly_with_another_loop_and_budget(toy, tmp_path):
     ("layers", "said"), [("4", "has only 3 layers"), ("1.5", "whole number"), ("-1", "at least 0")]
 )
 def test_layers_that_the_model_lacks_are_refused(toy, tmp_path, layers, said):
-    assert said in train(tmp_path / "job", *toy, f"--freeze_layers={layers}", status=2).stderr
+    assert said in said_here(tmp_path / "job", *toy, f"--freeze_layers={layers}", status=2)
     assert not (tmp_path / "job").exists()
 
 

@@ -8,7 +8,16 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.weights.source import open_source
-from tests.commands import losses, metrics, scores, toy_rows, train, weights
+from tests.commands import (
+    losses,
+    metrics,
+    said_here,
+    scores,
+    toy_rows,
+    train,
+    train_here,
+    weights,
+)
 from tests.jobs.outputs import contents, needs_tensorflow, predictions, train_after
 from tests.weights import tensorflow_side
 from tests.weights.reference import random_batch, reference_logits
@@ -40,15 +49,15 @@ def job(finished, tmp_path):
 
 def test_googles_three_stages_in_separate_calls(flags, finished, tmp_path):
     flags = [*flags, f"--output_dir={tmp_path}"]
-    train(tmp_path, *flags, "--do_train=true")
+    train_here(tmp_path, *flags, "--do_train=true")
     assert "eval" not in metrics(tmp_path)
     assert not (tmp_path / "eval_results.txt").exists()
     later = shutil.copytree(tmp_path, tmp_path.with_name("later"))
     model = contents(tmp_path / "model")
 
-    assert "the job's own model" in train(tmp_path, *flags, "--do_eval=true").stderr
-    train(tmp_path, *flags, "--do_predict=true")
-    assert "finished already" in train(later, *flags[:-1], "--do_train", "--do_eval").stderr
+    assert "the job's own model" in said_here(tmp_path, *flags, "--do_eval=true")
+    train_here(tmp_path, *flags, "--do_predict=true")
+    assert "finished already" in said_here(later, *flags[:-1], "--do_train", "--do_eval")
     for job in (tmp_path, later):
         assert scores(job) == pytest.approx(scores(finished), abs=1e-6)
         assert "global_step = 56" in (job / "eval_results.txt").read_text()
@@ -62,11 +71,11 @@ def test_googles_three_stages_in_separate_calls(flags, finished, tmp_path):
 def test_scores_of_other_data_are_marked_and_can_be_undone(job, finished, tmp_path):
     other = tmp_path / "other.tsv"
     other.write_text("sentence\tlabel\n" + "".join(f"{t}\t{1 - y}\n" for t, y in TEST_ROWS))
-    train(job, "--mode=eval", f"--eval_dataset_path={other}")
+    train_here(job, "--mode=eval", f"--eval_dataset_path={other}")
     found, before = metrics(job), metrics(finished)
     assert (found["eval"]["examples"], found["eval"]["accuracy"]) == (21, 0)
     assert (found["scored_on"], found["train"]) == (str(other), before["train"])
-    train(job, "--mode=eval")  # the job's own data
+    train_here(job, "--mode=eval")  # the job's own data
     assert "scored_on" not in metrics(job)
     assert scores(job) == pytest.approx(scores(finished), abs=1e-6)
     for name in ("run.flags", "history.jsonl"):
@@ -75,14 +84,14 @@ def test_scores_of_other_data_are_marked_and_can_be_undone(job, finished, tmp_pa
 
 def test_a_model_from_elsewhere_replaces_no_results(flags, finished, job, tmp_path):
     out = tmp_path / "out"
-    train(out, *flags, "--mode=eval", f"--initial_checkpoint={finished}/model")
+    train_here(out, *flags, "--mode=eval", f"--initial_checkpoint={finished}/model")
     assert scores(out) == pytest.approx(scores(finished), abs=1e-6)
     assert not (out / "model").exists()
     before = contents(out)
     other = [*flags, "--mode=predict", f"--initial_checkpoint={job}"]
-    assert "--overwrite" in train(out, *other, status=2).stderr
+    assert "--overwrite" in said_here(out, *other, status=2)
     assert contents(out) == before
-    train(out, *other, "--overwrite")
+    train_here(out, *other, "--overwrite")
     assert sorted(contents(out)) == ["run.flags", "test_results.tsv"]
 
 
@@ -93,32 +102,34 @@ def test_refusals_change_nothing(flags, finished, job, tmp_path):
         (["--mode=export_only", f"--model_export_path={job}/checkpoints/x"], "overlaps"),
         (["--mode=export_only", f"--model_export_path={tmp_path}"], "holds the job directory"),
     ):
-        assert message in train(job, *wrong, status=2).stderr
+        assert message in said_here(job, *wrong, status=2)
     assert contents(job) == before
 
     record = json.loads((job / "job.json").read_text())
     (job / "job.json").write_text(json.dumps({**record, "finished": False}))
-    assert "has not finished" in train(job, "--mode=eval", status=2).stderr
+    assert "has not finished" in said_here(job, "--mode=eval", status=2)
     absent = tmp_path / "absent"
-    assert "nothing to export" in train(absent, "--mode=export_only", status=2).stderr
-    assert "holds no model" in train(absent, "--mode=predict", status=2).stderr
+    assert "nothing to export" in said_here(absent, "--mode=export_only", status=2)
+    assert "holds no model" in said_here(absent, "--mode=predict", status=2)
     assert not absent.exists()
 
 
 def test_an_untrained_head_is_exported_with_a_warning_and_never_scored(flags, job):
     (job / "notes.txt").write_text("mine")
-    done = train(job, *flags, "--mode=export_only", "--task_name=", "--data_dir=", "--overwrite")
-    assert "Exporting --initial_checkpoint" in done.stderr
+    said = said_here(
+        job, *flags, "--mode=export_only", "--task_name=", "--data_dir=", "--overwrite"
+    )
+    assert "Exporting --initial_checkpoint" in said
     assert sorted(path.name for path in job.iterdir()) == ["model", "notes.txt", "run.flags"]
 
     record = json.loads((job / "model/kjbert.json").read_text())
     record["task"]["trained"] = False
     (job / "model/kjbert.json").write_text(json.dumps(record))
     fresh = job.with_name("fresh")
-    done = train(fresh, "--mode=export_only", f"--initial_checkpoint={job}", "--task_name=rte")
-    assert "not trained" in done.stderr
+    said = said_here(fresh, "--mode=export_only", f"--initial_checkpoint={job}", "--task_name=rte")
+    assert "not trained" in said
     assert weights(fresh)["head/bias"].shape == (2,)
-    assert "no trained head" in train(fresh, *flags[1:], "--mode=eval", status=2).stderr
+    assert "no trained head" in said_here(fresh, *flags[1:], "--mode=eval", status=2)
 
 
 @needs_tensorflow
@@ -126,8 +137,8 @@ def test_exports_give_the_jobs_logits(job, finished, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     serving = tmp_path / "serving" / "1"
     export = ["--mode=export_only", f"--model_export_path={serving}"]
-    done = train(job, *export, "--export_formats=onnx,huggingface")
-    assert "Exporting the job's own model" in done.stderr
+    said = said_here(job, *export, "--export_formats=onnx,huggingface")
+    assert "Exporting the job's own model" in said
     assert metrics(job) == metrics(finished)
     trained, arch = weights(finished), open_source(ModelSettings(str(job))).architecture
     np.testing.assert_equal(weights(job), trained)
@@ -144,9 +155,9 @@ def test_exports_give_the_jobs_logits(job, finished, tmp_path):
         for logits in (from_tensorflow, session.run(["logits"], feed)[0]):
             np.testing.assert_allclose(logits, reference_logits(arch, trained, *batch), atol=1e-5)
 
-    train(job, *export)  # the same model may go there again
+    train_here(job, *export)  # the same model may go there again
     (serving / "weights.xxh128").unlink()
-    assert "holds another model" in train(job, *export, status=2).stderr
+    assert "holds another model" in said_here(job, *export, status=2)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from tests.commands import losses, metrics, run, toy_rows, train
+from tests.commands import (
+    losses,
+    metrics,
+    run_here,
+    scores,
+    toy_rows,
+    train_here,
+)
 from tests.jobs.tables import COLOURS, labelled_rows, without_data, write_table
 
 
@@ -23,12 +30,12 @@ def test_sst2_trains_alike_from_every_format(model, shared_data, tmp_path):
         (tmp_path / f"SST-2/{split}.tsv").write_text("\n".join(lines) + "\n")
         cells = (line.split("\t") for line in lines[1:])
         rows[split] = [{"sentence": text, "label": int(label)} for text, label in cells]
-    train(tmp_path / "glue", *flags, "--task_name=sst2", f"--data_dir={tmp_path}")
+    train_here(tmp_path / "glue", *flags, "--task_name=sst2", f"--data_dir={tmp_path}")
     assert len(set(losses(tmp_path / "glue"))) == 6
     for ending in ("csv", "jsonl", "parquet"):
         files = [write_table(tmp_path / f"{split}.{ending}", rows[split]) for split in rows]
         data = [f"--train_dataset_path={files[0]}", f"--eval_dataset_path={files[1]}"]
-        train(tmp_path / ending, *flags, *data)
+        train_here(tmp_path / ending, *flags, *data)
         assert losses(tmp_path / ending) == losses(tmp_path / "glue")
         assert metrics(tmp_path / ending)["eval"] == metrics(tmp_path / "glue")["eval"]
 
@@ -53,7 +60,7 @@ def test_each_problem_is_learnt_and_predict_gives_the_jobs_scores(model, tmp_pat
     training = write_table(tmp_path / "train.jsonl", labelled_rows(problem, 400, 0))
     validation = write_table(tmp_path / "dev.jsonl", rows)
     data = [f"--train_dataset_path={training}", f"--eval_dataset_path={validation}"]
-    train(job, *model, *data, "--num_train_epochs=8", "--dropout_rate=0")
+    train_here(job, *model, *data, "--num_train_epochs=8", "--dropout_rate=0")
     found = metrics(job)
     assert found["labels"] == ([] if problem == "regression" else COLOURS)
     assert found["eval"]["pearson" if problem == "regression" else "accuracy"] > 0.9
@@ -63,7 +70,7 @@ def test_each_problem_is_learnt_and_predict_gives_the_jobs_scores(model, tmp_pat
     assert found["baseline"]["loss"] < found["majority"]["loss"] / 2
     assert ("thresholds" in found["recipe"]) == (problem == "multi_label")
 
-    output = run("predict", f"--model={job}", f"--input={validation}").stdout
+    output = run_here("predict", f"--model={job}", f"--input={validation}").stdout
     lines = [json.loads(line) for line in output.splitlines()]
     assert [line["id"] for line in lines] == [row["id"] for row in rows]
     for name, value in rescored(problem, lines, rows).items():
@@ -78,10 +85,10 @@ def test_class_weights_multiply_each_examples_loss(model, tmp_path):
     flags = [*model, f"--train_dataset_path={table}", f"--eval_dataset_path={table}"]
     flags += ["--max_steps=1", "--dropout_rate=0", "--warmup_proportion=1"]  # a rate of 0
     flags += ["--recipe=classic"]
-    train(tmp_path / "named", *flags, "--class_weights=yes=5,no=0.5")
-    train(tmp_path / "balanced", *flags, "--class_weights=balanced")
+    train_here(tmp_path / "named", *flags, "--class_weights=yes=5,no=0.5")
+    train_here(tmp_path / "balanced", *flags, "--class_weights=balanced")
 
-    output = run("predict", f"--model={tmp_path}/named", f"--input={table}").stdout
+    output = run_here("predict", f"--model={tmp_path}/named", f"--input={table}").stdout
     lines = zip(map(json.loads, output.splitlines()), rows, strict=True)
     each = -np.log([line["probabilities"][row["label"]] for line, row in lines])
     is_yes = np.arange(16) % 4 == 0
@@ -94,10 +101,13 @@ def test_class_weights_multiply_each_examples_loss(model, tmp_path):
 def test_a_later_eval_scores_the_rows_that_were_held_out(model, tmp_path):
     table = write_table(tmp_path / "rows.csv", labelled_rows("single_label", 125, 0))
     data, job = f"--train_dataset_path={table}", tmp_path / "job"
-    train(job, *model, data, "--max_steps=7", "--seed=3", "--validation_fraction=0.2")
-    before = metrics(job)
+    train_here(job, *model, data, "--max_steps=7", "--seed=3", "--validation_fraction=0.2")
+    before, scored = metrics(job), scores(job)
     assert before["train"]["examples"] + before["eval"]["examples"] == 125
     for flags in ([], [data]):  # neither repeats the seed or the fraction
-        train(job, "--mode=eval", *flags)
-        for key in ("eval", "majority", "baseline", "findings", "recipe"):
+        train_here(job, "--mode=eval", *flags)
+        # Prediction's kernels sum in another order than training's.
+        assert scores(job) == pytest.approx(scored, abs=1e-6)
+        assert metrics(job)["eval"]["per_class"] == before["eval"]["per_class"]
+        for key in ("majority", "baseline", "findings", "recipe"):
             assert metrics(job)[key] == before[key]

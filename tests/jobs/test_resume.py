@@ -14,6 +14,7 @@ from tests.commands import (
     history,
     losses,
     metrics,
+    said_here,
     train,
     train_here,
     validations,
@@ -112,7 +113,7 @@ def test_signals_in_every_phase_change_nothing(flags, unbroken, tmp_path, name):
     interrupt(job, flags, name, EXPORTING)
     assert not (job / "model").exists()
     interrupt(job, flags, name, REPORTING)
-    assert "Resuming after step 42 of 42" in train(job, *flags).stderr
+    assert "Resuming after step 42 of 42" in said_here(job, *flags)
     assert_same_run(job, unbroken)
     assert len(checkpoints(job)) == 2
     assert not list(job.rglob(".*"))
@@ -133,7 +134,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(flags, unbroken, stop
     else:
         content[len(content) // 2] ^= 1
     newest.write_bytes(content)
-    said = train(stopped, *flags).stderr
+    said = said_here(stopped, *flags)
     assert "warning: The checkpoint of step 10 is damaged" in said
     assert "Resuming after step 9" in said
     assert_same_run(stopped, unbroken)
@@ -154,14 +155,14 @@ def test_changed_flags_and_data_are_refused_with_the_differences(flags, stopped,
     moved = shutil.copytree(data, tmp_path / "moved")
     flags = [*flags, f"--data_dir={moved}"]
     before = {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
-    said = train(stopped, *flags, "--learning_rate=1e-3", "--seed=4", status=2).stderr
+    said = said_here(stopped, *flags, "--learning_rate=1e-3", "--seed=4", status=2)
     assert "--learning_rate was 0.005, and is 0.001" in said
     assert "--seed was 0, and is 4" in said
     assert "data changed" not in said  # it has only moved
 
     text = (moved / "train.tsv").read_text()
     (moved / "train.tsv").write_text(text.replace("\t1\n", "\t0\n", 1))
-    assert "the training data changed" in train(stopped, *flags, status=2).stderr
+    assert "the training data changed" in said_here(stopped, *flags, status=2)
     assert {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()} == before
 
 
@@ -169,12 +170,12 @@ def test_a_second_process_is_refused_while_the_first_lives(flags, unbroken, stop
     first = start_interrupted(stopped, flags, "SIGSTOP", STEPPING)
     try:
         next(line for line in first.stderr if line.startswith("Resuming"))
-        assert str(first.pid) in train(stopped, *flags, "--overwrite", status=2).stderr
+        assert str(first.pid) in said_here(stopped, *flags, "--overwrite", status=2)
     finally:
         first.kill()
         first.communicate()
     # An unfinished run goes on even under --overwrite.
-    assert "Resuming" in train(stopped, *flags, "--overwrite").stderr
+    assert "Resuming" in said_here(stopped, *flags, "--overwrite")
     assert_same_run(stopped, unbroken)
 
 
@@ -182,7 +183,7 @@ def test_a_finished_job_says_so_and_writes_what_is_newly_asked_for(flags, unbrok
     job = shutil.copytree(unbroken, tmp_path / "job")
     (data,) = (flag.split("=")[1] for flag in flags if flag.startswith("--data_dir"))
     more = ["--export_formats=huggingface", f"--test_dataset_path={data}/dev.tsv"]
-    said = train(job, *flags, *more).stderr
+    said = said_here(job, *flags, *more)
     assert "has finished already" in said and "Step " not in said
     assert (job / "export/huggingface/model.safetensors").is_file()
     assert np.loadtxt(job / "test_results.tsv").shape == (37, 2)
@@ -190,7 +191,7 @@ def test_a_finished_job_says_so_and_writes_what_is_newly_asked_for(flags, unbrok
 
     record = json.loads((job / "job.json").read_text())
     (job / "job.json").write_text(json.dumps({**record, "format_version": 99}))
-    assert "newer kjbert" in train(job, *flags, "--overwrite", status=2).stderr
+    assert "newer kjbert" in said_here(job, *flags, "--overwrite", status=2)
 
 
 def test_an_early_stop_is_the_same_serial_overlapped_and_resumed(flags, tmp_path):
@@ -205,5 +206,5 @@ def test_an_early_stop_is_the_same_serial_overlapped_and_resumed(flags, tmp_path
 
     interrupt(overlapped, flags, "SIGKILL", (VALIDATING[0], len(steps) - 1))
     interrupt(overlapped, flags, "SIGKILL", EXPORTING)
-    assert "Step " not in train(overlapped, *flags).stderr
+    assert "Step " not in said_here(overlapped, *flags)
     assert_same_run(overlapped, serial)

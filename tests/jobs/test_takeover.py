@@ -11,7 +11,7 @@ from kjbert.data.tf_example import decode_examples
 from kjbert.data.tfrecord import read_records
 from kjbert.storage import paths
 from tests.bucket import emulated_bucket
-from tests.commands import losses, metrics, scores, train, weights
+from tests.commands import losses, metrics, said_here, scores, train, train_here, weights
 from tests.jobs.outputs import needs_tensorflow, predictions, python, softmax, train_after
 from tests.weights import tensorflow_side
 
@@ -78,7 +78,7 @@ def jobs(garden, tmp_path_factory):
     with emulated_bucket() as bucket:
         flags = [*arguments(bucket.upload(garden, "in")), "--scale_loss=True"]
         for name, loop in (("bucket_custom", []), ("bucket_fit", fit)):
-            train(f"{bucket.url}/{name}", *flags, *loop, env=TWO_DEVICES)
+            train_here(f"{bucket.url}/{name}", *flags, *loop, "--num_devices=2")
             shutil.copytree(paths.local(f"{bucket.url}/{name}"), root / name)
     names = ("custom", "fit", "bucket_custom", "bucket_fit")
     return types.SimpleNamespace(**{n: root / n for n in names}, in_fit=watched.stdout.split())
@@ -93,8 +93,8 @@ def classifier(garden, shared_data, tmp_path_factory):
         f"--bert_config_file={garden}/bert_config.json",
     ]
     records = shared_data / "tfrecord" / "mrpc_eval.tf_record"
-    train(job, "--mode=predict", *model, f"--eval_data_path={records}")
-    assert "Exporting --initial_checkpoint" in train(job, "--mode=export_only", *model).stderr
+    train_here(job, "--mode=predict", *model, f"--eval_data_path={records}")
+    assert "Exporting --initial_checkpoint" in said_here(job, "--mode=export_only", *model)
     logits = np.array(json.loads((garden / "expected.json").read_text())["logits"])
     return types.SimpleNamespace(job=job, records=records, logits=logits)
 
@@ -112,7 +112,7 @@ def test_tensorflow_serves_each_model_with_the_signature(served, jobs, garden):
     for answer in served:
         for key in ("signatures", "inputs", "outputs"):
             assert answer[key] == recorded[key]
-    train(jobs.custom, *arguments(garden), "--mode=predict")
+    train_here(jobs.custom, *arguments(garden), "--mode=predict")
     own = predictions(jobs.custom)
     assert own.shape == (277, 2)
     for answer in served[:4]:
@@ -132,7 +132,7 @@ def test_the_loops_and_scale_loss_agree_on_two_devices(jobs):
 
 def test_records_and_tsv_give_the_same_losses(jobs, garden, shared_data, tmp_path):
     text = ["--task_name=rte", f"--data_dir={shared_data}/glue", "--export_formats=none"]
-    train(tmp_path, *arguments(garden)[3:], *text, env=TWO_DEVICES)
+    train_here(tmp_path, *arguments(garden)[3:], *text, "--num_devices=2")
     assert len(losses(tmp_path)) == STEPS
     assert losses(tmp_path) == losses(jobs.custom)
     assert scores(tmp_path) == scores(jobs.custom)
@@ -174,8 +174,8 @@ def test_a_model_dir_of_model_garden_gives_its_latest_checkpoint(classifier, gar
     (job / "summaries/training_summary.txt").write_text("theirs")
     config = f"--bert_config_file={garden}/bert_config.json"
     encoder = f"--init_checkpoint={garden}/encoder"
-    train(job, "--mode=predict", config, encoder, f"--eval_data_path={classifier.records}")
-    train(job, "--mode=export_only", config, "--export_formats=none")
+    train_here(job, "--mode=predict", config, encoder, f"--eval_data_path={classifier.records}")
+    train_here(job, "--mode=export_only", config, "--export_formats=none")
     np.testing.assert_array_equal(predictions(job), predictions(classifier.job))
     np.testing.assert_equal(weights(job), weights(classifier.job))
     assert (job / "summaries/training_summary.txt").read_text() == "theirs"

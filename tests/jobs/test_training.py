@@ -21,6 +21,7 @@ from tests.commands import (
     losses,
     metrics,
     run,
+    said_here,
     toy_rows,
     train,
     train_here,
@@ -97,8 +98,8 @@ def test_run_flags_repeats_the_run_and_a_terminal_gets_a_bar(finished, tmp_path)
 def test_another_run_is_replaced_only_with_overwrite(finished, toy, tmp_path):
     job = shutil.copytree(finished[0], tmp_path / "job")
     (job / "notes.txt").write_text("mine")
-    assert "--overwrite" in train(job, *toy, "--max_steps=2", status=2).stderr
-    train(job, *toy, "--overwrite", "--best_metric=pearson", status=2)
+    assert "--overwrite" in said_here(job, *toy, "--max_steps=2", status=2)
+    said_here(job, *toy, "--overwrite", "--best_metric=pearson", status=2)
     assert metrics(job) == metrics(finished[0])
     train_here(job, *toy, "--max_steps=2", "--overwrite")
     assert len(losses(job)) == metrics(job)["train"]["steps"] == 2

@@ -17,7 +17,7 @@ from kjbert.jobs.inputs import _kept_values
 from kjbert.jobs.record import DECIDING, JobRecord
 from kjbert.spec import Architecture
 from kjbert.tasks import Regression
-from tests.commands import metrics, run, train
+from tests.commands import metrics, run, run_here, train
 from tests.release.test_v1 import V1, assert_same_outcome, expected
 from tests.toys import random_weights, toy_architecture
 
@@ -119,5 +119,5 @@ def test_a_sweep_keeps_the_defaults_that_it_began_with(upgraded):
     run("sweep", *flags, env=upgraded)
     (trial,) = Path("new/trials").iterdir()
     assert recorded(trial)["flags"]["warmup_proportion"] == "0.5"
-    said = run("sweep", *flags, "--dry_run").stderr
+    said = run_here("sweep", *flags, "--dry_run").stderr
     assert "1 finished, 0 to run" in said and "--warmup_proportion=0.5" in said

@@ -12,7 +12,15 @@ import numpy as np
 import pytest
 
 import kjbert
-from tests.commands import losses, metrics, run, train, validations, weights
+from tests.commands import (
+    losses,
+    metrics,
+    run,
+    said_here,
+    train_here,
+    validations,
+    weights,
+)
 
 V1 = Path(__file__).with_name("v1")
 # A step moves a weight by up to 1e-3, so one wrong step is far outside this.
@@ -59,13 +67,13 @@ def assert_same_model(job, name):
 def test_a_finished_job_predicts_the_same_and_stays_finished(release):
     job, then = release / "finished", expected("finished")
     assert_same_model(job, "finished")
-    assert "has finished already" in train(job, *then["flags"]).stderr
+    assert "has finished already" in said_here(job, *then["flags"])
     assert_same_outcome(job, then)
 
 
 def test_a_finished_job_scores_the_same_on_data_that_it_knows_as_its_own(release):
     job = release / "finished"
-    train(job, "--mode=eval", "--task_name=sst2", "--data_dir=task")
+    train_here(job, "--mode=eval", "--task_name=sst2", "--data_dir=task")
     assert_same_scores(metrics(job)["eval"], expected("finished")["eval"])
     assert "scored_on" not in metrics(job)
 
@@ -76,7 +84,7 @@ def test_a_finished_job_scores_the_same_on_data_that_it_knows_as_its_own(release
 )
 def test_a_stopped_job_resumes_to_the_same_end(release, name, more):
     job, then = release / name, expected(name)
-    assert "Resuming" in train(job, *then["flags"], *more).stderr
+    assert "Resuming" in said_here(job, *then["flags"], *more)
     assert_same_outcome(job, then)
     assert_same_model(job, name)
 

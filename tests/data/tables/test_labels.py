@@ -120,8 +120,8 @@ def test_lists_of_one_and_of_none_read_two_ways(table):
     assert label_names(*one[1:]) == ["a", "café"]
 
 
-def test_spans_are_no_labels(write):
-    for label in ([[0, 3, "PER"]], "[[0, 3, 'PER']]"):
+def test_lists_of_lists_that_are_no_spans_are_no_labels(write):
+    for label in ([["a", "b"]], "[['a', 'b']]"):
         with pytest.raises(InputError, match="lists of lists"):
             read_split(write([{"text": "Ann is here", "label": label}] * 2))
 

@@ -74,7 +74,7 @@ def starts(out):
 
 def test_a_dry_run_shows_the_cost_and_writes_nothing(toy, tmp_path):
     flags = ("--sweep=learning_rate=1e-3,2e-3", "--num_seeds=3", "--dry_run")
-    said = commands.run("sweep", *toy, *flags, f"--job-dir={tmp_path / 'out'}").stderr
+    said = commands.run_here("sweep", *toy, *flags, f"--job-dir={tmp_path / 'out'}").stderr
     for part in ("learning_rate=0.002", "6 trials", "Estimate: ", "GB of memory", "GB of disk"):
         assert part in said
     assert not (tmp_path / "out").exists()
