@@ -26,7 +26,7 @@ from tests.steps import assert_close
 READING = "kjbert.jobs.inputs:load_training_data", 1
 COMPILING = "jax.stages:Lowered.compile", 1
 STEPPING = "kjbert.training.step:Step.__call__", 5
-UPDATED = "kjbert.tasks:SingleLabel.example_metrics", 4  # and the step is not yet counted
+UPDATED = "kjbert.tasks:SingleLabel.digested", 4  # and the step is not yet counted
 VALIDATING = "kjbert.training.learner:Learner.outcomes", 2
 SAVING = "kjbert.storage.checkpoints:CheckpointStore._prune", 2
 WRITING = "kjbert.storage.array_file:write", 3
