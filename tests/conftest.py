@@ -1,3 +1,4 @@
+import compileall
 import gc
 import os
 import signal
@@ -19,8 +20,8 @@ os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
 os.environ.pop("GLUE_DIR", None)
 # The tests start hundreds of processes, which would each compile the same source and the same few
 # programs. The workers inherit one cache, which lasts for this run of the tests.
-os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if "PYTEST_XDIST_WORKER" not in os.environ:
+    compileall.compile_dir(ROOT / "kjbert", quiet=2)  # even under PYTHONDONTWRITEBYTECODE
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/programs"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 gc.set_threshold(100_000)  # as in a command
