@@ -31,8 +31,8 @@ class CompiledModel:
         self._scorer = Scorer(task, encoder, self._mesh, longest, batch_size)
         self._weights = self._scorer.placed(model.weights)
 
-    def runner(self, pooling: str | None) -> Runner:
-        """As `NativeModel`'s."""
+    def runner(self, pooling: str | None, halved: bool = False) -> Runner:
+        """As `NativeModel`'s. XLA shares its threads out by itself."""
         if pooling is None:
             return self._scorer.runner(self._weights)
         vectors = partial(self._packed.vectors, pooling=pooling)

@@ -35,17 +35,21 @@ class NativeModel:
         inputs = Inputs("token_ids", "positions", "segments", rows, firsts, picks="picks")
         self._forward = ForwardPass(arch, self._ops, {name: name for name in model.weights}, inputs)
 
-    def runner(self, pooling: str | None) -> Runner:
+    def runner(self, pooling: str | None, halved: bool = False) -> Runner:
         """For the `vectors` of a pooling, or the logits. All runners share the packed weights."""
         result = self._forward.vectors(pooling) if pooling else self._forward.logits()
-        return over_windows(partial(self._run, self._ops.program(result)), self._task.window)
+        threads = -(-self._threads // 2) if halved else self._threads
+        run = partial(self._run, self._ops.program(result), threads)
+        return over_windows(run, self._task.window)
 
-    def _run(self, program: Program, examples: Examples, indices: np.ndarray) -> Parts:
+    def _run(
+        self, program: Program, threads: int, examples: Examples, indices: np.ndarray
+    ) -> Parts:
         """Many tiles run side by side, in lanes. A few get several threads each."""
         if not len(indices):
             return
         lengths = examples.offsets[indices + 1] - examples.offsets[indices]
-        ends, threads = lengths.cumsum(), self._threads
+        ends = lengths.cumsum()
         total = int(ends[-1])
         tiles = min(-(-total // TILE_TOKENS), len(indices))
         lanes = max(1, tiles // _TILES_A_LANE, min(tiles, threads // _TEAM))

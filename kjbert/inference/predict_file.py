@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,10 +24,11 @@ from kjbert.data.tables.lookup import find_column, require_column
 from kjbert.data.tables.sources import STANDARD_STREAM
 from kjbert.data.tables.table import Cell, Row, Table
 from kjbert.data.tables.workbook import NO_WORKBOOK
+from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.file_scores import FileScores
 from kjbert.inference.output_file import check_output, output_format, write_output
-from kjbert.inference.selection import Model, Selection
+from kjbert.inference.selection import Selection
 from kjbert.inference.writers import Layout, OutputRow, Writer
 from kjbert.storage import paths
 from kjbert.tasks import Task
@@ -38,6 +39,16 @@ log = logging.getLogger(__name__)
 CHUNK_ROWS = 512
 CHUNK_CHARACTERS = 4_000_000
 _PROGRESS_SECONDS = 30
+
+
+class Model(Protocol):
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def logits(self, examples: Examples) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Predictor:
             raise InputError(f"This model's head cannot run in {precision}. Choose float32.")
         self._opening = threading.Lock()
         self._engine: NativeModel | CompiledModel | None = None
-        self._runners: dict[str | None, Runner] = {}
+        self._runners: dict[tuple[str | None, bool], Runner] = {}
         self._tokenizer: Tokenizer | None = None
 
     @classmethod
@@ -120,11 +120,11 @@ class Predictor:
         """For each example, what a line of JSON Lines holds."""
         return self.task.predictions(self.logits(examples), examples.labels)
 
-    def logits(self, examples: Examples) -> np.ndarray:
-        """A row for each example: see `Task`."""
+    def logits(self, examples: Examples, halved: bool = False) -> np.ndarray:
+        """A row for each example: see `Task`. If `halved`, on half of the threads."""
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
-        return gather(self.task, self._runner(None), examples)
+        return gather(self.task, self._runner(None, halved), examples)
 
     def outcomes(self, examples: Examples) -> np.ndarray:
         """Of labelled examples: see `Task`."""
@@ -137,14 +137,14 @@ class Predictor:
             result[share] = vectors[: len(share)]
         return result
 
-    def _runner(self, pooling: str | None) -> Runner:
+    def _runner(self, pooling: str | None, halved: bool = False) -> Runner:
         with self._opening:
             if self._engine is None:
                 self._engine = self._open()
                 self._model = replace(self._model, weights={})  # so that packing can free them
-            if pooling not in self._runners:
-                self._runners[pooling] = self._engine.runner(pooling)
-            return self._runners[pooling]
+            if (pooling, halved) not in self._runners:
+                self._runners[pooling, halved] = self._engine.runner(pooling, halved)
+            return self._runners[pooling, halved]
 
     def _open(self) -> "NativeModel | CompiledModel":
         if self._form and self._is_recorded:

@@ -5,26 +5,15 @@ import heapq
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from kjbert.data.examples import Examples
 from kjbert.data.passages import encode_rows
-from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
+from kjbert.inference.predictor import Predictor
 from kjbert.inference.writers import Record
 from kjbert.tasks import PooledTask, Task, TokenTask
-
-
-class Model(Protocol):
-    @property
-    def task(self) -> Task: ...
-
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-
-    def logits(self, examples: Examples) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -58,9 +47,11 @@ class Selection:
             task = task.fitted("", (), flags)
         return cls(task, k and min(k, len(task.labels)), least)
 
-    def predict(self, model: Model, texts: Sequence[tuple[str, ...]]) -> list[Record]:
+    def predict(
+        self, model: Predictor, texts: Sequence[tuple[str, ...]], halved: bool = False
+    ) -> list[Record]:
         examples = encode_rows(self.task, model.tokenizer, texts).examples
-        return self.records(model.logits(examples), examples.labels)
+        return self.records(model.logits(examples, halved), examples.labels)
 
     def records(self, logits: np.ndarray, passages: Any) -> list[Record]:
         return list(map(self._selected, self.task.predictions(logits, passages)))

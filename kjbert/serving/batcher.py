@@ -1,6 +1,8 @@
-"""Joins the rows of concurrent requests into batches, which one thread runs in turn.
+"""Joins the rows of concurrent requests into batches, of which two run at a time.
 
-No request waits for company: a batch is whatever came while the one before it ran.
+No request waits for company: a batch is whatever came while those before it ran. Each of two
+batches has half of the threads, and so one's Python runs beside the other's kernels. A request that
+is alone has them all.
 """
 
 import asyncio
@@ -28,42 +30,51 @@ def pieces(rows: Sequence[Any], size: int) -> Iterator[tuple[Sequence[Any], int]
 
 
 class Batcher:
-    """Only the event loop's thread may call it. `on_batch` is told the rows of each batch."""
+    """Only the event loop's thread may call it.
+
+    `predict` is also told whether to halve its threads, and `on_batch` the rows of each batch.
+    """
 
     def __init__(
-        self, predict: Callable[[Sequence[Any]], list[Any]], on_batch: Callable[[int], None]
+        self, predict: Callable[[Sequence[Any], bool], list[Any]], on_batch: Callable[[int], None]
     ) -> None:
         self._predict, self._on_batch = predict, on_batch
         self._waiting: deque[_Piece] = deque()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="predict")
-        self._running: asyncio.Task[None] | None = None
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="predict")
+        self._lanes: set[asyncio.Task[Any] | None] = set()
+        self._running = 0  # batches
 
     def submit(self, rows: Sequence[Any], size: int) -> asyncio.Future[list[Any]]:
         loop = asyncio.get_running_loop()
         piece = _Piece(rows, size, loop.create_future())
         self._waiting.append(piece)
-        self._running = self._running or loop.create_task(self._drain())
+        if len(self._lanes) < 2:
+            self._lanes.add(loop.create_task(self._drain()))
         return piece.answer
 
     async def _drain(self) -> None:
         while self._waiting:
             batch, rows, size = [], 0, 0
-            while self._waiting and rows < MOST_ROWS and size < MOST_BYTES:
+            left = 0 if self._running or len(self._lanes) < 2 else len(self._waiting) // 2
+            while len(self._waiting) > left and rows < MOST_ROWS and size < MOST_BYTES:
                 batch.append(piece := self._waiting.popleft())
                 rows, size = rows + len(piece.rows), size + piece.size
-            await self._run(batch)
-        self._running = None
+            is_alone = len(batch) == 1 and not (self._running or self._waiting)
+            self._running += 1
+            await self._run(batch, not is_alone)
+            self._running -= 1
+        self._lanes.remove(asyncio.current_task())
 
-    async def _run(self, batch: list[_Piece]) -> None:
+    async def _run(self, batch: list[_Piece], halved: bool) -> None:
         rows = [row for piece in batch for row in piece.rows]
         self._on_batch(len(rows))
         loop = asyncio.get_running_loop()
         try:
-            results = await loop.run_in_executor(self._thread, self._predict, rows)
+            results = await loop.run_in_executor(self._threads, self._predict, rows, halved)
         except Exception as error:
             if len(batch) > 1:  # so that only the request at fault fails
                 for piece in batch:
-                    await self._run([piece])
+                    await self._run([piece], halved)
             elif not batch[0].answer.cancelled():
                 batch[0].answer.set_exception(error)
             return

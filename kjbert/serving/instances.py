@@ -6,14 +6,15 @@ from typing import Any
 from kjbert.data.given_texts import text_rows
 from kjbert.data.glue import lookup_task
 from kjbert.errors import InputError
-from kjbert.inference.selection import Model, Selection
+from kjbert.inference.predictor import Predictor
+from kjbert.inference.selection import Selection
 from kjbert.wording import listing
 
 Prediction = dict[str, Any]
 
 
 class Service:
-    def __init__(self, model: Model, selection: Selection) -> None:
+    def __init__(self, model: Predictor, selection: Selection) -> None:
         self._model, self._selection, self.task = model, selection, selection.task
         _ = model.tokenizer  # now, to refuse a model that has none
         glue = lookup_task(self.task.name)
@@ -30,8 +31,8 @@ class Service:
                 raise
             raise InputError(f"{error} An object needs text in {listing(self.columns)}.") from None
 
-    def predict(self, rows: Sequence[Any]) -> list[Prediction]:
-        return self._selection.predict(self._model, rows)
+    def predict(self, rows: Sequence[Any], halved: bool = False) -> list[Prediction]:
+        return self._selection.predict(self._model, rows, halved)
 
     def with_ids(self, instances: list[Any], predictions: list[Prediction]) -> list[Prediction]:
         name = self.task.id_column or "id"

@@ -24,12 +24,13 @@ class Echo(Service):
 
     def __init__(self, task=TASK):
         super().__init__(SimpleNamespace(tokenizer=None), Selection(task))
-        self.gate, self.batches = threading.Event(), []
+        self.gate, self.batches, self.halved = threading.Event(), [], []
         self.gate.set()
 
-    def predict(self, rows):
+    def predict(self, rows, halved):
         assert self.gate.wait(120)
         self.batches.append(len(rows))
+        self.halved.append(halved)
         if ("fatal",) in rows:
             raise RunError("Not finite.")
         return [{"texts": list(row)} for row in rows]
@@ -97,14 +98,20 @@ def test_a_failure_of_the_model_reaches_only_the_request_that_caused_it():
         (500, {"error": "Not finite."}),
         (200, {"predictions": [{"texts": ["y"]}, {"texts": ["z"]}]}),
     ]
-    assert service.batches == [4, 1, 1, 2]
+    assert sorted(service.batches) == [1, 1, 2, 2]
+
+
+def test_a_lone_request_has_all_the_threads_and_a_crowd_two_batches():
+    service = Echo()
+    together(service, *[["a"]] * 10)
+    assert (service.batches, service.halved) == ([5, 5], [False, True, True])
 
 
 def test_a_small_request_does_not_wait_for_all_of_a_large_one():
     service, texts = Echo(), list(map(str, range(1000)))
     (_, large), _ = together(service, texts, ["small"])
     assert [line["texts"][0] for line in large["predictions"]] == texts
-    assert service.batches == [256, 1, 256, 256, 232]
+    assert 1 in service.batches[:2] and sorted(service.batches) == [1, 232, 256, 256, 256]
 
 
 def test_a_client_that_stalls_or_leaves_is_given_up(monkeypatch):
