@@ -2,6 +2,7 @@ import functools
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ from kjbert.weights.stored import Tensor
 from tests.weights import tensorflow_side
 from tests.weights.reference import reference_logits, stock_classifier, stock_logits
 
-NOT_WEIGHTS = re.compile(r"^cls/|adam_[mv]$|global_step|OPTIMIZER|^optimizer/|save_counter|GRAPH")
+NOT_WEIGHTS = re.compile(
+    r"^cls/seq_relationship|adam_[mv]$|global_step|OPTIMIZER|^optimizer/|save_counter|GRAPH"
+)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +74,10 @@ def test_every_weight_of_a_real_index_has_its_mapping(indexes, index, layers, ou
     words, hidden = shapes[mapping["embeddings/word"]]
     inner = shapes[mapping["layer_0/intermediate/bias"]][0]
     positions = shapes[mapping["embeddings/position"]][0]
-    wanted = weight_shapes(Architecture(words, hidden, layers, 2, inner, positions), outputs)
+    arch = Architecture(words, hidden, layers, 2, inner, positions)
+    wanted = weight_shapes(arch, outputs)
+    if index == "tiny":  # the only one with the head of pre-training
+        wanted |= weight_shapes(replace(arch, head="words"), words)
     sizes = {name: np.prod(shapes[key]) for name, key in mapping.items()}
     assert sizes == {name: np.prod(shape) for name, shape in wanted.items()}
 
