@@ -16,6 +16,7 @@ from tests.toys import toy_vocabulary
 # Model Garden's feature spec for classifiers, with TensorFlow's own reader.
 READ_WITH_TENSORFLOW = """
 import json, sys
+sys.modules.update(jax=None, keras=None)  # or TensorFlow spends seconds on them
 import tensorflow as tf
 spec = {k: tf.io.FixedLenFeature([8], tf.int64) for k in ("input_ids", "input_mask", "segment_ids")}
 spec["label_ids"] = tf.io.FixedLenFeature([], tf.int64)

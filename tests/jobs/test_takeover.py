@@ -40,6 +40,7 @@ Step.__call__ = watched
 """
 READS_EVENTS = """
 import glob, json, sys
+sys.modules.update(jax=None, keras=None)  # or TensorFlow spends seconds on them
 from tensorflow.python.summary.summary_iterator import summary_iterator
 events = [e for file in glob.glob(sys.argv[1] + "/*/events.*") for e in summary_iterator(file)]
 print(json.dumps([[e.step, v.tag, v.simple_value] for e in events for v in e.summary.value]))

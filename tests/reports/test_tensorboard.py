@@ -13,6 +13,7 @@ from tests.bucket import emulated_bucket
 # In a process of its own, because other tests keep TensorFlow from loading.
 READER = """
 import json, sys
+sys.modules.update(jax=None, keras=None)  # or TensorFlow spends seconds on them
 from tensorflow.python.summary.summary_iterator import summary_iterator
 for path in sys.argv[1:]:
     first, *events = summary_iterator(path)
