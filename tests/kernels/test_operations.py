@@ -100,7 +100,9 @@ def test_nan_in_a_real_row_reaches_the_results(case, library):
 def test_threads_change_no_bit(case, library):
     for lengths in ([], [2], [29, 27], full(case)):
         sample = draw(case, lengths)
-        assert_same_bits(native(case, library, sample, threads=3), native(case, library, sample))
+        for threads in (2, 16):
+            found = native(case, library, sample, threads)
+            assert_same_bits(found, native(case, library, sample))
 
 
 @over(CASES)

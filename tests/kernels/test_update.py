@@ -14,7 +14,7 @@ from kjbert.training.optimizers import KerasUpdate, NativeUpdate, keras_optimize
 from kjbert.training.step import State, slot_spec
 
 SHAPES = {
-    "large/kernel": (6, 2203),  # each device's slice of the moments is over a chunk
+    "large/kernel": (6, 33203),  # each device's slice of the moments is over a part
     "heads/kernel": (12, 3, 5),
     "odd/kernel": (5, 7),  # no mesh divides it, so its moments are replicated
     "odd/bias": (37,),

@@ -1,6 +1,5 @@
 #include "call.h"
 
-#include <sched.h>
 #include <stdlib.h>
 
 double attribute(const Call *call, const char *name) {
@@ -61,50 +60,4 @@ XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Kernel *kernel) {
                                      "A kernel of kjbert is out of memory.",
                                      XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};
   return frame->api->XLA_FFI_Error_Create(&error);
-}
-
-// On the heap, since a helper may start only after the call has ended. It then finds no range.
-struct Work {
-  Call *call;
-  Task *task;
-  long size, grain, threads;
-  atomic_long claimed, done, holders;
-};
-
-// Ranges shrink as the work runs out, so that the threads end together.
-static void claim_ranges(Work *work) {
-  long start = work->claimed;
-  while (start < work->size) {
-    long part = round_up(parts_of(work->size - start, 2 * work->threads), work->grain);
-    long stop = least(start + part, work->size);
-    if (atomic_compare_exchange_weak(&work->claimed, &start, stop)) {
-      work->task(work->call, start, stop);
-      work->done += stop - start;
-      start = work->claimed;
-    }
-  }
-}
-
-void let_go(Work *work) {
-  if (--work->holders == 0) free(work);
-}
-
-void help(void *work) {
-  claim_ranges(work);
-  let_go(work);
-}
-
-// The caller works too, and waits only for ranges that are under way: a busy pool cannot block it.
-void share_out(Call *call, long size, long grain, Task *task) {
-  long threads = least(call->threads, parts_of(size, grain));
-  Work *work = threads > 1 ? malloc(sizeof *work) : NULL;
-  if (!work) {
-    if (size) task(call, 0, size);
-    return;
-  }
-  *work = (Work){call, task, size, grain, threads, .holders = threads};
-  for (long i = 0; i < threads - 1; i++) call->recruit(call->pool, i, work);
-  claim_ranges(work);
-  while (work->done < size) sched_yield();
-  let_go(work);
 }

@@ -2,7 +2,7 @@
 
 #include "call.h"
 
-enum { GRAIN = 1 << 15 };
+enum { GRAIN = 1 << 13 };
 
 typedef struct {
   Floats share, density;  // the distribution, and its derivative

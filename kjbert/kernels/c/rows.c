@@ -4,7 +4,11 @@
 
 #include <math.h>
 
-enum { GRAIN = 64 };  // rows or columns that are worth a thread
+enum { GRAIN = 1 << 13 };  // elements that are worth a thread
+
+static void share_rows(Call *call, Task *task) {
+  share_out(call, real_rows(call), parts_of(GRAIN, width_of(result(call, 0))), task);
+}
 
 static void drop_rows(Call *call, long start, long stop) {
   long width = width_of(result(call, 0));
@@ -21,7 +25,7 @@ static void drop_rows(Call *call, long start, long stop) {
 }
 
 // rows, keys, x -> y. It is linear, so it is also its own gradient.
-KERNEL(dropout) { share_out(call, real_rows(call), GRAIN, drop_rows); }
+KERNEL(dropout) { share_rows(call, drop_rows); }
 
 static void normalize_rows(Call *call, long start, long stop) {
   long width = width_of(result(call, 0));
@@ -53,7 +57,7 @@ static void normalize_rows(Call *call, long start, long stop) {
 }
 
 // rows, keys, x, residual, gamma, beta -> y, y before gamma and beta, 1 / deviation
-KERNEL(add_norm) { share_out(call, real_rows(call), GRAIN, normalize_rows); }
+KERNEL(add_norm) { share_rows(call, normalize_rows); }
 
 static void normalize_rows_back(Call *call, long start, long stop) {
   long width = width_of(result(call, 0));
@@ -92,10 +96,10 @@ static void sum_norm_columns(Call *call, long start, long stop) {
 // rows, keys, normal, inverses, gamma, dy -> dx, d_residual, d_gamma, d_beta
 KERNEL(add_norm_gradients) {
   long width = width_of(result(call, 0));
-  share_out(call, real_rows(call), GRAIN, normalize_rows_back);
+  share_rows(call, normalize_rows_back);
   memset(out(call, 2), 0, 4 * width);
   memset(out(call, 3), 0, 4 * width);
-  share_out(call, width, GRAIN, sum_norm_columns);
+  share_out(call, width, round_up(parts_of(GRAIN, real_rows(call) + 1), 16), sum_norm_columns);
 }
 
 // Where an index outside the table leads: an array of the caller's is never left.
@@ -103,24 +107,33 @@ INLINE long row_in(const Array *table, uint32_t index) {
   return least(index * width_of(table), size_of(table) - width_of(table));
 }
 
-// rows, indices, table -> y
-KERNEL(look_up) {
+static void look_up_rows(Call *call, long start, long stop) {
   long width = width_of(result(call, 0));
   const uint32_t *indices = in(call, 1);
   const float *table = in(call, 2);
   float *y = out(call, 0);
-  for (long i = 0; i < real_rows(call); i++) {
+  for (long i = start; i < stop; i++) {
     memcpy(y + i * width, table + row_in(argument(call, 2), indices[i]), 4 * width);
+  }
+}
+
+// rows, indices, table -> y
+KERNEL(look_up) { share_rows(call, look_up_rows); }
+
+static void add_to_table_rows(Call *call, long start, long stop) {
+  long width = width_of(result(call, 0));
+  const uint32_t *indices = in(call, 1);
+  const float *dy = in(call, 2);
+  float *d_table = out(call, 0);
+  memset(d_table + start * width, 0, 4 * (stop - start) * width);
+  for (long i = 0; i < real_rows(call); i++) {
+    long at = row_in(result(call, 0), indices[i]);
+    if (start * width <= at && at < stop * width) add_rows(d_table + at, dy + i * width, NULL, 1, width, 0);
   }
 }
 
 // rows, indices, dy -> d_table
 KERNEL(look_up_gradient) {
   long width = width_of(result(call, 0));
-  const uint32_t *indices = in(call, 1);
-  const float *dy = in(call, 2);
-  float *d_table = memset(out(call, 0), 0, 4 * size_of(result(call, 0)));
-  for (long i = 0; i < real_rows(call); i++) {
-    add_rows(d_table + row_in(result(call, 0), indices[i]), dy + i * width, NULL, 1, width, 0);
-  }
+  share_out(call, size_of(result(call, 0)) / width, parts_of(8 * GRAIN, width), add_to_table_rows);
 }

@@ -14,12 +14,13 @@
 // and the first three of the four again, in place.
 enum { DEVICE, LOSS, FACTORS, DECAYS, FIXED };
 enum { WEIGHT, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, EACH };
-enum { MOST_DEVICES = 1024 /* as --num_devices */, CHUNK = 4096 };
+enum { MOST_DEVICES = 1024 /* as --num_devices */, CHUNK = 4096, PART = 16 * CHUNK };
 
 typedef struct {
   Call *call;
   long number, devices, weights;
-  double *squares, total;  // of each weight's slice, and their sum
+  long *firsts;  // the device's slices are cut into parts: each weight's first, and their number
+  double *squares, total;  // of each part, and their sum
   float scale;
 } Device;
 
@@ -50,13 +51,22 @@ INLINE float *array_of(Device *own, long d, long weight, int part) {
 
 typedef struct {
   long start, stop;
-  bool sharded;  // whether the device holds only this slice of the moments
+  long held_from;  // where the device's moments begin, if it holds only its slice of them; or -1
 } Slice;
 
 static Slice slice_of(Device *own, long weight) {
   long size = size_of(argument(own->call, FIXED + EACH * weight + WEIGHT));
   long held = size_of(argument(own->call, FIXED + EACH * weight + FIRST_MOMENT));
-  return (Slice){size * own->number / own->devices, size * (own->number + 1) / own->devices, held < size};
+  long start = size * own->number / own->devices;
+  return (Slice){start, size * (own->number + 1) / own->devices, held < size ? start : -1};
+}
+
+// Moves `weight` on to the one that has the part.
+INLINE Slice part_of(Device *own, long part, long *weight) {
+  while (own->firsts[*weight + 1] <= part) ++*weight;
+  Slice slice = slice_of(own, *weight);
+  long start = slice.start + (part - own->firsts[*weight]) * PART;
+  return (Slice){start, least(start + PART, slice.stop), slice.held_from};
 }
 
 // Points `gradients` at element `at` of each device's.
@@ -79,8 +89,8 @@ INLINE Floats summed(const float **gradients, long devices, long i, long left) {
 static void square_slices(Call *call, long first, long last) {
   Device *own = call->shared;
   const float *gradients[MOST_DEVICES];
-  for (long weight = first; weight < last; weight++) {
-    Slice slice = slice_of(own, weight);
+  for (long part = first, weight = 0; part < last; part++) {
+    Slice slice = part_of(own, part, &weight);
     find_gradients(own, weight, 0, gradients);
     double total = 0;
     for (long at = slice.start; at < slice.stop; at += CHUNK) {
@@ -91,7 +101,7 @@ static void square_slices(Call *call, long first, long last) {
       }
       total += sum_of(squares);
     }
-    own->squares[weight] = total;
+    own->squares[part] = total;
   }
 }
 
@@ -115,14 +125,15 @@ static void update_slices(Call *call, long first, long last) {
   float beta_2 = attribute(call, "beta_2"), epsilon = attribute(call, "epsilon");
   bool maximum = attribute(call, "maximum");
   long devices = own->devices, lazy = attribute(call, "lazy");
-  for (long weight = first; weight < last; weight++) {
-    Slice slice = slice_of(own, weight);
+  for (long part = first, weight = 0; part < last; part++) {
+    Slice slice = part_of(own, part, &weight);
+    bool sharded = slice.held_from >= 0;
     float decay = ((float *)in(call, DECAYS))[weight];
     long chunk = weight == lazy ? width_of(argument(call, FIXED + EACH * weight)) : CHUNK;
     for (long at = slice.start, size; at < slice.stop; at += size) {
       size = least(chunk - at % chunk, slice.stop - at);
       if (weight == lazy && !any_gradient(own, weight, at - at % chunk, chunk)) continue;
-      long held_at = slice.sharded ? at - slice.start : at;
+      long held_at = sharded ? at - slice.held_from : at;
       float *w = array_of(own, own->number, weight, WEIGHT) + at;
       float *m = array_of(own, own->number, weight, FIRST_MOMENT) + held_at;
       float *v = array_of(own, own->number, weight, SECOND_MOMENT) + held_at;
@@ -144,8 +155,8 @@ static void update_slices(Call *call, long first, long last) {
       }
       float *changed[] = {w, m, v};
       for (long d = 0; d < devices; d++) {
-        for (int part = 0; d != own->number && part < (slice.sharded ? 1 : 3); part++) {
-          memcpy(array_of(own, d, weight, part) + at, changed[part], 4 * size);
+        for (int i = 0; d != own->number && i < (sharded ? 1 : 3); i++) {
+          memcpy(array_of(own, d, weight, i) + at, changed[i], 4 * size);
         }
       }
     }
@@ -154,13 +165,18 @@ static void update_slices(Call *call, long first, long last) {
 
 KERNEL(update) {
   Device own = {call, .devices = attribute(call, "devices"), (call->argument_count - FIXED) / EACH};
-  double squares[own.weights];
-  own.squares = squares;
   if (own.devices > 1) team[own.number = *(int32_t *)in(call, DEVICE)] = &own;
+  long firsts[own.weights + 1], parts = firsts[0] = 0;
+  for (long weight = 0; weight < own.weights; weight++) {
+    Slice slice = slice_of(&own, weight);
+    firsts[weight + 1] = parts += parts_of(slice.stop - slice.start, PART);
+  }
+  double squares[parts + 1];
+  own.firsts = firsts, own.squares = squares;
   call->shared = &own;
   meet(own.devices);
-  share_out(call, own.weights, 1, square_slices);
-  for (long weight = 0; weight < own.weights; weight++) own.total += squares[weight];
+  share_out(call, parts, 1, square_slices);
+  for (long part = 0; part < parts; part++) own.total += squares[part];
   meet(own.devices);
   double total = 0, loss = 0, limit = attribute(call, "max_norm");
   for (long d = 0; d < own.devices; d++) {
@@ -170,6 +186,6 @@ KERNEL(update) {
   double factor = attribute(call, "factor");
   float norm = *(float *)out(call, 0) = factor * sqrt(total);
   own.scale = factor * (0 < limit && limit < norm ? limit / norm : 1);
-  if (isfinite(norm) && isfinite(loss)) share_out(call, own.weights, 1, update_slices);
+  if (isfinite(norm) && isfinite(loss)) share_out(call, parts, 1, update_slices);
   meet(own.devices);  // until now, the others read this device's arrays
 }
