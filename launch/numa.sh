@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains with one pinned process for each NUMA node: launch/numa.sh --flagfile=rte.flags
+# Trains on a machine with several NUMA nodes: launch/numa.sh --flagfile=rte.flags
+# It is one process. With KJBERT_NUMA_NODES=all, each node gets a pinned one.
 set -euo pipefail
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from kjbert.data.capacity import TILE_TOKENS
 from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity, Tile, balance, fill, lay_out
 from kjbert.inference.gathering import Parts, Runner, gather
 from kjbert.kernels.dropout import Array
 from kjbert.model.encoder import Encoder, Named
-from kjbert.model.stock import TILE_TOKENS, StockEncoder
+from kjbert.model.stock import StockEncoder
 from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device, place
 from kjbert.spec import Weights
 from kjbert.tasks import Task

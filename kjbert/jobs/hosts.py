@@ -1,25 +1,15 @@
 """What the processes of a job agree on before they train. Process 0 alone has the directory."""
 
 import importlib.metadata
-import logging
 
 from kjbert import __version__
 from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.data.examples import JobData
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
-from kjbert.families import parameter_count
 from kjbert.jobs.record import JobRecord
-from kjbert.runtime.machine import plan_machine, read_machine
-from kjbert.spec import Architecture
 from kjbert.storage.checkpoints import Checkpoint
-
-log = logging.getLogger(__name__)
-
-# A core's tokens in a step whose matmuls take as long as the all-reduce: see docs/machines.md.
-_PAYING_TOKENS = 135
 
 
 def check_same_job(group: ProcessGroup, settings: JobSettings, record: JobRecord) -> None:
@@ -66,19 +56,3 @@ def share_checkpoint(group: ProcessGroup, checkpoint: Checkpoint | None) -> Chec
         for name in names
     }
     return Checkpoint(step, meta, arrays, attachments)
-
-
-def suggest_processes(settings: JobSettings, architecture: Architecture, data: JobData) -> None:
-    """`train` is one process, even where the machine's plan has more."""
-    batch_size, machine = settings.training.train_batch_size, read_machine()
-    tokens = batch_size * len(data.lessons.token_ids) / len(data.lessons)
-    chosen = settings.cores.num_cores or settings.hosts.num_processes > 1
-    if chosen or tokens < _PAYING_TOKENS * machine.whole_cores:
-        return
-    plans = plan_machine(machine, settings.cores, parameter_count(architecture), batch_size)
-    if len(plans) > 1:
-        log.info(
-            "This machine has several NUMA nodes, so launch/numa.sh may be faster. It takes the "
-            "same flags, and runs %d processes that each keep to their own memory.",
-            len(plans),
-        )

@@ -19,11 +19,13 @@ from kjbert.extras import IMPORT_LOCK
 from kjbert.jobs import hosts
 from kjbert.jobs.directory import OUTPUTS, JobDirectory
 from kjbert.jobs.exports import wanted_exports
+from kjbert.jobs.planning import Planner
 from kjbert.jobs.recipe import Facts, as_texts, settle
 from kjbert.jobs.record import DECIDING, JobRecord
 from kjbert.jobs.teacher import with_teacher
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.background import background
+from kjbert.runtime.machine import read_machine
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import Architecture, Weights
@@ -100,7 +102,7 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
         if finding.kind in ("leak", "unknown_tokens"):
             log.warning("%s", finding.message)
     hosts.check_same_job(group, settings, record)
-    hosts.suggest_processes(settings, architecture, data)
+    cores = Planner(settings, architecture, data, read_machine()).announce(cores)
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 
 

@@ -1,19 +1,18 @@
-"""What launch/numa.sh runs: `train` as one pinned process for each NUMA node."""
+"""What launch/numa.sh runs: `train`, as a pinned process for each of $KJBERT_NUMA_NODES."""
 
 import logging
 import os
 import signal
 import sys
-from dataclasses import replace
+from contextlib import suppress
 
 from kjbert import cli
 from kjbert.config.parse import parse_train
 from kjbert.distributed.rendezvous import free_port
 from kjbert.errors import InputError
-from kjbert.families import parameter_count
 from kjbert.runtime.children import Child
-from kjbert.runtime.cores import parse_cpu_list, pin
-from kjbert.runtime.machine import Machine, plan_machine, read_machine
+from kjbert.runtime.cores import allowed_cpus, parse_cpu_list, pin
+from kjbert.runtime.machine import read_machine
 
 log = logging.getLogger("kjbert.jobs.numa")  # __name__ is __main__
 
@@ -29,20 +28,9 @@ def main(argv: list[str]) -> None:
         )
     if not settings.stages.train:
         raise InputError("launch/numa.sh is for jobs that train. Use launch/run.sh.")
-    from kjbert.weights.source import open_source
-
-    machine = _with_users_nodes(read_machine())
-    parameters = parameter_count(open_source(settings.model).architecture)
-    plans = plan_machine(machine, settings.cores, parameters, settings.training.train_batch_size)
-    if len(plans) < len(machine.nodes):
-        log.info(
-            "The memory, the batch or the CPU quota is too small for a process on each of %d NUMA "
-            "nodes, so there will be %d.",
-            *(len(machine.nodes), len(plans)),
-        )
     # Linux takes a page from the node that first touches it, so pinning also places the memory.
-    if len(plans) == 1:
-        pin(plans[0].cpus)
+    if len(groups := _groups_of_cpus()) == 1:
+        pin(groups[0])
         os.execv(sys.executable, [*_TRAIN, *argv])
 
     children: list[Child] = []
@@ -56,12 +44,12 @@ def main(argv: list[str]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, pass_on)
     address = f"127.0.0.1:{free_port('127.0.0.1')}"
-    shared = [*argv, f"--coordinator_address={address}", f"--num_processes={len(plans)}"]
-    for i, plan in enumerate(plans):
-        log.info("Process %d: CPUs %s.", i, ",".join(map(str, plan.cpus)))
+    shared = [*argv, f"--coordinator_address={address}", f"--num_processes={len(groups)}"]
+    for i, cpus in enumerate(groups):
+        log.info("Process %d: CPUs %s.", i, ",".join(map(str, cpus)))
         command = [*_TRAIN, *shared, f"--process_id={i}"]
         # In a group of its own, or Ctrl-C would come twice, which means not to save.
-        children.append(Child(command, cpus=plan.cpus, when_orphaned=signal.SIGTERM))
+        children.append(Child(command, cpus=cpus, when_orphaned=signal.SIGTERM))
         if stopped:
             children[-1].send(stopped[0])
             break
@@ -70,21 +58,18 @@ def main(argv: list[str]) -> None:
     raise SystemExit(status if status >= 0 else 128 - status)
 
 
-def _with_users_nodes(machine: Machine) -> Machine:
-    if not (text := os.environ.get(_NODES)):
-        return machine
-    known = {cpu.number: cpu for cpu in machine.cpus}
-    try:
-        nodes = [parse_cpu_list(part) for part in text.split()]
-        cpus = [known[n]._replace(socket=0, node=i) for i, node in enumerate(nodes) for n in node]
-    except (KeyError, ValueError):
-        cpus = []
-    if not cpus:
-        raise InputError(
-            f"{_NODES}={text} must list CPUs that this process may use, with a space between "
-            "nodes, as in '0-7 8-15'."
-        )
-    return replace(machine, cpus=tuple(cpus))
+def _groups_of_cpus() -> list[list[int]]:
+    allowed, text = allowed_cpus(), os.environ.get(_NODES, "").strip()
+    if text == "all":
+        return [sorted(cpu.number for cpu in node) for node in read_machine().nodes]
+    with suppress(ValueError):
+        groups = [parse_cpu_list(part) for part in text.split()] or [allowed]
+        if all(group and set(group) <= set(allowed) for group in groups):
+            return groups
+    raise InputError(
+        f"{_NODES}={text} must be all, or list CPUs that this process may use, with a space "
+        "between nodes, as in '0-7 8-15'."
+    )
 
 
 if __name__ == "__main__":

@@ -10,9 +10,6 @@ from kjbert.data.packing import Tile
 from kjbert.kernels.dropout import Array, mix
 from kjbert.model.encoder import Named
 
-# With the padding. A larger share is worked through in parts, to bound the memory.
-TILE_TOKENS = 512
-
 
 class StockEncoder:
     """See `Encoder`. It has no way in but its first layer, so frozen ones run every time."""

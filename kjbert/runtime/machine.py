@@ -4,13 +4,13 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from kjbert.config.settings import CoreSettings
 from kjbert.runtime import cores
-from kjbert.runtime.plan import EXAMPLES_PER_DEVICE, CorePlan, memory_needed, plan_cores
+from kjbert.runtime.plan import CorePlan, plan_cores
 
 
 class Cpu(NamedTuple):
@@ -50,12 +50,6 @@ class Company(NamedTuple):
 ALONE = Company()
 
 
-@dataclass(frozen=True)
-class ProcessPlan:
-    cpus: tuple[int, ...]
-    cores: CorePlan
-
-
 def plan_process(
     machine: Machine,
     settings: CoreSettings,
@@ -76,35 +70,6 @@ def plan_process(
         batch_size and -(-batch_size // company.in_job),
         max(1, machine.whole_cores // on_cpus),
     )
-
-
-def plan_machine(
-    machine: Machine, settings: CoreSettings, parameters: int, batch_size: int
-) -> list[ProcessPlan]:
-    """A process for each NUMA node, or for each group of neighbouring nodes.
-
-    Each process holds the whole model and optimizer, so there are fewer where the memory, the batch
-    or the cores that may be used are too small for one a node.
-    """
-    nodes = machine.nodes
-    usable = min(machine.quota or math.inf, machine.allocated or math.inf, len(machine.cpus))
-    most = min(
-        int(0.8 * machine.memory // memory_needed(parameters, settings.num_devices or 2)),
-        batch_size // EXAMPLES_PER_DEVICE,
-        math.ceil(usable * len(nodes) / len(machine.cpus)),  # the nodes that it would fill
-    )
-    # Equal groups, since every device gets an equal share of the batch.
-    count = max(n for n in range(1, len(nodes) + 1) if len(nodes) % n == 0 and n <= max(1, most))
-    size, company = len(nodes) // count, Company(count, count)
-    plans = []
-    for start in range(0, len(nodes), size):
-        cpus = tuple(itertools.chain(*nodes[start : start + size]))
-        part = replace(
-            machine, cpus=cpus, allocated=machine.allocated and machine.allocated // count
-        )
-        plan = plan_process(part, settings, parameters, batch_size, company)
-        plans.append(ProcessPlan(tuple(sorted(cpu.number for cpu in cpus)), plan))
-    return plans
 
 
 def read_machine(

@@ -6,7 +6,7 @@ from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
 from kjbert.wording import count
 
-EXAMPLES_PER_DEVICE = 4  # with fewer, a device spends its time reading weights
+_EXAMPLES_PER_DEVICE = 4  # with fewer, a device spends its time reading weights
 TILE_BYTES = 512 << 20  # of one tile's activations, at most
 STUDY_MEMORY_SHARE = 0.85  # that a study fills, since its processes' needs are estimates
 _MOST_DEVICES = 16  # each adds a whole gradient to sum
@@ -83,7 +83,9 @@ def plan_cores(
         if batch_size is not None:
             room = 0.8 * memory - memory_needed(parameters, 0)
             fitting = int(room // memory_of_a_device(parameters))
-            most = min(most, _MOST_DEVICES, max(2, min(batch_size // EXAMPLES_PER_DEVICE, fitting)))
+            most = min(
+                most, _MOST_DEVICES, max(2, min(batch_size // _EXAMPLES_PER_DEVICE, fitting))
+            )
         devices = most
     asked = settings.intra_op_parallelism_threads
     # Two parts of one matmul gain nothing from sharing a core, so the pool leaves hyperthreads out.

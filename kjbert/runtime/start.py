@@ -11,7 +11,7 @@ from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.errors import InputError
 from kjbert.families import parameter_count, step_parameter_count, weight_shapes
 from kjbert.runtime.cores import restrict_to, usable_cores
-from kjbert.runtime.heap import keep_heap
+from kjbert.runtime.heap import interleave, keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
 from kjbert.runtime.plan import TILE_BYTES, CorePlan, least_memory, memory_needed
 from kjbert.runtime.shortage import check_memory
@@ -65,6 +65,8 @@ def start_runtime(
         PJRT_NPROC=str(plan.threads),
     )
     os.environ.setdefault("RAYON_NUM_THREADS", str(plan.cores))
+    if len(nodes := {cpu.node for cpu in read_machine().cpus}) > 1 and interleave(nodes):
+        log.info("The memory is spread over %d NUMA nodes.", len(nodes))
     keep_heap()
     # The main thread needs the interpreter for a moment between steps, and would otherwise wait
     # 5 ms each time that the packer has it.

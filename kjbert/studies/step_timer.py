@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.load import load_job_data
+from kjbert.distributed.group import ProcessGroup
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.children import peak_bytes
 from kjbert.runtime.cores import allowed_cpus, pin, restrict_to
@@ -19,6 +20,7 @@ from kjbert.weights.source import open_source
 
 PROFILED_STEPS = 2  # unless they are quick
 _BATCHES = 6
+_ALONE = ProcessGroup()
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Turn:
 class StepTimer:
     """Trains at a rate of 0, which does the same work and keeps the weights equal in all timers."""
 
-    def __init__(self, job: Job, cores: CoreSettings) -> None:
+    def __init__(self, job: Job, cores: CoreSettings, group: ProcessGroup = _ALONE) -> None:
         settings, training, cpus = job.settings, job.settings.training, allowed_cpus()
         plan = start_runtime(cores, job.architecture, training.train_batch_size)
         # It compiles on any core, and picks its own only when the other timers are idle.
@@ -87,7 +89,7 @@ class StepTimer:
 
         schedule = Schedule(training, len(job.train))
         self._learner = learner = Learner(
-            schedule, job.architecture, job.data, plan, settings.validation.eval_batch_size
+            schedule, job.architecture, job.data, plan, settings.validation.eval_batch_size, group
         )
         learner.compile()
         learner.load(open_source(settings.model).load(job.data.task, training.seed))

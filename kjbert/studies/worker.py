@@ -48,10 +48,10 @@ class Worker(Child):
                 cpus=cpus,
                 pass_fds=[theirs.fileno()],
             )
-        self._request(target, arguments)
+        self.request(target, arguments)
 
     def ask(self, method: str, *arguments: object, deadline: float | None = None) -> Any:
-        self._request(method, arguments)
+        self.request(method, arguments)
         return self.answer(deadline)
 
     def answer(self, deadline: float | None = None) -> Any:
@@ -67,7 +67,8 @@ class Worker(Child):
         self.pipe.close()
         self._file.close()
 
-    def _request(self, name: str, arguments: Sequence[object]) -> None:
+    def request(self, name: str, arguments: Sequence[object]) -> None:
+        """`ask`, without waiting for the `answer`."""
         with suppress(OSError):  # it has died, and `answer` says why
             self.pipe.send((name, arguments))
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kjbert.data.capacity import plan_capacity
 from kjbert.data.examples import Examples
-from kjbert.data.packing import Capacity, Tile, balance, capacity_for, lay_out, owners_of
+from kjbert.data.packing import Capacity, Tile, balance, lay_out, owners_of
 from kjbert.kernels.dropout import token_keys
-from kjbert.model.stock import TILE_TOKENS
 from kjbert.spec import Architecture
 from kjbert.tasks import Task, TokenTask
 from kjbert.training.schedule import Schedule
@@ -18,8 +18,6 @@ from kjbert.training.step import Batch
 
 _AHEAD = 8
 _ALL = slice(None)
-_ACTIVATION_BYTES = 320 << 20  # for one device's backward pass
-_MOST_TOKENS = 4096  # of a tile; more only leave the caches
 
 
 class Drawn(NamedTuple):
@@ -29,25 +27,6 @@ class Drawn(NamedTuple):
     places: np.ndarray  # [devices, tiles, examples]: each example's index, or -1
     owners: np.ndarray  # [devices, tiles, picks]: the same for each pick
     totals: np.ndarray  # the step's number, and of all processes the counted picks and the tokens
-
-
-def plan_capacity(
-    architecture: Architecture, tokens: int, examples: int, longest: int, pack: bool = True
-) -> Capacity:
-    """For a device's share of at most that many tokens and examples."""
-    if not pack:
-        rows = min(examples, max(1, TILE_TOKENS // longest))
-        return Capacity(rows * longest, rows, longest, -(-examples // rows))
-    hidden, inner = architecture.hidden_size, architecture.intermediate_size
-    layers = max(1, architecture.num_hidden_layers - (architecture.head == "pooled"))
-    token_bytes = 4 * layers * (8 * hidden + inner)
-    token_bytes += 2 * architecture.vocab_size * (architecture.head == "words")  # the picks' logits
-    # A single tile needs no second gradient to add up in, so it may have that memory too.
-    gradient_bytes = 4 * layers * hidden * (4 * hidden + 2 * inner)
-    alone = tokens * token_bytes <= _ACTIVATION_BYTES + gradient_bytes
-    size = min(_MOST_TOKENS, tokens if alone else _ACTIVATION_BYTES // token_bytes)
-    rows = -(-2 * examples * size // tokens)
-    return capacity_for(tokens, examples, longest, Capacity(size, rows, longest))
 
 
 def make_batch(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from kjbert.data.capacity import plan_capacity
 from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity, balance
 from kjbert.kernels.choice import choose_form, choose_precision, make_ops
@@ -19,7 +20,7 @@ from kjbert.model.classifier import Classifier, keras
 from kjbert.model.encoder import PackedEncoder
 from kjbert.runtime.mesh import WHOLE, local_mesh
 from kjbert.runtime.start import running_plan
-from kjbert.training.batches import make_batch, plan_capacity
+from kjbert.training.batches import make_batch
 from kjbert.training.keras_checks import check_compiled, check_separable, packed
 from kjbert.training.optimizers import KerasUpdate
 from kjbert.training.step import Arrays, Recipe, State, Step, slot_spec

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from kjbert.data.capacity import plan_capacity
 from kjbert.data.examples import Examples
 from kjbert.data.packing import balance, lay_out
 from kjbert.spec import Architecture
-from kjbert.training.batches import plan_capacity
 
 BASE = Architecture(30522, 768, 12, 12, 3072)
 

@@ -3,8 +3,9 @@ from dataclasses import replace
 import pytest
 
 from kjbert.config.settings import CoreSettings
-from kjbert.runtime.machine import Company, Cpu, Machine, plan_machine, plan_process, read_machine
+from kjbert.runtime.machine import Company, Cpu, Machine, plan_process, read_machine
 from kjbert.runtime.plan import CorePlan, memory_needed
+from tests.jobs.outputs import python
 
 GB, BASE = 1 << 30, 110_000_000
 
@@ -20,31 +21,27 @@ CONTAINER = replace(XEON, memory=16 * GB, quota=2.5)
 
 
 @pytest.mark.parametrize(
-    ("machine", "batch", "processes", "each"),
+    ("machine", "batch", "most"),
     [
-        (plain(2, 24), 32, 1, CorePlan(2, 2, 2)),
-        (PHYTIUM, 32, 8, CorePlan(8, 2, 8)),
-        (PHYTIUM, 256, 8, CorePlan(8, 7, 8)),
-        (PHYTIUM, 8, 2, CorePlan(32, 2, 32)),
-        (replace(PHYTIUM, memory=32 * GB), 256, 4, CorePlan(16, 2, 16)),
-        (replace(PHYTIUM, allocated=16), 32, 2, CorePlan(8, 4, 8)),
-        (XEON, 32, 2, CorePlan(32, 4, 16)),
-        (XEON, 128, 2, CorePlan(32, 16, 16)),
-        (replace(CONTAINER, memory=8 * GB), 32, 1, CorePlan(3, 2, 3)),
-        (CONTAINER, 32, 1, CorePlan(3, 3, 3)),
-        (plain(10, 16), 32, 1, CorePlan(10, 7, 10)),  # a Mac
+        (plain(2, 24), 32, CorePlan(2, 2, 2)),
+        (PHYTIUM, 32, CorePlan(64, 8, 64)),
+        (replace(PHYTIUM, allocated=16), 256, CorePlan(16, 16, 16)),
+        (XEON, 128, CorePlan(64, 16, 32)),
+        (replace(CONTAINER, memory=8 * GB), 32, CorePlan(3, 2, 3)),
+        (CONTAINER, 32, CorePlan(3, 3, 3)),
+        (plain(10, 16), 32, CorePlan(10, 7, 10)),  # a Mac
     ],
 )
-def test_plans(machine, batch, processes, each):
-    plans = plan_machine(machine, CoreSettings(), BASE, batch)
-    assert [plan.cores for plan in plans] == [each] * processes
-    assert sorted(n for plan in plans for n in plan.cpus) == list(range(len(machine.cpus)))
-    assert processes * memory_needed(BASE, each.devices) <= machine.memory
+def test_the_most_that_a_process_may_use(machine, batch, most):
+    assert plan_process(machine, CoreSettings(), BASE, batch) == most
+    assert memory_needed(BASE, most.devices) <= machine.memory
 
 
-def test_a_process_keeps_to_one_node_with_its_hyperthreads():
-    first, _ = plan_machine(XEON, CoreSettings(), BASE, 32)
-    assert first.cpus == (*range(16), *range(32, 48))
+def test_memory_is_interleaved_unless_it_has_a_policy():
+    code = "from kjbert.runtime.heap import interleave; print(interleave([0]), interleave([0]))"
+    code += "; import glob; print(any('interleave' in open(p).read() for p in glob.glob(MAPS)))"
+    first, second, shown = python(f"MAPS = '/proc/self/numa_maps'; {code}").stdout.split()
+    assert (first, second) == (shown, "False")  # a container may forbid the call
 
 
 def test_processes_share_what_they_have_in_common():

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,6 +77,20 @@ def _cases(arch: Architecture, lengths: np.ndarray, longest: int) -> Iterator[Ca
             forward, backward = dense_calls(ops, rows, kernels)
             yield Case(f"{name}, forward", side, _OPERATIONS, work, forward)
             yield Case(f"{name}, backward", side, _OPERATIONS, 2 * work, backward)
+    del sides["int16"]
+    yield from token_cases(arch, lengths, longest, sides)
+    # With their gradients and moments, a quarter as many weights are as cold.
+    count = min(2 * arch.num_hidden_layers, -(-_COLD_BYTES // (16 * hidden * inner)))
+    for side, call in _updates(native, count, (hidden, inner)).items():
+        yield Case("AdamW", side, _ELEMENTS, count * hidden * inner, call)
+
+
+def token_cases(
+    arch: Architecture, lengths: np.ndarray, longest: int, sides: Mapping[str, PlainOps]
+) -> Iterator[Case]:
+    """The kernels that read no matrix."""
+    hidden, inner, tokens = arch.hidden_size, arch.intermediate_size, int(lengths.sum())
+    rows = rows_of(lengths)
 
     def attention(ops: PlainOps, rows: Rows, q: Array, k: Array, v: Array) -> Array:
         dropout = Dropout.at(1, arch.attention_probs_dropout_prob)
@@ -88,7 +102,6 @@ def _cases(arch: Architecture, lengths: np.ndarray, longest: int) -> Iterator[Ca
     def add_norm(ops: PlainOps, rows: Rows, x: Array, y: Array, gamma: Array, beta: Array) -> Array:
         return ops.add_norm(rows, x, y, gamma, beta, 1e-12, Dropout.at(2, arch.hidden_dropout_prob))
 
-    del sides["int16"]
     x, products = (tokens, hidden), 4 * hidden * int(lengths @ lengths)
     others: list[tuple[str, Callable[..., Array], list[tuple[int, ...]], str, int]] = [
         ("attention", attention, [x, x, x], _OPERATIONS, products),
@@ -102,10 +115,6 @@ def _cases(arch: Architecture, lengths: np.ndarray, longest: int) -> Iterator[Ca
             yield Case(
                 f"{name}, backward", side, unit, work * (1 + (unit == _OPERATIONS)), backward
             )
-    # With their gradients and moments, a quarter as many weights are as cold.
-    count = min(2 * arch.num_hidden_layers, -(-_COLD_BYTES // (16 * hidden * inner)))
-    for side, call in _updates(native, count, (hidden, inner)).items():
-        yield Case("AdamW", side, _ELEMENTS, count * hidden * inner, call)
 
 
 def rows_of(lengths: np.ndarray) -> Rows:

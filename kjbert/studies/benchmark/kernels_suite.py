@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kjbert.data.capacity import plan_capacity
 from kjbert.errors import InputError
 from kjbert.families import parameter_count
 from kjbert.kernels.choice import choose_form
@@ -19,7 +20,6 @@ _TURN_SHARE = 0.04  # of --turn_seconds
 
 
 def run(workspace: Workspace) -> dict[str, Any]:
-    from kjbert.training.batches import plan_capacity  # it imports JAX, which other suites spare
 
     settings = workspace.training_job()
     form = choose_form(settings.training.kernels, settings.training.pack)

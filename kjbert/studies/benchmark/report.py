@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from kjbert.studies.tables import aligned, markdown
-from kjbert.wording import count
 
 # Key, heading and format of each row. A row that no program has a figure for is left out.
 ROWS = (
@@ -105,33 +104,51 @@ def _kernels(result: Mapping[str, Any]) -> str:
 
 
 def _scaling(result: Mapping[str, Any]) -> str:
-    """As docs/machines.md shows it."""
+    """As docs/scaling.md shows it."""
+
+    def shape(plan: Mapping[str, int]) -> str:
+        return f"{plan['devices']} × {-(-plan['threads'] // plan['devices'])}"
+
     checks = [
         {
-            "measured on": count(check["cores"], "core"),
-            "matmul, Gop/s a core": f"{check['rates']['matmul_flops'] / 1e9:.0f}",
-            "memory, GB/s a core": f"{check['rates']['memory_bytes'] / 1e9:.1f}",
+            "processes": check["processes"],
+            "devices × threads": shape(check),
             "step, s": f"{check['measured']:.3g}",
-            "estimate, s": f"{check['estimated']:.3g}",
+            "times one core's speed": f"{check['speed_up']:.2f}",
             "estimate / measured": f"{check['estimated'] / check['measured']:.2f}",
         }
         for check in result["checks"]
     ]
+    plans = [
+        {
+            "devices × threads": shape(plan),
+            "CPU work": f"{plan['work']:.2f}",
+            "serial part": f"{plan['serial']:.1%}",
+            "longest serial stretch, ms": f"{1000 * plan['longest_serial_seconds']:.1f}",
+            "speed-up at most": f"{plan['most_speed_up']:.1f}",
+            "exchanged, GB": f"{plan['exchanged_bytes'] / 1e9:.2g}",
+            "loss differs by": f"{plan['loss_gap']:.0e}",
+        }
+        for plan in result["plans"]
+    ]
     estimates = [
         {
-            "estimate for": row["machine"],
+            "cores": f"{row['hosts']} hosts of " * (row["hosts"] > 1) + str(row["machine_cores"]),
             "batch": row["batch"],
-            "processes × devices": f"{row['processes']} × {row['devices']}",
-            **{f"{part.replace('_', '-')}, s": f"{s:.2g}" for part, s in row["parts"].items()},
+            "devices × threads": shape(row["plan"]),
+            **{f"{part}, s": f"{seconds:.2g}" for part, seconds in row["parts"].items()},
             "tokens/s": f"{float(format(row['tokens_per_second'], '.2g')):,.0f}",
+            "efficiency": f"{row['efficiency']:.0%}",
         }
         for row in result["estimates"]
     ]
-    ring = result["checks"][-1]["rates"]["all_reduce_bytes"]
-    return (
-        f"{markdown(checks)}\n\nAll-reduce of two processes on loopback: {ring / 1e9:.2f} GB/s.\n\n"
-        f"{markdown(estimates)}\n\n"
-        f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}"
+    rates = (f"{name} {rate / 1e9:.3g}" for name, rate in result["checks"][1]["rates"].items())
+    return "\n\n".join(
+        [
+            *map(markdown, (checks, plans, estimates)),
+            f"Rates of a core beside a second one, in billions a second: {', '.join(rates)}.",
+            f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}",
+        ]
     )
 
 

@@ -1,7 +1,8 @@
-"""The suite that times the step on one and two cores, and estimates it on larger machines."""
+"""The suite that checks the cost model on two cores, and runs and estimates larger plans."""
 
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,18 +15,130 @@ from kjbert.errors import InputError
 from kjbert.families import parameter_count
 from kjbert.kernels.choice import choose_form
 from kjbert.runtime.cores import allowed_cpus, best_cpus
-from kjbert.runtime.plan import CorePlan
-from kjbert.studies.benchmark import figures
-from kjbert.studies.benchmark.scaling_model import Rates, Work, estimates, step_seconds
+from kjbert.runtime.plan import CorePlan, plan_cores
+from kjbert.studies.benchmark.scaling_timer import Serial, Timed
 from kjbert.studies.benchmark.workspace import Workspace
 from kjbert.studies.step_timer import Job, read_job
+from kjbert.studies.worker import Worker
+from kjbert.training.cost import Rates, Site, Work, fastest_plan, step_seconds, usual_rates
 
 logger = logging.getLogger(__name__)
 
-_PLANS = [CorePlan(n, n, n) for n in (1, 2)]
-_MOST_STEPS = 24
-_TIMING_TURNS = 15  # of --turn_seconds, after which no further step is begun
+_ONE = CorePlan(1, 1, 1)
+_CHECKED = ((_ONE, 1), (CorePlan(2, 2, 2), 1), (CorePlan(2, 1, 2), 1), (_ONE, 2))  # with processes
+_LARGE, _NODE_CORES, _MEMORY = (8, 16, 32, 64), 8, 256 << 30
+_MOST_ROUNDS, _LARGE_ROUNDS = 24, 3
+_TIMING_TURNS = 60  # of --turn_seconds, after which no further round is begun
 _LARGER_BATCH = 8
+
+
+class _Team:
+    """Processes that work in step with each other."""
+
+    def __init__(self, workers: list[Worker]) -> None:
+        self._workers = workers
+        for worker in workers:
+            worker.answer()
+
+    def ask(self, method: str, *arguments: object) -> Any:
+        """The first one's answer."""
+        for worker in self._workers:
+            worker.request(method, arguments)
+        first, *_ = (worker.answer() for worker in self._workers)
+        return first
+
+
+class _Study:
+    def __init__(self, workspace: Workspace, job: Job) -> None:
+        self._workspace, self._job, self._cpus = workspace, job, best_cpus(allowed_cpus(), 2)
+        self._work = Work.of(job.architecture, job.data, job.settings.training)
+
+    def checks(self, stack: ExitStack, one: _Team) -> tuple[list[dict[str, Any]], Rates]:
+        """Steps and single kernels take turns. Also the rates of a core beside a second one."""
+        teams = [one, *(self.timer(stack, *checked) for checked in _CHECKED[1:])]
+        precision = self._job.settings.training.precision
+        kernels = self._team(
+            stack, "scaling_rates:RateTimer", 1, 2, lambda hosts: (hosts, self._work, precision)
+        )
+        kernels.ask("seconds", 2)  # compiles
+        steps, seconds = list[list[Timed]](), []
+        end = time.monotonic() + _TIMING_TURNS * self._workspace.turn_seconds
+        while not steps or (len(steps) < _MOST_ROUNDS and time.monotonic() < end):
+            steps.append([team.ask("step", len(steps)) for team in teams])
+            seconds.append([kernels.ask("seconds", cores) for cores in (1, 2)])
+        rates = [kernels.ask("rates", own) for own in np.median(seconds, axis=0).tolist()]
+        times = np.array([[step.wall for step in each] for each in steps])
+        tokens = np.array([[each[0].tokens] for each in steps])
+        measured = np.median(times / tokens, axis=0) * self._work.tokens
+        rows = []
+        for i, (plan, processes) in enumerate(_CHECKED):
+            own = rates[plan.cores * processes - 1]
+            parts = step_seconds(self._work, own, plan, Site(processes=processes))
+            rows.append(
+                asdict(plan)
+                | {"processes": processes, "rates": own._asdict()}
+                | {"measured": measured[i], "estimated": sum(parts.values())}
+                | {"speed_up": np.median(times[:, 0] / times[:, i])}
+            )
+        return rows, rates[1]
+
+    def on_two_cores(self, plan: CorePlan, one: _Team) -> dict[str, Any]:
+        """A plan for many, in turns with one core."""
+        with ExitStack() as stack:
+            team, rounds = self.timer(stack, plan), range(_LARGE_ROUNDS)
+            pairs = [
+                (one.ask("step", n), team.ask("step", n), team.ask("serial", n)) for n in rounds
+            ]
+        shares = [
+            (own.cpu / base.cpu, *(part / base.cpu for part in Serial(*serial)[:3]))
+            for base, own, serial in pairs
+        ]
+        work, outside, _, path = np.median(shares, axis=0)
+        return asdict(plan) | {
+            "work": work,
+            "serial": outside,
+            "longest_serial_seconds": np.median([serial.longest for *_, serial in pairs]),
+            "most_speed_up": 1 / path,
+            "forks": pairs[0][2].forks,
+            "exchanged_bytes": self._work.exchanged_bytes(plan.devices),
+            "loss_gap": max(abs(own.loss - base.loss) for base, own, _ in pairs),
+        }
+
+    def estimates(self, rates: Rates, times: int) -> list[dict[str, Any]]:
+        """For the default plan of each machine, at that many times the batch."""
+        job, training = self._job, self._job.settings.training
+        size = times * training.train_batch_size
+        work = Work.of(job.architecture, job.data, replace(training, train_batch_size=size))
+        alone, rows = sum(step_seconds(work, rates, _ONE, Site()).values()), []
+        for cores, hosts in [*((cores, 1) for cores in (2, 4, *_LARGE)), (16, 4)]:
+            site = Site(-(-cores // _NODE_CORES), hosts, hosts)
+            weights = parameter_count(job.architecture)
+            most = plan_cores(CoreSettings(), cores, _MEMORY, weights, -(-size // hosts))
+            plan = fastest_plan(work, usual_rates(training.precision), most, CoreSettings(), site)
+            parts = step_seconds(work, rates, plan, site)
+            seconds = sum(parts.values())
+            rows.append(
+                {"machine_cores": cores, "hosts": hosts, "batch": size, "plan": asdict(plan)}
+                | {"parts": parts, "tokens_per_second": work.tokens / seconds}
+                | {"efficiency": alone / seconds / (cores * hosts)}
+            )
+        return rows
+
+    def timer(self, stack: ExitStack, plan: CorePlan, processes: int = 1) -> _Team:
+        job, cores = self._job, CoreSettings(0, plan.devices, plan.threads)
+        target = "scaling_timer:PlanTimer"
+        team = self._team(stack, target, plan.cores, processes, lambda hosts: (job, cores, hosts))
+        team.ask("step", 0)  # touches its memory
+        return team
+
+    def _team(self, stack: ExitStack, target: str, cores: int, size: int, given: Any) -> _Team:
+        address, workers = f"127.0.0.1:{free_port('127.0.0.1')}", []
+        for i in range(size):
+            hosts = HostSettings(address, size, i) if size > 1 else HostSettings()
+            cpus: Sequence[int] = self._cpus[i : i + cores]
+            worker = self._workspace.worker(f"timer_{i}", target, *given(hosts), cpus=cpus)
+            workers.append(stack.enter_context(worker))
+        return _Team(workers)
 
 
 def run(workspace: Workspace) -> dict[str, Any]:
@@ -33,82 +146,28 @@ def run(workspace: Workspace) -> dict[str, Any]:
     if workspace.cores < 2:
         raise InputError("--suite=scaling needs two cores.")
     cores, training = replace(settings.cores, num_cores=0), settings.training
-    plain = training.pack and not training.freeze_layers
-    if cores != CoreSettings() or not plain:
+    if cores != CoreSettings() or not choose_form(training.kernels, training.pack):
         raise InputError(
-            "--suite=scaling estimates the packed step under the default plan. Leave out "
-            "--nopack, --freeze_layers, and the flags for devices and threads."
+            "--suite=scaling estimates the native step under the default plan. Leave out "
+            "--nopack, --kernels, and the flags for devices and threads."
         )
     job = read_job(settings)
-    lengths = job.train.lengths
-    size = min(training.train_batch_size, len(lengths))
-    logger.info("Timing steps on one core and on two, in turns.")
-    token_seconds = _time_steps(job, _TIMING_TURNS * workspace.turn_seconds)
-    logger.info("Measuring rates.")
-    rates, work = _rates(workspace, job), _work(job, size)
-
-    def batches(size: int) -> list[np.ndarray]:
-        return list(np.random.default_rng(0).choice(lengths, (64, size)))
-
-    usual, larger = batches(size), batches(_LARGER_BATCH * size)
-    checks = [
-        {
-            "cores": plan.cores,
-            "rates": asdict(own),
-            "measured": float(seconds * np.sum(usual) / len(usual)),
-            "estimated": sum(step_seconds(work, own, usual, plan).values()),
-        }
-        for plan, own, seconds in zip(_PLANS, rates, token_seconds, strict=True)
-    ]
-    rows = estimates(work, rates[1], usual) + estimates(work, rates[1], larger)
+    study = _Study(workspace, job)
+    with ExitStack() as stack:
+        logger.info("Timing steps and kernels on one core and on two, in turns.")
+        one = study.timer(stack, _ONE)
+        with ExitStack() as others:
+            checks, rates = study.checks(others, one)
+        usual, larger = study.estimates(rates, 1), study.estimates(rates, _LARGER_BATCH)
+        chosen = (CorePlan(**row["plan"]) for row in usual if row["hosts"] == 1)
+        plans = dict.fromkeys([*(p for p in chosen if p.cores in _LARGE), CorePlan(64, 8, 64)])
+        logger.info("Running %d plans for many cores on two.", len(plans))
+        large = [study.on_two_cores(plan, one) for plan in plans]
     return {
         "model": job.model,
-        "kernels": "native" if choose_form(training.kernels) else "xla",
+        "kernels": "native",
         "precision": job.settings.training.precision,
-        "work": asdict(work),
         "checks": checks,
-        "estimates": rows,
+        "plans": large,
+        "estimates": usual + larger,
     }
-
-
-def _time_steps(job: Job, budget: float) -> list[float]:
-    """Seconds a token of the real step, for each of `_PLANS` on the same batches."""
-    with ExitStack() as stack:
-        settings = [CoreSettings(plan.cores, plan.devices) for plan in _PLANS]
-        timers = [stack.enter_context(job.start_timer(cores)) for cores in settings]
-        for timer in timers:
-            timer.answer()
-        for timer in timers:
-            timer.ask("warm_up")
-        end, rounds = time.monotonic() + budget, list[list[Any]]()
-        while not rounds or (len(rounds) < _MOST_STEPS and time.monotonic() < end):
-            rounds.append([timer.ask("turn", len(rounds), 1) for timer in timers])
-    return np.median([[t.seconds / t.tokens for t in turns] for turns in rounds], axis=0).tolist()
-
-
-def _rates(workspace: Workspace, job: Job) -> list[Rates]:
-    address, cpus = f"127.0.0.1:{free_port('127.0.0.1')}", best_cpus(allowed_cpus(), 2)
-    with ExitStack() as stack:
-        workers = []
-        for i, cpu in enumerate(cpus):
-            arguments = HostSettings(address, 2, i), job.architecture, job.settings.training, cpus
-            worker = workspace.worker(f"rates_{i}", "scaling_rates:measure", *arguments, cpus=[cpu])
-            workers.append(stack.enter_context(worker))
-        first, _ = (worker.answer() for worker in workers)
-    return first
-
-
-def _work(job: Job, batch_size: int) -> Work:
-    arch, train = job.architecture, job.train
-    hidden, lengths = arch.hidden_size, train.lengths.astype(float)
-    attention = 12 * (arch.num_hidden_layers - 1) * hidden * (lengths @ lengths) / lengths.sum()
-    parameters = parameter_count(arch)
-    body = parameters - arch.vocab_size * hidden
-    words = len(np.unique(train.token_ids))
-    in_batch = len(np.unique(train.token_ids[: train.offsets[batch_size]]))
-    return Work(
-        figures.needed_flops(arch) + float(attention),
-        parameters,
-        4 * (body + in_batch * hidden),
-        4 * (body + words * hidden),
-    )

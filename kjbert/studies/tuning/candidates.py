@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 from kjbert.config.settings import CoreSettings
+from kjbert.jobs.planning import Planner
 from kjbert.runtime.machine import Machine, plan_process
 from kjbert.runtime.plan import CorePlan, memory_of_a_device, plan_cores
 from kjbert.studies.step_timer import PROFILED_STEPS
+from kjbert.training.cost import ladder
 
 # Why a setting is timed. One setting can serve several of these.
 DEFAULT = "train's default"
@@ -36,10 +38,15 @@ class Candidate:
     flags: CoreSettings  # with these, `train` arrives at `plan`
     plan: CorePlan
     roles: tuple[str, ...]
+    predicted: float | None = None  # a step's seconds, by the cost model at its usual rates
 
 
 def choose_candidates(
-    machine: Machine, parameters: int, batch_size: int, given: CoreSettings
+    machine: Machine,
+    parameters: int,
+    batch_size: int,
+    given: CoreSettings,
+    planner: Planner | None = None,
 ) -> list[Candidate]:
     """All the settings, each once: `train`'s default, then the most informative first."""
     every = plan_process(machine, given, parameters, batch_size).cores
@@ -47,13 +54,16 @@ def choose_candidates(
     def candidate(role: str, cores: int, devices: int, threads: int = 0) -> Candidate:
         flags = CoreSettings(0 if cores == every else cores, devices, threads)
         plan = plan_cores(flags, every, machine.memory, parameters, batch_size, machine.whole_cores)
-        return Candidate(replace(flags, num_devices=plan.devices), plan, (role,))
+        if planner and not devices and (narrow := planner.narrowed(plan, flags)) != plan:
+            return candidate(role, narrow.cores, narrow.devices)
+        predicted = planner.seconds(plan) if planner else None
+        return Candidate(replace(flags, num_devices=plan.devices), plan, (role,), predicted)
 
     default = candidate(DEFAULT, every, 0)
     devices, threads = default.plan.devices, default.plan.threads
-    counts = _ladder(every)
+    counts = ladder(every)
     # A small machine has so few settings that there is time to try more devices than cores.
-    device_counts = _ladder(max(devices, min(batch_size, 2 * every if every <= 8 else every)))
+    device_counts = ladder(max(devices, min(batch_size, 2 * every if every <= 8 else every)))
     thread_counts = {devices, threads, 2 * every, *(n for n in counts if n > devices)}
 
     # JAX sizes its pool by the affinity mask, whatever the quota.
@@ -76,10 +86,6 @@ def choose_candidates(
         kept = merged.setdefault(one.plan, one)
         merged[one.plan] = replace(kept, roles=tuple(dict.fromkeys(kept.roles + one.roles)))
     return list(merged.values())
-
-
-def _ladder(top: int) -> list[int]:
-    return sorted({top, *(1 << power for power in range(top.bit_length()))})
 
 
 def _nearest_first(counts: set[int], centre: int) -> list[int]:

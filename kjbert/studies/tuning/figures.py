@@ -27,6 +27,7 @@ class Result:
     tokens_per_second: float
     speed_up: float | None  # over one core with one device and one thread, if that was timed
     warm_up: WarmUp
+    predicted: float | None  # `relative`, by the cost model
 
     @property
     def efficiency(self) -> float | None:
@@ -74,6 +75,7 @@ def summarize(timings: Timings) -> list[Result]:
             tokens_per_second=tokens / seconds * relative,
             speed_up=None if single is None else relative / single,
             warm_up=timings.warm_ups[one],
+            predicted=default.predicted and one.predicted and default.predicted / one.predicted,
         )
         for one, (relative, low, high) in speeds.items()
     ]

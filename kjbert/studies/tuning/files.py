@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import zip_longest
 
 from kjbert import formats
 from kjbert.config import flagfile
@@ -37,7 +38,13 @@ def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> 
     """A row for each setting, those that were left out too."""
     rows = [_setting(one.candidate, "timed", one is chosen) | _figures(one) for one in results]
     rows += [_setting(one, reason, False) for one, reason in timings.left_out.items()]
-    return csv_text([row | {"format_version": formats.SCALING.version} for row in rows])
+    version, guesses = formats.SCALING.version, [one.predicted for one in results]
+    return csv_text(
+        [
+            row | {"format_version": version, "predicted_relative_speed": guess and f"{guess:.3g}"}
+            for row, guess in zip_longest(rows, guesses)
+        ]
+    )
 
 
 def _setting(candidate: Candidate, status: str, recommended: bool) -> dict[str, object]:

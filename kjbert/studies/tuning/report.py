@@ -121,7 +121,15 @@ def _scaling(results: Sequence[Result]) -> list[Markup]:
 
 
 def _speeds(ranked: Sequence[Result], chosen: Result) -> Markup:
-    header = ("Step (ms)", "Tokens/s", "Speed over default", "Range", "Speed-up", "Efficiency")
+    header = (
+        "Step (ms)",
+        "Tokens/s",
+        "Speed over default",
+        "Range",
+        "Predicted",
+        "Speed-up",
+        "Efficiency",
+    )
     rows = (
         [
             *astuple(result.candidate.plan),
@@ -129,6 +137,7 @@ def _speeds(ranked: Sequence[Result], chosen: Result) -> Markup:
             Cell(result.tokens_per_second, 0),
             Cell(result.relative, 3, strong=result is chosen),
             f"{result.low:.2f}–{result.high:.2f}" if 0 < result.low < result.high else None,
+            Cell(result.predicted, 2),
             Cell(result.speed_up, 2),
             Cell(result.efficiency, 2),
             result.rounds,

@@ -9,6 +9,7 @@ import psutil
 from kjbert.config.settings import JobSettings
 from kjbert.families import parameter_count
 from kjbert.jobs.directory import REPORT, SCALING
+from kjbert.jobs.planning import Planner
 from kjbert.kernels.choice import choose_form, describe
 from kjbert.runtime.cores import allowed_cpus, idle_shares, restrict_to, usable_cores
 from kjbert.runtime.machine import read_machine
@@ -37,7 +38,8 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         if settings.training.use_keras_compile_fit:
             log.warning("The step is timed without Keras's fit() around it.")
         machine, parameters = read_machine(), parameter_count(job.architecture)
-        candidates = choose_candidates(machine, parameters, batch, settings.cores)
+        planner = Planner(settings, job.architecture, job.data, machine)
+        candidates = choose_candidates(machine, parameters, batch, settings.cores, planner)
         results_folder(settings.output.job_dir, own_folder).check_writable()
         if busy := _other_work(cores):
             log.warning("%s", busy)
@@ -90,7 +92,8 @@ def _other_work(cores: int) -> str | None:
 def _log_results(results: list[Result], timings: Timings) -> None:
     for result in sorted(results, key=lambda result: -result.relative):
         speed_up = "" if result.speed_up is None else f", {result.speed_up:.2f} of one core's"
-        speed = f"{result.relative:.2f} of the default's speed{speed_up}"
+        predicted = f" (predicted: {result.predicted:.2f})" if result.predicted else ""
+        speed = f"{result.relative:.2f} of the default's speed{predicted}{speed_up}"
         log.info("%s: %.3g s a step, %s.", result.candidate.plan, result.step_seconds, speed)
     for reason in dict.fromkeys(timings.left_out.values()):
         plans = "; ".join(str(one.plan) for one, why in timings.left_out.items() if why == reason)
