@@ -27,7 +27,7 @@ from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.background import background
 from kjbert.runtime.machine import read_machine
 from kjbert.runtime.plan import CorePlan
-from kjbert.runtime.start import start_runtime
+from kjbert.runtime.start import is_automatic, start_runtime
 from kjbert.spec import Architecture, Weights
 from kjbert.storage import paths
 from kjbert.tasks import TASK_FLAGS, PooledTask
@@ -102,7 +102,8 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
         if finding.kind in ("leak", "unknown_tokens"):
             log.warning("%s", finding.message)
     hosts.check_same_job(group, settings, record)
-    cores = Planner(settings, architecture, data, read_machine()).announce(cores)
+    if is_automatic(cores):
+        cores = Planner(settings, architecture, data, read_machine()).announce(cores)
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 
 

@@ -27,6 +27,7 @@ _PATIENCE = [
     for name in ("terminate_timeout", "warn_stuck_timeout")
 ]
 _started: list[CorePlan] = []
+_automatic: list[CorePlan] = []  # the same, if nobody asked for its number of devices
 
 
 def start_runtime(
@@ -71,8 +72,13 @@ def start_runtime(
     # The main thread needs the interpreter for a moment between steps, and would otherwise wait
     # 5 ms each time that the packer has it.
     sys.setswitchinterval(0.0002)
-    _started[:] = [plan]
+    _started[:], _automatic[:] = [plan], [] if settings.num_devices else [plan]
     return plan
+
+
+def is_automatic(plan: CorePlan) -> bool:
+    """Whether no flag, no XLA_FLAGS and no earlier use of JAX decided its devices."""
+    return plan in _automatic
 
 
 def running_plan() -> CorePlan:

@@ -1,6 +1,6 @@
 """Predicts the time of a training step on the native kernels, and chooses the plan by it.
 
-docs/machines.md gives the formula and its assumptions. Nothing in it is fitted to whole steps.
+docs/scaling.md gives the formula and its assumptions. Nothing in it is fitted to whole steps.
 """
 
 from dataclasses import dataclass, replace
@@ -144,7 +144,7 @@ def fastest_plan(
     plans = [
         replace(most, devices=devices)
         if threads == most.threads
-        else CorePlan(threads, devices, threads)
+        else CorePlan(min(threads, most.cores), devices, threads)
         for threads in ([most.threads] if fixed else ladder(most.threads))
         for devices in sorted({*ladder(most.devices), min(threads, most.devices)})
         if fewest <= devices <= threads

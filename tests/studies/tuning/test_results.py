@@ -95,7 +95,7 @@ def test_the_table_splits_the_step_and_lists_what_was_left_out():
         "tokens_per_second,relative_speed,relative_low,relative_high,speed_up,efficiency,"
         "attention_seconds,feed_forward_seconds,layers_seconds,embeddings_seconds,"
         "optimizer_seconds,summing_seconds,waiting_seconds,other_seconds,peak_bytes,loss,cpus,"
-        "format_version"
+        "format_version,predicted_relative_speed"
     )
 
 
