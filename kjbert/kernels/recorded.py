@@ -110,7 +110,7 @@ class RecordedOps(Ops):
     def _pack(self, kernel: np.ndarray, bias: np.ndarray, code: int) -> np.ndarray:
         shape = kernel.size // bias.size, bias.size
         packed = empty(open_library(self._library).kjbert_packed_size(code, *shape))
-        step = Step("pack_weights", [kernel, bias], [packed], {"precision": code, "transposed": 0})
+        step = Step("pack_weights", [kernel, bias], [packed], {"precision": code})
         Program(self._library, [step])({}, self._threads)
         return packed
 

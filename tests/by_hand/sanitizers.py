@@ -36,7 +36,7 @@ def main(folder):
         # Python and XLA do not free all at exit, and a stack for each allocation slows them.
         ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",
     )
-    tests = [f"tests/kernels/test_{name}.py" for name in ("operations", "update")]
+    tests = [f"tests/kernels/test_{name}.py" for name in ("operations", "update", "prediction")]
     # A report ends the process, and would be lost if pytest had captured it.
     command = [sys.executable, "-m", "pytest", "-n0", "--capture=sys", *tests, *sys.argv[1:]]
     return subprocess.run(command, env=env, cwd=ROOT).returncode

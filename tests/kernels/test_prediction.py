@@ -12,6 +12,8 @@ from kjbert.inference.gathering import gather
 from kjbert.inference.native_model import NativeModel
 from kjbert.inference.predictor import Predictor
 from kjbert.kernels import plain
+from kjbert.kernels.build import library_path
+from kjbert.kernels.choice import runnable_forms
 from kjbert.kernels.ops import Rows
 from kjbert.kernels.recorded import PRECISIONS, RecordedOps
 from kjbert.runtime.plan import CorePlan
@@ -52,6 +54,14 @@ def test_a_dense_layer_is_as_exact_as_its_precision_on_any_threads(library, prec
     assert error(found, x.astype(float) @ kernel + bias) < ERRORS[precision]
     np.testing.assert_array_equal(dense(library, precision, x, kernel, bias, 3), found)
     np.testing.assert_array_equal(dense(library, precision, x[-1:], kernel, bias), found[-1:])
+
+
+def test_amx_and_vnni_change_no_bit_of_int8():
+    """Without those instructions, the best form is compared with itself on other threads."""
+    forms = [form for form in runnable_forms() if form.header == runnable_forms()[0].header]
+    given = normal((70, 1000), (1000, 150), 150)
+    best, plainest = library_path(forms[0]), library_path(forms[-1])
+    np.testing.assert_array_equal(dense(best, "int8", *given, 2), dense(plainest, "int8", *given))
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from kjbert import bench
@@ -12,7 +13,10 @@ from kjbert.config.settings import JobSettings, TrainingSettings, ValidationSett
 from kjbert.data.glue import find_task
 from kjbert.data.glue_tsv import read_tsv
 from kjbert.errors import InputError
+from kjbert.inference.gathering import gather
+from kjbert.inference.predictor import Predictor
 from kjbert.kernels.choice import choose_form
+from kjbert.runtime.plan import CorePlan
 from kjbert.spec import TrainedModel
 from kjbert.studies.benchmark import (
     environment,
@@ -25,8 +29,10 @@ from kjbert.studies.benchmark import (
 from kjbert.studies.benchmark.contestant import Program, Record
 from kjbert.studies.benchmark.peer_jobs import plan_steps
 from kjbert.weights.huggingface import write_huggingface
+from tests.steps import random_examples
 from tests.studies.test_benchmark_figures import WARM_UP, record_of
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
+from tests.weights.reference import toy_model
 
 RTE = find_task("rte")
 ROWS = [((f'the "film" {i} was good', f"is {i} red"), i % 2) for i in range(20)]
@@ -179,6 +185,30 @@ def test_the_kernels_suite_times_each_kernel_beside_its_twin(flags, tmp_path, ca
     assert all(row["float32"] > 0 < row["xla"] for row in rows)
     assert ["int16" in row for row in rows] == [name == "dense" for name in names]
     assert "| attention, backward | Gop/s |" in capsys.readouterr().out
+
+
+def test_the_onnxruntime_suite_scores_the_same_model_in_every_form(flags, tmp_path, capsys):
+    pytest.importorskip("onnxruntime")
+    bench.main([*flags, "--suite=onnxruntime"])
+    programs = figures_of(tmp_path)["programs"]
+    assert list(programs) == ["ort_float32", "ort_int8", "float32", "int16", "int8"]
+    assert {own["rows"] for own in programs.values()} == {len(ROWS)}
+    assert programs["ort_float32"]["score_change"] == 0
+    peer, own = (programs[name] for name in ("ort_int8", "int8"))
+    assert own["int8_ratio"] == pytest.approx(own["rows_per_second"] / peer["rows_per_second"])
+    assert "one text, median" in capsys.readouterr().out
+
+
+def test_the_fused_graph_is_the_same_function(tmp_path):
+    pytest.importorskip("onnxruntime")
+    from kjbert.inference.onnx_model import OnnxModel
+    from kjbert.studies.benchmark.fused_onnx import fused_model
+
+    model, examples = toy_model(), random_examples(9)
+    (path := tmp_path / "fused.onnx").write_bytes(fused_model(model).SerializeToString())
+    found = gather(model.task, OnnxModel(path, model.task, 1).logits, examples)
+    expected = Predictor(model, CorePlan(1, 1, 1)).logits(examples)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_an_endless_peer_may_end_when_only_its_imports_are_tried(tmp_path):

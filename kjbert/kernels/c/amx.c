@@ -88,12 +88,7 @@ void pack_tiles(Lines x, long lines, long depth, bool left, Tiles to, float *sta
   }
 }
 
-#define LOAD(hint, tile, from) \
-  __asm__ volatile("tileloadd" #hint " (%0,%1), %%tmm" #tile ::"r"(from), "r"(64L) : "memory")
-#define PRODUCT(kind, sum, a, b) __asm__ volatile("tdpb" #kind " %tmm" #b ", %tmm" #a ", %tmm" #sum)
 #define ADD(signs, sum, a, b) if (int16) PRODUCT(signs##d, sum, a, b); else PRODUCT(f16ps, sum, a, b)
-#define TAKE(tile, to) \
-  __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1); tilezero %%tmm" #tile ::"r"(to), "r"(64L) : "memory")
 
 // A square of the result, whose four tiles of sums are done.
 typedef struct {
@@ -117,11 +112,7 @@ INLINE void finish_rows(bool int16, const Pending *p, Bits sums[4 * TILE], long 
 
 // The vector units finish one square while AMX works on the next.
 INLINE void multiply_squares(bool int16, Tiles a, Tiles b, long depth, Target c, Ahead ahead) {
-  static const struct {
-    uint8_t palette, unused[15];
-    uint16_t bytes[16];
-    uint8_t rows[16];
-  } shapes = {1, {0}, {[0 ... 7] = 4 * LANES}, {[0 ... 7] = TILE}};
+  static const AmxShapes shapes = {1, {0}, {[0 ... 7] = 4 * LANES}, {[0 ... 7] = TILE}};
   __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
   long side = int16 ? TILE : 2 * TILE, chunks = parts_of(words_in(depth, true), CHUNK * TILE / side);
   long rows_at_once = parts_of(side, chunks);
@@ -134,12 +125,12 @@ INLINE void multiply_squares(bool int16, Tiles a, Tiles b, long depth, Target c,
       Target tile = {c.data + i * c.step + j, c.step, least(side, c.rows - i), c.columns - j,
                      c.base ? c.base + i * c.base_step + j : NULL, c.base_step};
       for (long k = 0, row = 0; k < chunks; k++, left += CHUNK * TILE, right += CHUNK * TILE) {
-        LOAD(, 4, left);
-        LOAD(t1, 6, right);
+        LOAD(, 4, left, 4 * LANES);
+        LOAD(t1, 6, right, 4 * LANES);
         ADD(ss, 0, 4, 6);
-        LOAD(, 5, left + TILE * LANES);
+        LOAD(, 5, left + TILE * LANES, 4 * LANES);
         ADD(us, 1, 5, 6);
-        LOAD(t1, 7, right + TILE * LANES);
+        LOAD(t1, 7, right + TILE * LANES, 4 * LANES);
         ADD(su, 2, 4, 7);
         ADD(uu, 3, 5, 7);
         finish_rows(int16, &last, sums, row, row + rows_at_once);

@@ -28,3 +28,16 @@ INLINE int has_amx(void) { return false; }
 // For int16, `staged` has room for STAGED_LINES lines.
 void pack_tiles(Lines x, long lines, long depth, bool left, Tiles to, float *staged);
 void multiply_tiles(Tiles a, Tiles b, long depth, Target c, Ahead ahead);
+
+// What `ldtilecfg` reads: the size of each register.
+typedef struct {
+  uint8_t palette, unused[15];
+  uint16_t bytes[16];
+  uint8_t rows[16];
+} AmxShapes;
+
+#define LOAD(hint, tile, from, bytes) \
+  __asm__ volatile("tileloadd" #hint " (%0,%1), %%tmm" #tile ::"r"(from), "r"((long)(bytes)) : "memory")
+#define PRODUCT(kind, sum, a, b) __asm__ volatile("tdpb" #kind " %tmm" #b ", %tmm" #a ", %tmm" #sum)
+#define TAKE(tile, to) \
+  __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1); tilezero %%tmm" #tile ::"r"(to), "r"(64L) : "memory")

@@ -9,20 +9,22 @@
 // features of every token keeps BERT's few huge activations from costing the others their digits.
 #pragma once
 
-#include "matmul.h"
+#include "amx.h"
 
 // A value is the log2 of the numbers in a word.
 typedef enum { FLOAT32, INT16, INT8 } Precision;
 
-enum { CHUNK = 8, BYTE_DEPTH = 128, DEEPEST = BLOCK_WORDS << INT16 };
+enum { RUN = 8, AMX_ROWS = 2 * TILE, BYTE_DEPTH = 128, DEEPEST = BLOCK_WORDS << INT16 };
 
 // A panel of the weights is PANEL biases and then its blocks. A block is PANEL units, in int8 PANEL
 // sums to start from, and then the words as in a `Right`.
 //
-// A tile of the rows is its blocks. A block is CHUNK floats, of which the first ROWS are units, and
-// then the words: CHUNK of the first row, CHUNK of the second, and so on, round and round.
+// A tile of the rows is its blocks. A block is RUN floats, of which the first ROWS are units, and
+// then the words: RUN of the first row, RUN of the second, and so on, round and round. On AMX a
+// tile has AMX_ROWS, and a block is their units and then each row's words.
 typedef struct {
   Precision precision;
+  long rows;  // of a tile, at most
   long depth, block_depth, blocks, words;  // zeros fill the last block
   long right_block, left_block, panel, tile;  // their sizes, in floats
 } Layout;
@@ -32,9 +34,29 @@ INLINE long header_of(Precision precision) { return precision * PANEL; }
 INLINE Layout layout_of(Precision precision, long depth) {
   long block = block_depth_for(depth, precision == INT8 ? BYTE_DEPTH : BLOCK_WORDS << precision);
   long blocks = parts_of(depth, block), words = block >> precision;
-  long right = header_of(precision) + words * PANEL, left = CHUNK + words * ROWS;
-  return (Layout){precision, depth, block, blocks, words, right, left, PANEL + blocks * right, blocks * left};
+  long right = header_of(precision) + words * PANEL, rows = precision == INT8 && has_amx() ? AMX_ROWS : ROWS;
+  long left = round_up(rows, RUN) + words * rows;
+  return (Layout){precision, rows, depth, block, blocks, words, right, left, PANEL + blocks * right, blocks * left};
 }
+
+INLINE bool on_amx(const Layout *layout) { return AMX_IS_BUILT && layout->rows == AMX_ROWS; }
+
+// Some blocks of a tile of the rows, and of a panel.
+typedef struct {
+  const float *left, *right;
+  long rows, blocks, words;
+  const float *base;  // what the product is added to: the biases, or the result so far
+  float *to;
+  long base_step, step;
+  // Memory that is asked for beside the arithmetic: `ahead_step` bytes for each RUN of words.
+  const char *ahead;
+  long ahead_step;
+} Stretch;
+
+// In packed_amx.c. A thread multiplies between the other two.
+void take_amx(const Layout *layout);
+void multiply_on_amx(const Stretch *stretch);
+void release_amx(void);
 
 typedef enum { NO_GELU, TANH_GELU, ERF_GELU } Gelu;
 

@@ -74,12 +74,16 @@ void pack_rows(const Layout *layout, Lines x, long rows, long depth, Gelu gelu, 
     if (depth < whole) line = memcpy(memset(padded, 0, 4 * whole), line, 4 * depth);
     if (gelu == TANH_GELU) apply_gelu(TANH_GELU, line, whole, gated), line = gated;
     if (gelu == ERF_GELU) apply_gelu(ERF_GELU, line, whole, gated), line = gated;
+    if (on_amx(layout)) {
+      block[i] = round_to_bytes(line, whole, false, 0, (uint8_t *)(block + AMX_ROWS + i * words));
+      continue;
+    }
     if (layout->precision == INT8) {
       block[i] = round_to_bytes(line, whole, false, BYTE_OFFSET, (uint8_t *)rounded), line = rounded;
     } else if (layout->precision == INT16) {
       pack_left(rows_of(line, 0), 1, whole, 0, rounded, block + i), line = rounded;
     }
-    for (long k = 0; k < words; k += CHUNK) memcpy(block + (1 + i) * CHUNK + k * ROWS, line + k, 4 * CHUNK);
+    for (long k = 0; k < words; k += RUN) memcpy(block + (1 + i) * RUN + k * ROWS, line + k, 4 * RUN);
   }
 }
 
@@ -105,7 +109,7 @@ static void pack_bytes(const Layout *layout, Lines x, long lines, long depth, fl
 static void pack_panels(Call *call, long start, long stop) {
   const Layout *layout = call->shared;
   long outputs = size_of(argument(call, 1));
-  Lines kernel = attribute(call, "transposed") ? rows_of(in(call, 0), layout->depth) : columns_of(in(call, 0), outputs);
+  Lines kernel = columns_of(in(call, 0), outputs);
   float *packed = out(call, 0);
   memset(packed + start * layout->panel, 0, 4 * (stop - start) * layout->panel);
   for (long n = 0, k = 0; n < layout->blocks; n++, k += layout->block_depth) {
