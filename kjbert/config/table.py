@@ -173,7 +173,9 @@ _TOPICS = {
              "The most examples that a device scores at a time, kept between 32 and 128. It never "
              "changes a score.",
              minimum=1),
-        Flag("predict_batch_size", "integer", "Examples predicted at a time.", minimum=1,
+        Flag("predict_batch_size", "integer",
+             "The same for predictions on XLA's kernels. The native ones take about 384 tokens at "
+             "a time instead.", minimum=1,
              default_text="eval_batch_size"),
         Flag("overlap_eval", "boolean", "Validate while training goes on.",
              default_text="true"),

@@ -110,7 +110,7 @@ def summarize(
             "rows_per_second": rows / seconds[name],
             "speed_ratio": seconds["ort_float32"] / seconds[name],
             "int8_ratio": seconds["ort_int8"] / seconds[name],
-            "cpu_seconds": sum(each.cpu_seconds for each in own),
+            "busy_cores": sum(each.cpu_seconds for each in own) / seconds[name],
             "latency_ms": 1000 * latency[name],
             "latency_ratio": latency[name] / latency["ort_float32"],
         }
