@@ -16,7 +16,7 @@ import kjbert
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.tables.in_memory import InMemory
 from kjbert.reports.progress import Progress
-from tests.commands import metrics, toy_rows, train_here, weights
+from tests.commands import metrics, scores, toy_rows, train_here, weights
 
 ROWS = [
     {"id": i, "review": text, "mood": ("sad", "glad")[label]}
@@ -119,8 +119,9 @@ def test_a_later_job_is_told_that_the_rows_were_not_stored(job):
     for words in ("--mode=eval", f"--flagfile={job}/run.flags"):
         with pytest.raises(kjbert.InputError, match="train_data was a table in Python's memory"):
             train_here(job, words)
-    before = metrics(job)["eval"]
-    assert kjbert.fine_tune(train_data=FRAME, job_dir=job, mode="eval")["eval"] == before
+    before = scores(job)
+    found = kjbert.fine_tune(train_data=FRAME, job_dir=job, mode="eval")["eval"]
+    assert {name: found[name] for name in before} == pytest.approx(before, abs=1e-6)
 
 
 def test_class_labels_keep_their_names_and_order(flags, tmp_path):

@@ -63,7 +63,8 @@ def test_a_job_learns_and_says_what_it_did(finished):
     assert "\r" not in done.stderr and not done.stdout
 
 
-def test_stock_keras_nlp_loads_the_model_and_gives_the_jobs_loss(finished):
+def test_stock_keras_nlp_loads_the_model_and_gives_the_jobs_loss(finished, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
     job, _ = finished
     classifier = import_keras_nlp().models.BertTextClassifier.from_preset(str(job / "model"))
     rows, tokens = toy_rows(37, 1), toy_vocabulary().tokens
@@ -72,7 +73,7 @@ def test_stock_keras_nlp_loads_the_model_and_gives_the_jobs_loss(finished):
         words = ["[CLS]", *text.split(), "[SEP]"]
         row[: len(words)] = [tokens.index(word) for word in words]
     inputs = {"token_ids": ids, "segment_ids": 0 * ids, "padding_mask": (ids > 0).astype(np.int32)}
-    logits = np.asarray(classifier(inputs), float)
+    logits = np.asarray(jax.jit(lambda inputs: classifier(inputs))(inputs), float)
     loss = np.logaddexp(*logits.T) - logits[np.arange(37), [label for _, label in rows]]
     assert loss.mean() == pytest.approx(metrics(job)["eval"]["loss"], abs=1e-6)
 
@@ -128,7 +129,7 @@ def exact(toy, tmp_path_factory):
     ("more", "devices", "kernels", "precision", "rounding"),
     [
         ("--nopack --nooverlap_eval", 1, "XLA's, on the stock backbone", "float32", 1e-5),
-        ("--kernels=xla", 2, "XLA's", "float32", 1e-5),
+        ("--kernels=xla --precision=auto", 2, "XLA's", "float32", 1e-5),
         ("--precision=int16", 3, "native", "int16", 1e-3),
         ("--precision=bfloat16", 2, "native", "bfloat16", 5e-3),
     ],
@@ -157,11 +158,6 @@ def test_each_path_equals_the_default_one_and_says_what_runs(
     assert result["cores"]["devices"] == devices
     assert result["train"]["kernels"] == ("native" if native else "xla")
     assert result["train"]["precision"] == precision
-
-
-def test_auto_precision_is_float32_on_xlas_kernels(toy, tmp_path):
-    train_here(tmp_path, *toy, "--kernels=xla", "--max_steps=1")
-    assert metrics(tmp_path)["train"]["precision"] == "float32"
 
 
 def test_the_quickstart_learns(tmp_path):

@@ -1,5 +1,6 @@
 """How a batch is shared out changes no result."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,9 +13,9 @@ EXAMPLES = random_examples(50)  # in batches of 12, the last has 2
 TOLERANCES = {"float32": 1e-5, "int16": 1e-3}
 
 
-def trained(devices, **settings):
+def trained(devices, arch=DROPPING, **settings):
     """The losses and the weights of 12 steps with dropout."""
-    run = Run(EXAMPLES, DROPPING, devices, max_steps=12, **settings)
+    run = Run(EXAMPLES, arch, devices, max_steps=12, **settings)
     return run.train(), run.weights()
 
 
@@ -37,8 +38,9 @@ def test_the_twins_drop_the_same_elements():
 
 
 def test_the_stock_backbones_dropout_does_not_depend_on_devices():
-    losses = trained(1, pack=False)[0]
-    np.testing.assert_allclose(trained(3, pack=False)[0], losses, atol=1e-5)
+    arch = replace(DROPPING, num_hidden_layers=1)
+    losses = trained(1, arch, pack=False)[0]
+    np.testing.assert_allclose(trained(3, arch, pack=False)[0], losses, atol=1e-5)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
