@@ -42,7 +42,7 @@ def test_a_text_that_spells_a_mark_stays_text(name):
 
 def test_offsets_and_the_unknown_share():
     tokenizer = Tokenizer(vocabulary_of("xlm-roberta"), 16)
-    assert tokenizer.splitter.offsets("blue  film") == [(0, 4), (6, 10)]
+    assert tokenizer.splitter.with_spans("blue  film")[1] == [(0, 4), (6, 10)]
     ids = tokenizer.encode([["blue中", "red film"]]).examples.token_ids
     assert tokenizer.unknown_share(ids) == 1 / 4
 
