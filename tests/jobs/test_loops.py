@@ -35,9 +35,9 @@ def test_validation_runs_during_later_steps(fine_tune, monkeypatch):
     real_logits, real_train = Scorer.results, Trainer.train
     later_step = threading.Event()
 
-    def logits(*arguments):
+    def logits(*arguments, **options):
         assert later_step.wait(PATIENCE)
-        return real_logits(*arguments)
+        return real_logits(*arguments, **options)
 
     def train(self, batch):
         record = real_train(self, batch)
@@ -60,7 +60,7 @@ def test_a_validations_error_surfaces(fine_tune, monkeypatch):
     def broken(*_):
         raise ZeroDivisionError
 
-    monkeypatch.setattr("kjbert.tasks.Task.score", broken)
+    monkeypatch.setattr("kjbert.tasks.SingleLabel.score", broken)
     with pytest.raises(ZeroDivisionError):
         fine_tune("job")
 
