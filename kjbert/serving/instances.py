@@ -1,5 +1,6 @@
 """A model as the server sees it: JSON's instances in, and lines of `predict` out."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,4 +66,4 @@ def _cell(item: Any, column: str) -> Any:
 
 
 def _is_id(value: Any) -> bool:
-    return isinstance(value, str | int)
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))

@@ -91,7 +91,7 @@ def without_ids(lines):
 
 
 def test_predictions_are_the_lines_of_predict(server, lines):
-    objects = [{"key": i, "body": text, "other": 1} for i, text in enumerate(TEXTS)]
+    objects = [{"key": i or 0.0, "body": text, "other": 1} for i, text in enumerate(TEXTS)]
     assert ask(server, objects, f"{ROUTE}:predict") == (200, {"predictions": lines})
     assert ask(server, [TEXTS[0], [TEXTS[1]]])[1]["predictions"] == without_ids(lines[:2])
     assert ask(server, []) == (200, {"predictions": []})
