@@ -17,8 +17,6 @@ from kjbert.tasks.tokens import UNREAD
 
 # Of a tile. With fewer the weights are read too often, and with more its rows leave the caches.
 TILE_TOKENS = 384
-_TILES_A_LANE = 4  # with fewer, lanes would wait long for the last one
-_TEAM = 4  # threads that share a tile at little loss
 _WEIGHTS_A_THREAD = 1 << 17  # of a layer: with less, handing work over costs more than it saves
 
 
@@ -45,16 +43,16 @@ class NativeModel:
     def _run(
         self, program: Program, threads: int, examples: Examples, indices: np.ndarray
     ) -> Parts:
-        """Many tiles run side by side, in lanes. A few get several threads each."""
+        """Tiles run side by side, in lanes. Only where they are too few do threads share one."""
         if not len(indices):
             return
         lengths = examples.offsets[indices + 1] - examples.offsets[indices]
         ends = lengths.cumsum()
         total = int(ends[-1])
         tiles = min(-(-total // TILE_TOKENS), len(indices))
-        lanes = max(1, tiles // _TILES_A_LANE, min(tiles, threads // _TEAM))
-        team = min(max(1, threads // lanes), self._largest_team)
-        lanes = min(tiles, threads // team)
+        even = min(tiles, total // int(lengths.max()))  # lanes that would have as much to do
+        lanes = threads // min(-(-threads // even), self._largest_team)
+        lanes, team = min(tiles, lanes), min(threads // lanes, self._largest_team)
         tiles += -tiles % lanes
         cuts = np.searchsorted(ends - lengths // 2, np.arange(1, tiles) * total // tiles)
         shares = [share for share in np.split(indices, cuts) if len(share)]

@@ -106,6 +106,16 @@ def test_a_model_gives_plain_jaxs_logits(library, precision, head):
     np.testing.assert_array_equal(alone[0], found[119])
 
 
+@pytest.mark.parametrize("threads", [2, 3, 16])
+def test_lanes_and_teams_change_no_bit(threads, monkeypatch):
+    monkeypatch.setattr("kjbert.inference.native_model._WEIGHTS_A_THREAD", 1)
+    model, examples, _ = case("pooled")
+    alone, shared = (Predictor(model, CorePlan(n, 1, n)) for n in (1, threads))
+    for rows in (1, 50, 120):
+        some = examples.take(np.arange(rows))
+        np.testing.assert_array_equal(shared.logits(some), alone.logits(some))
+
+
 def test_embeddings_are_plain_jaxs_and_what_the_head_reads():
     model, examples, logits = case("pooled")
     native, xla = (Predictor(model, CorePlan(1, 1, 1), 32, s) for s in (TrainingSettings(), XLA))
