@@ -1,5 +1,6 @@
 """A trained model, ready to score."""
 
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -28,7 +29,10 @@ from kjbert.weights.source import Source, open_source
 if TYPE_CHECKING:
     from kjbert.inference.compiled_model import CompiledModel
 
+log = logging.getLogger(__name__)
+
 _DEFAULTS = TrainingSettings()
+_RECORDED = ("pooled", "tokens")  # the heads that run without XLA
 
 
 class Predictor:
@@ -59,7 +63,7 @@ class Predictor:
                 f"Predicting in {precision} needs the native kernels, which are not built for this "
                 "machine. Install kjbert again, or leave the precision at float32."
             )
-        self._is_recorded = model.architecture.head in ("pooled", "tokens")
+        self._is_recorded = model.architecture.head in _RECORDED
         if precision != "float32" and not self._is_recorded:
             raise InputError(f"This model's head cannot run in {precision}. Choose float32.")
         self._opening = threading.Lock()
@@ -88,6 +92,8 @@ class Predictor:
     ) -> "Predictor":
         """With the stored head, if any."""
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
+        if cores and cores.num_devices and choose_form("auto") and task.head in _RECORDED:
+            log.warning("The number of devices has no effect: prediction goes by the cores alone.")
         model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
         return cls(model, plan, precision=precision)
 

@@ -1,5 +1,7 @@
 """Runs the job that settings describe."""
 
+import logging
+
 from kjbert.config.settings import JobSettings
 from kjbert.distributed.group import joined
 from kjbert.jobs.directory import Metrics
@@ -10,12 +12,19 @@ from kjbert.runtime.signals import Stop
 from kjbert.training.clock import Clock
 from kjbert.training.hooks import Process
 
+log = logging.getLogger(__name__)
+
 
 def run_job(settings: JobSettings, command: bool = False) -> Metrics:
     """Return the content of metrics.json, which is empty for a job that scores nothing.
 
     With `command` the process is the job's own: its start counts, and a signal may end it at once.
     """
+    training = settings.training
+    if settings.validation.predict_batch_size and training.pack and training.kernels != "xla":
+        log.warning(
+            "--predict_batch_size has no effect on the native kernels, which size their own."
+        )
     clock = Clock(from_process_start=command)
     with Stop("exit" if command else "raise", command) as stop:
         if settings.stages.train:
