@@ -96,7 +96,9 @@ class MaskedLm(TokenTask):
     ) -> dict[str, float]:
         seen = np.concatenate([text.hidden for text in known])
         counts = np.bincount(seen, minlength=self.pieces) + 0.5
-        digest = np.column_stack([np.log(counts.sum() / counts), counts == counts.max()])
+        digest = np.column_stack(
+            [np.log(counts.sum() / counts), np.arange(len(counts)) == counts.argmax()]
+        )
         each = (digest.take(text.hidden, 0, mode="clip") for text in labels)
         return self.score(self.outcomes(labels, object_array(each)), labels)
 
