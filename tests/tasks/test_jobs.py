@@ -90,7 +90,7 @@ def test_a_language_model_keeps_its_head_and_starts_other_tasks(jobs, tmp_path):
         tagger["embeddings/word"], weights(job)["embeddings/word"], atol=1e-6
     )
     with pytest.raises(InputError, match="predicts no answers"):
-        kjbert.load(job)
+        kjbert.load(job).predict(["the film"])
 
 
 def test_a_student_learns_the_teachers_answers_on_unlabelled_rows(jobs):
