@@ -24,6 +24,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     compileall.compile_dir(ROOT / "kjbert", quiet=2)  # even under PYTHONDONTWRITEBYTECODE
     os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{_cache.name}/programs"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # toy models take longer to compile than to run
 gc.set_threshold(100_000)  # as in a command
 # A shell's background job ignores SIGINT, and would pass that on to the commands under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -161,5 +161,6 @@ def test_each_path_equals_the_default_one_and_says_what_runs(
 
 
 def test_the_quickstart_learns(tmp_path):
-    run("train", "--flagfile=quickstart.flags", cwd=tmp_path)
+    as_for_users = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    run("train", "--flagfile=quickstart.flags", cwd=tmp_path, env=as_for_users)
     assert metrics(tmp_path / "runs/quickstart")["eval"]["accuracy"] > 0.8
