@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 import platform
-from collections.abc import Collection
 from ctypes import c_size_t, c_void_p
 
 from kjbert.runtime.shortage import process_limits
@@ -14,7 +13,6 @@ _ALIGNMENT_BYTES = 128  # what an aligned block needs beyond its size
 _CELL, _RESERVE = 8 << 20, 4 << 30
 _LARGE = 512 << 20  # smaller blocks have short steps, which new pages would slow by 8%
 _SPREAD = 1.7  # times their own size that they may keep in memory
-_POLICY_CALLS, _INTERLEAVE = {"x86_64": (239, 238), "aarch64": (236, 237)}, 3  # get and set
 
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 if _glibc:
@@ -41,21 +39,6 @@ def release_free_pages() -> None:
     if block := _glibc.malloc(c_size_t(size)):
         _glibc.madvise(c_void_p(block - block % mmap.PAGESIZE), c_size_t(size), mmap.MADV_HUGEPAGE)
         _glibc.free(c_void_p(block))
-
-
-def interleave(nodes: Collection[int]) -> bool:
-    """Have this thread and those that it starts take new pages from the NUMA `nodes` in turn.
-
-    Otherwise the one thread that loads the weights would put them all on its node. A policy that
-    the user set, as with numactl, stays.
-    """
-    if not _glibc or not (calls := _POLICY_CALLS.get(platform.machine())):
-        return False
-    mode, bits = ctypes.c_int(), 64 * (max(nodes) // 64 + 1)
-    if _glibc.syscall(calls[0], ctypes.byref(mode), None, c_size_t(0), None, c_size_t(0)) or mode:
-        return False
-    mask = sum(1 << node for node in nodes).to_bytes(bits // 8, "little")
-    return not _glibc.syscall(calls[1], _INTERLEAVE, mask, c_size_t(bits + 1))
 
 
 class Workspace:

@@ -16,7 +16,7 @@ _MOST_DEVICES = 16  # each adds a whole gradient to sum
 class CorePlan:
     cores: int
     devices: int
-    threads: int  # in XLA's pool, which all devices share
+    threads: int  # of all devices together, and of XLA's pool
 
     @property
     def threads_a_device(self) -> int:

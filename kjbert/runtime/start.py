@@ -11,8 +11,9 @@ from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.errors import InputError
 from kjbert.families import parameter_count, step_parameter_count, weight_shapes
 from kjbert.runtime.cores import restrict_to, usable_cores
-from kjbert.runtime.heap import interleave, keep_heap
+from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
+from kjbert.runtime.nodes import interleave
 from kjbert.runtime.plan import TILE_BYTES, CorePlan, least_memory, memory_needed
 from kjbert.runtime.shortage import check_memory
 from kjbert.spec import Architecture

@@ -27,6 +27,7 @@ from kjbert.runtime.plan import CorePlan
 from kjbert.spec import Architecture, Weights
 from kjbert.tasks import TokenTask
 from kjbert.training.batches import Batches, Drawn, with_keys
+from kjbert.training.binding import bind_devices
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.history import StepRecord
 from kjbert.training.optimizers import KerasUpdate, NativeUpdate
@@ -90,7 +91,9 @@ class Learner:
         ops = make_ops(self._form, settings.precision, self._threads)
         self._factor = 1.0 if settings.scale_loss else 1 / devices
         update: Update
+        self._bind = None
         if isinstance(ops, NativeOps):
+            self._bind = partial(bind_devices, ops.library, cores)
             update = NativeUpdate(ops, mesh, settings, self._factor)
         else:
             state.build()
@@ -171,6 +174,9 @@ class Learner:
         real = drawn.owners >= 0
         state.values.slots["learning_rate"] = np.array(learning_rate, np.float32)
         state.values, outcome = self.step(state.values, state.frozen, batch)
+        if self._bind:  # once, when the state has its final place
+            self._bind(state.values)
+            self._bind = None
 
         loss = float(np.asarray(outcome.losses).sum(dtype=float)) * self._factor
         real &= math.isfinite(loss)

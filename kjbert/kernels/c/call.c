@@ -16,17 +16,6 @@ float *scratch(Call *call, long floats) {
   return memory;
 }
 
-static void recruit_from_xla(void *pool, long helper, Work *work) {
-  const XLA_FFI_CallFrame *frame = pool;
-  XLA_FFI_ThreadPool_Schedule_Args request = {XLA_FFI_ThreadPool_Schedule_Args_STRUCT_SIZE, NULL,
-                                              frame->ctx, help, work};
-  XLA_FFI_Error *refused = frame->api->XLA_FFI_ThreadPool_Schedule(&request);
-  if (!refused) return;
-  XLA_FFI_Error_Destroy_Args error = {XLA_FFI_Error_Destroy_Args_STRUCT_SIZE, NULL, refused};
-  frame->api->XLA_FFI_Error_Destroy(&error);
-  let_go(work);
-}
-
 static Array array_of(const XLA_FFI_Buffer *buffer) {
   Array array = {buffer->data, 1, 1};
   for (long i = 0; i < buffer->rank; i++) array.size *= array.width = buffer->dims[i];
@@ -52,10 +41,14 @@ XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Kernel *kernel) {
     const XLA_FFI_Scalar *number = frame->attrs.attrs[i];
     attributes[i] = (Attribute){name->ptr, name->len, *(double *)number->value};
   }
-  Call call = {arrays, arrays + given, attributes, given, named, 1, recruit_from_xla, frame};
+  XLA_FFI_DeviceOrdinal_Get_Args device = {XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE, NULL, frame->ctx};
+  XLA_FFI_Error *refused = frame->api->XLA_FFI_DeviceOrdinal_Get(&device);
+  if (refused) return refused;
+  Call call = {arrays, arrays + given, attributes, given, named};
   call.threads = attribute(&call, "threads");
-  kernel(&call);
-  if (!call.out_of_memory) return NULL;
+  call.crew = crew_of_device(device.device_ordinal % MOST_DEVICES);
+  if (call.crew) at_home(call.crew, kernel, &call);
+  if (call.crew && !call.out_of_memory) return NULL;
   XLA_FFI_Error_Create_Args error = {XLA_FFI_Error_Create_Args_STRUCT_SIZE, NULL,
                                      "A kernel of kjbert is out of memory.",
                                      XLA_FFI_Error_Code_RESOURCE_EXHAUSTED};

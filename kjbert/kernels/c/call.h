@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
+#include "crew.h"
 #include "vector.h"
 #include "xla/ffi/api/c_api.h"
 
@@ -20,23 +21,16 @@ typedef struct {
   double value;
 } Attribute;
 
-typedef struct Work Work;
-
-typedef struct {
+struct Call {
   const Array *arguments, *results;
   const Attribute *attributes;
   long argument_count, attribute_count, threads;
-  // Has helper 0, 1 ... of the `pool` call `help` on the work, or calls `let_go` in its place.
-  void (*recruit)(void *pool, long helper, Work *work);
-  void *pool;
+  Crew *crew;
   atomic_bool out_of_memory;
   void *shared;  // what the kernel hands to its tasks
-} Call;
+};
 
-typedef void Kernel(Call *call);
 XLA_FFI_Error *handle(XLA_FFI_CallFrame *frame, Kernel *kernel);
-void help(void *work);
-void let_go(Work *work);
 
 // Defines a kernel. It is exported as kjbert_NAME for XLA, to which kernels/native.py gives its
 // arguments, and as NAME_kernel for a program (program.c).

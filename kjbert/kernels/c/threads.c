@@ -1,13 +1,9 @@
 // Shares a kernel's work out among its threads.
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <time.h>
 
 #include "call.h"
-
-enum { YIELDS = 100 };  // before a caller sleeps: together they take about as long as waking it
 
 // On the heap, since a helper may start only after the call has ended. It then finds no range.
 struct Work {
@@ -15,8 +11,7 @@ struct Work {
   Task *task;
   long size, grain, threads;
   atomic_long claimed, done, holders, recruited;
-  pthread_mutex_t lock;
-  pthread_cond_t finished;
+  Bell finished;
 };
 
 // Ranges shrink as the work runs out, so that the threads end together.
@@ -29,7 +24,7 @@ static void recruit_two(Work *work) {
   for (long i = 0, helper; i < 2 && work->claimed < work->size; i++) {
     if ((helper = work->recruited++) >= work->threads - 1) return;
     work->holders++;
-    work->call->recruit(work->call->pool, helper, work);
+    recruit(work->call->crew, helper, work);
   }
 }
 
@@ -40,11 +35,7 @@ static void claim_ranges(Work *work) {
     if (!atomic_compare_exchange_weak(&work->claimed, &start, stop)) continue;
     if (first) recruit_two(work), first = false;
     work->task(work->call, start, stop);
-    if ((work->done += stop - start) == work->size) {
-      pthread_mutex_lock(&work->lock);
-      pthread_cond_signal(&work->finished);
-      pthread_mutex_unlock(&work->lock);
-    }
+    if ((work->done += stop - start) == work->size) ring(&work->finished);
     start = work->claimed;
   }
 }
@@ -53,7 +44,7 @@ void let_go(Work *work) {
   if (--work->holders == 0) free(work);
 }
 
-void help(void *work) {
+void help(Work *work) {
   claim_ranges(work);
   let_go(work);
 }
@@ -87,23 +78,19 @@ static void tally(const Work *work) {
   round = kjbert_tally.on, last = now;
 }
 
-// The caller works too, and waits only for ranges that are under way: a busy pool cannot block it.
+static bool is_done(void *work) { return ((Work *)work)->done == ((Work *)work)->size; }
+
+// The caller works too, and waits only for ranges that are under way: a busy crew cannot block it.
 void share_out(Call *call, long size, long grain, Task *task) {
-  long threads = least(call->threads, parts_of(size, grain));
+  long threads = least(least(call->threads, MOST_THREADS), parts_of(size, grain));
   if (kjbert_tally.on && threads > 1) return tally(&(Work){call, task, size, grain, threads});
   Work *work = threads > 1 ? malloc(sizeof *work) : NULL;
   if (!work) {
     if (size) task(call, 0, size);
     return;
   }
-  *work = (Work){call, task, size, grain, threads, .holders = 1, .lock = PTHREAD_MUTEX_INITIALIZER,
-                 .finished = PTHREAD_COND_INITIALIZER};
+  *work = (Work){call, task, size, grain, threads, .holders = 1, .finished = BELL};
   claim_ranges(work);
-  for (int i = 0; i < YIELDS && work->done < size; i++) sched_yield();
-  if (work->done < size) {
-    pthread_mutex_lock(&work->lock);
-    while (work->done < size) pthread_cond_wait(&work->finished, &work->lock);
-    pthread_mutex_unlock(&work->lock);
-  }
+  wait_until(&work->finished, is_done, work);
   let_go(work);
 }

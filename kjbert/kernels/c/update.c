@@ -14,7 +14,7 @@
 // and the first three of the four again, in place.
 enum { DEVICE, LOSS, FACTORS, DECAYS, FIXED };
 enum { WEIGHT, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, EACH };
-enum { MOST_DEVICES = 1024 /* as --num_devices */, CHUNK = 4096, PART = 16 * CHUNK };
+enum { CHUNK = 4096, PART = 16 * CHUNK };
 
 typedef struct {
   Call *call;

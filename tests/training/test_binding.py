@@ -1,0 +1,58 @@
+"""Devices on NUMA nodes. A real machine of one node stands in for two, with a CPU each."""
+
+import json
+import sys
+
+import pytest
+
+from kjbert.runtime.cores import allowed_cpus
+from kjbert.runtime.nodes import homes
+from kjbert.runtime.plan import CorePlan
+from tests import commands
+from tests.jobs.outputs import python
+from tests.runtime.test_machine import PHYTIUM, XEON, plain
+
+TWO_NODES = """
+import json, os, sys
+from kjbert import train
+from kjbert.runtime import machine, nodes
+
+real = machine.read_machine()
+split = machine.Machine(tuple(c._replace(socket=c.number) for c in real.cpus[:2]), real.memory)
+found = {"interleaved": nodes.interleave([real.cpus[0].node]), "moved": []}
+move = nodes.move
+nodes.move = lambda *given: found["moved"].append(move(*given))
+nodes.homes = lambda *given: split.nodes
+train.main(sys.argv[1:])
+found["cpus"] = [sorted(os.sched_getaffinity(int(t))) for t in os.listdir("/proc/self/task")]
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.parametrize(
+    ("machine", "plan", "nodes"),
+    [
+        (PHYTIUM, CorePlan(64, 8, 64), [[n] for n in range(8)]),
+        (PHYTIUM, CorePlan(64, 2, 64), [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        (XEON, CorePlan(64, 4, 32), [[0], [0], [1], [1]]),
+        (XEON, CorePlan(64, 3, 32), []),
+        (XEON, CorePlan(64, 2, 128), []),
+        (PHYTIUM, CorePlan(64, 1, 64), []),
+        (plain(8, 16), CorePlan(8, 2, 8), []),
+    ],
+)
+def test_nodes_are_shared_out_evenly_or_not_at_all(machine, plan, nodes):
+    assert [sorted({cpu.node for cpu in cpus}) for cpus in homes(machine, plan)] == nodes
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(allowed_cpus()) < 2, reason="needs two CPUs")
+def test_bound_devices_keep_their_helpers_and_give_the_same_losses(toy, tmp_path):
+    flags = [*toy, "--max_steps=4", "--num_devices=2"]
+    given = [*flags, "--intra_op_parallelism_threads=4", f"--job-dir={tmp_path / 'bound'}"]
+    found = json.loads(python(TWO_NODES, *given).stdout.splitlines()[-1])
+    assert sorted(cpus for cpus in found["cpus"] if cpus != allowed_cpus()) == [
+        [cpu] for cpu in allowed_cpus()[:2]
+    ]
+    assert set(found["moved"]) == {found["interleaved"]}  # a container may forbid the calls
+    free = commands.train_here(tmp_path / "free", *flags)
+    assert commands.losses(tmp_path / "bound") == pytest.approx(commands.losses(free), rel=1e-6)
