@@ -7,6 +7,7 @@ import numpy as np
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.packing import Capacity, capacity_for
+from kjbert.distributed.group import ProcessGroup
 from kjbert.runtime.plan import CorePlan
 from kjbert.tasks import SingleLabel
 from kjbert.training import batches
@@ -17,6 +18,7 @@ from tests.toys import random_weights, toy_architecture
 
 TASK = SingleLabel(("a", "b", "c"))
 LONGEST = 40
+ALONE = ProcessGroup()
 # No size is a multiple of a vector's length.
 ODD = toy_architecture(
     hidden_size=21, num_attention_heads=3, intermediate_size=37, num_hidden_layers=2
@@ -65,7 +67,15 @@ class Run:
     """It validates on its training examples. `saved` is a step, and a checkpoint's arrays."""
 
     def __init__(
-        self, examples, arch=STILL, devices=2, threads=1, task=TASK, saved=(0, None), **settings
+        self,
+        examples,
+        arch=STILL,
+        devices=2,
+        threads=1,
+        task=TASK,
+        saved=(0, None),
+        group=ALONE,
+        **settings,
     ):
         usual = {"train_batch_size": 12, "learning_rate": 2e-3, "precision": "float32"}
         self.schedule = Schedule(TrainingSettings(**usual | settings), len(examples))
@@ -74,7 +84,7 @@ class Run:
             JobData(task, examples, {"eval": examples}),
             CorePlan(2, devices, devices * threads),
         )
-        self.learner = Learner(self.schedule, arch, data, cores, 32)
+        self.learner = Learner(self.schedule, arch, data, cores, 32, group)
         self.state, self.batches = self.learner.state, self.learner.batches
         self.state.step, arrays = saved
         self.learner.load(random_weights(arch, task.num_outputs), arrays)

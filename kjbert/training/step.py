@@ -17,6 +17,7 @@ from kjbert.runtime.heap import Workspace
 from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device
 
 Arrays = dict[str, Array]
+Deliver = Callable[[Any, Arrays], None]  # a tile's number and gradient; an idle device has one too
 
 # Steps that are queued together can deadlock in XLA, and the native update has one meeting place.
 _ONE_AT_A_TIME = threading.Lock()
@@ -70,9 +71,11 @@ def train_step(recipe: Recipe, state: State, frozen: Arrays, batch: Batch) -> tu
     return take_step(recipe, state, *gradients_of(recipe, state.weights, frozen, batch))
 
 
-def gradients_of(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Batch) -> Any:
-    """Each device's gradient, loss and logits."""
-    on_device = partial(_device_gradient, recipe)
+def gradients_of(
+    recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Batch, deliver: Deliver | None = None
+) -> Any:
+    """Each device's gradient, loss and logits. The gradient is empty if it goes to `deliver`."""
+    on_device = partial(_device_gradient, recipe, deliver)
     everywhere = on_each_device(on_device, recipe.mesh, (WHOLE, WHOLE, SPLIT), SPLIT)
     return everywhere(weights, frozen, batch)
 
@@ -85,7 +88,9 @@ def take_step(
     return state, Outcome(losses, logits, norm)
 
 
-def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Batch) -> Any:
+def _device_gradient(
+    recipe: Recipe, deliver: Deliver | None, weights: Arrays, frozen: Arrays, batch: Batch
+) -> Any:
     def loss(weights: Arrays, own: Batch) -> tuple[Array, Array]:
         logits = recipe.encoder.logits(weights | frozen, own.tiles, training=True)
         total = (recipe.losses(own.labels, logits) * own.shares).sum()
@@ -94,7 +99,9 @@ def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Bat
     def of_tile(number: Any) -> Any:
         own = jax.tree.map(lambda array: array[0, number], batch)
         (value, logits), gradient = jax.value_and_grad(loss, has_aux=True)(weights, own)
-        return gradient, value, logits
+        if deliver:
+            deliver(number, gradient)
+        return {} if deliver else gradient, value, logits
 
     def add_tile(number: Array, totals: Any) -> Any:
         *sums, logits = of_tile(number)
@@ -108,8 +115,8 @@ def _device_gradient(recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Bat
         logits = jnp.zeros((*batch.shares.shape[1:], outputs), jnp.float32)
         labels = jax.tree.map(lambda array: array[0], batch.labels)
         logits = jnp.zeros_like(jax.eval_shape(jax.vmap(recipe.digest), labels, logits))
-        nothing = jax.tree.map(jnp.zeros_like, weights), jnp.float32(0), logits
-        tiles = jnp.count_nonzero(batch.tiles.tokens)
+        nothing = jax.tree.map(jnp.zeros_like, {} if deliver else weights), jnp.float32(0), logits
+        tiles = jnp.maximum(jnp.count_nonzero(batch.tiles.tokens), int(bool(deliver)))
         gradient, value, logits = jax.lax.fori_loop(0, tiles, add_tile, nothing)
     return gradient, value[None], logits[None]
 
