@@ -18,7 +18,7 @@ from kjbert.spec import Architecture
 # What two cores cannot show.
 SATURATING_CORES = 4  # use all the memory bandwidth of a NUMA node
 REMOTE_SHARE = 0.5  # of that bandwidth remains where the memory is spread over several nodes
-WAKE_SECONDS = 25e-6  # until a sleeping thread works
+WAKE_SECONDS = 5e-6  # until a thread that has not yet gone to sleep works
 NETWORK_BYTES = 1.25e9  # a second: 10 Gb/s
 
 _FORKS = 48  # a layer's kernels share out their work that often: 6 times for each matrix
@@ -122,14 +122,17 @@ def step_seconds(work: Work, rates: Rates, plan: CorePlan, site: Site) -> dict[s
     # Threads wake each other in a binary tree, so this is how late the mean one starts.
     late = WAKE_SECONDS * np.log2(np.arange(1, threads + 1)).astype(int).mean()
     sent, others = work.bytes_with(work.batch_words), site.processes - 1
-    link = min(rates.ring, NETWORK_BYTES) if site.hosts > 1 else rates.ring
+    arithmetic *= devices / cores
     # One thread adds up its process's gradients, and a ring sends 2 (P - 1) / P of the sum.
-    summing = (3 * devices - 1) * sent / rates.memory + 2 * others / site.processes * sent / link
+    ring = 2 * others / site.processes * sent
+    summing = (3 * devices - 1) * sent / rates.memory + ring / rates.ring
+    if site.hosts > 1:  # only the wait for the network hides behind the last tile's backward pass
+        summing += max(0, ring / NETWORK_BYTES - ring / rates.ring - 2 / 3 * arithmetic / tiles)
     return {
-        "arithmetic": float(arithmetic * devices / cores),
+        "arithmetic": float(arithmetic),
         "weights": float(moving / streams),
         "waking": float(late * _FORKS * work.layers * tiles),
-        "summing": summing if others else 0.0,
+        "summing": float(summing) if others else 0.0,
     }
 
 

@@ -14,6 +14,7 @@ def test_the_command(toy, tmp_path):
     shapes = [(each["processes"], each["devices"], each["threads"]) for each in result["checks"]]
     assert shapes == [(1, 1, 1), (1, 2, 2), (1, 1, 2), (2, 1, 1)]
     assert all(rate > 0 for each in result["checks"] for rate in each["rates"].values())
+    assert [row["link"] for row in result["sums"]] == ["loopback"] * 3 + ["1 Gb/s"] * 3
     largest = result["plans"][-1]
     assert (largest["devices"], largest["threads"]) == (8, 64) and largest["forks"] > 0
     assert largest["loss_gap"] < 1e-5

@@ -40,7 +40,7 @@ def test_the_parts_of_a_step():
         {
             "arithmetic": (40 * 1200 + 10 * 40**2 + 40 * 60 / 3) / 4,
             "weights": (2 * 1200 / 2 + 11 * 1300) / 4,
-            "waking": 25e-6 * 48,
+            "waking": 5e-6 * 48,
             "summing": 5 * 1250 + 4 * 1250 / 5,
         }
     )

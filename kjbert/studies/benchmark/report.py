@@ -119,6 +119,11 @@ def _scaling(result: Mapping[str, Any]) -> str:
         }
         for check in result["checks"]
     ]
+    sums = [
+        {"link": row["link"], "two processes sum": row["sum"], "step, s": f"{row['seconds']:.3g}"}
+        | {"speed-up": f"{row['speed_up']:.2f}"}
+        for row in result["sums"]
+    ]
     plans = [
         {
             "devices × threads": shape(plan),
@@ -145,7 +150,7 @@ def _scaling(result: Mapping[str, Any]) -> str:
     rates = (f"{name} {rate / 1e9:.3g}" for name, rate in result["checks"][1]["rates"].items())
     return "\n\n".join(
         [
-            *map(markdown, (checks, plans, estimates)),
+            *map(markdown, filter(None, (checks, sums, plans, estimates))),
             f"Rates of a core beside a second one, in billions a second: {', '.join(rates)}.",
             f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}",
         ]

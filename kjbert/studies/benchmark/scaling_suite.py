@@ -1,6 +1,7 @@
 """The suite that checks the cost model on two cores, and runs and estimates larger plans."""
 
 import logging
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -27,9 +28,15 @@ logger = logging.getLogger(__name__)
 _ONE = CorePlan(1, 1, 1)
 _CHECKED = ((_ONE, 1), (CorePlan(2, 2, 2), 1), (CorePlan(2, 1, 2), 1), (_ONE, 2))  # with processes
 _LARGE, _NODE_CORES, _MEMORY = (8, 16, 32, 64), 8, 256 << 30
-_MOST_ROUNDS, _LARGE_ROUNDS = 24, 3
+_MOST_ROUNDS, _LARGE_ROUNDS, _LINK_ROUNDS = 24, 3, 5
 _TIMING_TURNS = 60  # of --turn_seconds, after which no further round is begun
 _LARGER_BATCH = 8
+_LINKS = {"loopback": None, "1 Gb/s": 125_000_000} if sys.platform == "linux" else {}
+_SUMS = {  # whether they overlap the backward pass, and whether they leave unused word rows out
+    "after the backward pass, all word rows": (False, False),
+    "after it, the batch's word rows": (False, True),
+    "beside it, the batch's word rows": (True, True),
+}
 
 
 class _Team:
@@ -53,9 +60,8 @@ class _Study:
         self._workspace, self._job, self._cpus = workspace, job, best_cpus(allowed_cpus(), 2)
         self._work = Work.of(job.architecture, job.data, job.settings.training)
 
-    def checks(self, stack: ExitStack, one: _Team) -> tuple[list[dict[str, Any]], Rates]:
+    def checks(self, stack: ExitStack, teams: list[_Team]) -> tuple[list[dict[str, Any]], Rates]:
         """Steps and single kernels take turns. Also the rates of a core beside a second one."""
-        teams = [one, *(self.timer(stack, *checked) for checked in _CHECKED[1:])]
         precision = self._job.settings.training.precision
         kernels = self._team(
             stack, "scaling_rates:RateTimer", 1, 2, lambda hosts: (hosts, self._work, precision)
@@ -81,6 +87,21 @@ class _Study:
                 | {"speed_up": np.median(times[:, 0] / times[:, i])}
             )
         return rows, rates[1]
+
+    def sums(self, pair: _Team) -> list[dict[str, Any]]:
+        """Two processes' steps, in turns for each link and each way to sum."""
+        rows = []
+        for name, link in _LINKS.items():
+            turns = [
+                [pair.ask("linked", n, link, *way).wall for way in _SUMS.values()]
+                for n in range(_LINK_ROUNDS)
+            ]
+            seconds, gains = np.median(turns, 0), np.median(np.array(turns)[:, :1] / turns, 0)
+            rows += [
+                {"link": name, "sum": way, "seconds": each, "speed_up": gain}
+                for way, each, gain in zip(_SUMS, seconds, gains, strict=True)
+            ]
+        return rows
 
     def on_two_cores(self, plan: CorePlan, one: _Team) -> dict[str, Any]:
         """A plan for many, in turns with one core."""
@@ -157,7 +178,9 @@ def run(workspace: Workspace) -> dict[str, Any]:
         logger.info("Timing steps and kernels on one core and on two, in turns.")
         one = study.timer(stack, _ONE)
         with ExitStack() as others:
-            checks, rates = study.checks(others, one)
+            teams = [one, *(study.timer(others, *checked) for checked in _CHECKED[1:])]
+            checks, rates = study.checks(others, teams)
+            sums = study.sums(teams[-1])
         usual, larger = study.estimates(rates, 1), study.estimates(rates, _LARGER_BATCH)
         chosen = (CorePlan(**row["plan"]) for row in usual if row["hosts"] == 1)
         plans = dict.fromkeys([*(p for p in chosen if p.cores in _LARGE), CorePlan(64, 8, 64)])
@@ -168,6 +191,7 @@ def run(workspace: Workspace) -> dict[str, Any]:
         "kernels": "native",
         "precision": job.settings.training.precision,
         "checks": checks,
+        "sums": sums,
         "plans": large,
         "estimates": usual + larger,
     }

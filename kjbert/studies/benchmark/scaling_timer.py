@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from kjbert.config.settings import CoreSettings, HostSettings
-from kjbert.distributed.group import joined
+from kjbert.distributed.group import Connected, joined
 from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_form
 from kjbert.runtime.signals import Stop
@@ -36,12 +36,23 @@ class PlanTimer(StepTimer):
         self._open, self._devices = ExitStack(), cores.num_devices
         group = self._open.enter_context(joined(hosts, self._open.enter_context(Stop("exit"))))
         super().__init__(job, cores, group)
+        self._group = group
 
     def step(self, number: int) -> Timed:
         wall, cpu = time.perf_counter(), time.process_time()
         record = self._learner.train(self._batches[number % len(self._batches)], 0.0)
         wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
         return Timed(record.tokens, record.loss, wall, cpu)
+
+    def linked(self, number: int, link: int | None, overlaps: bool, sparse: bool) -> Timed:
+        """A step of several processes, over a `link` of so many bytes a second."""
+        from kjbert.training.shared_step import SharedStep  # JAX has loaded by now
+
+        step = self._learner.step
+        assert isinstance(step, SharedStep) and isinstance(self._group, Connected)
+        step.overlaps, step.sparse = overlaps, sparse
+        self._group.ring.slow_to(link)
+        return self.step(number)
 
     def serial(self, number: int) -> Serial:
         """See `kjbert_tally` in threads.c."""
