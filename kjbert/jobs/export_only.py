@@ -84,7 +84,7 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
 
 def _open(settings: JobSettings, directory: JobDirectory) -> tuple[Source, str]:
     """The model to export, and the flags that name it."""
-    which, latest = "--initial_checkpoint", None
+    which, latest = "the given model", None
     if settings.model.initial_checkpoint:
         source = open_source(settings.model)
     elif found := directory.open_model(settings.model):

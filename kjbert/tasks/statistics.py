@@ -36,7 +36,8 @@ def intervals(
             ends = _wilson((scores[name] + width - 1) / width, spread / width, rows)
             found[name] = [width * end + 1 - width for end in ends]
         else:
-            found[name] = [max(0.0, scores[name] - _Z * spread), scores[name] + _Z * spread]
+            least = 1.0 if name == "perplexity" else 0.0
+            found[name] = [max(least, scores[name] - _Z * spread), scores[name] + _Z * spread]
     return found
 
 

@@ -119,7 +119,7 @@ def test_an_untrained_head_is_exported_with_a_warning_and_never_scored(flags, jo
     said = said_here(
         job, *flags, "--mode=export_only", "--task_name=", "--data_dir=", "--overwrite"
     )
-    assert "Exporting --initial_checkpoint" in said
+    assert "Exporting the given model" in said
     assert sorted(path.name for path in job.iterdir()) == ["model", "notes.txt", "run.flags"]
 
     record = json.loads((job / "model/kjbert.json").read_text())

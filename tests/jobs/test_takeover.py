@@ -95,7 +95,7 @@ def classifier(garden, shared_data, tmp_path_factory):
     ]
     records = shared_data / "tfrecord" / "mrpc_eval.tf_record"
     train_here(job, "--mode=predict", *model, f"--eval_data_path={records}")
-    assert "Exporting --initial_checkpoint" in said_here(job, "--mode=export_only", *model)
+    assert "Exporting the given model" in said_here(job, "--mode=export_only", *model)
     logits = np.array(json.loads((garden / "expected.json").read_text())["logits"])
     return types.SimpleNamespace(job=job, records=records, logits=logits)
 
