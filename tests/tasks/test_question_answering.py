@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from kjbert.errors import InputError
+from kjbert.tasks.answers import match
 from kjbert.tasks.question_answering import wanted_ends
 from kjbert.tasks.tokens import object_array
 from tests.tasks.toys import jsonl, questions, read, saved, squad
@@ -127,3 +128,21 @@ def test_a_question_of_squad_without_answers_is_no_unanswerable_one(tmp_path):
     text = squad(ROWS).replace(', "answers": []', "", 1)
     with pytest.raises(InputError, match=r"q0 .* lacks its answers"):
         read(saved(tmp_path / "a.json", text))
+
+
+# Each with what SQuAD's own script leaves of it.
+NORMAL = {"a": "", "An": "", "the": "", "The,": "", "-": "", " ": "", "theatre": "theatre"}
+NORMAL |= {"cat": "cat", "cat's": "cats", "Cats": "cats", "É": "é", "1,0": "10", "10": "10"}
+
+
+@pytest.mark.parametrize("version_2", [False, True])
+def test_answers_score_by_squads_definition(version_2):
+    rng = np.random.default_rng(0)
+    for _ in range(2000):
+        drawn = [rng.choice(list(NORMAL), rng.integers(5)) for _ in range(2)]
+        own, true = ([NORMAL[word] for word in words if NORMAL[word]] for words in drawn)
+        shared = sum(min(own.count(word), true.count(word)) for word in set(own))
+        f1 = 2 / (len(own) / shared + len(true) / shared) if shared else version_2 and own == true
+        scores = match(" ".join(drawn[0]), [" ".join(drawn[1])], version_2)
+        assert scores == pytest.approx((float(own == true), float(f1)))
+    assert match("a cat sat", ["dog", "The cat", "cat sat down"], version_2) == (0, 0.8)

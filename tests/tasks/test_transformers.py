@@ -1,4 +1,4 @@
-"""The exports of the tasks that read tokens, their losses and SQuAD's scores, in transformers."""
+"""The exports of the tasks that read tokens, and their losses, in transformers."""
 
 import json
 import subprocess
@@ -15,7 +15,6 @@ from kjbert.inference.predictor import Predictor
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import TrainedModel
 from kjbert.studies.benchmark.environment import peers_python
-from kjbert.tasks.answers import match
 from kjbert.tasks.question_answering import Question, QuestionAnswering, wanted_ends
 from kjbert.tasks.tagging import Sentence, Tagging
 from kjbert.weights.export import write_format
@@ -33,16 +32,11 @@ CASES = [
     for problem in ("tagging", "question_answering", "masked_lm")
     for family in ("bert", "distilbert", "roberta", "albert", "electra")
 ]
-WORDS = ["a", "An", "the", "The,", "theatre", "cat", "cat's", "Cats", "-", "é", "1,0", "10", " "]
-_RNG = np.random.default_rng(0)
-PAIRS = [[" ".join(_RNG.choice(WORDS, _RNG.integers(5))) for _ in "ab"] for _ in range(2000)]
 
 RUN = """
 import json, numpy as np, torch, transformers
-from transformers.data.metrics import squad_metrics
 
-cases, pairs = json.loads(input())
-for folder, (kind, given) in cases.items():
+for folder, (kind, given) in json.loads(input()).items():
     model, loaded = getattr(transformers, f"AutoModel{kind}").from_pretrained(
         folder, output_loading_info=True
     )
@@ -50,8 +44,6 @@ for folder, (kind, given) in cases.items():
     result = model.eval()(**{name: torch.tensor([value]) for name, value in given.items()})
     np.savez(f"{folder}.npz", **{name: value.detach() for name, value in result.items()})
     model.save_pretrained(folder)
-scores = [(squad_metrics.compute_exact(*p), squad_metrics.compute_f1(*p)) for p in pairs]
-np.save("squad.npy", scores)
 """
 
 
@@ -89,7 +81,7 @@ def peer_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(conftest._user_cache))
         command = [peers_python(None), "-I", "-c", RUN]
-    subprocess.run(command, cwd=root, check=True, input=json.dumps([cases, PAIRS]), text=True)
+    subprocess.run(command, cwd=root, check=True, input=json.dumps(cases), text=True)
     return root
 
 
@@ -101,7 +93,9 @@ def test_what_transformers_saves_again_has_its_loss(problem, family, peer_folder
     outcomes = Predictor(again, CorePlan(1, 1, 1)).outcomes(examples)
     with np.load(peer_folder / f"{name}.npz") as theirs:
         loss = model.task.score(outcomes, examples.labels)["loss"]
-        assert loss == pytest.approx(float(theirs["loss"]), abs=2e-5)
+        # This one head has the exact GELU there, whatever `hidden_act` says.
+        gap = 1e-4 if name == "masked_lm-electra" else 2e-5
+        assert loss == pytest.approx(float(theirs["loss"]), abs=gap)
 
 
 @pytest.mark.parametrize("problem", ["tagging", "question_answering"])
@@ -115,14 +109,3 @@ def test_onnx_gives_transformers_logits(problem, peer_folder, tmp_path):
         for name in model.task.output_names:
             (own,) = session.run([name], {k: v[None].astype(np.int64) for k, v in given.items()})
             np.testing.assert_allclose(own, theirs[name], atol=2e-5)
-
-
-def test_answers_score_as_in_squads_own_script(peer_folder):
-    """transformers carries that of version 2. Version 1 differs only where both have no words."""
-    expected = np.load(peer_folder / "squad.npy")
-    assert 0.1 < expected[:, 0].mean() < 0.5 and len(np.unique(expected[:, 1])) > 5
-    np.testing.assert_allclose([match(own, [true], True) for true, own in PAIRS], expected)
-    first = np.array([match(own, [true], False) for true, own in PAIRS])
-    has_words = np.array([not match(own, [], True)[0] for _, own in PAIRS])
-    np.testing.assert_allclose(first, expected * np.c_[np.ones(len(PAIRS)), has_words])
-    assert match("a cat sat", ["dog", "The cat", "cat sat down"], False) == (0, 0.8)
