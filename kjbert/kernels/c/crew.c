@@ -11,8 +11,8 @@
 #include "call.h"
 
 // Before it sleeps, a thread offers its core to others for this many nanoseconds. The next fork
-// mostly comes sooner, and waking it would take about as long.
-enum { PATIENCE = 100000 };
+// mostly comes sooner, and a core that has gone idle is slow to return.
+enum { PATIENCE = 500000 };
 
 typedef struct {
   _Alignas(64) Work *_Atomic offer;

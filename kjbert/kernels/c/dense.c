@@ -10,6 +10,7 @@
 // each block, so they get wider ones where that cache is large, as it is with AVX-512.
 enum { NARROW = 128, WIDE = LANES == 16 ? 256 : NARROW, MANY_ROWS = 400 };
 enum { PARTS_A_THREAD = 4 };  // beyond the first, so that all end together
+enum { GROUP = 192 };  // rows that stay in the second cache while the panels of a shared b pass them
 
 typedef struct {
   Lines a, b;
@@ -69,11 +70,11 @@ static Ahead block_after(const Product *p, long column, long k) {
 // A part is a block of columns. With a shared b, it is a group of the rows of one panel.
 static void multiply_parts(Call *call, long start, long stop) {
   const Product *p = call->shared;
-  long size = p->block_columns * (p->room + 1), groups = parts_of(p->rows, p->group_rows);
+  long size = p->block_columns * (p->room + 1), across = parts_of(p->columns, p->block_columns);
   float *own = NULL;
   if (!p->shared_b && !(own = scratch(call, size + p->amx * STAGED_LINES * p->room))) return;
   for (long part = start; part < stop; part++) {
-    long column = part / groups * p->block_columns, row = part % groups * p->group_rows;
+    long column = part % across * p->block_columns, row = part / across * p->group_rows;
     Target c = {p->result + row * p->columns + column, p->columns, least(p->group_rows, p->rows - row),
                 least(p->block_columns, p->columns - column), p->bias ? p->bias + column : NULL, 0};
     for (long k = 0; k < p->depth; k += p->block_depth) {
@@ -111,6 +112,7 @@ static void product(Call *call, Product p) {
   if (p.shared_b) p.block_columns = PANEL;
   long across = parts_of(p.columns, p.block_columns), groups = p.shared_b ? parts_of(2 * wanted, across) : 1;
   p.group_rows = round_up(parts_of(p.rows, groups), p.amx ? 2 * TILE : 4 * ROWS);
+  if (p.shared_b) p.group_rows = least(p.group_rows, GROUP);
   p.padded[0] = round_up(p.rows, p.grain), p.padded[1] = p.shared_b * across * PANEL;
   long lines = p.blocks * (p.padded[0] + p.padded[1]);
   if (!(p.words = scratch(call, lines * (p.room + 1)))) return;
