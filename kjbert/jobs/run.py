@@ -8,6 +8,7 @@ from kjbert.jobs.directory import Metrics
 from kjbert.jobs.export_only import export_job
 from kjbert.jobs.scoring import scoring_job
 from kjbert.jobs.training import training_job
+from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.signals import Stop
 from kjbert.training.clock import Clock
 from kjbert.training.hooks import Process
@@ -26,6 +27,8 @@ def run_job(settings: JobSettings, command: bool = False) -> Metrics:
             "--predict_batch_size has no effect on the native kernels, which size their own."
         )
     clock = Clock(from_process_start=command)
+    if command:
+        keep_heap()
     with Stop("exit" if command else "raise", command) as stop:
         if settings.stages.train:
             with joined(settings.hosts, stop) as group:

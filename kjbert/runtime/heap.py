@@ -20,7 +20,11 @@ if _glibc:
 
 
 def keep_heap() -> None:
-    """Reuse all that is freed, and ask for huge pages."""
+    """Reuse all that is freed, and ask for huge pages.
+
+    Call it before threads start. Each would leave a heap of its own to later threads, and there a
+    large block gets new pages every time.
+    """
     if _glibc:
         _glibc.mallopt(_TRIM_THRESHOLD, -1)  # never
         _glibc.mallopt(_MMAP_MAX, 0)

@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 _ONE = CorePlan(1, 1, 1)
 _CHECKED = ((_ONE, 1), (CorePlan(2, 2, 2), 1), (CorePlan(2, 1, 2), 1), (_ONE, 2))  # with processes
 _LARGE, _NODE_CORES, _MEMORY = (8, 16, 32, 64), 8, 256 << 30
-_MOST_ROUNDS, _LARGE_ROUNDS, _LINK_ROUNDS = 24, 3, 5
+_MOST_ROUNDS, _FEW_ROUNDS = 24, 5
+_GROWING_STEPS = 4  # until the heap has touched most of its pages
 _TIMING_TURNS = 60  # of --turn_seconds, after which no further round is begun
 _LARGER_BATCH = 8
 _LINKS = {"loopback": None, "1 Gb/s": 125_000_000} if sys.platform == "linux" else {}
@@ -94,7 +95,7 @@ class _Study:
         for name, link in _LINKS.items():
             turns = [
                 [pair.ask("linked", n, link, *way).wall for way in _SUMS.values()]
-                for n in range(_LINK_ROUNDS)
+                for n in range(_FEW_ROUNDS)
             ]
             seconds, gains = np.median(turns, 0), np.median(np.array(turns)[:, :1] / turns, 0)
             rows += [
@@ -106,7 +107,7 @@ class _Study:
     def on_two_cores(self, plan: CorePlan, one: _Team) -> dict[str, Any]:
         """A plan for many, in turns with one core."""
         with ExitStack() as stack:
-            team, rounds = self.timer(stack, plan), range(_LARGE_ROUNDS)
+            team, rounds = self.timer(stack, plan), range(_FEW_ROUNDS)
             pairs = [
                 (one.ask("step", n), team.ask("step", n), team.ask("serial", n)) for n in rounds
             ]
@@ -149,7 +150,8 @@ class _Study:
         job, cores = self._job, CoreSettings(0, plan.devices, plan.threads)
         target = "scaling_timer:PlanTimer"
         team = self._team(stack, target, plan.cores, processes, lambda hosts: (job, cores, hosts))
-        team.ask("step", 0)  # touches its memory
+        for number in range(_GROWING_STEPS):
+            team.ask("step", number)
         return team
 
     def _team(self, stack: ExitStack, target: str, cores: int, size: int, given: Any) -> _Team:

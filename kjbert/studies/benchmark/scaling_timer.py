@@ -9,6 +9,7 @@ from kjbert.config.settings import CoreSettings, HostSettings
 from kjbert.distributed.group import Connected, joined
 from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_form
+from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.signals import Stop
 from kjbert.studies.step_timer import Job, StepTimer
 
@@ -33,6 +34,7 @@ class Serial(NamedTuple):
 
 class PlanTimer(StepTimer):
     def __init__(self, job: Job, cores: CoreSettings, hosts: HostSettings) -> None:
+        keep_heap()
         self._open, self._devices = ExitStack(), cores.num_devices
         group = self._open.enter_context(joined(hosts, self._open.enter_context(Stop("exit"))))
         super().__init__(job, cores, group)
