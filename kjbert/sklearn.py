@@ -223,6 +223,6 @@ def _targets(estimator: BaseEstimator, texts: np.ndarray, y: Any) -> np.ndarray:
     if y is None:
         name = type(estimator).__name__
         raise _BadValueError(f"{name} requires y to be passed, but the target y is None.")
-    y = validation.check_array(y, ensure_2d=False, dtype=None, input_name="y")
+    y = validation.check_array(y, ensure_2d=False, dtype=None, ensure_min_samples=2, input_name="y")
     validation.check_consistent_length(texts, y)
     return y
