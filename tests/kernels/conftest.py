@@ -12,16 +12,19 @@ WIDE = "wide"
 WIDE_OPTIONS = ("-DLANES=16", "-DPANEL_VECTORS=4", "-Wno-psabi")
 FORMS = {form.name: form for form in runnable_forms()}
 FORMS[WIDE] = runnable_forms()[0]._replace(name=WIDE, header="portable")
+OTHER_BUILDS = os.environ.get("KJBERT_TEST_KERNELS")  # a folder, as of those with sanitizers
+
+
+def build_of(form):
+    path = library_path(form)
+    return Path(OTHER_BUILDS or path.parent, path.name)
 
 
 @pytest.fixture(scope="session", params=FORMS)
 def library(request):
-    """$KJBERT_TEST_KERNELS names a folder of other builds, such as those with sanitizers."""
     form = FORMS[request.param]
-    path = library_path(form)
-    if folder := os.environ.get("KJBERT_TEST_KERNELS"):
-        return Path(folder, path.name)
-    if form.name == WIDE:
+    path = build_of(form)
+    if form.name == WIDE and not OTHER_BUILDS:
         path = request.config.cache.mkdir("kernels") / path.name
         if not path.exists():
             compile_form(form, sys.platform, path, WIDE_OPTIONS)

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import runnable_forms
 from kjbert.kernels.native import NativeOps
 from kjbert.kernels.plain import PlainOps
 from tests.kernels.cases import CASES, EXAMPLES, draw, has_rows, run
+from tests.kernels.conftest import build_of
 
 TOLERANCES = {"float32": 3e-5, "int16": 2e-3}
 
@@ -149,14 +149,14 @@ def test_amx_and_vnni_change_no_bit(case):
     """Without those instructions, the best form is compared with itself on other threads."""
     forms = [form for form in runnable_forms() if form.header == runnable_forms()[0].header]
     sample = draw(case, full(case))
-    best, plainest = library_path(forms[0]), library_path(forms[-1])
+    best, plainest = build_of(forms[0]), build_of(forms[-1])
     assert_same_bits(native(case, best, sample, threads=2), native(case, plainest, sample))
 
 
 @over(IN_INT16)
 def test_bfloat16_rounds_as_its_twin_does(case):
     """Without AMX the twin itself runs."""
-    case, library = replace(case, precision="bfloat16"), library_path(runnable_forms()[0])
+    case, library = replace(case, precision="bfloat16"), build_of(runnable_forms()[0])
     for lengths in ([1], [16, 33], full(case)):
         sample = draw(case, lengths)
         found = native(case, library, sample)

@@ -12,7 +12,6 @@ from kjbert.inference.gathering import gather
 from kjbert.inference.native_model import NativeModel
 from kjbert.inference.predictor import Predictor
 from kjbert.kernels import plain
-from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import runnable_forms
 from kjbert.kernels.ops import Rows
 from kjbert.kernels.recorded import PRECISIONS, RecordedOps
@@ -20,6 +19,7 @@ from kjbert.runtime.plan import CorePlan
 from kjbert.spec import TrainedModel
 from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import UNREAD
+from tests.kernels.conftest import build_of
 from tests.steps import ODD, TASK, random_examples
 from tests.toys import random_weights
 
@@ -60,7 +60,7 @@ def test_amx_and_vnni_change_no_bit_of_int8():
     """Without those instructions, the best form is compared with itself on other threads."""
     forms = [form for form in runnable_forms() if form.header == runnable_forms()[0].header]
     given = normal((70, 1000), (1000, 150), 150)
-    best, plainest = library_path(forms[0]), library_path(forms[-1])
+    best, plainest = build_of(forms[0]), build_of(forms[-1])
     np.testing.assert_array_equal(dense(best, "int8", *given, 2), dense(plainest, "int8", *given))
 
 
