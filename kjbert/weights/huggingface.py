@@ -24,6 +24,7 @@ from kjbert.weights.stored import (
     save_safetensors,
     sought_names,
     transpose,
+    usable_length,
 )
 from kjbert.weights.textfiles import read_json, write_json
 from kjbert.weights.tokenizer_files import read_tokenizer_files, write_tokenizer_files
@@ -91,7 +92,8 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     if not known:
         tensors = {name: tensor for name, tensor in tensors.items() if "head/" not in name}
     elif "head/bias" in tensors and len(tensors["head/bias"].shape) == 1:
-        task = task or _task(kind, config, config_file, tensors["head/bias"].shape[0], arch)
+        outputs, length = tensors["head/bias"].shape[0], own_length(folder, arch)
+        task = task or _task(kind, config, config_file, outputs, length, arch)
     elif kind.head != "words":
         task = None
     tokens, lower_case = read_tokenizer_files(folder)
@@ -99,6 +101,16 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     return StoredModel(
         "huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case
     )
+
+
+def own_length(folder: Path, arch: Architecture) -> int:
+    """Return the most tokens that transformers gives the model in `folder` at a time.
+
+    That is its tokenizer's limit. Many tokenizers state none, or 1e30, and get all the positions.
+    """
+    file = folder / "tokenizer_config.json"
+    config = read_json(file) if file.is_file() else {}
+    return usable_length(config.get("model_max_length", config.get("max_len")), arch)
 
 
 def write_huggingface(model: TrainedModel, folder: Path) -> None:
@@ -191,10 +203,17 @@ def _folded(positions: Tensor, segments: Tensor | None, family: Family, origin: 
 
 
 def _task(
-    kind: type[Task], config: dict[str, Any], origin: str, outputs: int, arch: Architecture
+    kind: type[Task],
+    config: dict[str, Any],
+    origin: str,
+    outputs: int,
+    length: int,
+    arch: Architecture,
 ) -> Task:
-    length = min(kind.usual_length, arch.max_position_embeddings)
+    """Return the task of a head that transformers saved, which reads `length` tokens at most."""
     if issubclass(kind, tasks.TokenTask):
+        if not kind.fits_length:  # question answering has the same windows in transformers
+            length = min(length, kind.usual_length)
         return kind.of_head(_labels(config, origin, outputs), max_seq_length=length)
     named = {task.in_transformers: task for task in tasks.TASKS.values()}
     kind = named.get(str(config.get("problem_type")), tasks.SingleLabel)

@@ -10,18 +10,20 @@ import dataclasses
 import datetime
 import importlib.metadata
 import logging
+import math
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from kjbert import tasks
 from kjbert.errors import InputError
 from kjbert.families import Family, family_of, family_of_backbone, parameter_count, weight_shapes
 from kjbert.spec import Architecture, TrainedModel
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.hdf5 import open_h5, save_h5
-from kjbert.weights.stored import StoredModel, sought_names, split_heads
+from kjbert.weights.stored import StoredModel, Tensor, sought_names, split_heads, usable_length
 from kjbert.weights.textfiles import read_json, write_json
 from kjbert.weights.tokenizer_assets import write_assets
 from kjbert.weights.tokenizer_files import read_tokenizer_files
@@ -92,7 +94,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
         str(config_file),
         tensors,
         spell=lambda name: f"{dataset_name(arch, name)} ({name})",
-        task=described.task if described else None,
+        task=described.task if described else _classifier_task(folder, arch, tensors),
         tokens=tokens,
         lower_case=lower_case,
     )
@@ -183,6 +185,20 @@ def _serialized(family: Family, kind: str, **config: Any) -> dict[str, Any]:
 def _arguments(serialized: dict[str, Any]) -> dict[str, Any]:
     config = serialized.get("config")
     return config if isinstance(config, dict) else {}
+
+
+def _classifier_task(
+    folder: Path, arch: Architecture, tensors: dict[str, Tensor]
+) -> tasks.Task | None:
+    """Return the task of a classifier that KerasNLP saved, or None if only its head tells of it."""
+    if "head/bias" not in tensors:
+        return None
+    config = _arguments(read_json(folder / "task.json"))
+    stated = _arguments(config.get("preprocessor") or {}).get("sequence_length")
+    outputs, length = math.prod(tensors["head/bias"].shape), usable_length(stated, arch)
+    if config.get("activation") == "sigmoid":
+        return tasks.MultiLabel(tuple(map(str, range(outputs))), max_seq_length=length)
+    return tasks.numbered(outputs, max_seq_length=length) if stated else None
 
 
 def _is_classifier(folder: Path, family: Family) -> bool:

@@ -46,6 +46,12 @@ class StoredModel:
     pinned: str | None = None  # a hub's name for it, with the commit
 
 
+def usable_length(stated: object, arch: Architecture) -> int:
+    """Return the length that a model's files state, or its positions if they state no smaller."""
+    positions = arch.max_position_embeddings
+    return int(stated) if isinstance(stated, int | float) and 0 < stated < positions else positions
+
+
 def split_heads(name: str, shape: tuple[int, ...], heads: int) -> tuple[int, ...]:
     """The shape of a weight in Keras, where attention has an axis for the heads."""
     layer, part = name.split("/")[-2:]

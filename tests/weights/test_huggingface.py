@@ -95,10 +95,10 @@ def test_shards_of_half_precision_without_a_prefix_load(folder, dtype):
 
 
 def test_the_task_comes_from_the_config(folder):
-    assert open_path(folder).task == SingleLabel(COLOURS.labels)
+    assert open_path(folder).task == SingleLabel(COLOURS.labels, max_seq_length=96)
     names = {i: f"LABEL_{i}" for i in (2, 0, 1)}
     edit_config(folder, id2label=names, problem_type="multi_label_classification")
-    assert open_path(folder).task == MultiLabel(("0", "1", "2"))
+    assert open_path(folder).task == MultiLabel(("0", "1", "2"), max_seq_length=96)
     edit_config(folder, architectures=["BertForMultipleChoice"])
     assert (open_path(folder).task, open_path(folder).head_outputs) == (None, None)
 

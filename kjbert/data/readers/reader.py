@@ -31,6 +31,7 @@ class Request:
     architecture: Architecture
     vocabulary: Vocabulary | None
     inherited: Task | None  # of the model, in a job that only scores it
+    trains: bool = True
 
     def tokenizer(self) -> Tokenizer:
         if self.vocabulary is None:
@@ -38,7 +39,9 @@ class Request:
                 "Text needs a vocabulary, and the model came without one. Give --vocab_file."
             )
         usual, positions = self.inherited or Task, self.architecture.max_position_embeddings
-        length = self.settings.max_seq_length or min(usual.max_seq_length, positions)
+        # A trained head that records no length, as in a TensorFlow checkpoint, reads all it can.
+        own = usual.max_seq_length if self.inherited or self.trains else positions
+        length = self.settings.max_seq_length or min(own, positions)
         check_length(length, self.architecture)
         return Tokenizer(self.vocabulary, length, self.settings.truncation or usual.truncation)
 
