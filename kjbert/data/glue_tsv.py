@@ -82,7 +82,7 @@ def read_tsv(
             continue
         try:
             if not line.isascii() and text_stream.UNDECODED.search(line):
-                raise ValueError("some bytes are not in the encoding of the rest (see --encoding)")
+                raise ValueError("some bytes are damaged, or need an --encoding such as cp1252")
             yield _parse_row(cells, columns, task)
         except ValueError as problem:
             if not skip_bad_rows:

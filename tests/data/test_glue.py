@@ -70,7 +70,6 @@ def test_task_names_and_folders(tmp_path):
 SAVED_AGAIN = {
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "cp1252": lambda text: text.encode("cp1252"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "blank rows": lambda text: text.replace("\n", "\n\t\t\t\n\n").encode(),

@@ -12,7 +12,7 @@ from kjbert.data.tables import labelled_lines, limits
 from kjbert.data.tables.header import TITLE_ROWS, known_names, table_from_grid
 from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.table import SAMPLE_ROWS, Row, Table
-from kjbert.data.tables.text_stream import UNDECODED, UNDECODED_PROBLEM
+from kjbert.data.tables.text_stream import UNDECODED, UNDECODED_PROBLEM, undecoded_line
 
 log = logging.getLogger(__name__)
 
@@ -211,7 +211,7 @@ def _records(lines: Iterable[str], dialect: Dialect, name: str | None = None) ->
         ):
             continue
         if not line.isascii() and UNDECODED.search(line):
-            problem = UNDECODED_PROBLEM
+            problem, number = UNDECODED_PROBLEM, number + undecoded_line(line) - 1
         elif len(line) > limits.CELL_CHARACTERS and max(map(len, cells)) > limits.CELL_CHARACTERS:
             problem = limits.LONG_CELL
         yield new_row(Row, (number, cells, problem))

@@ -15,7 +15,7 @@ from kjbert.data.tables.splits import SPLIT_WORD, parts_of_split
 from kjbert.data.tables.table import Row, Table
 from kjbert.errors import InputError
 from kjbert.storage import paths
-from kjbert.wording import count, listing
+from kjbert.wording import listing
 
 log = logging.getLogger(__name__)
 
@@ -171,31 +171,30 @@ def _check_part(table: Table, first: Table, hints: Hints) -> None:
 def _documents(folder: str, files: Sequence[str], hints: Hints) -> Table:
     """Each file is one text, and its folder, if it has one, is its class."""
     root, width = paths.local(folder), 3 if "/" in files[0] else 2
-    guesses: list[str] = []
+    starts: list[tuple[int, str]] = []
 
     def text(file: str) -> str:
         name, found = paths.join(folder, file), ""
         with open(root / file, "rb") as stream:
             data = text_stream.byte_blocks(name, stream.read(text_stream.BLOCK), stream)
-            for block in text_stream.text_blocks(name, data, hints.encoding, guesses.append):
+            for block in text_stream.text_blocks(name, data, hints.encoding):
                 if len(found := found + block) > limits.CELL_CHARACTERS:
                     break
         return found
 
     def rows() -> Iterator[Row]:
-        for number, file in enumerate(files, 1):
+        number = 0
+        for file in files:
+            starts.append((number, paths.join(folder, file)))
             try:
                 found = text(file)
             except (OSError, InputError):
-                yield Row(number, (), "the file cannot be read as text. Move it away")
+                yield Row(number := number + 1, (), "the file cannot be read as text. Move it away")
                 continue
             problem = limits.LONG_CELL if len(found) > limits.CELL_CHARACTERS else None
-            if text_stream.UNDECODED.search(found + file):
+            if line := text_stream.undecoded_line(file + found):
                 problem = text_stream.UNDECODED_PROBLEM
+            number += line or 1
             yield Row(number, (file, found.strip(), _top(file))[:width], problem)
-        if guesses:
-            more = f" The encoding of {count(len(guesses) - 1, 'other file')} is a guess too."
-            log.warning("%s%s", guesses[0], more if guesses[1:] else "")
 
-    starts = [(i, paths.join(folder, file)) for i, file in enumerate(files)]
     return Table(folder, ("id", "text", "label")[:width], True, rows(), starts=starts)

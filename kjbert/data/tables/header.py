@@ -13,6 +13,7 @@ from kjbert.data.tables import limits, names
 from kjbert.data.tables.numbers import is_number
 from kjbert.data.tables.profiles import word_count
 from kjbert.data.tables.table import Row, Table, peek
+from kjbert.data.tables.text_stream import UNDECODED_PROBLEM
 from kjbert.errors import InputError
 from kjbert.wording import count, shorten
 
@@ -40,7 +41,13 @@ def table_from_grid(
     grid = cast(Grid, [row.cells for row in first])
     limits.check_columns(name, min(map(len, grid)))
     top, has_header = _find_top(grid, expected)
-    for row, cells in zip(first[:top], grid, strict=False):
+    judged = first[: top + 1] + [r for r in first[top + 1 :] if r.problem != UNDECODED_PROBLEM]
+    if len(judged) < len(first):  # a damaged label would pass for one that never comes again
+        grid = cast(Grid, [row.cells for row in judged])
+        top, has_header = _find_top(grid, expected)
+    if has_header and judged[top].problem == UNDECODED_PROBLEM:
+        raise InputError(f"{name}, line {judged[top].number}: {UNDECODED_PROBLEM}.")
+    for row, cells in zip(judged[:top], grid, strict=False):
         shown = shorten(" ".join(filter(None, cells)))
         log.warning(
             "%s, %s %d is above the table and is left out: %r", name, unit, row.number, shown
@@ -51,7 +58,7 @@ def table_from_grid(
             "%s, %s %d is read as data: %r. If it is a header, name its column in --text_columns.",
             name,
             unit,
-            first[top].number,
+            judged[top].number,
             shorten(" ".join(grid[top])),
         )
     start = top + has_header
@@ -62,7 +69,8 @@ def table_from_grid(
     fit = functools.partial(_fit, width=width, room=len(header), is_sheet=is_sheet, spills=spills)
     header = (header + [""] * width)[:width]
     columns = tuple(cell or str(i) for i, cell in enumerate(header, 1))
-    body = _fitted(name, itertools.chain(first[start:], rows), header, fit)
+    below = first[first.index(judged[top]) + has_header :]
+    body = _fitted(name, itertools.chain(below, rows), header, fit)
     return Table(name, columns, has_header, body, unit, is_sheet=is_sheet)
 
 

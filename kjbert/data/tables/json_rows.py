@@ -13,7 +13,7 @@ from kjbert.data.tables.nested import rows_within
 from kjbert.data.tables.records import Record, table_from_records
 from kjbert.data.tables.splits import split_of
 from kjbert.data.tables.table import JsonLiteral, Table
-from kjbert.data.tables.text_stream import UNDECODED, UNDECODED_PROBLEM, split_lines
+from kjbert.data.tables.text_stream import UNDECODED, UNDECODED_PROBLEM, split_lines, undecoded_line
 from kjbert.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ def read_json(name: str, head: str, rest: Iterable[str], hints: Hints) -> Table:
         records = _Document(name, blocks).records(wrapper)
     first = list(itertools.islice(records, 2))
     if len(first) == 1 and (rows := rows_within(name, first[0][1], hints)):
-        return table_from_records(name, ((n, row, None) for n, row in enumerate(rows, 1)), "row")
+        return table_from_records(name, _inner_records(rows, first[0]), "row")
     return table_from_records(name, itertools.chain(first, records), "line")
 
 
@@ -114,10 +114,19 @@ def _depth_problem(text: str, value: Any) -> str | None:
 
 
 def _record(number: int, text: str, value: Any) -> Record:
-    if not text.isascii() and UNDECODED.search(text):
-        return number, None, UNDECODED_PROBLEM
-    problem = _depth_problem(text, value)
-    return number, None if problem else value, problem
+    if problem := _depth_problem(text, value):
+        return number, None, problem
+    if line := undecoded_line(text):  # the value stays, since it may hold many sound rows
+        return number + line - 1, value, UNDECODED_PROBLEM
+    return number, value, None
+
+
+def _inner_records(rows: Iterable[Any], outer: Record) -> Iterator[Record]:
+    """Number the `rows` within one value. A damaged byte in it spoils only its own row."""
+    line, _, problem = outer
+    for number, row in enumerate(rows, 1):
+        is_damaged = problem and UNDECODED.search(json.dumps(row, ensure_ascii=False))
+        yield number, row, f"from line {line} on, {problem}" if is_damaged else None
 
 
 def _line_records(lines: Iterable[str]) -> Iterator[Record]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from kjbert.data.tables import names
 from kjbert.data.tables.profiles import Profile
 from kjbert.data.tables.table import Table, cell_text
+from kjbert.data.tables.text_stream import UNDECODED_PROBLEM
 from kjbert.errors import InputError
 from kjbert.wording import listing
 
@@ -72,4 +73,7 @@ def unclear(
         first = listing(map(cell_text, table.sample[0])) if table.sample else "empty"
         columns = f"It has no header, and its first row is {first}"
     remedy = as_flags(table, flag, readings[:8]) or f"--{flag} to a name, or to a position from 1"
-    return InputError(f"{table.name} {what}. {columns}. Set {remedy}.")
+    message = f"{table.name} {what}. {columns}. Set {remedy}."
+    if (bad := table.first_bad) and UNDECODED_PROBLEM in str(bad.problem):  # which may be the cause
+        message += f" Also, at {table.place(bad.number)}: {bad.problem}."
+    return InputError(message)

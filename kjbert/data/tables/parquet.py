@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.labels import clean
@@ -33,6 +33,16 @@ def class_names(metadata: dict[bytes, bytes] | None) -> dict[str, tuple[str, ...
     return {column: names for column, names in found.items() if len(set(names)) == len(names)}
 
 
+def _as_dicts(batch: Any) -> list[dict[str, Any] | None]:
+    """Return the rows of a record batch, with None for one whose text has a damaged byte."""
+    try:
+        return batch.to_pylist()
+    except UnicodeDecodeError:
+        if len(batch) == 1:
+            return [None]
+        return [row for i in range(len(batch)) for row in _as_dicts(batch.slice(i, 1))]
+
+
 def _records(name: str, file: IO[bytes], classes: dict[str, tuple[str, ...]]) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
@@ -56,9 +66,9 @@ def _records(name: str, file: IO[bytes], classes: dict[str, tuple[str, ...]]) ->
                     batch = batch.set_column(i, field.name, exact)
                 elif pa.types.is_timestamp(field.type) and field.type.unit == "ns":
                     batch = batch.set_column(i, field.name, batch[i].cast(pa.string()))
-            for record in batch.to_pylist():
+            for record in _as_dicts(batch):
                 number += 1
-                yield number, record, None
+                yield number, record, None if record else "a text is not UTF-8. Correct it"
     except (pa.ArrowException, OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} cannot be read as Parquet ({reason}). Save it again.") from None

@@ -12,7 +12,7 @@ import numpy as np
 
 from kjbert.data.tables import label_studio, limits
 from kjbert.data.tables.names import name_key
-from kjbert.data.tables.table import SAMPLE_ROWS, Cell, JsonLiteral, Row, Table
+from kjbert.data.tables.table import SAMPLE_ROWS, Cell, JsonLiteral, NotText, Row, Table
 from kjbert.errors import InputError
 
 # A row's number, its value, and the problem if it could not be parsed.
@@ -34,7 +34,8 @@ def scalar_text(value: Any) -> str:
     if isinstance(value, float | np.floating):
         return JsonLiteral(value) if math.isfinite(value) else "" if value != value else str(value)
     if isinstance(value, bytes):
-        return value.decode("utf-8", "replace")
+        text = value.decode("utf-8", "replace")
+        return text if text.encode() == value else NotText(text)
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(value, dict | list | tuple):
@@ -75,6 +76,7 @@ def _fields(value: Any) -> dict[str, Cell] | None:
 
 def table_from_records(name: str, records: Iterator[Record], unit: str) -> Table:
     """The columns are the keys of the first records. A key inside another is "outer.inner"."""
+    records = ((number, None if bad else value, bad) for number, value, bad in records)
     first = list(itertools.islice(records, SAMPLE_ROWS))
     if not first:
         raise InputError(f"{name} has no rows. Give a table with a row for each example.")

@@ -3,7 +3,7 @@
 import logging
 
 from kjbert.data.tables.columns import Columns
-from kjbert.data.tables.table import Row, Table
+from kjbert.data.tables.table import NotText, Row, Table
 from kjbert.errors import InputError
 from kjbert.wording import count
 
@@ -35,6 +35,9 @@ class RowChecker:
             if not isinstance(cell, str):
                 state = "is missing. Add it" if cell is None else "is a list. Make it one text"
                 self.reject(row.number, f"{self._table.columns[index]!r} {state}")
+                return None
+            if isinstance(cell, NotText):
+                self.reject(row.number, f"{self._table.columns[index]!r} is not UTF-8. Correct it")
                 return None
             texts.append(str(cell))
         if len(texts) > 2:

@@ -18,6 +18,12 @@ class JsonLiteral(str):
     __slots__ = ()
 
 
+class NotText(str):
+    """A cell of bytes that are not UTF-8. It spoils its row only if it is read as a text."""
+
+    __slots__ = ()
+
+
 # A tuple is a list in JSON or Parquet. None is a key that a JSON row lacks; null is "".
 Cell = str | tuple[str, ...] | None
 

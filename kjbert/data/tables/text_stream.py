@@ -4,36 +4,24 @@ import codecs
 import gzip
 import io
 import itertools
-import logging
+import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 from kjbert.data.tables import limits
 from kjbert.errors import InputError
-from kjbert.wording import shorten
-
-log = logging.getLogger(__name__)
 
 BLOCK = 1 << 18
-# Bytes that the encoding does not allow are kept as lone surrogates, so that their row is named.
+# Bytes that the encoding does not allow become a lone surrogate, so that their row can be named.
+_MARK_UNDECODED = "kjbert.mark_undecoded"
+codecs.register_error(_MARK_UNDECODED, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 UNDECODED = re.compile("[\udc80-\udcff]")
 UNDECODED_PROBLEM = (
-    "some bytes are not in the encoding of the rest. Name the file's encoding with --encoding "
-    "(such as cp1252), or correct the row"
+    "some bytes are damaged or in another encoding. Save the file as UTF-8, or name its encoding "
+    "with --encoding (such as cp1252); if only this line is damaged, correct it"
 )
-_GUESSED_BLOCKS = 4
-# What Windows, Excel and the Mac save text in. Among all that chardet knows, it mistakes short
-# files for rare code pages: cp850 alone would take a tenth of single lines in cp1252.
-_ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac-roman", "ascii"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("cp932", "gb18030", "cp949", "big5"),
-)
-_NO_TEXT = "is not a table of text. Give CSV, TSV, JSON Lines, JSON, Parquet or xlsx"
-
-Warn = Callable[[str], None]  # takes the message about a guessed encoding
 
 
 class _Rejoined:
@@ -75,51 +63,39 @@ def _unpacked(name: str, source: _Rejoined) -> Iterator[bytes]:
         raise InputError(f"{name} is a damaged gzip file ({error}). Copy it again.") from None
 
 
-def text_blocks(
-    name: str, blocks: Iterator[bytes], encoding: str | None, warn: Warn = log.warning
-) -> Iterator[str]:
-    """Decode `blocks`, without a byte-order mark. Every kind of line end becomes a line feed."""
+def text_blocks(name: str, blocks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+    """Decode `blocks`, without a byte-order mark. Every kind of line end becomes a line feed.
+
+    Without `encoding` the text is UTF-8, or UTF-16 if it starts with that byte-order mark. Nothing
+    is guessed from the content. Look for bad bytes with `UNDECODED`.
+    """
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    texts = _decoded(name, blocks, encoding, warn)
-    first = next(texts, "").removeprefix("\ufeff")
-    if len(re.findall("[\x01-\x08\x0e-\x19]", first[:4096])) > len(first[:4096]) / 25 + 4:
-        raise InputError(f"{name} {_NO_TEXT}.")
-    yield from map(newlines.decode, itertools.chain([first], texts))
-    yield newlines.decode("", final=True)
-
-
-def _decoded(name: str, blocks: Iterator[bytes], encoding: str | None, warn: Warn) -> Iterator[str]:
-    data = b"".join(itertools.islice(blocks, 1 if encoding else _GUESSED_BLOCKS))
-    encoding = encoding or _guess(name, data, warn)
+    start = next(blocks, b"")
+    encoding = encoding or json.detect_encoding(start[:3])  # in three bytes it sees only a mark
     try:
         "".encode(encoding)  # refuses codecs that give no text, such as hex
-        decoder = codecs.getincrementaldecoder(encoding)("surrogateescape")
-        yield from map(decoder.decode, itertools.chain([data], blocks))
-        yield decoder.decode(b"", final=True)
     except LookupError:
         raise InputError(
             f"--encoding={encoding} is unknown. Give one such as utf-8, cp1252 or shift_jis."
         ) from None
-    except UnicodeError:
+    texts = codecs.iterdecode(itertools.chain([start], blocks), encoding, _MARK_UNDECODED)
+    try:
+        first = next(texts, "").removeprefix("\ufeff")
+    except UnicodeError as error:  # as for utf-16 without its byte-order mark
+        raise InputError(f"{name} is not in {encoding} ({error}). Check --encoding.") from None
+    if len(re.findall("[\x00-\x08\x0e-\x19]", first[:4096])) > len(first[:4096]) / 25 + 4:
         raise InputError(
-            f"{name} starts as {encoding} but is damaged or cut short. Save it again as UTF-8."
-        ) from None
-
-
-def _guess(name: str, data: bytes, warn: Warn) -> str:
-    import chardet
-
-    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=len(data) + 1)["encoding"]
-    if found in (None, "ascii"):  # the start names no encoding for what may follow
-        return "utf-8"
-    if not found.lower().startswith("utf"):
-        shown = re.search(r"\w{0,20}[^\0-\x7f].{0,30}", data.decode(found, "replace"))
-        sample = shorten(shown[0].strip()) if shown else ""
-        warn(
-            f"{name} is not UTF-8 and is read as {found}, which gives {sample!r}. If that is "
-            "wrong, set --encoding."
+            f"{name} is not a table of text in {encoding}, from line 1 on. Give CSV, TSV, JSON "
+            "Lines, JSON, Parquet or xlsx, or name the file's encoding with --encoding."
         )
-    return found
+    yield from map(newlines.decode, itertools.chain([first], texts))
+    yield newlines.decode("", final=True)
+
+
+def undecoded_line(text: str) -> int:
+    """Return the line of `text` with its first undecoded byte, from 1, or 0 if it has none."""
+    found = None if text.isascii() else UNDECODED.search(text)
+    return text.count("\n", 0, found.start()) + 1 if found else 0
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:

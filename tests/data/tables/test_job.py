@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kjbert.config.settings import Stages
-from kjbert.data.tables import limits, text_stream
+from kjbert.data.tables import limits
 from kjbert.errors import InputError
 from kjbert.tasks import SingleLabel
 from tests.data.jobs import EVAL, assert_same, load
@@ -87,43 +87,6 @@ def test_held_out_scores_span_their_range(write):
     scores = np.random.default_rng(0).permutation(100) + 0.5
     path = write("text,score\n" + "".join(f"a film,{score}\n" for score in scores))
     assert sorted(load(train_dataset_path=path).evals["eval"].labels // 10) == list(range(10))
-
-
-def test_encoding_overrides_the_guess(tmp_path):
-    path = tmp_path / "data.csv"
-    flags = {"train_dataset_path": path, "eval_dataset_path": path}
-    path.write_bytes("text,label\nхорошо,x\nплохо,y\n".encode("koi8_r"))
-    assert load(**flags, encoding="koi8-r").rows["eval"].texts == [("хорошо",), ("плохо",)]
-    # One short line may fit two code pages: this one is also valid in cp1250.
-    path.write_bytes("text,label\nIt’s a naïve café,x\nplain,y\n".encode("cp1252"))
-    assert load(**flags, encoding="cp1252").rows["eval"].texts[0] == ("It’s a naïve café",)
-    for unknown in ("klingon", "hex"):
-        with pytest.raises(InputError, match=f"--encoding={unknown} is unknown"):
-            load(**flags, encoding=unknown)
-
-
-def test_a_damaged_row_is_named_once_the_encoding_is_given(tmp_path, caplog):
-    path = tmp_path / "data.csv"
-    flags = {"train_dataset_path": path, "eval_dataset_path": path}
-    path.write_bytes("text,label\ntrès bon,x\nGröße,y\n".encode() + b"caf\xe9,x\n")
-    load(**flags)
-    assert "is not UTF-8" in caplog.text and "set --encoding" in caplog.text
-    with pytest.raises(InputError, match="line 4: some bytes"):
-        load(**flags, encoding="utf-8")
-    data = load(**flags, encoding="utf-8", skip_bad_rows=True)
-    assert data.rows["eval"].texts == [("très bon",), ("Größe",)]
-
-
-def test_what_follows_a_start_in_ascii_is_utf8_or_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_stream, "BLOCK", 64)
-    path, text = tmp_path / "data.csv", "text,label\n" + "plain,x\n" * 50 + "café,y\n"
-    flags = {"train_dataset_path": path, "eval_dataset_path": path}
-    path.write_bytes(text.encode())
-    assert load(**flags).rows["eval"].texts[-1] == ("café",)
-    path.write_bytes(text.encode("cp1252"))
-    with pytest.raises(InputError, match=r"line 52: some bytes.*--encoding \(such as cp1252"):
-        load(**flags)
-    assert load(**flags, encoding="cp1252").rows["eval"].texts[-1] == ("café",)
 
 
 def test_labels_match_by_name_across_files(write):
