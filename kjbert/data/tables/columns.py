@@ -21,6 +21,8 @@ class ColumnFlags:
     text_columns: tuple[str, ...] = ()
     label_column: str | None = None
     id_column: str | None = None
+    # For a job that kjbert 0.1 began, and that must go on with the columns that it guessed then.
+    legacy: bool = False
 
     def expected(self, task: Task | None) -> list[str | None]:
         """The names that a header may hold."""
@@ -99,13 +101,14 @@ def choose_columns(
         if id_ is None and task.id_column and table.has_header:
             id_ = find_column(table, task.id_column, by_position=False)
             id_ = None if id_ in (*texts, *labels) else id_
-    texts = texts or examples or guess_texts(table, free_columns(table, {*labels, id_}), task)
+    texts = texts or examples
+    texts = texts or guess_texts(table, free_columns(table, {*labels, id_}), task, flags.legacy)
     if task and task.num_texts and _num_texts(texts) != task.num_texts:
         kind = "pairs of texts" if task.num_texts == 2 else "single texts"
         raise unclear(table, f"must give {kind}, as in training", "text_columns")
     guesses: list[str] = []
     if not labels:
-        labels, guesses = guess_labels(table, {*texts, id_}, task, needs_label)
+        labels, guesses = guess_labels(table, {*texts, id_}, task, needs_label, flags.legacy)
     free = free_columns(table, {*texts, *labels, id_})
     if not (task or flags.text_columns):
         guesses += unused_sentences(table, texts, free)

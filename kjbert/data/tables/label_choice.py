@@ -14,10 +14,16 @@ from kjbert.wording import listing
 # The columns as `find_labels` gives them, and a message if the choice may be wrong.
 Choice = tuple[dict[int, str], list[str]]
 
+_WHICH = "does not show which column holds the labels"
+
 
 def guess_labels(
-    table: Table, taken: Collection[int | None], task: Task | None, needed: bool
+    table: Table, taken: Collection[int | None], task: Task | None, needed: bool, legacy: bool
 ) -> Choice:
+    """Choose among the columns that are not `taken`, and stop where two of them could be meant.
+
+    See `ColumnFlags` for `legacy`.
+    """
     free = free_columns(table, taken)
     if declared := _declared(table, free):
         return declared, []
@@ -33,7 +39,12 @@ def guess_labels(
     if not any(p.key in names.LABEL - names.SUBJECT and p.values for p in free):
         table.widen_sample(set(range(len(table.columns))) - set(taken))
         free = free_columns(table, taken)
-    return _among(table, free)
+    choice = _among(table, free)
+    if len(choice[0]) == 1 and not legacy:
+        chosen = next(p for p in free if p.index in choice[0])
+        if rivals := _rivals(chosen, free):
+            raise unclear(table, _WHICH, "label_column", _alone([chosen, *rivals]))
+    return choice
 
 
 def _of(profiles: Sequence[Profile]) -> dict[int, str]:
@@ -62,13 +73,13 @@ def _declared(table: Table, free: Sequence[Profile]) -> dict[int, str]:
 
 def _among(table: Table, free: Sequence[Profile]) -> Choice:
     others = [p for p in free if p.values and not names.is_id_name(p.name)]
+    others = others or [p for p in free if p.values and names.is_label_id(p.name)]
     fitting = [p for p in others if _could_be_labels(p)]
     marks = [p for p in fitting if p.is_marks]
     named = [p for p in others if p.key in names.PLAIN_LABEL]
     named = named or [p for p in others if p.key in names.LABEL]
     if len(named) == 1 and not _is_doubtful(named[0], fitting, marks):
-        rivals = [p for p in fitting if p not in named and p.distinct <= len(p.values) / 2]
-        return _of(named), _guessed(table, named, rivals) if rivals else []
+        return _of(named), []
     candidates = named + [p for p in fitting if p not in named] or others
     if len(others) == 1 or len(fitting) == len(candidates) == 1:
         return _of(candidates), _guessed(table, candidates, []) if table.has_header else []
@@ -84,7 +95,23 @@ def _among(table: Table, free: Sequence[Profile]) -> Choice:
             "for each class."
         )
     readings = [[p.index for p in marks]] * (len(marks) > 1) + _alone(candidates)
-    raise unclear(table, "does not show which column holds the labels", "label_column", readings)
+    raise unclear(table, _WHICH, "label_column", readings)
+
+
+def _rivals(chosen: Profile, free: Sequence[Profile]) -> list[Profile]:
+    """Return the other columns that could be the label: those of a few values that come again."""
+    has_usual_name = chosen.key in names.LABEL
+
+    def is_rival(p: Profile) -> bool:
+        repeats = 1 < p.distinct <= len(p.values) / 2 and not p.is_date
+        # Beside `category`, a `user_id` or a few stock sentences are no labels.
+        fits = not has_usual_name or names.is_label_id(p.name) or _could_be_labels(p)
+        # `category` and `category_id` are the same labels in two spellings.
+        pairs = set(zip(chosen.cells, p.cells, strict=True))
+        is_respelling = has_usual_name and len(pairs) == len(set(chosen.cells)) == len(set(p.cells))
+        return repeats and fits and not is_respelling
+
+    return [p for p in free if p is not chosen and is_rival(p)]
 
 
 def _alone(profiles: Sequence[Profile]) -> list[list[int]]:

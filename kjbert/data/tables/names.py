@@ -43,6 +43,7 @@ PAIRS = tuple(
         "claim evidence",
     )
 )
+QUERY = _keys("query queries search_query query_text question")  # the first text of a pair
 PLAIN_LABEL = _keys("label labels gold_label")
 LABEL = PLAIN_LABEL | _keys(
     "class classes category categories target y sentiment polarity intent topic topics tag tags "
@@ -59,6 +60,12 @@ VERDICTS = frozenset(("accept", "reject", "ignore", "unanswered", "disputed"))
 PLAIN_ID = _keys("id idx index guid uuid uid # row row_id no nr key pair_id unnamed:0")
 TOTALS = ("total", "totals", "sum", "grand total")
 KNOWN = TEXT | LABEL | PLAIN_ID | {name for pair in PAIRS for name in pair}
+
+
+def is_label_id(name: str) -> bool:
+    """Return whether a name such as `label_id` or `categoryId` stands for the numbers of labels."""
+    stem = re.sub(r"^id|(id|idx|index|no|nr|number|key|code)$", "", name_key(name))
+    return stem in LABEL and name_key(name) not in LABEL
 
 
 def is_id_name(name: str) -> bool:

@@ -23,13 +23,19 @@ def trained_texts(table: Table, task: Task) -> tuple[int, ...]:
     return () if positional and not all(Profile(table, i).is_prose for i in texts) else texts
 
 
-def guess_texts(table: Table, free: Sequence[Profile], task: Task | None) -> tuple[int, ...]:
+def guess_texts(
+    table: Table, free: Sequence[Profile], task: Task | None, legacy: bool
+) -> tuple[int, ...]:
+    """Return the columns of the one or two texts, or stop. See `ColumnFlags` for `legacy`."""
     count, trained = (task.num_texts, task.text_columns) if task else (None, ())
     # Where the trained columns have names, only a usual name may stand in for them.
     strict = table.has_header and not all(name.isdecimal() for name in trained)
     wordy = [p for p in free if p.key not in names.LABEL and p.is_wordy]
     prose = [p for p in wordy if p.is_prose]
     texts = _by_name(table, free, prose, count)
+    has_head = task is None or bool(task.labels) or task.num_outputs == 1  # unlike in `embed`
+    if count != 1 and len(texts) < 2 and has_head and not legacy:
+        texts = _with_query(table, free, prose, count) or texts
     if not texts and not strict:
         varied = [p for p in wordy if p.distinct > 0.8 * len(p.values)]
         groups = (g for g in ([prose] if prose else [wordy, varied]) if len(g) == (count or 1))
@@ -46,6 +52,21 @@ def guess_texts(table: Table, free: Sequence[Profile], task: Task | None) -> tup
         instead = listing(table.columns[i] for i in texts)
         log.warning("%s has no %s, so %s is read.", table.name, listing(trained), instead)
     return texts
+
+
+def _with_query(
+    table: Table, free: Sequence[Profile], prose: Sequence[Profile], count: int | None
+) -> tuple[int, ...]:
+    """Return a column of queries and the column of the texts that they are judged with, if any."""
+    query = next((p for p in free if p.key in names.QUERY and p.is_wordy), None)
+    # Tables of scraped posts often repeat the one word that was searched for.
+    if query is None or (count is None and query.distinct == 1 and query.words < 2):
+        return ()
+    free, prose = ([p for p in group if p is not query] for group in (free, prose))
+    other = _by_name(table, free, prose, 1)
+    if not other and len(prose) == 1 and count == 2:
+        other = (prose[0].index,)
+    return (query.index, *other) if other else ()
 
 
 def _by_name(

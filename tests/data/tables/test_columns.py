@@ -23,11 +23,58 @@ def rows(header, row, size=12):
             rows("text,a,quality,c", lambda i: f"a film,{i % 2},{i // 6},{i % 3 // 2}"),
             ["a,quality,c", "quality", "a", "c"],
         ),
+        (
+            rows("text,label_id,channel", lambda i: f"a film,{i % 2},s{i % 3}"),
+            ["channel", "label_id"],
+        ),
+        (
+            rows("text,dept_id,channel", lambda i: f"a film,{i % 2},s{i % 3}"),
+            ["channel", "dept_id"],
+        ),
+        (rows("text,classId,stars", lambda i: f"a film,{i % 2},{i % 3}"), ["stars", "classId"]),
+        (rows("text,category,shop", lambda i: f"a film,c{i % 2},s{i % 3}"), ["category", "shop"]),
+        (
+            rows("text,why,shop", lambda i: f"a film,it came too late {i % 2},s{i % 3}"),
+            ["shop", "why"],
+        ),
     ],
-    ids=range(5),
+    ids=range(10),
 )
 def test_each_column_that_fits_the_labels_is_offered(write, text, columns):
     assert [task.label_column for _, _, task in offered(write(text))] == columns
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "chosen"),
+    [
+        ("text,label,shop", "a film,c{0},s{1}", "label"),
+        ("text,category,category_id", "a film,c{0},{0}", "category"),
+        ("text,category,user_id", "a film,c{0},{1}", "category"),
+        ("text,label_id", "a film,{0}", "label_id"),
+    ],
+)
+def test_a_plain_label_column_needs_no_flag(write, header, row, chosen):
+    path = write(rows(header, lambda i: row.format(i % 2, i % 3)))
+    assert read_split(path)[1].label_column == chosen
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "texts"),
+    [
+        ("text,query,label", "it is film {0},which film {0},{1}", ("query", "text")),
+        ("query,body,label", "good films,it is film {0},{1}", ("query", "body")),
+        (
+            "content,question,label",
+            "it is the film of {0},which film {0},{1}",
+            ("question", "content"),
+        ),
+        ("query,text,label", "NO_QUERY,it is film {0},{1}", ("text",)),
+        ("query,label", "which film {0},{1}", ("query",)),
+    ],
+)
+def test_a_query_is_the_first_text_of_a_pair(write, header, row, texts):
+    path = write(rows(header, lambda i: row.format(i, i % 2)))
+    assert read_split(path)[1].text_columns == texts
 
 
 def test_a_column_that_never_changes_is_no_rival(write):
@@ -38,11 +85,10 @@ def test_a_column_that_never_changes_is_no_rival(write):
 @pytest.mark.parametrize(
     "text",
     [
-        rows("text,category,shop", lambda i: f"a film,c{i % 2},s{i % 3}"),
         rows("text,a,b,c", lambda i: f"a film,{'x' * (i % 2)},{i % 3 > 0},{i // 6}"),
         rows("text,reply,label", lambda i: f"a film,we are sorry about it,{i % 2}"),
     ],
-    ids=range(3),
+    ids=range(2),
 )
 def test_each_remedy_of_a_guess_settles_it(write, caplog, text):
     path = write(text)
