@@ -19,7 +19,7 @@ from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
 from kjbert.storage import paths
 from kjbert.weights import tf_checkpoint
-from kjbert.weights.hubs import fetch
+from kjbert.weights.hubs import fetch, fetch_sentence_files, pinned_name
 from kjbert.weights.source import open_source
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ _HUBS = ("hf://", "kaggle://")
 _MODEL_FILES = (
     *("*.json", "*.safetensors", "*.weights.h5"),
     *("vocab.txt", "merges.txt", "*.model", "assets/tokenizer/*"),
+    "[0-9]*_*/config.json",  # a sentence encoder's modules, such as 1_Pooling
 )
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model.weights.h5")
 
@@ -69,6 +70,8 @@ class Inputs:
     def _add_model_folder(self, name: str) -> Path:
         if name.startswith(_HUBS) or not paths.is_dir(name):
             source = fetch(name)
+            if pinned := pinned_name(name, source):
+                fetch_sentence_files(pinned)
         else:
             source = paths.local(_model_folder(name))
         # Kaggle's handles end in a version, and a job's model is always in model/.

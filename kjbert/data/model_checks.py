@@ -9,7 +9,7 @@ from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue import lookup_task
 from kjbert.errors import InputError
 from kjbert.spec import Architecture, Vocabulary, special_tokens
-from kjbert.tasks import Task
+from kjbert.tasks import Regression, Task
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +74,9 @@ def follow_trained_task(data: JobData, trained: Task, training: bool) -> JobData
             logger.info("The model's labels have no names: taken as %s.", ", ".join(task.labels))
         elif task.name and trained.name and task.name != trained.name:
             logger.warning("The model was trained on %s, not on %s.", trained.name, task.name)
+        if isinstance(task, Regression) and isinstance(trained, Regression):
+            task = dataclasses.replace(task, activation=trained.activation)
+            data = dataclasses.replace(data, task=task)
     if order is None or task.labels == trained.labels:
         return data
 

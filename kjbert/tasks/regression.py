@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,16 @@ from kjbert.tasks.review import MOST_MISTAKES, Review, largest
 from kjbert.tasks.task import Array, rounded
 
 
+@dataclass(frozen=True)
 class Regression(PooledTask):
     problem_type = in_transformers = "regression"
     prediction_key, fewest_labels, baseline, batch_metric = "score", 0, "the mean", "mse"
     num_outputs, description = 1, "a score"
     metric_names = ("loss", "pearson", "spearman", "mse")
     _compared_metric = "mse"  # a constant has no correlation to beat
+
+    # From the head's output to the score: "identity", or a published cross-encoder's "sigmoid".
+    activation: str = "identity"
 
     def read_label(self, reader: LabelReader, cell: Any) -> float:
         return reader.score(cell)
@@ -36,7 +41,7 @@ class Regression(PooledTask):
         return f"Scores run from {labels.min():g} to {labels.max():g}."
 
     def losses(self, labels: Array, logits: Array) -> Array:
-        return (logits[:, 0] - labels) ** 2
+        return (self._activate(logits)[:, 0] - labels) ** 2
 
     pick_metrics = losses
 
@@ -44,7 +49,10 @@ class Regression(PooledTask):
         return 2 * (logits - labels[:, None])
 
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
-        return known.mean(dtype=np.float64, keepdims=True)
+        mean = known.mean(dtype=np.float64, keepdims=True)
+        if self.activation == "sigmoid":
+            return 2 * np.arctanh(np.clip(2 * mean - 1, -1 + 1e-9, 1 - 1e-9))
+        return mean
 
     def predicted(self, outcomes: np.ndarray) -> np.ndarray:
         return outcomes[:, -1]
@@ -63,7 +71,7 @@ class Regression(PooledTask):
         return f"{min(max(0.0, answer), 5.0):.3f}"  # STS-B's range
 
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
-        return [np.zeros(len(logits)), logits]  # no score is exactly right
+        return [np.zeros(len(logits)), self._activate(logits)]  # no score is exactly right
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         return {
@@ -75,11 +83,14 @@ class Regression(PooledTask):
     def _sole_prediction(self, label: float) -> str:
         return f"{label:.4g}"
 
-    def _activate(self, logits: np.ndarray) -> np.ndarray:
+    def _activate(self, logits: Array) -> Array:
+        if self.activation == "sigmoid":
+            xp = logits.__array_namespace__()
+            return xp.exp(-xp.logaddexp(0.0, -logits))
         return logits
 
     def _answers(self, logits: np.ndarray) -> list[float]:
-        return [rounded(value) for value in logits[:, 0].tolist()]
+        return [rounded(value) for value in self._activate(logits)[:, 0].tolist()]
 
 
 def _correlation(x: np.ndarray, y: np.ndarray) -> float:

@@ -5,6 +5,7 @@ import glob
 import hashlib
 import logging
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from kjbert.cache import cache_dir
@@ -13,7 +14,13 @@ from kjbert.families import FAMILIES, family_of_backbone, parse_architecture
 from kjbert.runtime.frameworks import import_keras_nlp
 from kjbert.storage.http_timeouts import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
-from kjbert.weights.huggingface import INDEX_FILE, WEIGHTS_FILE, refuse_other_weights, shard_names
+from kjbert.weights.huggingface import (
+    INDEX_FILE,
+    SENTENCE_CONFIG,
+    WEIGHTS_FILE,
+    refuse_other_weights,
+    shard_names,
+)
 from kjbert.weights.preset import ASSETS
 from kjbert.weights.textfiles import read_json
 from kjbert.weights.tokenizer_files import FURTHER_FILES, VOCABULARY_FILES
@@ -27,7 +34,12 @@ _OFFLINE = (
 _VOCABULARIES = [f"{place}{file}" for place in ("", f"{ASSETS}/") for file in VOCABULARY_FILES]
 SENTENCE_FILES = (
     *("modules.json", "sentence_bert_config.json"),
-    *("1_Pooling/config.json", "config_sentence_transformers.json"),
+    *("1_Pooling/config.json", SENTENCE_CONFIG),
+)
+# Few models have these, so they are missed only if the cache lists them among the model's files.
+_RARE_FILES = (
+    *("tokenizer.json", "added_tokens.json"),
+    *("task.json", "task.weights.h5", DESCRIPTION_FILE),
 )
 _SMALL_FILES = (
     *(*FURTHER_FILES, *SENTENCE_FILES, f"{ASSETS}/merges.txt"),
@@ -62,23 +74,14 @@ def pinned_name(name: str, fetched: Path) -> str | None:
 
 
 def fetch_sentence_files(pinned: str) -> Path:
-    """The model's folder, which another program may have filled without these files."""
-    folder, (repo, _, commit) = fetch(pinned), pinned.removeprefix("hf://").partition("@")
-    if all((folder / file).is_file() for file in SENTENCE_FILES[:3]):
-        return folder
-    import huggingface_hub as hub
+    """Return the folder of a `pinned_name`, with every sentence-transformers file that it has.
 
-    for file in SENTENCE_FILES:  # one by one: a mirror may list the files of no older commit
-        try:
-            _ask_for(repo, file, commit)
-            hub.hf_hub_download(repo, file, revision=commit)
-        except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
-            if not _is_absent(error):
-                log.warning(
-                    "Hugging Face was not reached for %s of %s (%s).", file, repo, _brief(error)
-                )
-            if file == SENTENCE_FILES[0] or not _is_absent(error):
-                break
+    Another program, such as transformers, may have filled the cache without them.
+    """
+    folder, repo = fetch(pinned), pinned.removeprefix("hf://").partition("@")[0]
+    _complete(repo, folder, SENTENCE_FILES[:1])
+    if (folder / SENTENCE_FILES[0]).is_file():
+        _complete(repo, folder, SENTENCE_FILES)
     return folder
 
 
@@ -113,8 +116,19 @@ def _fetch_preset(name: str) -> Path:
 
 def _fetch_from_hub(repo: str, revision: str) -> Path:
     cached = _cached_snapshot(repo, revision)
-    if cached and _knows_vocabulary(cached):
-        return cached
+    folder = (
+        cached if cached and _knows_vocabulary(cached) else _try_download(repo, revision, cached)
+    )
+    config = read_json(folder / "config.json")
+    needed = [] if "class_name" in config else ["tokenizer_config.json"]  # a preset has none
+    if isinstance(labels := config.get("id2label"), dict) and len(labels) == 1:
+        needed.append(SENTENCE_CONFIG)  # which may hold a cross-encoder's activation
+    _complete(repo, folder, [*needed, *sorted(set(_RARE_FILES) & (_listing(folder) or set()))])
+    return folder
+
+
+def _try_download(repo: str, revision: str, cached: Path | None) -> Path:
+    """Download a model. Without a network, one that is `cached` serves without its vocabulary."""
     try:
         return _download(repo, revision)
     except InputError:
@@ -147,8 +161,53 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
 
 def _knows_vocabulary(snapshot: Path) -> bool:
     """Whether the cache holds the vocabulary, or a note that the model has none."""
-    absent = snapshot.parent.parent / ".no_exist" / snapshot.name
-    return any((snapshot / f).is_file() for f in _VOCABULARIES) or (absent / "vocab.txt").exists()
+    has_one = any((snapshot / file).is_file() for file in _VOCABULARIES)
+    return has_one or _absence_note(snapshot, "vocab.txt").exists()
+
+
+def _absence_note(snapshot: Path, file: str) -> Path:
+    """Return the empty file by which Hugging Face's cache remembers that a model lacks `file`."""
+    return snapshot.parent.parent / ".no_exist" / snapshot.name / file
+
+
+def _listing(snapshot: Path) -> set[str] | None:
+    """Return the names of all the model's files, if Hugging Face's client has cached them."""
+    try:
+        return set(read_json(snapshot.parent.parent / "trees" / f"{snapshot.name}.json")["files"])
+    except (InputError, KeyError, TypeError):
+        return None
+
+
+def _complete(repo: str, snapshot: Path, files: Iterable[str]) -> None:
+    """Download those `files` that the cache neither holds nor knows to be absent from the model.
+
+    Each changes the model's answers, so it is an error if Hugging Face cannot be asked for one.
+    """
+    listed = _listing(snapshot)
+    for file in files if listed is None else filter(listed.__contains__, files):
+        note = _absence_note(snapshot, file)
+        if (snapshot / file).is_file() or (listed is None and note.exists()):
+            continue
+        import huggingface_hub as hub
+
+        try:
+            _ask_for(repo, file, snapshot.name)
+            hub.hf_hub_download(repo, file, revision=snapshot.name)
+        except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
+            # A model that needs a token is "not found" too, and that says nothing of the file.
+            is_hidden = isinstance(error, hub.errors.RepositoryNotFoundError)
+            if listed or is_hidden or not _is_absent(error):
+                remedy = (
+                    "" if listed else f" If the model has no such file, give {snapshot} instead."
+                )
+                raise InputError(
+                    f"The cached copy of {repo} lacks {file}, which can change its results, and "
+                    f"Hugging Face could not be asked for it ({_brief(error)}). Run the command "
+                    f"once with a network, or give a whole copy of the model's folder.{remedy}"
+                ) from None
+            with contextlib.suppress(OSError):  # a cache that is read-only only costs a request
+                note.parent.mkdir(parents=True, exist_ok=True)
+                note.touch()
 
 
 def _ask_for(repo: str, file: str, revision: str) -> None:

@@ -26,7 +26,7 @@ from kjbert.weights.stored import (
     transpose,
     usable_length,
 )
-from kjbert.weights.textfiles import read_json, write_json
+from kjbert.weights.textfiles import read_json, read_optional_json, write_json
 from kjbert.weights.tokenizer_files import read_tokenizer_files, write_tokenizer_files
 
 WEIGHTS_FILE = "model.safetensors"
@@ -35,6 +35,8 @@ NO_PICKLES = (
     "kjbert does not load pickles such as pytorch_model.bin, because they can run code. If you "
     "trust the model, load it in transformers and call save_pretrained, which writes safetensors."
 )
+SENTENCE_CONFIG = "config_sentence_transformers.json"
+_ACTIVATIONS = {"identity": "torch.nn.Identity", "sigmoid": "torch.nn.Sigmoid"}
 _POSITION, _SEGMENT = "embeddings/position", "embeddings/segment"
 _UNREAD = {
     "pytorch_model.bin": NO_PICKLES,
@@ -92,8 +94,8 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     if not known:
         tensors = {name: tensor for name, tensor in tensors.items() if "head/" not in name}
     elif "head/bias" in tensors and len(tensors["head/bias"].shape) == 1:
-        outputs, length = tensors["head/bias"].shape[0], own_length(folder, arch)
-        task = task or _task(kind, config, config_file, outputs, length, arch)
+        outputs = tensors["head/bias"].shape[0]
+        task = task or _task(kind, config, config_file, outputs, folder, arch)
     elif kind.head != "words":
         task = None
     tokens, lower_case = read_tokenizer_files(folder)
@@ -101,16 +103,6 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     return StoredModel(
         "huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case
     )
-
-
-def own_length(folder: Path, arch: Architecture) -> int:
-    """Return the most tokens that transformers gives the model in `folder` at a time.
-
-    That is its tokenizer's limit. Many tokenizers state none, or 1e30, and get all the positions.
-    """
-    file = folder / "tokenizer_config.json"
-    config = read_json(file) if file.is_file() else {}
-    return usable_length(config.get("model_max_length", config.get("max_len")), arch)
 
 
 def write_huggingface(model: TrainedModel, folder: Path) -> None:
@@ -145,6 +137,11 @@ def write_all_but_weights(model: TrainedModel, folder: Path) -> None:
     }
     if model.task.in_transformers:
         config["problem_type"], labels = model.task.in_transformers, labels or ("score",)
+    if isinstance(model.task, tasks.Regression):
+        if model.task.num_texts == 2:  # or CrossEncoder would put a sigmoid on any score
+            config["sentence_transformers"] = {"activation_fn": _ACTIVATIONS[model.task.activation]}
+        if model.task.activation == "sigmoid":  # which a pipeline leaves out for a regression
+            del config["problem_type"]
     if labels:
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: i for i, label in enumerate(labels)}
@@ -207,24 +204,55 @@ def _task(
     config: dict[str, Any],
     origin: str,
     outputs: int,
-    length: int,
+    folder: Path,
     arch: Architecture,
 ) -> Task:
-    """Return the task of a head that transformers saved, which reads `length` tokens at most."""
+    """Return the task of a head that transformers or sentence-transformers saved in `folder`."""
+    length = _own_length(folder, arch)
     if issubclass(kind, tasks.TokenTask):
         if not kind.fits_length:  # question answering has the same windows in transformers
             length = min(length, kind.usual_length)
         return kind.of_head(_labels(config, origin, outputs), max_seq_length=length)
     named = {task.in_transformers: task for task in tasks.TASKS.values()}
     kind = named.get(str(config.get("problem_type")), tasks.SingleLabel)
+    stated = _stated_activation(config, folder, origin)
+    fields: dict[str, Any] = {"max_seq_length": length, "num_texts": 2 if stated else None}
     if outputs == 1 and not kind.several_labels:
-        return tasks.numbered(1, max_seq_length=length)
+        # Both libraries put a sigmoid on one output, unless it is known to be a regression's.
+        is_regression = kind is tasks.Regression or config.get("finetuning_task")
+        usual = "identity" if is_regression else "sigmoid"
+        return tasks.Regression(activation=stated or usual, **fields)
+    kind = tasks.MultiLabel if stated == "sigmoid" else kind
     if not kind.fewest_labels:
         raise InputError(
             f"{origin} describes a regression with {outputs} outputs, and kjbert's has one. "
             f"Save the model's encoder alone, as a {family_of(arch).class_prefix}Model."
         )
-    return kind(_labels(config, origin, outputs), max_seq_length=length)
+    return kind(_labels(config, origin, outputs), **fields)
+
+
+def _own_length(folder: Path, arch: Architecture) -> int:
+    """Return the most tokens that transformers gives the model in `folder` at a time.
+
+    That is its tokenizer's limit. Many tokenizers state none, or 1e30, and get all the positions.
+    """
+    config = read_optional_json(folder / "tokenizer_config.json")
+    return usable_length(config.get("model_max_length", config.get("max_len")), arch)
+
+
+def _stated_activation(config: dict[str, Any], folder: Path, origin: str) -> str | None:
+    """Return a cross-encoder's activation, from wherever its sentence-transformers stored it."""
+    places = read_optional_json(folder / SENTENCE_CONFIG), config.get("sentence_transformers")
+    stated = [place.get("activation_fn") for place in places if isinstance(place, dict)]
+    path = next(filter(None, [*stated, config.get("sbert_ce_default_activation_function")]), None)
+    if path is None:
+        return None
+    if (name := str(path).rpartition(".")[2].lower()) not in _ACTIVATIONS:
+        raise InputError(
+            f"The cross-encoder of {origin} has the activation {path}, which kjbert lacks. "
+            f"Set it to {' or '.join(_ACTIVATIONS.values())}."
+        )
+    return name
 
 
 def _labels(config: dict[str, Any], origin: str, outputs: int) -> tuple[str, ...]:

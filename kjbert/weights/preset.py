@@ -12,6 +12,7 @@ import importlib.metadata
 import logging
 import math
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from kjbert.spec import Architecture, TrainedModel
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.hdf5 import open_h5, save_h5
 from kjbert.weights.stored import StoredModel, Tensor, sought_names, split_heads, usable_length
-from kjbert.weights.textfiles import read_json, write_json
+from kjbert.weights.textfiles import read_json, read_text, write_json
 from kjbert.weights.tokenizer_assets import write_assets
 from kjbert.weights.tokenizer_files import read_tokenizer_files
 
@@ -86,6 +87,8 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
         "do_lower_case": options.get("lowercase") if own is None else own,
         "add_prefix_space": options.get("add_prefix_space"),
     }
+    if not described:  # kjbert's own presets have all their rules among the assets
+        config |= _normalizer_options(options, folder / ASSETS / "vocabulary.txt")
     tokens, lower_case = read_tokenizer_files(folder / ASSETS, config)
     return StoredModel(
         "preset",
@@ -164,7 +167,7 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
         family,
         "TextClassifierPreprocessor",
         tokenizer=tokenizer,
-        sequence_length=min(model.task.max_seq_length, model.architecture.max_position_embeddings),
+        sequence_length=model.task.max_seq_length,
         truncate="round_robin",
     )
     write_json(folder / "preprocessor.json", preprocessor)
@@ -185,6 +188,19 @@ def _serialized(family: Family, kind: str, **config: Any) -> dict[str, Any]:
 def _arguments(serialized: dict[str, Any]) -> dict[str, Any]:
     config = serialized.get("config")
     return config if isinstance(config, dict) else {}
+
+
+def _normalizer_options(options: dict[str, Any], vocabulary: Path) -> dict[str, Any]:
+    """Return the options of KerasNLP's WordPiece tokenizer, under transformers' names."""
+    if "strip_accents" not in options or not vocabulary.is_file():
+        return {}
+    # False is KerasNLP's default. Its presets of Google's uncased models have it too, although
+    # those were pretrained without accents, and would read every word with one as [UNK].
+    knows_accents = not unicodedata.is_normalized("NFD", read_text(vocabulary))
+    return {
+        "strip_accents": options["strip_accents"] or (False if knows_accents else None),
+        "tokenize_chinese_chars": options.get("split_on_cjk", True),
+    }
 
 
 def _classifier_task(

@@ -56,6 +56,11 @@ def own_embedding(source: Source, given: str) -> Embedding:
         return plain
     folder = fetch_sentence_files(source.pinned) if source.pinned else paths.local(given)
     if not (folder / _MODULES).is_file():
+        if (folder / _TRANSFORMER).is_file() or (folder / _POOLING).is_file():
+            raise InputError(
+                f"{given} is a sentence encoder without its {_MODULES}, which says how its vectors "
+                "are made. Copy the whole model."
+            )
         return plain
     try:
         return _described(folder, plain)

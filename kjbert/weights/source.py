@@ -49,6 +49,13 @@ class Source:
                 f"{stored.origin} names {self.task.num_outputs} outputs, but its tensor "
                 f"{stored.spell('head/kernel')} has {self.head_outputs}. Copy the model again."
             )
+        positions = self.architecture.max_position_embeddings
+        if self.task and self.task.max_seq_length > positions:
+            raise InputError(
+                f"{stored.origin} has max_seq_length {self.task.max_seq_length} in its "
+                f"kjbert.json, but the model has only {positions} positions. Set it to "
+                f"{positions} or less there."
+            )
 
     @property
     def description(self) -> str:
@@ -165,7 +172,8 @@ def open_source(settings: ModelSettings) -> Source:
     if settings.vocab_file:
         tokens = read_tokens(settings.vocab_file)
         if stored.tokens and stored.tokens.tokens == tokens.tokens:
-            tokens = stored.tokens  # with any that were added
+            # With its own rules, and any tokens that were added.
+            tokens = dataclasses.replace(stored.tokens, unsupported=None)
         elif stored.tokens:
             lower_case = None
             log.warning("%s differs from the model's own vocabulary.", settings.vocab_file)

@@ -36,6 +36,11 @@ def read_json(path: str | Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object from a file that a model may do without. It is empty if there is none."""
+    return read_json(path) if path.is_file() else {}
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     # ASCII, because KerasNLP and others read these files in the locale's encoding.
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="ascii")

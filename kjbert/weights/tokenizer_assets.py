@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kjbert.spec import Vocabulary, special_tokens
 from kjbert.weights.textfiles import write_json
-from kjbert.weights.tokenizer_rules import Json
+from kjbert.weights.tokenizer_rules import Json, wordpiece_rules
 from kjbert.weights.vocabulary import write_tokens
 
 log = logging.getLogger(__name__)
@@ -18,10 +18,9 @@ def write_assets(vocabulary: Vocabulary, kind: str, folder: Path) -> Json | None
     rules, found = json.loads(vocabulary.rules or "{}"), dict[str, Json]()
     if vocabulary.rules:  # which only kjbert reads
         (folder / "tokenizer.json").write_text(vocabulary.rules, encoding="ascii")
-    else:
+    if options := _wordpiece_options(vocabulary, rules):
         write_tokens(vocabulary, folder / "vocabulary.txt")
-        lower = vocabulary.lower_case  # with which Google's tokenizer strips accents too
-        found["WordPiece"] = {"vocabulary": None, "lowercase": lower, "strip_accents": lower}
+        found["WordPiece"] = options
     if vocabulary.sentencepiece:
         (folder / "vocabulary.spm").write_bytes(vocabulary.sentencepiece)
         found["SentencePiece"] = {"proto": None}
@@ -35,3 +34,20 @@ def write_assets(vocabulary: Vocabulary, kind: str, folder: Path) -> Json | None
         found["BPE"] = {"add_prefix_space": bool(splitting.get("add_prefix_space"))}
     is_whole = special_tokens(vocabulary.tokens).keys() >= {"pad_token", "mask_token"}
     return found.get(kind) if is_whole and not rules.get("added_tokens") else None
+
+
+def _wordpiece_options(vocabulary: Vocabulary, rules: Json) -> Json | None:
+    """Return the arguments of KerasNLP's WordPiece, or None if none make it follow `rules`."""
+    googles = wordpiece_rules(vocabulary.tokens, lower := vocabulary.lower_case)
+    rules = rules or googles
+    normalizer = rules.get("normalizer") or {}
+    is_alike = all(rules.get(part) == googles[part] for part in ("pre_tokenizer", "model"))
+    if not (is_alike and normalizer.get("type") == "BertNormalizer"):
+        return None
+    strip = normalizer["strip_accents"]  # where it is unset, lower-casing strips accents too
+    return {
+        "vocabulary": None,
+        "lowercase": lower,
+        "strip_accents": lower if strip is None else strip,
+        "split_on_cjk": normalizer["handle_chinese_chars"],
+    }

@@ -11,7 +11,7 @@ from kjbert.data.tokenizer import overlap_of
 from kjbert.errors import InputError
 from kjbert.families import family_of
 from kjbert.spec import TrainedModel, special_tokens
-from kjbert.weights.textfiles import read_json, read_text, write_json
+from kjbert.weights.textfiles import read_json, read_optional_json, read_text, write_json
 from kjbert.weights.tokenizer_rules import (
     Json,
     byte_pair_rules,
@@ -20,6 +20,7 @@ from kjbert.weights.tokenizer_rules import (
     for_plain_text,
     in_order,
     kind_of,
+    lower_cases,
     sentencepiece_rules,
     wordpiece_rules,
 )
@@ -38,6 +39,11 @@ FURTHER_FILES = (
     "added_tokens.json",
     "special_tokens_map.json",
 )
+# From tokenizer_config.json's names to a BertNormalizer's.
+_NORMALIZER_OPTIONS = {
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 _MATCHING = ("single_word", "lstrip", "rstrip", "normalized")  # of an added token
 
 
@@ -49,7 +55,10 @@ def read_tokenizer_files(
     `config` stands in for tokenizer_config.json.
     """
     config_file = folder / "tokenizer_config.json"
-    config, whole = config or _optional(config_file), _optional(folder / "tokenizer.json")
+    config, whole = (
+        config or read_optional_json(config_file),
+        read_optional_json(folder / "tokenizer.json"),
+    )
     try:
         tokens = _tokens(folder, config, whole)
         if tokens:
@@ -60,25 +69,12 @@ def read_tokenizer_files(
             "its tokenizer in transformers and call save_pretrained."
         ) from None
     if tokens and tokens.rules:
-        normalizer = json.dumps(tokens.rules.get("normalizer"))
-        return tokens, '"Lowercase"' in normalizer or '"lowercase": true' in normalizer
+        return tokens, lower_cases(tokens.rules)
     lower_case = config.get("do_lower_case")
     if lower_case is None and isinstance(whole.get("normalizer"), dict):
         lower_case = whole["normalizer"].get("lowercase")
-    unusual = {
-        "strip_accents": config.get("strip_accents") not in (None, lower_case),
-        "tokenize_chinese_chars": config.get("tokenize_chinese_chars") is False,
-        "do_basic_tokenize": config.get("do_basic_tokenize") is False,
-        "word_tokenizer_type": config.get("word_tokenizer_type") not in (None, "basic"),
-    }
-    for key in (key for key, differs in unusual.items() if differs):
-        log.warning(
-            "%s sets %s to %s. kjbert always tokenizes as Google's BERT does, so some text "
-            "will get other tokens than in pre-training.",
-            config_file,
-            key,
-            config[key],
-        )
+    if tokens and (splitter := config.get("word_tokenizer_type")) not in (None, "basic"):
+        tokens = replace(tokens, unsupported=f"{config_file} splits words with {splitter}")
     return tokens, lower_case if isinstance(lower_case, bool) else None
 
 
@@ -87,7 +83,7 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
     if vocabulary is None:
         log.warning("No vocabulary was found, so the export has no tokenizer.")
         return
-    length = min(model.task.max_seq_length, arch.max_position_embeddings)
+    length = model.task.max_seq_length
     config: Json = {
         "tokenizer_class": f"{family_of(arch).class_prefix}Tokenizer",
         "do_lower_case": vocabulary.lower_case,
@@ -99,6 +95,8 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
     else:
         rules = wordpiece_rules(vocabulary.tokens, vocabulary.lower_case)
         write_tokens(vocabulary, folder / "vocab.txt")
+    if (normalizer := rules.get("normalizer") or {}).get("type") == "BertNormalizer":
+        config |= {key: normalizer.get(name) for key, name in _NORMALIZER_OPTIONS.items()}
     if vocabulary.rules or family_of(arch).keras_tokenizer != "WordPiece":
         # A family's own class would rebuild the tokenizer by its own rules.
         config |= {"tokenizer_class": "PreTrainedTokenizerFast"} | special_tokens(vocabulary.tokens)
@@ -129,7 +127,7 @@ def _tokens(folder: Path, config: Json, whole: Json) -> Tokens | None:
     listed, ids, pieces = map(find, (_WORDPIECE, _BYTE_PAIRS, _SENTENCEPIECE))
     proto, origin = pieces.read_bytes() if pieces else None, folder / "tokenizer.json"
     if listed and (not whole or kind_of(whole.get("model") or {}) == "WordPiece"):
-        return read_tokens(listed)
+        return replace(read_tokens(listed), own_rules=_own_wordpiece_rules(config, whole))
     if whole:
         rules = whole
     elif ids:
@@ -144,8 +142,23 @@ def _tokens(folder: Path, config: Json, whole: Json) -> Tokens | None:
         return None
     tokens = in_order(rules["model"]["vocab"])
     if kind_of(rules["model"]) == "WordPiece":
-        return Tokens(tokens, str(origin))
+        return Tokens(tokens, str(origin), own_rules=_own_wordpiece_rules(config, whole))
     return Tokens(tokens, str(origin), rules=for_plain_text(rules, tokens), sentencepiece=proto)
+
+
+def _own_wordpiece_rules(config: Json, whole: Json) -> Json:
+    """Return the parts of a tokenizer.json that say how a WordPiece model prepares its text.
+
+    As in transformers, the options in tokenizer_config.json beat those of a BertNormalizer.
+    """
+    own: Json = {part: whole[part] for part in ("normalizer", "pre_tokenizer") if part in whole}
+    normalizer = own.get("normalizer", {"type": "BertNormalizer"})
+    if normalizer and normalizer["type"] == "BertNormalizer":
+        options = {name: config[key] for key, name in _NORMALIZER_OPTIONS.items() if key in config}
+        own["normalizer"] = normalizer | options
+    if (whole.get("model") or {}).get("continuing_subword_prefix", "##") != "##":
+        own["model"] = whole["model"]
+    return own
 
 
 def _added_tokens(
@@ -157,13 +170,13 @@ def _added_tokens(
     """
     special = [
         token["content"] if isinstance(token, dict) else token
-        for file in (config, _optional(folder / "special_tokens_map.json"))
+        for file in (config, read_optional_json(folder / "special_tokens_map.json"))
         for key in ("additional_special_tokens", "extra_special_tokens")
         if isinstance(file.get(key), list)
         for token in file[key]
     ]
     ids = {token: tokens.index(token) for token in special if token in tokens}
-    ids |= _optional(folder / "added_tokens.json")
+    ids |= read_optional_json(folder / "added_tokens.json")
     found: dict[int, Json] = {
         int(i): {"content": token, "normalized": token not in special} for token, i in ids.items()
     }
@@ -178,7 +191,3 @@ def _added_tokens(
         if token["content"] not in own.values()
     )
     return () if all(token["special"] for token in added) else added
-
-
-def _optional(path: Path) -> Json:
-    return read_json(path) if path.is_file() else {}

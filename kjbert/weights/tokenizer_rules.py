@@ -2,6 +2,7 @@
 
 import base64
 import importlib
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -68,6 +69,12 @@ def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> J
         "decoder": spaces,
         "model": {"type": "Unigram", "unk_id": tokens.index("<unk>"), "vocab": pieces},
     }
+
+
+def lower_cases(rules: Json) -> bool:
+    """Return whether the normalizer of a tokenizer.json lower-cases text, at any of its steps."""
+    normalizer = json.dumps(rules.get("normalizer"))
+    return '"Lowercase"' in normalizer or '"lowercase": true' in normalizer
 
 
 def kind_of(model: Json) -> str:

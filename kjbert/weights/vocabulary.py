@@ -2,13 +2,13 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kjbert.errors import InputError
 from kjbert.spec import Vocabulary
 from kjbert.weights.textfiles import read_text
-from kjbert.weights.tokenizer_rules import Json, completed, wordpiece_rules
+from kjbert.weights.tokenizer_rules import Json, completed, lower_cases, wordpiece_rules
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +22,9 @@ class Tokens:
     added: tuple[Json, ...] = ()  # as tokenizer.json lists them
     rules: Json | None = None  # a tokenizer.json, unless it is WordPiece
     sentencepiece: bytes | None = None
+    # Of WordPiece: the parts of a tokenizer.json that the model states, such as its normalizer.
+    own_rules: Json = field(default_factory=dict)
+    unsupported: str | None = None  # what the tokenizer does and kjbert cannot, as a clause
 
 
 def read_tokens(path: str | Path) -> Tokens:
@@ -42,7 +45,12 @@ def settle_vocabulary(
     found: Tokens, vocab_size: int, recorded_lower_case: bool | None, do_lower_case: bool | None
 ) -> Vocabulary:
     """Check tokens against the model, and take the casing from flag, model or tokens."""
-    tokens = found.tokens
+    tokens, rules = found.tokens, found.rules
+    if found.unsupported:
+        raise InputError(
+            f"{found.unsupported}, which kjbert lacks. To split them as Google's BERT does, which "
+            f"gives other tokens than in pre-training, set --vocab_file={found.origin}."
+        )
     for special in () if found.rules else ("[UNK]", "[CLS]", "[SEP]"):
         if special not in tokens:
             raise InputError(
@@ -59,14 +67,20 @@ def settle_vocabulary(
             f"{found.origin} has {size} tokens{blank}, but the model has embeddings for "
             f"{vocab_size}. {remedy}"
         )
-    if found.rules:
+    own_rules = found.own_rules
+    normalizer = own_rules.get("normalizer", {"type": "BertNormalizer"}) or {}
+    if normalizer.get("type") != "BertNormalizer":  # which alone has a switch for lower-casing
+        rules = wordpiece_rules(tokens, False) | own_rules
+        recorded_lower_case = lower_cases(rules)
+    if rules:
         if do_lower_case not in (None, recorded_lower_case):
             raise InputError(
-                f"--do_lower_case is for WordPiece, and {found.origin} has its own rule: it "
+                f"--do_lower_case is for WordPiece with BERT's normalizer, and {found.origin} has "
+                "its own rule: it "
                 f"{'lower-cases text' if recorded_lower_case else 'keeps capitals'}. "
                 "Leave the flag out."
             )
-        whole = json.dumps(completed(found.rules, found.added))
+        whole = json.dumps(completed(rules, found.added))
         return Vocabulary(tokens, bool(recorded_lower_case), whole, found.sentencepiece)
     if size < vocab_size:
         log.warning(
@@ -82,10 +96,14 @@ def settle_vocabulary(
     elif do_lower_case is not None and do_lower_case != own:
         log.warning("do_lower_case is %s, but the model is %s.", str(not own).lower(), casing)
     lower_case = own if do_lower_case is None else do_lower_case
-    if not found.added:
+    googles = wordpiece_rules(tokens, lower_case)
+    normalizer = googles["normalizer"] | normalizer | {"lowercase": lower_case}
+    if normalizer["strip_accents"] == own == lower_case:  # the same as unset: it follows the casing
+        normalizer["strip_accents"] = None
+    rules = googles | own_rules | {"normalizer": normalizer}
+    if rules == googles and not found.added:
         return Vocabulary(tokens, lower_case)
-    rules = completed(wordpiece_rules(tokens, lower_case), found.added)
-    return Vocabulary(tokens, lower_case, json.dumps(rules))
+    return Vocabulary(tokens, lower_case, json.dumps(completed(rules, found.added)))
 
 
 def _looks_uncased(tokens: tuple[str, ...]) -> bool:

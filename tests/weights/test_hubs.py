@@ -6,18 +6,23 @@ import socket
 import threading
 import types
 
+import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub import constants
 
+import kjbert
+from kjbert.bundling.inputs import Inputs
+from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
 from kjbert.weights.export import write_format
-from kjbert.weights.hubs import fetch_sentence_files
+from kjbert.weights.hubs import fetch
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.commands import metrics, train_here
 from tests.weights.reference import toy_model
+from tests.weights.test_published import publish
 
 
 def point_at(monkeypatch, port):
@@ -117,12 +122,72 @@ def test_a_model_in_shards_and_without_a_vocabulary_is_downloaded_once(hub):
         assert bool(hub.requests) == first
 
 
-def test_a_cached_model_gets_the_files_that_describe_its_embeddings(hub):
-    write_format("huggingface", toy_model(), hub.folder)
-    pinned = open_source(ModelSettings("toys/bert")).pinned
-    assert not (fetch_sentence_files(pinned) / "modules.json").exists()
-    (hub.folder / "modules.json").write_text("[]")
-    assert (fetch_sentence_files(pinned) / "modules.json").read_text() == "[]"
+TEXTS = ["a good film", "bad"]
+
+
+def write_encoder(folder, is_sentence_encoder=True):
+    """Write a model without a head. A sentence encoder's vectors differ from the plain ones."""
+    publish(toy_model(), folder, architectures=["BertModel"])
+    files = {
+        "modules.json": [{"type": name} for name in ("Transformer", "Pooling", "Normalize")],
+        "1_Pooling/config.json": {"pooling_mode_cls_token": True},
+        "sentence_bert_config.json": {"max_seq_length": 5},
+    }
+    for name, content in files.items() if is_sentence_encoder else ():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+
+
+def fill_cache_as_transformers_does(hub):
+    for file in ("config.json", "model.safetensors", "tokenizer_config.json", "vocab.txt"):
+        huggingface_hub.hf_hub_download("toys/bert", file)
+    hub.requests.clear()
+
+
+@pytest.mark.parametrize("is_sentence_encoder", [True, False])
+@pytest.mark.parametrize("by_kjbert", [True, False])
+def test_only_the_first_embedding_makes_requests(hub, is_sentence_encoder, by_kjbert):
+    write_encoder(hub.folder, is_sentence_encoder)
+    hub.explains = False
+    if by_kjbert:
+        open_source(ModelSettings("toys/bert"))
+        hub.requests.clear()
+    else:
+        fill_cache_as_transformers_does(hub)
+    expected = kjbert.load(hub.folder).embed(TEXTS)
+    for asks in (not by_kjbert, False):
+        np.testing.assert_array_equal(kjbert.load("toys/bert").embed(TEXTS), expected)
+        assert bool(hub.requests) == asks
+        hub.requests.clear()
+
+
+@pytest.mark.parametrize(
+    "file", ["modules.json", "sentence_bert_config.json", "tokenizer_config.json", None]
+)
+def test_an_incomplete_cache_offline_gives_no_vectors(hub, monkeypatch, file):
+    write_encoder(hub.folder)
+    if file:
+        (fetch("toys/bert") / file).unlink()
+    else:
+        fill_cache_as_transformers_does(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=f"lacks {file or 'modules.json'}.*with a network"):
+        kjbert.load("toys/bert")
+    if not file:  # which is enough to train from
+        assert open_source(ModelSettings("toys/bert")).vocabulary == toy_model().vocabulary
+
+
+def test_a_bundle_has_all_that_decides_the_vectors(hub, tmp_path):
+    write_encoder(hub.folder)
+    fill_cache_as_transformers_does(hub)
+    flags = ["--initial_checkpoint=toys/bert", "--mode=export_only", "--job-dir=unused"]
+    Inputs(tmp_path / "bundle").add(parse_train(flags))
+    packed = tmp_path / "bundle/models/bert"
+    expected = kjbert.load(hub.folder).embed(TEXTS)
+    np.testing.assert_array_equal(kjbert.load(packed).embed(TEXTS), expected)
+    (packed / "modules.json").unlink()
+    with pytest.raises(InputError, match=r"without its modules\.json"):
+        kjbert.load(packed)
 
 
 def test_a_mirror_may_answer_a_plain_404_for_files_that_a_model_does_without(hub):

@@ -7,8 +7,11 @@ import pytest
 
 import kjbert
 from kjbert.data.tokenizer import Tokenizer
+from kjbert.errors import InputError
+from kjbert.tasks import Regression
 from kjbert.weights.export import write_format
 from kjbert.weights.preset import write_preset
+from tests.commands import metrics, run_here, train_here
 from tests.weights.reference import reference_logits, toy_model
 
 LONG_TEXT = "the " * 150 + "good " * 100
@@ -57,3 +60,58 @@ def test_a_preset_has_its_preprocessors_length_and_its_own_activation(tmp_path):
     expected = 1 / (1 + np.exp(-expected_logits(model, (LONG_TEXT,), 200)))
     found = kjbert.load(tmp_path).predict_proba([LONG_TEXT])
     np.testing.assert_allclose(found, [expected], atol=1e-5)
+
+
+PAIR = ("the red film", "it is good")
+SIGMOID, IDENTITY = "torch.nn.modules.activation.Sigmoid", "torch.nn.modules.linear.Identity"
+
+
+def cross_encoder(folder, **config):
+    """Write a model with one output, and return its logit for `PAIR`."""
+    model = toy_model(Regression())
+    publish(model, folder, **{"problem_type": None, **config})
+    return expected_logits(model, PAIR, 128)[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "has_sigmoid"),
+    [
+        ({"sbert_ce_default_activation_function": SIGMOID}, True),
+        ({"sentence_transformers": {"activation_fn": SIGMOID}, "problem_type": "regression"}, True),
+        ({}, True),
+        ({"sbert_ce_default_activation_function": IDENTITY}, False),
+        ({"problem_type": "regression"}, False),
+    ],
+)
+def test_a_cross_encoder_reads_a_query_and_has_its_own_activation(tmp_path, config, has_sigmoid):
+    logit = cross_encoder(folder := tmp_path / "given", **config)
+    expected = pytest.approx(1 / (1 + np.exp(-logit)) if has_sigmoid else logit, abs=1e-5)
+    (table := tmp_path / "pairs.csv").write_text(f"text,query\n{PAIR[1]},{PAIR[0]}\n")
+    printed = run_here("predict", f"--model={folder}", f"--input={table}").stdout
+    assert json.loads(printed)["score"] == expected
+    flags = "--export_formats=huggingface", f"--output_dir={tmp_path / 'out'}"
+    run_here("export", f"--model={folder}", *flags)
+    (tmp_path / "out/export/huggingface/kjbert.json").unlink()
+    for stored in ("out/model", "out/export/huggingface"):
+        assert kjbert.load(tmp_path / stored).predict([PAIR])[0]["score"] == expected
+
+
+def test_a_cross_encoder_is_scored_after_its_activation(tmp_path):
+    logit = cross_encoder(tmp_path)
+    error = pytest.approx((1 / (1 + np.exp(-logit)) - 0.25) ** 2, abs=1e-5)
+    (tmp_path / "dev.tsv").write_text(
+        "sentence1\tsentence2\tscore\n" + "{}\t{}\t0.25\n".format(*PAIR)
+    )
+    assert kjbert.load(tmp_path).evaluate([PAIR], [0.25])["mse"] == error
+    flags = "--mode=eval", "--task_name=stsb", f"--data_dir={tmp_path}"
+    job = train_here(tmp_path / "job", f"--initial_checkpoint={tmp_path}", *flags)
+    assert metrics(job)["eval"]["loss"] == error
+
+
+def test_the_activation_may_stand_in_a_file_of_its_own(tmp_path):
+    logit, file = cross_encoder(tmp_path), tmp_path / "config_sentence_transformers.json"
+    file.write_text(json.dumps({"activation_fn": IDENTITY}))
+    assert kjbert.load(tmp_path).predict([PAIR])[0]["score"] == pytest.approx(logit, abs=1e-5)
+    file.write_text(json.dumps({"activation_fn": "torch.nn.Tanh"}))
+    with pytest.raises(InputError, match="Tanh"):
+        kjbert.load(tmp_path)
