@@ -21,13 +21,14 @@ class Format(NamedTuple):
             )
 
 
-FLAG_FILE = Format("flag files", 2)  # a training in 1 has --recipe=classic
-JOB = Format("job.json", 2)  # 1 has no `defaults`
-METRICS = Format("metrics.json", 1)  # history.jsonl goes by it
+FLAG_FILE = Format("flag files", 3)  # a training in 1 has --recipe=classic
+JOB = Format("job.json", 3)  # 1 has no `defaults`, and 2 no `legacy`
+METRICS = Format("metrics.json", 2)  # history.jsonl goes by it
 ARRAYS = Format("checkpoints", 2)  # 1 has the best model whole, and logits for its outcomes
 LOCK = Format("locks", 1)
-MODEL = Format("kjbert.json", 2)  # 1 has no `pooling`, windows or `checksums`
+# 1 has no `pooling`, windows or `checksums`. 2 has no `thresholds`: they are in the head's bias.
+MODEL = Format("kjbert.json", 3)
 RECORDS_METADATA = Format("the metadata of TFRecords", 1)
-SWEEP = Format("sweeps", 2)  # 1 has no defaults in its marker
+SWEEP = Format("sweeps", 3)  # 1 has no defaults in its marker
 SCALING = Format("scaling.csv", 1)
 BENCHMARK = Format("benchmarks", 1)

@@ -42,6 +42,10 @@ class Flag:
     default_text: str | None = None  # for the help, where the default is not one value
     spelling: str | None = None  # for the help and flag files, where it is not the name
 
+    def __post_init__(self) -> None:
+        if self.kind != "list" and bool(self.choices) != (self.kind == "choice"):
+            raise TypeError(f"--{self.name}: only the kinds choice and list check their choices.")
+
     @property
     def option(self) -> str:
         return f"--{self.spelling or self.name}"

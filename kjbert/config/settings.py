@@ -41,6 +41,7 @@ class DataSettings:
     teacher: str | None = None
     unlabelled_dataset_path: str | None = None
     recipe: str | None = None  # None: "auto" for a user's own rows, else "classic"
+    legacy: bool = False  # not a flag: see `JobSettings.as_legacy`
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class ModelSettings:
     bert_config_file: str | None = None
     vocab_file: str | None = None
     do_lower_case: bool | None = None
+    legacy: bool = False  # not a flag: see `JobSettings.as_legacy`
 
 
 @dataclass(frozen=True)
@@ -177,3 +179,12 @@ class JobSettings:
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
     origin: Origin = field(default_factory=Origin, compare=False)
+
+    def as_legacy(self, legacy: bool) -> "JobSettings":
+        """Return the settings with `legacy` set for the data and the model.
+
+        It is true for a stored job that began with a job.json of version 1 or 2. Its data and its
+        model are then read by the rules of that time, since its checksums depend on them.
+        """
+        data, model = replace(self.data, legacy=legacy), replace(self.model, legacy=legacy)
+        return replace(self, data=data, model=model)

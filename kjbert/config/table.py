@@ -18,6 +18,7 @@ SECTION_OF = {
     for section in fields(JobSettings)
     if section.name not in ("stages", "origin")
     for field in fields(getattr(JobSettings(), section.name))
+    if field.name != "legacy"
 }
 
 # fmt: off
@@ -140,7 +141,7 @@ _TOPICS = {
              minimum=0, maximum=2**31 - 1),
         Flag("pack", "boolean",
              "Train without padding. --nopack trains the stock BertBackbone on padded batches."),
-        Flag("precision", "string",
+        Flag("precision", "choice",
              "Of the operands of training's large matmuls. auto takes int16 where the processor "
              "gains by it, else float32.", choices=("auto", "float32", "int16", "bfloat16")),
         Flag("kernels", "choice",

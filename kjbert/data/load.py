@@ -46,7 +46,9 @@ def load_job_data(
     paths, task_name = _needed_paths(settings, stages), settings.task_name
     if inherited and lookup_task(inherited.name) and not (paths or settings.tfds_name):
         task_name = task_name or inherited.name
-    reader = open_reader(Request(settings, paths, task_name, architecture, vocabulary, inherited))
+    reader = open_reader(
+        Request(settings, paths, task_name, architecture, vocabulary, inherited, stages.train)
+    )
 
     splits = {
         key: read(key == "train" or (key != "test" and stages.evaluate))

@@ -63,11 +63,14 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     directory = JobDirectory(asked.output.job_dir)
     _refuse_own_outputs(asked)
     earlier = directory.record() if group.leads else None
-    kept = _kept_values(asked, earlier) if earlier and not earlier.diverged else {}
-    kept, now = group.from_leader(kept), flag_values(asked) | {"recipe": kept.get("recipe")}
+    kept, legacy = {}, False
+    if earlier and not earlier.diverged:
+        kept, legacy = _kept_values(asked, earlier), earlier.legacy and _goes_on(asked, earlier)
+    kept, legacy = group.from_leader([kept, legacy])
+    now = flag_values(asked) | {"recipe": kept.get("recipe")}
     if flags := _as_flags({name: text for name, text in kept.items() if text != now[name]}):
         log.info("Not given, and so as the job in %s has them: %s", directory.path, flags)
-    settings = as_given(asked, kept)
+    settings = as_given(asked, kept).as_legacy(legacy)
     training = settings.training
     choose_precision(training.precision, choose_form(training.kernels, training.pack))
     source = open_source(settings.model)
@@ -89,10 +92,11 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     with IMPORT_LOCK:
         importlib.import_module("kjbert.training.trainer")
     settings, data, weights, record = reading.result()
-    if kept and asked.output.overwrite:
+    if (kept or legacy) and asked.output.overwrite:
         replaces = earlier and record.differences(earlier, settings.stages.evaluate)
         if group.from_leader(replaces):
             log.info("The data or the model has changed, so a new run begins, with the defaults.")
+            source = open_source(asked.model) if legacy else source
             settings, architecture = asked, asked.training.applied_to(source.architecture)
             del data, weights
             settings, data, weights, record = _read(settings, source, architecture)
@@ -107,16 +111,32 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 
 
+def _goes_on(asked: JobSettings, earlier: JobRecord) -> bool:
+    """Whether the command is meant for the earlier run, as far as its flags tell.
+
+    Under --overwrite, that is only the command that began a run which has not finished.
+    """
+    if not asked.output.overwrite:
+        return True
+    then = _flags_then(asked, earlier)
+    return not earlier.finished and all(then[name] == earlier.flags.get(name) for name in DECIDING)
+
+
+def _flags_then(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
+    """What the command meant with the defaults that the earlier run began with."""
+    then = flag_values(with_defaults(asked, earlier.defaults))
+    if then["precision"] == earlier.precision:  # run.flags spells out what auto chose
+        then["precision"] = earlier.flags["precision"]
+    return then
+
+
 def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
     """The earlier run's value of each flag that is unset."""
+    if not _goes_on(asked, earlier):
+        return {}
     stored = {name: earlier.flags[name] for name in _REMEMBERED if name in earlier.flags}
     if asked.output.overwrite:
-        # Only the command that began an unfinished run resumes it. Any other gets a new run.
-        then = flag_values(with_defaults(asked, earlier.defaults))
-        if then["precision"] == earlier.precision:  # run.flags spells out what auto chose
-            then["precision"] = stored["precision"]
-        if earlier.finished or any(then[name] != stored.get(name) for name in DECIDING):
-            return {}
+        then = _flags_then(asked, earlier)
         stored = {name: then[name] for name in stored}
     elif not asked.stages.evaluate:  # these need validation
         del stored["best_metric"], stored["early_stopping_patience"]

@@ -10,7 +10,8 @@ import xxhash
 
 from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.config.render import flag_values
-from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
+from kjbert.config.settings import JobSettings
+from kjbert.config.table import SECTION_OF
 from kjbert.data.examples import Examples, JobData
 from kjbert.spec import Architecture, TrainedModel, Weights
 
@@ -24,7 +25,7 @@ DECIDING = (
     *("pack", "precision", "scale_loss", "recipe", "pooling", "num_folds"),
 )
 # These count by what they lead to, so that files may move.
-_INPUTS = [name for name in (*vars(DataSettings()), *vars(ModelSettings())) if name not in DECIDING]
+_INPUTS = [n for n, of in SECTION_OF.items() if of in ("data", "model") and n not in DECIDING]
 
 # What the fingerprints hash, in order. Stored jobs and the names of trials depend on it, so
 # anything new may be hashed only where it differs from what earlier jobs had.
@@ -58,6 +59,7 @@ class JobRecord:
     chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the recipe chose
     diverged: bool = False  # then it cannot go on, and any other run may replace it
     pinned: str | None = None  # the starting model's name on Hugging Face, with its commit
+    legacy: bool = False  # see `JobSettings.as_legacy`
 
     @classmethod
     def of(
@@ -83,14 +85,16 @@ class JobRecord:
             "the initial weights": _checksum(weights[name] for name in body if name in weights),
             "the initial head": _checksum(weights[name] for name in _HEAD if name in weights),
         }
-        return cls({name: values.get(name, "") for name in (*DECIDING, *_INPUTS)}, content)
+        flags = {name: values.get(name, "") for name in (*DECIDING, *_INPUTS)}
+        return cls(flags, content, legacy=settings.data.legacy)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "JobRecord":
         """A flag that an older kjbert lacked had the effect of its first default."""
         first = {n: text for n, text in FIRST_DEFAULTS.items() if n in (*DECIDING, *_INPUTS)}
         flags, defaults = first | stored["flags"], FIRST_DEFAULTS | stored.get("defaults", {})
-        return cls(**stored | {"flags": flags, "defaults": defaults})
+        legacy = stored.get("legacy", True)
+        return cls(**stored | {"flags": flags, "defaults": defaults, "legacy": legacy})
 
     @property
     def validated(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from kjbert.config.parse import settings_from_values
 from kjbert.config.render import flag_values, render_flags
 from kjbert.config.settings import DataSettings, JobSettings
+from kjbert.config.table import SECTION_OF
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
@@ -164,13 +165,14 @@ def as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int
     defaults = DataSettings()
     names = ["validation_fraction", "recipe"] if not data.eval_dataset_path else []
     if not any(getattr(data, name) for name in _SOURCES):
-        names = list(vars(defaults))
+        names = [name for name in vars(defaults) if name in SECTION_OF]
     elif not data.train_dataset_path and not data.tfds_name:
         names = []
     stored = {name: record.flags.get(name) or None for name in (*names, "seed")}
     then = settings_from_values({**stored, "job_dir": ".", "mode": "eval"})
     unset = [name for name in names if getattr(data, name) == getattr(defaults, name)]
-    return replace(data, **{name: getattr(then.data, name) for name in unset}), then.training.seed
+    values = {name: getattr(then.data, name) for name in unset}
+    return replace(data, **values, legacy=record.legacy), then.training.seed
 
 
 def _make_room(settings: JobSettings, directory: JobDirectory, flags: str) -> None:

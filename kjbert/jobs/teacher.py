@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kjbert.config.settings import JobSettings, ModelSettings
+from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
 from kjbert.data.examples import JobData
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
@@ -36,9 +36,10 @@ class Teaching(NamedTuple):
 class Teacher:
     """Making one refuses a model that cannot teach `data`."""
 
-    def __init__(self, name: str, data: JobData) -> None:
+    def __init__(self, settings: DataSettings, data: JobData) -> None:
+        name = settings.teacher
         try:
-            self._source = source = open_source(ModelSettings(name))
+            self._source = source = open_source(ModelSettings(name, legacy=settings.legacy))
         except InputError as error:
             raise InputError(str(error).replace("--initial_checkpoint", "--teacher")) from None
         task = stored_task(source.task, source.head_outputs, source.architecture)
@@ -92,8 +93,9 @@ class Teacher:
 
 def with_teacher(settings: JobSettings, data: JobData) -> JobData:
     """Checks it, and notes which it is. It has scored nothing yet."""
-    name = settings.data.teacher
-    return replace(data, teacher=Teacher(name, data).fingerprint()) if name else data
+    if not settings.data.teacher:
+        return data
+    return replace(data, teacher=Teacher(settings.data, data).fingerprint())
 
 
 def teaching_of(
@@ -106,7 +108,7 @@ def teaching_of(
             return Teaching(stored.arrays["targets"], stored.manifest["metrics"])
     except array_file.DamagedError:
         pass
-    found = Teacher(settings.data.teacher or "", data).teach(settings, cores)
+    found = Teacher(settings.data, data).teach(settings, cores)
     manifest = {"content": record.content, "metrics": found.metrics}
     array_file.write(folder, TEACHER, {"targets": found.targets}, manifest)
     return found

@@ -39,7 +39,7 @@ def stored_task(task: Task | None, outputs: int | None, architecture: Architectu
     """The task recorded with a head, or else what its size implies. None if there is no head."""
     if task or outputs is None:
         return task
-    return tasks.numbered(outputs, max_seq_length=min(128, architecture.max_position_embeddings))
+    return tasks.numbered(outputs, max_seq_length=architecture.max_position_embeddings)
 
 
 def is_unnamed(task: Task | None) -> bool:

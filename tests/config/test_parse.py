@@ -5,6 +5,7 @@ import pytest
 from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command, parse_train, settings_from_values
 from kjbert.config.settings import Stages
+from kjbert.config.table import TRAIN_FLAGS
 from kjbert.errors import InputError
 
 JOB = ["--job-dir=out", "--initial_checkpoint=bert", "--task_name=rte"]
@@ -114,6 +115,19 @@ def test_stages(words, stages):
 def test_mistakes(words, message):
     with pytest.raises(InputError, match=message):
         parse(words)
+
+
+@pytest.mark.parametrize("name", [name for name, flag in TRAIN_FLAGS.items() if flag.choices])
+def test_a_flag_with_a_fixed_set_of_values_refuses_any_other(name):
+    with pytest.raises(InputError, match=f"--{name}=int61 is not allowed: it must be"):
+        parse(f"--{name}=int61")
+    with pytest.raises(InputError, match=f"--{name}=int61 is not allowed: it must be"):
+        settings_from_values({name: "int61"})
+
+
+def test_no_command_can_declare_values_that_are_not_checked():
+    with pytest.raises(TypeError, match="--precision"):
+        Flag("precision", "string", "", choices=("float32", "int16"))
 
 
 def test_harmless_hardware_flags_give_one_warning(caplog):
