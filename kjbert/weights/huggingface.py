@@ -101,7 +101,8 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     tokens, lower_case = read_tokenizer_files(folder)
     spell = functools.partial(tensor_name, family, task=kind)
     return StoredModel(
-        "huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case
+        *("huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case),
+        described=bool(described),
     )
 
 

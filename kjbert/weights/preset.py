@@ -100,6 +100,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
         task=described.task if described else _classifier_task(folder, arch, tensors),
         tokens=tokens,
         lower_case=lower_case,
+        described=bool(described),
     )
 
 

@@ -86,6 +86,8 @@ def _described(folder: Path, plain: Embedding) -> Embedding:
         unsupported = f"the pooling {mode}"
     elif prompts.get("prompts", {}).get(prompts.get("default_prompt_name")):
         unsupported = "a default prompt"
+    elif prompts.get("truncate_dim"):
+        unsupported = "a truncate_dim"
     return Embedding(
         mode,
         min(int(length), plain.max_seq_length),

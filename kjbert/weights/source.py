@@ -12,7 +12,7 @@ from kjbert.errors import InputError
 from kjbert.families import family_of, parameter_count, parse_architecture, weight_shapes
 from kjbert.spec import Vocabulary, Weights
 from kjbert.storage import paths
-from kjbert.tasks import TASKS, Task
+from kjbert.tasks import TASKS, PooledTask, Task
 from kjbert.weights import huggingface, tf_checkpoint
 from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
 from kjbert.weights.hubs import fetch, pinned_name
@@ -163,6 +163,8 @@ def open_source(settings: ModelSettings) -> Source:
             "--initial_checkpoint=google-bert/bert-base-uncased."
         )
 
+    if settings.legacy:
+        stored = _as_first_read(stored)
     tokens, lower_case = stored.tokens, stored.lower_case
     if settings.vocab_file and tokens and tokens.rules:
         raise InputError(
@@ -186,6 +188,19 @@ def open_source(settings: ModelSettings) -> Source:
         size = stored.architecture.vocab_size
         source.vocabulary = settle_vocabulary(tokens, size, lower_case, settings.do_lower_case)
     return source
+
+
+def _as_first_read(stored: StoredModel) -> StoredModel:
+    """Return the model as kjbert 0.1 read it, for a job that began then and must go on alike.
+
+    WordPiece followed Google's rules, and another program's head had no length or activation.
+    """
+    tokens = stored.tokens and dataclasses.replace(stored.tokens, own_rules={}, unsupported=None)
+    task = stored.task if stored.described or stored.kind == "huggingface" else None
+    if isinstance(task, PooledTask) and not stored.described:
+        length = min(task.usual_length, stored.architecture.max_position_embeddings)
+        task = type(task)(labels=task.labels, max_seq_length=length)
+    return dataclasses.replace(stored, tokens=tokens, task=task)
 
 
 def _open_checkpoint(given: str, config_file: str | None) -> StoredModel:

@@ -44,6 +44,7 @@ class StoredModel:
     tokens: Tokens | None = None
     lower_case: bool | None = None
     pinned: str | None = None  # a hub's name for it, with the commit
+    described: bool = False  # whether it has a kjbert.json, which states its task
 
 
 def usable_length(stated: object, arch: Architecture) -> int:

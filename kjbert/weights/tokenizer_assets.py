@@ -1,15 +1,12 @@
 """Writes the files of a preset's tokenizer."""
 
 import json
-import logging
 from pathlib import Path
 
 from kjbert.spec import Vocabulary, special_tokens
 from kjbert.weights.textfiles import write_json
 from kjbert.weights.tokenizer_rules import Json, wordpiece_rules
 from kjbert.weights.vocabulary import write_tokens
-
-log = logging.getLogger(__name__)
 
 
 def write_assets(vocabulary: Vocabulary, kind: str, folder: Path) -> Json | None:
@@ -24,8 +21,6 @@ def write_assets(vocabulary: Vocabulary, kind: str, folder: Path) -> Json | None
     if vocabulary.sentencepiece:
         (folder / "vocabulary.spm").write_bytes(vocabulary.sentencepiece)
         found["SentencePiece"] = {"proto": None}
-        if vocabulary.lower_case and kind == "SentencePiece":
-            log.info("KerasNLP's tokenizer keeps capitals, so give it lower-cased text.")
     splitting = rules.get("pre_tokenizer") or {}
     if splitting.get("type") == "ByteLevel" and "merges" in (model := rules["model"]):
         write_json(folder / "vocabulary.json", model["vocab"])

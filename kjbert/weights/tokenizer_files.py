@@ -22,6 +22,7 @@ from kjbert.weights.tokenizer_rules import (
     kind_of,
     lower_cases,
     sentencepiece_rules,
+    with_case_folding,
     wordpiece_rules,
 )
 from kjbert.weights.vocabulary import Tokens, read_tokens, write_tokens
@@ -143,6 +144,8 @@ def _tokens(folder: Path, config: Json, whole: Json) -> Tokens | None:
     tokens = in_order(rules["model"]["vocab"])
     if kind_of(rules["model"]) == "WordPiece":
         return Tokens(tokens, str(origin), own_rules=_own_wordpiece_rules(config, whole))
+    if proto and lower_cases(rules):
+        proto = with_case_folding(proto)
     return Tokens(tokens, str(origin), rules=for_plain_text(rules, tokens), sentencepiece=proto)
 
 

@@ -71,6 +71,21 @@ def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> J
     }
 
 
+def with_case_folding(proto: bytes) -> bytes:
+    """Return a SentencePiece model that lower-cases text itself, since KerasNLP does not.
+
+    ALBERT's leaves that to its caller, and has no piece for a capital letter.
+    """
+    import sentencepiece
+
+    messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    model = messages.ModelProto.FromString(proto)
+    folding = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc_cf")
+    own = messages.ModelProto.FromString(folding.serialized_model_proto()).normalizer_spec
+    model.normalizer_spec.precompiled_charsmap = own.precompiled_charsmap
+    return bytes(model.SerializeToString())
+
+
 def lower_cases(rules: Json) -> bool:
     """Return whether the normalizer of a tokenizer.json lower-cases text, at any of its steps."""
     normalizer = json.dumps(rules.get("normalizer"))

@@ -36,7 +36,7 @@ def inputs_of(keras_model):
 @pytest.mark.parametrize("name", OTHERS)
 def test_stock_keras_nlp_loads_the_preset_and_onnx_agrees(name, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    model, family, text = model_of(name), FAMILIES[name], "the film is good"
+    model, family, text = model_of(name), FAMILIES[name], "The film is GOOD"
     write_preset(model, tmp_path)
     ids = Tokenizer(model.vocabulary, 128).encode([[text]]).examples.token_ids.tolist()
     if family.keras_classifier:
@@ -109,7 +109,11 @@ def test_a_preset_that_keras_nlp_wrote_has_its_head_and_tokenizer(name, tmp_path
     stock = keras_nlp.models.TextClassifier.from_preset(str(tmp_path / "own"))
     stock.save_to_preset(str(tmp_path / "stock"))
     source = open_source(ModelSettings(str(tmp_path / "stock")))
-    assert source.vocabulary == model.vocabulary
+    found, own = (
+        Tokenizer(each.vocabulary, 32).encode([["Blúe Film", "red"]]) for each in (source, model)
+    )
+    assert source.vocabulary.tokens == model.vocabulary.tokens
+    np.testing.assert_array_equal(found.examples.token_ids, own.examples.token_ids)
     np.testing.assert_equal(source.load(None, 0), model.weights)
 
 

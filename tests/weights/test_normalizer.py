@@ -79,6 +79,11 @@ def test_a_job_trains_with_it_and_keras_nlp_reads_it(toy, tmp_path):
     assert tokens_of(job / "model") == "café 北京"
 
 
+@pytest.mark.parametrize("case", ["accents kept", "other steps"])
+def test_a_job_of_the_first_release_goes_on_with_googles_rules(tmp_path, case):
+    assert tokens_of(write_model(tmp_path, *CASES[case][:2]), legacy=True) == "cafe 北 京"
+
+
 def test_a_word_splitter_that_kjbert_lacks_is_refused(tmp_path):
     write_model(tmp_path, {"word_tokenizer_type": "mecab"})
     with pytest.raises(InputError, match=r"mecab.*--vocab_file"):

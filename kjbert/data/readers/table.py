@@ -98,7 +98,9 @@ class TableReader(Reader):
         labelled = labelled or known is None
         settings = self._settings
         label_column = settings.label_column if labelled else None
-        flags = ColumnFlags(settings.text_columns, label_column, settings.id_column)
+        flags = ColumnFlags(
+            settings.text_columns, label_column, settings.id_column, settings.legacy
+        )
         expected, names = [*flags.expected(known), settings.label_column], known and known.labels
         problem = known.problem_type if known else settings.problem_type
         needs_label = labelled and line_is(problem) != "text"
@@ -133,6 +135,8 @@ class TableReader(Reader):
         if known is None:
             labels = labelling.spelt_alike(labels)
             classes = labelling.class_names(tables.name, set(labels), task)
+            are_confirmed = bool(order or settings.problem_type or settings.legacy)
+            labelling.check_lookalikes(tables.name, classes, task, are_confirmed)
             if classes and set(classes) <= set(order):
                 classes = order
             self._task = task = dataclasses.replace(task, labels=classes)

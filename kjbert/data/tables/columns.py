@@ -21,7 +21,7 @@ class ColumnFlags:
     text_columns: tuple[str, ...] = ()
     label_column: str | None = None
     id_column: str | None = None
-    # For a job that kjbert 0.1 began, and that must go on with the columns that it guessed then.
+    # For a job that kjbert 0.1 began, and that must go on with the table as it read it then.
     legacy: bool = False
 
     def expected(self, task: Task | None) -> list[str | None]:
@@ -114,7 +114,7 @@ def choose_columns(
         guesses += unused_sentences(table, texts, free)
     id_ = _plain_id(table, free) if id_ is None else id_
     verdict = _verdict(table, [*labels])
-    label = _one_label_column(table, labels, task.labels if task else ())
+    label = _one_label_column(table, labels, task.labels if task else (), flags.legacy)
     marks = tuple(labels) if len(labels) > 1 else ()
     return Columns(texts, label, id_, marks, tuple(guesses), verdict)
 
@@ -131,7 +131,9 @@ def _trained_labels(table: Table, task: Task, taken: set[int | None]) -> dict[in
     return {} if taken.intersection(found) else found
 
 
-def _one_label_column(table: Table, labels: dict[int, str], known: Sequence[str]) -> int | None:
+def _one_label_column(
+    table: Table, labels: dict[int, str], known: Sequence[str], legacy: bool
+) -> int | None:
     if len(labels) > 1:
         # A position stands for its column's name, unless the task was learnt with the number.
         marks = {
@@ -142,7 +144,8 @@ def _one_label_column(table: Table, labels: dict[int, str], known: Sequence[str]
         is_object = all(table.columns[i] == f"{outer}.{label}" for i, label in marks.items())
         spelt = ",".join(marks.values())
         name = outer if is_object else spelt if find_labels(table, spelt) else ""
-        reshape.add_marked_labels(table, name or flag_value(table, [*marks]), marks)
+        name = name or flag_value(table, [*marks])
+        reshape.add_marked_labels(table, name, marks, is_open=is_object and not legacy)
         return len(table.columns) - 1
     label = next(iter(labels), None)
     if label is not None and table.columns[label] in table.classes:

@@ -182,22 +182,25 @@ def class_names(name: str, labels: Iterable[Label], task: Task) -> tuple[str, ..
     ordered = sorted(found)
     if all(re.fullmatch(r"-?\d{1,18}(\.\d+)?", label) for label in ordered):
         ordered.sort(key=float)
-    _report_lookalikes(name, ordered)
     return tuple(ordered)
 
 
-def _report_lookalikes(name: str, labels: Sequence[str]) -> None:
+def check_lookalikes(name: str, labels: Sequence[str], task: Task, are_confirmed: bool) -> None:
+    """Stop at labels that look like one class in two spellings, unless they `are_confirmed`."""
     groups = defaultdict(list)
     for label in labels:
         folded = "".join(unicodedata.normalize("NFKC", label).casefold().split()).strip('"')
         groups[re.sub(r"(?<=\d)\.0+$|\.$", "", folded)].append(label)
     for group in [group for group in groups.values() if len(group) > 1][:10]:
-        log.warning(
-            "%s has the labels %s, which differ only by case, spaces or form. They stay separate "
-            "classes: if they are one, spell them alike.",
-            name,
-            listing(group),
+        found = (
+            f"{name} has the labels {listing(group)}, which differ only by case, spaces or form."
         )
+        if not are_confirmed:
+            raise InputError(
+                f"{found} If they are one class, spell them alike; if not, set "
+                f"--problem_type={task.problem_type}."
+            )
+        log.warning("%s They stay separate classes: if they are one, spell them alike.", found)
 
 
 def report_trimmed(name: str, cells: Iterable[Cell]) -> None:

@@ -12,7 +12,15 @@ import numpy as np
 
 from kjbert.data.tables import label_studio, limits
 from kjbert.data.tables.names import name_key
-from kjbert.data.tables.table import SAMPLE_ROWS, Cell, JsonLiteral, NotText, Row, Table
+from kjbert.data.tables.table import (
+    SAMPLE_ROWS,
+    Cell,
+    CellsWithExtras,
+    JsonLiteral,
+    NotText,
+    Row,
+    Table,
+)
 from kjbert.errors import InputError
 
 # A row's number, its value, and the problem if it could not be parsed.
@@ -97,15 +105,19 @@ def table_from_records(name: str, records: Iterator[Record], unit: str) -> Table
 
 def _rows(records: Iterator[Record], columns: tuple[str, ...]) -> Iterator[Row]:
     keys, exact = [name_key(column) for column in columns], set(columns)
+    known = set(keys)
     for number, value, problem in records:
         fields = None if problem else _fields(value)
         if fields is None:
             yield Row(number, (), problem or 'this is not an object. Write it as {"text": ...}')
             continue
         cells = [fields.get(column) for column in columns]
-        if None in cells and not exact.issuperset(fields):
-            loose = {name_key(key): cell for key, cell in fields.items() if key not in exact}
-            cells = [loose.get(k) if c is None else c for k, c in zip(keys, cells, strict=True)]
+        if not exact.issuperset(fields):
+            others = {key: cell for key, cell in fields.items() if key not in exact}
+            loose = {name_key(key): cell for key, cell in others.items()}
+            found = (loose.get(k) if c is None else c for k, c in zip(keys, cells, strict=True))
+            cells = CellsWithExtras(found)
+            cells.extras = {key: cell for key, cell in others.items() if name_key(key) not in known}
         if any(cell and len(cell) > limits.CELL_CHARACTERS for cell in cells):
             problem = limits.LONG_CELL
         yield Row(number, cells, problem)

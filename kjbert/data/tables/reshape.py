@@ -6,20 +6,25 @@ from kjbert.data.tables import names
 from kjbert.data.tables.label_lists import marked
 from kjbert.data.tables.lookup import find_column
 from kjbert.data.tables.profiles import free_columns
-from kjbert.data.tables.table import Cell, Row, Table, cell_text
+from kjbert.data.tables.table import Cell, CellsWithExtras, Row, Table, cell_text
 from kjbert.wording import shorten
 
 
-def add_marked_labels(table: Table, name: str, marks: Mapping[int, str]) -> None:
+def add_marked_labels(table: Table, name: str, marks: Mapping[int, str], is_open: bool) -> None:
     """Give `table` a last column `name` that lists the labels marked in each row.
 
-    `marks` has the label of each column of 0 and 1.
+    `marks` has the label of each column of 0 and 1. If `is_open`, the marks are the keys of the
+    JSON object `name`, and a key that first comes after the table's first rows is a label too.
     """
 
     def extended(row: Row) -> Iterator[Row]:
         held = []
-        for index, label in marks.items():
-            mark = cell_text(row.cells[index])
+        cells = {label: row.cells[index] for index, label in marks.items()}
+        if is_open and isinstance(row.cells, CellsWithExtras):
+            late = (item for item in row.cells.extras.items() if item[0].startswith(f"{name}."))
+            cells |= {key.removeprefix(f"{name}."): cell for key, cell in late}
+        for label, cell in cells.items():
+            mark = cell_text(cell)
             if (is_set := marked(mark)) is None:
                 yield row._replace(problem=f"{label!r} is {shorten(mark)!r}. Write 0 or 1")
                 return

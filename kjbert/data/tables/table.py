@@ -28,6 +28,12 @@ class NotText(str):
 Cell = str | tuple[str, ...] | None
 
 
+class CellsWithExtras(list[Cell]):
+    """The cells of a JSON row with keys that the table has no columns for, as they came late."""
+
+    extras: dict[str, Cell]
+
+
 class Row(NamedTuple):
     number: int  # of its first line, or of the row or record, from 1
     cells: Sequence[Cell]  # one a column, unless there is a problem

@@ -77,6 +77,13 @@ def test_a_query_is_the_first_text_of_a_pair(write, header, row, texts):
     assert read_split(path)[1].text_columns == texts
 
 
+def test_a_job_of_the_first_release_goes_on_with_its_own_columns(write):
+    row = "which film,it is a film,{},{}".format
+    path = write(rows("query,text,label_id,channel", lambda i: row(i % 2, "aAb"[i % 3])))
+    task = read_split(path, legacy=True)[1]
+    assert (task.text_columns, task.label_column) == (("text",), "channel")
+
+
 def test_a_column_that_never_changes_is_no_rival(write):
     text = rows("text,late,shop", lambda i: f"a film,{i // 550},web", 600)
     assert label_names(*read_split(write(text))) == ["0"] * 550 + ["1"] * 50

@@ -146,7 +146,7 @@ def test_unclear_columns_are_listed_with_their_flag(read):
 
 
 def test_labels_stay_strings_and_lookalikes_are_reported(read, caplog):
-    data = read("text,label\nNA,None\nnull,NA\n007,01\n,na\ne, NA\n")
+    data = read("text,label\nNA,None\nnull,NA\n007,01\n,na\ne, NA\n", problem_type="single_label")
     assert data.task.labels == ("01", "NA", "None", "na")
     assert [text for (text,) in data.rows["eval"].texts] == ["NA", "null", "007", "", "e"]
     for report in ("'NA', 'na', which differ", "'NA', ' NA'", "empty text, the first at line 5"):

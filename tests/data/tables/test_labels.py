@@ -166,3 +166,14 @@ def test_goemotions_needs_no_flag(shared_data):
     assert task.labels == tuple(map(str, range(28))) and not split.findings
     assert (len(split.labels), label_names(split, task)[1]) == (5426, ["4", "27"])
     assert split.rows.origin(1) == ("ee84bjg", str(path), 2)
+
+
+def test_a_label_that_first_comes_late_in_a_json_object_is_read(write):
+    cats = [{"a": 1, "b": i % 2} for i in range(600)] + [{"a": 0, "z": 1}]
+    path = write("".join(json.dumps({"text": "a film", "cats": each}) + "\n" for each in cats))
+    assert label_names(*read_split(path))[-2:] == [["a", "b"], ["z"]]
+
+
+def test_labels_that_differ_only_by_case_stop_until_they_are_confirmed(write):
+    ((_, _, task),) = offered(write("text,label\ngood,pos\nfine,Pos\nbad,neg\n"))
+    assert task.labels == ("Pos", "neg", "pos")
