@@ -10,7 +10,7 @@ from kjbert.config.settings import JobSettings
 from kjbert.data.glue import find_task
 from kjbert.data.model_checks import check_length
 from kjbert.data.tfrecord_metadata import read_metadata
-from kjbert.errors import InputError
+from kjbert.errors import InputError, RunError
 from kjbert.jobs.directory import (
     EXPORTS,
     FLAGS,
@@ -76,10 +76,12 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
                 directory.remove(name)
         if not directory.exists(FLAGS):
             directory.write_text(FLAGS, flags)
-        write_exports(directory, model, exports, score)
+        refused = write_exports(directory, model, exports, score)
         if record and same:
             written = list(dict.fromkeys([*record.written, *exports]))
             directory.write_record(dataclasses.replace(record, written=written))
+    if refused:
+        raise RunError(" ".join(refused))
 
 
 def _open(settings: JobSettings, directory: JobDirectory) -> tuple[Source, str]:

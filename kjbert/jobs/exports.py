@@ -11,6 +11,7 @@ from kjbert.config.settings import OutputSettings
 from kjbert.errors import InputError
 from kjbert.families import family_of
 from kjbert.jobs.directory import EXPORTS, MODEL, OUTPUTS
+from kjbert.jobs.lossy import InaccurateExportError
 from kjbert.spec import Architecture, TrainedModel
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
@@ -107,8 +108,13 @@ def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> 
 
 def write_exports(
     folder: Folder, model: TrainedModel, exports: Iterable[str], score: Callable[[Path], None]
-) -> None:
-    """The exports that lie outside `model/`. `score` gets the graph of a lossy one."""
+) -> list[str]:
+    """Write the exports that lie outside `model/`. `score` checks the graph of a quantized one.
+
+    Return a message for each that failed its check, and was not published. The caller ends with
+    that error once the rest of its work is stored.
+    """
+    refused = []
     for name in exports:
         if name.startswith(_ELSEWHERE):
             path = name.removeprefix(_ELSEWHERE)
@@ -118,14 +124,22 @@ def write_exports(
             target, child = folder, f"{EXPORTS}/{name}"
         else:
             continue
-        with target.publishing(child) as place:
-            write_format(name, model, place)
-            if name == "onnx_int8":
-                score(place / "model.onnx")
-            if name == "saved_model":
-                write_description(model, place)
-                (place / _CHECKSUM_FILE).write_bytes(_checksum(model))
-        log.info("Wrote the %s export to %s", name, target.url(child))
+        try:
+            with target.publishing(child) as place:
+                write_format(name, model, place)
+                if name == "onnx_int8":
+                    score(place / "model.onnx")
+                if name == "saved_model":
+                    write_description(model, place)
+                    (place / _CHECKSUM_FILE).write_bytes(_checksum(model))
+        except InaccurateExportError as error:
+            refused.append(
+                f"The {name} export is not written. {error} Use --export_formats=onnx, or "
+                "kjbert's own --precision=int8."
+            )
+        else:
+            log.info("Wrote the %s export to %s", name, target.url(child))
+    return refused
 
 
 def _checksum(model: TrainedModel) -> bytes:

@@ -14,7 +14,7 @@ from kjbert.cache import cache_dir
 from kjbert.config.resolve import MODES
 from kjbert.config.settings import DataSettings
 from kjbert.data.examples import Examples
-from kjbert.errors import InputError
+from kjbert.errors import InputError, RunError
 from kjbert.inference.gathering import gather
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.directory import METRICS, RECORD, JobDirectory, job_of
@@ -28,15 +28,27 @@ log = logging.getLogger(__name__)
 
 MOST_TOKENS = 100_000  # that are scored: a minute or two for BERT-base on two cores
 _NOTABLE = 0.005  # of the leading metric
+# An export is refused if it loses more of its leading metric, or has a larger `relative_error`.
+_MOST_LOSS, _MOST_LOGIT_ERROR = 0.01, 0.1
 
-Line = tuple[int, str]  # of the log: the level and the text
+
+class InaccurateExportError(RunError):
+    """A quantized export failed its check, and must not be published."""
 
 
 def report_onnx(
     model: TrainedModel, cores: CorePlan, rows: Examples | JobDirectory | None, path: Path
 ) -> None:
-    """For the int8 graph at `path`. `rows` are the validation rows, or the job that has them."""
+    """Check the int8 graph at `path` against float32, and log the change.
+
+    `rows` are the validation rows, or the job that has them. Where they are missing, or too few to
+    show a loss of one point, the logits are compared on made-up rows.
+
+    Raises:
+        InaccurateExportError: if the graph fails.
+    """
     from kjbert.inference.onnx_model import OnnxModel
+    from kjbert.weights.onnx_comparison import relative_error
 
     def outcomes(examples: Examples) -> np.ndarray:
         run = OnnxModel(path, model.task, cores.threads).logits
@@ -45,9 +57,20 @@ def report_onnx(
     try:
         examples = rows if isinstance(rows, Examples) else _validation_rows(rows, model)
     except InputError as error:
-        log.warning("The accuracy of onnx_int8 is not measured. %s", error)
+        log.info("The accuracy of onnx_int8 cannot be measured. %s", error)
     else:
-        log.log(*_change("onnx_int8", outcomes, model, cores, examples))
+        loss, text = _change("onnx_int8", outcomes, model, cores, examples)
+        one_row = 1 / len(examples)
+        if round(loss - max(_MOST_LOSS, one_row), 9) > 0:
+            raise InaccurateExportError(f"{text} That loses more than a point.")
+        log.log(_level(loss), "%s", text)
+        if one_row <= _MOST_LOSS:
+            return
+    share = relative_error(model, path, cores.threads)
+    text = f"On made-up rows, the logits of onnx_int8 differ from float32's by {share:.1%}."
+    if not share <= _MOST_LOGIT_ERROR:
+        raise InaccurateExportError(f"{text} The limit is {_MOST_LOGIT_ERROR:.0%}.")
+    log.info("%s", text)
 
 
 def report_precision(path: str, predictor: Predictor) -> None:
@@ -71,10 +94,11 @@ def report_precision(path: str, predictor: Predictor) -> None:
         remedy = f"`kjbert evaluate --precision={form}` scores a file."
         return log.info("The accuracy of %s is not measured. %s %s", form, error, remedy)
     log.info("Scoring %s beside float32, once for this model.", form)
-    log.log(*(line := _change(form, predictor.outcomes, model, predictor.cores, examples)))
+    loss, text = _change(form, predictor.outcomes, model, predictor.cores, examples)
+    log.log(_level(loss), "%s", text)
     if known:
         with suppress(OSError):
-            known.write_text(json.dumps(line))
+            known.write_text(json.dumps([_level(loss), text]))
 
 
 def _change(
@@ -83,7 +107,8 @@ def _change(
     model: TrainedModel,
     cores: CorePlan,
     every: Examples,
-) -> Line:
+) -> tuple[float, str]:
+    """Return what the lossy form loses of the leading metric, and a sentence with the scores."""
     task, kept = model.task, max(1, len(every) * MOST_TOKENS // len(every.token_ids))
     examples, rows = every, count(len(every), "validation row")
     if kept < len(every):
@@ -98,9 +123,12 @@ def _change(
         for name in dict.fromkeys([*task.headline, "loss"])
     )
     lead = task.headline[0]
-    is_worse = gain(lead, exact[lead], lossy[lead]) <= -_NOTABLE * max(1, abs(exact[lead]))
-    level = logging.WARNING if is_worse else logging.INFO
-    return level, f"{form} on {rows}, with the change from float32: {changes}."
+    loss = -gain(lead, exact[lead], lossy[lead]) / max(1, abs(exact[lead]))
+    return loss, f"{form} on {rows}, with the change from float32: {changes}."
+
+
+def _level(loss: float) -> int:
+    return logging.WARNING if loss >= _NOTABLE else logging.INFO
 
 
 def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:

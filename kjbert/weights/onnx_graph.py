@@ -85,11 +85,18 @@ class OnnxOps(Ops):
         return self.op("Reshape", context, [0, 0, self._hidden])
 
 
-def write_onnx(model: TrainedModel, folder: Path) -> None:
-    (folder / "model.onnx.data").unlink(missing_ok=True)  # onnx would append to it
-    proto, path = onnx_model(model), folder / "model.onnx"
-    save_model(proto, path, save_as_external_data=is_too_large(model), location="model.onnx.data")
+def write_onnx(model: TrainedModel, folder: Path, ops: OnnxOps | None = None) -> None:
+    """Write model.onnx into `folder`, with its config and tokenizer. `ops` builds the graph."""
+    write_graph(model, folder / "model.onnx", ops)
     write_all_but_weights(model, folder)
+
+
+def write_graph(model: TrainedModel, path: Path, ops: OnnxOps | None = None) -> None:
+    """Write the graph to `path`, and its weights beside it if one file cannot hold them."""
+    weights = path.with_name(f"{path.name}.data")
+    weights.unlink(missing_ok=True)  # onnx would append to it
+    proto = onnx_model(model, ops)
+    save_model(proto, path, save_as_external_data=is_too_large(model), location=weights.name)
 
 
 def is_too_large(model: TrainedModel) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from kjbert import export, predict
+from kjbert.errors import RunError
 from kjbert.families import FAMILIES
 from kjbert.inference.gathering import gather
 from kjbert.inference.predictor import Predictor
@@ -18,7 +19,8 @@ from kjbert.spec import TrainedModel
 from kjbert.tasks.question_answering import QuestionAnswering
 from kjbert.tasks.tagging import Tagging
 from kjbert.weights.export import write_format
-from tests.commands import metrics, toy_rows, train_here
+from kjbert.weights.preset import write_preset
+from tests.commands import metrics, run_here, toy_rows, train_here
 from tests.families.toys import model_of
 from tests.toys import random_weights
 from tests.weights.reference import toy_model
@@ -75,19 +77,54 @@ def test_a_precision_is_scored_once_and_needs_no_data(job, logged, tmp_path):
     assert "int16 is not measured. The job's validation rows can no longer be read" in logged.text
 
 
-def test_a_loss_of_accuracy_is_a_warning(job, logged, monkeypatch, tmp_path):
-    """With the graph of a model that always gives the wrong answer."""
+@pytest.fixture
+def harmful_quantizer(monkeypatch):
+    """It writes the graph of a model that always gives another answer."""
+
+    def write(model, folder):
+        opposite = {name: -9 * model.weights[name] for name in ("head/kernel", "head/bias")}
+        write_format("onnx", replace(model, weights=model.weights | opposite), folder)
+
+    monkeypatch.setattr("kjbert.weights.onnx_int8.write_onnx_int8", write)
+
+
+def test_a_loss_of_accuracy_fails_the_check(job, harmful_quantizer, monkeypatch, tmp_path):
     model = Predictor.load(str(job)).model
-    opposite = model.weights | {name: -model.weights[name] for name in ("head/kernel", "head/bias")}
-    other = TrainedModel(model.architecture, opposite, model.task, model.vocabulary)
-    write_format("onnx", other, tmp_path)
+    write_format("onnx_int8", model, tmp_path)
     predictor = Predictor(model, CorePlan(1, 1, 1))
     examples = predictor.encode([(text,) for text, _ in toy_rows(40)]).examples
     examples = replace(examples, labels=predictor.logits(examples).argmax(1))
     monkeypatch.setattr(lossy, "MOST_TOKENS", len(examples.token_ids) // 2)
-    lossy.report_onnx(model, predictor.cores, examples, tmp_path / "model.onnx")
-    assert logged.records[-1].levelno == logging.WARNING
-    assert re.search(r"20 of 40 validation rows.*accuracy 0.0000 \(-1.0000\)", logged.text)
+    with pytest.raises(RunError, match=r"20 of 40 validation rows.*accuracy 0.0000 \(-1.0000\)"):
+        lossy.report_onnx(model, predictor.cores, examples, tmp_path / "model.onnx")
+
+
+def test_an_export_that_fails_without_validation_rows_is_not_published(harmful_quantizer, tmp_path):
+    write_preset(toy_model(), tmp_path / "given")
+    flags = f"--model={tmp_path / 'given'}", f"--output_dir={tmp_path / 'out'}"
+    done = run_here("export", *flags, "--export_formats=onnx_int8,onnx", status=1)
+    assert "onnx_int8 export is not written. On made-up rows" in done.stderr
+    assert [path.name for path in (tmp_path / "out/export").iterdir()] == ["onnx"]
+
+
+def test_huge_activations_at_one_token_do_not_spoil_the_others(tmp_path):
+    """As in BERT-base, one unit is huge after GELU, and only at [SEP]."""
+    from kjbert.inference.onnx_model import OnnxModel
+
+    model = toy_model(num_hidden_layers=1)
+    weights, sep = model.weights, model.vocabulary.tokens.index("[SEP]")
+    weights["embeddings/word"][sep, 0] = 1000
+    weights["layer_0/intermediate/kernel"][:, 0] = 0
+    weights["layer_0/intermediate/kernel"][0, 0] = 1000
+    weights["layer_0/intermediate/bias"][0] = -2500
+    examples = Predictor(model, CorePlan(1, 1, 1)).encode([(t,) for t, _ in toy_rows(20)]).examples
+    found = {}
+    for name, batch_tokens in (("onnx", 512), ("onnx_int8", 512), ("onnx_int8", 8)):
+        write_format(name, model, tmp_path)
+        run = OnnxModel(tmp_path / "model.onnx", model.task, 1, batch_tokens).logits
+        found[name, batch_tokens] = gather(model.task, run, examples)
+    np.testing.assert_allclose(found["onnx_int8", 512], found["onnx", 512], atol=0.03)
+    np.testing.assert_allclose(found["onnx_int8", 512], found["onnx_int8", 8], atol=2e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

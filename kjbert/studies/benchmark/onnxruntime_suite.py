@@ -125,7 +125,6 @@ def _spread(size: int, count: int) -> np.ndarray:
 def _write_graphs(model: TrainedModel, folder: Path) -> dict[str, dict[str, Path]]:
     from kjbert.studies.benchmark.fused_onnx import fused_model
     from kjbert.weights.onnx_graph import is_too_large, onnx_model
-    from kjbert.weights.onnx_int8 import quantize
 
     if is_too_large(model):
         raise InputError("--suite=onnxruntime takes models of up to 2 GB. Give a smaller one.")
@@ -135,8 +134,29 @@ def _write_graphs(model: TrainedModel, folder: Path) -> dict[str, dict[str, Path
             own[name] = folder / f"{name}-{precision}.onnx"
         proto = build(model)
         graphs["float32"][name].write_bytes(proto.SerializeToString())
-        quantize(proto, graphs["int8"][name])
+        _quantize(proto, graphs["int8"][name])
     return graphs
+
+
+def _quantize(proto: Any, path: Path) -> None:
+    """Give the encoder's dense layers int8 by onnxruntime's own quantizer. It uses `proto` up."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization.quant_utils import add_pre_process_metadata
+
+    add_pre_process_metadata(proto)  # the graph has nothing to fold, and the quantizer would warn
+    kept = ("pooler/", "head/")
+    quantize_dynamic(
+        proto,
+        path,
+        op_types_to_quantize=["MatMul", "Attention"],
+        nodes_to_exclude=[
+            n.name for n in proto.graph.node if any(i.startswith(kept) for i in n.input)
+        ],
+        per_channel=True,
+        reduce_range=True,  # 7 bits: with 8, sums overflow on x86 without VNNI
+        extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
+    )
 
 
 def _turn(worker: Worker, method: str, *arguments: object) -> Any:
