@@ -1,5 +1,6 @@
 """Classifiers that other programs saved give the answers that those programs give."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -11,6 +12,7 @@ from kjbert.errors import InputError
 from kjbert.tasks import Regression
 from kjbert.weights.export import write_format
 from kjbert.weights.preset import write_preset
+from kjbert.weights.tokenizer_assets import write_assets
 from tests.commands import metrics, run_here, train_here
 from tests.weights.reference import reference_logits, toy_model
 
@@ -115,3 +117,21 @@ def test_the_activation_may_stand_in_a_file_of_its_own(tmp_path):
     file.write_text(json.dumps({"activation_fn": "torch.nn.Tanh"}))
     with pytest.raises(InputError, match="Tanh"):
         kjbert.load(tmp_path)
+
+
+def test_a_head_that_records_no_length_reads_all_its_positions(tmp_path):
+    """As that of a TensorFlow checkpoint, or of a preset without a preprocessor."""
+    model = toy_model(max_position_embeddings=256)
+    write_preset(dataclasses.replace(model, vocabulary=None), folder := tmp_path / "given")
+    write_assets(model.vocabulary, "WordPiece", folder / "assets/tokenizer")
+    (folder / "kjbert.json").unlink()
+    assert_reads(folder, model, 256)
+    (table := tmp_path / "rows.csv").write_text(
+        "text,label\n" + "".join(f"{LONG_TEXT},{i}\n" for i in range(3))
+    )
+    flags = "--mode=eval", f"--initial_checkpoint={folder}", f"--eval_dataset_path={table}"
+    logits = expected_logits(model, (LONG_TEXT,), 256)
+    loss = np.log(np.exp(logits).sum()) - logits.mean()
+    assert metrics(train_here(tmp_path / "job", *flags))["eval"]["loss"] == pytest.approx(
+        loss, abs=1e-5
+    )
