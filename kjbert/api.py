@@ -113,8 +113,14 @@ def load(
     num_cores: int = 0,
     num_devices: int = 0,
     precision: Literal["float32", "int16", "int8"] = "float32",
+    max_seq_length: int | None = None,
 ) -> "Model":
-    """Open a job directory, a model's folder or a hub's name. 0 leaves a number to kjbert."""
+    """Open a job directory, a model's folder or a hub's name.
+
+    With `num_cores` or `num_devices` at 0, kjbert chooses that number. Texts are cut at
+    `max_seq_length` tokens, or by default at the model's own length.
+    """
+    length = _data_settings({"max_seq_length": max_seq_length}).max_seq_length
     for name, value in (("num_cores", num_cores), ("num_devices", num_devices)):
         if not isinstance(value, int) or value < 0:
             raise InputError(f"{name}={value!r}, but it must be a whole number, 0 or more.")
@@ -125,7 +131,13 @@ def load(
     task = stored_task(source.task, source.head_outputs, architecture)
     if task is None or not source.head_trained:
         task = Headless.of(None, embedding, architecture.hidden_size)
-    predictor = Predictor.of(source, task, cores, precision)
+    if length:
+        task, embedding = (
+            replace(task, max_seq_length=length),
+            replace(embedding, max_seq_length=length),
+        )
+    with renaming({"--max_seq_length": "max_seq_length"}):
+        predictor = Predictor.of(source, task, cores, precision)
     if source.head_trained:
         report_precision(path, predictor)
     return Model(predictor, embedding)

@@ -36,7 +36,6 @@ def main(argv: list[str]) -> None:
         argv, name="embed", summary=_SUMMARY, flags=_FLAGS, train_flags=model_flags.CORES
     )
     # Only now, so that --help and flag mistakes answer at once.
-    from kjbert.data.model_checks import check_length
     from kjbert.data.tables.columns import ColumnFlags
     from kjbert.inference.embedding import Embedder, Headless
     from kjbert.inference.predict_file import Request, check_request, stream
@@ -58,7 +57,6 @@ def main(argv: list[str]) -> None:
     with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
         source = open_model(ModelSettings(initial_checkpoint=model))
         embedding = own_embedding(source, model).changed(**given)
-        check_length(embedding.max_seq_length, source.architecture)
         task = Headless.of(source.task, embedding, source.architecture.hidden_size)
         embedder = Embedder(Predictor.of(source, task, parsed.settings.cores, precision), embedding)
         log.info("Each vector has %s numbers: %s.", task.num_outputs, embedding)

@@ -10,6 +10,7 @@ _SUMMARY = "Label the rows of a file with a trained model: one row out for each 
 _FLAGS = (
     model_flags.MODEL,
     model_flags.PRECISION,
+    model_flags.MAX_SEQ_LENGTH,
     *model_flags.INPUT,
     *model_flags.output(model_flags.PREDICTION_FORMATS),
     *model_flags.SELECTION,
@@ -36,7 +37,7 @@ def main(argv: list[str]) -> None:
     from kjbert.inference.predict_file import Request, check_request, predict_file
 
     values = dict(parsed.values)
-    model, precision = values.pop("model"), values.pop("precision")
+    model, precision, length = map(values.pop, ("model", "precision", "max_seq_length"))
     columns = ColumnFlags(*map(values.pop, ("text_columns", "label_column", "id_column")))
     request = Request(
         columns=columns, task_flags=model_flags.of_task(parsed.settings.data), **values
@@ -48,7 +49,7 @@ def main(argv: list[str]) -> None:
     from kjbert.runtime.signals import Stop
 
     with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
-        predictor = Predictor.load(model, parsed.settings.cores, precision)
+        predictor = Predictor.load(model, parsed.settings.cores, precision, length)
         report_precision(model, predictor)
         predict_file(predictor, request)
 

@@ -24,6 +24,7 @@ _PORT = Flag("port", "integer", "The port; 0 takes a free one.", minimum=0, maxi
 _FLAGS = (
     _MODEL,
     model_flags.PRECISION,
+    model_flags.MAX_SEQ_LENGTH,
     *model_flags.SELECTION,
     Flag("host", "string", "The address to listen on. A container needs 0.0.0.0.",
          default="127.0.0.1", topic="network"),
@@ -66,7 +67,9 @@ def main(argv: list[str]) -> None:
     from kjbert.serving.server import listen, serve
 
     with listen(values["host"], port) as listener:
-        predictor = Predictor.load(model, parsed.settings.cores, values["precision"])
+        predictor = Predictor.load(
+            model, parsed.settings.cores, values["precision"], values["max_seq_length"]
+        )
         flags = model_flags.of_task(parsed.settings.data)
         selection = Selection.of(predictor.task, values["top_k"], values["min_confidence"], flags)
         report_precision(model, predictor)

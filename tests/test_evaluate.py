@@ -114,7 +114,9 @@ def test_a_reader_takes_its_own_flags_everywhere(scores, tmp_path):
     assert found == model.evaluate(labelled, max_answer_length=1)
     assert found["exact_match"] == 1 > model.evaluate(labelled)["exact_match"]
     predict.main([*flags, f"--output={tmp_path}/out.parquet"])
-    assert pd.read_parquet(tmp_path / "out.parquet").to_dict("records") == short
+    assert pd.read_parquet(tmp_path / "out.parquet").to_dict("records") == [
+        line | {"truncated": False} for line in short
+    ]
     service = Service(Predictor.load(str(folder)), Selection.of(task, None, 1, {}))
     assert {(x["answer"], x["abstained"]) for x in service.predict(service.rows(rows))} == {
         (None, True)

@@ -14,6 +14,8 @@ MODEL = Flag("model", "source", "A job directory, a model's folder or a Hugging 
              required=True, topic="model")
 PRECISION = Flag("precision", "choice", "Of the large matmuls. The integers are faster, and lossy.",
                  choices=("float32", "int16", "int8"), default="float32", topic="model")
+MAX_SEQ_LENGTH = replace(TRAIN_FLAGS["max_seq_length"], default_text="the model's own",
+                         help="The most tokens that the model reads at once.", topic="model")
 SELECTION = (
     Flag("top_k", "integer", "Keep the probabilities of this many labels, the likeliest first.",
          minimum=1, default_text="all", topic="answers"),

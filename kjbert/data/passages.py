@@ -36,7 +36,34 @@ def encode_rows(
         labels=object_array(laid),
         targets=np.frombuffer(targets, np.int32),
     )
-    return Encoded(examples, 0, 0)
+    return Encoded(examples, (), 0)
+
+
+def inference_windows(task: Task, examples: Examples) -> tuple[Examples, np.ndarray]:
+    """Return the inputs from which the examples are predicted, each as an example of its own.
+
+    The array has the index of each example's first input, and ends in the number of inputs. They
+    are those of `Examples.in_windows`, unless a passage has `inference_windows` of its own.
+    """
+    usual, firsts = examples.in_windows(task)
+    passages = examples.truth if examples.targets is not None else ()
+    if not any(passage.inference_windows for passage in passages):
+        return usual, firsts
+    assert usual.targets is not None
+    ids, targets = (np.split(a, usual.offsets[1:-1]) for a in (usual.token_ids, usual.targets))
+    by_example = [
+        passage.inference_windows or list(zip(ids[first:stop], targets[first:stop], strict=True))
+        for passage, (first, stop) in zip(passages, itertools.pairwise(firsts), strict=True)
+    ]
+    ids, targets = map(list, zip(*itertools.chain.from_iterable(by_example), strict=True))
+    offsets = np.cumsum([0, *map(len, ids)])
+    windows = Examples(
+        token_ids=np.concatenate(ids, dtype=np.int32),
+        segment_ids=np.zeros(offsets[-1], np.int8),  # only a tagger has such windows, of one text
+        offsets=offsets,
+        targets=np.concatenate(targets, dtype=np.int32),
+    )
+    return windows, np.cumsum([0, *map(len, by_example)])
 
 
 class _Pieces:

@@ -26,8 +26,13 @@ _Pair = tuple[bytes, bytes]
 @dataclass(frozen=True)
 class Encoded:
     examples: Examples  # without labels
-    truncated: int  # rows that lost tokens
+    truncated_rows: Sequence[int]  # the indices of the rows that lost tokens
     lost_tokens: int
+
+    @property
+    def truncated(self) -> int:
+        """The number of rows that lost tokens."""
+        return len(self.truncated_rows)
 
 
 class Tokenizer:
@@ -48,7 +53,7 @@ class Tokenizer:
         ids = bytearray()
         segments = bytearray()
         offsets = array("q", [0])
-        truncated = lost = 0
+        truncated_rows, lost = array("q"), 0
         start, between, end, segment = self.splitter.marks
         around, second_segment = len(start + end) // ID_BYTES, bytes([segment])
         room = (self.max_seq_length - around) * ID_BYTES
@@ -64,7 +69,9 @@ class Tokenizer:
             parts = [(first, second)]
             if len(first) + len(second) > budget * ID_BYTES:
                 parts, dropped = self._parts(first, second, budget)
-                truncated, lost = truncated + bool(dropped), lost + dropped
+                if dropped:
+                    truncated_rows.append(len(offsets) - 1)
+                    lost += dropped
             for first, second in parts:
                 opening = start + first + (between if is_pair else end)
                 ids += opening
@@ -76,7 +83,7 @@ class Tokenizer:
         examples = Examples(
             np.frombuffer(ids, np.int32), np.frombuffer(segments, np.int8), np.array(offsets)
         )
-        return Encoded(examples, truncated, lost)
+        return Encoded(examples, truncated_rows, lost)
 
     def unknown_share(self, ids: np.ndarray) -> float:
         """Of the tokens that stand for text."""

@@ -24,6 +24,7 @@ def parquet_pieces(
     types = entity | {
         "score": number,
         "abstained": pa.bool_(),
+        "truncated": pa.bool_(),
         "labels": pa.list_(text),
         "entities": pa.list_(pa.struct(entity)),
         "embedding": pa.list_(pa.float32()),

@@ -10,7 +10,7 @@ from kjbert.data.examples import Examples
 from kjbert.data.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.inference.writers import Record
+from kjbert.inference.writers import TRUNCATED, Record, mark_truncated
 from kjbert.tasks import PooledTask, Regression, Task
 from kjbert.tasks.task import finite
 from kjbert.weights.sentence_encoder import Embedding
@@ -51,7 +51,7 @@ class _LowerCasing(Tokenizer):
 class Embedder:
     """A `Model` whose outputs are the vectors, and their `Layout`."""
 
-    keys = columns = ("embedding",)
+    keys = columns = ("embedding", TRUNCATED)
 
     def __init__(self, predictor: Predictor, embedding: Embedding) -> None:
         self._predictor, self._embedding = predictor, embedding
@@ -69,8 +69,8 @@ class Embedder:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors.astype(np.float32)
 
-    def records(self, logits: np.ndarray, passages: Any) -> list[Record]:
-        return [{"embedding": vector} for vector in logits]
+    def records(self, logits: np.ndarray, encoded: Encoded) -> list[Record]:
+        return mark_truncated([{"embedding": vector} for vector in logits], encoded)
 
     def cells(self, record: Record) -> list[Any]:
-        return [record["embedding"]]
+        return [record["embedding"], TRUNCATED in record]

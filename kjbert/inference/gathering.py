@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.data.passages import inference_windows
 from kjbert.tasks import Task
 from kjbert.tasks.tokens import UNREAD, object_array
 
@@ -40,11 +41,11 @@ def gather(
 
 def _of_picks(task: Task, run: Runner, examples: Examples, own: slice) -> Parts:
     """Some examples and their logits, as soon as all their windows are through."""
-    windows, firsts = examples.in_windows(task)
+    windows, firsts = inference_windows(task, examples)
     counts, wanted = np.diff(firsts), np.zeros(len(examples), bool)
     owners, wanted[own] = np.repeat(np.arange(len(examples)), counts), True
-    assert examples.targets is not None
-    picks = np.add.reduceat(examples.targets != UNREAD, windows.offsets[:-1], dtype=int)
+    assert windows.targets is not None
+    picks = np.add.reduceat(windows.targets != UNREAD, windows.offsets[:-1], dtype=int)
     held: dict[int, np.ndarray] = {}
     for share, logits in run(windows, np.flatnonzero(wanted[owners])):
         held.update(zip(share.tolist(), np.split(logits, picks[share].cumsum()), strict=False))

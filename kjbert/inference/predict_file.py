@@ -24,7 +24,7 @@ from kjbert.data.tables.lookup import find_column, require_column
 from kjbert.data.tables.sources import STANDARD_STREAM
 from kjbert.data.tables.table import Cell, Row, Table
 from kjbert.data.tables.workbook import NO_WORKBOOK
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.file_scores import FileScores
 from kjbert.inference.output_file import check_output, output_format, write_output
@@ -190,16 +190,16 @@ class _Run:
     def outputs(self) -> Iterator[list[OutputRow]]:
         """The model works on one chunk while the next is read."""
         pool = ThreadPoolExecutor(1, thread_name_prefix="predict")
-        running: tuple[_Chunk, Future[np.ndarray]] | None = None
+        running: tuple[_Chunk, Encoded, Future[np.ndarray]] | None = None
         reported = time.monotonic()
         try:
             for chunk in self._chunks():
                 encoded = encode_rows(
                     self._task, self._model.tokenizer, chunk.texts, chunk.passages
                 )
-                chunk.passages = encoded.examples.labels
                 self.truncated += encoded.truncated
-                before, running = running, (chunk, pool.submit(self._logits, encoded.examples))
+                logits = pool.submit(self._logits, encoded.examples)
+                before, running = running, (chunk, encoded, logits)
                 if before:
                     yield self._finished(*before)
                 if time.monotonic() > reported + _PROGRESS_SECONDS:
@@ -247,13 +247,15 @@ class _Run:
                 self.scores.leave_out(row.number, problem)
         return form.passage(row, texts, False)
 
-    def _finished(self, chunk: _Chunk, future: Future[np.ndarray]) -> list[OutputRow]:
-        logits = future.result()
-        records = self._layout.records(logits, chunk.passages)
+    def _finished(
+        self, chunk: _Chunk, encoded: Encoded, future: Future[np.ndarray]
+    ) -> list[OutputRow]:
+        logits, passages = future.result(), encoded.examples.labels
+        records = self._layout.records(logits, encoded)
         self.abstained += sum(record.get("abstained", 0) for record in records)
-        if self.scores and chunk.passages is not None:
-            known = [i for i, passage in enumerate(chunk.passages) if passage.truth is not None]
-            self.scores.keep(chunk.passages[known], logits[known])
+        if self.scores and passages is not None:
+            known = [i for i, passage in enumerate(passages) if passage.truth is not None]
+            self.scores.keep(passages[known], logits[known])
         elif self.scores:
             self.scores.add([*chunk.labelled.values()], logits[[*chunk.labelled]])
         self.rows += len(chunk.rows)

@@ -11,6 +11,7 @@ import numpy as np
 
 from kjbert.config.settings import CoreSettings, ModelSettings, TrainingSettings
 from kjbert.data.examples import Examples
+from kjbert.data.model_checks import check_length
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
@@ -73,9 +74,16 @@ class Predictor:
 
     @classmethod
     def load(
-        cls, path: str, cores: CoreSettings | None = None, precision: str = "float32"
+        cls,
+        path: str,
+        cores: CoreSettings | None = None,
+        precision: str = "float32",
+        max_seq_length: int | None = None,
     ) -> "Predictor":
-        """Open a job directory, its `model/`, or any checkpoint with a trained head."""
+        """Open a job directory, its `model/`, or any checkpoint with a trained head.
+
+        Texts are cut at `max_seq_length` tokens, or by default at the model's own length.
+        """
         source = open_model(ModelSettings(initial_checkpoint=path))
         task = stored_task(source.task, source.head_outputs, source.architecture)
         if task is None or not source.head_trained:
@@ -84,6 +92,7 @@ class Predictor:
                 "Fine-tune it with `kjbert train`, and give that job's directory."
             )
         task.check_predicts()
+        task = replace(task, max_seq_length=max_seq_length or task.max_seq_length)
         return cls.of(source, task, cores, precision)
 
     @classmethod
@@ -91,6 +100,7 @@ class Predictor:
         cls, source: Source, task: Task, cores: CoreSettings | None, precision: str
     ) -> "Predictor":
         """With the stored head, if any."""
+        check_length(task.max_seq_length, source.architecture)
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
         if cores and cores.num_devices and choose_form("auto") and task.head in _RECORDED:
             log.warning("The number of devices has no effect: prediction goes by the cores alone.")

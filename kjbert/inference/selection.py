@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from kjbert.data.passages import encode_rows
+from kjbert.data.tokenizer import Encoded
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.inference.writers import Record
+from kjbert.inference.writers import TRUNCATED, Record, mark_truncated
 from kjbert.tasks import PooledTask, Task, TokenTask
 
 
@@ -50,11 +51,12 @@ class Selection:
     def predict(
         self, model: Predictor, texts: Sequence[tuple[str, ...]], halved: bool = False
     ) -> list[Record]:
-        examples = encode_rows(self.task, model.tokenizer, texts).examples
-        return self.records(model.logits(examples, halved), examples.labels)
+        encoded = encode_rows(self.task, model.tokenizer, texts)
+        return self.records(model.logits(encoded.examples, halved), encoded)
 
-    def records(self, logits: np.ndarray, passages: Any) -> list[Record]:
-        return list(map(self._selected, self.task.predictions(logits, passages)))
+    def records(self, logits: np.ndarray, encoded: Encoded) -> list[Record]:
+        predictions = self.task.predictions(logits, encoded.examples.labels)
+        return mark_truncated(list(map(self._selected, predictions)), encoded)
 
     @property
     def keys(self) -> list[str]:
@@ -77,7 +79,7 @@ class Selection:
                 if self.top_k
                 else shares.values()
             ),
-            *(record[key] for key in self._added),
+            *(record.get(key, False) for key in self._added),
         ]
 
     @functools.cached_property
@@ -86,8 +88,10 @@ class Selection:
 
     @functools.cached_property
     def _added(self) -> list[str]:
-        abstains = self.min_confidence is not None and self.task.prediction_key != "entities"
-        return ["confidence"] * self._shares + ["abstained"] * abstains
+        added = ["confidence"] * self._shares
+        if self.task.prediction_key == "entities":  # a tagger reads every word, and never abstains
+            return added
+        return added + ["abstained"] * (self.min_confidence is not None) + [TRUNCATED]
 
     def _selected(self, record: Record) -> Record:
         if self.top_k:
@@ -101,5 +105,5 @@ class Selection:
                 "entities": [each for each in record["entities"] if each["confidence"] >= least]
             }
         if abstained := bool(record["confidence"] < least):
-            record |= dict.fromkeys(record.keys() - {"probabilities", "confidence"})
+            record |= dict.fromkeys(record.keys() - {"probabilities", "confidence", TRUNCATED})
         return record | {"abstained": abstained}

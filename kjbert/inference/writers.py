@@ -13,13 +13,14 @@ import numpy as np
 
 from kjbert.data.tables.records import scalar_text
 from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
+from kjbert.data.tokenizer import Encoded
 from kjbert.inference.binary_files import npy_pieces, parquet_pieces
+from kjbert.spreadsheet import as_text
 from kjbert.tasks import PooledTask, Task
 
 Record = dict[str, Any]
 
-_PLAIN_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+TRUNCATED = "truncated"  # a record has this key only if its text was cut
 
 
 class Layout(Protocol):
@@ -35,10 +36,18 @@ class Layout(Protocol):
     @property
     def columns(self) -> Sequence[str]: ...
 
-    def records(self, logits: np.ndarray, passages: Any) -> list[Record]: ...
+    def records(self, logits: np.ndarray, encoded: Encoded) -> list[Record]:
+        """Return a record for each encoded row, given the model's outputs for them."""
 
     def cells(self, record: Record) -> list[Any]:
         """For the `columns`."""
+
+
+def mark_truncated(records: list[Record], encoded: Encoded) -> list[Record]:
+    """Add `"truncated": True` to the record of each encoded row that lost tokens."""
+    for row in encoded.truncated_rows:
+        records[row][TRUNCATED] = True
+    return records
 
 
 class OutputRow(NamedTuple):
@@ -126,11 +135,6 @@ def delimited(rows: Iterable[Sequence[str]], delimiter: str) -> str:
         csv.writer(line, delimiter=delimiter).writerow(map(as_text, cells))
         lines.append(line.getvalue().removesuffix("\r\n") + "\n")
     return "".join(lines)
-
-
-def as_text(cell: str) -> str:
-    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell
 
 
 def _typed(cell: Cell) -> Any:

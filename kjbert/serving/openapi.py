@@ -76,7 +76,8 @@ def _line(example: Prediction) -> dict[str, Any]:
     """Any field may be null, as the label is where the model abstains."""
     kinds = {name: _TYPES.get(type(value), "object") for name, value in example.items() if value}
     fields = {name: {"type": [kinds[name], "null"]} if name in kinds else {} for name in example}
-    return {"type": "object", "properties": {"id": {"type": ["string", "integer"]}, **fields}}
+    optional = {"id": {"type": ["string", "integer"]}, "truncated": {"type": "boolean"}}
+    return {"type": "object", "properties": {**fields, **optional}}
 
 
 def _body(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kjbert.config.table import TRAIN_FLAGS
+from kjbert.spreadsheet import as_text
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
@@ -14,17 +14,14 @@ def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
     columns = list({name: None for row in rows for name in row})
     writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
-    writer.writerows({name: _cell(name, value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     return text.getvalue()
 
 
-def _cell(name: str, value: Any) -> Any:
+def _cell(value: Any) -> Any:
     if isinstance(value, bool):
         return str(value).lower()
-    # A spreadsheet would run such a text as a formula.
-    numeric = name in TRAIN_FLAGS and TRAIN_FLAGS[name].kind in ("integer", "float")
-    risky = isinstance(value, str) and not numeric and value.startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value
+    return as_text(value) if isinstance(value, str) else value
 
 
 def markdown(rows: Sequence[Mapping[str, object]]) -> str:

@@ -59,6 +59,7 @@ class Question(Passage):
     lead: int = 0  # a window's tokens before the context
     room: int = 0  # for the context's pieces in a window
     targets: Any = None  # of all windows, end to end
+    truncated: bool = False  # whether the question was cut. The context never is
 
     @property
     def truth(self) -> Any:
@@ -113,10 +114,9 @@ class QuestionAnswering(TokenTask):
 
     def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: Question | None) -> Laid:
         question = passage or Question(texts[0], texts[1])
-        asked = pieces.of_text(question.text)[
-            : min(self.max_query_length, self.max_seq_length // 2)
-        ]
-        lead = np.concatenate([pieces.start, asked, pieces.between])
+        asked = pieces.of_text(question.text)
+        kept = min(self.max_query_length, self.max_seq_length // 2)
+        lead = np.concatenate([pieces.start, asked[:kept], pieces.between])
         (ids, spans), room = pieces.with_spans(question.context), self._room(lead, pieces.end)
         begin = question.answer_start
         end = begin + len(question.answers[0]) if question.answers else 0
@@ -130,7 +130,7 @@ class QuestionAnswering(TokenTask):
             windows.append((shown, targets))
         every = np.concatenate([targets for _, targets in windows])
         laid = replace(question, spans=spans, lead=len(lead), room=room, targets=every)
-        return Laid(windows, laid, len(lead))
+        return Laid(windows, replace(laid, truncated=len(asked) > kept), len(lead))
 
     def counted(self, targets: np.ndarray) -> np.ndarray:
         return targets & _FIRST > 0
@@ -217,7 +217,8 @@ class QuestionAnswering(TokenTask):
     def _line(self, question: Question, candidates: list[Candidate]) -> dict[str, Any]:
         (start, end, *_), confidence = self._chosen(candidates)
         values = question.context[start:end], start, end, rounded(confidence)
-        return dict(zip(self.prediction_fields, values, strict=True))
+        line = dict(zip(self.prediction_fields, values, strict=True))
+        return line | {"truncated": True} if question.truncated else line
 
     def _files(self, questions: Any, found: Iterable[list[Candidate]]) -> dict[str, str]:
         """Those of run_squad.py. Unless all ids differ, the questions are numbered from 1."""

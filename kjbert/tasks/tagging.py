@@ -5,16 +5,18 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from kjbert.errors import InputError
+from kjbert.spreadsheet import as_text
 from kjbert.tasks import entities
 from kjbert.tasks.entities import OUTSIDE, WORDS, Entity, parsed
 from kjbert.tasks.review import MOST_MISTAKES, Marked, Review, Tallies, largest
-from kjbert.tasks.task import CONFIDENCE, TEST_RESULTS, Array, finite, log_softmax, rounded
+from kjbert.tasks.sentences import line_starts, merge_segments, sentence_starts
+from kjbert.tasks.task import CONFIDENCE, TEST_RESULTS, Array, Task, finite, log_softmax, rounded
 from kjbert.tasks.tokens import (
     COUNTED,
     UNREAD,
@@ -22,6 +24,7 @@ from kjbert.tasks.tokens import (
     Passage,
     Pieces,
     TokenTask,
+    Window,
     best_windows,
     object_array,
     window_starts,
@@ -37,6 +40,10 @@ _OVERLAP = 64  # of two windows, unless that is over a quarter of one
 _RIGHT, _LISTED = COUNTED + 1, 16
 _TALLIES = _RIGHT + 1 + _LISTED
 _DIGITS = (2, 1 << 21, 1 << 16, 1 << 14)  # of a listed entity: if claimed, first word, size, type
+# A stretch of more characters without a sentence's end, such as a table, is not one sentence. A
+# model that was trained on sentences reads it in windows of about a sentence's length.
+_LONGEST_SENTENCE, _SENTENCE_TOKENS = 320, 32
+_DOCUMENT_SHARE = 0.1  # of the training rows: if more are documents, the model learns documents
 _AROUND = 25  # words that a report shows before and after a mistake
 
 
@@ -81,6 +88,22 @@ class Sentence(Passage):
     def characters(self, entity: Entity) -> tuple[int, int]:
         return int(self.spans[entity.first, 0]), int(self.spans[entity.stop - 1, 1])
 
+    def words_after(self, offsets: Sequence[int]) -> list[int]:
+        """Return the distinct words that are the next after these offsets, but never word 0."""
+        words = set(self.spans[:, 0].searchsorted(offsets).tolist()) if offsets else set()
+        return sorted(words - {0, len(self.spans)})
+
+    def segment_starts(self, at_line_breaks: bool) -> list[int]:
+        """Return the first word of each sentence but the first, and optionally of each line."""
+        lines = line_starts(self.text) if at_line_breaks else []
+        return self.words_after(lines + sentence_starts(self.text))
+
+    def has_entity_across_lines(self) -> bool:
+        """Whether one of the true entities has words on both sides of a line break."""
+        starts = set(self.words_after(line_starts(self.text)))
+        found = entities.entities_of(self.tags or ()) if starts else ()
+        return any(starts.intersection(range(e.first + 1, e.stop)) for e in found)
+
 
 @dataclass(frozen=True)
 class Tagging(TokenTask):
@@ -91,17 +114,38 @@ class Tagging(TokenTask):
 
     has_entities: bool = True  # otherwise each word counts alone, whatever its tag
     split_by: str = "treebank"  # the key of `WORDS` for raw text
+    # To predict, a text is split into sentences, which are joined again up to this many words. It
+    # is 0 for a model trained on single sentences, and else the length of its longest row.
+    context_words: int | None = None
+    entities_cross_lines: bool = False  # true only if some in the training data did
+
+    def __post_init__(self) -> None:
+        if self.context_words is None:
+            # kjbert.json lacks the field before version 3. Its length was fitted to the training
+            # rows, or else left at the usual one, where only character spans hint at documents.
+            longest = self.usual_length if self.split_by == "treebank" else Task.usual_length
+            words = self.max_seq_length if self.max_seq_length > longest else 0
+            object.__setattr__(self, "context_words", words)
 
     @classmethod
     def of_head(cls, labels: tuple[str, ...], **fields: Any) -> Self:
         has_entities = OUTSIDE in labels or all(map(entities.is_prefixed, labels))
-        return cls(labels, has_entities=has_entities, **fields)
+        return cls(labels, has_entities=has_entities, context_words=0, **fields)
 
     @classmethod
     def of_data(cls, passages: Sequence[Sentence], tokens: Sequence[str], **fields: Any) -> Self:
         """Entities are learnt in BIO, whatever the file's scheme: every other tool reads that."""
         counts = _tag_counts(passages)
         fields["split_by"] = passages[0].split_by
+        crossing = fields["entities_cross_lines"] = any(
+            map(Sentence.has_entity_across_lines, passages)
+        )
+        sample = passages[:: -(-len(passages) // 2000)]
+        documents = np.mean(
+            [len(s.text) > _LONGEST_SENTENCE or any(s.segment_starts(not crossing)) for s in sample]
+        )
+        longest = max(len(row.spans) for row in passages)
+        fields["context_words"] = longest if documents > _DOCUMENT_SHARE else 0
         inside = counts.keys() - {OUTSIDE}
         mostly_outside = counts[OUTSIDE] == max(counts.values(), default=0)
         if not (mostly_outside or all(map(entities.is_prefixed, inside))):
@@ -154,9 +198,40 @@ class Tagging(TokenTask):
 
     def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: Sentence | None) -> Laid:
         sentence = passage or Sentence.of_text(texts[0], self.split_by)
-        (ids, firsts), room = pieces.of_words(sentence.words), self._room(pieces.start, pieces.end)
+        ids, firsts = pieces.of_words(sentence.words)
         targets = np.full(len(ids), UNREAD, np.int32)
         targets[firsts] = 0 if sentence.tags is None else self._targets(sentence.tags)
+        room = self._room(pieces.start, pieces.end)
+        parts = self._inference_parts(sentence, room)
+        if parts != [(0, room)]:
+            cuts, windows = firsts[[first for first, _ in parts[1:]]], []
+            for n, own in enumerate(zip(np.split(ids, cuts), np.split(targets, cuts), strict=True)):
+                windows += self._windows(pieces, *own, room=parts[n][1])
+            sentence = replace(sentence, inference_windows=windows)
+        return Laid(self._windows(pieces, ids, targets, room), sentence)
+
+    def _inference_parts(self, sentence: Sentence, room: int) -> list[tuple[int, int]]:
+        """Divide a text into parts like the training rows, which the model then reads alone.
+
+        Returns each part's first word, and the most tokens in one of its windows.
+        """
+        length, text = len(sentence.spans), sentence.text
+        is_short = len(text) <= _LONGEST_SENTENCE
+        if not length or (is_short and isinstance(text, Words) and not line_starts(text)):
+            return [(0, room)]  # the caller, who split it into words, gave it as one sentence
+        starts = sentence.segment_starts(at_line_breaks=not self.entities_cross_lines)
+        parts = []
+        firsts = merge_segments(starts, length, self.context_words or 0)
+        for first, stop in itertools.pairwise([*firsts, length]):
+            start, end = sentence.characters(Entity(first, stop, ""))
+            is_run_on = not self.context_words and end - start > _LONGEST_SENTENCE
+            parts.append((first, min(room, _SENTENCE_TOKENS) if is_run_on else room))
+        return parts
+
+    def _windows(
+        self, pieces: Pieces, ids: np.ndarray, targets: np.ndarray, room: int
+    ) -> list[Window]:
+        """Cut tokens into overlapping windows. Each target counts in just one of them."""
         starts = window_starts(len(ids), room, room - min(_OVERLAP, room // 4))
         best, windows = best_windows(len(ids), room, starts), []
         before, after = (np.full(len(marks), UNREAD) for marks in (pieces.start, pieces.end))
@@ -165,7 +240,7 @@ class Tagging(TokenTask):
             own = np.where(best[part] == number, targets[part], UNREAD)
             shown = np.concatenate([pieces.start, ids[part], pieces.end])
             windows.append((shown, np.concatenate([before, own, after])))
-        return Laid(windows, sentence)
+        return windows
 
     def losses(self, labels: Array, logits: Array) -> Array:
         return -(log_softmax(logits) * (labels[:, None] == np.arange(len(self.labels)))).sum(-1)
@@ -204,21 +279,29 @@ class Tagging(TokenTask):
         """CoNLL's columns: each word with its tag, and an empty line after each example."""
         lines = []
         for sentence, own in zip(labels, logits, strict=True):
-            tagged = zip(sentence.words, self._tags(finite(own)), strict=True)
-            lines += [*(f"{' '.join(word.split())}\t{tag}\n" for word, tag in tagged), "\n"]
+            tagged = zip(sentence.words, self._tags(sentence, finite(own)), strict=True)
+            cells = ((as_text(" ".join(cell.split())) for cell in pair) for pair in tagged)
+            lines += [*(f"{word}\t{tag}\n" for word, tag in cells), "\n"]
         return {TEST_RESULTS: "".join(lines)}
 
     def _found(self, sentence: Sentence, logits: np.ndarray) -> list[dict[str, Any]]:
         sure, found = np.exp(log_softmax(finite(logits)).max(-1)), []
-        for entity in self._entities(self._tags(logits)):
+        for entity in self._entities(self._tags(sentence, logits)):
             start, end = sentence.characters(entity)
             place = {"start": start, "end": end, "text": sentence.text[start:end]}
             confidence = rounded(sure[entity.first : entity.stop].mean())
             found.append({"label": entity.kind, **place, "confidence": confidence})
         return found
 
-    def _tags(self, logits: np.ndarray) -> list[str]:
-        return [self.labels[k] for k in logits.argmax(-1).tolist()]
+    def _tags(self, sentence: Sentence, logits: np.ndarray) -> list[str]:
+        """Return each word's likeliest tag, except that a line begins a new entity."""
+        tags = [self.labels[k] for k in logits.argmax(-1).tolist()]
+        if self.has_entities and not self.entities_cross_lines:
+            for word in sentence.words_after(line_starts(sentence.text)):
+                prefix, kind = parsed(tags[word])
+                if opening := {"I": "B", "E": "S"}.get(prefix):
+                    tags[word] = f"{opening}-{kind}"
+        return tags
 
     def _entities(self, tags: Sequence[str]) -> list[Entity]:
         if self.has_entities:
@@ -253,7 +336,7 @@ class Tagging(TokenTask):
     def _outcome(self, passage: Sentence, logits: np.ndarray) -> Sequence[float]:
         targets, logs = self._targets(passage.tags or ()), log_softmax(logits)
         true, claimed = (
-            set(self._entities(tags)) for tags in (passage.tags or (), self._tags(logs))
+            set(self._entities(tags)) for tags in (passage.tags or (), self._tags(passage, logs))
         )
         tallies = [0] * (3 * len(self.kinds))
         for part, found in enumerate((true & claimed, claimed, true)):

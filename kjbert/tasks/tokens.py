@@ -6,13 +6,15 @@ windows. Labels are an array of `Passage`, and logits one of arrays [an example'
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from kjbert.errors import InputError
 from kjbert.tasks.task import LOSS, Task, finite
+
+Window = tuple[np.ndarray, np.ndarray]  # token ids, and a target for each
 
 UNREAD = -1  # the target of a token that is no pick
 COUNTED = 2  # the column of outcomes with the picks that share the example's loss
@@ -21,6 +23,10 @@ COUNTED = 2  # the column of outcomes with the picks that share the example's lo
 @dataclass(frozen=True, eq=False)
 class Passage:
     """What the host needs of an example, to decode and judge its logits."""
+
+    # The model's inputs for predicting and scoring, where they differ from those for training.
+    # They may have any length up to `max_seq_length`, and they read the same tokens in order.
+    inference_windows: Sequence[Window] = field(default=(), kw_only=True)
 
     @property
     @abstractmethod
@@ -48,7 +54,7 @@ class Pieces(Protocol):
 class Laid(NamedTuple):
     """An example. Each of its windows but the last has `max_seq_length` tokens."""
 
-    windows: list[tuple[np.ndarray, np.ndarray]]  # token ids, and a target for each
+    windows: list[Window]
     passage: Passage
     second_text: int = 0  # where that begins in every window, if there is one
 

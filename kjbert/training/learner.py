@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.packing import Capacity, Tile
+from kjbert.data.passages import inference_windows
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import DivergedError
 from kjbert.inference.scorer import Forward, Scorer, packed_capacity
@@ -237,7 +238,7 @@ class Learner:
         self, kept_as: str | None, examples: Examples, check: Callable[[], None]
     ) -> Callable[[Tile, np.ndarray], Tile]:
         """Adds the frozen layers' output to tiles, if there is any."""
-        examples, _ = examples.in_windows(self.data.task)
+        examples, _ = inference_windows(self.data.task, examples)
 
         def complete(tile: Tile, places: np.ndarray) -> Tile:
             check()

@@ -17,7 +17,7 @@ from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError, RunError
 from kjbert.inference import binary_files
 from kjbert.inference.predict_file import CHUNK_ROWS, Request, predict_file
-from kjbert.inference.writers import as_text
+from kjbert.spreadsheet import as_text
 from kjbert.tasks import MultiLabel, Regression, SingleLabel
 from tests.toys import toy_vocabulary
 
@@ -94,8 +94,16 @@ def test_formulas_stay_text(run, output):
     model = WordCounter(dataclasses.replace(TASK, labels=("-1", "=pos")))
     text = 'ticket,body\n@a,"=1+1 good\n\t""x"""\n-2,bad\n'
     rows, _ = run(text, output, model, keep_columns=("body",))
-    assert rows[0] == ["id", "label", "probability_-1", "probability_=pos", "confidence", "body"]
-    assert [row[:2] + row[5:] for row in rows[1:]] == [
+    assert rows[0] == [
+        "id",
+        "label",
+        "probability_-1",
+        "probability_=pos",
+        "confidence",
+        "truncated",
+        "body",
+    ]
+    assert [row[:2] + row[6:] for row in rows[1:]] == [
         ["'@a", "'=pos", '\'=1+1 good\n\t"x"'],
         ["-2", "-1", "bad"],
     ]
@@ -125,7 +133,7 @@ def test_the_likeliest_labels_and_abstention(run, caplog):
     assert "Abstained on 1 (50.0%)" in caplog.text
     (header, *rows), _ = run(text, "out.csv", model, **flags)
     ranks = ["top_1", "top_1_probability", "top_2", "top_2_probability"]
-    assert header == ["label", *ranks, "confidence", "abstained"]
+    assert header == ["label", *ranks, "confidence", "abstained", "truncated"]
     assert [[row[0], row[1], row[-1]] for row in rows] == [
         ["red", "red", "false"],
         ["", "neg", "true"],
@@ -148,7 +156,7 @@ def test_parquet_holds_the_same_lines(run, monkeypatch):
     (lines, _), (rows, _) = run(text, **flags), run(text, "out.parquet", **flags)
     for line, row in zip(lines, rows, strict=True):
         line |= {f"probability_{k}": p for k, p in line.pop("probabilities", {}).items()}
-        assert row == dict.fromkeys(row) | line
+        assert row == dict.fromkeys(row) | ({} if "error" in line else {"truncated": False}) | line
     assert (rows[0]["id"], rows[0]["score"], rows[-1]["labels"]) == ("01", "=1", ["neg", "pos"])
     assert run("ticket,body\n", "empty.parquet")[0] == []
 

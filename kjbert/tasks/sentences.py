@@ -1,0 +1,47 @@
+"""Finds where the lines and the sentences of a text begin.
+
+These are rules of thumb. A wrong boundary only gives a tagger more or less context.
+"""
+
+import itertools
+import re
+from collections.abc import Iterable
+
+_LINE_BREAK = re.compile("[\n\r\v\f\x85\u2028\u2029]")
+# A final mark with its closing quotes. The group is the first letter or digit after it.
+_SENTENCE_END = re.compile(r"""(?:[.!?…।؟]["'”’»)\]]{0,3}\s|[。！？][」』”）]?)(?=\W{0,4}(\w))""")
+# A period after one of these ends no sentence: an initial, an ordinal number, a title and so on.
+_ABBREVIATION = re.compile(
+    r"\b(?:\w|\d\d|mr|mrs|ms|dr|prof|st|mt|ft|gen|gov|sen|rep|rev|lt|col|sgt|capt|jr|sr|vs|no"
+    r"|inc|corp|co|ltd|bros|jan|feb|aug|sept|oct|nov|dec)\.$",
+    re.IGNORECASE,
+)
+
+
+def line_starts(text: str) -> list[int]:
+    """Return the offset of the first character after each line break."""
+    return [match.end() for match in _LINE_BREAK.finditer(text)]
+
+
+def sentence_starts(text: str) -> list[int]:
+    """Return the offset after each mark that ends a sentence, where more text follows."""
+    has_capitals = not text.islower()
+    return [
+        match.end()
+        for match in _SENTENCE_END.finditer(text)
+        if not (has_capitals and match[1].islower())
+        and not _ABBREVIATION.search(text, max(match.start() - 5, 0), match.start() + 1)
+    ]
+
+
+def merge_segments(starts: Iterable[int], length: int, most: int) -> list[int]:
+    """Join neighbouring segments while they have at most `most` words together.
+
+    `starts` has the first word of each segment but the first, in order, and `length` is the number
+    of all words. The result has the first word of each joined segment, beginning with 0.
+    """
+    merged, bounds = [0], [*starts, length]
+    for start, stop in itertools.pairwise(bounds):
+        if stop - merged[-1] > most:
+            merged.append(start)
+    return merged
