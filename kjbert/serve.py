@@ -37,6 +37,8 @@ _FLAGS = (
          default=Options.max_instances, topic="limits"),
     Flag("max_queue", "integer", "The most instances that may wait, before requests get a 503.",
          minimum=1, default=Options.max_queue, topic="limits"),
+    Flag("shutdown_seconds", "integer", "How long begun requests may take after SIGTERM or Ctrl-C.",
+         minimum=0, default=Options.shutdown_seconds, topic="limits"),
 )
 # fmt: on
 _TRAIN_FLAGS = (*model_flags.OF_TASKS, *model_flags.CORES)
@@ -58,6 +60,7 @@ def main(argv: list[str]) -> None:
         max_request_bytes=values["max_request_bytes"],
         max_instances=values["max_instances"],
         max_queue=values["max_queue"],
+        shutdown_seconds=values["shutdown_seconds"],
     )
     # Only now, so that --help and flag mistakes answer at once.
     from kjbert.inference.predictor import Predictor

@@ -70,7 +70,8 @@ def over_windows(run: Runner, window: int | None) -> Runner:
             starts = np.repeat(own.offsets[:-1], counts) + numbers * window
             windows = replace(own, offsets=np.append(starts, own.offsets[-1]), labels=None)
             parts = run(replace(windows, weights=None), np.arange(len(starts)))
-            order, rows = map(np.concatenate, zip(*parts, strict=True))
+            exact = ((some, rows[: len(some)]) for some, rows in parts)
+            order, rows = map(np.concatenate, zip(*exact, strict=True))
             sums = np.add.reduceat(rows[np.argsort(order)], firsts)
             yield share, sums / counts[:, None].astype(np.float32)
 

@@ -3,8 +3,9 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from kjbert.data.model_checks import check_length
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
-from kjbert.inference.gathering import Runner, gather
+from kjbert.inference.gathering import Parts, Runner, gather, over_windows
 from kjbert.inference.native_model import NativeModel
 from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_form, make_ops
@@ -34,6 +35,11 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = TrainingSettings()
 _RECORDED = ("pooled", "tokens")  # the heads that run without XLA
+_SLICE_TOKENS = 1536  # for each thread: enough to keep it busy, yet seconds at most for BERT-base
+
+# Runs a step of some work when its turn has come, and returns the step's result. It passes the step
+# one argument: whether to use only half of the threads.
+Scheduler = Callable[[Callable[[bool], Any]], Any]
 
 
 class Predictor:
@@ -141,6 +147,23 @@ class Predictor:
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
         return gather(self.task, self._runner(None, halved), examples)
+
+    def logits_in_slices(self, examples: Examples, schedule: Scheduler) -> np.ndarray:
+        """Return the same as `logits`, computed a bounded number of tokens at a time.
+
+        Even one long example is divided, between its windows. Each slice runs through `schedule`,
+        which may let other work go first, or raise an exception to drop the rest.
+        """
+
+        def run_slice(windows: Examples, indices: np.ndarray, halved: bool) -> list[Any]:
+            return list(self._runner(None, halved)(windows, indices))
+
+        def run(windows: Examples, indices: np.ndarray) -> Parts:
+            numbers = windows.lengths[indices].cumsum() // (_SLICE_TOKENS * self.cores.threads)
+            for some in np.split(indices, np.flatnonzero(np.diff(numbers)) + 1):
+                yield from schedule(partial(run_slice, windows, some))
+
+        return gather(self.task, over_windows(run, self.task.window), examples)
 
     def outcomes(self, examples: Examples) -> np.ndarray:
         """Of labelled examples: see `Task`."""

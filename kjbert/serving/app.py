@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from kjbert.errors import InputError, RunError
 from kjbert.serving import options as limits
-from kjbert.serving.batcher import Batcher, pieces
+from kjbert.serving.batcher import Answer, Batcher
 from kjbert.serving.instances import Prediction, Service
 from kjbert.serving.metrics import Metrics
 from kjbert.serving.openapi import describe
@@ -43,7 +43,7 @@ class App:
     def __init__(self, service: Service, options: Options) -> None:
         self._service, self._options = service, options
         self._metrics = Metrics(lambda: self._queued)
-        self._batcher = Batcher(service.predict, self._metrics.batches.observe)
+        self._batcher = Batcher(service, self._metrics.batches.observe)
         self._warm = False
         self._queued = self._queued_bytes = 0
         self._health_routes = {Options.health_route, options.health_route}
@@ -90,6 +90,8 @@ class App:
         body = await _read_body(request, options.max_request_bytes)
         size, instances = len(body), _instances(body, options.max_instances)
         rows = self._service.rows(instances)
+        if not rows:
+            return _json({"predictions": []})
         # An empty queue takes any request, or else trying again would never help.
         if self._queued and (
             self._queued + len(rows) > options.max_queue
@@ -100,12 +102,7 @@ class App:
         self._queued += len(rows)
         self._queued_bytes += size
         try:
-            lines: list[Prediction] = []
-            # One piece at a time, so that other requests get their turns in between.
-            for piece in pieces(rows, size):
-                if lines and await request.is_disconnected():
-                    raise ClientDisconnect
-                lines += await self._batcher.submit(*piece)
+            lines = await _unless_client_leaves(request, self._batcher.submit(rows, size))
         finally:
             self._queued -= len(rows)
             self._queued_bytes -= size
@@ -133,6 +130,25 @@ class App:
     def _check_warm(self) -> None:
         if not self._warm:
             raise Refusal(503, "The model is warming up. Try again.", _RETRY)
+
+
+async def _unless_client_leaves(request: Request, answer: Answer) -> list[Prediction]:
+    """Wait for the answer to a request whose body has been read. Cancel it if the client leaves."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        answer.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await answer
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise Refusal(503, "The server is stopping. Try again.", _RETRY) from None
+    finally:
+        watcher.cancel()
 
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

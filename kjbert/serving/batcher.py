@@ -1,85 +1,116 @@
-"""Joins the rows of concurrent requests into batches, of which two run at a time.
+"""Decides when the model works on which request.
 
-No request waits for company: a batch is whatever came while those before it ran. Each of two
-batches has half of the threads, and so one's Python runs beside the other's kernels. A request that
-is alone has them all.
+Small requests are joined into batches, of which two run at a time. No request waits for company: a
+batch is whatever came while those before it ran. Each of two batches has half of the threads, so
+that one's Python runs beside the other's kernels. A request that is alone has all the threads.
+
+A large request never holds up those batches. Its work is divided into steps, which take turns with
+the steps of other large requests on two threads of their own.
 """
 
 import asyncio
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-# A batch is closed at either. Together they bound the wait behind a large request.
-MOST_ROWS, MOST_BYTES = 256, 32 << 10
+from kjbert.serving.instances import Prediction, Service
+from kjbert.serving.options import QUEUED_BODIES
+
+BATCH_ROWS, BATCH_BYTES = 256, 32 << 10  # a batch is closed at either
+SMALL_BYTES = 8 << 10  # a request with a larger body, or with more rows than a batch, is large
+
+Answer = asyncio.Future[list[Prediction]]
 
 
-class _Piece(NamedTuple):
+class _Request(NamedTuple):
     rows: Sequence[Any]
     size: int
-    answer: asyncio.Future[list[Any]]
-
-
-def pieces(rows: Sequence[Any], size: int) -> Iterator[tuple[Sequence[Any], int]]:
-    """A request of `size` bytes in parts that fill at most about a batch, with their sizes."""
-    step = max(1, min(MOST_ROWS, len(rows) * MOST_BYTES // size))
-    for start in range(0, len(rows), step):
-        piece = rows[start : start + step]
-        yield piece, size * len(piece) // len(rows)
+    answer: Answer
 
 
 class Batcher:
-    """Only the event loop's thread may call it.
+    """Runs a service's model for concurrent requests. Only the event loop's thread may call it.
 
-    `predict` is also told whether to halve its threads, and `on_batch` the rows of each batch.
+    `on_batch` is told the number of rows in each batch, and in each large request.
     """
 
-    def __init__(
-        self, predict: Callable[[Sequence[Any], bool], list[Any]], on_batch: Callable[[int], None]
-    ) -> None:
-        self._predict, self._on_batch = predict, on_batch
-        self._waiting: deque[_Piece] = deque()
+    def __init__(self, service: Service, on_batch: Callable[[int], None]) -> None:
+        self._service, self._on_batch = service, on_batch
+        self._waiting: deque[_Request] = deque()
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="predict")
         self._lanes: set[asyncio.Task[Any] | None] = set()
         self._running = 0  # batches
+        self._large: set[Answer] = set()
+        # Each large request has a thread that only waits for its steps, one after another.
+        self._large_threads = ThreadPoolExecutor(QUEUED_BODIES, thread_name_prefix="request")
+        self._step_threads = ThreadPoolExecutor(2, thread_name_prefix="step")
 
-    def submit(self, rows: Sequence[Any], size: int) -> asyncio.Future[list[Any]]:
+    def submit(self, rows: Sequence[Any], size: int) -> Answer:
+        """Start on the rows of a body of `size` bytes. Cancelling the answer drops their work."""
+        if size > SMALL_BYTES or len(rows) > BATCH_ROWS:
+            return self._submit_large(rows)
         loop = asyncio.get_running_loop()
-        piece = _Piece(rows, size, loop.create_future())
-        self._waiting.append(piece)
+        request = _Request(rows, size, loop.create_future())
+        self._waiting.append(request)
         if len(self._lanes) < 2:
             self._lanes.add(loop.create_task(self._drain()))
-        return piece.answer
+        return request.answer
+
+    def _submit_large(self, rows: Sequence[Any]) -> Answer:
+        dropped = threading.Event()
+
+        def run(step: Callable[[bool], Any]) -> Any:
+            if dropped.is_set():
+                raise CancelledError
+            return step(bool(self._running) or len(self._large) > 1)
+
+        def schedule(step: Callable[[bool], Any]) -> Any:
+            return self._step_threads.submit(run, step).result()
+
+        def on_done(answer: Answer) -> None:
+            dropped.set()
+            self._large.remove(answer)
+
+        self._on_batch(len(rows))
+        answer = asyncio.get_running_loop().run_in_executor(
+            self._large_threads, self._service.predict_in_steps, rows, schedule
+        )
+        self._large.add(answer)
+        answer.add_done_callback(on_done)
+        return answer
 
     async def _drain(self) -> None:
         while self._waiting:
             batch, rows, size = [], 0, 0
             left = 0 if self._running or len(self._lanes) < 2 else len(self._waiting) // 2
-            while len(self._waiting) > left and rows < MOST_ROWS and size < MOST_BYTES:
-                batch.append(piece := self._waiting.popleft())
-                rows, size = rows + len(piece.rows), size + piece.size
-            is_alone = len(batch) == 1 and not (self._running or self._waiting)
-            self._running += 1
-            await self._run(batch, not is_alone)
-            self._running -= 1
+            while len(self._waiting) > left and rows < BATCH_ROWS and size < BATCH_BYTES:
+                if not (request := self._waiting.popleft()).answer.cancelled():
+                    batch.append(request)
+                    rows, size = rows + len(request.rows), size + request.size
+            if batch:
+                is_alone = len(batch) == 1 and not (self._running or self._waiting or self._large)
+                self._running += 1
+                await self._run(batch, not is_alone)
+                self._running -= 1
         self._lanes.remove(asyncio.current_task())
 
-    async def _run(self, batch: list[_Piece], halved: bool) -> None:
-        rows = [row for piece in batch for row in piece.rows]
+    async def _run(self, batch: list[_Request], halved: bool) -> None:
+        rows = [row for request in batch for row in request.rows]
         self._on_batch(len(rows))
         loop = asyncio.get_running_loop()
         try:
-            results = await loop.run_in_executor(self._threads, self._predict, rows, halved)
+            results = await loop.run_in_executor(self._threads, self._service.predict, rows, halved)
         except Exception as error:
             if len(batch) > 1:  # so that only the request at fault fails
-                for piece in batch:
-                    await self._run([piece], halved)
+                for request in batch:
+                    await self._run([request], halved)
             elif not batch[0].answer.cancelled():
                 batch[0].answer.set_exception(error)
             return
         start = 0
-        for piece in batch:
-            if not piece.answer.cancelled():
-                piece.answer.set_result(results[start : start + len(piece.rows)])
-            start += len(piece.rows)
+        for request in batch:
+            if not request.answer.cancelled():
+                request.answer.set_result(results[start : start + len(request.rows)])
+            start += len(request.rows)

@@ -6,8 +6,9 @@ from typing import Any
 
 from kjbert.data.given_texts import text_rows
 from kjbert.data.glue import lookup_task
+from kjbert.data.passages import encode_rows
 from kjbert.errors import InputError
-from kjbert.inference.predictor import Predictor
+from kjbert.inference.predictor import Predictor, Scheduler
 from kjbert.inference.selection import Selection
 from kjbert.wording import listing
 
@@ -34,6 +35,12 @@ class Service:
 
     def predict(self, rows: Sequence[Any], halved: bool = False) -> list[Prediction]:
         return self._selection.predict(self._model, rows, halved)
+
+    def predict_in_steps(self, rows: Sequence[Any], schedule: Scheduler) -> list[Prediction]:
+        """Return the same as `predict`, with the work divided into steps that `schedule` runs."""
+        encoded = schedule(lambda _: encode_rows(self.task, self._model.tokenizer, rows))
+        logits = self._model.logits_in_slices(encoded.examples, schedule)
+        return schedule(lambda _: self._selection.records(logits, encoded))
 
     def with_ids(self, instances: list[Any], predictions: list[Prediction]) -> list[Prediction]:
         name = self.task.id_column or "id"

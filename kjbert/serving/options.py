@@ -6,6 +6,7 @@ METRICS_ROUTE, OPENAPI_ROUTE = OWN_ROUTES = "/metrics", "/openapi.json"
 MOST_HEADER_BYTES = 64 << 10
 MOST_CONNECTIONS = 1000
 BODY_SECONDS = 30
+IDLE_SECONDS = 620  # Google's load balancers keep a connection for 600, and must close it first
 QUEUED_BODIES = 64  # of the largest size; it bounds the memory of the requests that wait
 
 
@@ -17,3 +18,4 @@ class Options:
     max_request_bytes: int = 3 << 19  # AI Platform's 1.5 MB
     max_instances: int = 1000
     max_queue: int = 10_000
+    shutdown_seconds: int = 15

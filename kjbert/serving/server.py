@@ -8,37 +8,15 @@ import socket
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from kjbert.errors import InputError
 from kjbert.serving.app import App
+from kjbert.serving.connection import Connection
 from kjbert.serving.instances import Service
-from kjbert.serving.options import MOST_CONNECTIONS, MOST_HEADER_BYTES, Options
+from kjbert.serving.options import IDLE_SECONDS, MOST_CONNECTIONS, Options
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
-
-_IDLE_SECONDS = 620  # Google's load balancers keep a connection for 600, and must close it first
-
-
-class _Protocol(HttpToolsProtocol):
-    """uvicorn's parser in C would keep headers of any size."""
-
-    _header_bytes: int | None = None  # None but while they arrive
-
-    def on_message_begin(self) -> None:
-        self._header_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._header_bytes = None
-        super().on_headers_complete()
-
-    def data_received(self, data: bytes) -> None:
-        if self._header_bytes is not None:
-            self._header_bytes += len(data)
-        super().data_received(data)
-        if (self._header_bytes or 0) > MOST_HEADER_BYTES:
-            self.send_400_response(f"The headers are over {MOST_HEADER_BYTES:,} bytes.")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -53,11 +31,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(service: Service, options: Options, listener: socket.socket) -> None:
-    """Until SIGTERM or SIGINT, and then until the requests that have begun are answered."""
+    """Serve until SIGTERM or SIGINT. Requests that have begun then get `shutdown_seconds`."""
     app = App(service, options)
     config = uvicorn.Config(
         app,
-        http=_Protocol,
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -66,7 +44,8 @@ def serve(service: Service, options: Options, listener: socket.socket) -> None:
         proxy_headers=False,
         server_header=False,
         limit_concurrency=MOST_CONNECTIONS + 1,
-        timeout_keep_alive=_IDLE_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
+        timeout_graceful_shutdown=options.shutdown_seconds,
     )
     server = uvicorn.Server(config)
     # uvicorn passes a signal on once it has finished, which would then end the process.
@@ -85,6 +64,8 @@ def serve(service: Service, options: Options, listener: socket.socket) -> None:
         serving, warming = map(asyncio.create_task, (server.serve([listener]), warm_up()))
         await next(asyncio.as_completed([serving, warming]))  # raises if the model cannot run
         await serving
+        if unfinished := len(server.server_state.connections):
+            log.warning("Gave up on %s (--shutdown_seconds).", count(unfinished, "connection"))
 
     uvloop.run(run())
     log.info("Stopped.")

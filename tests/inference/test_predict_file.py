@@ -134,7 +134,7 @@ def test_the_likeliest_labels_and_abstention(run, caplog):
     (header, *rows), _ = run(text, "out.csv", model, **flags)
     ranks = ["top_1", "top_1_probability", "top_2", "top_2_probability"]
     assert header == ["label", *ranks, "confidence", "abstained", "truncated"]
-    assert [[row[0], row[1], row[-1]] for row in rows] == [
+    assert [[row[0], row[1], row[-2]] for row in rows] == [
         ["red", "red", "false"],
         ["", "neg", "true"],
     ]

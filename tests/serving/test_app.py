@@ -1,6 +1,7 @@
 """What needs a model that stops or fails on cue."""
 
 import asyncio
+import functools
 import json
 import threading
 from types import SimpleNamespace
@@ -34,6 +35,9 @@ class Echo(Service):
         if ("fatal",) in rows:
             raise RunError("Not finite.")
         return [{"texts": list(row)} for row in rows]
+
+    def predict_in_steps(self, rows, schedule):
+        return [line for row in rows for line in schedule(functools.partial(self.predict, [row]))]
 
 
 async def call(app, instances=None, then=None):
@@ -107,19 +111,43 @@ def test_a_lone_request_has_all_the_threads_and_a_crowd_two_batches():
     assert (service.batches, service.halved) == ([5, 5], [False, True, True])
 
 
-def test_a_small_request_does_not_wait_for_all_of_a_large_one():
-    service, texts = Echo(), list(map(str, range(1000)))
-    (_, large), _ = together(service, texts, ["small"])
-    assert [line["texts"][0] for line in large["predictions"]] == texts
-    assert 1 in service.batches[:2] and sorted(service.batches) == [1, 232, 256, 256, 256]
+def test_large_requests_take_turns():
+    class Steps(Echo):
+        def predict(self, rows, halved):
+            order.append(rows[0][0][0])
+            return super().predict(rows, halved)
+
+    async def scenario(app):
+        service.gate.clear()
+        calls = [asyncio.create_task(call(app, [name * 99] * 300)) for name in "xyz"]
+        await asyncio.sleep(0.05)
+        service.gate.set()
+        return await asyncio.gather(*calls)
+
+    service, order = Steps(), []
+    answers = run(scenario, service)
+    assert [answer["predictions"] for _, answer in answers] == [
+        [{"texts": [name * 99]}] * 300 for name in "xyz"
+    ]
+    assert set(order[:300]) >= set("xyz")
 
 
 def test_a_client_that_stalls_or_leaves_is_given_up(monkeypatch):
     monkeypatch.setattr(options, "BODY_SECONDS", 0.01)
     service = Echo()
     assert run(lambda app: call(app, "never"), service)[0] == 408
-    assert run(lambda app: call(app, ["a"] * 1000, "http.disconnect"), service)[0] == 499
-    assert service.batches == [256]
+
+    async def scenario(app):
+        service.gate.clear()
+        running = [asyncio.create_task(call(app, [text])) for text in "ab"]  # one in each lane
+        await asyncio.sleep(0.01)
+        status, _ = await call(app, ["c"] * 5, "http.disconnect")
+        service.gate.set()
+        await asyncio.gather(*running, call(app, ["d"]))
+        return status
+
+    assert run(scenario, service) == 499
+    assert service.batches == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

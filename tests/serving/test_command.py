@@ -12,14 +12,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
+import numpy as np
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import kjbert
 from kjbert import predict, serve
+from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
+from kjbert.inference.predictor import Predictor
+from kjbert.runtime.plan import CorePlan
+from kjbert.spec import TrainedModel
 from kjbert.studies.benchmark import serve_load, serve_suite
+from kjbert.tasks import QuestionAnswering, SingleLabel
+from kjbert.weights.preset import write_preset
 from tests.commands import ROOT, environment, toy_rows, write_toy_model
+from tests.toys import random_weights, toy_architecture, toy_vocabulary
 
 TOKEN = "s3cret"
 ROUTE = "/v1/models/m/versions/v"
@@ -187,6 +196,35 @@ def test_the_description_has_an_example_that_works(server):
     assert document["security"] and "get" in document["paths"][ROUTE]
 
 
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_of_http_2_is_ignored(server, lines, chunked):
+    """Java's standard client sends these headers on every connection without TLS."""
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAQA"}
+    headers["Authorization"] = f"Bearer {TOKEN}"
+    with connect(server) as connection:
+        for count in (1, 300):
+            body = json.dumps({"instances": TEXTS[:count]}).encode()
+            connection.request("POST", "/predict", [body] if chunked else body, headers)
+            assert json.load(connection.getresponse()) == {
+                "predictions": without_ids(lines[:count])
+            }
+        # Two requests in one packet, so that each body arrives together with its headers.
+        extra = "".join(f"\r\n{name}: {value}" for name, value in headers.items()).encode()
+        connection.sock.sendall(
+            serve_load.request(TEXTS[:1]).replace(b"\r\n", extra + b"\r\n", 1) * 2
+        )
+        with connection.sock.makefile("rb") as answers:
+            for _ in range(2):
+                assert answers.readline().split()[1] == b"200"
+                size = int(http.client.parse_headers(answers)["content-length"])
+                assert json.loads(answers.read(size)) == {"predictions": without_ids(lines[:1])}
+
+
+def test_a_cut_text_is_marked(server):
+    short, long = ask(server, ["the", "the " * 200])[1]["predictions"]
+    assert "truncated" not in short and long["truncated"] is True
+
+
 def test_sigterm_lets_a_request_finish(server, lines):
     """The last use of the server."""
     body = json.dumps({"instances": TEXTS}).encode()
@@ -203,6 +241,93 @@ def test_sigterm_lets_a_request_finish(server, lines):
         assert json.load(connection.getresponse()) == {"predictions": without_ids(lines)}
     assert server.wait(120) == 0
     assert server.stderr.read() == "Stopped.\n"
+
+
+def never_reading(server):
+    """Return a connection that has asked for more than the sockets' buffers hold."""
+    client = socket.socket()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    client.connect(("127.0.0.1", server.port))
+    client.sendall(serve_load.request([{"body": "a", "key": "k" * 12_000_000}]))
+    assert client.recv(1) == b"H"
+    return client
+
+
+def test_sigterm_ends_the_server_though_a_client_reads_nothing(model):
+    flags = f"--model={model}", "--port=0", "--max_request_bytes=20000000", "--shutdown_seconds=1"
+    with started("-m", "kjbert.serve", *flags) as server, never_reading(server):
+        server.send_signal(signal.SIGTERM)
+        assert server.wait(120) == 0
+        assert "Gave up on 1 connection" in server.stderr.read()
+
+
+def test_stalled_connections_are_dropped(model):
+    code = "from kjbert import cli, serve, serving\n"
+    code += "serving.options.IDLE_SECONDS = 1; cli.run(serve.main)"
+    flags = f"--model={model}", "--port=0", "--max_request_bytes=20000000"
+    with started("-c", code, *flags) as server, never_reading(server):
+        with socket.create_connection(("127.0.0.1", server.port), 120) as silent:
+            assert silent.recv(1) == b""
+        sockets = psutil.Process(server.pid).net_connections
+        wait_until(lambda: {each.status for each in sockets()} == {psutil.CONN_LISTEN})
+
+
+def wait_until(condition):
+    for _ in range(6000):
+        if condition():
+            return
+        time.sleep(0.02)
+    raise AssertionError("It never happened.")
+
+
+# Serves, but notes each run of the model on a long text in a file, and holds it until a second
+# file exists.
+GATED_SERVER = """
+import os, pathlib, time
+from kjbert import cli, serve
+from kjbert.inference import native_model
+folder, run = pathlib.Path(os.environ["GATE"]), native_model.NativeModel._run
+def gated(self, program, threads, examples, indices):
+    if len(examples.token_ids) > 5000:
+        with open(folder / "runs", "a") as file:
+            print(examples.lengths[indices].sum(), file=file)
+        while not (folder / "open").exists():
+            time.sleep(0.01)
+    return run(self, program, threads, examples, indices)
+native_model.NativeModel._run = gated
+cli.run(serve.main)
+"""
+
+
+def test_long_instances_hold_up_nobody_and_are_dropped_with_their_clients(tmp_path):
+    arch, task = toy_architecture(), QuestionAnswering.of_head(())
+    write_preset(TrainedModel(arch, random_weights(arch, 2), task, toy_vocabulary()), tmp_path)
+    (runs := tmp_path / "runs").touch()
+    long, short = ["is red", "the red " * 50_000], ["is red", "the film was red"]
+    flags = f"--model={tmp_path}", "--port=0", "--num_cores=1", "--max_seq_length=64"
+    model = kjbert.load(tmp_path, max_seq_length=64)
+    with started("-c", GATED_SERVER, *flags, GATE=str(tmp_path)) as server:
+        with connect(server) as first, connect(server) as second:
+            for number, client in enumerate((first, second), 1):
+                client.request("POST", "/predict", json.dumps({"instances": [long]}))
+                wait_until(lambda n=number: len(runs.read_text().split()) == n)
+            assert ask(server, [short]) == (200, {"predictions": model.predict([short])})
+        wait_until(lambda: metric(server, "kjbert_requests_total", status="499") == 2)
+        (tmp_path / "open").touch()
+        medium = ["is red", " ".join(TEXTS)]  # which also runs in slices
+        assert ask(server, [medium]) == (200, {"predictions": model.predict([medium])})
+    assert sum(map(int, runs.read_text().split())) < 10_000  # of the 200,000 tokens that were left
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+def test_a_classifier_in_windows_gives_the_same_answer_in_steps(kernels):
+    arch, task = toy_architecture(), SingleLabel(("a", "b"), num_texts=1, truncation="windows")
+    model = TrainedModel(arch, random_weights(arch, 2), task, toy_vocabulary())
+    predictor = Predictor(model, CorePlan(1, 1, 1), settings=TrainingSettings(kernels=kernels))
+    examples, steps = predictor.encode([(" ".join(TEXTS),), ("red",)]).examples, []
+    found = predictor.logits_in_slices(examples, lambda step: steps.append(step) or step(False))
+    np.testing.assert_allclose(found, predictor.logits(examples), atol=1e-5)
+    assert len(steps) > 1
 
 
 @pytest.mark.parametrize(
