@@ -29,6 +29,6 @@ LOCK = Format("locks", 1)
 # 1 has no `pooling`, windows or `checksums`. 2 has no `thresholds`: they are in the head's bias.
 MODEL = Format("kjbert.json", 3)
 RECORDS_METADATA = Format("the metadata of TFRecords", 1)
-SWEEP = Format("sweeps", 3)  # 1 has no defaults in its marker
+SWEEP = Format("sweeps", 3)  # 1 has no defaults in its marker, and 2 no `auto_keeps_best`
 SCALING = Format("scaling.csv", 1)
 BENCHMARK = Format("benchmarks", 1)

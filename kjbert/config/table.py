@@ -83,7 +83,7 @@ _TOPICS = {
              default_text="the trained model's own, else head"),
         Flag("skip_bad_rows", "boolean", "Count and skip bad rows, rather than stop at the first."),
         Flag("encoding", "string", "Of the text in the data's files, such as utf-8 or cp1252.",
-             default_text="found"),
+             default_text="utf-8, or utf-16 with its mark"),
         Flag("sheet", "string", "Of a workbook, by name or position.", default_text="found"),
     ),
     "tasks": (
@@ -107,8 +107,8 @@ _TOPICS = {
     ),
     "training": (
         Flag("recipe", "choice",
-             "auto chooses the rate, the epochs and the length where they are not given, fits the "
-             "head first, and keeps the best model. classic is AI Platform's defaults, which are "
+             "auto chooses the rate, the epochs and the length where they are not given, and fits "
+             "the head first. classic is AI Platform's defaults, which are "
              "those listed here, with a random head.", choices=("auto", "classic"),
              default_text="classic for TFRecords and task_name, else auto"),
         Flag("num_train_epochs", "float", "Passes over the data; fractions are allowed.", above=0),
@@ -187,7 +187,8 @@ _TOPICS = {
              "Cross-validate in this many folds, and then train on all rows.", minimum=2,
              maximum=100),
         Flag("best_metric", "string",
-             "Export the model that validates best by this metric, rather than the last."),
+             "Export the model that validates best by this metric, rather than the last. Its "
+             "validation score is then optimistic, and is marked so."),
         Flag("early_stopping_patience", "integer",
              "Stop after this many validations without a gain; 0 never stops early.", minimum=0),
     ),

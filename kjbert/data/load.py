@@ -81,6 +81,8 @@ def load_job_data(
     data = dataclasses.replace(data, recipe=recipe, findings=(*data.findings, *leaks))
     if trained_task and reader.follows_head:
         data = follow_trained_task(data, trained_task, stages.train)
+    if trained_task:  # they hold unless this job tunes its own
+        data = dataclasses.replace(data, task=data.task.with_thresholds_of(trained_task))
     if settings.class_weights and data.train:
         weighted = apply_class_weights(data.train, data.task, settings.class_weights)
         data = dataclasses.replace(data, train=weighted)

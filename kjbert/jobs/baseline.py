@@ -41,6 +41,6 @@ def baseline_outcomes(data: JobData, architecture: Architecture, tokens: int) ->
     others = [data.rows[key].texts for key in ("eval", "tuning") if key in data.rows]
     model = BagOfWords(task, [texts[i] for i in rows.tolist()], data.train.take(rows), others)
     if data.tuning is not None:
-        model.bias += task.threshold_shifts(data.tuning.truth, model.logits(1))
+        task = task.with_tuned_thresholds(data.tuning.truth, model.logits(1))
     outcomes = task.outcomes_in_parts(data.evals["eval"].truth, lambda part: model.logits(0, part))
     return Baseline(outcomes, len(rows))

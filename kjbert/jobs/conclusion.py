@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from kjbert.data.examples import JobData
+from kjbert.errors import RunError
 from kjbert.jobs import fitting, results
 from kjbert.jobs.baseline import baseline_outcomes
 from kjbert.jobs.directory import REPORT, SUSPECTS, Metrics
@@ -39,13 +40,14 @@ def conclude(
     clock: Clock,
 ) -> Metrics:
     clock.enter("export")
-    data, task, directory, history = job.data, job.data.task, job.directory, trainer.history
+    directory, history = job.directory, trainer.history
     baseline = background(lambda: baseline_outcomes(job.data, job.architecture, history.tokens))
     fitted = fitting.finish(trainer)
+    data, task = replace(job.data, task=fitted.task), fitted.task
     model = TrainedModel(job.architecture, fitted.weights, task, job.source.vocabulary)
     write_model(directory, model, job.exports)
     score = partial(report_onnx, model, job.cores, data.evals.get("eval"))
-    write_exports(directory, model, job.exports, score)
+    refused = write_exports(directory, model, job.exports, score)
     predicted = predict_test_set(job, model)
 
     clock.enter("verdict")
@@ -54,9 +56,10 @@ def conclude(
         suspects = suspects_csv(data, trainer.state.example_losses, logits_of)
         directory.write_bytes(SUSPECTS, suspects.encode(errors="replace"))
     metrics, outcomes = _training_metrics(job, record, trainer), fitted.outcomes.get("eval")
-    metrics["recipe"] |= {"thresholds": fitted.thresholds} if fitted.thresholds else {}
+    metrics["recipe"] |= fitting.threshold_metrics(fitted.task)
     if outcomes is not None:
         metrics |= results.validation_metrics(data, fitted.scores, outcomes)
+        metrics |= results.selection_metrics(data, outcomes, trainer.validation.metric, history)
         metrics |= results.baseline_metrics(data, baseline.result())
     elif folds:  # their rows together stand for a validation set
         data, outcomes = _with_training_rows_scored(data), folds.outcomes
@@ -78,6 +81,8 @@ def conclude(
     directory.write_record(replace(record, finished=True, predicted=predicted))
     results.log_summary(task, metrics)
     log.info("Done in %s. See %s", duration(metrics["time"]["total"]), directory.url(REPORT))
+    if refused:
+        raise RunError(" ".join(refused))
     return metrics
 
 

@@ -29,11 +29,12 @@ CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", TES
 SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
 METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
 FOLDS, SUSPECTS, TEACHER = "fold_scores", "suspects.csv", "teacher_scores.safetensors"
+REPLAY = "replay.json"
 # Any other file is the user's, and is left alone. The record is first, so that it is removed
 # first: what a kill leaves is then taken for no run's.
 OUTPUTS = (
     *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
-    *(SUSPECTS, TEACHER, *SCORES),
+    *(SUSPECTS, TEACHER, REPLAY, *SCORES),
 )
 # `tune` writes a report.html too, which a job renames to make room for its own.
 SCALING, SCALING_REPORT = "scaling.csv", "scaling.html"

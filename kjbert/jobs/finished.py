@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from kjbert.config.settings import ModelSettings
-from kjbert.errors import InputError
+from kjbert.errors import InputError, RunError
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs import results
 from kjbert.jobs.directory import METRICS, MODEL, PREDICTIONS, JobDirectory, Metrics
@@ -13,7 +13,7 @@ from kjbert.jobs.exports import is_written, write_exports, write_model
 from kjbert.jobs.inputs import Job
 from kjbert.jobs.lossy import report_onnx
 from kjbert.jobs.record import JobRecord, fingerprint
-from kjbert.jobs.scoring import evaluate
+from kjbert.jobs.scoring import check_predictions_stay, evaluate, has_scores_of
 from kjbert.spec import TrainedModel
 from kjbert.training.clock import Clock
 from kjbert.weights.source import open_source
@@ -43,22 +43,29 @@ def revisit(job: Job, record: JobRecord, clock: Clock) -> Metrics:
         record.predicted == fingerprint([test])
         and directory.exists((*job.data.task.own_files, PREDICTIONS)[0])
     )
-    scores = bool(job.data.evals) and ("eval" not in metrics or "scored_on" in metrics)
+    scores = bool(job.data.evals) and "eval" not in metrics
+    check_predictions_stay(directory, record, job.data)
+    if job.data.evals and metrics.get("out_of_fold"):
+        has_scores_of(directory, record, metrics, job.data, job.data.task)  # which refuses
+    refused = []
     if missing or predicts or scores:
         own = open_source(ModelSettings(directory.url(MODEL)))
-        model = TrainedModel(own.architecture, own.load(None, 0), job.data.task, own.vocabulary)
+        data = replace(job.data, task=job.data.task.with_thresholds_of(own.task or job.data.task))
+        model = TrainedModel(own.architecture, own.load(None, 0), data.task, own.vocabulary)
         if "saved_model" in missing:
             write_model(directory, model, missing)
         score = partial(report_onnx, model, job.cores, job.data.evals.get("eval", directory))
-        write_exports(directory, model, missing, score)
+        refused = write_exports(directory, model, missing, score)
         predicted = predict_test_set(job, model) if predicts else record.predicted
         record = replace(record, predicted=predicted, written=[*record.written, *missing])
         directory.write_record(record)
         if scores:
             batch_size = settings.validation.eval_batch_size
             predictor = Predictor(model, job.cores, batch_size, settings.training)
-            metrics = evaluate(directory, predictor, job.data, settings.data, metrics, clock)
+            metrics = evaluate(directory, predictor, data, settings.data, metrics, clock)
     results.log_summary(job.data.task, metrics)
+    if refused:
+        raise RunError(" ".join(refused))
     return metrics
 
 

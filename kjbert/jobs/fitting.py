@@ -13,7 +13,7 @@ from kjbert.jobs.inputs import Job
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
-from kjbert.tasks import PooledTask
+from kjbert.tasks import PooledTask, Task
 from kjbert.training.hooks import Process
 from kjbert.training.schedule import Schedule
 
@@ -27,7 +27,7 @@ class Fitted(NamedTuple):
     weights: Weights
     outcomes: dict[str, np.ndarray]  # by validation set; at least the first one's, if there is one
     scores: dict[str, dict[str, float]]
-    thresholds: dict[str, float]  # the probabilities that the bias was moved to make 0.5
+    task: Task  # with the thresholds that were tuned for these weights
 
 
 def start(
@@ -73,15 +73,21 @@ def finish(trainer: "Trainer") -> Fitted:
     weights = trainer.state.completed(weights)
     if data.tuning is None:
         outcomes = {"eval": chosen.outcomes} if chosen else {}
-        return Fitted(weights, outcomes, chosen.scores if chosen else {}, {})
+        return Fitted(weights, outcomes, chosen.scores if chosen else {}, data.task)
     assert isinstance(data.task, PooledTask)
-    # In the bias, the thresholds hold in every export.
-    shifts = data.task.threshold_shifts(data.tuning.truth, learner.logits(weights, data.tuning))
-    weights = weights | {"head/bias": weights["head/bias"] + shifts}
-    levels = data.task.probabilities(-shifts[None])[0].round(4).tolist()
-    outcomes = learner.outcomes(weights)
-    thresholds = dict(zip(data.task.labels, levels, strict=True))
-    return Fitted(weights, outcomes, data.scores(outcomes), thresholds)
+    task = data.task.with_tuned_thresholds(data.tuning.truth, learner.logits(weights, data.tuning))
+    outcomes = {
+        name: task.outcomes_in_parts(split.truth, learner.logits(weights, split).__getitem__)
+        for name, split in data.evals.items()
+    }
+    return Fitted(weights, outcomes, data.scores(outcomes), task)
+
+
+def threshold_metrics(task: Task) -> dict[str, Any]:
+    """Return `thresholds` for `recipe` of metrics.json, if the task has any."""
+    if (levels := task.decision_thresholds) is None:
+        return {}
+    return {"thresholds": dict(zip(task.labels, levels, strict=True))}
 
 
 def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The rules of `--recipe=auto`. docs/training.md has the scores that they were fitted to.
 
-A job stores what was chosen, but a sweep's trials are named after it: new rules need a new recipe.
+A job stores what was chosen. A sweep's trials are named after it, so a sweep keeps its first rules.
 """
 
 import math
@@ -28,12 +28,11 @@ class Facts(NamedTuple):
     task: Task
     examples: int
     tokens: int
-    validates: bool
 
     @classmethod
     def of(cls, data: JobData) -> "Facts":
         sizes = len(data.lessons), len(data.lessons.token_ids)
-        return cls(data.recipe, data.task, *sizes, bool(data.evals))
+        return cls(data.recipe, data.task, *sizes)
 
 
 def settle(
@@ -65,6 +64,4 @@ def _rules(settings: JobSettings, architecture: Architecture, data: Facts) -> di
     rules["max_seq_length"] = data.task.max_seq_length  # which data/load.py has fitted
     if epochs > _MOST_VALIDATIONS:
         rules["num_eval_per_epoch"] = round(1 / math.ceil(epochs / _MOST_VALIDATIONS), 6)
-    if data.validates:
-        rules["best_metric"] = data.task.selection_metric
     return rules

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ from kjbert.reports.run_report import render_report
 from kjbert.reports.summary import NO_FINDINGS, summary_lines, verdict
 from kjbert.runtime.plan import CorePlan
 from kjbert.tasks import Task, statistics
+from kjbert.training.history import History
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,26 @@ def validation_metrics(data: JobData, scores: Mapping[str, Any], outcomes: np.nd
         "calibration": statistics.coverage(task, outcomes, first.truth),
         "warnings": task.warnings(outcomes, first.truth, found["majority"]),
     }
+
+
+def selection_metrics(
+    data: JobData, outcomes: np.ndarray, metric: str | None, history: History
+) -> Metrics:
+    """Return what tells whether the validation rows chose the model, and so flatter its score.
+
+    If `metric` chose among several validations, that is `selected`. Otherwise it is `halves`, the
+    scores on two halves of the rows: a sweep chooses on one half, and reports the other.
+    """
+    if metric and len(history.validations) > 1:
+        return {"selected": {"metric": metric, "among": len(history.validations)}}
+    first, half = data.evals["eval"], np.arange(len(outcomes)) % 2
+    if rows := data.rows.get("eval"):  # by its text, a row is in the same half under every seed
+        half = np.array([zlib.crc32(ascii(row).encode()) >> 16 & 1 for row in rows.texts])
+    if half.min() == half.max():
+        return {}
+    parts = (np.flatnonzero(half == side) for side in (0, 1))
+    weights = np.ones(len(half)) if first.weights is None else first.weights
+    return {"halves": [data.task.score(outcomes[p], first.truth[p], weights[p]) for p in parts]}
 
 
 def baseline_metrics(data: JobData, baseline: Baseline | None) -> Metrics:

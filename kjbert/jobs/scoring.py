@@ -20,6 +20,7 @@ from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import TrainedModel
 from kjbert.storage import paths
+from kjbert.tasks import Task
 from kjbert.training.clock import Clock
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
@@ -47,12 +48,22 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
     with directory.locked():
         if directory.record() != record:
             raise InputError(f"Another job has just changed {directory.path}. Run this one again.")
-        if not (own or directory.holds(model.weights)):
+        overwrite = settings.output.overwrite
+        if not (own or directory.holds(model.weights)) and (record or directory.has_model()):
+            raise InputError(
+                f"{directory.path} holds another model than --initial_checkpoint, and their "
+                "results would be mixed. Choose another --job-dir."
+            )
+        if record is None:
             _make_room(settings, directory, flags)
+        metrics = directory.metrics() if directory.exists(METRICS) else {}
+        scored = False
+        if record and not overwrite:
+            check_predictions_stay(directory, record, data)
+            scored = has_scores_of(directory, record, metrics, data, source.task)
         if record is None or not directory.exists(FLAGS):
             directory.write_text(FLAGS, flags)
         clock.enter("validation")
-        metrics = directory.metrics() if directory.exists(METRICS) else {}
         if data.test is not None:
             results.write_predictions(directory, predictor, data.test)
             if record:
@@ -60,9 +71,47 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
         if data.evals:
             if record is None:
                 metrics = results.base_metrics(task, source.description, cores)
-            metrics = evaluate(directory, predictor, data, wanted, metrics, clock)
+            if scored:
+                log.info("The job has scored these rows already. --overwrite scores them again.")
+            else:
+                metrics = evaluate(directory, predictor, data, wanted, metrics, clock)
             results.log_summary(task, {k: v for k, v in metrics.items() if k != "train"})
         return metrics
+
+
+def has_scores_of(
+    directory: JobDirectory, record: JobRecord, metrics: Metrics, data: JobData, task: Task | None
+) -> bool:
+    """Whether the job's `metrics` are the scores of `data`, for its model with that `task`.
+
+    Scores of other rows are refused, since new ones would replace them.
+    """
+    if not data.evals or "eval" not in metrics:
+        return False
+    stored = (
+        metrics.get("scored_checksum") if "scored_on" in metrics else record.content[VALIDATION]
+    )
+    same_flags = all(getattr(data.task, n) == getattr(task, n, None) for n in data.task.own_flags)
+    if stored == validation_fingerprint(data.evals) and same_flags:
+        return True
+    raise InputError(
+        f"{directory.url(METRICS)} holds scores of other rows or flags. These would replace them, "
+        "with the baseline, the report and the mistakes. To keep them, run `kjbert evaluate "
+        f"--model={directory.path} --input=FILE`. To replace them, pass --mode=eval --overwrite."
+    )
+
+
+def check_predictions_stay(directory: JobDirectory, record: JobRecord, data: JobData) -> None:
+    """Refuse to replace the job's predictions for other rows than those of `data.test`."""
+    name = (*data.task.own_files, PREDICTIONS)[0]
+    if data.test is None or record.predicted in (None, fingerprint([data.test])):
+        return
+    if directory.exists(name):
+        raise InputError(
+            f"{directory.url(name)} holds predictions for other rows. To keep them, run `kjbert "
+            f"predict --model={directory.path} --input=FILE`. To replace them, pass "
+            "--mode=predict --overwrite."
+        )
 
 
 def ready_to_score(
@@ -109,12 +158,13 @@ def evaluate(
         record = replace(record, content=record.content | {VALIDATION: scored})
     elif record and record.content[VALIDATION] != scored:
         fresh["scored_on"] = given.eval_dataset_path or given.data_dir or "other data"
+        fresh["scored_checksum"] = scored
     elif record and "eval" in metrics and "scored_on" not in metrics:
         # Its baselines knew the training set.
         fresh |= {k: v for k, v in metrics.items() if k.startswith(_BESIDE)}
         stored = (Finding(**each) for each in metrics.get("findings", ()))
         findings = [each for each in stored if each.kind not in SCORE_FINDINGS]
-    stale = ("eval", *_BESIDE, "scored_on", "out_of_fold")
+    stale = ("eval", *_BESIDE, "scored_", "out_of_fold", "halves")
     kept = {key: value for key, value in metrics.items() if not key.startswith(stale)}
     base = results.base_metrics(data.task, directory.url(MODEL), predictor.cores)
     metrics = {**base, "time": clock.report(predictor.cores.cores), **kept, **fresh}
@@ -176,15 +226,11 @@ def as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int
 
 
 def _make_room(settings: JobSettings, directory: JobDirectory, flags: str) -> None:
-    """For a model from elsewhere: its results join no other model's, and replace none unasked."""
-    if directory.record() or directory.has_model():
-        raise InputError(
-            f"{directory.path} holds another model than --initial_checkpoint, and their results "
-            "would be mixed. Choose another --job-dir."
-        )
+    """In a directory that holds no job, refuse to replace another command's results unasked."""
     if directory.flags() == flags:
         return
-    other, stages = directory.names_another_model(flags), settings.stages
+    other = not directory.has_model() and directory.names_another_model(flags)
+    stages = settings.stages
     in_the_way = [*SCORES] * (stages.evaluate or other)
     in_the_way += [PREDICTIONS] * (stages.predict or other)
     for name in filter(directory.exists, [*in_the_way, *directory.task_files()]):

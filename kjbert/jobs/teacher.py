@@ -17,7 +17,7 @@ from kjbert.jobs.record import JobRecord, model_fingerprint
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import TrainedModel
 from kjbert.storage import array_file
-from kjbert.tasks import PooledTask
+from kjbert.tasks import PooledTask, Task
 from kjbert.weights.head import head_columns, stored_task
 from kjbert.weights.source import open_source
 from kjbert.wording import count
@@ -48,6 +48,8 @@ class Teacher:
                 f"--teacher={name} lacks a trained head or a vocabulary. Fine-tune it on this "
                 "task with `kjbert train`, and give that job's directory."
             )
+        if settings.legacy and source.task is None:
+            task = replace(task, max_seq_length=min(128, task.max_seq_length))
         columns = head_columns(source.head_outputs, task, data.task)
         if columns is None or task.num_texts not in (None, data.task.num_texts):
             texts = count(task.num_texts or 1, "text"), count(data.task.num_texts or 1, "text")
@@ -56,6 +58,10 @@ class Teacher:
                 f"{data.task.description} for {texts[1]}. Train the teacher on this task."
             )
         self._task, self._columns, self._data = task, columns, data
+
+    def students_task(self) -> Task:
+        """The data's task with the teacher's thresholds, which suit the probabilities it learns."""
+        return self._data.task.with_thresholds_of(self._task, self._columns)
 
     def fingerprint(self) -> str:
         return model_fingerprint(self._model())
@@ -95,7 +101,8 @@ def with_teacher(settings: JobSettings, data: JobData) -> JobData:
     """Checks it, and notes which it is. It has scored nothing yet."""
     if not settings.data.teacher:
         return data
-    return replace(data, teacher=Teacher(settings.data, data).fingerprint())
+    teacher = Teacher(settings.data, data)
+    return replace(data, task=teacher.students_task(), teacher=teacher.fingerprint())
 
 
 def teaching_of(

@@ -8,11 +8,12 @@ import numpy as np
 
 from kjbert.config.settings import JobSettings
 from kjbert.findings import Finding
+from kjbert.reports.summary import chose_the_model
 from kjbert.tasks import Task
 from kjbert.tasks.task import gain
 from kjbert.training.history import History
 
-SCORE_FINDINGS = ("not_learnt", "below_baseline")
+SCORE_FINDINGS = ("not_learnt", "below_baseline", "selected")
 _MUCH_GAIN = 0.01  # in the leading metric
 _MUCH_FALL = 0.1  # as a share of the loss
 _NEARLY_PERFECT = 0.98
@@ -40,6 +41,14 @@ def score_findings(task: Task, metrics: Mapping[str, Any]) -> list[Finding]:
             chance = ", though by so little that it may be chance" * (low <= plain <= high)
             message = f"A bag of words does better: {name} {plain:.4f} against {own:.4f}{chance}."
             found.append(Finding("below_baseline", f"{message} {remedy}"))
+    if chose_the_model(metrics):
+        selected = metrics["selected"]
+        message = (
+            f"The validation scores are optimistic: the same rows chose this model, as the best of "
+            f"{selected['among']} by {selected['metric']}. For an unbiased score, run `kjbert "
+            "evaluate` on other rows, or train with neither --best_metric nor early stopping."
+        )
+        found.append(Finding("selected", message))
     return found
 
 

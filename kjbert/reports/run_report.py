@@ -11,7 +11,7 @@ from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
 from kjbert.reports.plots import Series, bar_plot, line_plot
-from kjbert.reports.summary import NO_FINDINGS, teacher_speeds, verdict
+from kjbert.reports.summary import NO_FINDINGS, chose_the_model, teacher_speeds, verdict
 from kjbert.tasks import Task
 from kjbert.wording import count, duration
 
@@ -74,6 +74,7 @@ def _summary(metrics: dict[str, Any], task: Task) -> Markup:
         titles = {**_SPLITS, "teacher": "Teacher", "baseline": "Bag of words"}
         titles["majority"] = _baseline(task)
         titles |= {"eval": "Cross-validation"} if metrics.get("out_of_fold") else {}
+        titles |= {"eval": "Validation, which chose the model"} if chose_the_model(metrics) else {}
         for key, title in titles.items():
             if scores := metrics.get(key):
                 strong = names[0] if key == "eval" else None

@@ -20,6 +20,11 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
     return metrics.get("warnings", [])
 
 
+def chose_the_model(metrics: Mapping[str, Any]) -> bool:
+    """Whether the rows that `eval` scores are those by which the exported model was chosen."""
+    return "selected" in metrics and "scored_on" not in metrics
+
+
 def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
     """From the content of metrics.json."""
     lines = []
@@ -33,10 +38,11 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
             lines.append(
                 f"The best model, which is exported, is step {metrics['exported_step']}'s."
             )
-    if thresholds := metrics.get("recipe", {}).get("thresholds"):
+    thresholds = metrics.get("recipe", {}).get("thresholds", {})
+    if set(thresholds.values()) - {0.5}:
         lines.append(
             f"The labels' thresholds, from {min(thresholds.values()):.2f} to "
-            f"{max(thresholds.values()):.2f}, were tuned on held-out rows and moved into the bias."
+            f"{max(thresholds.values()):.2f}, were tuned on held-out rows."
         )
     if folds := metrics.get("folds"):
         means = (f"{n} {folds[n]['mean']:.4f} ± {folds[n]['std']:.4f}" for n in task.headline)
@@ -44,6 +50,7 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
     for split in filter(lambda key: key.startswith("eval"), metrics):
         title = "Cross-validation" if metrics.get("out_of_fold") else "Validation"
         title += split.removeprefix("eval").replace("_", ", ")
+        title += ", which chose the model" * (split == "eval" and chose_the_model(metrics))
         scores = [_in_context(task, metrics, split, name) for name in task.headline]
         lines.append(
             f"{title} ({metrics[split]['examples']:,} examples): {', '.join(scores)}, "

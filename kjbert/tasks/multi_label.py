@@ -1,13 +1,14 @@
 """Any number of labels an example, as float32 [examples, labels] of 0 and 1."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from kjbert.tasks.pooled import LabelReader, PooledTask
 from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
-from kjbert.tasks.task import Array
+from kjbert.tasks.task import Array, Task
 from kjbert.wording import elide, listing
 
 # Outcomes go on with the wrong labels that the model is surest of, then with their probabilities,
@@ -18,10 +19,28 @@ _SHIFTS = np.linspace(-2, 4, 31, dtype=np.float32)  # thresholds from 0.88 down 
 _EVIDENCE = 20  # the examples of a label at which its own best shift counts for half
 
 
+@dataclass(frozen=True)
 class MultiLabel(PooledTask):
+    """A label is chosen where its probability is above its threshold, which changes no logit."""
+
     problem_type, in_transformers = "multi_label", "multi_label_classification"
     prediction_key, fewest_labels, several_labels = "labels", 1, True
     selection_metric = "loss"  # F1 says little until the thresholds are tuned
+
+    thresholds: tuple[float, ...] = ()  # one for each label; none means 0.5 for all
+
+    @property
+    def decision_thresholds(self) -> list[float]:
+        return list(self.thresholds) or [0.5] * len(self.labels)
+
+    def with_thresholds_of(self, other: Task, columns: Sequence[int] | None = None) -> Self:
+        if not (isinstance(other, MultiLabel) and other.thresholds):
+            return self
+        names = self.labels if columns is None else [other.labels[k] for k in columns]
+        by_name = dict(zip(other.labels, other.thresholds, strict=True))
+        if by_name.keys().isdisjoint(names):
+            return self
+        return replace(self, thresholds=tuple(by_name.get(name, 0.5) for name in names))
 
     @property
     def description(self) -> str:
@@ -64,15 +83,16 @@ class MultiLabel(PooledTask):
         counts = known.sum(0, dtype=np.float64)
         return np.log((counts + 0.5) / (len(known) - counts + 0.5))  # halves keep it finite
 
-    def threshold_shifts(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        """Between the best for all labels and the label's own, by how many examples it has."""
+    def with_tuned_thresholds(self, labels: np.ndarray, logits: np.ndarray) -> Self:
+        """Each lies between the best for all labels and its own best, by its label's examples."""
         tried = [_tallies(labels, logits > -shift) for shift in _SHIFTS]
         common = _best_shift(np.array([_micro_f1(each) + each.macro_f1 for each in tried]))
         own, examples = _best_shift(np.array([each.f1 for each in tried])), labels.sum(0)
-        return (common + (own - common) * examples / (examples + _EVIDENCE)).astype(np.float32)
+        shifts = common + (own - common) * examples / (examples + _EVIDENCE)
+        return replace(self, thresholds=tuple(self.probabilities(-shifts).round(4).tolist()))
 
     def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return ((logits > 0) == (labels > 0.5)).all(-1)
+        return (self._chosen(logits) == (labels > 0.5)).all(-1)
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -87,7 +107,8 @@ class MultiLabel(PooledTask):
         right = (chosen == true).all(1)
         wrong = np.flatnonzero(~right)
         # An example counts by the wrong label of which the model is surest.
-        worst = wrong[largest(np.abs(outcomes[wrong, _SHARES.start] - 0.5))]
+        first, share = outcomes[wrong, _WRONG.start].astype(int), outcomes[wrong, _SHARES.start]
+        worst = wrong[largest(np.abs(true[wrong, first] - share))]
         shown = worst[:MOST_MISTAKES]
         shares = [dict(zip(row[_WRONG], row[_SHARES], strict=True)) for row in outcomes[shown]]
         missed, added = true[shown] & ~chosen[shown], chosen[shown] & ~true[shown]
@@ -99,7 +120,8 @@ class MultiLabel(PooledTask):
         return Review(worst, columns, right=right, tallies=_tallies(labels, chosen))
 
     def _listed(self, mask: np.ndarray, shares: dict[int, float]) -> str | None:
-        found = sorted(np.flatnonzero(mask).tolist(), key=lambda k: -abs(shares.get(k, 0.5) - 0.5))
+        """The names in `mask`. Those in `shares` come first, in its order."""
+        found = list(dict.fromkeys([*(int(k) for k in shares if mask[int(k)]), *mask.nonzero()[0]]))
         lines = [
             elide(self.labels[k], 120) + (f" ({shares[k]:.3f})" if k in shares else "")
             for k in found[:_LISTED]
@@ -108,15 +130,21 @@ class MultiLabel(PooledTask):
         return "\n".join(lines + more) or None
 
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
-        chosen, sureness = logits > 0, np.abs(logits)
-        wrong = np.argsort(np.where(chosen == (labels > 0.5), 1, -sureness), 1, "stable")
+        chosen, true = self._chosen(logits), labels > 0.5
+        log_odds_of_truth = np.where(true, logits, -logits)
+        wrong = np.argsort(np.where(chosen == true, np.inf, log_odds_of_truth), 1, "stable")
         wrong = wrong[:, np.minimum(np.arange(_LISTED), len(self.labels) - 1)]
         shares = self._activate(np.take_along_axis(logits, wrong, 1))
         bits = np.packbits(np.pad(chosen, ((0, 0), (0, -len(self.labels) % 32))), axis=1)
         return [self._confidence(logits), wrong, shares, np.ascontiguousarray(bits).view("<u4")]
 
     def _confidence(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(0, -np.abs(logits)).sum(1))
+        return np.exp(-np.logaddexp(0, np.where(self._chosen(logits), -logits, logits)).sum(1))
+
+    def _chosen(self, logits: np.ndarray) -> np.ndarray:
+        """bool [examples, labels]: whether each probability is above its label's threshold."""
+        levels = np.array(self.decision_thresholds)
+        return logits > np.log(levels / (1 - levels))
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         tallies = _tallies(labels, predicted)
@@ -133,7 +161,7 @@ class MultiLabel(PooledTask):
         return np.exp(-np.logaddexp(0, -logits))
 
     def _answers(self, logits: np.ndarray) -> list[list[str]]:
-        return [[self.labels[k] for k in np.flatnonzero(row)] for row in logits > 0]
+        return [[self.labels[k] for k in np.flatnonzero(row)] for row in self._chosen(logits)]
 
 
 def _tallies(labels: np.ndarray, chosen: np.ndarray) -> Tallies:

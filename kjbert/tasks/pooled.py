@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -64,9 +64,9 @@ class PooledTask(Task):
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
         """The best for a model that ignores the text, and has seen the `known` labels."""
 
-    def threshold_shifts(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        """What to add to each logit for the best scores on these examples."""
-        return np.zeros(self.num_outputs, np.float32)
+    def with_tuned_thresholds(self, labels: np.ndarray, logits: np.ndarray) -> Self:
+        """Return this task with the thresholds that score best on these examples, if it has any."""
+        return self
 
     def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         sound = np.isfinite(logits).all(-1)

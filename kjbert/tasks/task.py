@@ -9,9 +9,9 @@ need of the logits, in a few float64 columns for each example: see `LOSS`.
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -179,7 +179,7 @@ class Task(ABC):
 
     @property
     def selection_metric(self) -> str:
-        """That a recipe picks the best model by."""
+        """The metric by which unfinished models are best compared."""
         return self.headline[0]
 
     @property
@@ -187,6 +187,18 @@ class Task(ABC):
         return self.headline[0]
 
     # Predictions
+
+    @property
+    def decision_thresholds(self) -> list[float] | None:
+        """For each label, the probability above which it is chosen. None unless multi-label."""
+        return None
+
+    def with_thresholds_of(self, other: "Task", columns: Sequence[int] | None = None) -> Self:
+        """Return this task with the thresholds that `other` has for the same labels.
+
+        Labels are matched by name, unless `columns` gives each label's index in `other`.
+        """
+        return self
 
     def check_predicts(self) -> None:
         """Refuse a model that is not made to predict."""

@@ -27,10 +27,12 @@ class Description:
 
 def write_description(model: TrainedModel, folder: Path) -> None:
     """Call it after a preset's weights are written."""
-    task = model.task.to_json()
+    task, thresholds = model.task.to_json(), model.task.decision_thresholds
+    task.pop("thresholds", None)  # they stand beside the labels, for programs without kjbert
     content = {
         "format_version": formats.MODEL.version,
         "labels": task.pop("labels"),
+        **({"thresholds": thresholds} if thresholds else {}),
         "task": task,
         "do_lower_case": model.vocabulary.lower_case if model.vocabulary else None,
         "architecture": model.architecture.numbers(),
@@ -48,7 +50,12 @@ def read_description(folder: Path) -> Description | None:
     content = read_json(path)
     formats.MODEL.check(content.get("format_version"), path)
     try:
-        task = tasks.stored({**content["task"], "labels": list(map(str, content["labels"]))})
+        labels, thresholds = list(map(str, content["labels"])), content.get("thresholds", [])
+        if len(thresholds) not in (0, len(labels)) or not all(0 < t < 1 for t in thresholds):
+            raise ValueError("thresholds must be one number between 0 and 1 for each label")
+        if set(thresholds) == {0.5}:
+            thresholds = []
+        task = tasks.stored({**content["task"], "labels": labels, "thresholds": thresholds})
         if not isinstance(task.max_seq_length, int):
             raise KeyError("max_seq_length")
         if (pooling := content.get("pooling", "cls")) not in ("cls", "mean"):

@@ -68,14 +68,26 @@ def test_googles_three_stages_in_separate_calls(flags, finished, tmp_path):
     np.testing.assert_allclose(predictions(finished).sum(1), 1, atol=1e-6)
 
 
-def test_scores_of_other_data_are_marked_and_can_be_undone(job, finished, tmp_path):
+def test_a_finished_jobs_results_are_replaced_only_on_request(job, finished, tmp_path):
     other = tmp_path / "other.tsv"
     other.write_text("sentence\tlabel\n" + "".join(f"{t}\t{1 - y}\n" for t, y in TEST_ROWS))
-    train_here(job, "--mode=eval", f"--eval_dataset_path={other}")
+    files, scoring = contents(job), ["--mode=eval", f"--eval_dataset_path={other}"]
+    assert "--overwrite" in said_here(job, *scoring, status=2)
+    assert "Validation (37 examples)" in said_here(job, "--mode=eval")  # the job's own data
+    fewer = tmp_path / "fewer.tsv"
+    fewer.write_text("index\tsentence\n0\tgood\n")
+    predicting = ["--mode=predict", f"--test_dataset_path={fewer}"]
+    assert "predictions for other rows" in said_here(job, *predicting, status=2)
+    assert contents(job) == files
+    assert len(predictions(train_here(job, *predicting, "--overwrite")).reshape(-1, 2)) == 1
+
+    train_here(job, *scoring, "--overwrite")
+    train_here(job, *scoring)  # the same again loses nothing
     found, before = metrics(job), metrics(finished)
     assert (found["eval"]["examples"], found["eval"]["accuracy"]) == (21, 0)
     assert (found["scored_on"], found["train"]) == (str(other), before["train"])
-    train_here(job, "--mode=eval")  # the job's own data
+    assert "--overwrite" in said_here(job, "--mode=eval", status=2)
+    train_here(job, "--mode=eval", "--overwrite")
     assert "scored_on" not in metrics(job)
     assert scores(job) == pytest.approx(scores(finished), abs=1e-6)
     for name in ("run.flags", "history.jsonl"):

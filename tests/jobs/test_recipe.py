@@ -12,7 +12,7 @@ from kjbert.errors import InputError, RunError
 from kjbert.jobs.recipe import Facts, settle
 from kjbert.tasks import SingleLabel
 from kjbert.training.trainer import Trainer
-from tests.commands import losses, metrics, train_here, validations, weights
+from tests.commands import losses, metrics, said_here, train_here, validations, weights
 from tests.data.jobs import load, write_rte
 from tests.jobs.tables import COLOURS, labelled_rows, read_csv, without_data, write_table
 from tests.toys import toy_architecture
@@ -40,7 +40,7 @@ def job(flags, tmp_path_factory):
 
 def chosen(*flags, width=384, examples=3200, tokens=100_000):
     settings = parse_train(["--job-dir=j", "--init_checkpoint=m", "--train_data_path=t", *flags])
-    facts = Facts("auto", SingleLabel(("a", "b")), examples, tokens, True)
+    facts = Facts("auto", SingleLabel(("a", "b")), examples, tokens)
     return settle(settings, toy_architecture(hidden_size=width), facts)
 
 
@@ -53,9 +53,9 @@ def test_the_rules():
 
 
 def test_a_given_flag_wins_even_at_its_default():
-    settings, own = chosen("--learning_rate=5e-5", "--max_steps=9", "--best_metric=")
+    settings, own = chosen("--learning_rate=5e-5", "--max_steps=9")
     assert own == {"max_seq_length": 128}
-    assert (settings.training.learning_rate, settings.validation.best_metric) == (5e-5, None)
+    assert settings.training.learning_rate == 5e-5
 
 
 def test_the_data_decides_the_recipe_and_the_length(tmp_path):
@@ -72,10 +72,35 @@ def test_a_job_says_what_was_chosen_and_run_flags_repeat_it(job):
     found = metrics(job)
     assert found["recipe"]["name"] == "auto" and found["recipe"]["learning_rate"] == 1e-3
     assert found["train"]["steps"] >= 150 and len(validations(job)) <= 5
-    assert found["eval"]["accuracy"] == max(each["accuracy"] for each in validations(job).values())
     assert found["eval"]["accuracy"] > 0.9
     again = parse_train([f"--flagfile={job}/run.flags"])
     assert (again.data.recipe, again.training.learning_rate) == ("auto", 1e-3)
+
+
+def test_the_validation_rows_choose_nothing_unless_asked_and_then_it_is_said(model, tmp_path):
+    # The validation file has the opposite labels, so that the earliest model scores best on it.
+    rows = labelled_rows("regression", 100, 0)
+    train = write_table(tmp_path / "train.csv", [r | {"label": f"c{r['label']}"} for r in rows])
+    wrong = [r | {"text": f"{r['text']} is", "label": f"c{2 - r['label']}"} for r in rows]
+    flags = [*model, f"--train_dataset_path={train}", "--num_train_epochs=4"]
+    flags += [f"--eval_dataset_path={write_table(tmp_path / 'dev.csv', wrong)}"]
+    flags += ["--learning_rate=1e-2"]
+
+    last = train_here(tmp_path / "last", *flags)
+    found, curve = metrics(last), [each["loss"] for each in validations(last).values()]
+    assert found["exported_step"] == found["train"]["steps"] and "selected" not in found
+    assert found["eval"]["loss"] == curve[-1] > min(curve)
+    total = sum(half["accuracy"] * half["examples"] for half in found["halves"])
+    assert total == pytest.approx(100 * found["eval"]["accuracy"])
+
+    best = tmp_path / "best"
+    said = said_here(best, *flags, "--best_metric=loss")
+    found = metrics(best)
+    assert found["eval"]["loss"] == min(curve) and "halves" not in found
+    assert found["selected"] == {"metric": "loss", "among": 4}
+    assert "selected" in [finding["kind"] for finding in found["findings"]]
+    for text in (said, (best / "report.html").read_text()):
+        assert "Validation, which chose the model" in text and "optimistic" in text
 
 
 def test_a_changed_label_is_the_first_suspect(job):

@@ -73,7 +73,7 @@ def test_a_finished_job_predicts_the_same_and_stays_finished(release):
 
 def test_a_finished_job_scores_the_same_on_data_that_it_knows_as_its_own(release):
     job = release / "finished"
-    train_here(job, "--mode=eval", "--task_name=sst2", "--data_dir=task")
+    train_here(job, "--mode=eval", "--task_name=sst2", "--data_dir=task", "--overwrite")
     assert_same_scores(metrics(job)["eval"], expected("finished")["eval"])
     assert "scored_on" not in metrics(job)
 

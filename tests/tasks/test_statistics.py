@@ -42,7 +42,8 @@ def test_thresholds_follow_each_label_that_has_the_examples():
     task, rng = MultiLabel(("a", "b")), np.random.default_rng(0)
     labels = (rng.random((2000, 2)) < 0.3).astype(np.float32)
     logits = 2 * labels - 1 + rng.normal(0, 0.5, labels.shape) - [2, 0]
-    assert task.threshold_shifts(labels, logits) == pytest.approx([2, 0], abs=0.3)
+    tuned = task.with_tuned_thresholds(labels, logits).thresholds
+    assert tuned == (pytest.approx(1 / (1 + np.e**2), abs=0.03), pytest.approx(0.5, abs=0.07))
 
 
 @pytest.mark.parametrize("kind", [SingleLabel, MultiLabel, Regression])

@@ -142,6 +142,7 @@ class Outputs:
                 "score_max": max(scores, default=None),
                 "majority": ranking.majority,
                 "best": is_best,
+                "unbiased_score": ranking.unbiased_score() if is_best else None,
                 "within_spread_of_best": within,
                 **self._pruning(row.pruned),
             }

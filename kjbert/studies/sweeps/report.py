@@ -87,6 +87,13 @@ def findings(ranking: Ranking) -> str:
     score = f"{metric} {mean:.4f}" + ("" if deviation is None else f" ± {deviation:.4f}")
     subject = f"Best: {describe(best.values)}, with" if best.values else "Mean"
     said = [f"{subject} {score} over {count(seeds, 'seed')}."]
+    if others:
+        unbiased = ranking.unbiased_score()
+        said.append("That score is optimistic, since the same rows chose the setting.")
+        if unbiased is not None:
+            said.append(
+                f"Chosen on half of the rows and scored on the rest, the best has {unbiased:.4f}."
+            )
     close = [within_spread(best, other, metric) for other in others]
     if others and deviation is None:
         said.append("With one seed the spread is unknown, so the lead may be chance.")

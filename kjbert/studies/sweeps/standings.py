@@ -74,6 +74,23 @@ class Ranking:
         ]
         return [trial for _, trial in sorted(scored, key=lambda pair: (pair[0], pair[1].name))]
 
+    def unbiased_score(self) -> float | None:
+        """Estimate the winner's score on rows that had no part in choosing it.
+
+        The settings are ranked on one half of the validation rows, and the best is scored on the
+        other half; then the halves change places. None if a trial has no scores by half.
+        """
+        # In the design's order, since `order` would settle a tie by both halves.
+        rows = [row for row in self.rows if len(row.records) == len(self.order[0].records)]
+        if not all(record.get("halves") for row in rows for record in row.records):
+            return None
+        means = [
+            [statistics.fmean(r["halves"][k][self.metric] for r in row.records) for k in (0, 1)]
+            for row in rows
+        ]
+        winners = [min(means, key=lambda pair: badness(self.metric, pair[k])) for k in (0, 1)]
+        return (winners[0][1] + winners[1][0]) / 2
+
     def rivals(self, flag: str) -> list[Standing]:
         """The settings by which a flag is judged."""
         if self._request.is_search:

@@ -37,7 +37,7 @@ class Store:
         Unless the sweep `prunes`, a trial that a search stopped early is still to be run.
         """
         self.folder = Folder(path)
-        self.defaults = current_defaults()
+        self.defaults, self.auto_keeps_best = current_defaults(), False
         self.finished: dict[str, Record] = {}
         self.failed: dict[str, Record] = {}
         self.pruned: dict[str, Record] = {}
@@ -62,11 +62,12 @@ class Store:
                 "--job-dir."
             )
         self.defaults |= FIRST_DEFAULTS | stored
+        self.auto_keeps_best = bool(marker.get("auto_keeps_best", True))
 
     def create(self) -> None:
         self.folder.check_writable()
         if not self.folder.exists(MARKER):
-            self._write(MARKER, {"defaults": self.defaults})
+            self._write(MARKER, {"defaults": self.defaults, "auto_keeps_best": False})
 
     def job(self, trial: Trial) -> Folder:
         return Folder(self.folder.url(f"trials/{trial.name}"))
@@ -152,6 +153,7 @@ class Store:
                 if split.startswith("eval")
                 for name, value in plain_scores(scores).items()
             },
+            "halves": metrics.get("halves"),
             "majority": metrics["majority"],
             "train_loss": train["loss"],
             "steps": train["steps"],

@@ -73,7 +73,7 @@ def run_sweep(request: Request) -> None:
 
 def _plan(request: Request, groups: list[Group], store: Store) -> tuple[Plan, list[Trial]]:
     """With the trials that were checked."""
-    checker = Checker(request.defaults)
+    checker = Checker(request.defaults, store.auto_keeps_best)
     checked = check_groups(request, groups, checker)
     plan = Search(store, request, checked, checker) if request.is_search else Plan(store, checked)
     return plan, in_order(checked)

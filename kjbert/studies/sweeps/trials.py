@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import xxhash
 
+from kjbert.config.defaults import as_given
 from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
@@ -126,9 +127,13 @@ def in_order(comparisons: list[Comparison]) -> list[Trial]:
 
 
 class Checker:
-    """Opens each model, and reads each set of data, once."""
+    """Opens each model, and reads each set of data, once.
 
-    def __init__(self, defaults: Mapping[str, str]) -> None:
+    `auto_keeps_best` is for a stored sweep that began when --recipe=auto exported the best model.
+    """
+
+    def __init__(self, defaults: Mapping[str, str], auto_keeps_best: bool = False) -> None:
+        self._auto_keeps_best = auto_keeps_best
         self._usual = {**flag_values(JobSettings()), **defaults}
         self._sources: dict[ModelSettings, Source] = {}
         self._inputs: dict[object, Inputs] = {}
@@ -144,6 +149,8 @@ class Checker:
             self._inputs[key] = self._read(job, source)
         inputs = self._inputs[key]
         job, chosen = settle(job, source.architecture, inputs.facts)
+        if self._auto_keeps_best and inputs.facts.recipe == "auto":
+            job = as_given(job, {"best_metric": inputs.task.selection_metric})
         values = values | {n: value_text(n, chosen[n]) for n in chosen.keys() & values.keys()}
         if job.validation.best_metric:
             _check_metric("best_metric", job.validation.best_metric, inputs.task)

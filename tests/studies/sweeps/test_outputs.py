@@ -65,6 +65,19 @@ def test_means_spreads_and_the_best(toy, tmp_path):
     assert "majority class" in text
 
 
+def test_the_best_setting_is_also_scored_on_rows_that_did_not_choose_it(toy, tmp_path):
+    store, outputs = write(tmp_path, *toy)
+    # The first rate wins on the first half, and the second on the other.
+    halves = {1e-3: (0.9, 0.6), 2e-3: (0.8, 0.84), 4e-2: (0.5, 0.5)}
+    for trial in in_order(outputs._comparisons):
+        both = halves[trial.job.training.learning_rate]
+        store.finished[trial.name]["halves"] = [{"accuracy": score} for score in both]
+    outputs.write()
+    (best,) = (row for row in table(tmp_path / "summary.csv") if row["unbiased_score"])
+    assert best["best"] == "true" and float(best["unbiased_score"]) == pytest.approx(0.7)
+    assert "scored on the rest, the best has 0.7000" in next(outputs.conclusions())
+
+
 @pytest.mark.parametrize(("keep", "count"), [("all", 9), ("none", 0)])
 def test_a_loss_is_best_when_lowest(toy, tmp_path, keep, count):
     write(tmp_path, *toy, "--rank_by=loss", f"--keep_models={keep}")[1].write()
