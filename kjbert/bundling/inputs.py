@@ -17,6 +17,7 @@ from kjbert.data.tables.folders import files_under
 from kjbert.data.tfds_prepare import open_builder
 from kjbert.data.tfrecord import expand_paths
 from kjbert.errors import InputError
+from kjbert.jobs.directory import RECORD, REPLAY, job_of
 from kjbert.storage import paths
 from kjbert.weights import tf_checkpoint
 from kjbert.weights.hubs import fetch, fetch_sentence_files, pinned_name
@@ -80,6 +81,9 @@ class Inputs:
         folder = self._folder("models", name, title)
         for file in {file for pattern in _MODEL_FILES for file in source.glob(pattern)}:
             self._copy(str(file), folder / file.parent.relative_to(source))
+        if (job := job_of(name)) and job.exists(REPLAY):  # training on from it needs its rows
+            for stored in filter(job.exists, (RECORD, REPLAY)):
+                self._copy(job.url(stored), folder)
         return folder
 
     def _add_tf_checkpoint(self, prefix: str, config_file: str | None) -> Path:

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
+from kjbert.bundling.inputs import Inputs
 from kjbert.config.parse import parse_train
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
+from kjbert.jobs.directory import RECORD, REPLAY, job_of
 from kjbert.studies.sweeps.design import expand
 from kjbert.studies.sweeps.request import parse_request
 from kjbert.weights.export import write_format
@@ -50,6 +52,15 @@ def assert_survives(desk, flags):
     np.testing.assert_equal(content(parse_train(packed(bundle))), expected)
     assert "--job-dir=~/runs/a b\n" in (bundle / "bundle.flags").read_text()
     return bundle
+
+
+def test_a_jobs_replay_rows_go_with_its_model(tmp_path):
+    write_toy_model(tmp_path / "job/model")
+    for name in (RECORD, REPLAY):
+        (tmp_path / "job" / name).write_text(name)
+    flags = [f"--initial_checkpoint={tmp_path / 'job/model'}", "--mode=export_only", "--job-dir=a"]
+    Inputs(tmp_path / "bundle").add(parse_train(flags))
+    assert job_of(str(tmp_path / "bundle/models/job")).read_text(REPLAY) == REPLAY
 
 
 def test_a_glue_task_from_the_environment_and_a_jobs_model(desk, monkeypatch):
