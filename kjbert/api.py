@@ -183,6 +183,14 @@ class Model:
         """The label names; none for a regression."""
         return list(self._predictor.task.labels)
 
+    @property
+    def thresholds(self) -> list[float] | None:
+        """For each of `labels`, the probability above which a multi-label model chooses it.
+
+        It is None for every other kind of model.
+        """
+        return self._predictor.task.decision_thresholds
+
     def warm_up(self) -> None:
         """Prepare the weights now, so that no later prediction waits for that."""
         predictor = self._predictor

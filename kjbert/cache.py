@@ -1,8 +1,12 @@
 """The user's private cache folder."""
 
+import atexit
+import contextlib
+import functools
 import os
-import tempfile
 from pathlib import Path
+
+from kjbert import scratch
 
 
 def cache_dir(name: str) -> Path:
@@ -18,11 +22,13 @@ def cache_dir(name: str) -> Path:
             return base / name
     except OSError:
         pass
-    if not _fallback:
-        _fallback.append(tempfile.TemporaryDirectory(prefix="kjbert-cache-"))
-    folder = Path(_fallback[0].name) / name
+    folder = _fallback() / name
     folder.mkdir(exist_ok=True)
     return folder
 
 
-_fallback: list[tempfile.TemporaryDirectory[str]] = []
+@functools.cache
+def _fallback() -> Path:
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(scratch.temporary_folder(None, "cache"))

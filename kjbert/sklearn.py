@@ -7,7 +7,6 @@
 import contextlib
 import functools
 import inspect
-import tempfile
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 import kjbert
+from kjbert import scratch
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.errors import InputError
 from kjbert.extras import require
@@ -72,8 +72,8 @@ class _StoredModel:
 
     @functools.cached_property
     def opened(self) -> "kjbert.Model":
-        with tempfile.TemporaryDirectory(prefix="kjbert-") as folder:
-            self.write(Path(folder))
+        with scratch.temporary_folder(None, "model") as folder:
+            self.write(folder)
             return kjbert.load(folder)
 
 
@@ -135,8 +135,8 @@ class _TextEstimator(BaseEstimator):
             raise _BadValueError("export_formats needs a job_dir to write to. Give one.")
         if "://" in str(kept):
             raise _BadValueError(f"job_dir is {kept}, but an estimator's must be a local folder.")
-        with tempfile.TemporaryDirectory(prefix="kjbert-") as scratch, _as_value_error():
-            job = Path(kept or scratch).expanduser()
+        with scratch.temporary_folder(None, "job") as temporary, _as_value_error():
+            job = Path(kept or temporary).expanduser()
             self.metrics_ = kjbert.fine_tune(
                 train_data=columns | labels,
                 text_columns=list(columns),
@@ -183,8 +183,13 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
         return shares
 
     def predict(self, X: Any) -> np.ndarray:
-        shares = self.predict_proba(X)
-        return (shares > 0.5).astype(int) if self._several else self.classes_[shares.argmax(1)]
+        """A class for each row, or for a multi-label y a row of 0s and 1s by tuned thresholds."""
+        validation.check_is_fitted(self)
+        if not self._several:
+            return self.classes_[self.predict_proba(X).argmax(1)]
+        lines = self._stored.opened.predict(self._texts(X, reset=False).tolist())
+        names = list(map(self._name, self.classes_))
+        return np.array([[name in line["labels"] for name in names] for line in lines], int)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,7 +1,9 @@
 import dataclasses
 import json
+import os
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -11,10 +13,11 @@ import kjbert
 from kjbert import predict
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
+from kjbert.runtime.cores import allowed_cpus
 from kjbert.spec import TrainedModel
 from kjbert.tasks import QuestionAnswering, SingleLabel
 from kjbert.weights.preset import write_preset
-from tests.commands import run_here
+from tests.commands import environment, run_here
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
 
 TASK = SingleLabel(("a", "b", "c"), num_texts=1, text_columns=("body",))
@@ -49,6 +52,7 @@ def test_the_command_pipes_a_table_through_a_saved_model(tmp_path):
         (["--model=absent"], "--input"),
         (["--model=absent", "--input=absent.csv"], "absent.csv does not exist"),
         (["--model=absent", "--input=-", "--output=out.txt"], "does not show a format"),
+        (["--model=absent", "--tfds_name=a", "--encoding=cp1252"], "--encoding has no effect"),
         (["--model=absent", "--input=-", "--glue_submission", "--keep_columns=a"], "fixed form"),
     ],
 )
@@ -127,3 +131,31 @@ def test_a_length_above_the_positions_is_refused(short_model):
     (short_model / "kjbert.json").write_text(json.dumps(stored))
     for command in commands:
         assert "129 in its kjbert.json" in run_here(*command, model, status=2).stderr
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate", "embed"])
+def test_the_placement_is_logged_on_request(short_model, command):
+    flags = [f"--model={short_model}", f"--input={short_model}/in.csv"]
+    assert "Placement: " not in run_here(command, *flags).stderr
+    said = run_here(command, *flags, "--log_device_placement").stderr
+    assert f"on the CPUs {', '.join(map(str, sorted(allowed_cpus())))}, " in said
+
+
+def test_a_rerun_clears_what_a_killed_command_left_but_not_a_running_ones(short_model):
+    folder = short_model / "vectors"
+    flags = [f"--model={short_model}", f"--output={folder}/out.jsonl", "--overwrite"]
+    rerun = ["embed", *flags, f"--input={short_model}/in.csv"]
+    command = [sys.executable, "-m", "kjbert.embed", *flags, "--input=-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment()) as running:
+        try:
+            running.stdin.write(b"body\n" + (b"the film " * 30 + b"\n") * 10_000)
+            running.stdin.flush()  # and now it waits for more
+            while not any(f.is_file() and f.stat().st_size > 99 for f in folder.rglob("*")):
+                assert running.poll() is None
+                time.sleep(0.02)
+            run_here(*rerun)
+            assert len(os.listdir(folder)) == 2
+        finally:
+            running.kill()
+    run_here(*rerun)
+    assert os.listdir(folder) == ["out.jsonl"]

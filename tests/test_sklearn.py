@@ -14,9 +14,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import kjbert
-from kjbert.sklearn import TextClassifier, TextRegressor
+from kjbert.sklearn import TextClassifier, TextRegressor, _StoredModel
+from kjbert.spec import TrainedModel
+from kjbert.tasks import MultiLabel
+from kjbert.weights.preset import write_preset
 from tests.by_hand.estimator_checks import SpeltClassifier, SpeltRegressor, run_checks
 from tests.commands import toy_rows, write_toy_model
+from tests.toys import random_weights, toy_architecture, toy_vocabulary
 
 TEXTS, GOOD = map(np.array, zip(*toy_rows(120), strict=True))
 
@@ -67,6 +71,8 @@ class StandIn:
         self.labels, self.steps, self.problem = json.loads(Path(folder, "notes").read_text())
 
     def predict(self, rows):
+        if self.problem == "multi_label":
+            return [{"labels": np.array(self.labels)[p > 0.5]} for p in self.predict_proba(rows)]
         return [{"score": zlib.crc32(row[0].encode()) / 2**32} for row in rows]
 
     def predict_proba(self, rows):
@@ -122,3 +128,16 @@ def test_bad_input_is_a_value_error_and_an_input_error(flags, changes, X, messag
 def test_a_misspelt_flag_is_refused():
     with pytest.raises(TypeError, match="Did you mean learning_rate"):
         TextClassifier(learning_rat=1)
+
+
+def test_several_labels_are_chosen_by_their_own_thresholds(tmp_path):
+    arch = toy_architecture()
+    task = MultiLabel(("class_0", "class_2"), num_texts=1, thresholds=(0.0001, 0.9999))
+    write_preset(TrainedModel(arch, random_weights(arch, 2), task, toy_vocabulary()), tmp_path)
+    assert kjbert.load(tmp_path).thresholds == [0.0001, 0.9999]
+    classifier = TextClassifier()
+    vars(classifier).update(
+        classes_=np.arange(3), _several=True, _stored=_StoredModel.read(tmp_path)
+    )
+    assert classifier.predict(["good", "the film"]).tolist() == [[1, 0, 0]] * 2
+    assert (classifier.predict_proba(["good"]) > 0.5).tolist() != [[True, False, False]]

@@ -1,14 +1,15 @@
 """Puts a bundle together. It appears whole or not at all."""
 
+import contextlib
 import json
 import logging
 import os
 import shlex
 import shutil
-import tempfile
 from pathlib import Path
 
 import kjbert
+from kjbert import scratch
 from kjbert.bundling import flag_file, installer
 from kjbert.bundling.inputs import Inputs
 from kjbert.bundling.request import Order
@@ -35,15 +36,14 @@ def build_bundle(order: Order) -> None:
         python = inspect_archive(order.python_archive, order.machine, order.python)
     version = python.version if python else order.python or (3, 11)
     target = Target(order.machine, version, order.glibc)
+    cleanup = contextlib.ExitStack()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix=".kjbert-bundle-", dir=output.parent)
+        root = cleanup.enter_context(scratch.temporary_folder(output.parent, output.name))
     except OSError as error:
         raise InputError(f"--output={order.output} cannot be made: {error.strerror}.") from None
     try:
-        with scratch:
-            root = Path(scratch.name, "bundle")  # its parent is for this user alone
-            root.mkdir()
+        with cleanup:
             _fill(root, order, target, python)
             size = _write_checksums(root)
             if output.exists():

@@ -7,13 +7,13 @@ import re
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
+from kjbert import scratch
 from kjbert.bundling.target import Target
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
@@ -34,13 +34,13 @@ def gather_wheels(pins: Pins, target: Target) -> list[Path]:
     found, wanted = _choose(pins, target, cache)
     if wanted:
         log.info("Downloading %d packages for %s.", len(wanted), target)
-        with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            _download({n: v for n, v in wanted.items() if n not in SOURCE_ONLY}, target, scratch)
+        with scratch.temporary_folder(cache, "wheels") as work:
+            _download({n: v for n, v in wanted.items() if n not in SOURCE_ONLY}, target, str(work))
             for name in wanted.keys() & SOURCE_ONLY:
-                done = _pip("wheel", f"--wheel-dir={scratch}", f"{name}=={wanted[name]}")
+                done = _pip("wheel", f"--wheel-dir={work}", f"{name}=={wanted[name]}")
                 if done.returncode:
                     raise _failure(done.stdout)
-            for wheel in Path(scratch).glob("*.whl"):
+            for wheel in work.glob("*.whl"):
                 os.replace(wheel, cache / wheel.name)
         found, wanted = _choose(pins, target, cache)
     if wanted:

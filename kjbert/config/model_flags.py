@@ -26,7 +26,7 @@ INPUT = (
     Flag("input", "path", "A table in any format of train, or a folder; - is standard input.",
          topic="files"),
     Flag("encoding", "string", "Of the input's text, such as utf-8 or cp1252.",
-         default_text="found", topic="files"),
+         default_text="utf-8", topic="files"),
     replace(TRAIN_FLAGS["sheet"], topic="files"),
     Flag("text_columns", "list", "The columns of text, by name or position from 1.",
          default=(), default_text="the job's", topic="columns"),

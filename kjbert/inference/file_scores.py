@@ -13,8 +13,8 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-# Rank correlation needs every value, so memory is bounded by scoring only the first rows.
-MOST_LOGITS = 2_000_000
+# Rank correlation needs every value, so memory is bounded by scoring a sample of a longer file.
+MOST_VALUES = 8_000_000  # of the outcomes and the labels together
 
 
 class FileScores:
@@ -26,7 +26,7 @@ class FileScores:
         self._outcomes: list[np.ndarray] = []
         self._labels: list[np.ndarray] = []
         self._kept = self._unusable = 0
-        self._is_cut = False
+        self._share, self._random = 1.0, np.random.default_rng(0)  # of the rows that are kept
         self._first_problem = ""
 
     def add(self, labelled: Sequence[tuple[int, Cell]], logits: np.ndarray) -> None:
@@ -45,12 +45,19 @@ class FileScores:
         self.keep(self._task.label_array(labels), logits[rows])
 
     def keep(self, labels: np.ndarray, logits: np.ndarray) -> None:
-        self._is_cut = self._kept * self._task.num_outputs >= MOST_LOGITS
-        if not self._is_cut:
-            self._kept += len(labels)
-            self._outcomes.append(self._task.outcomes(labels, logits))
-            # Passages would hold the whole file, and their outcomes have all that scores need.
-            self._labels.append(np.zeros(len(labels)) if labels.dtype == object else labels)
+        """Score these rows, or once the file has proved too long, a uniform sample of them."""
+        chosen = self._random.random(len(labels)) < self._share
+        labels, outcomes = labels[chosen], self._task.outcomes(labels[chosen], logits[chosen])
+        # Passages would hold the whole file, and their outcomes have all that scores need.
+        labels = np.zeros(len(labels)) if labels.dtype == object else labels
+        self._outcomes.append(outcomes)
+        self._labels.append(labels)
+        self._kept += len(labels)
+        if self._kept * (outcomes[:1].size + labels[:1].size) > MOST_VALUES:
+            half = self._random.random(self._kept) < 0.5
+            self._outcomes = [np.concatenate(self._outcomes)[half]]
+            self._labels = [np.concatenate(self._labels)[half]]
+            self._kept, self._share = int(half.sum()), self._share / 2
 
     def leave_out(self, number: int, problem: BadLabel) -> None:
         self._unusable += 1
@@ -67,6 +74,6 @@ class FileScores:
             return {}
         scores = self._task.score(np.concatenate(self._outcomes), labels)
         shown = ", ".join(f"{k} {value:.4f}" for k, value in scores.items() if k != "examples")
-        first = "the first " if self._is_cut else ""
-        log.info("Scores on %s%s: %s.", first, count(self._kept, "labelled row"), shown)
+        sample = "a random sample of " if self._share < 1 else ""
+        log.info("Scores on %s%s: %s.", sample, count(self._kept, "labelled row"), shown)
         return scores

@@ -87,6 +87,9 @@ def check_request(request: Request, formats: Sequence[str] = PREDICTION_FORMATS)
         raise InputError("Give either --input (a file, or - for standard input) or --tfds_name.")
     if not request.tfds_name and (request.tfds_data_dir or request.tfds_split):
         raise InputError("--tfds_data_dir and --tfds_split need --tfds_name. Leave them out.")
+    is_binary = request.tfds_name or (request.input or "").lower().endswith((".parquet", ".xlsx"))
+    if request.encoding and is_binary:
+        raise InputError("--encoding has no effect, since the input is no text file. Leave it out.")
     if request.glue_submission:
         for flag in ("keep_columns", "skip_bad_rows", "output_format", "top_k", "min_confidence"):
             if getattr(request, flag):

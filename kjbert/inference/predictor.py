@@ -108,8 +108,7 @@ class Predictor:
         """With the stored head, if any."""
         check_length(task.max_seq_length, source.architecture)
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
-        if cores and cores.num_devices and choose_form("auto") and task.head in _RECORDED:
-            log.warning("The number of devices has no effect: prediction goes by the cores alone.")
+        warn_of_unused_devices(cores or CoreSettings(), task)
         model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
         return cls(model, plan, precision=precision)
 
@@ -193,6 +192,12 @@ class Predictor:
 
         ops = make_ops(self._form, threads=self.cores.threads_a_device) if self._pack else None
         return CompiledModel(self._model, ops, self.cores.devices, self._batch_size)
+
+
+def warn_of_unused_devices(cores: CoreSettings, task: Task) -> None:
+    """Say so if a number of devices was asked for, and the native kernels will run the task."""
+    if cores.num_devices and choose_form("auto") and task.head in _RECORDED:
+        log.warning("The number of devices has no effect: prediction goes by the cores alone.")
 
 
 def open_model(settings: ModelSettings) -> Source:

@@ -1,5 +1,6 @@
 """The one place where Keras and KerasNLP are first imported."""
 
+import functools
 import importlib
 import mmap
 import os
@@ -8,7 +9,7 @@ from types import ModuleType
 
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
-from kjbert.runtime.shortage import process_limits
+from kjbert.runtime.shortage import process_limits, reserve_blas_buffer
 
 _BLAS_BYTES = 96 << 20  # less than Keras takes in all
 # Keras and KerasNLP load these wherever they find them, though BERT needs none.
@@ -49,7 +50,8 @@ def _load_blas() -> None:
     """Keras loads SciPy's OpenBLAS, which hangs where it gets no buffer. This fails instead."""
     if process_limits():
         mmap.mmap(-1, _BLAS_BYTES, mmap.MAP_PRIVATE).close()
-        importlib.import_module("scipy.linalg.blas")
+        blas = importlib.import_module("scipy.linalg.blas")
+        reserve_blas_buffer(functools.partial(blas.dgemm, 1.0))
 
 
 def _import_sparingly(name: str) -> ModuleType:

@@ -2,11 +2,13 @@
 
 import errno
 import logging
+import mmap
 import os
 import platform
 import re
 import sys
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from kjbert.errors import InputError
 from kjbert.runtime.cores import cgroup_memory, memory_limit
@@ -19,6 +21,7 @@ _MB = 1 << 20
 _LEAST_WRITTEN = {False: 60 * _MB, True: 160 * _MB}
 _LEAST_MAPPED = {False: 370 * _MB, True: 560 * _MB}  # with the libraries' code, on x86
 _LIBRARIES = 400 * _MB  # more than a toy job keeps in memory; it takes twice that in addresses
+_BLAS_BUFFER = 40 * _MB  # a little more than OpenBLAS maps
 _SYMPTOMS = re.compile(
     "RESOURCE_EXHAUSTED|bad_alloc|out of memory|cannot allocate memory|can't start new thread"
     "|failed to map segment|cannot map zero-fill pages",
@@ -55,6 +58,20 @@ def spare_addresses() -> None:
     """Before NumPy loads: its OpenBLAS and SciPy's each reserve 40 MB for every core."""
     if process_limits():
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def reserve_blas_buffer(matmul: Callable[[Any, Any], Any]) -> None:
+    """Under a `ulimit`, make `matmul`'s OpenBLAS allocate its buffer now, or raise OSError.
+
+    OpenBLAS allocates at its first large product, and keeps the buffer. If that fails, NumPy's copy
+    ends the process with a message of its own, and SciPy's retries for ever.
+    """
+    if process_limits():
+        import numpy as np
+
+        square = np.ones((256, 256))
+        mmap.mmap(-1, _BLAS_BUFFER, mmap.MAP_PRIVATE).close()
+        matmul(square, square)
 
 
 def check_memory(plan: CorePlan, trains: bool, least: int, most: int) -> None:

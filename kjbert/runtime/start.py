@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import math
+import operator
 import os
 import re
 import sys
@@ -10,12 +11,12 @@ import sys
 from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.errors import InputError
 from kjbert.families import parameter_count, step_parameter_count, weight_shapes
-from kjbert.runtime.cores import restrict_to, usable_cores
+from kjbert.runtime.cores import allowed_cpus, restrict_to, usable_cores
 from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
 from kjbert.runtime.nodes import interleave
 from kjbert.runtime.plan import TILE_BYTES, CorePlan, least_memory, memory_needed
-from kjbert.runtime.shortage import check_memory
+from kjbert.runtime.shortage import check_memory, reserve_blas_buffer
 from kjbert.spec import Architecture
 from kjbert.wording import count
 
@@ -43,13 +44,14 @@ def start_runtime(
     The memory must do for the `training` that will follow, or else for predicting.
     """
     if _started or _jax_is_running():
-        return _check_running(settings)
+        return _logged(_check_running(settings), settings, batch_size)
     flags = os.environ.get("XLA_FLAGS", "")
     if not settings.num_devices and (given := re.findall(rf"{_DEVICE_COUNT}=(\d+)", flags)):
         settings = dataclasses.replace(settings, num_devices=int(given[-1]))
     parameters = parameter_count(architecture)
     plan = plan_process(read_machine(), settings, parameters, batch_size, company)
     _check_memory(plan, architecture, training)
+    reserve_blas_buffer(operator.matmul)
     _warn_of_idle_devices(plan, batch_size and -(-batch_size // company.in_job))
     if settings.num_cores and not restrict_to(plan.cores):
         log.warning("This system cannot pin a process to cores: --num_cores only sizes the pools.")
@@ -74,6 +76,19 @@ def start_runtime(
     # 5 ms each time that the packer has it.
     sys.setswitchinterval(0.0002)
     _started[:], _automatic[:] = [plan], [] if settings.num_devices else [plan]
+    return _logged(plan, settings, batch_size)
+
+
+def _logged(plan: CorePlan, settings: CoreSettings, batch_size: int | None) -> CorePlan:
+    """Honour --log_device_placement where nothing trains. Training logs each device's share."""
+    if settings.log_device_placement and batch_size is None:
+        log.info(
+            "Placement: %s on the CPUs %s, with one copy of the weights for all. The native "
+            "kernels use no XLA device; a model that runs on XLA has %s.",
+            count(plan.threads, "thread"),
+            ", ".join(map(str, sorted(allowed_cpus()))),
+            count(plan.devices, "host device"),
+        )
     return plan
 
 

@@ -7,12 +7,15 @@ from typing import Any
 from kjbert.data.given_texts import text_rows
 from kjbert.data.glue import lookup_task
 from kjbert.data.passages import encode_rows
+from kjbert.data.tables import names
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor, Scheduler
 from kjbert.inference.selection import Selection
 from kjbert.wording import listing
 
 Prediction = dict[str, Any]
+
+_PAIRS = (*names.PAIRS, *((query, "text") for query in sorted(names.QUERY)))
 
 
 class Service:
@@ -53,6 +56,10 @@ class Service:
 
     def _texts(self, item: dict[str, Any]) -> Any:
         """An object that has neither the job's columns nor "text" is left to `text_rows`."""
+        if not self.columns and self.task.num_texts != 1:  # such as a published cross-encoder
+            keys = {names.name_key(key): key for key in item}
+            if pair := next((pair for pair in _PAIRS if keys.keys() >= set(pair)), None):
+                return [item[keys[key]] for key in pair]
         texts = [_cell(item, name) for name in self.columns]
         if len(texts) == 1:  # which a tagger may have as a list of words
             return item.get("text", item) if texts[0] is None else texts[0]

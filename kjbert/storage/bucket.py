@@ -7,14 +7,13 @@ import contextlib
 import functools
 import hashlib
 import io
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from kjbert import scratch
 from kjbert.cache import cache_dir
-from kjbert.storage import gcs, scratch
+from kjbert.storage import gcs
 
 BLOCK_BYTES = 32 * 2**20
 
@@ -126,15 +125,14 @@ def remove(url: str) -> None:
         _delete(f"{url}/{name}")
 
 
-@contextlib.contextmanager
-def staging(root: str, url: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix=f"{digest(root)}-", dir=cache_dir("uploads")) as work:
-        yield Path(work)
+def staging(url: str) -> contextlib.AbstractContextManager[Path]:
+    """Give an empty local folder in which to build `url`."""
+    return scratch.temporary_folder(cache_dir("uploads"), "upload")
 
 
-def clear_staging(root: str) -> None:
-    for work in cache_dir("uploads").glob(f"{digest(root)}-*"):
-        shutil.rmtree(work, ignore_errors=True)
+def clear_staging() -> None:
+    """Delete the local folders of uploads whose processes were killed."""
+    scratch.remove_abandoned(cache_dir("uploads"))
 
 
 def publish(source: Path, url: str) -> None:

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
+from kjbert import scratch
 from kjbert.errors import InputError, RunError
-from kjbert.storage import scratch
 from kjbert.storage.failures import reporting_full_disk
 
+PROBE = "probe"  # the file that shows whether a folder is writable
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -34,9 +35,9 @@ def check_writable(path: str) -> None:
     try:
         with reporting_full_disk(path):
             os.makedirs(path, exist_ok=True)
-            with _temporary(os.path.join(path, "probe")) as probe:
-                probe.write_bytes(b"kjbert")
-                probe.unlink(missing_ok=True)  # Deleting must work too.
+            with scratch.temporary_folder(path, PROBE) as folder:
+                (folder / PROBE).write_bytes(b"kjbert")
+                (folder / PROBE).unlink()  # Deleting must work too.
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(
@@ -58,8 +59,8 @@ def reading(path: str) -> IO[bytes]:
 
 
 def write(path: str, chunks: Iterable[bytes | memoryview], durable: bool = True) -> None:
-    with writing(path), _temporary(path) as work:
-        _make_parent(path)
+    with writing(path), _folder_beside(path) as folder:
+        work = folder / "file"
         with open(work, "wb") as file:
             file.writelines(chunks)
             file.flush()
@@ -82,12 +83,11 @@ def remove(path: str) -> None:
 
 
 @contextlib.contextmanager
-def staging(root: str, path: str) -> Iterator[Path]:
-    """Give an empty folder in which to build `path`, which lies in the job directory `root`."""
-    with _temporary(path) as work:
+def staging(path: str) -> Iterator[Path]:
+    """Give an empty folder in which to build `path`."""
+    with contextlib.ExitStack() as stack:
         with writing(path):
-            _make_parent(path)
-            work.mkdir()
+            work = stack.enter_context(_folder_beside(path))
         yield work
 
 
@@ -139,14 +139,9 @@ def writing(path: str) -> Iterator[None]:
         ) from error
 
 
-@contextlib.contextmanager
-def _temporary(path: str) -> Iterator[Path]:
-    """Give an unused path beside `path`, and delete what the block leaves there."""
-    work = scratch.temporary(path)
-    try:
-        yield Path(work)
-    finally:
-        _delete(work)
+def _folder_beside(path: str) -> contextlib.AbstractContextManager[Path]:
+    _make_parent(path)
+    return scratch.temporary_folder(*os.path.split(path))
 
 
 def _make_parent(path: str) -> None:

@@ -4,14 +4,14 @@ import contextlib
 import logging
 import os
 import shutil
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from kjbert import scratch
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
-from kjbert.storage import bucket, disk, scratch
+from kjbert.storage import bucket, disk
 from kjbert.storage.failures import reporting_full_disk
 
 logger = logging.getLogger(__name__)
@@ -55,10 +55,10 @@ def _cached(label: str, source: str, files: Mapping[str, str], inside: str = "")
         with reporting_full_disk(f"a copy of {label} to {versions.parent}"):
             versions.mkdir(exist_ok=True)
             _remove_unused(versions)
-            with tempfile.TemporaryDirectory(prefix="part-", dir=versions) as work:
+            with scratch.temporary_folder(versions, "download") as work:
                 for name, version in files.items():
-                    _download(f"{source}/{name}", version, Path(work), os.path.join(inside, name))
-                _move_in(Path(work), entry)
+                    _download(f"{source}/{name}", version, work, os.path.join(inside, name))
+                _move_in(work, entry)
     os.utime(entry)
     return entry
 

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from kjbert.storage import bucket, paths, scratch
+from kjbert import scratch
+from kjbert.storage import bucket, disk, paths
 from kjbert.storage.failures import reporting_full_disk
 from kjbert.storage.logs import BucketLog, DiskLog
 
@@ -87,7 +88,7 @@ class Folder:
         """Give an empty local folder, which replaces `name` whole if the block ends normally."""
         target = self._inner(name)
         place = f"the local copy of {target} in kjbert's cache" if self.is_remote else target
-        with reporting_full_disk(place), self._backend.staging(self.path, target) as work:
+        with reporting_full_disk(place), self._backend.staging(target) as work:
             yield work
             with self._replacing:
                 self._backend.publish(work, target)
@@ -95,7 +96,7 @@ class Folder:
     def recover(self) -> None:
         """Finish or undo what a killed process left. Call it with the lock, before any write."""
         if self.is_remote:
-            bucket.clear_staging(self.path)
+            bucket.clear_staging()
         self._recover(self.path, 0)
 
     def _recover(self, path: str, depth: int) -> None:
@@ -111,7 +112,10 @@ class Folder:
             target, role = parsed
             if not role.startswith("tmp"):
                 self._backend.settle(paths.join(path, target))
-            elif not target.startswith(LOCK_PREFIX):  # Heartbeats are being written right now.
+            # Other processes may be writing a heartbeat or a probe right now.
+            elif not (
+                target.startswith(LOCK_PREFIX) or (target == disk.PROBE and not self.is_remote)
+            ):
                 self._backend.remove(paths.join(path, child))
         if depth < _RECOVERY_DEPTH:
             for child in self._backend.folders(path):

@@ -1,12 +1,12 @@
 """Divides a step's time, by JAX's profile of it and the scopes that its operations lie in."""
 
 import re
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
+
+from kjbert import scratch
 
 PARTS = ("attention", "feed_forward", "embeddings", "optimizer", "summing", "waiting", "other")
 
@@ -38,12 +38,12 @@ def profile(work: Callable[[], object], program: str) -> dict[str, float]:
 
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory(prefix="kjbert-profile-") as folder:
+    with scratch.temporary_folder(None, "profile") as folder:
         with jax.profiler.trace(folder, profiler_options=options):
             started = time.perf_counter()
             work()
             seconds = time.perf_counter() - started
-        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+        trace = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb"))))
     module = re.split(r"[ ,]", program, maxsplit=2)[1]
     return divide(_operations(trace, module), program, seconds)
 

@@ -6,9 +6,8 @@ import hashlib
 import logging
 import os
 import re
-import tempfile
-from pathlib import Path
 
+from kjbert import scratch
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError
 from kjbert.extras import require
@@ -108,8 +107,8 @@ def _converted(prefix: str) -> dict[str, Tensor]:
     require("tensorflow", "tensorflow", f"Reading the TensorFlow checkpoint {prefix}")
     log.info("Converting %s with TensorFlow. Later runs use the cached copy.", prefix)
     on_disk = str(paths.local_files([f"{prefix}.index", *shards])[0]).removesuffix(".index")
-    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
-        result = Path(scratch, "converted.safetensors")
+    with scratch.temporary_folder(cached.parent, cached.name) as folder:
+        result = folder / "converted.safetensors"
         run_with_tensorflow("tf_convert", os.path.abspath(on_disk), str(result), prefix)
         os.replace(result, cached)
     return open_safetensors(cached)

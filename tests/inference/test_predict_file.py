@@ -15,7 +15,7 @@ from kjbert.data.glue_tsv import read_tsv
 from kjbert.data.tables.columns import ColumnFlags
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError, RunError
-from kjbert.inference import binary_files
+from kjbert.inference import binary_files, file_scores
 from kjbert.inference.predict_file import CHUNK_ROWS, Request, predict_file
 from kjbert.spreadsheet import as_text
 from kjbert.tasks import MultiLabel, Regression, SingleLabel
@@ -80,6 +80,13 @@ def test_a_row_out_for_each_row_in_across_chunks(run):
     assert [line["id"] for line in lines] == [f"{i:04}" for i in range(len(words))]
     assert [line["label"] == "pos" for line in lines] == list(words == "good")
     assert summary.scores["accuracy"] == np.mean(words == "good")
+
+
+def test_a_long_sorted_file_is_scored_on_rows_from_all_of_it(run, monkeypatch):
+    monkeypatch.setattr(file_scores, "MOST_VALUES", 4000)
+    _, summary = run("body,verdict\n" + "good,pos\n" * 2000 + "good,neg\n" * 2000)
+    assert summary.scores["examples"] <= 2000
+    assert summary.scores["accuracy"] == pytest.approx(0.5, abs=0.06)
 
 
 def test_json_keeps_the_types_of_ids_and_kept_columns(run):

@@ -63,6 +63,32 @@ cli.run(lambda argv: import_keras())
     assert limited("-v unlimited", "-c", code).stderr.startswith("error: The process ran out")
 
 
+@on_linux
+def test_openblas_needs_no_memory_once_a_job_has_started():
+    """Without a buffer, NumPy's copy ends the process and SciPy's never returns."""
+    code = """
+import mmap, signal
+from kjbert.runtime.shortage import spare_addresses
+spare_addresses()
+import numpy
+from kjbert.config.settings import CoreSettings
+from kjbert.runtime import frameworks, start
+from kjbert.spec import Architecture
+start.start_runtime(CoreSettings(), Architecture(9, 16, 1, 2, 32), None)
+frameworks._load_blas()
+from scipy.linalg import blas
+square, taken = numpy.ones((300, 300)), []
+try:
+    while True:
+        taken.append(mmap.mmap(-1, 8 << 20))
+except OSError:
+    taken.pop()
+signal.alarm(60)
+print((square @ square)[0, 0], blas.dgemm(1, square, square)[0, 0])
+"""
+    assert limited("-v 2000000", "-c", code).stdout == "300.0 300.0\n"
+
+
 @pytest.mark.parametrize(
     ("gigabytes", "training", "outcome"),
     [

@@ -155,6 +155,9 @@ def test_a_client_that_stalls_or_leaves_is_given_up(monkeypatch):
     [
         (find_task("rte").task(128, "head"), {"sentence2": "y", "sentence1": "x"}, ["x", "y"]),
         (find_task("rte").task(128, "head"), ["x", "y"], ["x", "y"]),
+        (SingleLabel(), {"text": "y", "Query": "x"}, ["x", "y"]),
+        (SingleLabel(), {"text": "x", "text_pair": "y"}, ["x", "y"]),
+        (SingleLabel(), {"text": "x"}, ["x"]),
         (SingleLabel(num_texts=1, text_columns=("data.text",)), {"data": {"text": "x"}}, ["x"]),
         (
             SingleLabel(num_texts=1, text_columns=("a", "b", "c")),

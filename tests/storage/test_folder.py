@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -266,3 +267,16 @@ def test_recover_leaves_other_jobs_and_the_users_files(on_disk):
         (local / "weights").write_bytes(b"new")
         on_disk.recover()
     assert files_under(on_disk.path) == {".notes.tmp": b"mine", "trial/model/weights": b"new"}
+
+
+def test_another_machines_temporary_folder_stays_until_it_is_a_day_old(on_disk):
+    """Its lock may be held there without showing here."""
+    other = Path(on_disk.url(".out.kjbert-tmp0123"))
+    other.mkdir(parents=True)
+    (other / "lock-elsewhere").touch()
+    os.utime(other, (0, 0))
+    on_disk.write_text("out", "text")
+    assert other.exists()
+    os.utime(other / "lock-elsewhere", (0, 0))
+    on_disk.write_text("out", "text")
+    assert os.listdir(on_disk.path) == ["out"]

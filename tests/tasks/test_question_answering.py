@@ -146,3 +146,9 @@ def test_answers_score_by_squads_definition(version_2):
         scores = match(" ".join(drawn[0]), [" ".join(drawn[1])], version_2)
         assert scores == pytest.approx((float(own == true), float(f1)))
     assert match("a cat sat", ["dog", "The cat", "cat sat down"], version_2) == (0, 0.8)
+
+
+def test_an_answer_without_an_offset_is_not_taken_from_inside_a_word(tmp_path):
+    rows = [{"question": "who?", "context": "the redo was red", "answer": a} for a in ("red", "do")]
+    data = read(saved(tmp_path / "a.jsonl", jsonl(rows)), "--problem_type=question_answering")
+    assert [question.answer_start for question in data.train.labels] == [13, 6]

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kjbert.data.forms.form import Form, has_classes, named_column
@@ -30,8 +30,9 @@ Answer = tuple[str, int | None]  # with its offset, where that is given
 class QuestionForm(Form):
     kind = QuestionAnswering
 
-    def __init__(self, table: Table, *others: Any) -> None:
-        super().__init__(table, *others)
+    def __init__(self, table: Table, flags: ColumnFlags, *others: Any) -> None:
+        super().__init__(table, flags, *others)
+        self._find = str.find if flags.legacy else _find_whole_words
         self._starts = named_column(table, None, "", _STARTS)
         # In JSON, an object of lists is in columns of its own.
         self._texts = named_column(table, None, "", ["answers.text", "answer.text"])
@@ -93,7 +94,7 @@ class QuestionForm(Form):
                 return Question(question, context, id_, ())
             if cell is None:
                 raise BadLabel("lacks its answers. Give them, or an empty list if it has none")
-            answers = _placed(context, _answers(cell, starts))
+            answers = _placed(context, _answers(cell, starts), self._find)
         except BadLabel as problem:
             named = f"{shorten(id_)} " * bool(id_) + repr(shorten(question))
             raise BadLabel(f"the question {named} {problem}") from None
@@ -169,7 +170,15 @@ def _value(cell: Cell) -> Any:
     return cell
 
 
-def _placed(context: str, answers: list[Answer]) -> list[tuple[str, int]]:
+def _find_whole_words(context: str, answer: str) -> int:
+    """Return the answer's first offset that cuts no word, else its first at all, else -1."""
+    whole = re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", context)
+    return whole.start() if whole else context.find(answer)
+
+
+def _placed(
+    context: str, answers: list[Answer], find: Callable[[str, str], int]
+) -> list[tuple[str, int]]:
     """One that the context has comes first. Others without an offset count only in the scores."""
     placed = []
     for text, start in answers:
@@ -182,7 +191,7 @@ def _placed(context: str, answers: list[Answer]) -> list[tuple[str, int]]:
                 f"has the answer {shorten(text)!r} at {start}, where its context has {there!r}. "
                 + remedy
             )
-        placed.append((text, context.find(text) if start is None else start))
+        placed.append((text, find(context, text) if start is None else start))
     placed.sort(key=lambda answer: answer[1] < 0)
     if placed and placed[0][1] < 0:
         raise BadLabel(

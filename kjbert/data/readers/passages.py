@@ -31,7 +31,10 @@ def read_passages(
 ) -> tuple[Split, Task]:
     """Without `task`, it is learnt from these rows. `tokens` are the vocabulary's."""
     flags = ColumnFlags(
-        settings.text_columns, settings.label_column if labelled else None, settings.id_column
+        settings.text_columns,
+        settings.label_column if labelled else None,
+        settings.id_column,
+        settings.legacy,
     )
     read, fields = list[tuple[Any, ...]](), dict[str, Any]()
     for table in filter(lambda table: table.sample or table.first_bad, tables):

@@ -5,14 +5,13 @@ import json
 import logging
 import os
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kjbert import formats
+from kjbert import formats, scratch
 from kjbert.errors import InputError, RunError
 from kjbert.runtime.cores import restrict_to
 from kjbert.storage import paths
@@ -58,8 +57,8 @@ def run_benchmark(
     path = _check_output(
         output or f"runs/benchmarks/{suite}-{time.strftime('%Y%m%d-%H%M%S', started)}.json"
     )
-    with _signals_as_exit(), tempfile.TemporaryDirectory(prefix="kjbert-bench-") as scratch:
-        workspace = Workspace(Path(scratch), job_flags, **flags)
+    with _signals_as_exit(), scratch.temporary_folder(None, "bench") as folder:
+        workspace = Workspace(folder, job_flags, **flags)
         restrict_to(workspace.cores)  # so that all contestants inherit the same ones
         figures = SUITES[suite][0](workspace)
     result = {

@@ -72,6 +72,10 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         folder.write_text("tuned.flags", flags)
         page = render_report(results, timings, facts, flags)
         folder.write_text(REPORT, page)
+        if settings.cores.log_device_placement:
+            for result in results:
+                cpus = ", ".join(map(str, result.warm_up.cpus))
+                log.info("Placement: %s, on the CPUs %s.", result.candidate.plan, cpus)
         _log_results(results, timings)
         log.info("%s", verdict)
         log.info("Give train --flagfile=%s after the job's flags.", folder.url("tuned.flags"))

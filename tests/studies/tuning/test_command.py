@@ -52,7 +52,8 @@ def study(toy, tmp_path_factory):
     job = tmp_path_factory.mktemp("job")
     for name in ("report.html", "run.flags"):
         (job / name).write_text("the job's own")
-    with start(toy, job, "--max_rounds=3", "--max_settings=3", "--precision=auto") as process:
+    flags = "--max_rounds=3", "--max_settings=3", "--precision=auto", "--log_device_placement"
+    with start(toy, job, *flags) as process:
         started = children(process, 3)
         started[2].kill()
         log = process.communicate(timeout=1800)[1]
@@ -75,6 +76,10 @@ def test_settings_do_the_same_work(study):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins a process")
 def test_settings_are_pinned_to_their_cores(study):
     assert [len(row["cpus"].split()) for row in study[1][:2]] == [2, 1]
+
+
+def test_each_settings_placement_is_logged(study):
+    assert study[2].count("Placement: ") == 2
 
 
 def test_the_parts_are_all_found_and_add_up_to_the_step(study):

@@ -1,0 +1,95 @@
+"""Hidden files and folders for unfinished work, and their removal after a process was killed."""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+_NAME = re.compile(r"\.(?P<target>.+)\.kjbert-(?P<role>new|old|ready|tmp[0-9a-f]+)")
+_ABANDONED_SECONDS = 24 * 3600  # without a change, where no lock can tell
+
+
+def beside(path: str, role: str) -> str:
+    """Return the path of `path`'s "new" content, its "old" content or its "ready" marker."""
+    head, slash, name = path.rpartition("/")
+    return f"{head}{slash}.{name}.kjbert-{role}"
+
+
+def temporary(path: str) -> str:
+    """Return a path beside `path` that no other thread or process uses."""
+    return beside(path, f"tmp{os.urandom(6).hex()}")
+
+
+def parse(name: str) -> tuple[str, str] | None:
+    """Return the target's name and the role, if `name` is one of these files."""
+    match = _NAME.fullmatch(name)
+    return (match["target"], match["role"]) if match else None
+
+
+@contextlib.contextmanager
+def temporary_folder(parent: str | Path | None, name: str) -> Iterator[Path]:
+    """Give a private, empty folder within `parent`, or within the system's temporary folder.
+
+    The folder is deleted after the block, unless the block has moved it. If the process is killed,
+    the next call with the same `parent` deletes it. `name` says what the folder is for.
+    """
+    parent = Path(tempfile.gettempdir() if parent is None else parent)
+    remove_abandoned(parent)
+    outer = Path(temporary(str(parent / name)))
+    outer.mkdir(0o700)
+    try:
+        with open(outer / "unlocked", "wb") as lock:
+            if _try_lock(lock):  # first, so that nobody finds the lock's final name free
+                os.rename(lock.name, outer / _lock_name())
+            (outer / "work").mkdir()
+            yield outer / "work"
+    finally:
+        shutil.rmtree(outer, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Delete the temporary files and folders that killed processes have left in `parent`."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(parent):
+            if (parsed := parse(name)) and parsed[1].startswith("tmp"):
+                _remove_if_abandoned(parent / name)
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    """The kernel frees a lock when its process dies.
+
+    Some shared file systems do not show one machine's locks to another. So a free lock is proof
+    only on the machine that took it, and other folders must also have stopped changing.
+    """
+    with contextlib.suppress(OSError):  # It is gone already, or it is another user's.
+        for lock in path.glob("lock-*"):
+            with open(lock, "r+b") as file:
+                if not _try_lock(file):
+                    return
+        if not (path / _lock_name()).exists():
+            changed = max(each.lstat().st_mtime for each in (path, *path.rglob("*")))
+            if time.time() - changed < _ABANDONED_SECONDS:
+                return
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _lock_name() -> str:
+    """It names the running kernel, which the containers of one machine share."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return f"lock-{boot.read_text().strip() if boot.exists() else socket.gethostname()}"
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    try:
+        import fcntl  # Windows, where only `bundle` runs, lacks it.
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError):  # Another process holds it, or the system has no locks.
+        return False
+    return True
