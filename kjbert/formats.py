@@ -28,6 +28,7 @@ ARRAYS = Format("checkpoints", 2)  # 1 has the best model whole, and logits for 
 LOCK = Format("locks", 1)
 # 1 has no `pooling`, windows or `checksums`. 2 has no `thresholds`: they are in the head's bias.
 MODEL = Format("kjbert.json", 3)
+REPLAY = Format("replay.json", 1)
 RECORDS_METADATA = Format("the metadata of TFRecords", 1)
 SWEEP = Format("sweeps", 3)  # 1 has no defaults in its marker, and 2 no `auto_keeps_best`
 SCALING = Format("scaling.csv", 1)

@@ -40,6 +40,7 @@ class DataSettings:
     null_score_diff_threshold: float | None = None
     teacher: str | None = None
     unlabelled_dataset_path: str | None = None
+    old_classes: str = "auto"
     recipe: str | None = None  # None: "auto" for a user's own rows, else "classic"
     legacy: bool = False  # not a flag: see `JobSettings.as_legacy`
 

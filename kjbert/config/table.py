@@ -111,6 +111,11 @@ _TOPICS = {
              "the head first. classic is AI Platform's defaults, which are "
              "those listed here, with a random head.", choices=("auto", "classic"),
              default_text="classic for TFRecords and task_name, else auto"),
+        Flag("old_classes", "choice",
+             "What becomes of the classes of a fine-tuned initial_checkpoint. auto keeps them by "
+             "replaying its job's rows, and stops where that is impossible, may not be meant, or "
+             "loses over 3 points. keep goes on in the last two cases. drop trains on the new data "
+             "alone.", choices=("auto", "keep", "drop")),
         Flag("num_train_epochs", "float", "Passes over the data; fractions are allowed.", above=0),
         Flag("max_steps", "integer",
              "Steps to train, in place of num_train_epochs. The schedule spans them.", minimum=1),

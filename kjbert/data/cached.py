@@ -76,7 +76,7 @@ def seed_matters(settings: DataSettings) -> bool:
 
 def _key(settings: DataSettings, stages: Stages, model: dict[str, Any]) -> str | None:
     """None where the content cannot be told, as for a pipe, or a path that the reader refuses."""
-    if not stages.train:
+    if not stages.train or model.keys() & {"replay", "history"}:  # another job's rows
         return None
     facts = {**model, "seed": model["seed"] if seed_matters(settings) else None}
     # Python's version stands for its Unicode tables, and the readers' source for their rules.

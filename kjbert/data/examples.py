@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from kjbert.data.rows import Rows
+from kjbert.data.rows import RowHistory, Rows
 from kjbert.findings import Finding
 from kjbert.tasks import PooledTask, Task
 
@@ -92,6 +93,12 @@ class JobData:
     rows: dict[str, Rows] = field(default_factory=dict)  # of the splits whose texts are kept
     recipe: str = "classic"
     findings: tuple[Finding, ...] = ()
+    # For a job that trains on from another: see `kjbert.data.old_classes`.
+    keeps_classes: bool = False
+    replayed: int = 0  # the last rows of `train`, which are the other job's
+    old_eval: Examples | None = None  # the other job's validation rows
+    history: RowHistory = field(default_factory=RowHistory)  # of the starting model and the teacher
+    split_by_history: bool = False  # whether that decided which rows were held out
 
     @property
     def probes(self) -> bool:
@@ -110,7 +117,7 @@ class JobData:
     def splits(self) -> dict[str, Examples]:
         """Those that are there, by the keys of `evals` and the names of the other fields."""
         every = {"train": self.train, **self.evals, "test": self.test, "tuning": self.tuning}
-        every["unlabelled"] = self.unlabelled
+        every |= {"unlabelled": self.unlabelled, "old_eval": self.old_eval}
         return {key: found for key, found in every.items() if found is not None}
 
     def scores(self, outcomes: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
@@ -119,7 +126,6 @@ class JobData:
 
     def with_splits(self, splits: Mapping[str, Examples]) -> "JobData":
         evals = {key: found for key, found in splits.items() if key.startswith("eval")}
-        train, test, tuning, unlabelled = map(splits.get, ("train", "test", "tuning", "unlabelled"))
-        return replace(
-            self, train=train, evals=evals, test=test, tuning=tuning, unlabelled=unlabelled
-        )
+        names = "train", "test", "tuning", "unlabelled", "old_eval"
+        others: dict[str, Any] = {name: splits.get(name) for name in names}
+        return replace(self, evals=evals, **others)

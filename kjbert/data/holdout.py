@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kjbert.data.readers.reader import Split
-from kjbert.data.rows import Rows
+from kjbert.data.rows import RowHistory, Rows
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.wording import count
@@ -31,6 +31,29 @@ def hold_out(
             "--eval_dataset_path, or set --validation_fraction=0."
         )
     return _divided(split, mask, "eval", "validation (--validation_fraction)")
+
+
+def hold_out_by_history(
+    split: Split, task: Task, fraction: float, seed: int, history: RowHistory
+) -> dict[str, Split]:
+    """Divide rows that a model has met before, so that none it was trained on is validated on.
+
+    Each such row keeps its side, and `fraction` of the others is held out. Returns nothing if the
+    model has met none of the rows, or if either side would be empty.
+    """
+    assert split.labels is not None
+    mask, trained = (
+        np.isin(split.rows.keys, keys) for keys in (history.validated, history.trained)
+    )
+    new = np.flatnonzero(~(mask | trained))
+    if len(new) == len(mask):
+        return {}
+    if len(new):
+        others = replace(split, labels=split.labels[new], rows=split.rows.take(new))
+        mask[new] = _with_copies(others, task, fraction, seed)
+    if mask.all() or not mask.any():
+        return {}
+    return _divided(split, mask, "eval", "validation, none of which the model was trained on")
 
 
 def hold_out_for_thresholds(split: Split, task: Task) -> dict[str, Split]:

@@ -9,12 +9,19 @@ from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.class_weights import apply_class_weights
 from kjbert.data.examples import JobData
 from kjbert.data.glue import lookup_task
-from kjbert.data.holdout import hold_out, hold_out_for_thresholds
+from kjbert.data.holdout import hold_out, hold_out_by_history, hold_out_for_thresholds
 from kjbert.data.model_checks import check_tokenized, follow_trained_task
+from kjbert.data.old_classes import (
+    renumbered,
+    task_with_old_classes,
+    with_partial_tags,
+    with_replay,
+)
 from kjbert.data.passages import encode_rows
 from kjbert.data.readers import open_reader
 from kjbert.data.readers.reader import Reader, Request, Source, Split
-from kjbert.data.rows import Rows
+from kjbert.data.replay import Replay
+from kjbert.data.rows import RowHistory, Rows
 from kjbert.data.text_checks import leak_findings, token_findings
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.data.unlabelled import read_unlabelled
@@ -22,6 +29,7 @@ from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.spec import Architecture, Vocabulary
 from kjbert.tasks import TASK_FLAGS, Task, TokenTask
+from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +44,14 @@ def load_job_data(
     vocabulary: Vocabulary | None,
     trained_task: Task | None,
     seed: int,
+    replay: Replay | None = None,
+    history: RowHistory | None = None,
 ) -> JobData:
     """Read, tokenize and check the splits that `stages` need.
 
     `trained_task` is the task recorded with the starting model. A job that does not train takes
-    its labels, length and truncation from it.
+    its labels, length and truncation from it. `replay` has the stored rows of that model's job,
+    and `history` tells which rows the model, or a teacher, has met.
     """
     inherited = None if stages.train else trained_task
     paths, task_name = _needed_paths(settings, stages), settings.task_name
@@ -50,11 +61,10 @@ def load_job_data(
         Request(settings, paths, task_name, architecture, vocabulary, inherited, stages.train)
     )
 
-    splits = {
-        key: read(key == "train" or (key != "test" and stages.evaluate))
-        for key, read in _find_sources(reader, stages).items()
-    }
-    task = reader.task()
+    splits, keeps_classes = _read_splits(
+        reader, settings, stages, trained_task if stages.train else None, replay
+    )
+    task, history = reader.task(), history or RowHistory()
     task.check_problem(settings.problem_type, "the data, which is")
     _refuse_unused_flags(settings, task)
     if stages.predict:
@@ -63,11 +73,17 @@ def load_job_data(
     recipe = settings.recipe or ("auto" if reader.own_rows else "classic")
     auto = recipe == "auto" and reader.own_rows
     # Whatever the stages, so that a job that only evaluates never scores rows that were trained on.
-    if reader.held_out_share and "train" in splits:
-        splits |= hold_out(splits["train"], task, reader.held_out_share, seed, auto)
-    leaks = _leaks(reader, splits, auto) if stages.train and stages.evaluate else []
+    by_history: dict[str, Split] = {}
+    if (share := reader.held_out_share) and "train" in splits:
+        if history:
+            by_history = hold_out_by_history(splits["train"], task, share, seed, history)
+        splits |= by_history or hold_out(splits["train"], task, share, seed, auto)
+    leaks = _leaks(reader, splits, auto, history) if stages.train and stages.evaluate else []
     if auto and stages.train and task.several_labels:
         splits |= hold_out_for_thresholds(splits["train"], task)
+    replayed = 0
+    if keeps_classes and trained_task and replay:
+        splits, replayed = with_replay(splits, task, trained_task, replay)
     if auto and stages.train and task.fits_length and not settings.max_seq_length:
         _fit_length(reader.tokenizer, splits["train"].rows, architecture)
         task = reader.task()
@@ -79,6 +95,9 @@ def load_job_data(
 
     data = _tokenized(reader, task, splits, stages)
     data = dataclasses.replace(data, recipe=recipe, findings=(*data.findings, *leaks))
+    data = dataclasses.replace(data, history=history, split_by_history=bool(by_history))
+    if keeps_classes:
+        data = with_partial_tags(dataclasses.replace(data, keeps_classes=True, replayed=replayed))
     if trained_task and reader.follows_head:
         data = follow_trained_task(data, trained_task, stages.train)
     if trained_task:  # they hold unless this job tunes its own
@@ -102,6 +121,27 @@ def _needed_paths(settings: DataSettings, stages: Stages) -> dict[str, str]:
         # A table's validation rows can be held out of its training file.
         given = {"train_dataset_path": settings.train_dataset_path}
     return {flag: path for flag, path in given.items() if path}
+
+
+def _read_splits(
+    reader: Reader, settings: DataSettings, stages: Stages, old: Task | None, replay: Replay | None
+) -> tuple[dict[str, Split], bool]:
+    """Return the splits, and whether the reader's task has been given the classes of `old`."""
+    splits, joined = {}, None
+    if old and replay and replay.rows and settings.old_classes != "drop":
+        reader.old_classes = old.labels
+    for key, read in _find_sources(reader, stages).items():
+        split = splits[key] = read(key == "train" or (key != "test" and stages.evaluate))
+        # Before the other splits are read, since they may have rows of the old classes.
+        if key == "train" and old:
+            joined = task_with_old_classes(settings, reader.task(), split, old, replay)
+            if joined:
+                splits[key] = renumbered(split, reader.task(), joined)
+                reader.adopt(joined)
+                tokenizer = reader.tokenizer  # the replayed rows are cut as they were before
+                tokenizer.truncation = settings.truncation or old.truncation
+                tokenizer.max_seq_length = settings.max_seq_length or old.max_seq_length
+    return splits, joined is not None
 
 
 def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
@@ -153,13 +193,25 @@ def _fit_length(tokenizer: Tokenizer, rows: Rows, architecture: Architecture) ->
     tokenizer.max_seq_length = min([most, *(length for length in _LENGTHS if length >= needed)])
 
 
-def _leaks(reader: Reader, splits: dict[str, Split], auto: bool) -> list[Finding]:
+def _leaks(
+    reader: Reader, splits: dict[str, Split], auto: bool, history: RowHistory
+) -> list[Finding]:
     if not (reader.own_rows and "eval" in splits):
         return []
     remedy = "Remove them from one of the files."
     if reader.held_out_share:
         remedy = "Add rows that differ." if auto else "--recipe=auto keeps copies on one side."
-    return leak_findings(splits["train"].rows, splits["eval"].rows, remedy)
+    train, scored = splits["train"].rows, splits["eval"].rows
+    found = leak_findings(train, scored, remedy)
+    seen = np.flatnonzero(np.isin(scored.keys, history.trained))
+    if len(seen) and not np.isin(scored.keys[seen], train.keys).all():
+        message = (
+            f"The starting model or the teacher was trained on {len(seen):,} of the "
+            f"{count(len(scored.texts), 'validation row')}, first {scored.place(int(seen[0]))}, "
+            "which flatters the scores. Give other rows as --eval_dataset_path."
+        )
+        found.append(Finding("leak", message))
+    return found
 
 
 def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Stages) -> JobData:

@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 
 _BYTES = operator.methodcaller("encode", "utf-8", "surrogatepass")
 
@@ -32,14 +33,14 @@ class Rows:
 
     @property
     def columns(self) -> list[Sequence[Any]]:
-        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+        return [getattr(self, column.name) for column in dataclasses.fields(self)]
 
     @functools.cached_property
     def keys(self) -> np.ndarray:
-        """Equal for copies of a row, whatever their case and spacing. They differ by process."""
+        """Equal for copies of a row, whatever their case and spacing. Jobs store them."""
         lowered = map(str.lower, map("\t".join, self.texts))
         plain = map(operator.methodcaller("translate", None, b" "), map(_BYTES, lowered))
-        return np.fromiter(map(hash, plain), np.int64, len(self.texts))
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, plain), np.uint64, len(self.texts))
 
     def originals(self) -> np.ndarray:
         """For each row, the first of its copies."""
@@ -55,3 +56,21 @@ class Rows:
         """A row's id, file and line, each empty if it is unknown."""
         id_, file = (column[index] if column else "" for column in (self.ids, self.files))
         return id_, file, self.lines[index] if self.lines else ""
+
+
+@dataclass(frozen=True, eq=False)
+class RowHistory:
+    """The `Rows.keys` of the rows that a model was trained on, and of its validation rows."""
+
+    trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+    validated: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
+
+    def __bool__(self) -> bool:
+        return bool(len(self.trained))
+
+    def joined(self, other: "RowHistory") -> "RowHistory":
+        """Return the history of a model that has learnt from both."""
+        trained = np.union1d(self.trained, other.trained)
+        return RowHistory(
+            trained, np.setdiff1d(np.union1d(self.validated, other.validated), trained)
+        )

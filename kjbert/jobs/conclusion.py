@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from kjbert.data.examples import JobData
 from kjbert.errors import RunError
 from kjbert.jobs import fitting, results
@@ -13,9 +15,11 @@ from kjbert.jobs.directory import REPORT, SUSPECTS, Metrics
 from kjbert.jobs.exports import write_exports, write_model
 from kjbert.jobs.finished import predict_test_set
 from kjbert.jobs.folds import Folds
+from kjbert.jobs.forgetting import check_old_classes
 from kjbert.jobs.inputs import Job
 from kjbert.jobs.lossy import report_onnx
 from kjbert.jobs.record import JobRecord
+from kjbert.jobs.replay_file import write_replay
 from kjbert.jobs.row_lists import suspects_csv
 from kjbert.jobs.teacher import student_speed
 from kjbert.jobs.verdict import training_findings
@@ -45,7 +49,9 @@ def conclude(
     fitted = fitting.finish(trainer)
     data, task = replace(job.data, task=fitted.task), fitted.task
     model = TrainedModel(job.architecture, fitted.weights, task, job.source.vocabulary)
+    old_classes, forgetting = check_old_classes(job, model)
     write_model(directory, model, job.exports)
+    write_replay(directory, data)
     score = partial(report_onnx, model, job.cores, data.evals.get("eval"))
     refused = write_exports(directory, model, job.exports, score)
     predicted = predict_test_set(job, model)
@@ -69,7 +75,8 @@ def conclude(
     if "rows_per_second" in teacher:
         teacher["student_rows_per_second"] = student_speed(job.settings, data, job.cores, model)
     metrics |= {"teacher": teacher} if teacher else {}
-    findings = [*training_findings(task, job.settings, history), *data.findings]
+    metrics |= {"old_classes": old_classes} if old_classes else {}
+    findings = [*forgetting, *training_findings(task, job.settings, history), *data.findings]
     metrics = results.with_findings(task, metrics, findings)
     metrics["time"] = clock.report(job.cores.cores)
 
@@ -109,5 +116,6 @@ def _training_metrics(job: Job, record: JobRecord, trainer: "Trainer") -> Metric
 
 def _with_training_rows_scored(data: JobData) -> JobData:
     assert data.train is not None
-    rows = {"eval": data.rows["train"]} if "train" in data.rows else {}
-    return replace(data, evals={"eval": replace(data.train, weights=None)}, rows=rows)
+    own = np.arange(len(data.train) - data.replayed)
+    rows = {"eval": data.rows["train"].take(own)} if "train" in data.rows else {}
+    return replace(data, evals={"eval": replace(data.train.take(own), weights=None)}, rows=rows)

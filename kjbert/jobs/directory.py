@@ -11,6 +11,8 @@ import numpy as np
 
 from kjbert import formats
 from kjbert.config.settings import ModelSettings
+from kjbert.data.replay import Replay
+from kjbert.data.rows import RowHistory
 from kjbert.errors import InputError
 from kjbert.jobs.record import JobRecord
 from kjbert.spec import Weights
@@ -109,6 +111,24 @@ class JobDirectory(Folder):
             results |= {"global_step": metrics.get("exported_step", 0), "loss": scores["loss"]}
             lines = [f"{name} = {value}\n" for name, value in sorted(results.items())]
             self.write_text(EVAL_RESULTS, "".join(lines))
+
+    def replay(self) -> Replay | None:
+        """Return the rows that the job has stored for a later one, if any."""
+        if not self.exists(REPLAY):
+            return None
+        try:
+            content = json.loads(self.read_bytes(REPLAY))
+            formats.REPLAY.check(content["format_version"], self.url(REPLAY))
+            return Replay.from_json(content)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.url(REPLAY)} is damaged. Copy the job again, or delete that file."
+            ) from error
+
+    def split_history(self) -> RowHistory | None:
+        """Return what it takes, beside the job's flags, to hold out the very rows that it did."""
+        replay = self.replay()
+        return replay.history if replay and replay.split_by_history else None
 
     def flags(self) -> str | None:
         return self.read_text(FLAGS) if self.exists(FLAGS) else None

@@ -8,7 +8,7 @@ from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError, RunError
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs import results
-from kjbert.jobs.directory import METRICS, MODEL, PREDICTIONS, JobDirectory, Metrics
+from kjbert.jobs.directory import CHECKPOINTS, METRICS, MODEL, PREDICTIONS, JobDirectory, Metrics
 from kjbert.jobs.exports import is_written, write_exports, write_model
 from kjbert.jobs.inputs import Job
 from kjbert.jobs.lossy import report_onnx
@@ -22,8 +22,12 @@ log = logging.getLogger(__name__)
 
 
 def is_intact(directory: JobDirectory) -> bool:
-    """Whether a finished job still has its scores, and a model that opens."""
-    if not (directory.exists(MODEL) and directory.exists(METRICS)):
+    """Whether a finished job has a model that opens, and need not be concluded again.
+
+    Lost scores are made again from the last checkpoint. Without one, the model is only scored.
+    """
+    lacks_scores = not directory.exists(METRICS) and directory.exists(CHECKPOINTS)
+    if lacks_scores or not directory.exists(MODEL):
         return False
     try:
         open_source(ModelSettings(directory.url(MODEL)))
@@ -37,7 +41,7 @@ def revisit(job: Job, record: JobRecord, clock: Clock) -> Metrics:
     """For a finished job: write only what is asked for now and is not there."""
     directory, test, settings = job.directory, job.data.test, job.settings
     log.info("The job in %s has finished already.", directory.path)
-    metrics = directory.metrics()
+    metrics = directory.metrics() if directory.exists(METRICS) else {}
     missing = [name for name in job.exports if not is_written(directory, name, record.written)]
     predicts = test is not None and not (
         record.predicted == fingerprint([test])

@@ -29,7 +29,7 @@ def cross_validate(job: Job, precision: str, process: Process, weights: Weights)
     """A fold is stored when it ends, so a stopped job repeats only the one that it was in."""
     assert job.data.train is not None
     task, labels, fold = job.data.task, job.data.train.truth, fold_of_rows(job.settings, job.data)
-    parts, scores = [], []
+    labels, parts, scores = labels[: len(fold)], [], []
     for number in range(fold.max() + 1):
         name = f"{FOLDS}/fold-{number + 1}.safetensors"
         try:
@@ -55,6 +55,7 @@ def cross_validate(job: Job, precision: str, process: Process, weights: Weights)
 def _of_fold(job: Job, held: np.ndarray) -> Job:
     """It is scored once, at its end: choosing among its models would flatter the score."""
     assert job.data.train is not None
+    held = np.pad(held, (0, job.data.replayed))
     data, rows = job.data, {"train": np.flatnonzero(~held), "eval": np.flatnonzero(held)}
     train, scored = map(job.data.train.take, rows.values())
     data = replace(data, train=train, evals={"eval": replace(scored, weights=None)})

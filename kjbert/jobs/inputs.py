@@ -22,6 +22,7 @@ from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.planning import Planner
 from kjbert.jobs.recipe import Facts, as_texts, settle
 from kjbert.jobs.record import DECIDING, JobRecord
+from kjbert.jobs.replay_file import earlier_rows
 from kjbert.jobs.teacher import with_teacher
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.runtime.background import background
@@ -40,7 +41,7 @@ _REMEMBERED = (
     *DECIDING,
     *("max_seq_length", "text_columns", "label_column", "id_column", "problem_type"),
     *("label_separator", "validation_fraction", "class_weights", "truncation", "skip_bad_rows"),
-    *("encoding", "sheet", "do_lower_case", *TASK_FLAGS),
+    *("encoding", "sheet", "do_lower_case", "old_classes", *TASK_FLAGS),
 )
 
 
@@ -157,6 +158,7 @@ def _read(
         vocabulary=source.vocabulary,
         trained_task=source.task,
         seed=settings.training.seed,
+        **earlier_rows(settings, source),
     )
     data = with_teacher(settings, data)
     metric, known = settings.validation.best_metric, data.task.metric_names
@@ -169,7 +171,8 @@ def _read(
     settings, chosen = settle(settings, architecture, Facts.of(data))
     if settings.validation.num_folds:
         fold_of_rows(settings, data)  # to refuse too many now
-    weights = source.load(data.task, settings.training.seed, to_probe=data.probes)
+    keeps_outputs = data.probes or data.keeps_classes
+    weights = source.load(data.task, settings.training.seed, to_probe=keeps_outputs)
     record = JobRecord.of(settings, architecture, weights, data)
     # They are what the unset flags meant to this run.
     defaults = record.defaults | as_texts(chosen) | {"recipe": data.recipe}
@@ -177,9 +180,13 @@ def _read(
 
 
 def fold_of_rows(settings: JobSettings, data: JobData) -> np.ndarray:
+    """Return each row's fold, apart from the replayed rows: the starting model has seen those."""
     assert data.train is not None and settings.validation.num_folds
     rows, folds = data.rows.get("train", Rows()), settings.validation.num_folds
-    return deal_folds(data.task, data.train.truth, rows, folds, settings.training.seed)
+    own = np.arange(len(data.train) - data.replayed)
+    return deal_folds(
+        data.task, data.train.truth[own], rows.take(own), folds, settings.training.seed
+    )
 
 
 def _log_freezing(training: TrainingSettings, architecture: Architecture) -> None:

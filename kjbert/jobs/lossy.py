@@ -139,7 +139,7 @@ def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
     from kjbert.jobs.scoring import as_trained
 
     record = job and job.record()
-    if not record or not record.validated:
+    if not job or not record or not record.validated:
         raise InputError("The model has no job with validation rows.")
     settings, seed = as_trained(DataSettings(), record)
     given = settings.eval_dataset_path or settings.train_dataset_path or settings.data_dir
@@ -158,6 +158,7 @@ def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
             vocabulary=model.vocabulary,
             trained_task=model.task,
             seed=seed,
+            history=job.split_history(),
         )
     except InputError:
         raise InputError(f"The job's validation rows can no longer be read from {given}.") from None

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -143,7 +143,12 @@ def model_fingerprint(model: TrainedModel) -> str:
 
 
 def validation_fingerprint(evals: Mapping[str, Examples]) -> str:
-    return fingerprint(evals[name] for name in sorted(evals))
+    """It is the same whether or not some labels of a multi-label task count as unannotated."""
+    splits = (evals[name] for name in sorted(evals))
+    return fingerprint(
+        replace(each, labels=each.truth.clip(0)) if each.truth.ndim == 2 else each
+        for each in splits
+    )
 
 
 def _text(*values: Any) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -69,7 +68,7 @@ def selection_metrics(
         return {"selected": {"metric": metric, "among": len(history.validations)}}
     first, half = data.evals["eval"], np.arange(len(outcomes)) % 2
     if rows := data.rows.get("eval"):  # by its text, a row is in the same half under every seed
-        half = np.array([zlib.crc32(ascii(row).encode()) >> 16 & 1 for row in rows.texts])
+        half = rows.keys % 2
     if half.min() == half.max():
         return {}
     parts = (np.flatnonzero(half == side) for side in (0, 1))

@@ -9,6 +9,7 @@ from kjbert.config.settings import DataSettings, JobSettings
 from kjbert.config.table import SECTION_OF
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
+from kjbert.data.rows import RowHistory
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.inference.predictor import Predictor
@@ -36,11 +37,12 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
     record = directory.record()
     source, latest, own = _trained_source(settings, directory, record)
     flags = render_flags(settings, {"initial_checkpoint": latest} if latest else {})
-    wanted, seed = settings.data, settings.training.seed
+    wanted, seed, history = settings.data, settings.training.seed, None
     if own and record:
         wanted, seed = as_trained(settings.data, record)
+        history = directory.split_history()
     log.info("Scoring %s: %s", "the job's own model" if own else "the model", source.description)
-    model, data, cores = ready_to_score(settings, source, wanted, seed)
+    model, data, cores = ready_to_score(settings, source, wanted, seed, history)
     task, checks = data.task, settings.validation
     batch_size = (data.test is not None and checks.predict_batch_size) or checks.eval_batch_size
     predictor = Predictor(model, cores, batch_size, settings.training)
@@ -115,7 +117,11 @@ def check_predictions_stay(directory: JobDirectory, record: JobRecord, data: Job
 
 
 def ready_to_score(
-    settings: JobSettings, source: Source, wanted: DataSettings, seed: int
+    settings: JobSettings,
+    source: Source,
+    wanted: DataSettings,
+    seed: int,
+    history: RowHistory | None = None,
 ) -> tuple[TrainedModel, JobData, CorePlan]:
     """The weights are read last, once the data is known to fit them."""
     cores = start_runtime(settings.cores, source.architecture, None)
@@ -130,6 +136,7 @@ def ready_to_score(
         vocabulary=source.vocabulary,
         trained_task=trained_task,
         seed=seed,
+        history=history,
     )
     task = data.task
     if not source.head_fits(task):

@@ -18,6 +18,7 @@ from kjbert.runtime.plan import CorePlan
 from kjbert.spec import TrainedModel
 from kjbert.storage import array_file
 from kjbert.tasks import PooledTask, Task
+from kjbert.tasks.multi_label import UNANNOTATED
 from kjbert.weights.head import head_columns, stored_task
 from kjbert.weights.source import open_source
 from kjbert.wording import count
@@ -82,7 +83,8 @@ class Teacher:
         for start in range(0, len(texts), _ROWS_AT_A_TIME):
             part = slice(start, start + _ROWS_AT_A_TIME)
             targets[part] = task.probabilities(logits(texts[part])).reshape(-1, *true.shape[1:])
-        targets[: len(true)] += _TRUE_SHARE * (true - targets[: len(true)])
+        is_annotated = true != UNANNOTATED if task.several_labels else 1
+        targets[: len(true)] += _TRUE_SHARE * is_annotated * (true - targets[: len(true)])
         metrics = {"model": name, "unlabelled_rows": len(texts) - len(true)}
         if scored := data.evals.get("eval"):
             found, speed = _timed(logits, data)

@@ -11,7 +11,13 @@ from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
 from kjbert.reports.plots import Series, bar_plot, line_plot
-from kjbert.reports.summary import NO_FINDINGS, chose_the_model, teacher_speeds, verdict
+from kjbert.reports.summary import (
+    NO_FINDINGS,
+    chose_the_model,
+    old_class_scores,
+    teacher_speeds,
+    verdict,
+)
 from kjbert.tasks import Task
 from kjbert.wording import count, duration
 
@@ -117,6 +123,8 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
         rows = f"It scored {count(teacher['unlabelled_rows'], 'unlabelled row')}"
         parts = teacher["model"], rows, teacher_speeds(metrics)
         facts.append(("Teacher", ". ".join(filter(None, parts))))
+    if kept := old_class_scores(metrics):
+        facts.append(("Old classes", kept))
     if recipe := metrics.get("recipe"):
         chosen = [f"{k}={v}" for k, v in recipe.items() if k != "name" and not isinstance(v, dict)]
         facts.append(("Recipe", ", ".join([recipe["name"], *chosen])))

@@ -56,9 +56,22 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
             f"{title} ({metrics[split]['examples']:,} examples): {', '.join(scores)}, "
             f"loss {metrics[split]['loss']:.4f}"
         )
+    if kept := old_class_scores(metrics):
+        lines.append(f"The old classes: {kept}.")
     if speeds := teacher_speeds(metrics):
         lines.append(f"The teacher has {describe_scores(task, metrics['teacher'])}. {speeds}.")
     return lines
+
+
+def old_class_scores(metrics: Mapping[str, Any]) -> str | None:
+    """How a model that was trained on from a job scores on that job's validation rows."""
+    old = metrics.get("old_classes", {})
+    if "metric" not in old:
+        return "not checked, for lack of the earlier job's validation rows" if old else None
+    return (
+        f"{old['metric']} {old['after']:.4f}, against {old['before']:.4f} before, on "
+        f"{old['examples']:,} validation rows of the earlier job"
+    )
 
 
 def teacher_speeds(metrics: Mapping[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""Any number of labels an example, as float32 [examples, labels] of 0 and 1."""
+"""Any number of labels an example, as float32 [examples, labels] of 0, 1 and `UNANNOTATED`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +8,11 @@ import numpy as np
 
 from kjbert.tasks.pooled import LabelReader, PooledTask
 from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
-from kjbert.tasks.task import Array, Task
+from kjbert.tasks.task import UNANNOTATED_WEIGHT, Array, Task
 from kjbert.wording import elide, listing
+
+# Where rows of several jobs are trained on together: the row's file did not have this label.
+UNANNOTATED = -1
 
 # Outcomes go on with the wrong labels that the model is surest of, then with their probabilities,
 # and end in a bit for each label that it chose.
@@ -57,10 +60,10 @@ class MultiLabel(PooledTask):
         return matrix
 
     def label_text(self, label: np.ndarray) -> str:
-        return (self.label_separator or ";").join(self.labels[k] for k in np.flatnonzero(label))
+        return (self.label_separator or ";").join(self.labels[k] for k in (label > 0).nonzero()[0])
 
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
-        return labels.sum(0)
+        return (labels > 0).sum(0)
 
     def has_label(self, labels: np.ndarray, index: int) -> np.ndarray:
         return labels[:, index] > 0
@@ -70,29 +73,40 @@ class MultiLabel(PooledTask):
 
     def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
         """The mean of its labels' weights, or 1 if it has none."""
-        held = labels.sum(1)
-        return np.where(held > 0, labels @ by_label / np.maximum(held, 1), 1)
+        true = labels > 0
+        return np.where(true.any(1), true @ by_label / np.maximum(true.sum(1), 1), 1)
 
     def losses(self, labels: Array, logits: Array) -> Array:
-        return (logits.__array_namespace__().logaddexp(0, logits) - logits * labels).mean(-1)
+        targets, weights = _targets_and_weights(labels)
+        each = logits.__array_namespace__().logaddexp(0, logits) - logits * targets
+        return (each * weights).mean(-1)
 
     def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return (self._activate(logits) - labels) / len(self.labels)
+        targets, weights = _targets_and_weights(labels)
+        return (self._activate(logits) - targets) * weights / len(self.labels)
 
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
-        counts = known.sum(0, dtype=np.float64)
-        return np.log((counts + 0.5) / (len(known) - counts + 0.5))  # halves keep it finite
+        counts, rows = (a.sum(0, dtype=np.float64) for a in _targets_and_weights(known))
+        return np.log((counts + 0.5) / (rows - counts + 0.5))  # halves keep it finite
 
     def with_tuned_thresholds(self, labels: np.ndarray, logits: np.ndarray) -> Self:
         """Each lies between the best for all labels and its own best, by its label's examples."""
-        tried = [_tallies(labels, logits > -shift) for shift in _SHIFTS]
+        annotated = labels != UNANNOTATED
+        tried = [_tallies(labels, (logits > -shift) & annotated) for shift in _SHIFTS]
         common = _best_shift(np.array([_micro_f1(each) + each.macro_f1 for each in tried]))
-        own, examples = _best_shift(np.array([each.f1 for each in tried])), labels.sum(0)
+        own, examples = (
+            _best_shift(np.array([each.f1 for each in tried])),
+            self.label_counts(labels),
+        )
         shifts = common + (own - common) * examples / (examples + _EVIDENCE)
         return replace(self, thresholds=tuple(self.probabilities(-shifts).round(4).tolist()))
 
     def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return (self._chosen(logits) == (labels > 0.5)).all(-1)
+        return ((self._chosen(logits) == (labels > 0.5)) | (labels == UNANNOTATED)).all(-1)
+
+    def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """A label that a row was not annotated for counts as neither right nor wrong."""
+        return super().outcomes(labels, np.where(labels == UNANNOTATED, -1e4, logits))
 
     @property
     def metric_names(self) -> tuple[str, ...]:
@@ -162,6 +176,12 @@ class MultiLabel(PooledTask):
 
     def _answers(self, logits: np.ndarray) -> list[list[str]]:
         return [[self.labels[k] for k in np.flatnonzero(row)] for row in self._chosen(logits)]
+
+
+def _targets_and_weights(labels: Array) -> tuple[Array, Array]:
+    """For each row and label: its probability, and how much it counts in the loss."""
+    is_unannotated = (labels == UNANNOTATED).astype(labels.dtype)
+    return labels + is_unannotated, 1 - (1 - UNANNOTATED_WEIGHT) * is_unannotated
 
 
 def _tallies(labels: np.ndarray, chosen: np.ndarray) -> Tallies:

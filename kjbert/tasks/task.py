@@ -22,6 +22,9 @@ Array = Any  # NumPy's or JAX's
 
 TEST_RESULTS = "test_results.tsv"
 
+# A row that was not annotated for a class counts against that class with only this weight.
+UNANNOTATED_WEIGHT = 0.1
+
 # The first columns of outcomes. The others are the task's own.
 LOSS, CONFIDENCE = 0, 1  # the latter is the probability that the whole answer is right
 

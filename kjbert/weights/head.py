@@ -16,7 +16,7 @@ def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[i
     in_order = list(range(task.num_outputs))
     if stored is None:
         return in_order
-    if type(stored) is not type(task):
+    if stored.problem_type != task.problem_type:
         return None
     if stored.name and task.name and stored.name != task.name:
         return None  # CoLA's 0 and 1 are not MRPC's
@@ -29,7 +29,9 @@ def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[i
 
 def known_columns(stored: Task | None, task: Task) -> dict[int, int]:
     """For each of the task's labels that the stored head knows by name, its column there."""
-    if stored is None or type(stored) is not type(task) or stored.name not in (None, task.name):
+    if stored is None or stored.problem_type != task.problem_type:
+        return {}
+    if stored.name not in (None, task.name):
         return {}
     columns = {label: column for column, label in enumerate(stored.labels)}
     return {k: columns[label] for k, label in enumerate(task.labels) if label in columns}

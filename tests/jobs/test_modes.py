@@ -94,6 +94,14 @@ def test_a_finished_jobs_results_are_replaced_only_on_request(job, finished, tmp
         assert (job / name).read_bytes() == (finished / name).read_bytes()
 
 
+def test_a_job_that_lost_its_scores_and_checkpoints_keeps_its_model(flags, job, finished):
+    shutil.rmtree(job / "checkpoints")
+    (job / "metrics.json").unlink()
+    said = said_here(job, *flags)
+    assert "finished already" in said and "Step " not in said
+    assert scores(job) == pytest.approx(scores(finished), abs=1e-6)
+
+
 def test_a_model_from_elsewhere_replaces_no_results(flags, finished, job, tmp_path):
     out = tmp_path / "out"
     train_here(out, *flags, "--mode=eval", f"--initial_checkpoint={finished}/model")

@@ -53,6 +53,7 @@ def test_every_deciding_flag_has_a_first_default():
 
 def test_a_new_training_flag_is_known_to_decide_or_not():
     free = {"frozen_cache_gb", "use_keras_compile_fit", "steps_per_loop", "log_steps", "kernels"}
+    free |= {"old_classes"}  # it counts by the data that it leads to
     assert {n for n, flag in TRAIN_FLAGS.items() if flag.topic == "training"} <= {*DECIDING, *free}
 
 

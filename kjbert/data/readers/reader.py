@@ -73,6 +73,8 @@ class Reader(ABC):
     held_out_share = 0.0  # of the training rows, where there is no other validation data
     needs_training_rows = False  # to learn the task, even in a job that does not train
     tokenizer: Tokenizer  # of a reader of text
+    # Of the job that training goes on from. Beside them, one label in a file is enough.
+    old_classes: tuple[str, ...] = ()
 
     @abstractmethod
     def __init__(self, request: Request) -> None: ...
@@ -84,3 +86,7 @@ class Reader(ABC):
     @abstractmethod
     def task(self) -> Task:
         """Asked once the splits are read."""
+
+    def adopt(self, task: Task) -> None:
+        """Read the remaining splits for this task, which may have more classes than the first."""
+        raise NotImplementedError("only a reader of `own_rows` can")

@@ -79,6 +79,9 @@ class TableReader(Reader):
         length, truncation = self.tokenizer.max_seq_length, self.tokenizer.truncation
         return dataclasses.replace(self._task, max_seq_length=length, truncation=truncation)
 
+    def adopt(self, task: Task) -> None:
+        self._task = task
+
     def find(self, key: str) -> Source | None:
         return functools.partial(self._read, key, self._tables(key)) if self._has(key) else None
 
@@ -134,7 +137,9 @@ class TableReader(Reader):
             return Split(tables.name, None, rows, findings=findings)
         if known is None:
             labels = labelling.spelt_alike(labels)
-            classes = labelling.class_names(tables.name, set(labels), task)
+            found = set(labels)
+            found.update(self.old_classes if len(found) == 1 and task.fewest_labels > 1 else ())
+            classes = labelling.class_names(tables.name, found, task)
             are_confirmed = bool(order or settings.problem_type or settings.legacy)
             labelling.check_lookalikes(tables.name, classes, task, are_confirmed)
             if classes and set(classes) <= set(order):

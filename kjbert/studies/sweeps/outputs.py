@@ -6,6 +6,7 @@ from typing import Any
 
 from kjbert.config import flagfile
 from kjbert.config.render import render_flags
+from kjbert.jobs.directory import EXPORTS, MODEL, REPLAY
 from kjbert.studies.sweeps import report
 from kjbert.studies.sweeps.design import describe
 from kjbert.studies.sweeps.pruning import QUARTERS
@@ -26,7 +27,9 @@ class Outputs:
         self._store, self._request, self._comparisons = store, request, comparisons
         self._rankings: list[Ranking] = []
         self._written: dict[str, str] = {}
-        self._emptied: set[str] = set()
+        # The trials whose models need no more looking at. An earlier run may have been asked to
+        # keep its own, so only an explicit --keep_models deletes those.
+        self._settled = set() if request.keep_models else set(store.finished)
         self._kept: dict[str, Trial] = {}  # by the group's folder
 
     def write(self, final: bool = False) -> None:
@@ -74,10 +77,10 @@ class Outputs:
                 self._kept[each.comparison.group.folder] = best
         kept = {trial.name for trial in self._kept.values()}
         for trial in in_order(self._comparisons) if keep != "all" else ():
-            if trial.name in store.finished and trial.name not in kept | self._emptied:
-                store.job(trial).remove("model")
-                store.job(trial).remove("export")
-                self._emptied.add(trial.name)
+            if trial.name in store.finished and trial.name not in kept | self._settled:
+                for name in (MODEL, EXPORTS, REPLAY):
+                    store.job(trial).remove(name)
+                self._settled.add(trial.name)
 
     def _results(self) -> Iterator[Row]:
         store = self._store
@@ -120,7 +123,7 @@ class Outputs:
         place = self._store.folder.url(ranking.path("best"))
         text = render_flags(replace(job, output=replace(job.output, job_dir=place)))
         note = (
-            f"The best mean {metric}, {best.mean(metric):.4f} over "
+            f"The best mean {metric} on the rows that chose it, {best.mean(metric):.4f} over "
             f"{len(scores)} seed(s): {describe(best.values) or 'the only setting'}."
         )
         return text.replace(flagfile.HEADER, f"{flagfile.HEADER}\n# {' '.join(note.split())}", 1)

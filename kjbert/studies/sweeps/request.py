@@ -47,7 +47,7 @@ FLAGS = tuple(replace(flag, topic="sweep") for flag in (
     Flag("rank_by", "string", "The validation metric that settings are compared by.",
          default_text="best_metric, else the task's own"),
     Flag("keep_models", "choice", "Which trials keep their model; best is one a task and model.",
-         default="best", choices=("best", "all", "none")),
+         default_text="best, and those that earlier runs kept", choices=("best", "all", "none")),
     Flag("dry_run", "boolean", "Check and list the trials, estimate their cost, and stop.",
          default=False),
 ))
@@ -94,7 +94,7 @@ class Request:
     max_minutes: float | None
     cores_per_trial: int
     rank_by: str | None
-    keep_models: str
+    keep_models: str | None
     dry_run: bool
     defaults: dict[str, str] = field(default_factory=current_defaults)  # that the sweep began with
 

@@ -160,7 +160,7 @@ def _show_costs(request: Request, plan: Plan, budget: Budget) -> None:
         seconds = budget.seconds_left(store.finished, {trial.name: 0.0 for trial in missing})
         basis = "The time is a rough guess until trials have finished."
         basis = "The time goes by the finished trials." if store.finished else basis
-    kept = {"best": groups, "all": len(missing), "none": 0}[request.keep_models]
+    kept = {"best": groups, "all": len(missing), "none": 0}[request.keep_models or "best"]
     disk = disk_bytes(missing, running, kept)
     log.info(
         "Estimate: %.2f hours (%s), %.1f GB of memory, %.1f GB of disk. %s",

@@ -19,6 +19,7 @@ from kjbert.families import parameter_count
 from kjbert.jobs.exports import wanted_exports
 from kjbert.jobs.recipe import Facts, settle
 from kjbert.jobs.record import JobRecord, fingerprint
+from kjbert.jobs.replay_file import earlier_rows
 from kjbert.jobs.teacher import with_teacher
 from kjbert.spec import Architecture
 from kjbert.studies.sweeps.design import Group, Setting, describe, value_text
@@ -183,6 +184,7 @@ class Checker:
             vocabulary=source.vocabulary,
             trained_task=source.task,
             seed=job.training.seed,
+            **earlier_rows(job, source),
         )
         if not data.evals:
             raise InputError(

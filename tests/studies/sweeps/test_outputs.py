@@ -1,6 +1,7 @@
 """The results, from records with known scores."""
 
 import csv
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -29,6 +30,7 @@ def write(folder, *flags, rates="1e-3,2e-3,4e-2"):
     )
     comparisons, store = check_groups(request, expand(request)), Store(str(folder))
     store.create()
+    outputs = Outputs(store, request, comparisons)
     for trial in in_order(comparisons):
         rate, seed = trial.job.training.learning_rate, trial.job.training.seed
         store.job(trial).write_text("model/config.json", "{}")
@@ -38,7 +40,7 @@ def write(folder, *flags, rates="1e-3,2e-3,4e-2"):
             "train_seconds": 10.0 + seed,
             "train_loss": 0.1,
         }
-    return store, Outputs(store, request, comparisons)
+    return store, outputs
 
 
 def models(folder):
@@ -83,6 +85,13 @@ def test_a_loss_is_best_when_lowest(toy, tmp_path, keep, count):
     write(tmp_path, *toy, "--rank_by=loss", f"--keep_models={keep}")[1].write()
     assert [row["best"] for row in table(tmp_path / "summary.csv")] == ["false", "true", "false"]
     assert len(models(tmp_path)) == count
+
+
+def test_a_rerun_deletes_no_model_that_an_earlier_run_kept(toy, tmp_path):
+    store, first = write(tmp_path, *toy, "--keep_models=all")
+    for flag, count in ((None, 9), ("best", 1)):
+        Outputs(store, replace(first._request, keep_models=flag), first._comparisons).write()
+        assert len(models(tmp_path)) == count
 
 
 def test_a_setting_with_a_failed_seed_does_not_win(toy, tmp_path):
