@@ -129,6 +129,11 @@ class _TextEstimator(BaseEstimator):
     def _train(self, texts: np.ndarray, labels: dict[str, Any], **settled: Any) -> None:
         columns = dict(zip(("text", "text_pair"), texts.T.tolist(), strict=False))
         flags = {name: v for name, v in self.get_params().items() if v is not None} | settled
+        if flags.get("old_classes") == "keep":
+            raise _BadValueError(
+                "An estimator predicts only the classes of y, so old_classes cannot be keep. "
+                "Call kjbert.fine_tune to keep them."
+            )
         named = ("job_dir", *TRAIN_FLAGS["job_dir"].aliases)
         kept = next((flags.pop(name) for name in named if name in flags), None)
         if kept is None and flags.setdefault("export_formats", "none") != "none":

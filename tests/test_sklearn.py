@@ -117,6 +117,7 @@ def test_other_columns_than_in_fit_are_refused(stand_in):
         ({"learning_rate": -1}, ["a", "b"], "learning_rate"),
         ({"class_weights": {"1": 2}}, ["a", "b"], "'1', which y lacks"),
         ({"export_formats": "onnx"}, ["a", "b"], "needs a job_dir"),
+        ({"old_classes": "keep"}, ["a", "b"], "only the classes of y"),
     ],
 )
 def test_bad_input_is_a_value_error_and_an_input_error(flags, changes, X, message):

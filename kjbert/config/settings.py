@@ -181,6 +181,12 @@ class JobSettings:
     output: OutputSettings = field(default_factory=OutputSettings)
     origin: Origin = field(default_factory=Origin, compare=False)
 
+    @property
+    def leaves_selection_open(self) -> bool:
+        """Whether the recipe may choose the model to export, since no flag says how."""
+        checks = self.validation
+        return not (checks.best_metric or checks.early_stopping_patience or self.data.legacy)
+
     def as_legacy(self, legacy: bool) -> "JobSettings":
         """Return the settings with `legacy` set for the data and the model.
 

@@ -86,7 +86,7 @@ class JobData:
     # By key in metrics.json: "eval" first; MNLI adds "eval_mismatched".
     evals: dict[str, Examples] = field(default_factory=dict)
     test: Examples | None = None
-    tuning: Examples | None = None  # held out of training, for a multi-label task's thresholds
+    tuning: Examples | None = None  # held out of training, to choose the model and thresholds
     unlabelled: Examples | None = None
     teacher: str | None = None  # its fingerprint
     taught: np.ndarray | None = None  # what it makes of `lessons`, as `PooledTask.soft_labels`
@@ -96,6 +96,7 @@ class JobData:
     # For a job that trains on from another: see `kjbert.data.old_classes`.
     keeps_classes: bool = False
     replayed: int = 0  # the last rows of `train`, which are the other job's
+    replay_is_sample: bool = False  # whether that job had many more
     old_eval: Examples | None = None  # the other job's validation rows
     history: RowHistory = field(default_factory=RowHistory)  # of the starting model and the teacher
     split_by_history: bool = False  # whether that decided which rows were held out

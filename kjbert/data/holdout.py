@@ -1,4 +1,4 @@
-"""Sets training rows aside: for validation, for thresholds, and in folds."""
+"""Sets training rows aside: for validation, for tuning, and in folds."""
 
 import logging
 from dataclasses import replace
@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 # For a multi-label task's thresholds. Fewer rows than the least would tune them to chance.
 _TUNING_SHARE, _FEWEST_TUNING, _MOST_TUNING = 0.1, 30, 4000
+# For choosing the model to export alone. On less data, training on these rows is worth as much.
+_SELECTION_SHARE, _FEWEST_SELECTION = 0.05, 750
 
 
 def hold_out(
@@ -63,6 +65,15 @@ def hold_out_for_thresholds(split: Split, task: Task) -> dict[str, Split]:
     if mask.sum() < _FEWEST_TUNING:
         return {}
     return _divided(split, mask, "tuning", "the labels' thresholds")
+
+
+def hold_out_for_selection(split: Split, task: Task) -> dict[str, Split]:
+    """Divide a large set into "train" and "tuning", on which the best model is chosen."""
+    rows = len(split.rows.texts)
+    if rows * _SELECTION_SHARE < _FEWEST_SELECTION:
+        return {}
+    mask = _with_copies(split, task, min(_SELECTION_SHARE, _MOST_TUNING / rows), 0)
+    return _divided(split, mask, "tuning", "choosing the model") if mask.any() else {}
 
 
 def deal_folds(task: Task, labels: np.ndarray, rows: Rows, folds: int, seed: int) -> np.ndarray:

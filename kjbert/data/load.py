@@ -9,7 +9,12 @@ from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.class_weights import apply_class_weights
 from kjbert.data.examples import JobData
 from kjbert.data.glue import lookup_task
-from kjbert.data.holdout import hold_out, hold_out_by_history, hold_out_for_thresholds
+from kjbert.data.holdout import (
+    hold_out,
+    hold_out_by_history,
+    hold_out_for_selection,
+    hold_out_for_thresholds,
+)
 from kjbert.data.model_checks import check_tokenized, follow_trained_task
 from kjbert.data.old_classes import (
     renumbered,
@@ -28,7 +33,7 @@ from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.spec import Architecture, Vocabulary
-from kjbert.tasks import TASK_FLAGS, Task, TokenTask
+from kjbert.tasks import TASK_FLAGS, PooledTask, Task, TokenTask
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -46,12 +51,14 @@ def load_job_data(
     seed: int,
     replay: Replay | None = None,
     history: RowHistory | None = None,
+    selects: bool = False,
 ) -> JobData:
     """Read, tokenize and check the splits that `stages` need.
 
     `trained_task` is the task recorded with the starting model. A job that does not train takes
     its labels, length and truncation from it. `replay` has the stored rows of that model's job,
-    and `history` tells which rows the model, or a teacher, has met.
+    and `history` tells which rows the model, or a teacher, has met. If the job `selects` its best
+    model, --recipe=auto sets some training rows aside for that.
     """
     inherited = None if stages.train else trained_task
     paths, task_name = _needed_paths(settings, stages), settings.task_name
@@ -79,8 +86,12 @@ def load_job_data(
             by_history = hold_out_by_history(splits["train"], task, share, seed, history)
         splits |= by_history or hold_out(splits["train"], task, share, seed, auto)
     leaks = _leaks(reader, splits, auto, history) if stages.train and stages.evaluate else []
+    # By the flags and not the stages, so that a job which validates later has the same rows.
+    validates = settings.validation_fraction or settings.eval_dataset_path
     if auto and stages.train and task.several_labels:
         splits |= hold_out_for_thresholds(splits["train"], task)
+    elif auto and stages.train and selects and validates and isinstance(task, PooledTask):
+        splits |= hold_out_for_selection(splits["train"], task)
     replayed = 0
     if keeps_classes and trained_task and replay:
         splits, replayed = with_replay(splits, task, trained_task, replay)
@@ -96,8 +107,11 @@ def load_job_data(
     data = _tokenized(reader, task, splits, stages)
     data = dataclasses.replace(data, recipe=recipe, findings=(*data.findings, *leaks))
     data = dataclasses.replace(data, history=history, split_by_history=bool(by_history))
-    if keeps_classes:
-        data = with_partial_tags(dataclasses.replace(data, keeps_classes=True, replayed=replayed))
+    if keeps_classes and replay:
+        data = dataclasses.replace(
+            data, keeps_classes=True, replayed=replayed, replay_is_sample=replay.is_sample
+        )
+        data = with_partial_tags(data)
     if trained_task and reader.follows_head:
         data = follow_trained_task(data, trained_task, stages.train)
     if trained_task:  # they hold unless this job tunes its own

@@ -38,6 +38,12 @@ class Replay:
     history: RowHistory = field(default_factory=RowHistory)
     split_by_history: bool = False  # whether an earlier model's history decided its held-out rows
 
+    @property
+    def is_sample(self) -> bool:
+        """Whether the model was trained on many more rows than are stored."""
+        stored = sum(len(rows) for key, rows in self.rows.items() if key != "eval")
+        return stored < 0.8 * len(self.history.trained)
+
     @classmethod
     def of(cls, data: JobData) -> Self:
         """Return the replay of a job that has trained on `data`, which must have its texts."""

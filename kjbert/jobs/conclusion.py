@@ -46,7 +46,7 @@ def conclude(
     clock.enter("export")
     directory, history = job.directory, trainer.history
     baseline = background(lambda: baseline_outcomes(job.data, job.architecture, history.tokens))
-    fitted = fitting.finish(trainer)
+    fitted = fitting.finish(job, trainer)
     data, task = replace(job.data, task=fitted.task), fitted.task
     model = TrainedModel(job.architecture, fitted.weights, task, job.source.vocabulary)
     old_classes, forgetting = check_old_classes(job, model)
@@ -65,7 +65,8 @@ def conclude(
     metrics["recipe"] |= fitting.threshold_metrics(fitted.task)
     if outcomes is not None:
         metrics |= results.validation_metrics(data, fitted.scores, outcomes)
-        metrics |= results.selection_metrics(data, outcomes, trainer.validation.metric, history)
+        metric = None if fitting.selects_on_tuning_rows(job) else trainer.validation.metric
+        metrics |= results.selection_metrics(data, outcomes, metric, history)
         metrics |= results.baseline_metrics(data, baseline.result())
     elif folds:  # their rows together stand for a validation set
         data, outcomes = _with_training_rows_scored(data), folds.outcomes

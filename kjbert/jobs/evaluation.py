@@ -11,7 +11,7 @@ from kjbert.config.settings import DataSettings, JobSettings
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
-from kjbert.inference.predictor import Predictor, open_model
+from kjbert.inference.predictor import Predictor, open_model, warn_of_unused_devices
 from kjbert.jobs import results
 from kjbert.jobs.directory import FLAGS, PREDICTIONS, REPORT, SCORES, JobDirectory, Metrics
 from kjbert.jobs.scoring import ready_to_score
@@ -34,6 +34,7 @@ def evaluation(settings: JobSettings, precision: str) -> dict[str, Any]:
         )
     log.info("Scoring the model: %s", source.description)
     model, data, cores = ready_to_score(settings, source, settings.data, 0)
+    warn_of_unused_devices(settings.cores, data.task)
     predictor = Predictor(model, cores, precision=precision)
     if directory:
         directory.check_writable()

@@ -13,7 +13,7 @@ from kjbert.jobs.inputs import Job
 from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
-from kjbert.tasks import PooledTask, Task
+from kjbert.tasks import MultiLabel, PooledTask, Task
 from kjbert.training.hooks import Process
 from kjbert.training.schedule import Schedule
 
@@ -39,10 +39,14 @@ def start(
     training, checks = job.settings.training, job.settings.validation
     form = choose_form(training.kernels, training.pack)
     training = dataclasses.replace(training, precision=choose_precision(precision, form))
-    schedule = Schedule(training, len(job.data.lessons), checks.num_eval_per_epoch)
+    data = job.data
+    if data.tuning is not None and selects_on_tuning_rows(job):
+        data = dataclasses.replace(data, evals=data.evals | {"tuning": data.tuning})
+        checks = dataclasses.replace(checks, best_metric=data.task.selection_metric)
+    schedule = Schedule(training, len(data.lessons), checks.num_eval_per_epoch)
     with process.clock.phase("compilation"):
         learner = Learner(
-            schedule, job.architecture, job.data, job.cores, checks.eval_batch_size, process.group
+            schedule, job.architecture, data, job.cores, checks.eval_batch_size, process.group
         )
     if job.settings.cores.log_device_placement:
         learner.log_placement()
@@ -55,6 +59,15 @@ def start(
     return trainer
 
 
+def selects_on_tuning_rows(job: Job) -> bool:
+    """Whether the model to export is chosen on the training rows that were set aside.
+
+    On many rows with noisy labels, the last epochs often cost a few points.
+    """
+    data = job.data
+    return data.tuning is not None and bool(data.evals) and job.settings.leaves_selection_open
+
+
 def loop_of(job: Job) -> Callable[["Trainer"], None]:
     if job.settings.training.use_keras_compile_fit:
         from kjbert.training.fit_loop import fit_loop
@@ -65,17 +78,27 @@ def loop_of(job: Job) -> Callable[["Trainer"], None]:
     return custom_loop
 
 
-def finish(trainer: "Trainer") -> Fitted:
+def finish(job: Job, trainer: "Trainer") -> Fitted:
     """The best model, or else the last. Frees the trainer's state."""
     learner, chosen, data = trainer.learner, trainer.validation.chosen, trainer.learner.data
     weights = chosen.weights if chosen and chosen.weights else trainer.state.changes()
     trainer.state.release()
     weights = trainer.state.completed(weights)
-    if data.tuning is None:
-        outcomes = {"eval": chosen.outcomes} if chosen else {}
-        return Fitted(weights, outcomes, chosen.scores if chosen else {}, data.task)
-    assert isinstance(data.task, PooledTask)
-    task = data.task.with_tuned_thresholds(data.tuning.truth, learner.logits(weights, data.tuning))
+    data = dataclasses.replace(data, evals={n: e for n, e in data.evals.items() if n != "tuning"})
+    if data.tuning is None or not isinstance(data.task, MultiLabel):
+        scores = {name: chosen.scores[name] for name in data.evals} if chosen else {}
+        return Fitted(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
+    logits = learner.logits(weights, data.tuning)
+    if not job.settings.data.legacy:  # an older job ends with the decisions that it would have had
+        from kjbert.training.calibration import platt_scaling  # SciPy is slow to import
+
+        scale, shift = platt_scaling(data.task, data.tuning.truth, logits)
+        kernel, bias = weights["head/kernel"] * scale, weights["head/bias"] * scale + shift
+        weights, logits = (
+            weights | {"head/kernel": kernel, "head/bias": bias},
+            logits * scale + shift,
+        )
+    task = data.task.with_tuned_thresholds(data.tuning.truth, logits)
     outcomes = {
         name: task.outcomes_in_parts(split.truth, learner.logits(weights, split).__getitem__)
         for name, split in data.evals.items()

@@ -68,7 +68,7 @@ def _of_fold(job: Job, held: np.ndarray) -> Job:
 def _run(job: Job, precision: str, process: Process, weights: Weights) -> dict[str, np.ndarray]:
     trainer = fitting.start(job, precision, process, weights, None)
     trainer.run(fitting.loop_of(job), [trainer.validation])
-    found = {"model": fitting.finish(trainer).outcomes["eval"]}
+    found = {"model": fitting.finish(job, trainer).outcomes["eval"]}
     with process.clock.phase("verdict"):
         baseline = baseline_outcomes(job.data, job.architecture, trainer.history.tokens)
     return (

@@ -158,6 +158,7 @@ def _read(
         vocabulary=source.vocabulary,
         trained_task=source.task,
         seed=settings.training.seed,
+        selects=settings.leaves_selection_open,
         **earlier_rows(settings, source),
     )
     data = with_teacher(settings, data)

@@ -19,6 +19,8 @@ _EPOCHS, _NARROW_EPOCHS, _NARROW = 3, 5, 256
 _MANY_TOKENS = 250_000  # beyond these, the epochs fall with the cube root
 _FEWEST_STEPS, _MOST_EPOCHS = 150, 30
 _MOST_VALIDATIONS = 5
+# Where most rows are a sample of an earlier job's, more training overfits them and loses the rest.
+_REPLAY_RATE_FACTOR, _REPLAY_EPOCHS = 0.4, 2
 
 
 class Facts(NamedTuple):
@@ -28,11 +30,13 @@ class Facts(NamedTuple):
     task: Task
     examples: int
     tokens: int
+    mostly_a_replayed_sample: bool = False
 
     @classmethod
     def of(cls, data: JobData) -> "Facts":
         sizes = len(data.lessons), len(data.lessons.token_ids)
-        return cls(data.recipe, data.task, *sizes)
+        is_sample = data.replay_is_sample and 2 * data.replayed > len(data.train or ())
+        return cls(data.recipe, data.task, *sizes, is_sample)
 
 
 def settle(
@@ -51,6 +55,7 @@ def as_texts(values: dict[str, Any]) -> dict[str, str]:
 def _rules(settings: JobSettings, architecture: Architecture, data: Facts) -> dict[str, Any]:
     training, width = settings.training, architecture.hidden_size
     rate = min(_RATE * (_RATES_WIDTH / width) ** 1.3, _HIGHEST_RATE)
+    rate *= _REPLAY_RATE_FACTOR if data.mostly_a_replayed_sample else 1
     rules: dict[str, Any] = {"learning_rate": max(float(f"{rate:.0e}"), training.end_lr)}
 
     schedule = Schedule(training, data.examples)
@@ -58,6 +63,7 @@ def _rules(settings: JobSettings, architecture: Architecture, data: Facts) -> di
     if not training.max_steps and "num_train_epochs" in settings.origin.unset:
         usual = _NARROW_EPOCHS if width <= _NARROW else _EPOCHS
         usual = round(usual * min(1, _MANY_TOKENS / data.tokens) ** (1 / 3))
+        usual = min(usual, _REPLAY_EPOCHS) if data.mostly_a_replayed_sample else usual
         fewest = min(math.ceil(_FEWEST_STEPS / schedule.steps_per_epoch), _MOST_EPOCHS)
         rules["num_train_epochs"] = epochs = float(max(usual, fewest))
 

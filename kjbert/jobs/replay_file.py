@@ -52,6 +52,8 @@ def _read_again(record: JobRecord, source: Source) -> Replay:
     has_classes = source.task and classes_of(source.task)
     if not (has_classes and path) or path == "-" or paths.names_memory(path):
         return Replay()
+    flags = record.flags
+    is_patient = flags["early_stopping_patience"] != "0"
     quiet = logging.getLogger("kjbert.data")
     level = quiet.level
     try:
@@ -66,6 +68,7 @@ def _read_again(record: JobRecord, source: Source) -> Replay:
             vocabulary=source.vocabulary,
             trained_task=None,
             seed=seed,
+            selects=not (record.legacy or flags["best_metric"] or is_patient),
         )
     except InputError:
         return Replay()

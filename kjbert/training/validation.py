@@ -150,5 +150,6 @@ class Validation(Hook):
             return True
         # On a small set scores are often equal, and the earliest of those models is no better.
         names = [self.metric, "loss"] if self._learner.data.recipe == "auto" else [self.metric]
-        gains = (gain(name, old.scores["eval"][name], new.scores["eval"][name]) for name in names)
+        split = "tuning" if "tuning" in new.scores else "eval"  # see `fitting.start`
+        gains = (gain(name, old.scores[split][name], new.scores[split][name]) for name in names)
         return next(filter(None, gains), 0) > 0

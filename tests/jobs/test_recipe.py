@@ -12,7 +12,7 @@ from kjbert.errors import InputError, RunError
 from kjbert.jobs.recipe import Facts, settle
 from kjbert.tasks import SingleLabel
 from kjbert.training.trainer import Trainer
-from tests.commands import losses, metrics, said_here, train_here, validations, weights
+from tests.commands import history, losses, metrics, said_here, train_here, validations, weights
 from tests.data.jobs import load, write_rte
 from tests.jobs.tables import COLOURS, labelled_rows, read_csv, without_data, write_table
 from tests.toys import toy_architecture
@@ -38,9 +38,9 @@ def job(flags, tmp_path_factory):
     return train_here(tmp_path_factory.mktemp("auto") / "job", *flags)
 
 
-def chosen(*flags, width=384, examples=3200, tokens=100_000):
+def chosen(*flags, width=384, examples=3200, tokens=100_000, replayed=False):
     settings = parse_train(["--job-dir=j", "--init_checkpoint=m", "--train_data_path=t", *flags])
-    facts = Facts("auto", SingleLabel(("a", "b")), examples, tokens)
+    facts = Facts("auto", SingleLabel(("a", "b")), examples, tokens, replayed)
     return settle(settings, toy_architecture(hidden_size=width), facts)
 
 
@@ -50,6 +50,8 @@ def test_the_rules():
     sizes = [(60, 600), (770, 10_000), (3200, 100_000), (40_000, 800_000), (10**6, 10**8)]
     epochs = [chosen(examples=rows, tokens=tokens)[1]["num_train_epochs"] for rows, tokens in sizes]
     assert epochs == [30, 6, 3, 2, 1]
+    gentle = chosen(width=128, replayed=True)[1]
+    assert (gentle["learning_rate"], gentle["num_train_epochs"]) == (2e-4, 2)
 
 
 def test_a_given_flag_wins_even_at_its_default():
@@ -101,6 +103,20 @@ def test_the_validation_rows_choose_nothing_unless_asked_and_then_it_is_said(mod
     assert "selected" in [finding["kind"] for finding in found["findings"]]
     for text in (said, (best / "report.html").read_text()):
         assert "Validation, which chose the model" in text and "optimistic" in text
+
+
+def test_on_many_rows_the_model_is_chosen_on_some_that_are_set_aside(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("kjbert.data.holdout._FEWEST_SELECTION", 10)
+    # Random labels, so that the model only gets worse on rows that it is not trained on.
+    rng = np.random.default_rng(0)
+    rows = [{"text": str(rng.integers(10**9)), "label": "xy"[rng.integers(2)]} for _ in range(400)]
+    flags = [*model, f"--train_dataset_path={write_table(tmp_path / 'rows.csv', rows)}"]
+    job = train_here(tmp_path / "job", *flags, "--num_train_epochs=4", "--learning_rate=1e-2")
+    found, lines = metrics(job), [line for line in history(job) if "eval" in line]
+    best = max(lines, key=lambda line: (line["tuning"]["accuracy"], -line["tuning"]["loss"]))
+    assert found["exported_step"] == best["step"] < found["train"]["steps"]
+    assert (found["train"]["examples"], best["tuning"]["examples"]) == (342, 18)
+    assert found["eval"]["loss"] == best["eval"]["loss"] and "selected" not in found
 
 
 def test_a_changed_label_is_the_first_suspect(job):

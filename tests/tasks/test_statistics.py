@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from kjbert.tasks import MultiLabel, Regression, SingleLabel, statistics
+from kjbert.training.calibration import platt_scaling
 
 BINARY = SingleLabel(("no", "yes"))
 
@@ -36,6 +37,14 @@ def test_classes_calibration_and_coverage():
     assert found["calibration_error"] == pytest.approx((0.04 + 0.15) / 2)
     table = statistics.coverage(BINARY, outcomes, labels)
     assert [tuple(row.values()) for row in (table[0], table[-1])] == [(0, 1, 0.75), (0.95, 0.5, 1)]
+
+
+def test_platt_scaling_undoes_overconfidence():
+    rng = np.random.default_rng(0)
+    true_logits = rng.normal(-1, 2, (20_000, 2))
+    labels = (rng.random(true_logits.shape) < 1 / (1 + np.exp(-true_logits))).astype(np.float32)
+    found = platt_scaling(MultiLabel(("a", "b")), labels, 2 * true_logits + 1)
+    assert found == pytest.approx((0.5, -0.5), abs=0.04)
 
 
 def test_thresholds_follow_each_label_that_has_the_examples():

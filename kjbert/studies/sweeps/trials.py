@@ -146,9 +146,10 @@ class Checker:
         source = self._sources[job.model]
         wanted_exports(job.output, source.kind, job.training.applied_to(source.architecture))
         key = (job.model, job.data, job.stages, seed_matters(job.data) and job.training.seed)
-        if key not in self._inputs:
-            self._inputs[key] = self._read(job, source)
-        inputs = self._inputs[key]
+        selects = job.leaves_selection_open and not self._auto_keeps_best
+        if (key, selects) not in self._inputs:
+            self._inputs[key, selects] = self._read(job, source, selects)
+        inputs = self._inputs[key, selects]
         job, chosen = settle(job, source.architecture, inputs.facts)
         if self._auto_keeps_best and inputs.facts.recipe == "auto":
             job = as_given(job, {"best_metric": inputs.task.selection_metric})
@@ -170,7 +171,7 @@ class Checker:
         )
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 
-    def _read(self, job: JobSettings, source: Source) -> Inputs:
+    def _read(self, job: JobSettings, source: Source, selects: bool) -> Inputs:
         for name in (f"{key}_dataset_path" for key in ("train", "eval", "test", "unlabelled")):
             path = getattr(job.data, name) or ""
             if path == "-" or (
@@ -184,6 +185,7 @@ class Checker:
             vocabulary=source.vocabulary,
             trained_task=source.task,
             seed=job.training.seed,
+            selects=selects,
             **earlier_rows(job, source),
         )
         if not data.evals:
