@@ -25,6 +25,7 @@ class OnnxOps(Ops):
     def __init__(self, hidden_size: int) -> None:
         self.nodes: list[Any] = []
         self.constants: dict[str, np.ndarray] = {}
+        self.further_outputs: list[str] = []  # of the graph, beside the task's
         self._hidden = hidden_size
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
@@ -129,7 +130,8 @@ def onnx_model(model: TrainedModel, ops: OnnxOps | None = None) -> Any:
             ops.nodes,
             arch.family,
             [value(name, TensorProto.INT64, ["batch", "length"]) for name in inputs],
-            [value(name, TensorProto.FLOAT, shape) for name in results],
+            [value(name, TensorProto.FLOAT, shape) for name in results]
+            + [value(name, TensorProto.FLOAT, None) for name in ops.further_outputs],
         ),
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
