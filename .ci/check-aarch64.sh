@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Builds an aarch64 bundle, installs it and trains a toy BERT on an emulated ARMv8.0 with no
-# network, on the NEON kernels, and compares the losses with this machine's. Then it runs tests of
-# those kernels there, in float32 and int16. Run it by hand; emulation takes minutes.
+# network, on the NEON kernels, and compares the losses with this machine's. Then it compares
+# both ARM forms of the kernels with the portable one. Run it by hand; emulation takes minutes.
 #
-# Usage: .ci/check-aarch64.sh WORK_DIR [WHICH_TESTS], the second as pytest's -k takes it
+# Usage: .ci/check-aarch64.sh WORK_DIR
 # It needs x86-64 Debian 12 with qemu-user-static and iproute2. $PYTHON has kjbert's test extra.
 set -euo pipefail
 mkdir -p "${1:?Give a folder to work in.}"
@@ -27,7 +27,7 @@ if [ ! -f "$work/python.tar" ]; then
   cp -a "$sysroot/usr/lib/python3.11" "$work/python/lib/"
   cat >"$work/python/bin/python3" <<END
 #!/bin/sh
-exec qemu-aarch64-static -cpu cortex-a57 -L '$sysroot' -0 "\$0" "\$(readlink -f "\$0").11" "\$@"
+exec qemu-aarch64-static -cpu "\${ARM_CPU:-cortex-a57}" -L '$sysroot' -0 "\$0" "\$(readlink -f "\$0").11" "\$@"
 END
   chmod +x "$work/python/bin/python3"
   tar -cf "$work/python.tar" -C "$work" python
@@ -39,8 +39,8 @@ import sys
 from pathlib import Path
 from tests.commands import toy_flags
 folder = Path(sys.argv[1])
-# Set, since `auto` may be int16 on this machine and not on the other.
-flags = [*toy_flags(folder), "--max_steps=14", "--kernels=native", "--precision=float32"]
+# In float32 and with exact gradients, two instruction sets differ only in the last bits.
+flags = [*toy_flags(folder), "--max_steps=14", "--precision=float32", "--gradients=exact"]
 (folder / "toy.flags").write_text("\n".join(flags) + "\n")
 END
 "$python" -m kjbert.bundle --platform=aarch64 --python_archive="$work/python.tar" \
@@ -76,10 +76,8 @@ print(f"and weights by {max(np.abs(ours[name] - theirs[name]).max() for name in 
 np.testing.assert_allclose(arm, x86, atol=1e-5, rtol=0)
 END
 
-# pytest is plain Python, so this machine's will do. By default only one ragged dense layer is
-# tested, since XLA takes long to compile the twins here.
-site=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
-offline env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 bundle/.venv/bin/python -c \
-  'import sys; sys.path.append(sys.argv.pop(1)); import pytest; sys.exit(pytest.main())' "$site" \
-  -q -o addopts= --confcutdir="$PWD/tests/kernels" "$PWD/tests/kernels/test_operations.py" \
-  -k "neon and (${2:-dense-531x133})"
+"$python" -m tests.by_hand.other_processor portable "$work"
+for form in neon:cortex-a57 neon_dotprod:cortex-a76; do
+  offline env PYTHONPATH="$PWD" ARM_CPU="${form#*:}" bundle/.venv/bin/python \
+    -m tests.by_hand.other_processor "${form%:*}" .
+done

@@ -7,7 +7,7 @@ from kjbert.errors import InputError, RunError
 if TYPE_CHECKING:
     from kjbert.api import Model, fine_tune, keras_model, load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["InputError", "Model", "RunError", "__version__", "fine_tune", "keras_model", "load"]
 
 

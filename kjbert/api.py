@@ -149,6 +149,7 @@ def keras_model(
     *,
     seed: int = 0,
     precision: str = "auto",
+    gradients: str = "auto",
     kernels: str = "auto",
     num_cores: int = 0,
     num_devices: int = 0,
@@ -161,7 +162,7 @@ def keras_model(
     """
     if not isinstance(num_labels, Integral) or num_labels < 1:
         raise InputError(f"num_labels={num_labels!r}, but it must be a whole number, 1 or more.")
-    flags = {"seed": seed, "precision": precision, "kernels": kernels}
+    flags = {"seed": seed, "precision": precision, "gradients": gradients, "kernels": kernels}
     flags |= {"num_cores": num_cores, "num_devices": num_devices}
     # A job's flags are checked together, so this one names a job that is never run.
     unused = {"job_dir": ".", "mode": "export_only"}

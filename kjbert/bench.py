@@ -17,9 +17,9 @@ FLAGS = (
         "choice",
         "What to time: the job; the job on texts of mixed lengths up to 512; the job with 5,000 "
         "validation rows four times an epoch; reading large tables; prediction; each precision of "
-        "prediction beside onnxruntime; the server; a sweep; an adaptive search beside a grid; "
-        "each native kernel beside XLA's; or the rates from which it estimates the step on larger "
-        "machines.",
+        "prediction beside onnxruntime and OpenVINO; the server; a sweep; an adaptive search "
+        "beside a grid; each kernel within a step; or the rates from which it estimates the step "
+        "on larger machines.",
         default="train",
         choices=(
             *("train", "long_texts", "validation", "read", "predict", "sweep", "search"),
@@ -30,7 +30,7 @@ FLAGS = (
         "programs",
         "list",
         "The contestants.",
-        choices=("kjbert", "keras_nlp", "hf_default", "hf_grouped", "hf_pipeline"),
+        choices=("kjbert", "keras_nlp", "hf_default", "hf_grouped", "hf_pipeline", "openvino"),
         default_text="all that the suite has; only kjbert beside a variant",
     ),
     Flag(

@@ -75,6 +75,7 @@ def run(main: Callable[[list[str]], None], argv: Sequence[str] | None = None) ->
     spare_addresses()
     spare_imports()
     gc.set_threshold(100_000)  # at Python's 700, a quarter of the start-up goes to collections
+    sys.setswitchinterval(0.0005)  # at 5 ms, a thread that imports holds up the steps and loading
     status = _status_of(main, list(sys.argv[1:] if argv is None else argv))
     # The usual exit joins every thread, and a compilation in one cannot be interrupted.
     try:

@@ -21,7 +21,7 @@ class Format(NamedTuple):
             )
 
 
-FLAG_FILE = Format("flag files", 3)  # a training in 1 has --recipe=classic
+FLAG_FILE = Format("flag files", 3)  # 1 implies --recipe=classic, and 1 and 2 exact gradients
 JOB = Format("job.json", 3)  # 1 has no `defaults`, and 2 no `legacy`
 METRICS = Format("metrics.json", 2)  # history.jsonl goes by it
 ARRAYS = Format("checkpoints", 2)  # 1 has the best model whole, and logits for its outcomes

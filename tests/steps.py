@@ -6,7 +6,6 @@ import numpy as np
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples, JobData
-from kjbert.data.packing import Capacity, capacity_for
 from kjbert.distributed.group import ProcessGroup
 from kjbert.runtime.plan import CorePlan
 from kjbert.tasks import SingleLabel
@@ -52,15 +51,9 @@ def padded_inputs(examples, indices):
     }
 
 
-def use_small_tiles(monkeypatch):
-    """From now on, a device's share takes several tiles, as it does with a large model."""
-    real = batches.plan_capacity
-
-    def small(*arguments, **options):
-        tokens, examples, longest, *_ = real(*arguments, **options)
-        return capacity_for(tokens, examples, longest, Capacity(longest, 4, longest))
-
-    monkeypatch.setattr(batches, "plan_capacity", small)
+def use_small_micro_batches(monkeypatch):
+    """From now on, a batch takes several micro-batches, as it does with a large model."""
+    monkeypatch.setattr(batches, "micro_batch_tokens", lambda architecture: LONGEST)
 
 
 class Run:
@@ -78,6 +71,7 @@ class Run:
         **settings,
     ):
         usual = {"train_batch_size": 12, "learning_rate": 2e-3, "precision": "float32"}
+        usual |= {"gradients": "exact"}
         self.schedule = Schedule(TrainingSettings(**usual | settings), len(examples))
         self.initial = random_weights(arch, task.num_outputs)
         data, cores = (
@@ -88,6 +82,7 @@ class Run:
         self.state, self.batches = self.learner.state, self.learner.batches
         self.state.step, arrays = saved
         self.learner.load(random_weights(arch, task.num_outputs), arrays)
+        self.learner.compile()
 
     def train(self, steps=None):
         """The losses of the next steps, or of all that are left."""
@@ -100,14 +95,20 @@ class Run:
     def weights(self):
         return self.state.snapshot()
 
+    def arrays(self):
+        """A copy of what a checkpoint would hold."""
+        return {name: array.copy() for name, array in self.state.to_arrays().items()}
+
     def logits(self, weights=None):
-        return self.learner.logits(weights or self.weights(), self.learner.data.evals["eval"])
+        return self.learner.scorer.logits(
+            weights or self.weights(), self.learner.data.evals["eval"]
+        )
 
 
 def first_step(examples, arch, **settings):
     """The run, and the loss and gradient of one step on all examples. Adam's moment has it."""
     run = Run(examples, arch, train_batch_size=len(examples), max_grad_norm=0.0, **settings)
-    (loss,), arrays = run.train(1), run.state.to_arrays()
+    (loss,), arrays = run.train(1), run.arrays()
     gradient = {name: arrays[f"first_moment/{name}"] / (1 - BETA_1) for name in run.initial}
     words = np.zeros_like(run.initial["embeddings/word"])
     words[arrays["trained_words"]] = gradient["embeddings/word"]

@@ -32,9 +32,8 @@ Sparse = keras.losses.SparseCategoricalCrossentropy
 def opened(tmp_path):
     def open_model(arch=ARCH, labels=3, **options):
         write_preset(TrainedModel(arch, random_weights(arch, 3), TASK, toy_vocabulary()), tmp_path)
-        return kjbert.keras_model(
-            tmp_path, labels, **{"precision": "float32", "num_devices": 3} | options
-        )
+        usual = {"precision": "float32", "gradients": "exact", "num_devices": 3}
+        return kjbert.keras_model(tmp_path, labels, **usual | options)
 
     return open_model
 

@@ -62,20 +62,22 @@ def find(name: str, beside: str | None, where: str) -> str:
 def read_lines(path: str) -> Iterator[tuple[str, str | None, str]]:
     """Yield each flag's name, its text (None if it has no `=`), and the place for messages."""
     folder = os.path.dirname(path if "://" in path else os.path.abspath(path))
-    before_recipes = False
+    written_in = formats.FLAG_FILE.version
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1):
         line, where = line.strip(), f"{path}, line {number}: "
         if version := _VERSION.match(line):
             formats.FLAG_FILE.check(int(version[1]), f"{where}the file")
-            before_recipes = int(version[1]) == 1
+            written_in = int(version[1])
         if not line or line.startswith(("#", "//")):
             continue
         match = _LINE.fullmatch(line)
         if not match:
             raise InputError(f"{where}{_not_a_flag(line)}")
         name, sign, text = match.groups()
-        if before_recipes and name == "learning_rate":  # the file describes a training
+        if written_in == 1 and name == "learning_rate":  # the file describes a training
             yield "recipe", "classic", where
+        if written_in <= 2 and name == "precision" and text != "auto":  # as a job's run.flags does
+            yield "gradients", "exact", where
         if sign == ":=":
             yield name, _exact(name, text, where), where
             continue

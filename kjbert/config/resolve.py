@@ -227,13 +227,18 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
         ),
         (
             "precision",
-            training.precision in ("bfloat16", "int16") and not training.pack,
+            training.precision not in ("auto", "float32") and not training.pack,
             "does not apply to --nopack, which is float32. Remove one",
         ),
         (
             "precision",
-            training.precision == "int16" and training.kernels == "xla",
+            training.precision in ("int16", "int8") and training.kernels == "xla",
             "needs the native kernels, not --kernels=xla. Remove one",
+        ),
+        (
+            "gradients",
+            training.gradients == "sampled" and (training.kernels == "xla" or not training.pack),
+            "needs the native kernels, not --kernels=xla or --nopack. Remove one",
         ),
         (
             "kernels",

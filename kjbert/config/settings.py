@@ -72,10 +72,16 @@ class TrainingSettings:
     seed: int = 0
     pack: bool = True
     precision: str = "auto"
+    gradients: str = "auto"
     kernels: str = "auto"
     scale_loss: bool = False
     use_keras_compile_fit: bool = False
     steps_per_loop: int = 200
+
+    @property
+    def has_replicas(self) -> bool:
+        """Whether each device holds its own copy of the weights, as it does under XLA's kernels."""
+        return self.kernels == "xla" or not self.pack
 
     def applied_to(self, architecture: "Architecture") -> "Architecture":
         """The model as these settings train it. Settings that do not fit it are refused."""

@@ -147,14 +147,18 @@ _TOPICS = {
         Flag("pack", "boolean",
              "Train without padding. --nopack trains the stock BertBackbone on padded batches."),
         Flag("precision", "choice",
-             "Of the operands of training's large matmuls. auto takes int16 where the processor "
-             "gains by it, else float32.", choices=("auto", "float32", "int16", "bfloat16")),
+             "Of the operands of training's large matmuls. auto takes int8 where the processor "
+             "gains by it, else float32.",
+             choices=("auto", "float32", "int16", "int8", "bfloat16")),
+        Flag("gradients", "choice",
+             "sampled leaves most small rows out of the backward pass, without bias. auto samples "
+             "wherever the native kernels run.", choices=("auto", "exact", "sampled")),
         Flag("kernels", "choice",
              "native is kjbert's own in C, and refuses to run without them; xla is their plain JAX "
              "twins. auto takes native where they are built.", choices=("auto", "native", "xla")),
         Flag("scale_loss", "boolean",
-             "Each replica divides its loss by N and gradients are summed, rather than averaged. "
-             "The result is the same up to rounding."),
+             "Changes nothing, and the log says so: each loss is always divided by the global "
+             "batch size."),
         Flag("use_keras_compile_fit", "boolean", "Train through Keras's compile() and fit()."),
         Flag("steps_per_loop", "integer",
              "Steps between log lines and summaries. It never changes the weights.", minimum=1,
@@ -176,8 +180,8 @@ _TOPICS = {
     ),
     "validation": (
         Flag("eval_batch_size", "integer",
-             "The most examples that a device scores at a time, kept between 32 and 128. It never "
-             "changes a score.",
+             "Without the native kernels, the most examples that a device scores at a time, kept "
+             "between 32 and 128. It never changes a score.",
              minimum=1),
         Flag("predict_batch_size", "integer",
              "The same for predictions on XLA's kernels. The native ones take about 384 tokens at "

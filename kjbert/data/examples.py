@@ -70,10 +70,15 @@ class Examples:
         """
         if self.targets is None:
             return self, np.arange(len(self) + 1)
-        counts = -(-self.lengths // task.max_seq_length)
+        return self.split(task.max_seq_length)
+
+    def split(self, length: int) -> tuple["Examples", np.ndarray]:
+        """Cut into windows of `length` tokens. Also each example's first window, and their
+        number."""
+        counts = -(-self.lengths // length)
         firsts = np.concatenate([[0], np.cumsum(counts)])
         numbers = np.arange(firsts[-1]) - np.repeat(firsts[:-1], counts)
-        starts = np.repeat(self.offsets[:-1], counts) + numbers * task.max_seq_length
+        starts = np.repeat(self.offsets[:-1], counts) + numbers * length
         return replace(self, offsets=np.append(starts, self.offsets[-1]), labels=None), firsts
 
 

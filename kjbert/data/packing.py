@@ -1,58 +1,142 @@
-"""Shares examples out over devices, and lays each share end to end in tiles of one shape."""
+"""Lays examples end to end, without padding, in the arrays that the encoder reads."""
 
+import itertools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.kernels.dropout import token_keys
 from kjbert.tasks.tokens import UNREAD
 
 
-class Capacity(NamedTuple):
-    """The one shape that a program is compiled for."""
-
-    tokens: int  # of a tile
-    examples: int  # of a tile
-    longest: int  # example
-    tiles: int = 1  # of a device
-    picked_share: float = 1.0  # see `Task`
-
-    @property
-    def picks(self) -> int:
-        """Of a tile, for a head on tokens."""
-        return min(self.tokens, math.ceil(self.picked_share * self.tokens) + self.examples)
-
-
 class Tile(NamedTuple):
-    """What a program sees of some examples. On the host, arrays start with [devices, tiles]."""
+    """The examples that one device runs at a time. A *pick* is a token that the head reads."""
 
-    tokens: Any  # int32 []
-    examples: Any  # int32 []
-    starts: Any  # int32 [examples + 1]: the place of each [CLS], and then `tokens`
-    token_ids: Any  # uint32 [tokens]
-    positions: Any  # uint32 [tokens]
-    segments: Any  # uint32 [tokens]
-    keys: Any  # uint32 [tokens]: dropout's
-    first_keys: Any  # uint32 [examples]: those of the [CLS] tokens
-    features: Any = None  # float32 [tokens, hidden]: the frozen layers' output, where it is kept
-    picks: Any = None  # uint32 [picks]: the tokens that a head on tokens reads, then the capacity
-    targets: Any = None  # int32 [picks]
+    # int32 [3, 4]. For the tokens, the examples and the picks: where this tile's start and stop
+    # among those of its micro-batch, and where those of its process do.
+    extents: Any
+    starts: Any  # int32 [examples + 1]: each example's first token, and then their number
+    token_ids: Any  # int32 [tokens]
+    positions: Any  # int32 [tokens]
+    segments: Any  # int32 [tokens]
+    keys: Any  # uint32 [tokens]: what dropout and sampling hash
+    pick_starts: Any  # int32 [examples + 1]: like `starts`, for the picks
+    picks: Any  # int32 [picks]: the token of each
+    pick_keys: Any  # uint32 [picks]
+    targets: Any  # int32 [picks]: the labels of a task that reads single tokens
 
 
-def balance(indices: np.ndarray, lengths: np.ndarray, devices: int) -> list[np.ndarray]:
-    """Split a batch into shares of equally many examples, each in the batch's own order.
+class Capacity(NamedTuple):
+    """The most rows of each kind that some tiles have. XLA compiles for one capacity."""
+
+    tokens: int
+    examples: int
+    picks: int
+
+    @classmethod
+    def of(cls, tokens: int, examples: int, picked_share: float) -> "Capacity":
+        """Each example has one pick, and at most `picked_share` of its tokens more."""
+        return cls(tokens, examples, min(tokens, math.ceil(picked_share * tokens) + examples))
+
+    def places(self) -> Tile:
+        """Where each field lies when a tile is one vector of int32, which is quicker to hand to
+        JAX."""
+        tokens, starts, picks = self.tokens, self.examples + 1, self.picks
+        sizes = Tile(12, starts, tokens, tokens, tokens, tokens, starts, picks, picks, picks)
+        ends = itertools.accumulate(sizes)
+        return Tile._make(slice(end - size, end) for end, size in zip(ends, sizes, strict=True))
+
+    def empty_vectors(self, *outer: int) -> np.ndarray:
+        """Tiles without examples, each as one vector."""
+        return np.zeros((*outer, self.places()[-1].stop), np.int32)
+
+    def tile_of(self, vectors: Any) -> Tile:
+        """The fields of such vectors, from NumPy or JAX. In NumPy they are views."""
+        tile = Tile._make(vectors[..., place] for place in self.places())
+        extents = tile.extents.reshape(*vectors.shape[:-1], 3, 4)
+        keys, pick_keys = tile.keys.view(np.uint32), tile.pick_keys.view(np.uint32)
+        return tile._replace(extents=extents, keys=keys, pick_keys=pick_keys)
+
+
+def lay_out(
+    examples: Examples,
+    indices: np.ndarray,
+    window: int | None = None,
+    seed: int | None = None,
+    step: int = 0,
+) -> tuple[Tile, np.ndarray]:
+    """The tile of these examples, and for each pick the place of its example in `indices`.
+
+    With a `window`, a longer example becomes several of the tile's. The keys follow from `seed`,
+    `step`, the example's index and the position. Without a seed they are arbitrary.
+    """
+    first = examples.offsets[indices]
+    lengths = examples.offsets[indices + 1] - first
+    owners = np.arange(len(indices)).repeat(lengths)
+    positions = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+    source = first[owners] + positions
+    keys = positions if seed is None else token_keys(seed, step, indices[owners], positions)
+    positions = positions % window if window else positions
+    starts = np.append(np.flatnonzero(positions == 0), len(owners))
+    picks, targets = starts[:-1], np.zeros(len(starts) - 1)
+    if examples.targets is not None:
+        picks = np.flatnonzero(examples.targets[source] != UNREAD)
+        targets = examples.targets[source[picks]]
+    extents = [[0, count] * 2 for count in (len(owners), len(starts) - 1, len(picks))]
+    by_token = examples.token_ids[source], positions, examples.segment_ids[source]
+    first_fields = (np.asarray(each, np.int32) for each in (extents, starts, *by_token))
+    keys, by_pick = keys.astype(np.uint32), (picks.searchsorted(starts), picks)
+    last_fields = *(each.astype(np.int32) for each in by_pick), keys[picks], targets.astype("i4")
+    return Tile._make([*first_fields, keys, *last_fields]), owners[picks]
+
+
+def split_tile(whole: Tile, cuts: np.ndarray, parts: Tile) -> None:
+    """Fill `parts`, one tile for each device of a process, with runs of the examples of `whole`.
+
+    Device d gets the examples from cuts[d] to cuts[d + 1].
+    """
+    bounds = np.stack([whole.starts[cuts], cuts, whole.pick_starts[cuts]], axis=1)
+    parts.extents[..., 0], parts.extents[..., 1] = bounds[:-1], bounds[1:]
+    parts.extents[..., 2], parts.extents[..., 3] = bounds[0], bounds[-1]
+    for device, extents in enumerate(parts.extents.tolist()):
+        tokens, examples, picks = (slice(start, stop) for start, stop, _, _ in extents)
+        for name, rows in (("starts", tokens), ("pick_starts", picks)):
+            starts = getattr(parts, name)[device]
+            starts[:] = rows.stop - rows.start
+            starts[: examples.stop - examples.start] = getattr(whole, name)[examples] - rows.start
+        for names, rows in ((_BY_TOKEN, tokens), (_BY_PICK, picks)):
+            for name in names:
+                getattr(parts, name)[device, : rows.stop - rows.start] = getattr(whole, name)[rows]
+        parts.picks[device, : picks.stop - picks.start] -= tokens.start
+
+
+_BY_TOKEN = ("token_ids", "positions", "segments", "keys")
+_BY_PICK = ("picks", "pick_keys", "targets")
+
+
+def even_cuts(lengths: np.ndarray, parts: int) -> np.ndarray:
+    """Where to cut some examples, in their order, into runs of about equally many tokens.
+
+    There are `parts + 1` cuts. No run exceeds the mean by more than the longest example.
+    """
+    ends = lengths.cumsum()
+    return np.searchsorted(ends - lengths / 2, np.arange(parts + 1) * (lengths.sum() / parts))
+
+
+def balance(indices: np.ndarray, lengths: np.ndarray, parts: int) -> list[np.ndarray]:
+    """Deal some examples into shares of equally many, each in the examples' own order.
 
     No share exceeds another by more tokens than the longest example has.
     """
-    loads, owner = np.zeros(devices, int), np.empty(len(indices), int)
+    loads, owner = np.zeros(parts, int), np.empty(len(indices), int)
     order = np.argsort(-lengths, kind="stable")
-    for start in range(0, len(order), devices):
-        dealt = order[start : start + devices]
+    for start in range(0, len(order), parts):
+        dealt = order[start : start + parts]
         owner[dealt] = np.argsort(loads, kind="stable")[: len(dealt)]
         loads[owner[dealt]] += lengths[dealt]
-    return [indices[owner == device] for device in range(devices)]
+    return [indices[owner == part] for part in range(parts)]
 
 
 def fill(indices: np.ndarray, lengths: np.ndarray, tokens: int, examples: int) -> list[np.ndarray]:
@@ -65,56 +149,3 @@ def fill(indices: np.ndarray, lengths: np.ndarray, tokens: int, examples: int) -
         runs.append(indices[start:stop])
         start = stop
     return runs
-
-
-def capacity_for(tokens: int, examples: int, longest: int, tile: Capacity) -> Capacity:
-    """Room for any share of at most that many tokens and examples, in tiles of at most `tile`."""
-    if tokens <= tile.tokens and examples <= tile.examples:
-        return Capacity(tokens, examples, longest)
-    size = max(tile.tokens, 2 * longest)
-    # A tile is closed when it has no room for the longest example, or has all its examples.
-    tiles = 1 + tokens // (size - longest) + examples // tile.examples
-    return Capacity(size, min(examples, tile.examples), longest, tiles)
-
-
-def lay_out(
-    examples: Examples, shares: Sequence[np.ndarray], capacity: Capacity
-) -> tuple[Tile, np.ndarray]:
-    """A device's tiles for each share, with dropout's keys at 0, and which example lies where.
-
-    The second is [devices, tiles, examples], with -1 for an empty place.
-    """
-    outer, offsets = (len(shares), capacity.tiles), examples.offsets
-    places = np.full((*outer, capacity.examples), -1)
-    for own, share in zip(places, shares, strict=True):
-        runs = fill(share, offsets[share + 1] - offsets[share], capacity.tokens, capacity.examples)
-        for number, run in enumerate(runs):
-            own[number, : len(run)] = run
-    lengths = np.where(places < 0, 0, offsets[places + 1] - offsets[places])
-    starts = np.zeros((*outer, capacity.examples + 1), np.int32)
-    np.cumsum(lengths, axis=-1, out=starts[..., 1:])
-    counts, sizes = starts[..., -1].copy(), lengths.ravel()
-    positions = np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    source = np.repeat(offsets[places.ravel()], sizes) + positions
-    by_token = np.zeros((4, *outer, capacity.tokens), np.uint32)
-    real = np.arange(capacity.tokens) < counts[..., None]
-    by_token[:3, real] = examples.token_ids[source], positions, examples.segment_ids[source]
-    first_keys = np.zeros(places.shape, np.uint32)
-    filled = (places >= 0).sum(-1, dtype=np.int32)
-    tile = Tile._make([counts, filled, starts, *by_token, first_keys, None, None, None])
-    if examples.targets is None:
-        return tile, places
-    targets = np.full(real.shape, UNREAD, np.int32)
-    targets[real] = examples.targets[source]
-    picks = np.argsort(targets == UNREAD, kind="stable")[..., : capacity.picks]
-    targets = np.take_along_axis(targets, picks, -1)
-    picks = np.where(targets == UNREAD, capacity.tokens, picks).astype(np.uint32)
-    return tile._replace(picks=picks, targets=targets), places
-
-
-def owners_of(tile: Tile, places: np.ndarray) -> np.ndarray:
-    """Like `places`, for each row of the logits."""
-    if tile.picks is None:
-        return places
-    before = (tile.picks[..., None] >= tile.starts[..., None, 1:-1]).sum(-1)
-    return np.where(tile.targets == UNREAD, -1, np.take_along_axis(places, before, -1))

@@ -46,7 +46,7 @@ def inference_windows(task: Task, examples: Examples) -> tuple[Examples, np.ndar
     are those of `Examples.in_windows`, unless a passage has `inference_windows` of its own.
     """
     usual, firsts = examples.in_windows(task)
-    passages = examples.truth if examples.targets is not None else ()
+    passages = () if examples.targets is None or examples.labels is None else examples.labels
     if not any(passage.inference_windows for passage in passages):
         return usual, firsts
     assert usual.targets is not None

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 _CONNECT_SECONDS = 20.0
-_SO_MAX_PACING_RATE = 47
 _PIECE = 1 << 18  # elements that are received and then added while they are in the cache
 
 
@@ -56,10 +55,6 @@ class Ring:
                 else:
                     self._receive(piece)
             sending.result()
-
-    def slow_to(self, bytes_a_second: int | None) -> None:
-        """For the benchmark: Linux then paces what this process sends, as a slower link would."""
-        self._next.setsockopt(socket.SOL_SOCKET, _SO_MAX_PACING_RATE, bytes_a_second or -1)
 
     def close(self) -> None:
         self._next.close()

@@ -10,7 +10,7 @@ from kjbert.data.passages import inference_windows
 from kjbert.tasks import Task
 from kjbert.tasks.tokens import UNREAD, object_array
 
-# Some examples' indices, and their logits: a row for each example or pick. More rows may follow.
+# Some examples' indices, and their results: a row for each example, pick or token.
 Parts = Iterator[tuple[np.ndarray, np.ndarray]]
 Runner = Callable[[Examples, np.ndarray], Parts]  # on the examples of these indices
 
@@ -29,7 +29,7 @@ def gather(
     parts: Parts
     if examples.targets is None:
         none = np.zeros((0, task.num_outputs), np.float32)
-        parts = ((share, logits[: len(share)]) for share, logits in run(examples, indices[own]))
+        parts = run(examples, indices[own])
     else:
         none, parts = object_array(()), _of_picks(task, run, examples, own)
     none = kept(indices[:0], none)
@@ -56,23 +56,17 @@ def _of_picks(task: Task, run: Runner, examples: Examples, own: slice) -> Parts:
 
 
 def over_windows(run: Runner, window: int | None) -> Runner:
-    """Gives a long example the mean of its windows' rows, as model/windows.py does under JAX."""
+    """Gives an example that is longer than `window` the mean of its windows' rows."""
     if not window:
         return run
 
     def averaged(examples: Examples, indices: np.ndarray) -> Parts:
         for start in range(0, len(indices), _AT_A_TIME):
             share = indices[start : start + _AT_A_TIME]
-            own = examples.take(share)
-            counts = -(-own.lengths // window)
-            firsts = counts.cumsum() - counts
-            numbers = np.arange(counts.sum()) - np.repeat(firsts, counts)
-            starts = np.repeat(own.offsets[:-1], counts) + numbers * window
-            windows = replace(own, offsets=np.append(starts, own.offsets[-1]), labels=None)
-            parts = run(replace(windows, weights=None), np.arange(len(starts)))
-            exact = ((some, rows[: len(some)]) for some, rows in parts)
-            order, rows = map(np.concatenate, zip(*exact, strict=True))
-            sums = np.add.reduceat(rows[np.argsort(order)], firsts)
-            yield share, sums / counts[:, None].astype(np.float32)
+            windows, firsts = replace(examples.take(share), weights=None).split(window)
+            parts = run(windows, np.arange(len(windows)))
+            order, rows = map(np.concatenate, zip(*parts, strict=True))
+            sums = np.add.reduceat(rows[np.argsort(order)], firsts[:-1])
+            yield share, sums / np.diff(firsts)[:, None].astype(np.float32)
 
     return averaged

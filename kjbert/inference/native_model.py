@@ -1,19 +1,20 @@
 """The model as a program of native kernels: nothing to compile, no fixed shapes, and no JAX."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.data.packing import even_cuts, lay_out
 from kjbert.inference.gathering import Parts, Runner, over_windows
-from kjbert.kernels.ops import Rows
-from kjbert.kernels.program import Program
-from kjbert.kernels.recorded import RecordedOps
-from kjbert.model.encoder import ForwardPass, Inputs
+from kjbert.kernels.program import Buffer, Program
+from kjbert.kernels.recorded import InferenceOps
+from kjbert.model.encoder import ForwardPass, recorded_inputs
 from kjbert.spec import TrainedModel
-from kjbert.tasks.tokens import UNREAD
 
 # Of a tile. With fewer the weights are read too often, and with more its rows leave the caches.
 TILE_TOKENS = 384
@@ -27,64 +28,62 @@ class NativeModel:
         arch, self._task, self._threads = model.architecture, model.task, threads
         layer = arch.hidden_size * (4 * arch.hidden_size + 2 * arch.intermediate_size)
         self._largest_team = -(-layer // _WEIGHTS_A_THREAD)
-        self._ops = RecordedOps(library, model.weights, precision, threads)
-        rows = Rows("tokens", "positions", "examples", "starts")  # any array will do for the keys
-        firsts = Rows("picked", "positions", "examples", "pick_starts")
-        inputs = Inputs("token_ids", "positions", "segments", rows, firsts, picks="picks")
-        self._forward = ForwardPass(arch, self._ops, {name: name for name in model.weights}, inputs)
+        self._ops = InferenceOps(library, model.weights, precision, threads)
+        names = {name: name for name in model.weights}
+        self._forward = ForwardPass(arch, self._ops, names, recorded_inputs())
 
     def runner(self, pooling: str | None, halved: bool = False) -> Runner:
         """For the `vectors` of a pooling, or the logits. All runners share the packed weights."""
-        result = self._forward.vectors(pooling) if pooling else self._forward.logits()
+        output = partial(ForwardPass.vectors, pooling=pooling) if pooling else ForwardPass.logits
         threads = -(-self._threads // 2) if halved else self._threads
-        run = partial(self._run, self._ops.program(result), threads)
-        return over_windows(run, self._task.window)
+        return over_windows(self.runner_of(output, threads=threads), self._task.window)
+
+    def runner_of(
+        self,
+        output: Callable[[ForwardPass], Buffer],
+        dropout_seed: int | None = None,
+        frozen: int = 0,
+        threads: int = 0,
+    ) -> Runner:
+        """For any `output` of the forward pass, on examples that each fit the encoder.
+
+        With a `dropout_seed` it has dropout, apart from its `frozen` blocks.
+        """
+        result = output(replace(self._forward, training=dropout_seed is not None, frozen=frozen))
+        program = self._ops.program(result)
+        return partial(self._run, program, result, dropout_seed, threads or self._threads)
 
     def _run(
-        self, program: Program, threads: int, examples: Examples, indices: np.ndarray
+        self,
+        program: Program,
+        result: Buffer,
+        dropout_seed: int | None,
+        threads: int,
+        examples: Examples,
+        indices: np.ndarray,
     ) -> Parts:
         """Tiles run side by side, in lanes. Only where they are too few do threads share one."""
         if not len(indices):
             return
         lengths = examples.offsets[indices + 1] - examples.offsets[indices]
-        ends = lengths.cumsum()
-        total = int(ends[-1])
+        total = int(lengths.sum())
         tiles = min(-(-total // TILE_TOKENS), len(indices))
         even = min(tiles, total // int(lengths.max()))  # lanes that would have as much to do
         lanes = threads // min(-(-threads // even), self._largest_team)
         lanes, team = min(tiles, lanes), min(threads // lanes, self._largest_team)
-        tiles += -tiles % lanes
-        cuts = np.searchsorted(ends - lengths // 2, np.arange(1, tiles) * total // tiles)
+        cuts = even_cuts(lengths, tiles + -tiles % lanes)[1:-1]
         shares = [share for share in np.split(indices, cuts) if len(share)]
 
         def run_tile(share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return share, program(_tile(examples, share), team)
+            tile, _ = lay_out(examples, share, seed=dropout_seed)
+            rows = program.run(tile._asdict(), team)[program.plan.slots[result]]
+            return share, rows.reshape(-1, result.width).copy()
 
         if lanes == 1:
             yield from map(run_tile, shares)
             return
-        with ThreadPoolExecutor(lanes) as pool:
+        pool = ThreadPoolExecutor(lanes)
+        try:
             yield from pool.map(run_tile, shares)
-
-
-def _tile(examples: Examples, share: np.ndarray) -> dict[str, np.ndarray]:
-    """A program's inputs."""
-    first = examples.offsets[share]
-    lengths = examples.offsets[share + 1] - first
-    starts = np.concatenate([[0], lengths.cumsum()])
-    positions = np.arange(starts[-1]) - starts[:-1].repeat(lengths)
-    source = first.repeat(lengths) + positions
-    tile = {
-        "tokens": starts[-1],
-        "examples": len(share),
-        "starts": starts,
-        "token_ids": examples.token_ids[source],
-        "positions": positions,
-        "segments": examples.segment_ids[source],
-        "picked": len(share),
-        "pick_starts": np.arange(len(starts)),
-    }
-    if examples.targets is not None:
-        picks = np.flatnonzero(examples.targets[source] != UNREAD)
-        tile |= {"picked": len(picks), "pick_starts": picks.searchsorted(starts), "picks": picks}
-    return {name: np.asarray(value, np.int32) for name, value in tile.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -19,8 +19,7 @@ from kjbert.errors import InputError
 from kjbert.inference.gathering import Parts, Runner, gather, over_windows
 from kjbert.inference.native_model import NativeModel
 from kjbert.kernels.build import library_path
-from kjbert.kernels.choice import choose_form, make_ops
-from kjbert.kernels.recorded import PRECISIONS
+from kjbert.kernels.choice import choose_form
 from kjbert.runtime.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import TrainedModel, Vocabulary
@@ -34,7 +33,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DEFAULTS = TrainingSettings()
-_RECORDED = ("pooled", "tokens")  # the heads that run without XLA
+PRECISIONS = ("float32", "int16", "int8")
 _SLICE_TOKENS = 1536  # for each thread: enough to keep it busy, yet seconds at most for BERT-base
 
 # Runs a step of some work when its turn has come, and returns the step's result. It passes the step
@@ -70,9 +69,6 @@ class Predictor:
                 f"Predicting in {precision} needs the native kernels, which are not built for this "
                 "machine. Install kjbert again, or leave the precision at float32."
             )
-        self._is_recorded = model.architecture.head in _RECORDED
-        if precision != "float32" and not self._is_recorded:
-            raise InputError(f"This model's head cannot run in {precision}. Choose float32.")
         self._opening = threading.Lock()
         self._engine: NativeModel | CompiledModel | None = None
         self._runners: dict[tuple[str | None, bool], Runner] = {}
@@ -108,7 +104,7 @@ class Predictor:
         """With the stored head, if any."""
         check_length(task.max_seq_length, source.architecture)
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
-        warn_of_unused_devices(cores or CoreSettings(), task)
+        warn_of_unused_devices(cores or CoreSettings())
         model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
         return cls(model, plan, precision=precision)
 
@@ -172,7 +168,7 @@ class Predictor:
         """[examples, hidden size], for examples without targets: see `ForwardPass.vectors`."""
         result = np.zeros((len(examples), self._model.architecture.hidden_size), np.float32)
         for share, vectors in self._runner(pooling)(examples, np.arange(len(examples))):
-            result[share] = vectors[: len(share)]
+            result[share] = vectors
         return result
 
     def _runner(self, pooling: str | None, halved: bool = False) -> Runner:
@@ -185,18 +181,17 @@ class Predictor:
             return self._runners[pooling, halved]
 
     def _open(self) -> "NativeModel | CompiledModel":
-        if self._form and self._is_recorded:
+        if self._form:
             library = library_path(self._form)
             return NativeModel(self._model, library, self.precision, self.cores.threads)
         from kjbert.inference.compiled_model import CompiledModel
 
-        ops = make_ops(self._form, threads=self.cores.threads_a_device) if self._pack else None
-        return CompiledModel(self._model, ops, self.cores.devices, self._batch_size)
+        return CompiledModel(self._model, self._pack, self.cores.devices, self._batch_size)
 
 
-def warn_of_unused_devices(cores: CoreSettings, task: Task) -> None:
-    """Say so if a number of devices was asked for, and the native kernels will run the task."""
-    if cores.num_devices and choose_form("auto") and task.head in _RECORDED:
+def warn_of_unused_devices(cores: CoreSettings) -> None:
+    """Say so if a number of devices was asked for, and the native kernels will predict."""
+    if cores.num_devices and choose_form("auto"):
         log.warning("The number of devices has no effect: prediction goes by the cores alone.")
 
 

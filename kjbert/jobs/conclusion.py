@@ -58,7 +58,7 @@ def conclude(
 
     clock.enter("verdict")
     if "train" in data.rows:
-        logits_of = partial(trainer.learner.logits, model.weights)
+        logits_of = partial(trainer.learner.scorer.logits, model.weights)
         suspects = suspects_csv(data, trainer.state.example_losses, logits_of)
         directory.write_bytes(SUSPECTS, suspects.encode(errors="replace"))
     metrics, outcomes = _training_metrics(job, record, trainer), fitted.outcomes.get("eval")
@@ -107,7 +107,8 @@ def _training_metrics(job: Job, record: JobRecord, trainer: "Trainer") -> Metric
         "loss": trainer.history.loop_means(steps).loss,
         "seconds": round(seconds, 3),
         "tokens_per_second": round(tokens / seconds, 1),
-        "precision": record.precision,
+        **record.arithmetic,
+        "kept_shares": trainer.state.kept_shares(),
         "kernels": "native" if choose_form(training.kernels, training.pack) else "xla",
         "stopped_early": steps < trainer.schedule.total,
     }

@@ -34,7 +34,7 @@ def evaluation(settings: JobSettings, precision: str) -> dict[str, Any]:
         )
     log.info("Scoring the model: %s", source.description)
     model, data, cores = ready_to_score(settings, source, settings.data, 0)
-    warn_of_unused_devices(settings.cores, data.task)
+    warn_of_unused_devices(settings.cores)
     predictor = Predictor(model, cores, precision=precision)
     if directory:
         directory.check_writable()

@@ -10,7 +10,6 @@ import numpy as np
 
 from kjbert.families import family_of
 from kjbert.jobs.inputs import Job
-from kjbert.kernels.choice import choose_form, choose_precision
 from kjbert.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
 from kjbert.tasks import MultiLabel, PooledTask, Task
@@ -30,15 +29,11 @@ class Fitted(NamedTuple):
     task: Task  # with the thresholds that were tuned for these weights
 
 
-def start(
-    job: Job, precision: str, process: Process, weights: Weights, checkpoint: Checkpoint | None
-) -> "Trainer":
+def start(job: Job, process: Process, weights: Weights, checkpoint: Checkpoint | None) -> "Trainer":
     from kjbert.training.learner import Learner
     from kjbert.training.trainer import Trainer
 
     training, checks = job.settings.training, job.settings.validation
-    form = choose_form(training.kernels, training.pack)
-    training = dataclasses.replace(training, precision=choose_precision(precision, form))
     data = job.data
     if data.tuning is not None and selects_on_tuning_rows(job):
         data = dataclasses.replace(data, evals=data.evals | {"tuning": data.tuning})
@@ -81,14 +76,15 @@ def loop_of(job: Job) -> Callable[["Trainer"], None]:
 def finish(job: Job, trainer: "Trainer") -> Fitted:
     """The best model, or else the last. Frees the trainer's state."""
     learner, chosen, data = trainer.learner, trainer.validation.chosen, trainer.learner.data
-    weights = chosen.weights if chosen and chosen.weights else trainer.state.changes()
+    weights = chosen.weights if chosen and chosen.weights else trainer.state.changes(copy=False)
+    learner.end_training()
     trainer.state.release()
     weights = trainer.state.completed(weights)
     data = dataclasses.replace(data, evals={n: e for n, e in data.evals.items() if n != "tuning"})
     if data.tuning is None or not isinstance(data.task, MultiLabel):
         scores = {name: chosen.scores[name] for name in data.evals} if chosen else {}
         return Fitted(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
-    logits = learner.logits(weights, data.tuning)
+    logits = learner.scorer.logits(weights, data.tuning)
     if not job.settings.data.legacy:  # an older job ends with the decisions that it would have had
         from kjbert.training.calibration import platt_scaling  # SciPy is slow to import
 
@@ -100,7 +96,7 @@ def finish(job: Job, trainer: "Trainer") -> Fitted:
         )
     task = data.task.with_tuned_thresholds(data.tuning.truth, logits)
     outcomes = {
-        name: task.outcomes_in_parts(split.truth, learner.logits(weights, split).__getitem__)
+        name: task.outcomes_in_parts(split.truth, learner.scorer.logits(weights, split).__getitem__)
         for name, split in data.evals.items()
     }
     return Fitted(weights, outcomes, data.scores(outcomes), task)
@@ -134,6 +130,6 @@ def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
     if len(known) == task.num_outputs:
         return {}
     log.info("Fitting the head on the frozen encoder.")
-    summaries = functools.partial(learner.summaries, weights)
+    summaries = functools.partial(learner.scorer.summaries, weights)
     seed, activation = job.settings.training.seed, family_of(job.architecture).pooler
     return fit_head(task, weights, train, summaries, known, learner.scale, seed, activation)

@@ -25,7 +25,7 @@ class Folds(NamedTuple):
     baseline: Baseline | None
 
 
-def cross_validate(job: Job, precision: str, process: Process, weights: Weights) -> Folds:
+def cross_validate(job: Job, process: Process, weights: Weights) -> Folds:
     """A fold is stored when it ends, so a stopped job repeats only the one that it was in."""
     assert job.data.train is not None
     task, labels, fold = job.data.task, job.data.train.truth, fold_of_rows(job.settings, job.data)
@@ -35,7 +35,7 @@ def cross_validate(job: Job, precision: str, process: Process, weights: Weights)
         try:
             arrays = array_file.read(job.directory, name).arrays
         except array_file.DamagedError:
-            arrays = _run(_of_fold(job, fold == number), precision, process, weights)
+            arrays = _run(_of_fold(job, fold == number), process, weights)
             array_file.write(job.directory, name, arrays, {})
         parts.append(arrays)
         scores.append(task.score(arrays["model"], labels[fold == number]))
@@ -65,8 +65,8 @@ def _of_fold(job: Job, held: np.ndarray) -> Job:
     return replace(job, data=data, settings=replace(job.settings, validation=checks))
 
 
-def _run(job: Job, precision: str, process: Process, weights: Weights) -> dict[str, np.ndarray]:
-    trainer = fitting.start(job, precision, process, weights, None)
+def _run(job: Job, process: Process, weights: Weights) -> dict[str, np.ndarray]:
+    trainer = fitting.start(job, process, weights, None)
     trainer.run(fitting.loop_of(job), [trainer.validation])
     found = {"model": fitting.finish(job, trainer).outcomes["eval"]}
     with process.clock.phase("verdict"):

@@ -11,7 +11,7 @@ from kjbert.data.given_texts import text_rows
 from kjbert.data.model_checks import check_length
 from kjbert.data.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.kernels.choice import choose_form, choose_precision
+from kjbert.kernels.choice import choose_arithmetic
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import Architecture, Vocabulary
 from kjbert.weights.source import open_source
@@ -21,7 +21,7 @@ _SHORTEST = 5  # as for --max_seq_length
 
 def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     training, source = settings.training, open_source(settings.model)
-    choose_precision(training.precision, choose_form(training.kernels))  # to refuse early
+    choose_arithmetic(training)  # to refuse early
     task = source.task
     if not isinstance(task, tasks.PooledTask) or task.num_outputs != num_labels:
         task = tasks.numbered(num_labels)
@@ -33,7 +33,7 @@ def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     model = Trainable.without_values(source.architecture, num_labels)
     model.assign(weights)
     model.kernels, model.precision = training.kernels, training.precision
-    model.num_devices = cores.devices
+    model.gradients, model.num_devices = training.gradients, cores.devices
     model.tokenize = _Tokenize(source.architecture, source.vocabulary)
     return model
 

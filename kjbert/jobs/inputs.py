@@ -24,7 +24,7 @@ from kjbert.jobs.recipe import Facts, as_texts, settle
 from kjbert.jobs.record import DECIDING, JobRecord
 from kjbert.jobs.replay_file import earlier_rows
 from kjbert.jobs.teacher import with_teacher
-from kjbert.kernels.choice import choose_form, choose_precision
+from kjbert.kernels.choice import choose_arithmetic
 from kjbert.runtime.background import background
 from kjbert.runtime.machine import read_machine
 from kjbert.runtime.plan import CorePlan
@@ -73,7 +73,11 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
         log.info("Not given, and so as the job in %s has them: %s", directory.path, flags)
     settings = as_given(asked, kept).as_legacy(legacy)
     training = settings.training
-    choose_precision(training.precision, choose_form(training.kernels, training.pack))
+    choose_arithmetic(training)  # to refuse early
+    if training.scale_loss:
+        log.info(
+            "--scale_loss changes nothing: each loss is always divided by the global batch size."
+        )
     source = open_source(settings.model)
     architecture = training.applied_to(source.architecture)
     exports = wanted_exports(settings.output, source.kind, architecture)
@@ -126,9 +130,8 @@ def _goes_on(asked: JobSettings, earlier: JobRecord) -> bool:
 def _flags_then(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
     """What the command meant with the defaults that the earlier run began with."""
     then = flag_values(with_defaults(asked, earlier.defaults))
-    if then["precision"] == earlier.precision:  # run.flags spells out what auto chose
-        then["precision"] = earlier.flags["precision"]
-    return then
+    spelt_out = (name for name, text in earlier.arithmetic.items() if then[name] == text)
+    return then | {name: earlier.flags[name] for name in spelt_out}
 
 
 def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:

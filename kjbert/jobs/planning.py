@@ -4,7 +4,7 @@ import logging
 
 from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import JobData
-from kjbert.kernels.choice import choose_form, choose_precision
+from kjbert.kernels.choice import choose_arithmetic, choose_form
 from kjbert.runtime.machine import Machine
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import Architecture
@@ -20,11 +20,11 @@ class Planner:
     def __init__(
         self, settings: JobSettings, architecture: Architecture, data: JobData, machine: Machine
     ) -> None:
-        training = settings.training
+        training = choose_arithmetic(settings.training)
         form = choose_form(training.kernels, training.pack)
         self._work = Work.of(architecture, data, training)
         self._site = Site(len(machine.nodes), settings.hosts.num_processes)
-        self._rates: Rates | None = form and usual_rates(choose_precision(training.precision, form))
+        self._rates: Rates | None = form and usual_rates(training.precision)
         self._given = settings.cores
 
     def seconds(self, plan: CorePlan) -> float | None:

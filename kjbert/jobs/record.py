@@ -22,8 +22,11 @@ DECIDING = (
     *("num_eval_per_epoch", "best_metric", "early_stopping_patience", "num_train_epochs"),
     *("max_steps", "train_batch_size", "learning_rate", "end_lr", "warmup_proportion"),
     *("optimizer", "weight_decay", "max_grad_norm", "dropout_rate", "freeze_layers", "seed"),
-    *("pack", "precision", "scale_loss", "recipe", "pooling", "num_folds"),
+    *("pack", "precision", "gradients", "scale_loss", "recipe", "pooling", "num_folds"),
 )
+# A resume keeps what `auto` first chose for these, whatever the processor. run.flags spells that
+# out.
+ARITHMETIC = ("precision", "gradients")
 # These count by what they lead to, so that files may move.
 _INPUTS = [n for n, of in SECTION_OF.items() if of in ("data", "model") and n not in DECIDING]
 
@@ -51,7 +54,8 @@ _HEAD = ("head/kernel", "head/bias")
 class JobRecord:
     flags: dict[str, str]
     content: dict[str, str]  # fingerprints of the data and of the starting model
-    precision: str = ""  # what --precision=auto chose, which a resume must keep
+    precision: str = ""  # as it runs: see ARITHMETIC
+    gradients: str = "exact"
     finished: bool = False
     predicted: str | None = None  # fingerprint of the data behind test_results.tsv
     written: list[str] = field(default_factory=list)  # exports that are of this run's model
@@ -97,6 +101,10 @@ class JobRecord:
         return cls(**stored | {"flags": flags, "defaults": defaults, "legacy": legacy})
 
     @property
+    def arithmetic(self) -> dict[str, str]:
+        return {name: getattr(self, name) for name in ARITHMETIC}
+
+    @property
     def validated(self) -> bool:
         return self.content[VALIDATION] != fingerprint([])
 
@@ -116,9 +124,8 @@ class JobRecord:
                 if old != new
             ]
 
-        # run.flags spells out what --precision=auto chose.
-        settled = self.flags["precision"] == earlier.precision
-        flags = changed(name for name in DECIDING if not (name == "precision" and settled))
+        spelt_out = {name for name, text in earlier.arithmetic.items() if self.flags[name] == text}
+        flags = changed(name for name in DECIDING if name not in spelt_out)
         content = [
             n for n, print_ in self.content.items() if earlier.content.get(n, print_) != print_
         ]

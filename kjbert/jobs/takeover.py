@@ -9,8 +9,8 @@ from kjbert.jobs.directory import FLAGS, FOLDS, RECORD, TEACHER
 from kjbert.jobs.exports import check_export_path
 from kjbert.jobs.finished import is_intact
 from kjbert.jobs.inputs import Job
-from kjbert.jobs.record import JobRecord
-from kjbert.kernels.choice import choose_form, choose_precision
+from kjbert.jobs.record import ARITHMETIC, JobRecord
+from kjbert.kernels.choice import choose_arithmetic
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint |
     same = _same_run(job)
     check_export_path(job.exports, same.written if same else [], overwrite)
 
-    record, checkpoint, precision = job.record, None, training.precision
+    record, checkpoint = job.record, None
     if same and same.finished and not overwrite:
         if is_intact(directory):
             return same, None
@@ -42,15 +42,16 @@ def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint |
         # The command that began the run must still name it, however this one spells its flags.
         record = replace(record, defaults=same.defaults, chosen=same.chosen)
         if checkpoint:  # it keeps the first choice of `auto`, whatever the processor
-            precision = same.precision
-            record = replace(record, flags=record.flags | {"precision": same.flags["precision"]})
-    precision = choose_precision(precision, choose_form(training.kernels, training.pack))
+            training = replace(training, precision=same.precision, gradients=same.gradients)
+            record = replace(record, flags=record.flags | {n: same.flags[n] for n in ARITHMETIC})
+    training = choose_arithmetic(training)
+    record = replace(record, precision=training.precision, gradients=training.gradients)
     if checkpoint is None:
         directory.clear(keep=(RECORD, FOLDS, TEACHER) if same else ())
     # Exports are recorded before they are written, so that a run killed meanwhile knows its own.
-    record = replace(record, precision=precision, written=job.exports, pinned=job.source.pinned)
+    record = replace(record, written=job.exports, pinned=job.source.pinned)
     directory.write_record(record)
-    directory.write_text(FLAGS, render_flags(job.settings, _learnt(job, precision)))
+    directory.write_text(FLAGS, render_flags(job.settings, _learnt(job, record)))
     return record, checkpoint
 
 
@@ -71,9 +72,9 @@ def _same_run(job: Job) -> JobRecord | None:
     return None
 
 
-def _learnt(job: Job, precision: str) -> dict[str, object]:
+def _learnt(job: Job, record: JobRecord) -> dict[str, object]:
     """The values that flags left to the data, the model and the processor."""
-    values = {"max_seq_length": job.data.task.max_seq_length, "precision": precision}
+    values = {"max_seq_length": job.data.task.max_seq_length, **record.arithmetic}
     values |= {"initial_checkpoint": job.source.pinned} if job.source.pinned else {}
     vocabulary = job.source.vocabulary
     return values | ({"do_lower_case": vocabulary.lower_case} if vocabulary else {})

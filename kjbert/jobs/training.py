@@ -18,7 +18,7 @@ from kjbert.jobs.journal import Journal
 from kjbert.jobs.record import JobRecord
 from kjbert.jobs.takeover import take_over
 from kjbert.jobs.teacher import teaching_of
-from kjbert.kernels.choice import choose_form, describe
+from kjbert.kernels.choice import choose_arithmetic, choose_form, describe
 from kjbert.storage.checkpoints import CheckpointStore
 from kjbert.training.hooks import Process
 
@@ -33,21 +33,21 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
     with job.directory.locked() as lock:
         store = CheckpointStore(job.directory, output.keep_checkpoints)
         record, checkpoint = take_over(job, store)
-        process.group.from_leader([record.finished, record.precision])
+        process.group.from_leader([record.finished, record.arithmetic])
         if record.finished:
             process.stop.respond("raise")
             return revisit(job, record, clock)
 
         from kjbert.training.checkpointing import Checkpointing
 
-        _log_kernels(job, record.precision)
+        job = _with_arithmetic(job, record.arithmetic)
         job, teacher = _taught(job, process)
         with _noting_divergence(job, record):
             folds = None
             if job.settings.validation.num_folds:
-                folds = cross_validate(job, record.precision, process, weights)
+                folds = cross_validate(job, process, weights)
             checkpoint = hosts.share_checkpoint(process.group, checkpoint)
-            trainer = fitting.start(job, record.precision, process, weights, checkpoint)
+            trainer = fitting.start(job, process, weights, checkpoint)
             del weights, checkpoint  # their memory serves the steps
             journal = Journal(trainer.history, job.data.task, job.directory, lock)
             saves = Checkpointing(trainer, store, output.save_checkpoints_steps, lock, clock)
@@ -59,11 +59,11 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
 def _follow(settings: JobSettings, process: Process) -> Metrics:
     """Train beside process 0, without touching the job directory."""
     job, weights = read_inputs(settings, process.group)
-    finished, precision = process.group.from_leader(None)
+    finished, arithmetic = process.group.from_leader(None)
     if not finished:
-        job, _ = _taught(job, process)
+        job, _ = _taught(_with_arithmetic(job, arithmetic), process)
         checkpoint = hosts.share_checkpoint(process.group, None)
-        trainer = fitting.start(job, precision, process, weights, checkpoint)
+        trainer = fitting.start(job, process, weights, checkpoint)
         del weights, checkpoint
         trainer.run(fitting.loop_of(job), [trainer.validation])
     return {}
@@ -81,10 +81,17 @@ def _taught(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
     return dataclasses.replace(job, data=data), metrics
 
 
-def _log_kernels(job: Job, precision: str) -> None:
-    training = job.settings.training
-    form = choose_form(training.kernels, training.pack)
-    log.info("Kernels: %s. Precision: %s.", describe(form, training.pack), precision)
+def _with_arithmetic(job: Job, arithmetic: dict[str, Any]) -> Job:
+    """The job with the precision and the gradients that its record names."""
+    training = choose_arithmetic(dataclasses.replace(job.settings.training, **arithmetic))
+    kernels = describe(choose_form(training.kernels, training.pack), training.pack)
+    log.info(
+        "Kernels: %s. Precision: %s. Gradients: %s.",
+        kernels,
+        training.precision,
+        training.gradients,
+    )
+    return dataclasses.replace(job, settings=dataclasses.replace(job.settings, training=training))
 
 
 @contextmanager

@@ -35,6 +35,7 @@ FORMS = (
     Form("avx512", "x86_64", "x86_64_v4", "avx512", _V4),
     Form("avx2", "x86_64", "x86_64_v3", "avx2", _V3),
     Form("portable", "x86_64", "x86_64", "portable"),
+    Form("neon_dotprod", "aarch64", "generic+dotprod", "neon", frozenset({"asimddp"})),
     Form("neon", "aarch64", "generic", "neon"),
 )
 _SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos"}

@@ -1,23 +1,22 @@
-"""Decides `--kernels=auto` and `--precision=auto`, by the processor and never by timing."""
+"""Decides what `auto` means for the kernels, the precision and the gradients: never by a timing."""
 
 import ctypes
 import logging
-import re
+from dataclasses import replace
 from functools import cache
-from pathlib import Path
-from typing import TYPE_CHECKING
 
+from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
+from kjbert.kernels.backward import Sampling
 from kjbert.kernels.build import FORMS, Form, library_path, this_machine
 from kjbert.runtime.cores import processor_features
 
-if TYPE_CHECKING:
-    from kjbert.kernels.plain import PlainOps
-
 log = logging.getLogger(__name__)
 
+# With weight_rows=1.5, BERT-Tiny loses 0.2 to 0.3 points on STS-B and SST-2.
+_SAMPLING = Sampling(examples=1.0, input_rows=0.3, weight_rows=1.0)
 _REMEDY = "Install kjbert again (in a checkout, run launch/setup.sh)"
-_FIRST_AMD_FAMILY_THAT_GAINS = 25  # Zen 3. The earlier ones multiply int16 no faster than float32.
+_NO_KERNELS = f"Leave out --kernels=xla and --nopack if you gave them. Otherwise: {_REMEDY}."
 
 
 def runnable_forms() -> list[Form]:
@@ -42,23 +41,39 @@ def choose_form(kernels: str, pack: bool = True) -> Form | None:
 
 
 def choose_precision(asked: str, form: Form | None) -> str:
-    if asked == "int16" and form is None:
+    """What `--precision` comes to on these kernels."""
+    if asked in ("int8", "int16") and form is None:
         raise InputError(
-            "This job trains in int16, which needs the native kernels. Leave out --kernels=xla if "
-            f"you gave it. Otherwise: {_REMEDY}."
+            f"This job trains in {asked}, which needs the native kernels. {_NO_KERNELS}"
         )
     if asked != "auto":
         return asked
-    features = processor_features()
-    family = re.search(r"cpu family\s*: (\d+)", features)
-    old_amd = family and "sse4a" in features and int(family[1]) < _FIRST_AMD_FAMILY_THAT_GAINS
-    return "int16" if form and "avx2" in form.needs and not old_amd else "float32"
+    return "int8" if form and form.needs & {"avx2", "asimddp"} else "float32"
 
 
-def has_amx(library: Path) -> bool:
-    """Whether it has kernels for AMX, and the system lets them run."""
-    ask = getattr(ctypes.CDLL(str(library)), "has_amx", None)
-    return bool(ask and ask())
+def choose_gradients(asked: str, form: Form | None) -> str:
+    """What `--gradients` comes to on these kernels."""
+    if asked == "sampled" and form is None:
+        raise InputError(
+            f"This job samples its gradients, which needs the native kernels. {_NO_KERNELS}"
+        )
+    if asked != "auto":
+        return asked
+    return "sampled" if form else "exact"
+
+
+def choose_arithmetic(training: TrainingSettings) -> TrainingSettings:
+    """The settings, with neither the precision nor the gradients left to `auto`."""
+    form = choose_form(training.kernels, training.pack)
+    precision = choose_precision(training.precision, form)
+    return replace(
+        training, precision=precision, gradients=choose_gradients(training.gradients, form)
+    )
+
+
+def sampling_for(gradients: str) -> Sampling | None:
+    """The thresholds that a value of `--gradients` stands for."""
+    return _SAMPLING if gradients == "sampled" else None
 
 
 def describe(form: Form | None, pack: bool = True) -> str:
@@ -66,16 +81,6 @@ def describe(form: Form | None, pack: bool = True) -> str:
     if form is None:
         return "XLA's" if pack else "XLA's, on the stock backbone"
     return f"native, for {form.name}"
-
-
-def make_ops(form: Form | None, precision: str = "float32", threads: int = 1) -> "PlainOps":
-    """This loads JAX."""
-    from kjbert.kernels.native import NativeOps
-    from kjbert.kernels.plain import PlainOps
-
-    if form is None:
-        return PlainOps(precision)
-    return NativeOps(precision, library=library_path(form), threads=threads)
 
 
 @cache

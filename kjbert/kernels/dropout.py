@@ -2,7 +2,7 @@
 
 A mask is a function of seed, step, example, position, layer, site and feature, and of nothing else.
 So it does not depend on where an example lands in a tile or on which device, and the backward pass
-computes it again instead of storing it. `c/rows.h` has the same hash.
+computes it again instead of storing it. `c/random.h` has the same hash.
 """
 
 from typing import Any, NamedTuple

@@ -1,7 +1,8 @@
 """The operations that the encoder is written in. Imports no framework.
 
-`PlainOps` and `NativeOps` compute them on packed tokens, whose layout a `Rows` gives. The exports
-build a graph of them for padded tokens, where `rows` is what attention adds to hide the padding.
+`PlainOps` computes them on packed tokens, whose layout a `Rows` gives, and `RecordingOps` makes
+them a program of native kernels. The exports build a graph of them for padded tokens, where `rows`
+is what attention adds to hide the padding.
 """
 
 from abc import ABC, abstractmethod
@@ -91,9 +92,9 @@ class Ops(ABC):
         """In float32 at any precision, and finite in the rows that are not real."""
         return self.dense(rows, x, kernel, bias)
 
-    def can_keep(self, x: Array, times: int) -> bool:
-        """Whether so many arrays like `x` may be kept for the gradient."""
-        return True
+    def cross_entropy(self, rows: Any, logits: Array, targets: Array) -> Array:
+        """[rows, 2]: each row's loss, and 1 where its target has the highest logit."""
+        raise NotImplementedError("An export gives logits.")
 
     def dense_of_gelu(self, rows: Any, x: Array, form: str, kernel: Array, bias: Array) -> Array:
         """Both in one, so that GELU's result need not be kept for the gradient."""

@@ -16,8 +16,6 @@ from kjbert.kernels.dropout import Array, Dropout
 from kjbert.kernels.ops import Ops, Rows
 
 _MASKED = -1e30
-# Beyond this the backward pass computes GELU again, which saves a quarter of the activations.
-_KEPT_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,9 @@ class PlainOps(Ops):
     def gelu(self, rows: Rows, x: Array, form: str) -> Array:
         return jax.nn.gelu(x, approximate=form == "tanh")
 
-    def can_keep(self, x: Array, times: int) -> bool:
-        return x.nbytes * times <= _KEPT_BYTES
+    def cross_entropy(self, rows: Any, logits: Array, targets: Array) -> Array:
+        own = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
+        return jnp.stack([jax.nn.logsumexp(logits, -1) - own, own >= logits.max(-1)], axis=-1)
 
     def scope(self, name: str) -> Any:
         return jax.named_scope(name)

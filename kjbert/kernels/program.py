@@ -1,141 +1,205 @@
-"""A list of kernels that c/program.c runs in one call, on any number of rows and without JAX."""
+"""A program is a list of kernel calls, which c/program.c runs on any number of rows.
+
+Nothing is compiled for it, and it needs no JAX. `kernels/xla_call.py` calls one from a JAX
+function.
+"""
 
 import ctypes
-from collections.abc import Mapping, Sequence
-from ctypes import POINTER, Structure, c_bool, c_char_p, c_double, c_long, c_void_p
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from ctypes import POINTER, Structure, c_char_p, c_double, c_long, c_size_t, c_void_p
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
 
 import numpy as np
 
-_LINE = 16  # floats of a cache line
+from kjbert.kernels.library import borrowed_team, open_library
+
+# The kinds of rows whose number changes from run to run, in the order of `Tile.extents`.
+TOKENS, EXAMPLES, PICKS = ROW_KINDS = ("tokens", "examples", "picks")
+_LINE = 16  # floats in a cache line
 
 
 @dataclass(eq=False)
-class Value:
-    """An array that a step computes. `rows` names the input that counts them."""
+class Buffer:
+    """A float32 matrix that kernels write. `rows` is one of ROW_KINDS, or a number."""
 
-    rows: str
+    rows: str | int
     width: int
+    present: "Buffer | None" = None  # of a sparse gradient: whether each row holds anything
 
 
-Operand = Value | np.ndarray | str  # computed, constant, or the name of an input
+@dataclass(frozen=True)
+class Argument:
+    """A matrix of 32-bit numbers that the caller gives to each run, or gets from it."""
+
+    name: str
+    rows: str | int
+    width: int = 1
+    is_shared: bool = False  # whether it has the rows of all devices, and not only the caller's
+
+
+Operand = Buffer | Argument | np.ndarray
 
 
 @dataclass
-class Step:
-    """A call of a kernel. The C file lists the arguments."""
+class Instruction:
+    """A call of a kernel. A comment above the kernel's C function lists its operands."""
 
     kernel: str
-    arguments: list[Operand]
-    results: list[Operand]
+    operands: list[Operand]
     attributes: dict[str, float] = field(default_factory=dict)
+    scope: str = ""  # the part of the model that a profile counts it in
+
+    def buffers(self) -> Iterator[Buffer]:
+        for operand in self.operands:
+            if isinstance(operand, Buffer):
+                yield from filter(None, (operand, operand.present))
+
+
+BARRIER = Instruction("barrier", [], scope="waiting")  # Each device waits there for the others.
+
+
+def aligned_floats(count: int, zeros: bool = False) -> np.ndarray:
+    """A new float32 vector that starts at a cache line. Its pages are mapped when first used."""
+    memory = (np.zeros if zeros else np.empty)(count + _LINE, np.float32)
+    start = -memory.ctypes.data // 4 % _LINE
+    return memory[start : start + count]
+
+
+class MemoryPlan:
+    """Gives each buffer of some instructions a slot. A slot serves again after its buffer's last
+    use, unless the buffer is `kept`."""
+
+    def __init__(self, instructions: Sequence[Instruction], kept: Collection[Buffer] = ()) -> None:
+        last_use = {each: n for n, step in enumerate(instructions) for each in step.buffers()}
+        self.slots: dict[Buffer, int] = {}
+        self.shapes: list[tuple[str | int, int]] = []
+        free: dict[tuple[str | int, int], list[int]] = {}
+        for number, instruction in enumerate(instructions):
+            used = dict.fromkeys(instruction.buffers())
+            for buffer in used:
+                shape = buffer.rows, buffer.width
+                if buffer not in self.slots:
+                    if not free.setdefault(shape, []):
+                        free[shape].append(len(self.shapes))
+                        self.shapes.append(shape)
+                    self.slots[buffer] = free[shape].pop()
+            for buffer in used:
+                if last_use[buffer] == number and buffer not in kept:
+                    free[buffer.rows, buffer.width].append(self.slots[buffer])
+
+    def allocate(self, rows: Mapping[str, int]) -> list[np.ndarray]:
+        """The memory of each slot, for so many rows of each kind."""
+        sizes = [(rows[n] if isinstance(n, str) else n) * width for n, width in self.shapes]
+        memory, start, slots = aligned_floats(sum(sizes) + _LINE * len(sizes)), 0, []
+        for size in sizes:
+            slots.append(memory[start : start + size])
+            start += size + -size % _LINE
+        return slots
 
 
 class _Operand(Structure):
-    _fields_ = (("data", c_void_p), ("size", c_long), ("width", c_long), ("slot", c_long))
+    _fields_ = (("offset", c_size_t), ("numbers", c_long * 6))
 
 
 class _Attribute(Structure):
-    _fields_ = (("name", c_char_p), ("length", c_long), ("value", c_double))
+    _fields_ = (("name", c_char_p), ("value", c_double))
 
 
-class _Step(Structure):
+class _Instruction(Structure):
     _fields_ = (
         ("kernel", c_void_p),
         ("operands", POINTER(_Operand)),
         ("attributes", POINTER(_Attribute)),
-        ("counts", c_long * 3),
+        ("counts", c_long * 2),
+        ("nanoseconds", c_long),
     )
 
 
-@cache
-def open_library(path: Path) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(path))
-    library.kjbert_run.argtypes = POINTER(_Step), c_long, POINTER(c_void_p), c_long
-    library.kjbert_run.restype = c_bool
-    library.kjbert_packed_size.argtypes = c_long, c_long, c_long
-    library.kjbert_packed_size.restype = c_long
-    return library
-
-
-def empty(floats: int) -> np.ndarray:
-    """It starts at a cache line."""
-    memory = np.empty(floats + _LINE, np.float32)
-    start = -memory.ctypes.data // 4 % _LINE
-    return memory[start : start + floats]
+class _Program(Structure):
+    _fields_ = (
+        ("instructions", POINTER(_Instruction)),
+        ("count", c_long),
+        ("team", c_void_p),
+        ("slots", POINTER(c_void_p)),
+        ("slot_count", c_long),
+    )
 
 
 class Program:
-    """Threads may share one: each run has memory of its own, for just the rows that it is given."""
+    """Some instructions, as c/program.c reads them.
 
-    def __init__(self, library: Path, steps: Sequence[Step], result: Value | None = None) -> None:
-        self._library, self._result = open_library(library), result
-        self._steps = steps  # holds on to the constants
-        self._inputs = sorted({a for step in steps for a in step.arguments if isinstance(a, str)})
-        self._slots, self._shapes = _share_memory(steps, result)
-        self._compiled = (_Step * len(steps))(*map(self._compile, steps))
+    A run has a table of addresses: first those of the `plan`'s slots, and then those of the
+    arguments, among which the `outputs` come last. The arguments that `tile_fields` names are parts
+    of the one argument "tile", and start so many numbers into it.
+    """
 
-    def __call__(self, inputs: Mapping[str, Any], threads: int) -> Any:
-        """`inputs` has contiguous arrays of 32-bit integers. A count is one of a single number."""
-        sizes = [inputs[rows].item() * width for rows, width in self._shapes]
-        starts = [0]
-        for size in sizes:
-            starts.append(starts[-1] + size + -size % _LINE)
-        memory = empty(starts[-1])
-        origin = memory.ctypes.data
-        addresses = [origin + 4 * start for start in starts[:-1]]
-        addresses += [inputs[name].ctypes.data for name in self._inputs]
-        table = (c_void_p * len(addresses))(*addresses)
-        if not self._library.kjbert_run(self._compiled, len(self._compiled), table, threads):
-            raise MemoryError("A kernel of kjbert is out of memory.")
-        if self._result is None:
-            return None
-        slot = self._slots[self._result]
-        return memory[starts[slot] :][: sizes[slot]].reshape(-1, self._result.width).copy()
+    def __init__(
+        self,
+        library: Path,
+        instructions: Sequence[Instruction],
+        plan: MemoryPlan,
+        outputs: Sequence[str] = (),
+        tile_fields: Mapping[str, int] = MappingProxyType({}),
+    ) -> None:
+        self._tile_fields = tile_fields
+        self.library, self.instructions, self.plan = library, instructions, plan
+        given = (each for step in instructions for each in step.operands)
+        names = dict.fromkeys(self._source(each) for each in given if isinstance(each, Argument))
+        self.inputs = [name for name in names if name not in outputs]
+        self._slots = {n: i for i, n in enumerate([*self.inputs, *outputs], len(plan.shapes))}
+        self._compiled = (_Instruction * len(instructions))(*map(self._compile, instructions))
+        self.structure = _Program(self._compiled, len(instructions))
 
-    def _compile(self, step: Step) -> _Step:
-        operands = [self._operand(each) for each in (*step.arguments, *step.results)]
-        attributes = [_Attribute(key.encode(), len(key), n) for key, n in step.attributes.items()]
-        return _Step(
-            ctypes.cast(getattr(self._library, f"{step.kernel}_kernel"), c_void_p),
+    def run(self, arguments: Mapping[str, np.ndarray], threads: int) -> list[np.ndarray]:
+        """Run on one device, and return the slots' memory. Several threads may call this at once.
+
+        `arguments` has contiguous arrays, and "extents" if any rows are of the ROW_KINDS.
+        """
+        extents = arguments.get("extents", _NO_ROWS)
+        slots = self.plan.allocate(dict(zip(ROW_KINDS, extents[:, 1].tolist(), strict=True)))
+        arrays = [*slots, *(arguments[name] for name in self._slots)]
+        table = (c_void_p * len(arrays))(*(a.__array_interface__["data"][0] for a in arrays))
+        with borrowed_team(self.library, threads) as team:
+            program = ctypes.byref(self.structure)
+            open_library(self.library).kjbert_run(
+                program, table, extents.ctypes.data, team.address, 0
+            )
+        return slots
+
+    def seconds(self) -> list[float]:
+        """The time that each instruction has taken so far, summed over the runs and the devices."""
+        return [instruction.nanoseconds / 1e9 for instruction in self._compiled]
+
+    def _source(self, argument: Argument) -> str:
+        return "tile" if argument.name in self._tile_fields else argument.name
+
+    def _compile(self, instruction: Instruction) -> _Instruction:
+        kernel = getattr(open_library(self.library), f"{instruction.kernel}_kernel")
+        operands = list(map(self._operand, instruction.operands))
+        attributes = [_Attribute(key.encode(), n) for key, n in instruction.attributes.items()]
+        return _Instruction(
+            ctypes.cast(kernel, c_void_p),
             (_Operand * len(operands))(*operands),
             (_Attribute * len(attributes))(*attributes),
-            (len(step.arguments), len(step.results), len(attributes)),
+            (len(operands), len(attributes)),
         )
 
     def _operand(self, given: Operand) -> _Operand:
         if isinstance(given, np.ndarray):
-            assert given.flags.c_contiguous and given.itemsize == 4
-            return _Operand(given.ctypes.data, given.size, given.shape[-1], -1)
-        if isinstance(given, str):
-            return _Operand(None, 0, 0, len(self._shapes) + self._inputs.index(given))
-        # Only a look-up reads a size, to keep a user's ids within a table.
-        return _Operand(None, 1 << 62, given.width, self._slots[given])
+            assert given.flags.c_contiguous
+            shape = given.shape if given.ndim == 2 else (1, given.size)
+            return _Operand(given.ctypes.data, (-1, -1, -1, *shape, False))
+        rows = (ROW_KINDS.index(given.rows), 0) if isinstance(given.rows, str) else (-1, given.rows)
+        if isinstance(given, Argument):
+            offset, slot = (
+                4 * self._tile_fields.get(given.name, 0),
+                self._slots[self._source(given)],
+            )
+            return _Operand(offset, (slot, -1, *rows, given.width, given.is_shared))
+        present = self.plan.slots[given.present] if given.present else -1
+        return _Operand(0, (self.plan.slots[given], present, *rows, given.width, True))
 
 
-def _share_memory(
-    steps: Sequence[Step], result: Value | None
-) -> tuple[dict[Value, int], list[tuple[str, int]]]:
-    """Each value's slot, and each slot's shape. A slot is free once its value is last read."""
-    last = {
-        each: number
-        for number, step in enumerate(steps)
-        for each in (*step.arguments, *step.results)
-        if isinstance(each, Value)
-    }
-    slots: dict[Value, int] = {}
-    holders: list[Value] = []
-    for number, step in enumerate(steps):
-        for value in step.results:
-            if isinstance(value, Value) and value not in slots:
-                free = (
-                    slot
-                    for slot, old in enumerate(holders)
-                    if last[old] < number and old is not result and vars(old) == vars(value)
-                )
-                slot = slots[value] = next(free, len(holders))
-                holders[slot : slot + 1] = [value]
-    return slots, [(value.rows, value.width) for value in holders]
+_NO_ROWS = np.zeros((len(ROW_KINDS), 4), np.int32)

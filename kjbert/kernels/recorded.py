@@ -1,118 +1,215 @@
-"""The operations as the steps of a `Program`, for prediction. Imports no framework.
+"""Records the encoder's operations as the instructions of a `Program`. It imports no framework.
 
-A weight is given by its name. The fields of a `Rows`, and indices, are the names of inputs.
+A weight is given by its name, and an activation is a `Buffer`.
 """
 
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kjbert.kernels.dropout import Dropout
+from kjbert.kernels.library import open_library
 from kjbert.kernels.ops import Ops, Rows
-from kjbert.kernels.program import Operand, Program, Step, Value, empty, open_library
+from kjbert.kernels.program import (
+    Argument,
+    Buffer,
+    Instruction,
+    MemoryPlan,
+    Operand,
+    Program,
+    aligned_floats,
+)
 
-PRECISIONS = ("float32", "int16", "int8")  # in the order of c/packed.h
-_GELU_FORMS = (None, "tanh", "erf")  # in the order of c/packed_dense.c
+PRECISIONS = ("float32", "int16", "int8", "bfloat16")  # in the order of c/packing.h
+ACTIVATIONS = ("identity", "gelu_tanh", "gelu_erf", "tanh", "relu")  # as in c/activation.h
+NOT_PACKED = np.zeros((0, 0), np.float32)
 
 
-class RecordedOps(Ops):
+class Kernel(NamedTuple):
+    """The weights of a dense layer, which may be another layer's, transposed."""
+
+    name: str
+    transposed: bool = False
+
+
+class RecordingOps(Ops):
+    """What prediction and training record alike. `precision` is that of the dense layers."""
+
+    def __init__(self, library: Path, precision: str) -> None:
+        self.library, self.precision = library, precision
+        self.instructions: list[Instruction] = []
+        self._scope = ""
+
+    @abstractmethod
+    def weight(self, name: str) -> Any:
+        """The operand for a weight, as a matrix."""
+
+    @abstractmethod
+    def packed(self, kernel: Kernel, precision: str) -> np.ndarray:
+        """The right operand of `x @ kernel`."""
+
+    def emit(self, kernel: str, *operands: Operand, **attributes: float) -> None:
+        self.instructions.append(Instruction(kernel, list(operands), attributes, self._scope))
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        outer, self._scope = self._scope, name
+        yield
+        self._scope = outer
+
+    def transposed(self, matrix: str) -> Kernel:
+        return Kernel(matrix, transposed=True)
+
+    def copy(self, given: Argument) -> Buffer:
+        """An argument as a buffer, where the other devices can read it too."""
+        self.emit("copy", given, y := Buffer(given.rows, given.width))
+        return y
+
+    def look_up(self, rows: Rows, table: str | Buffer, indices: Argument) -> Buffer:
+        source = table if isinstance(table, Buffer) else self.weight(table)
+        self.emit("look_up", indices, source, y := Buffer(rows.count, width_of(source)))
+        return y
+
+    def first_tokens(self, firsts: Rows, rows: Rows, x: Buffer) -> Buffer:
+        return self.look_up(firsts, x, rows.starts)
+
+    def mean_tokens(self, firsts: Rows, rows: Rows, x: Buffer) -> Buffer:
+        self.emit("mean_pool", rows.starts, x, y := Buffer(firsts.count, x.width))
+        return y
+
+    def add(self, a: Buffer, b: Buffer) -> Buffer:
+        self.emit("add", a, b, y := Buffer(a.rows, a.width))
+        return y
+
+    def tanh(self, x: Buffer) -> Buffer:
+        return self._activation(x, "tanh")
+
+    def relu(self, x: Buffer) -> Buffer:
+        return self._activation(x, "relu")
+
+    def gelu(self, rows: Rows, x: Buffer, form: str) -> Buffer:
+        return self._activation(x, f"gelu_{form}")
+
+    def dense(self, rows: Rows, x: Buffer, kernel: str | Kernel, bias: str) -> Buffer:
+        return self._dense(rows, x, "identity", _as_kernel(kernel), bias, exact=False)
+
+    def exact_dense(self, rows: Rows, x: Buffer, kernel: str | Kernel, bias: str) -> Buffer:
+        return self._dense(rows, x, "identity", _as_kernel(kernel), bias, exact=True)
+
+    def dense_of_gelu(self, rows: Rows, x: Buffer, form: str, kernel: str, bias: str) -> Buffer:
+        return self._dense(rows, x, f"gelu_{form}", Kernel(kernel), bias, exact=False)
+
+    def dropout(self, rows: Rows, x: Buffer, dropout: Dropout) -> Buffer:
+        if not dropout.threshold:
+            return x
+        self.emit("dropout", rows.keys, x, y := Buffer(x.rows, x.width), **dropout._asdict())
+        return y
+
+    def add_norm(
+        self,
+        rows: Rows,
+        x: Buffer,
+        residual: Buffer,
+        gamma: str,
+        beta: str,
+        epsilon: float,
+        dropout: Dropout,
+    ) -> Buffer:
+        y, given = Buffer(x.rows, x.width), (x, residual, self.weight(gamma), self.weight(beta))
+        results = y, y, Buffer(x.rows, 1)
+        self.emit("add_norm", rows.keys, *given, *results, epsilon=epsilon, **dropout._asdict())
+        return y
+
+    def attention(
+        self,
+        asking: Rows,
+        rows: Rows,
+        queries: Buffer,
+        keys: Buffer,
+        values: Buffer,
+        heads: int,
+        longest: int,
+        dropout: Dropout,
+    ) -> Buffer:
+        layout, context = (
+            (asking.starts, rows.starts, asking.keys),
+            Buffer(queries.rows, keys.width),
+        )
+        given = queries, keys, values
+        self.emit("attention", *layout, *given, context, heads=heads, **dropout._asdict())
+        return context
+
+    def cross_entropy(self, rows: Rows, logits: Buffer, targets: Argument) -> Buffer:
+        self.emit("cross_entropy", targets, logits, scores := Buffer(logits.rows, 2))
+        return scores
+
+    def packed_size(self, precision: str, lines: int, depth: int, left: bool = False) -> int:
+        """The floats of a packed operand with so many lines."""
+        size = open_library(self.library).kjbert_packed_size
+        return size(PRECISIONS.index(precision), lines, depth, left)
+
+    def _activation(self, x: Buffer, name: str) -> Buffer:
+        self.emit("activation", x, y := Buffer(x.rows, x.width), activation=ACTIVATIONS.index(name))
+        return y
+
+    def _dense(
+        self, rows: Rows, x: Buffer, activation: str, kernel: Kernel, bias: str, exact: bool
+    ) -> Buffer:
+        precision = "float32" if exact else self.precision
+        how = {
+            "precision": PRECISIONS.index(precision),
+            "activation": ACTIVATIONS.index(activation),
+        }
+        # The query, key and value read the same rows, which one instruction packs only once.
+        last = self.instructions[-1]
+        if not (last.kernel == "dense" and last.operands[0] is x and last.attributes == how):
+            self.emit("dense", x, Buffer(x.rows, 1), **how)
+        y = Buffer(x.rows, width_of(self.weight(bias)))
+        self.instructions[-1].operands += [self.packed(kernel, precision), self.weight(bias), y]
+        return y
+
+
+class InferenceOps(RecordingOps):
     """Packs each dense layer when it is first met, and then lets go of its plain weights."""
 
     def __init__(
         self, library: Path, weights: Mapping[str, np.ndarray], precision: str, threads: int
     ) -> None:
-        self._library, self._precision, self._threads = library, precision, threads
+        super().__init__(library, precision)
         self._weights = {name: np.ascontiguousarray(a, np.float32) for name, a in weights.items()}
-        self._packed: dict[str, np.ndarray] = {}
-        self._steps: list[Step] = []
+        self._packed: dict[Kernel, np.ndarray] = {}
+        self._threads = threads
 
-    def program(self, result: Value) -> Program:
-        """Of the steps so far. The next program shares its packed weights."""
-        steps, self._steps = self._steps, []
-        return Program(self._library, steps, result)
+    def program(self, result: Buffer) -> Program:
+        """The instructions so far. The next program shares their packed weights."""
+        instructions, self.instructions = self.instructions, []
+        return Program(self.library, instructions, MemoryPlan(instructions, [result]))
 
-    def look_up(self, rows: Rows, table: str | Value, indices: str) -> Value:
-        if isinstance(table, Value):
-            return self._record("look_up", rows.count, table.width, indices, table)
-        array = self._weights[table]
-        return self._record("look_up", rows.count, array.shape[1], indices, array)
+    def weight(self, name: str) -> np.ndarray:
+        return self._weights[name]
 
-    def first_tokens(self, firsts: Rows, rows: Rows, x: Value) -> Value:
-        return self.look_up(firsts, x, rows.starts)
-
-    def mean_tokens(self, firsts: Rows, rows: Rows, x: Value) -> Value:
-        return self._record("mean_of_runs", firsts.count, x.width, rows.starts, x)
-
-    def add(self, a: Value, b: Value) -> Value:
-        return self._record("add", a.rows, a.width, a, b)
-
-    def tanh(self, x: Value) -> Value:
-        return self._record("tanh", x.rows, x.width, x)
-
-    def relu(self, x: Value) -> Value:
-        return self._record("relu", x.rows, x.width, x)
-
-    def gelu(self, rows: Rows, x: Value, form: str) -> Value:
-        return self._record("gelu", x.rows, x.width, x, erf=form == "erf")
-
-    def dense(self, rows: Rows, x: Value, kernel: str, bias: str) -> Value:
-        return self._dense(x, kernel, bias, self._precision)
-
-    def exact_dense(self, rows: Rows, x: Value, kernel: str, bias: str) -> Value:
-        return self._dense(x, kernel, bias, "float32")
-
-    def can_keep(self, x: Value, times: int) -> bool:
-        return False
-
-    def dense_of_gelu(self, rows: Rows, x: Value, form: str, kernel: str, bias: str) -> Value:
-        return self._dense(x, kernel, bias, self._precision, form)
-
-    def add_norm(
-        self, rows: Rows, x: Value, residual: Value, gamma: str, beta: str, epsilon: float, *_: Any
-    ) -> Value:
-        given = rows.keys, x, residual, self._weights[gamma], self._weights[beta]
-        y = self._record("add_norm", x.rows, x.width, *given, epsilon=epsilon, **_NO_DROPOUT)
-        self._steps[-1].results += [y, Value(x.rows, 1)]  # what a gradient would need
-        return y
-
-    def attention(
-        self, asking: Rows, rows: Rows, q: Value, k: Value, v: Value, heads: int, *_: Any
-    ) -> Value:
-        context = Value(q.rows, q.width)
-        given = [rows.examples, asking.starts, rows.starts, asking.keys, q, k, v]
-        self._steps.append(Step("attention", given, [context], {"heads": heads, **_NO_DROPOUT}))
-        return context
-
-    def _record(self, kernel: str, rows: str, width: int, *given: Operand, **more: float) -> Value:
-        result = Value(rows, width)
-        self._steps.append(Step(kernel, [rows, *given], [result], more))
-        return result
-
-    def _dense(
-        self, x: Value, kernel: str, bias: str, precision: str, gelu: str | None = None
-    ) -> Value:
-        code, outputs = PRECISIONS.index(precision), self._weights[bias].size
+    def packed(self, kernel: Kernel, precision: str) -> np.ndarray:
         if kernel not in self._packed:
-            self._packed[kernel] = self._pack(self._weights.pop(kernel), self._weights[bias], code)
-        how = {"precision": code, "gelu": _GELU_FORMS.index(gelu)}
-        y = self._record("packed_dense", x.rows, outputs, x, self._packed[kernel], **how)
-        # The query, key and value read the same rows, which one step packs only once.
-        before, step = self._steps[-2:]
-        alike = before.attributes == how and vars(before.results[0]) == vars(y)
-        if alike and before.arguments[1] is x:
-            before.arguments.append(step.arguments[2])
-            before.results.append(y)
-            self._steps.pop()
-        return y
-
-    def _pack(self, kernel: np.ndarray, bias: np.ndarray, code: int) -> np.ndarray:
-        shape = kernel.size // bias.size, bias.size
-        packed = empty(open_library(self._library).kjbert_packed_size(code, *shape))
-        step = Step("pack_weights", [kernel, bias], [packed], {"precision": code})
-        Program(self._library, [step])({}, self._threads)
-        return packed
+            take = self._weights.__getitem__ if kernel.transposed else self._weights.pop
+            matrix = take(kernel.name)
+            lines, depth = matrix.shape if kernel.transposed else matrix.shape[::-1]
+            packed = self._packed[kernel] = aligned_floats(
+                self.packed_size(precision, lines, depth)
+            )
+            forms = [NOT_PACKED, packed] if kernel.transposed else [packed, NOT_PACKED]
+            how = {"precision": float(PRECISIONS.index(precision))}
+            instructions = [Instruction("pack_weights", [matrix, *forms], how)]
+            Program(self.library, instructions, MemoryPlan(())).run({}, self._threads)
+        return self._packed[kernel]
 
 
-_NO_DROPOUT = Dropout()._asdict()
+def width_of(operand: Operand) -> int:
+    return operand.shape[-1] if isinstance(operand, np.ndarray) else operand.width
+
+
+def _as_kernel(given: str | Kernel) -> Kernel:
+    return Kernel(given) if isinstance(given, str) else given

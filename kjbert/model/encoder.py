@@ -5,14 +5,13 @@ It imports no framework, since TensorFlow's process has no JAX.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from kjbert.data.packing import Tile
 from kjbert.families import family_of
 from kjbert.kernels.dropout import Array, Dropout
 from kjbert.kernels.ops import Ops, Rows
+from kjbert.kernels.program import EXAMPLES, PICKS, TOKENS, Argument
 from kjbert.spec import Architecture
 
 Named = Mapping[str, Array]  # under the names of `weight_shapes`
@@ -29,6 +28,8 @@ class Inputs(NamedTuple):
     firsts: Any = None  # the layout of what the head reads: a row an example, or the picks
     longest: int = 0  # example, where they are packed
     picks: Array = None  # the tokens that a head on tokens reads; None: all
+    targets: Array = None  # of the picks. With them, a head of words gives their cross-entropy.
+    features: Array = None  # the output of the frozen layers, where it was kept
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,17 @@ class ForwardPass:
     frozen: int = 0  # the embeddings and `frozen - 1` layers have no dropout
 
     def logits(self) -> Array:
+        if self.inputs.features is not None:
+            return self.logits_from(self.inputs.features, self._cached_layers)
         return self.logits_from(self.embed(), 0)
+
+    def frozen_features(self) -> Array:
+        """The output of the frozen layers below the last, for `Inputs.features`."""
+        return self.layers(self.embed(), 0, self._cached_layers)
+
+    @property
+    def _cached_layers(self) -> int:
+        return min(self.frozen, self.architecture.num_hidden_layers) - 1
 
     def vectors(self, pooling: str) -> Array:
         """The last layer's "cls" or "mean", or the "pooled" vector that a head reads."""
@@ -112,7 +123,9 @@ class ForwardPass:
         # The norm of x + x is that of x, at a quarter of the epsilon.
         x = ops.add_norm(firsts, x, x, gamma, beta, 4 * epsilon, Dropout())
         words = ops.transposed(self.weights["embeddings/word"])
-        return ops.exact_dense(firsts, x, words, self.weights["lm_output/bias"])
+        logits = ops.exact_dense(firsts, x, words, self.weights["lm_output/bias"])
+        targets = self.inputs.targets
+        return logits if targets is None else ops.cross_entropy(firsts, logits, targets)
 
     def _layer(self, layer: int, asking: Any, x: Array, tokens: Array) -> Array:
         """The output for the `asking` rows `x`, which attend to all `tokens`."""
@@ -133,10 +146,7 @@ class ForwardPass:
         x = add_norm("attention_norm", dense("attention_output", context), x, _ATTENTION_OUTPUT)
         with ops.scope("feed_forward"):
             wide, output = dense("intermediate", x), self._dense(f"{own}/output")
-            if ops.can_keep(wide, arch.num_hidden_layers):
-                fed = ops.dense(asking, ops.gelu(asking, wide, gelu), *output)
-            else:
-                fed = ops.dense_of_gelu(asking, wide, gelu, *output)
+            fed = ops.dense_of_gelu(asking, wide, gelu, *output)
         return add_norm("output_norm", fed, x, _FEED_FORWARD)
 
     def _dense(self, name: str) -> tuple[Array, Array]:
@@ -155,52 +165,21 @@ class ForwardPass:
         return Dropout.at(place, arch.head_dropout if site == _POOLED else arch.hidden_dropout_prob)
 
 
-class Encoder(Protocol):
-    def logits(self, weights: Named, tile: Tile, training: bool = False) -> Array:
-        """[picks, outputs], finite for the empty places too."""
+def packed_inputs(tile: Tile, longest: int, features: Array = None) -> Inputs:
+    """The inputs for `PlainOps`, from a tile whose examples have at most `longest` tokens."""
+    tokens, examples, picks = tile.extents[:, 1] - tile.extents[:, 0]
+    rows = Rows(tokens, tile.keys, examples, tile.starts)
+    firsts = Rows(picks, tile.pick_keys, examples, tile.pick_starts)
+    by_token = tile.token_ids, tile.positions, tile.segments
+    return Inputs(*by_token, rows, firsts, longest, tile.picks, tile.targets, features)
 
 
-@dataclass(frozen=True)
-class PackedEncoder:
-    """The forward pass on a tile of packed tokens."""
-
-    architecture: Architecture
-    ops: Ops
-    longest: int  # example
-    frozen: int = 0  # see `ForwardPass`
-
-    def logits(self, weights: Named, tile: Tile, training: bool = False) -> Array:
-        forward = self._forward(weights, tile, training)
-        if tile.features is None:
-            return forward.logits()
-        return forward.logits_from(tile.features, self._kept_layers)
-
-    def vectors(self, weights: Named, tile: Tile, pooling: str) -> Array:
-        return self._forward(weights, tile, False).vectors(pooling)
-
-    def features(self, weights: Named, tile: Tile) -> Array:
-        """The output of the frozen layers below the last, for `Tile.features`."""
-        forward = self._forward(weights, tile, False)
-        return forward.layers(forward.embed(), 0, self._kept_layers)
-
-    def summaries(self, weights: Named, tile: Tile, pooled: bool) -> Array:
-        """What the pooler reads, or if `pooled` what the head reads. With dropout."""
-        forward = self._forward(weights, tile, True)
-        summary = forward.summary(forward.embed(), 0)
-        return forward.pool(summary) if pooled else summary
-
-    @property
-    def _kept_layers(self) -> int:
-        return min(self.frozen, self.architecture.num_hidden_layers) - 1
-
-    def _forward(self, weights: Named, tile: Tile, training: bool) -> ForwardPass:
-        rows = Rows(tile.tokens, tile.keys, tile.examples, tile.starts)
-        if tile.picks is None:
-            places = np.arange(len(tile.starts), dtype=np.int32)
-            firsts = Rows(tile.examples, tile.first_keys, tile.examples, places)
-        else:
-            starts = (tile.picks < tile.starts[:, None]).sum(1, dtype=np.int32)
-            firsts = Rows(starts[-1], tile.keys[tile.picks], tile.examples, starts)
-        by_token = tile.token_ids, tile.positions, tile.segments
-        inputs = Inputs(*by_token, rows, firsts, self.longest, tile.picks)
-        return ForwardPass(self.architecture, self.ops, weights, inputs, training, self.frozen)
+def recorded_inputs() -> Inputs:
+    """The inputs for `RecordingOps`: arguments that are named after the fields of `Tile`."""
+    ids, positions, segments, keys = (
+        Argument(name, TOKENS) for name in ("token_ids", "positions", "segments", "keys")
+    )
+    picks, pick_keys, targets = (Argument(n, PICKS) for n in ("picks", "pick_keys", "targets"))
+    rows = Rows(TOKENS, keys, EXAMPLES, Argument("starts", EXAMPLES))
+    firsts = Rows(PICKS, pick_keys, EXAMPLES, Argument("pick_starts", EXAMPLES))
+    return Inputs(ids, positions, segments, rows, firsts, picks=picks, targets=targets)

@@ -8,16 +8,22 @@ import numpy as np
 
 from kjbert.data.packing import Tile
 from kjbert.kernels.dropout import Array, mix
+from kjbert.kernels.plain import PlainOps
 from kjbert.model.encoder import Named
+
+STOCK_TILE_TOKENS = 512  # with padding, that a device runs at a time
 
 
 class StockEncoder:
-    """See `Encoder`. It has no way in but its first layer, so frozen ones run every time."""
+    """Computes `ForwardPass.logits`. It has no way in but its first layer, so frozen ones always
+    run."""
 
     def __init__(self, classifier: Any, longest: int) -> None:
         self._classifier, self._longest = classifier, longest
 
-    def logits(self, weights: Named, tile: Tile, training: bool = False) -> Array:
+    def logits(
+        self, weights: Named, tile: Tile, training: bool = False, features: None = None
+    ) -> Array:
         classifier, places = self._classifier, tile.starts[:-1, None] + np.arange(self._longest)
         real = places < tile.starts[1:, None]
         inputs = {"token_ids": tile.token_ids, "segment_ids": tile.segments}
@@ -39,7 +45,10 @@ class StockEncoder:
             others = [own[id(v)] for v in classifier.non_trainable_variables]
             return classifier.stateless_call(trainable, others, example, training=training)[0][0]
 
-        logits = jax.vmap(one)(inputs, tile.first_keys)
-        if tile.picks is None:
+        logits = jax.vmap(one)(inputs, jnp.take(tile.keys, tile.starts[:-1], mode="clip"))
+        if classifier.architecture.head == "pooled":
             return logits
-        return logits[(tile.picks[:, None] >= tile.starts[1:]).sum(1), tile.positions[tile.picks]]
+        logits = logits[(tile.picks[:, None] >= tile.starts[1:]).sum(1), tile.positions[tile.picks]]
+        if classifier.architecture.head == "words":
+            return PlainOps().cross_entropy(None, logits, tile.targets)
+        return logits

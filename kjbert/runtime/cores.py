@@ -87,7 +87,7 @@ def processor_features() -> str:
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return "\n".join(sorted({line for line in lines if line.startswith(wanted)}))
-    return platform.processor()
+    return "asimddp" if platform.machine() == "arm64" else ""  # All Apple silicon has it.
 
 
 def restrict_to(count: int) -> bool:

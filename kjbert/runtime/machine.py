@@ -53,7 +53,7 @@ ALONE = Company()
 def plan_process(
     machine: Machine,
     settings: CoreSettings,
-    parameters: int,
+    replicated: int,
     batch_size: int | None,
     company: Company = ALONE,
 ) -> CorePlan:
@@ -66,7 +66,7 @@ def plan_process(
         settings,
         max(1, available),
         machine.memory // company.on_host,
-        parameters,
+        replicated,
         batch_size and -(-batch_size // company.in_job),
         max(1, machine.whole_cores // on_cpus),
     )

@@ -29,6 +29,14 @@ def place(array: np.ndarray, mesh: Mesh, spec: PartitionSpec, writable: bool) ->
     return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
 
+def share(array: np.ndarray, mesh: Mesh) -> jax.Array:
+    """A replicated array whose replicas all are the memory of `array`, which must be `aligned`."""
+    shared = place(array, mesh, WHOLE, writable=False)
+    addresses = {shard.data.unsafe_buffer_pointer() for shard in shared.addressable_shards}
+    assert addresses == {array.ctypes.data}, "JAX copied an array that the devices must share"
+    return shared
+
+
 def aligned(array: np.ndarray, copy: bool = False) -> np.ndarray:
     """The array in memory that XLA reads in place: for that it must start at a multiple of 64."""
     if not copy and array.flags.c_contiguous and not array.ctypes.data % 64:

@@ -1,20 +1,23 @@
 """Shares a machine's NUMA nodes out among the devices, and places memory on them."""
 
 import ctypes
-import mmap
+import logging
 import platform
 import sys
-from collections.abc import Collection
-from ctypes import c_size_t, c_void_p
+from collections.abc import Callable, Collection
+from ctypes import c_size_t
 
 from kjbert.runtime.machine import Cpu, Machine
 from kjbert.runtime.plan import CorePlan
 
+log = logging.getLogger(__name__)
+
+MOST_CPUS = 1024  # in a mask of kernels/c/threads.c
 _CALLS = {
-    "x86_64": {"mbind": 237, "set_mempolicy": 238, "get_mempolicy": 239},
-    "aarch64": {"mbind": 235, "set_mempolicy": 237, "get_mempolicy": 236},
+    "x86_64": {"set_mempolicy": 238, "get_mempolicy": 239},
+    "aarch64": {"set_mempolicy": 237, "get_mempolicy": 236},
 }
-_DEFAULT, _INTERLEAVE, _MOVE = 0, 3, 2  # from mempolicy.h
+_DEFAULT, _INTERLEAVE = 0, 3  # from mempolicy.h
 
 
 def homes(machine: Machine, plan: CorePlan) -> list[tuple[Cpu, ...]]:
@@ -27,6 +30,15 @@ def homes(machine: Machine, plan: CorePlan) -> list[tuple[Cpu, ...]]:
     return found if min(map(len, found)) >= sharing * plan.threads_a_device else []
 
 
+def bind_to_nodes(bind: Callable[[int, list[int]], None], machine: Machine, plan: CorePlan) -> None:
+    """Call `bind` with each device's number and CPUs, if the devices can have nodes of their
+    own."""
+    if max(cpu.number for cpu in machine.cpus) < MOST_CPUS and (found := homes(machine, plan)):
+        for device, cpus in enumerate(found):
+            bind(device, [cpu.number for cpu in cpus])
+        log.info("The %d devices are bound to %d NUMA nodes.", len(found), len(machine.nodes))
+
+
 def interleave(nodes: Collection[int]) -> bool:
     """Have this thread and those that it starts take new pages from the `nodes` in turn.
 
@@ -34,13 +46,6 @@ def interleave(nodes: Collection[int]) -> bool:
     the user set, as with numactl, stays.
     """
     return _policy() == _DEFAULT and _call("set_mempolicy", _INTERLEAVE, *_mask(nodes))
-
-
-def move(address: int, size: int, nodes: Collection[int]) -> bool:
-    """Move an array's whole pages to the `nodes`, where memory is otherwise interleaved."""
-    start, stop = address + -address % mmap.PAGESIZE, address + size
-    pages = c_void_p(start), c_size_t(max(0, stop - stop % mmap.PAGESIZE - start))
-    return _policy() == _INTERLEAVE and _call("mbind", *pages, _INTERLEAVE, *_mask(nodes), _MOVE)
 
 
 def _policy() -> int | None:

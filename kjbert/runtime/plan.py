@@ -7,9 +7,9 @@ from kjbert.errors import InputError
 from kjbert.wording import count
 
 _EXAMPLES_PER_DEVICE = 4  # with fewer, a device spends its time reading weights
-TILE_BYTES = 512 << 20  # of one tile's activations, at most
+ACTIVATION_BYTES = 640 << 20  # that a micro-batch keeps for its backward pass
 STUDY_MEMORY_SHARE = 0.85  # that a study fills, since its processes' needs are estimates
-_MOST_DEVICES = 16  # each adds a whole gradient to sum
+_MOST_DEVICES = 16  # Each reads all weights.
 
 
 @dataclass(frozen=True)
@@ -29,29 +29,25 @@ class CorePlan:
 
 def memory_needed(
     parameters: int,
-    devices: int,
+    replicas: int = 0,
     *,
     frozen: int = 0,
-    activations: int = TILE_BYTES,
+    activations: int = ACTIVATION_BYTES,
     others: int = 1 << 30,
 ) -> int:
     """The bytes of a process that trains. `others` is for its libraries and its data.
 
-    Two moments, a snapshot and a checkpoint are shared. Each device adds its weights, a gradient
-    and its activations. The `frozen` ones among the parameters have no moments and no gradient.
+    A trained weight has two moments, a gradient, packed forms and a snapshot; the `frozen` ones
+    among the parameters have none. Without the native kernels, the devices have that many
+    `replicas` of the weights and the gradient.
     """
-    shared = 24 * parameters - 16 * frozen
-    return others + shared + devices * (8 * parameters - 4 * frozen + activations)
+    return others + activations + 24 * parameters - 18 * frozen + replicas * 8 * parameters
 
 
-def least_memory(parameters: int, trained: int, devices: int) -> int:
-    """What `memory_needed` is sure of: the initial weights, and for the `trained` ones among them
-    two moments, and a copy and a gradient on each device."""
-    return 4 * parameters + (8 + 8 * devices) * trained
-
-
-def memory_of_a_device(parameters: int) -> int:
-    return memory_needed(parameters, 1) - memory_needed(parameters, 0)
+def least_memory(parameters: int, trained: int, replicas: int) -> int:
+    """What `memory_needed` is sure of: the weights, and for the `trained` ones among them two
+    moments, a gradient and their replicas."""
+    return 4 * parameters + (12 + 8 * replicas) * trained
 
 
 def cores_to_use(num_cores: int, available: int) -> int:
@@ -67,12 +63,13 @@ def plan_cores(
     settings: CoreSettings,
     available: int,
     memory: int,
-    parameters: int,
+    replicated: int,
     batch_size: int | None,
     whole_cores: int | None = None,
 ) -> CorePlan:
     """Fill in what the flags leave open. `batch_size` is None for a job that does not train.
 
+    `replicated` counts the weights of which each device holds a copy: none on the native kernels.
     `available` counts hyperthreads, and `whole_cores` the cores that they lie on.
     """
     cores = cores_to_use(settings.num_cores, available)
@@ -81,8 +78,8 @@ def plan_cores(
         # The threads that the user allows are a bound too: XLA's pool has one for each device.
         most = min(cores, max(2, settings.intra_op_parallelism_threads or cores))
         if batch_size is not None:
-            room = 0.8 * memory - memory_needed(parameters, 0)
-            fitting = int(room // memory_of_a_device(parameters))
+            room = 0.8 * memory - memory_needed(replicated)
+            fitting = int(room // (8 * replicated)) if replicated else most
             most = min(
                 most, _MOST_DEVICES, max(2, min(batch_size // _EXAMPLES_PER_DEVICE, fitting))
             )

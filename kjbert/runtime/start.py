@@ -15,7 +15,7 @@ from kjbert.runtime.cores import allowed_cpus, restrict_to, usable_cores
 from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
 from kjbert.runtime.nodes import interleave
-from kjbert.runtime.plan import TILE_BYTES, CorePlan, least_memory, memory_needed
+from kjbert.runtime.plan import ACTIVATION_BYTES, CorePlan, least_memory, memory_needed
 from kjbert.runtime.shortage import check_memory, reserve_blas_buffer
 from kjbert.spec import Architecture
 from kjbert.wording import count
@@ -48,8 +48,8 @@ def start_runtime(
     flags = os.environ.get("XLA_FLAGS", "")
     if not settings.num_devices and (given := re.findall(rf"{_DEVICE_COUNT}=(\d+)", flags)):
         settings = dataclasses.replace(settings, num_devices=int(given[-1]))
-    parameters = parameter_count(architecture)
-    plan = plan_process(read_machine(), settings, parameters, batch_size, company)
+    replicated = parameter_count(architecture) if training and training.has_replicas else 0
+    plan = plan_process(read_machine(), settings, replicated, batch_size, company)
     _check_memory(plan, architecture, training)
     reserve_blas_buffer(operator.matmul)
     _warn_of_idle_devices(plan, batch_size and -(-batch_size // company.in_job))
@@ -122,12 +122,12 @@ def _check_memory(
     held = step_parameter_count(architecture) if training.pack else parameters
     most = 4 * (parameters - held) + memory_needed(
         held,
-        plan.devices,
+        replicas := plan.devices * training.has_replicas,
         frozen=held - trained if training.freeze_layers else 0,
-        activations=min(TILE_BYTES, 32 * parameters),
+        activations=min(ACTIVATION_BYTES, 32 * parameters),
         others=0,
     )
-    check_memory(plan, True, least_memory(parameters, trained, plan.devices), most)
+    check_memory(plan, True, least_memory(parameters, trained, replicas), most)
 
 
 def _warn_of_idle_devices(plan: CorePlan, examples: int | None) -> None:

@@ -9,7 +9,7 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -46,9 +46,16 @@ class Contents:
 
 
 def write(
-    folder: Folder, name: str, arrays: Mapping[str, np.ndarray], manifest: Mapping[str, Any]
+    folder: Folder,
+    name: str,
+    arrays: Mapping[str, np.ndarray],
+    manifest: Mapping[str, Any],
+    on_taken: Callable[[], None] = lambda: None,
 ) -> str:
-    """Replace the file `name` atomically and durably, and return its checksum."""
+    """Replace the file `name` atomically and durably, and return its checksum.
+
+    `on_taken` is called when the arrays have been handed over, before the wait for the disk.
+    """
     given = {key: np.asarray(array) for key, array in arrays.items()}
     # Widest items first, so that every array is aligned though the format allows no gaps.
     order = sorted(given, key=lambda key: -given[key].itemsize)
@@ -61,6 +68,7 @@ def write(
             for piece in _pieces(np.ascontiguousarray(given[key])):
                 digest.update(piece)
                 yield piece
+        on_taken()
         yield digest.digest()
 
     folder.write_chunks(name, pieces())

@@ -9,7 +9,7 @@ import dataclasses
 import logging
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -48,6 +48,7 @@ class CheckpointStore:
             raise InputError(f"--keep_checkpoints is {keep}, but must be at least 1.")
         self._folder = folder
         self._keep = keep
+        self.is_remote = folder.is_remote
         self._mutex = threading.Lock()
         # What this process wrote or verified, so that no gigabyte is read twice.
         self._whole_steps: dict[int, dict[str, str]] = {}  # step -> attachment -> checksum
@@ -87,18 +88,20 @@ class CheckpointStore:
         arrays: Arrays,
         meta: dict[str, Any],
         attachments: Mapping[str, Arrays | None] = MappingProxyType({}),
+        on_taken: Callable[[], None] = lambda: None,
     ) -> None:
         """Store a checkpoint durably, and only then remove those beyond the last `keep`.
 
         `meta` is anything JSON can hold. An attachment's name stands for its content: it is written
-        only if it is not stored whole yet, and None says that it is.
+        only if it is not stored whole yet, and None says that it is. `on_taken` is called as soon
+        as the arrays may change again.
         """
         if step < 0:
             raise ValueError(f"A checkpoint cannot have the step {step}")
         with self._mutex:
             checksums = {name: self._attach(name, given) for name, given in attachments.items()}
             manifest = {"step": step, "attachments": checksums, "meta": meta}
-            array_file.write(self._folder, _step_file(step), arrays, manifest)
+            array_file.write(self._folder, _step_file(step), arrays, manifest, on_taken)
             self._whole_steps[step] = checksums
             self._damaged.discard(step)
             self._prune(step)

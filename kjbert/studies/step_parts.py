@@ -1,9 +1,10 @@
-"""Divides a step's time, by JAX's profile of it and the scopes that its operations lie in."""
+"""Divides a step's time among the parts of the model: by the native kernels' own clocks, or else by
+JAX's profile of it."""
 
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from kjbert import scratch
@@ -15,12 +16,10 @@ PARTS = ("attention", "feed_forward", "embeddings", "optimizer", "summing", "wai
 _PATTERNS = {
     "nested": r" (while|call|conditional)\(",  # what it runs has events of its own
     "summing": r" (all-[a-z-]+|reduce-scatter|collective-permute)\(",
-    "native_update": r'custom_call_target="kjbert_update',
     "optimizer": r'op_name="[^"]*optimizer',
     "embeddings": r'op_name="[^"]*embedding',
     "feed_forward": r'op_name="[^"]*feed_?forward',
 }
-_MEETINGS = {"summing": "summing", "native_update": "optimizer"}  # where devices wait for others
 
 
 class Operation(NamedTuple):
@@ -30,6 +29,14 @@ class Operation(NamedTuple):
     run: int  # of the program
     start: float  # in seconds
     end: float
+
+
+def divide_kernels(spent: Mapping[tuple[str, str], float], seconds: float) -> dict[str, float]:
+    """The shares of `seconds`, by PARTS, from each kernel's time in each scope."""
+    shares = dict.fromkeys(PARTS, 0.0)
+    for (_, scope), own in spent.items():
+        shares[scope or "attention"] += own / seconds
+    return shares | {"other": max(0.0, 1 - sum(shares.values()))}
 
 
 def profile(work: Callable[[], object], program: str) -> dict[str, float]:
@@ -63,8 +70,8 @@ def divide(operations: Iterable[Operation], program: str, seconds: float) -> dic
     busy = dict.fromkeys(PARTS, 0.0)
     for (_, name), each in durations.items():
         kind = kinds.get(name, "attention")
-        if kind in _MEETINGS:  # the last device to arrive does not wait
-            busy[_MEETINGS[kind]] += min(each) * len(each)
+        if kind == "summing":  # the last device to arrive does not wait
+            busy[kind] += min(each) * len(each)
             busy["waiting"] += sum(own - min(each) for own in each)
         elif kind != "nested":
             busy[kind] += sum(each)

@@ -2,20 +2,25 @@
 
 import resource
 import time
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.load import load_job_data
 from kjbert.distributed.group import ProcessGroup
-from kjbert.kernels.choice import choose_form, choose_precision
+from kjbert.families import parameter_count
+from kjbert.kernels.choice import choose_arithmetic
 from kjbert.runtime.children import peak_bytes
 from kjbert.runtime.cores import allowed_cpus, pin, restrict_to
 from kjbert.runtime.start import start_runtime
 from kjbert.spec import Architecture
-from kjbert.studies.step_parts import profile
+from kjbert.studies.step_parts import divide_kernels, profile
 from kjbert.studies.worker import Worker
-from kjbert.training.schedule import Schedule
+from kjbert.training.schedule import Schedule, shuffled
 from kjbert.weights.source import open_source
 
 PROFILED_STEPS = 2  # unless they are quick
@@ -36,15 +41,31 @@ class Job:
     def train(self) -> Examples:
         return self.data.lessons
 
+    @property
+    def replicated(self) -> int:
+        """The weights of which each device holds a copy."""
+        return parameter_count(self.architecture) * self.settings.training.has_replicas
+
+    def lengths(self, steps: int) -> np.ndarray:
+        """[steps, examples]: the lengths in the batches of a timer's first steps."""
+        training, lengths = self.settings.training, self.train.lengths
+        size = min(training.train_batch_size, len(lengths))
+        order = shuffled(len(lengths), training.seed, 0)[: self.batch_count * size]
+        return lengths[order].reshape(-1, size)[np.arange(steps) % self.batch_count]
+
+    @property
+    def batch_count(self) -> int:
+        """That a timer goes round. An epoch's short last batch is rare in a run, so it is left
+        out."""
+        return min(_BATCHES, max(1, len(self.train) // self.settings.training.train_batch_size))
+
     def start_timer(self, cores: CoreSettings) -> Worker:
         """A `StepTimer` in a process of its own."""
         return Worker(f"{__name__}:StepTimer", self, cores)
 
 
 def read_job(settings: JobSettings) -> Job:
-    training = settings.training
-    precision = choose_precision(training.precision, choose_form(training.kernels, training.pack))
-    settings = replace(settings, training=replace(training, precision=precision))
+    settings = replace(settings, training=choose_arithmetic(settings.training))
     source = open_source(settings.model)
     architecture = settings.training.applied_to(source.architecture)
     data = load_job_data(
@@ -73,6 +94,7 @@ class Turn:
     steps: int
     tokens: int
     seconds: float
+    loss: float = 0.0  # of its last step
 
 
 class StepTimer:
@@ -92,15 +114,14 @@ class StepTimer:
             schedule, job.architecture, job.data, plan, settings.validation.eval_batch_size, group
         )
         learner.compile()
+        self._programs, self._devices = getattr(learner.step, "programs", []), plan.devices
         learner.load(open_source(settings.model).load(job.data.task, training.seed))
-        # An epoch's short last batch is rare in a run, and would not be among so few.
-        whole = max(1, len(job.train) // training.train_batch_size)
-        self._batches = [learner.batches.make(step + 1) for step in range(min(_BATCHES, whole))]
+        self._batches = [learner.batches.make(step + 1) for step in range(job.batch_count)]
 
     def warm_up(self) -> WarmUp:
         """Run the largest batch, so that the memory of a step has been touched. Then profile."""
         restrict_to(self._cores)
-        batch = max(self._batches, key=lambda drawn: drawn.batch.tiles.tokens.sum())
+        batch = max(self._batches, key=lambda each: each.totals[2])
         times: list[float] = []
         # The first of a quick model's steps is much slower than the rest.
         while sum(times) < 0.2 or (len(times) < 3 and sum(times) < 1):
@@ -108,11 +129,29 @@ class StepTimer:
             times.append(record.seconds)
         peak = peak_bytes(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
         steps = _BATCHES if min(times) < 0.1 else PROFILED_STEPS
-        shares = profile(lambda: self.turn(0, steps), self._learner.step.program.as_text())
+        step: Any = self._learner.step
+        if self._programs:
+            turn, spent = self.timed_kernels(0, steps)
+            shares = divide_kernels(spent, turn.seconds * self._devices)
+        else:
+            shares = profile(lambda: self.turn(0, steps), step.program.as_text())
         return WarmUp(min(times), peak, record.loss, tuple(allowed_cpus()), shares)
 
     def turn(self, first: int, steps: int) -> Turn:
         batches = [self._batches[i % len(self._batches)] for i in range(first, first + steps)]
         started = time.perf_counter()
-        tokens = sum(self._learner.train(batch, 0.0).tokens for batch in batches)
-        return Turn(steps, tokens, time.perf_counter() - started)
+        records = [self._learner.train(batch, 0.0) for batch in batches]
+        seconds = time.perf_counter() - started
+        return Turn(steps, sum(record.tokens for record in records), seconds, records[-1].loss)
+
+    def timed_kernels(self, first: int, steps: int) -> tuple[Turn, dict[tuple[str, str], float]]:
+        """A `turn` on the native kernels, and the seconds that all devices together spent in each
+        kernel, by its name and its part of the model."""
+        before = [program.seconds() for program in self._programs]
+        turn, spent = self.turn(first, steps), defaultdict[tuple[str, str], float](float)
+        for program, earlier in zip(self._programs, before, strict=True):
+            for each, start, end in zip(
+                program.instructions, earlier, program.seconds(), strict=True
+            ):
+                spent[each.kernel, each.scope] += end - start
+        return turn, dict(spent)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kjbert.errors import InputError
 from kjbert.tasks.review import MOST_MISTAKES, Review, largest
-from kjbert.tasks.task import LOSS, Array
+from kjbert.tasks.task import LOSS, Array, log_softmax
 from kjbert.tasks.tokens import (
     COUNTED,
     UNREAD,
@@ -37,7 +37,7 @@ class Text(Passage):
 
 @dataclass(frozen=True)
 class MaskedLm(TokenTask):
-    """Logits stay on the device. In their place, each pick has its loss and whether it is right."""
+    """In place of logits over the vocabulary, a pick has its loss and whether it is right."""
 
     problem_type, head, transformers_class = "masked_lm", "words", "ForMaskedLM"
     prediction_key, baseline, description = "", "the common pieces", "hidden pieces of its text"
@@ -77,19 +77,14 @@ class MaskedLm(TokenTask):
         return ids, targets
 
     def losses(self, labels: Array, logits: Array) -> Array:
-        return self.digest(labels, logits)[:, 0]
+        return logits[:, 0]
 
-    def digest(self, labels: Array, logits: Array) -> Array:
-        xp = logits.__array_namespace__()
-        own = xp.take_along_axis(logits, xp.maximum(labels, 0)[:, None], axis=1)[:, 0]
-        highest = logits.max(-1)
-        # Rounding has no gradient, which spares the backward pass two sweeps over the logits.
-        shift = highest.astype(np.int32)
-        total = xp.log(xp.exp(logits - shift[:, None].astype(logits.dtype)).sum(-1))
-        return xp.stack([total + (shift - own), own >= highest], axis=-1)
+    def of_exported_logits(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        own = np.arange(len(labels)), labels
+        return np.stack([-log_softmax(logits)[own], logits[own] >= logits.max(-1)], axis=-1)
 
-    def digested(self, labels: np.ndarray, digest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return digest[:, 0], digest[:, 1]
+    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        return logits[:, 1]
 
     def baseline_scores(
         self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None

@@ -45,10 +45,10 @@ class Task(ABC):
     fewest_labels: ClassVar[int]  # 0: it has no label names
     several_labels: ClassVar[bool] = False  # whether an example can have several
     baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
-    batch_metric: ClassVar[str] = "accuracy"  # of `digested`
+    batch_metric: ClassVar[str] = "accuracy"  # of `pick_metrics`
     usual_length: ClassVar[int] = 128  # of an example or a window, where nothing else says
     fits_length: ClassVar[bool] = True  # whether --recipe=auto may choose another
-    picked_share: ClassVar[float] = 1.0  # of a long example's tokens, at most
+    picked_share: ClassVar[float] = 0.0  # of its tokens that an example has as picks, beyond one
 
     labels: tuple[str, ...] = ()  # in the order of the logits
     name: str | None = None  # a GLUE task, such as "sst2"
@@ -127,15 +127,12 @@ class Task(ABC):
     def losses(self, labels: Array, logits: Array) -> Array:
         """Each pick's. JAX differentiates this, and NumPy runs it for the scores."""
 
-    def digest(self, labels: Array, logits: Array) -> Array:
-        """What leaves the device in place of the logits, if those are too many."""
+    def of_exported_logits(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """What kjbert's own forward pass gives, from the logits of an export."""
         return logits
 
-    def digested(self, labels: np.ndarray, digest: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each pick's loss and `batch_metric`."""
-        return self.losses(labels, digest), self.pick_metrics(labels, digest)
-
     def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        """Each pick's `batch_metric`."""
         return logits.argmax(-1) == labels
 
     @property

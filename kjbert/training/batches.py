@@ -1,63 +1,149 @@
 """Makes each step's batch, as a function of the seed and the step alone."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from kjbert.data.capacity import plan_capacity
 from kjbert.data.examples import Examples
-from kjbert.data.packing import Capacity, Tile, balance, lay_out, owners_of
-from kjbert.kernels.dropout import token_keys
+from kjbert.data.packing import Capacity, balance, even_cuts, lay_out, split_tile
+from kjbert.model.stock import STOCK_TILE_TOKENS
 from kjbert.spec import Architecture
 from kjbert.tasks import Task, TokenTask
-from kjbert.training.schedule import Schedule
-from kjbert.training.step import Batch
+from kjbert.training.schedule import Schedule, micro_batch_tokens, shuffled
+from kjbert.training.step import Batch, Targets
 
-_AHEAD = 8
-_ALL = slice(None)
+_AHEAD = 8  # batches that are made at a time
 
 
-class Drawn(NamedTuple):
+class HostBatch(NamedTuple):
     """A step's batch, and what the host knows of it. Keras's `fit()` carries it as its input."""
 
     batch: Batch
-    places: np.ndarray  # [devices, tiles, examples]: each example's index, or -1
-    owners: np.ndarray  # [devices, tiles, picks]: the same for each pick
-    totals: np.ndarray  # the step's number, and of all processes the counted picks and the tokens
+    owners: np.ndarray  # [micro-batches, labels]: the index of each label's example, or -1
+    totals: np.ndarray  # the step's number, its counted picks and its tokens
+
+
+@dataclass(frozen=True)
+class BatchLayout:
+    """How a batch is cut into micro-batches, which run in turn, and those into the devices' tiles.
+
+    For the native kernels, the batch alone decides the micro-batches and the order of their
+    examples. XLA pays for a tile's empty places, so for it the examples are dealt into tiles of
+    equally many.
+    """
+
+    native: bool
+    devices: int  # of all processes
+    micro_batches: int  # at most
+    token_limit: int  # that a micro-batch passes by at most one example
+    whole: Capacity  # of a micro-batch
+    tile: Capacity
+    longest: int  # that the encoder sees at a time
+    window: int | None
+
+    @classmethod
+    def plan(
+        cls,
+        architecture: Architecture,
+        task: Task | None,
+        engine: str,
+        devices: int,
+        *,
+        tokens: int,
+        examples: int,
+        longest: int,
+    ) -> Self:
+        """For batches of at most so many `tokens` and `examples`, none longer than `longest`.
+
+        `engine` is "native", "xla" or "stock".
+        """
+        window, share = (task.window, task.picked_share) if task else (None, 0)
+        window = window if window and longest > window else None
+        limit = micro_batch_tokens(architecture)
+        count = -(-tokens // limit)
+        if engine == "stock":
+            count = -(-examples // (devices * max(1, STOCK_TILE_TOKENS // longest)))
+        count = min(count, examples)
+
+        def capacity(tokens: int, examples: int) -> Capacity:
+            return Capacity.of(tokens, examples + (tokens // window if window else 0), share)
+
+        if engine == "native":
+            whole = capacity(min(tokens, limit + longest), examples)
+            tile = capacity(min(whole.tokens, whole.tokens // devices + longest + 1), examples)
+        else:
+            parts = count * devices
+            tile = capacity(min(tokens, tokens // parts + longest), -(-examples // parts))
+            whole = Capacity(*(devices * size for size in tile))
+        return cls(
+            engine == "native", devices, count, limit, whole, tile, window or longest, window
+        )
+
+    def shares(self, indices: np.ndarray, lengths: np.ndarray) -> list[list[np.ndarray]]:
+        """For each micro-batch, the examples of each device."""
+        if not self.native:
+            count = min(self.micro_batches, -(-len(indices) // self.devices))
+            dealt = balance(indices, lengths, self.micro_batches * self.devices)
+            return [dealt[n * self.devices :][: self.devices] for n in range(count)]
+        cuts = even_cuts(lengths, min(-(-lengths.sum() // self.token_limit), self.micro_batches))
+        parts = zip(np.split(indices, cuts[1:-1]), np.split(lengths, cuts[1:-1]), strict=True)
+        return [
+            np.split(part, even_cuts(sizes, self.devices)[1:-1])
+            for part, sizes in parts
+            if len(part)
+        ]
 
 
 def make_batch(
     examples: Examples,
-    shares: Sequence[np.ndarray],
-    capacity: Capacity,
+    indices: np.ndarray,
+    layout: BatchLayout,
+    own: slice,
     seed: int,
     step: int,
     factor: float,
-) -> tuple[Batch, np.ndarray, np.ndarray]:
-    """The first three fields of `Drawn`. Each loss counts `factor` times its weight."""
-    tile, places = lay_out(examples, shares, capacity)
-    tile = with_keys(tile, places, seed, step)
-    owners = owners_of(tile, places)
+) -> tuple[Batch, np.ndarray]:
+    """The first two fields of `HostBatch`, with tiles for the `own` devices.
+
+    Each loss counts `factor` times its example's weight.
+    """
+    micro_batches = layout.shares(
+        indices, examples.offsets[indices + 1] - examples.offsets[indices]
+    )
+    rows = layout.micro_batches, layout.whole.picks
+    tiles = layout.tile.empty_vectors(len(range(layout.devices)[own]), layout.micro_batches)
+    owners, places = np.full(rows, -1), np.full(rows, layout.whole.picks, np.int32)
+    labels = np.zeros(rows, np.int32)
+    for number, shares in enumerate(micro_batches):
+        chosen = np.concatenate(shares)
+        whole, picks_places = lay_out(examples, chosen, layout.window, seed, step)
+        cuts = np.cumsum([0, *map(len, shares)])
+        if layout.window:
+            cuts = picks_places.searchsorted(cuts)
+        split_tile(
+            whole, cuts[own.start or 0 :][: len(tiles) + 1], layout.tile.tile_of(tiles[:, number])
+        )
+        places[number, : len(picks_places)], labels[number, : len(whole.targets)] = (
+            picks_places,
+            whole.targets,
+        )
+        labelled = chosen if layout.window else chosen[picks_places]
+        owners[number, : len(labelled)] = labelled
     weights = 1.0 if examples.weights is None else examples.weights[owners]
-    factors = np.where(owners < 0, 0, weights * factor).astype(np.float32)
-    labels = examples.truth[places] if tile.targets is None else tile.targets
-    return Batch(tile, labels, factors), places, owners
-
-
-def with_keys(tile: Tile, places: np.ndarray, seed: int, step: int) -> Tile:
-    """Fill in dropout's keys."""
-    real = np.arange(tile.keys.shape[-1]) < tile.tokens[..., None]
-    owners = np.repeat(places, np.diff(tile.starts).ravel())
-    tile.keys[real] = token_keys(seed, step, owners, tile.positions[real])
-    tile.first_keys[places >= 0] = tile.keys[real][tile.positions[real] == 0]
-    return tile
+    targets = Targets(
+        labels=labels if examples.targets is not None else examples.truth[owners],
+        weights=np.where(owners < 0, 0, weights * factor).astype(np.float32),
+        examples=places,
+        draw=np.random.default_rng([seed, step, 0]).random(layout.micro_batches, np.float32),
+    )
+    return Batch(tiles, targets, np.array(len(micro_batches), np.int32)), owners
 
 
 class Batches:
-    """Every example once an epoch, in a full shuffle, shared out over the devices by tokens.
+    """Every example once an epoch, in a full shuffle.
 
     `devices` counts those of all processes, and only the `own` ones get tiles. `word_rows` gives
     each token id's row in the table that is trained.
@@ -69,53 +155,48 @@ class Batches:
         examples: Examples,
         schedule: Schedule,
         architecture: Architecture,
+        engine: str,
         word_rows: np.ndarray,
         devices: int,
-        own: slice = _ALL,
+        own: slice,
     ) -> None:
         self._examples, self._schedule, self._word_rows = examples, schedule, word_rows
-        self._task, self._devices, self._own = task, devices, own
+        self._task, self._own = task, own
         self._counted = np.ones(len(examples), int)
         self._lengths, self._epoch, self._order = examples.lengths, -1, np.zeros(0, int)
-        size, longest = min(schedule.settings.train_batch_size, len(examples)), self._lengths.max()
-        most = max(
-            np.add.reduceat(
-                self._lengths[self._shuffle(epoch)], range(0, len(examples), size)
-            ).max()
-            for epoch in range(-(-schedule.total // schedule.steps_per_epoch))
-        )
-        tokens = min(most, most // devices + longest)
-        self.capacity = plan_capacity(
-            architecture, int(tokens), -(-size // devices), int(longest), schedule.settings.pack
-        )._replace(picked_share=task.picked_share)
+        size = min(schedule.settings.train_batch_size, len(examples))
+        firsts = range(0, len(examples), size)
+        epochs = range(-(-schedule.total // schedule.steps_per_epoch))
+        most = max(np.add.reduceat(self._lengths[self._shuffle(n)], firsts).max() for n in epochs)
+        sizes = {"tokens": int(most), "examples": size, "longest": int(self._lengths.max())}
+        self.layout = BatchLayout.plan(architecture, task, engine, devices, **sizes)
 
     def indices(self, step: int) -> np.ndarray:
+        """The examples of a step, which counts from 1."""
         epoch, number = divmod(step - 1, self._schedule.steps_per_epoch)
         if epoch != self._epoch:
             self._begin(epoch)
         size = self._schedule.settings.train_batch_size
         return self._order[number * size : (number + 1) * size]
 
-    def make(self, step: int) -> Drawn:
-        settings, indices = self._schedule.settings, self.indices(step)
-        shares = balance(indices, self._lengths[indices], self._devices)[self._own]
-        # Every pick weighs 1 / counted in the end. With scale_loss each device's loss has that
-        # factor already, and the gradients are summed.
+    def make(self, step: int) -> HostBatch:
+        seed, indices = self._schedule.settings.seed, self.indices(step)
         counted = max(1, self._counted[indices].sum())
-        factor = (1 if settings.scale_loss else self._devices) / counted
-        batch, places, owners = make_batch(
-            self._examples, shares, self.capacity, settings.seed, step, factor
+        batch, owners = make_batch(
+            self._examples, indices, self.layout, self._own, seed, step, 1 / counted
         )
-        batch.tiles.token_ids[...] = self._word_rows[batch.tiles.token_ids]
-        return Drawn(batch, places, owners, np.array([step, counted, self._lengths[indices].sum()]))
+        ids = batch.tiles[..., self.layout.tile.places().token_ids]
+        ids[...] = self._word_rows[ids]
+        totals = step, counted, self._lengths[indices].sum()
+        return HostBatch(batch, owners, np.array(totals, np.int32))
 
-    def ahead(self, first: int) -> Generator[Drawn, None, None]:
+    def ahead(self, first: int) -> Generator[HostBatch, None, None]:
         """The batches from step `first` on, made in a thread that stays a few steps ahead.
 
         It makes several at a time, since it competes for the interpreter with the start of a step.
         """
 
-        def make_from(start: int) -> list[Drawn]:
+        def make_from(start: int) -> list[HostBatch]:
             return [self.make(step) for step in range(start, min(start + _AHEAD, end))]
 
         end = self._schedule.total + 1
@@ -135,5 +216,4 @@ class Batches:
             self._counted = np.add.reduceat(task.counted(targets), shown.offsets[:-1], dtype=int)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
-        seed = self._schedule.settings.seed
-        return np.random.default_rng([seed, epoch]).permutation(len(self._lengths))
+        return shuffled(len(self._lengths), self._schedule.settings.seed, epoch)

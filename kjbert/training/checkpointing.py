@@ -3,6 +3,7 @@
 The step number is also the data position: batches and dropout depend on nothing else.
 """
 
+import threading
 import time
 from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING
@@ -26,7 +27,9 @@ LONGEST_GAP = 600.0  # seconds
 
 
 class Checkpointing(Hook):
-    """Copies the state on the main thread, and writes the copy in the background."""
+    """Writes in the background. Steps wait only until the system has taken the state's bytes, so
+    that no second copy of it is held. An upload takes too long for that, so a bucket gets a
+    copy."""
 
     def __init__(
         self, trainer: "Trainer", store: CheckpointStore, every: int, lock: JobLock, clock: Clock
@@ -57,19 +60,26 @@ class Checkpointing(Hook):
             wait([self._writing])
 
     def _save(self) -> None:
-        self._collect(block=True)  # so that only one copy is in memory
+        self._collect(block=True)
         trainer = self._trainer
         if trainer.state.step == self._saved_step:
             return
         made = capture(trainer.state, trainer.history, trainer.validation, self._clock)
+        arrays, taken = made.arrays, threading.Event()
+        if self._store.is_remote:
+            arrays = {name: array.copy() for name, array in arrays.items()}
+            taken.set()
 
         def write() -> None:
             with self._clock.beside("saves"):
                 self._lock.check()
-                self._store.save(made.step, made.arrays, made.meta, made.attachments)
+                self._store.save(made.step, arrays, made.meta, made.attachments, taken.set)
 
         self._writing = background(write)
+        self._writing.add_done_callback(lambda _: taken.set())
         self._saved_step, self._saved_at = made.step, time.monotonic()
+        if not trainer.finished:
+            taken.wait()
 
     def _collect(self, block: bool) -> None:
         """Raise the error of a write that has ended, or wait for it to end."""
@@ -84,8 +94,7 @@ def capture(
 ) -> Checkpoint:
     chosen = validation.chosen
     held = [snapshot for snapshot in (chosen, validation.pending) if snapshot]
-    present = next((s.weights for s in held if s.step == state.step), None)
-    arrays = {**state.to_arrays(present), "history": history.steps()}
+    arrays = {**state.to_arrays(), "history": history.steps()}
     if chosen:
         arrays["chosen_outcomes"] = chosen.outcomes
     # A snapshot of this very step is made again from the state.

@@ -1,6 +1,6 @@
 """Predicts the time of a training step on the native kernels, and chooses the plan by it.
 
-docs/scaling.md gives the formula and its assumptions. Nothing in it is fitted to whole steps.
+docs/scaling.md gives the formula and its assumptions.
 """
 
 from dataclasses import dataclass, replace
@@ -9,11 +9,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from kjbert.config.settings import CoreSettings, TrainingSettings
-from kjbert.data.capacity import plan_capacity
 from kjbert.data.examples import JobData
-from kjbert.data.packing import balance
 from kjbert.runtime.plan import CorePlan
 from kjbert.spec import Architecture
+from kjbert.training.schedule import micro_batch_tokens
 
 # What two cores cannot show.
 SATURATING_CORES = 4  # use all the memory bandwidth of a NUMA node
@@ -21,25 +20,39 @@ REMOTE_SHARE = 0.5  # of that bandwidth remains where the memory is spread over 
 WAKE_SECONDS = 5e-6  # until a thread that has not yet gone to sleep works
 NETWORK_BYTES = 1.25e9  # a second: 10 Gb/s
 
-_FORKS = 48  # a layer's kernels share out their work that often: 6 times for each matrix
+_LOOPS, _BARRIERS = 50, 2  # parallel loops and barriers in a layer's two passes
+_UPDATE_BYTES = 32  # that the update reads or writes for a weight, apart from its packed forms
+_PACKED_BYTES = {"int8": 1, "int16": 2}  # of a weight, in each of its two forms; otherwise 4
 _SAMPLED_BATCHES = 8
 _LEAST_GAIN = 1.02  # for which a plan with more cores or devices is taken
 
 
 class Rates(NamedTuple):
-    """Of one core, a second."""
+    """What one core does in a second."""
 
-    matmul: float  # operations, beyond what a product costs whatever its rows
-    weights: float  # that cost: a weight is packed twice and its gradient is written
+    matmul: float  # operations of the dense layers, with the packing of their operands
     attention: float  # operations
-    elements: float  # of a layer's GELU and norms, forward and backward
+    elements: float  # of a layer's two norms, forward and backward
     memory: float  # bytes, read or written
-    ring: float = 1.5e9  # bytes of a vector that two processes sum
+    serial: float = 1000.0  # steps, if only Python and XLA's own operations took time
+    network: float = 1.5e9  # bytes of a vector that two processes sum
 
 
 def usual_rates(precision: str) -> Rates:
-    """Round figures. A plan must not depend on a timing, since it decides the rounding."""
-    return Rates(100e9 if precision == "float32" else 250e9, 0.5e9, 15e9, 0.4e9, 12e9)
+    """Round figures. A plan must not depend on a timing, so that a command always means the
+    same."""
+    return Rates({"int8": 250e9, "int16": 150e9}.get(precision, 90e9), 40e9, 0.5e9, 20e9)
+
+
+class KeptShares(NamedTuple):
+    """What goes through the backward pass."""
+
+    examples: float = 1.0
+    input_rows: float = 1.0  # for the gradient of a dense layer's input
+    weight_rows: float = 1.0
+
+
+_USUALLY_KEPT = KeptShares(0.6, 0.4, 0.25)
 
 
 @dataclass(frozen=True)
@@ -51,32 +64,59 @@ class Work:
     layers: int  # that are trained
     word_rows: int  # that are trained
     batch_words: int  # different ones in a batch
+    precision: str = "int8"
+    kept: KeptShares = _USUALLY_KEPT
 
     @classmethod
     def of(cls, architecture: Architecture, data: JobData, training: TrainingSettings) -> Self:
+        """`training` must not leave the precision or the gradients to `auto`."""
         arch, shown = architecture.for_task(data.task), data.lessons
         frozen, size = training.frozen_blocks(arch), min(training.train_batch_size, len(shown))
         drawn = np.random.default_rng(0).integers(len(shown), size=(_SAMPLED_BATCHES, size))
         words = [np.count_nonzero(np.bincount(e.token_ids)) for e in (shown, shown.take(drawn[0]))]
         rows, used = (0, 0) if frozen else [arch.vocab_size] * 2 if arch.head == "words" else words
         layers = arch.num_hidden_layers - max(frozen - 1, 0)
-        return cls(arch, shown.lengths[drawn], layers, int(rows), int(used))
+        kept = _USUALLY_KEPT if training.gradients == "sampled" else KeptShares()
+        return cls(
+            arch, shown.lengths[drawn], layers, int(rows), int(used), training.precision, kept
+        )
 
     @property
     def tokens(self) -> float:
         return float(self.batches.sum(1).mean())
 
     @property
-    def layer_weights(self) -> int:
+    def micro_batches(self) -> int:
+        return -(-int(self.tokens) // micro_batch_tokens(self.architecture))
+
+    @property
+    def dense_weights(self) -> int:
         hidden = self.architecture.hidden_size
-        return hidden * (4 * hidden + 2 * self.architecture.intermediate_size)
+        return self.layers * hidden * (4 * hidden + 2 * self.architecture.intermediate_size)
 
-    def bytes_with(self, word_rows: int) -> int:
-        return 4 * (self.layers * self.layer_weights + word_rows * self.architecture.hidden_size)
+    def amounts(self) -> Rates:
+        """The work of a step, in the units of each rate."""
+        arch, kept, hidden = self.architecture, self.kept, self.architecture.hidden_size
+        # A head on [CLS] needs the last layer for that token alone, apart from its keys and values.
+        is_short = arch.head == "pooled" and arch.pooling == "cls" and self.layers > 0
+        layers = self.layers - is_short
+        weights = self.dense_weights * layers / max(self.layers, 1) + is_short * 2 * hidden * hidden
+        # In int8, the weights' gradient takes int16, at half the speed.
+        passes = 1 + kept.input_rows + kept.weight_rows * (2 if self.precision == "int8" else 1)
+        squares = float((self.batches**2).sum(1).mean())
+        trained = self.dense_weights + self.word_rows * hidden
+        return Rates(
+            matmul=2 * weights * self.tokens * passes,
+            attention=layers * hidden * squares * (4 + 10 * kept.input_rows),
+            elements=layers * 2 * hidden * self.tokens * (1 + kept.examples),
+            memory=_UPDATE_BYTES * trained + 2 * self.packed_bytes,
+            serial=1,
+            network=4 * (self.dense_weights + self.batch_words * hidden),
+        )
 
-    def exchanged_bytes(self, devices: int) -> int:
-        """Each device reads its slice of the others' gradients twice, and writes their weights'."""
-        return 3 * (devices - 1) * self.bytes_with(self.word_rows)
+    @property
+    def packed_bytes(self) -> int:
+        return self.dense_weights * _PACKED_BYTES.get(self.precision, 4)
 
 
 class Site(NamedTuple):
@@ -89,50 +129,30 @@ class Site(NamedTuple):
 
 def step_seconds(work: Work, rates: Rates, plan: CorePlan, site: Site) -> dict[str, float]:
     """The parts of a mean step, which do not overlap."""
-    arch, devices, hidden = work.architecture, plan.devices, work.architecture.hidden_size
-    cores, threads = min(plan.cores, plan.threads), plan.threads_a_device
-    shares = (balance(lengths, lengths, site.processes * devices) for lengths in work.batches)
-    busiest = [max(each, key=np.sum) for each in shares]
-    tokens, examples = np.mean([(share.sum(), len(share)) for share in busiest], axis=0)
-    room = plan_capacity(arch, int(tokens), int(examples), int(work.batches.max()))
-    tiles = 1 if room.tiles == 1 else -(-tokens // room.tokens)
-
-    # A pooled head needs the last layer for [CLS] alone, apart from its keys and values.
-    whole, last = (
-        max(work.layers - (arch.head == "pooled"), 0),
-        arch.head == "pooled" and work.layers,
-    )
-    weights: float = whole * work.layer_weights + bool(last) * 2 * hidden**2
-    weights += (arch.head == "words") * 0.15 * arch.vocab_size * hidden
-    squares = np.mean([share @ share for share in busiest])
-    arithmetic = (
-        6 * (tokens * weights + bool(last) * examples * work.layer_weights) / rates.matmul
-        + 12 * whole * hidden * squares / rates.attention
-        + tokens * whole * (arch.intermediate_size + 2 * hidden) / rates.elements
-    )
-
+    alone = Rates(*(amount / rate for amount, rate in zip(work.amounts(), rates, strict=True)))
+    cores, others, rounds = min(plan.cores, plan.threads), site.processes - 1, work.micro_batches
     spread = site.nodes * REMOTE_SHARE if site.nodes > 1 else 1
     streams = min(cores, SATURATING_CORES * spread)
-    # The update reads each gradient twice, reads a weight with its moments, writes the moments, and
-    # writes each device's weights. A device with several tiles clears a sum and adds each to it.
-    passes = 3 * devices + 5 + (room.tiles > 1) * devices * (1 + 3 * tiles)
-    moving = devices * tiles * work.layers * work.layer_weights / rates.weights
-    moving += passes * work.bytes_with(work.word_rows) / rates.memory
 
-    # Threads wake each other in a binary tree, so this is how late the mean one starts.
-    late = WAKE_SECONDS * np.log2(np.arange(1, threads + 1)).astype(int).mean()
-    sent, others = work.bytes_with(work.batch_words), site.processes - 1
-    arithmetic *= devices / cores
-    # One thread adds up its process's gradients, and a ring sends 2 (P - 1) / P of the sum.
-    ring = 2 * others / site.processes * sent
-    summing = (3 * devices - 1) * sent / rates.memory + ring / rates.ring
-    if site.hosts > 1:  # only the wait for the network hides behind the last tile's backward pass
-        summing += max(0, ring / NETWORK_BYTES - ring / rates.ring - 2 / 3 * arithmetic / tiles)
+    # Each device reads both packed forms of every weight, beside its arithmetic. The gradient is
+    # written once, and read and written again for each further micro-batch.
+    moved = (
+        rounds * plan.devices * 2 * work.packed_bytes + (2 * rounds - 1) * 4 * work.dense_weights
+    )
+    products = max(alone.matmul / cores / site.processes, moved / rates.memory / streams)
+    arithmetic = products + (alone.attention + alone.elements) / cores / site.processes
+    waits = _LOOPS * np.log2(plan.threads_a_device) / 2 + _BARRIERS * np.log2(plan.devices)
+
+    share = 2 * others / site.processes  # of the gradient, that each process sends
+    summing = share * alone.network
+    if site.hosts > 1:  # Only the wait for the network hides behind the last backward pass.
+        waiting = share * work.amounts().network / NETWORK_BYTES - summing
+        summing += max(0, waiting - arithmetic / 2 / rounds)
     return {
         "arithmetic": float(arithmetic),
-        "weights": float(moving / streams),
-        "waking": float(late * _FORKS * work.layers * tiles),
-        "summing": float(summing) if others else 0.0,
+        "update": float(alone.memory / streams),
+        "serial": float(alone.serial + WAKE_SECONDS * waits * work.layers * rounds),
+        "summing": float(summing),
     }
 
 

@@ -50,9 +50,9 @@ def fit_loop(trainer: Trainer) -> None:
         weights, slots = ([values[name] for name in names] for names, values in pairs)
         return record._asdict(), (weights, others, slots, metrics)
 
-    state.synchronize()
-    state.model.train_function = train_function
+    model = trainer.learner.keras_model()
+    model.train_function = train_function
     steps = trainer.schedule.total - state.step
-    state.model.fit(
+    model.fit(
         inputs(), steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[_Hooks(trainer)]
     )

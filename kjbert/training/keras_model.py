@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -11,26 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from kjbert.data.capacity import plan_capacity
 from kjbert.data.examples import Examples
-from kjbert.data.packing import Capacity, balance
-from kjbert.kernels.choice import choose_form, choose_precision, make_ops
+from kjbert.distributed.group import ProcessGroup
+from kjbert.families import weight_shapes
+from kjbert.kernels.build import library_path
+from kjbert.kernels.choice import choose_form, choose_gradients, choose_precision, sampling_for
 from kjbert.kernels.dropout import Array
+from kjbert.kernels.library import Team
 from kjbert.model.classifier import Classifier, keras
-from kjbert.model.encoder import PackedEncoder
 from kjbert.runtime.mesh import WHOLE, local_mesh
 from kjbert.runtime.start import running_plan
-from kjbert.training.batches import make_batch
+from kjbert.training.batches import BatchLayout, make_batch
 from kjbert.training.keras_checks import check_compiled, check_separable, packed
+from kjbert.training.native_gradient import NativeGradient, NativeModelSpec
 from kjbert.training.optimizers import KerasUpdate
-from kjbert.training.step import Arrays, Recipe, State, Step, slot_spec
+from kjbert.training.step import Arrays, Objective, State, slot_spec
+from kjbert.training.xla_step import DeviceGradient, PackedEncoder, XlaStep, autodiff_gradient
 
 
 @keras.saving.register_keras_serializable("kjbert", "Classifier")
 class Trainable(Classifier):
     """It takes the backbone's inputs and returns logits. Only training is packed and split."""
 
-    kernels, precision, num_devices = "auto", "auto", 0
+    kernels, precision, gradients, num_devices = "auto", "auto", "auto", 0
     tokenize: Callable[..., dict[str, np.ndarray]]
 
     def make_train_function(self, force: bool = False) -> None:
@@ -43,14 +47,15 @@ class Trainable(Classifier):
         return [names.get(id(variable)) for variable in variables]
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "kernels": self.kernels, "precision": self.precision}
+        own = {"kernels": self.kernels, "precision": self.precision, "gradients": self.gradients}
+        return super().get_config() | own
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         config = dict(config)
-        chosen = config.pop("kernels"), config.pop("precision")
+        chosen = config.pop("kernels"), config.pop("precision"), config.pop("gradients", "exact")
         model = super().from_config(config)
-        model.kernels, model.precision = chosen
+        model.kernels, model.precision, model.gradients = chosen
         return model
 
 
@@ -62,13 +67,17 @@ class _TrainFunction:
         plan, form = running_plan(), choose_form(model.kernels)
         plan = dataclasses.replace(plan, devices=model.num_devices or plan.devices)
         self._model, self._mesh = model, local_mesh(plan.devices)
-        self._threads = plan.threads_a_device
-        self._ops = make_ops(form, choose_precision(model.precision, form), self._threads)
+        self._library, self._precision = (
+            form and library_path(form),
+            choose_precision(model.precision, form),
+        )
+        self._sampling = sampling_for(choose_gradients(model.gradients, form))
+        self._team = self._library and Team(self._library, plan.devices, plan.threads_a_device)
         self._weights: Any = model.names_of(model.trainable_variables)
         self._others = model.names_of(model.non_trainable_variables)
         self._slots = [str(i) for i in range(len(model.optimizer.variables))]
         self._seed, self._calls = random.randrange(2**31), 0  # keras.utils.set_random_seed sets it
-        self._most = (0, 0, 0)  # a device's tokens and examples, and the longest, so far
+        self._most = (0, 0)  # examples of a batch, and tokens of an example, so far
         self._separable = False  # whether the loss is known to be
         self._update_metrics = jax.jit(self._with_batch)
 
@@ -94,10 +103,8 @@ class _TrainFunction:
         state = State(dict(named), dict(zip(self._slots, slots, strict=True)))
         frozen = {name: value for name, value in zip(self._others, others, strict=True) if name}
         for examples, length in batches:
-            state, loss, logits = self._train(state, frozen, examples, length)
-            logs, metrics = self._update_metrics(
-                metrics, loss, examples.labels, logits, examples.weights
-            )
+            state, logits = self._train(state, frozen, examples, length)
+            logs, metrics = self._update_metrics(metrics, examples.labels, logits, examples.weights)
         weights = [state.weights[name] for name in self._weights]
         return logs, (weights, others, [state.slots[name] for name in self._slots], metrics)
 
@@ -124,29 +131,47 @@ class _TrainFunction:
 
     def _train(
         self, state: State, frozen: Arrays, examples: Examples, length: int
-    ) -> tuple[State, Array, Array]:
-        """The next state, the loss and the logits."""
-        shares = balance(np.arange(len(examples)), examples.lengths, self._mesh.size)
-        self._make_room(state, max(map(len, shares)), length)
+    ) -> tuple[State, Array]:
+        """The next state, and the logits."""
+        count = len(examples)
+        self._make_room(state, count, length)
         self._calls += 1
-        batch, places, _ = make_batch(
-            examples, shares, self._capacity, self._seed, self._calls, 1 / len(examples)
+        batch, owners = make_batch(
+            examples,
+            np.arange(count),
+            self._layout,
+            slice(None),
+            self._seed,
+            self._calls,
+            1 / count,
         )
-        real = places >= 0
-        state, outcome = self._step(state, frozen, batch._replace(labels=(batch.labels, real)))
-        logits = np.asarray(outcome.logits)[real][np.argsort(places[real])]
-        return state, np.asarray(outcome.losses).sum(), logits
+        real = owners >= 0
+        targets = batch.targets._replace(labels=(batch.targets.labels, real))
+        state, result = self._step(state, frozen, batch._replace(targets=targets))
+        if self._team:
+            self._team.check()
+        return state, np.asarray(result.logits)[real][np.argsort(owners[real])]
 
     def _make_room(self, state: State, examples: int, length: int) -> None:
         """Compile anew only for a batch that is larger or longer than all before."""
-        examples, length = max(examples, self._most[1]), max(length, self._most[2])
-        if self._most != (most := (examples * length, examples, length)):
-            model, self._most = self._model, most
-            self._capacity: Capacity = plan_capacity(model.architecture, *most)
-            encoder = PackedEncoder(model.architecture, self._ops, length)
-            update = KerasUpdate(model.optimizer, self._weights, self._slots)
-            recipe = Recipe(self._mesh, encoder, self._losses, update, self._threads)
-            self._step = Step(recipe, state)
+        examples, length = most = max(examples, self._most[0]), max(length, self._most[1])
+        if self._most == most:
+            return
+        model, self._most, arch = self._model, most, self._model.architecture
+        sizes = {"tokens": examples * length, "examples": examples, "longest": length}
+        engine, objective = "native" if self._team else "xla", Objective(self._losses)
+        self._layout: BatchLayout = BatchLayout.plan(arch, None, engine, self._mesh.size, **sizes)
+        encoder = PackedEncoder(arch, self._precision, length)
+        gradient: DeviceGradient = partial(
+            autodiff_gradient, encoder, objective, self._layout.tile, model.head.units
+        )
+        if self._library and self._team:
+            shapes = weight_shapes(arch, model.head.units)
+            how = self._precision, self._sampling
+            spec = NativeModelSpec(self._library, arch, shapes, self._weights, *how)
+            gradient = NativeGradient(spec, objective, self._layout, self._team)
+        update = KerasUpdate(model.optimizer, self._weights, self._slots)
+        self._step = XlaStep(gradient, update, self._mesh, state, ProcessGroup())
 
     def _losses(self, labels: tuple[Array, Array], logits: Array) -> Array:
         """The labels come with whether each place is real: an empty one's loss may be NaN."""
@@ -154,10 +179,12 @@ class _TrainFunction:
         each = jax.vmap(lambda y, x: self._model.compute_loss(None, y[None], x[None]))
         return jnp.where(real, each(given, logits), 0)
 
-    def _with_batch(self, values: Any, loss: Array, y: Array, logits: Array, weights: Any) -> Any:
+    def _with_batch(self, values: Any, y: Array, logits: Array, weights: Any) -> Any:
         model, variables = self._model, self._model.metrics_variables
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
             tracker = next(metric for metric in model.metrics if metric.name == "loss")
-            tracker.update_state(loss, sample_weight=len(logits))
+            tracker.update_state(
+                model.compute_loss(None, y, logits, weights), sample_weight=len(logits)
+            )
             logs = model.compute_metrics(None, y, logits, weights)
             return logs, [variable.value for variable in variables]

@@ -1,19 +1,17 @@
 """The update: a job's optimizer as one native kernel, or any optimizer as Keras wrote it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
 from kjbert.config.settings import TrainingSettings
+from kjbert.kernels.backward import PackedWeights, TrainingOps
 from kjbert.kernels.dropout import Array
-from kjbert.kernels.native import NativeOps
+from kjbert.kernels.program import BARRIER, Argument, Instruction, Operand
 from kjbert.runtime.frameworks import import_keras
-from kjbert.runtime.mesh import AXIS, SPLIT, WHOLE, on_each_device
-from kjbert.training.step import Arrays, State, slot_spec
+from kjbert.training.step import Arrays, State
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-6
 MOMENTS = ("first_moment", "second_moment")
@@ -21,6 +19,7 @@ WORD = "embeddings/word"
 # LazyAdam is Adam, with the word rows that a batch lacks left as they were.
 _KERAS_NAMES = {"adamw": "AdamW", "adamax": "Adamax", "nadam": "Nadam"}
 _UNDECAYED = ("bias", "gamma", "beta")
+_NORM_PART = 1 << 16  # floats, as in c/optimizer.c
 
 
 def keras_optimizer(settings: TrainingSettings) -> Any:
@@ -57,33 +56,33 @@ def scalar_slots(updates: int) -> dict[str, np.ndarray]:
     }
 
 
+def moments_of(slots: Arrays) -> Arrays:
+    return {name: array for name, array in slots.items() if name.startswith(MOMENTS)}
+
+
 @dataclass(frozen=True, eq=False)
 class KerasUpdate:
-    """See `Update`. XLA divides the work as the moments are divided."""
+    """Applies a Keras optimizer. XLA divides the work as the moments are divided."""
 
     optimizer: Any
     weights: list[str]  # in the order of the variables that it was built for
     slots: list[str]  # in the order of its own
-    factor: float = 1.0  # of the summed gradient
     lazy: bool = False
 
-    def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
-        summed = {
-            name: gradients[name].reshape(-1, *state.weights[name].shape).sum(0) * self.factor
-            for name in self.weights
-        }
-        norm = jnp.sqrt(sum(jnp.sum(array * array) for array in summed.values()))
+    def __call__(self, state: State, gradient: Arrays) -> tuple[State, Array]:
+        """The next state, and the gradient's norm. If that is not finite, the state stays."""
+        norm = jnp.sqrt(sum(jnp.sum(array * array) for array in gradient.values()))
         weights, slots = self.optimizer.stateless_apply(
             [state.slots[name] for name in self.slots],
-            list(summed.values()),
+            [gradient[name] for name in self.weights],
             [state.weights[name] for name in self.weights],
         )
-        sound = jnp.isfinite(norm + losses.sum())
 
         def kept(names: list[str], new: list[Array], old: Arrays) -> Arrays:
             def changes(name: str) -> Array:
-                lazy = self.lazy and name.endswith(WORD)
-                return sound & summed[WORD].any(1, keepdims=True) if lazy else sound
+                if self.lazy and name.endswith(WORD):
+                    return jnp.isfinite(norm) & gradient[WORD].any(1, keepdims=True)
+                return jnp.isfinite(norm)
 
             return {n: jnp.where(changes(n), a, old[n]) for n, a in zip(names, new, strict=True)}
 
@@ -91,65 +90,46 @@ class KerasUpdate:
         return State(weights, kept(self.slots, slots, state.slots)), norm
 
 
-@dataclass(frozen=True)
-class NativeUpdate:
-    """See `Update`. Its twin is `KerasUpdate` with a `keras_optimizer`, on the same slots."""
+def update_instructions(ops: TrainingOps, settings: TrainingSettings) -> list[Instruction]:
+    """The kernels that do what `KerasUpdate` does with a `keras_optimizer`, on the same slots.
 
-    ops: NativeOps
-    mesh: Mesh
-    settings: TrainingSettings
-    factor: float = 1.0
-
-    def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
-        slots = {name: slot_spec(array.shape, self.mesh) for name, array in state.slots.items()}
-        layout = State(dict.fromkeys(state.weights, WHOLE), slots)
-        update = on_each_device(self._on_device, self.mesh, (layout, SPLIT, SPLIT), (layout, WHOLE))
-        return update(state, gradients, losses)
-
-    def _on_device(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
-        settings, names = self.settings, list(state.weights)
-        scalars, factors = _advance(settings.optimizer, state.slots)
-        decays = np.array([not name.endswith(_UNDECAYED) for name in names], np.float32)
-        decays = state.slots["learning_rate"] * decays * settings.weight_decay
-        arguments = [jax.lax.axis_index(AXIS), losses, jnp.stack(factors), decays]
-        in_place: dict[int, int] = {}
-        for name in names:
-            for array in (
-                state.weights[name],
-                *(state.slots[f"{part}/{name}"] for part in MOMENTS),
-            ):
-                in_place[len(arguments)] = 1 + len(in_place)
-                arguments.append(array)
-            arguments.append(gradients[name])
-        norm, *results = self.ops.call(
-            "update",
-            [factors[0], *(arguments[i] for i in in_place)],
-            *arguments,
-            in_place=in_place,
-            devices=self.mesh.size,
-            factor=self.factor,
-            max_norm=settings.max_grad_norm,
-            beta_1=BETA_1,
-            beta_2=BETA_2,
-            epsilon=EPSILON,
-            maximum=settings.optimizer == "adamax",
-            lazy=names.index(WORD) if settings.optimizer == "lazy_adam" and WORD in names else -1,
-        )
-        slots = state.slots | scalars
-        for n, part in enumerate(MOMENTS, 1):
-            slots |= {f"{part}/{name}": a for name, a in zip(names, results[n::3], strict=True)}
-        return State(dict(zip(names, results[::3], strict=True)), slots), norm
+    Their arguments are the weights, the moments and the "factors" of `advance`. They give the
+    "norm".
+    """
+    by_weight: list[Operand] = []
+    options = []
+    for name in ops.places:
+        weight, packed = ops.weight(name), ops.packed_weights.get(name, PackedWeights(0))
+        by_weight += [weight, *(replace(weight, name=f"{part}/{name}") for part in MOMENTS)]
+        by_weight += [ops.gradient_of(name), packed.columns, packed.rows]
+        is_lazy = settings.optimizer == "lazy_adam" and name == WORD
+        options.append([not name.endswith(_UNDECAYED), is_lazy, packed.precision])
+    squares = np.zeros((-(-len(ops.gradient) // _NORM_PART), 1))
+    first = squares, Argument("factors", 1, 4), np.array(options, np.int32), Argument("norm", 1)
+    rule = {"beta_1": BETA_1, "beta_2": BETA_2, "epsilon": EPSILON}
+    rule |= {"max_norm": settings.max_grad_norm, "adamax": settings.optimizer == "adamax"}
+    return [
+        BARRIER,
+        Instruction("square_gradient", [ops.gradient, squares], scope="optimizer"),
+        BARRIER,
+        Instruction("update", [*first, *by_weight], rule, scope="optimizer"),
+        BARRIER,  # so that the first device to finish helps the others
+    ]
 
 
-def _advance(optimizer: str, slots: Arrays) -> tuple[Arrays, list[Array]]:
-    """The scalar slots after this update, and a, b and c of its step (a m + b g) / (√(c v) + ε)."""
-    updates, rate = slots["updates"] + 1, slots["learning_rate"]
-    t, zero, one = updates.astype(np.float32), np.float32(0), np.float32(1)
-    first, second = (1 - np.float32(beta) ** t for beta in (BETA_1, BETA_2))
-    if optimizer != "nadam":
-        correction = one if optimizer == "adamax" else jnp.sqrt(second)
-        return {"updates": updates}, [rate * correction / first, zero, one]
-    now, then = (BETA_1 * (1 - 0.5 * np.float32(0.96) ** step) for step in (t, t + 1))
-    product = slots["momentum_product"] * now
-    factors = [rate * then / (1 - product * then), rate * (1 - now) / (1 - product), 1 / second]
-    return {"updates": updates, "momentum_product": product}, factors
+def advance(settings: TrainingSettings, slots: Arrays) -> tuple[Arrays, np.ndarray]:
+    """The scalar slots after the next update, and that update's factors for the native kernel.
+
+    They are a, b and c of its step (a m + b g) / (√(c v) + ε), and the share by which weights
+    decay.
+    """
+    t, rate = int(slots["updates"]) + 1, float(slots["learning_rate"])
+    scalars = {name: value for name, value in scalar_slots(t).items() if name in slots}
+    first, second = 1 - BETA_1**t, 1 - BETA_2**t
+    factors = [rate * (1 if settings.optimizer == "adamax" else second**0.5) / first, 0, 1]
+    if settings.optimizer == "nadam":
+        now, then = (BETA_1 * (1 - 0.5 * 0.96**step) for step in (t, t + 1))
+        product = float(scalars["momentum_product"])
+        factors = [rate * then / (1 - product * then), rate * (1 - now) / (1 - product), 1 / second]
+    scalars["learning_rate"] = slots["learning_rate"]
+    return scalars, np.array([*factors, rate * settings.weight_decay], np.float32)

@@ -1,6 +1,7 @@
 """A job's Keras model and optimizer, and their variables' values on the mesh."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,8 +12,8 @@ from jax.sharding import Mesh
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples
 from kjbert.families import weight_shapes
-from kjbert.runtime.heap import release_free_pages
-from kjbert.runtime.mesh import WHOLE, aligned, place
+from kjbert.kernels.program import aligned_floats
+from kjbert.runtime.mesh import WHOLE, aligned, place, share
 from kjbert.spec import Architecture, Weights
 from kjbert.training.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
 from kjbert.training.shelf import Shelved
@@ -31,6 +32,7 @@ class TrainState:
     use are needed before the end. Frozen weights are in no checkpoint.
 
     As in Keras's `fit()`, steps pass `values` on, and the variables get them when they are read.
+    If they are `shared`, each value is one array for all devices, which steps change in place.
 
     The head is trained for labels in `scale`, a centre and a unit. Snapshots and initial weights
     are for the labels as they were given.
@@ -43,6 +45,7 @@ class TrainState:
         settings: TrainingSettings,
         examples: Examples,
         mesh: Mesh,
+        shared: bool,
         scale: tuple[float, float] = (0.0, 1.0),
         scored: Iterable[Examples] = (),
     ) -> None:
@@ -51,6 +54,9 @@ class TrainState:
         self._centre, self._unit = np.array(scale, np.float32)
         self._is_scaled = scale != (0, 1)
         self.example_losses = np.zeros((len(examples), 2), np.float32)  # sums, and their counts
+        # All examples and those that sampling kept; all rows, and those kept for either gradient.
+        self.kept_counts = np.zeros(5, np.int64)
+        self._shared: dict[str, np.ndarray] | None = {} if shared else None  # by checkpoint's name
         self._settings, self._mesh, self._num_outputs = settings, mesh, num_outputs
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
         self._plain_shapes = weight_shapes(architecture, num_outputs)
@@ -64,15 +70,14 @@ class TrainState:
             present[split.token_ids] = True
         self._scored_words = slice(None) if whole else np.flatnonzero(present)
         self.scored_rows = _rows_of(present)
-        # Rows of zeros at its end let the table's moments be split.
-        rows = len(self.trained_words) + (0 if whole else -len(self.trained_words) % mesh.size)
-        self._architecture = dataclasses.replace(architecture, vocab_size=rows)
+        self.architecture = dataclasses.replace(architecture, vocab_size=len(self.trained_words))
+        self.shapes = weight_shapes(self.architecture, num_outputs)
 
         # Only shapes until they are loaded, so that the step compiles meanwhile.
         heads = architecture.num_attention_heads
         shapes = {
             name: jax.ShapeDtypeStruct(split_heads(name, shape, heads), np.float32)
-            for name, shape in weight_shapes(self._architecture, num_outputs).items()
+            for name, shape in self.shapes.items()
         }
         blocks = ["embeddings/", *(f"layer_{i}/" for i in range(architecture.num_hidden_layers))]
         idle = (*blocks[:frozen], *["pooler/"] * (architecture.head != "pooled"))
@@ -85,11 +90,13 @@ class TrainState:
         self.values = State(weights, slots)
 
     def build(self) -> None:
-        """Load Keras, and make `model` with its optimizer. Their variables have no values yet."""
+        """Load Keras, and make `model` with its optimizer, once. Their variables have no values."""
+        if self.model is not None:
+            return
         from kjbert.model.classifier import uninitialized
         from kjbert.training.keras_model import Trainable
 
-        self.model = model = Trainable.without_values(self._architecture, self._num_outputs)
+        self.model = model = Trainable.without_values(self.architecture, self._num_outputs)
         model.set_dropout(self._frozen_blocks)
         self._named = model.variables_by_name()
         for name in self.frozen:
@@ -124,18 +131,28 @@ class TrainState:
             if WORD in weights:
                 saved[f"weights/{WORD}"] = initial[WORD][self.trained_words]
         self.example_losses[...] = saved.get("example_losses", 0)
-        known = {**saved, **scalar_slots(self.step)}
+        self.kept_counts[...] = saved.get("kept_counts", 0)
+        scalars = scalar_slots(self.step)
 
-        def placed(key: str, wanted: Any, spec: Any) -> jax.Array:
-            array = known[key] if key in known else np.zeros(wanted.shape, np.float32)
-            if key.endswith(WORD):
-                array = np.pad(array, ((0, wanted.shape[0] - len(array)), (0, 0)))
-            return place(array.reshape(wanted.shape), mesh, spec, writable=True)
+        def placed(key: str, shape: tuple[int, ...], spec: Any) -> Any:
+            if self._shared is None:
+                array = scalars.get(key, saved.get(key, np.zeros(shape, np.float32)))
+                return place(array.reshape(shape), mesh, spec, writable=True)
+            if key in scalars:
+                return scalars[key]
+            array = self._shared[key] = aligned_floats(math.prod(shape), zeros=key not in saved)
+            if key in saved:
+                array[:] = saved[key].reshape(-1)
+            return share(array.reshape(shape), mesh)
 
         self.values = State(
-            {name: placed(f"weights/{name}", shape, WHOLE) for name, shape in weights.items()},
-            {key: placed(key, shape, slot_spec(shape.shape, mesh)) for key, shape in slots.items()},
+            {name: placed(f"weights/{name}", a.shape, WHOLE) for name, a in weights.items()},
+            {key: placed(key, a.shape, slot_spec(a.shape, mesh)) for key, a in slots.items()},
         )
+
+    def host_weights(self) -> Weights:
+        """All weights as the step has them. They are no copy, so the next step changes them."""
+        return self.frozen_weights | {n: self._view(f"weights/{n}") for n in self.values.weights}
 
     def synchronize(self) -> None:
         """Give the Keras variables the present values."""
@@ -145,12 +162,14 @@ class TrainState:
             for name, variable in variables.items():
                 variable.assign(values[name])
 
-    def changes(self) -> Weights:
-        """A copy of the model without its frozen weights and its idle words' rows."""
-        self.synchronize()
-        weights = {name: self._copy(name, v) for name, v in self.variables.weights.items()}
+    def changes(self, copy: bool = True) -> Weights:
+        """The model without its frozen weights and its idle words' rows.
+
+        Unless it is a `copy`, it holds only until the next step.
+        """
+        weights = {n: aligned(self._view(f"weights/{n}"), copy) for n in self.values.weights}
         if self._is_scaled:
-            weights["head/kernel"] *= self._unit
+            weights["head/kernel"] = weights["head/kernel"] * self._unit
             weights["head/bias"] = weights["head/bias"] * self._unit + self._centre
         return weights | {_IDLE_FACTOR: np.array([self.idle_word_factor], np.float32)}
 
@@ -173,39 +192,38 @@ class TrainState:
         """A copy of the model's weights, with the whole word table."""
         return self.completed(self.changes())
 
-    def to_arrays(self, changes: Weights | None = None) -> dict[str, np.ndarray]:
-        """A copy for a checkpoint, by name: it does not depend on the devices.
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """A checkpoint's arrays, which do not depend on the devices. They hold until the next
+        step."""
+        arrays: dict[str, np.ndarray] = {
+            "trained_words": self.trained_words,
+            "example_losses": self.example_losses,
+        }
+        keys = (f"{part}/{name}" for part in ("weights", *MOMENTS) for name in self.values.weights)
+        return arrays | {"kept_counts": self.kept_counts} | {key: self._view(key) for key in keys}
 
-        The `changes` of this very step, if there are any, spare a second copy of the weights.
-        """
-        release_free_pages()  # the copy may not land where the step's buffers were
-        self.synchronize()
-        weights, slots = self.variables
-        arrays: dict[str, np.ndarray] = {"trained_words": self.trained_words}
-        arrays["example_losses"] = self.example_losses.copy()
-        for name, variable in weights.items():
-            own = changes[name] if changes and not name.startswith("head/") else None
-            arrays[f"weights/{name}"] = self._copy(name, variable) if own is None else own
-        return arrays | {
-            f"{part}/{name}": self._copy(name, slots[f"{part}/{name}"])
-            for part in MOMENTS
-            for name in weights
+    def kept_shares(self) -> dict[str, float]:
+        """What went through the backward pass: of the examples, and of the dense layers' rows for
+        the gradients of their inputs and of their weights."""
+        examples, kept_examples, rows, input_rows, weight_rows = self.kept_counts.tolist()
+        pairs = {"examples": (kept_examples, examples)}
+        pairs |= {"input_rows": (input_rows, rows), "weight_rows": (weight_rows, rows)}
+        return {
+            name: round(kept / every, 4) if every else 1.0 for name, (kept, every) in pairs.items()
         }
 
     def release(self) -> None:
-        """Free the values' memory."""
-        for array in jax.tree.leaves(self.values):
-            array.delete()
+        """Let go of the values. Arrays that `changes` or `to_arrays` returned stay valid."""
+        self.model = self._shared = None
+        self.values = self.variables = State({}, {})
+        self._named = {}
 
-    def _copy(self, name: str, variable: Any) -> np.ndarray:
-        value = variable.value
-        shards = [np.asarray(shard.data) for shard in value.addressable_shards]
-        array = (
-            aligned(shards[0], copy=True) if value.is_fully_replicated else np.concatenate(shards)
-        )
-        if name == WORD:
-            return array[: len(self.trained_words)]
-        return array.reshape(self._plain_shapes[name])
+    def _view(self, key: str) -> np.ndarray:
+        part, _, name = key.partition("/")
+        if self._shared is not None:
+            return self._shared[key].reshape(self.shapes[name])
+        value = self.values.weights[name] if part == "weights" else self.values.slots[key]
+        return np.array(value).reshape(self.shapes[name])  # The next step uses up the original.
 
 
 def _rows_of(present: np.ndarray) -> np.ndarray:

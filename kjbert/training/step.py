@@ -1,28 +1,25 @@
-"""The training step: one pure function, on a mesh of devices."""
+"""What a training step takes and gives, and the parts that every kind of step shares.
+
+`native_step.py` has the step on the native kernels, and `xla_step.py` the one in plain JAX.
+"""
 
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
-from kjbert.data.packing import Tile
 from kjbert.kernels.dropout import Array
-from kjbert.model.encoder import Encoder
-from kjbert.runtime.heap import Workspace
-from kjbert.runtime.mesh import SPLIT, WHOLE, on_each_device
+from kjbert.runtime.mesh import SPLIT, WHOLE
 
 Arrays = dict[str, Array]
-Deliver = Callable[[Any, Arrays], None]  # a tile's number and gradient; an idle device has one too
+Carry = TypeVar("Carry")
 
-# Steps that are queued together can deadlock in XLA, and the native update has one meeting place.
-_ONE_AT_A_TIME = threading.Lock()
-# XLA would hand parts of a large sum to the other devices' busy threads, and wait for them.
-_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# Steps that are queued together can deadlock in XLA.
+ONE_STEP_AT_A_TIME = threading.Lock()
 
 
 class State(NamedTuple):
@@ -32,140 +29,107 @@ class State(NamedTuple):
     slots: Arrays  # the optimizer's
 
 
+class Targets(NamedTuple):
+    """What the loss needs of a whole micro-batch. Every device has all of it."""
+
+    labels: Array  # [picks, ...]; where examples are read in windows, one for each example
+    weights: Array  # float32, for each label: its loss's factor, which is 0 for an empty place
+    examples: Array  # int32 [picks]: each pick's example, from 0; `picks` for an empty place
+    draw: Array  # float32 []: a uniform random number, for sampling the examples
+
+
 class Batch(NamedTuple):
-    """Every array starts with [devices, tiles], and is split over the devices."""
+    """A step's examples. Those of each micro-batch are split over the devices."""
 
-    tiles: Tile
-    labels: Array  # [picks, ...]
-    shares: Array  # float32 [picks]: each loss's factor; 0 for an empty place
-
-
-class Outcome(NamedTuple):
-    losses: Array  # [devices]: each one's sum of share times loss
-    logits: Array  # [devices, tiles, picks, outputs], or their digest
-    norm: Array  # of the gradient
+    tiles: Array  # int32 [devices, micro-batches, size]: see `Capacity.tile_of`
+    targets: Targets  # Each array starts with [micro-batches].
+    micro_batches: Array  # int32 []: how many of them are used
+    # float32 [devices, micro-batches, tokens, hidden]: the frozen layers' output, where it is kept
+    features: Array = None
 
 
-class Update(Protocol):
-    def __call__(self, state: State, gradients: Arrays, losses: Array) -> tuple[State, Array]:
-        """The next state and the gradient's norm, from the devices' gradients.
+BATCH_SPECS = Batch(SPLIT, WHOLE, WHOLE, SPLIT)  # type: ignore[arg-type]
 
-        Those lie end to end along the first axis: an axis of their own would take XLA seconds to
-        compile. Where a loss or the norm is not finite, the weights and moments stay as they are.
-        """
+
+class MicroBatch(NamedTuple):
+    """What one device sees of a micro-batch."""
+
+    number: Array
+    tile: Array
+    targets: Targets
+    features: Array
+
+    @classmethod
+    def of(cls, batch: Batch, number: Any) -> "MicroBatch":
+        """From a device's part of the batch."""
+
+        def own(array: Array) -> Array:
+            return jax.lax.dynamic_index_in_dim(
+                array, number, 0, False, allow_negative_indices=False
+            )
+
+        tile, features = jax.tree.map(lambda a: own(a.squeeze(0)), (batch.tiles, batch.features))
+        return cls(jnp.int32(number), tile, jax.tree.map(own, batch.targets), features)
+
+
+class StepResult(NamedTuple):
+    logits: Array  # [micro-batches, picks, outputs], in the order of the labels
+    norm: Array  # of the gradient. If it is not finite, the step has changed no weight.
+
+
+class Step(Protocol):
+    def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
+        """Trace for these shapes. The function returned compiles, and leaves the interpreter
+        free."""
+
+    def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, StepResult]:
+        """Take one step. Only the returned state may be used afterwards."""
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """All that a step has compiled in."""
+class Objective:
+    """The loss of a micro-batch."""
 
-    mesh: Mesh
-    encoder: Encoder
-    losses: Callable[[Array, Array], Array]  # of each pick, from labels and logits
-    update: Update
-    threads: int = 1  # of a device
-    digest: Callable[[Array, Array], Array] = lambda labels, logits: logits  # see `Task`
+    losses: Callable[[Array, Array], Array]  # of each label, from the labels and their logits
+    averages_windows: bool = False  # whether an example's logits are the mean of its picks'
 
-
-def train_step(recipe: Recipe, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
-    return take_step(recipe, state, *gradients_of(recipe, state.weights, frozen, batch))
-
-
-def gradients_of(
-    recipe: Recipe, weights: Arrays, frozen: Arrays, batch: Batch, deliver: Deliver | None = None
-) -> Any:
-    """Each device's gradient, loss and logits. The gradient is empty if it goes to `deliver`."""
-    on_device = partial(_device_gradient, recipe, deliver)
-    everywhere = on_each_device(on_device, recipe.mesh, (WHOLE, WHOLE, SPLIT), SPLIT)
-    return everywhere(weights, frozen, batch)
+    def __call__(self, logits: Array, targets: Targets) -> tuple[Array, Array]:
+        """The loss, and the logits of each label. A loss that is not finite has a NaN gradient."""
+        if self.averages_windows:
+            counts = sum_by_example(jnp.ones(len(logits)), targets)
+            logits = sum_by_example(logits, targets) / jnp.maximum(counts, 1)[:, None]
+        loss = (self.losses(targets.labels, logits) * targets.weights).sum()
+        return loss * jnp.where(jnp.isfinite(loss), 1, jnp.nan), logits
 
 
-@jax.named_scope("optimizer")
-def take_step(
-    recipe: Recipe, state: State, gradients: Arrays, losses: Array, logits: Array
-) -> tuple[State, Outcome]:
-    state, norm = recipe.update(state, gradients, losses)
-    return state, Outcome(losses, logits, norm)
+def sum_by_example(by_pick: Array, targets: Targets) -> Array:
+    """Row e is the sum of the rows of example e. There are as many rows as before."""
+    return jax.ops.segment_sum(by_pick, targets.examples, len(by_pick), indices_are_sorted=True)
 
 
-def _device_gradient(
-    recipe: Recipe, deliver: Deliver | None, weights: Arrays, frozen: Arrays, batch: Batch
-) -> Any:
-    def loss(weights: Arrays, own: Batch) -> tuple[Array, Array]:
-        logits = recipe.encoder.logits(weights | frozen, own.tiles, training=True)
-        total = (recipe.losses(own.labels, logits) * own.shares).sum()
-        return total, recipe.digest(own.labels, logits)
+def over_micro_batches(
+    run: Callable[[MicroBatch, Carry], tuple[Carry, Array]],
+    batch: Batch,
+    carry: Carry,
+    outputs: int,
+) -> tuple[Carry, Array]:
+    """On one device, call `run` for each micro-batch. It returns the next carry and the logits.
 
-    def of_tile(number: Any) -> Any:
-        own = jax.tree.map(lambda array: array[0, number], batch)
-        (value, logits), gradient = jax.value_and_grad(loss, has_aux=True)(weights, own)
-        if deliver:
-            deliver(number, gradient)
-        return {} if deliver else gradient, value, logits
+    The result is the last carry, and all the logits.
+    """
+    if len(batch.targets.examples) == 1:
+        carry, logits = run(MicroBatch.of(batch, 0), carry)
+        return carry, logits[None]
 
-    def add_tile(number: Array, totals: Any) -> Any:
-        *sums, logits = of_tile(number)
-        return *jax.tree.map(jnp.add, list(totals[:2]), sums), totals[2].at[number].set(logits)
+    def add(number: Array, so_far: tuple[Carry, Array]) -> tuple[Carry, Array]:
+        carry, logits = run(MicroBatch.of(batch, number), so_far[0])
+        return carry, so_far[1].at[number].set(logits)
 
-    if batch.shares.shape[1] == 1:  # with no sums to clear and to add to
-        gradient, value, logits = of_tile(0)
-        logits = logits[None]
-    else:
-        outputs = weights["head/bias" if "head/bias" in weights else "lm_output/bias"].size
-        logits = jnp.zeros((*batch.shares.shape[1:], outputs), jnp.float32)
-        labels = jax.tree.map(lambda array: array[0], batch.labels)
-        logits = jnp.zeros_like(jax.eval_shape(jax.vmap(recipe.digest), labels, logits))
-        nothing = jax.tree.map(jnp.zeros_like, {} if deliver else weights), jnp.float32(0), logits
-        tiles = jnp.maximum(jnp.count_nonzero(batch.tiles.tokens), int(bool(deliver)))
-        gradient, value, logits = jax.lax.fori_loop(0, tiles, add_tile, nothing)
-    return gradient, value[None], logits[None]
+    no_logits = jnp.zeros((*batch.targets.examples.shape, outputs), jnp.float32)
+    return jax.lax.fori_loop(0, batch.micro_batches, add, (carry, no_logits))
 
 
 def slot_spec(shape: Collection[int], mesh: Mesh) -> PartitionSpec:
-    """A device holds a slice of each matrix's moments, where its rows divide among the devices."""
+    """Under XLA, a device holds a slice of a matrix's moments if its rows divide among them."""
     rows, *rest = shape or [1]
     return SPLIT if rest and not rows % mesh.size else WHOLE
-
-
-class Step:
-    """`train_step`, compiled. A call uses up the arrays of the state that it is given."""
-
-    def __init__(self, recipe: Recipe, state: State) -> None:
-        """Only the shapes of `state` count."""
-        mesh, self._workspace = recipe.mesh, Workspace(0, 0)
-        self._whole, self._split = NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)
-        slots = {k: NamedSharding(mesh, slot_spec(v.shape, mesh)) for k, v in state.slots.items()}
-        self._layout = State(dict.fromkeys(state.weights, self._whole), slots)
-        self._options = _ONE_THREAD if recipe.threads == 1 else {}
-        self.program = self._jit(partial(train_step, recipe), self._whole, self._split)
-
-    def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
-        """Trace for these shapes. What is returned compiles, and leaves the interpreter free."""
-        lowered = self.program.lower(state, frozen, batch)
-        return lambda: setattr(self, "program", self._compiled(lowered))
-
-    def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, Outcome]:
-        self._workspace.follow()
-        return self._run(state, frozen, batch)
-
-    def _compiled(self, lowered: Any) -> Any:
-        """For the program that holds the activations."""
-        program = lowered.compile()
-        size = program.memory_analysis().temp_size_in_bytes
-        self._workspace = Workspace(size, self._whole.num_devices)
-        return program
-
-    def _run(self, state: State, *arguments: Any) -> tuple[State, Outcome]:
-        with _ONE_AT_A_TIME:
-            state, outcome = self.program(state, *arguments)
-            jax.block_until_ready(outcome)
-        return state, outcome
-
-    def _jit(self, function: Callable[..., Any], *layouts: NamedSharding) -> Any:
-        return jax.jit(
-            function,
-            in_shardings=(self._layout, *layouts),
-            out_shardings=(self._layout, Outcome(self._split, self._split, self._whole)),
-            donate_argnums=0,
-            compiler_options=self._options,
-        )

@@ -10,7 +10,7 @@ from kjbert.errors import InputError, RunError
 from kjbert.runtime.background import background
 from kjbert.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
-from kjbert.training.batches import Drawn
+from kjbert.training.batches import HostBatch
 from kjbert.training.checkpointing import restore
 from kjbert.training.history import History, Scores, StepRecord
 from kjbert.training.hooks import Hook, Process
@@ -27,7 +27,7 @@ class Trainer:
         self.state, self.schedule = learner.state, learner.schedule
         self.history = History(learner.schedule)
         self.validation = Validation(learner, settings, process, self._validated)
-        self.batches: Iterator[Drawn] = iter(())
+        self.batches: Iterator[HostBatch] = iter(())
         self.learner, self._process = learner, process
 
         def compile_step() -> None:
@@ -41,7 +41,7 @@ class Trainer:
         return self.state.step >= self.schedule.total or self.validation.exhausted
 
     def load(self, weights: Weights, checkpoint: Checkpoint | None) -> None:
-        """Build the model and put the weights in place, while the step compiles."""
+        """Put the weights in place, while the step compiles."""
         self.state.step = checkpoint.step if checkpoint else 0
         self.learner.load(weights, checkpoint.arrays if checkpoint else None)
         if checkpoint:
@@ -78,12 +78,14 @@ class Trainer:
                     stack.close()
                 raise
 
-    def train(self, drawn: Drawn) -> StepRecord:
+    def train(self, drawn: HostBatch) -> StepRecord:
         self._process.stop.check()
         return self.learner.train(drawn, self.schedule.learning_rate(self.state.step + 1))
 
     def after_step(self, record: StepRecord) -> None:
         self.history.add_step(record)
+        if record.step == self.schedule.total:
+            self.learner.end_training()
         for hook in self._hooks:
             hook.after_step(record)
         self.validation.wait_if_decisive()
@@ -102,7 +104,7 @@ class Trainer:
                 "Stopped after step %d. Run the same command again to go on.", self.state.step
             )
 
-    def _timed(self, batches: Iterator[Drawn]) -> Iterator[Drawn]:
+    def _timed(self, batches: Iterator[HostBatch]) -> Iterator[HostBatch]:
         while True:
             with self._process.clock.phase("waiting_for_data"):
                 batch = next(batches, None)

@@ -98,10 +98,15 @@ class Validation(Hook):
         self._collect(block=due)
         if due:
             with self._process.clock.phase("validation"):
-                self._start(Snapshot(step, learner.state.changes()))
+                self._start(
+                    Snapshot(step, learner.state.changes(copy=step < learner.schedule.total))
+                )
 
     def _start(self, snapshot: Snapshot) -> None:
-        process = self._process
+        process, schedule = self._process, self._learner.schedule
+        # Scores that only show progress may have the step's rounding, and with it its speed.
+        counts = self.metric or snapshot.step == schedule.total
+        precision = "float32" if counts else schedule.settings.precision
 
         def go_on() -> None:
             if self._closed:
@@ -111,7 +116,7 @@ class Validation(Hook):
         def outcomes() -> dict[str, np.ndarray]:
             own = slice(process.group.process, None, process.group.size)
             with process.clock.beside("validation"):
-                return self._learner.outcomes(snapshot.weights, own, go_on)
+                return self._learner.scorer.outcomes(snapshot.weights, own, go_on, precision)
 
         self.pending, self._outcomes = snapshot, background(outcomes)
 

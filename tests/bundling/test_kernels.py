@@ -16,6 +16,8 @@ def test_a_bundle_carries_the_kernels_and_the_sources_that_name_them(desk, monke
 
 def test_an_install_without_them_makes_no_bundle(desk, monkeypatch, tmp_path):
     monkeypatch.setattr(build, "BUILT", tmp_path / "nothing")
-    with pytest.raises(InputError, match=r"lacks native kernels for aarch64 Linux \(neon\)"):
+    with pytest.raises(
+        InputError, match=r"lacks native kernels for aarch64 Linux \(neon_dotprod, neon\)"
+    ):
         desk.bundle()
     assert not (tmp_path / "built").exists()

@@ -87,7 +87,7 @@ def test_three_processes_equal_one_at_the_default_precision(toy, tmp_path):
         statuses, outputs = ends(three)
     assert statuses == [0, 0, 0], outputs
     one = commands.train_here(tmp_path / "one", *flags)
-    rounding = {"float32": 1e-5, "int16": 1e-3}[commands.metrics(one)["train"]["precision"]]
+    rounding = {"float32": 1e-5, "int8": 2e-2}[commands.metrics(one)["train"]["precision"]]
     assert commands.losses(tmp_path / "three") == pytest.approx(commands.losses(one), abs=rounding)
 
 

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 import kjbert
-from kjbert.inference.scorer import Scorer
 from kjbert.training import checkpointing
 from kjbert.training.keras_model import Trainable
+from kjbert.training.snapshots import SnapshotScorer
 from kjbert.training.trainer import Trainer
 from tests.commands import losses, validations, weights
 from tests.steps import assert_close
@@ -32,7 +32,7 @@ def test_validation_runs_during_later_steps(fine_tune, monkeypatch):
     flags = {"num_train_epochs": 2, "eval_batch_size": 4, "best_metric": "loss"}
     serial = fine_tune("serial", overlap_eval=False, **flags)
 
-    real_logits, real_train = Scorer.results, Trainer.train
+    real_logits, real_train = SnapshotScorer.outcomes, Trainer.train
     later_step = threading.Event()
 
     def logits(*arguments, **options):
@@ -46,7 +46,7 @@ def test_validation_runs_during_later_steps(fine_tune, monkeypatch):
             later_step.set()
         return record
 
-    monkeypatch.setattr(Scorer, "results", logits)
+    monkeypatch.setattr(SnapshotScorer, "outcomes", logits)
     monkeypatch.setattr(Trainer, "train", train)
     overlapped = fine_tune("overlapped", **flags)
     assert later_step.is_set()

@@ -86,7 +86,7 @@ def test_the_validation_rows_choose_nothing_unless_asked_and_then_it_is_said(mod
     wrong = [r | {"text": f"{r['text']} is", "label": f"c{2 - r['label']}"} for r in rows]
     flags = [*model, f"--train_dataset_path={train}", "--num_train_epochs=4"]
     flags += [f"--eval_dataset_path={write_table(tmp_path / 'dev.csv', wrong)}"]
-    flags += ["--learning_rate=1e-2"]
+    flags += ["--learning_rate=1e-2", "--precision=float32"]
 
     last = train_here(tmp_path / "last", *flags)
     found, curve = metrics(last), [each["loss"] for each in validations(last).values()]

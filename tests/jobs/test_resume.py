@@ -25,9 +25,9 @@ from tests.steps import assert_close
 # Where a signal comes: the function, and which of its calls in that process.
 READING = "kjbert.jobs.inputs:load_training_data", 1
 COMPILING = "jax.stages:Lowered.compile", 1
-STEPPING = "kjbert.training.step:Step.__call__", 5
-UPDATED = "kjbert.tasks:SingleLabel.digested", 4  # and the step is not yet counted
-VALIDATING = "kjbert.training.learner:Learner.outcomes", 2
+STEPPING = "kjbert.training.native_step:NativeStep.__call__", 5
+UPDATED = "kjbert.tasks:SingleLabel.pick_metrics", 4  # and the step is not yet counted
+VALIDATING = "kjbert.training.snapshots:SnapshotScorer.outcomes", 2
 SAVING = "kjbert.storage.checkpoints:CheckpointStore._prune", 2
 WRITING = "kjbert.storage.array_file:write", 3
 EXPORTING = "kjbert.weights.preset:write_description", 1
@@ -119,10 +119,18 @@ def test_signals_in_every_phase_change_nothing(flags, unbroken, tmp_path, name):
     assert not list(job.rglob(".*"))
 
 
-def test_another_number_of_devices_resumes_to_rounding(flags, unbroken, stopped):
-    train_here(stopped, *flags, "--num_devices=3")
-    rounding = {"float32": 2e-4, "int16": 1e-3}[metrics(stopped)["train"]["precision"]]
-    np.testing.assert_allclose(losses(stopped), losses(unbroken), atol=rounding)
+def test_another_number_of_devices_and_threads_resumes_bit_for_bit(flags, unbroken, stopped):
+    train(stopped, *flags, "--num_devices=3", "--intra_op_parallelism_threads=6")
+    assert metrics(stopped)["train"]["gradients"] == "sampled"
+    assert metrics(stopped)["train"]["kept_shares"] == metrics(unbroken)["train"]["kept_shares"]
+    assert_same_run(stopped, unbroken)
+
+
+@pytest.mark.parametrize("devices", [1, 8])
+def test_any_number_of_devices_gives_the_same_bits(flags, unbroken, tmp_path, devices):
+    train(tmp_path, *flags, f"--num_devices={devices}")
+    assert metrics(tmp_path)["cores"]["devices"] == devices
+    assert_same_run(tmp_path, unbroken)
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])

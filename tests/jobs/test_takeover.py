@@ -31,12 +31,12 @@ SETTINGS = [
 ]
 SAYS_WHO_STEPS = """
 import traceback
-from kjbert.training.step import Step
-step = Step.__call__
+from kjbert.training.native_step import NativeStep
+step = NativeStep.__call__
 def watched(*arguments):
     print(any(f.name == "fit" and "/keras/" in f.filename for f in traceback.extract_stack()))
     return step(*arguments)
-Step.__call__ = watched
+NativeStep.__call__ = watched
 """
 READS_EVENTS = """
 import glob, json, sys

@@ -1,48 +1,60 @@
-"""Operations at fixed capacities, so that each compiles once and runs on many real counts."""
+"""Single operations with their gradients, on the native kernels. It imports no JAX, so that it is
+quick under emulation too."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
-import jax
 import numpy as np
 
+from kjbert.kernels.backward import TrainingOps
 from kjbert.kernels.dropout import Dropout
-from kjbert.kernels.plain import Rows
+from kjbert.kernels.ops import Rows
+from kjbert.kernels.program import (
+    EXAMPLES,
+    PICKS,
+    TOKENS,
+    Argument,
+    Instruction,
+    MemoryPlan,
+    Program,
+)
 
-EXAMPLES = 5  # the capacity
 DROPOUT = Dropout.at(3, 0.25)
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """In a shape, "tokens" or "examples" stands for an axis of which only some rows are real."""
+    """In a shape, TOKENS or PICKS stands for those rows. Here each example has one pick."""
 
     name: str
-    apply: Callable  # of the ops, the tokens' rows, the examples' rows, and the inputs
+    apply: Callable  # of the ops, the tokens' rows, the picks' rows, the tokens' ids and the inputs
     inputs: list
     output: tuple
     longest: int = 40
     precision: str = "float32"
 
     @property
-    def capacity(self):
-        return self.longest + 110
-
-    @property
     def results(self):
         """The shapes of the output, and of each input's gradient."""
         return [self.output, *self.inputs]
+
+    @property
+    def most_lengths(self):
+        return [37, self.longest, 1, 33, 39]
 
 
 @dataclass
 class Sample:
     lengths: list
-    keys: dict  # dropout's, for "tokens" and "examples"
-    arrays: list  # the output's gradient, and then the inputs; only the real rows
+    keys: dict  # dropout's, for the tokens and the picks
+    arrays: list  # the output's gradient, and then the inputs
+
+    @property
+    def ids(self):
+        return (self.keys[TOKENS] % 11).astype(np.int32)
 
     def without_first_example(self, case):
-        cut = {"tokens": self.lengths[0], "examples": 1}
+        cut = {TOKENS: self.lengths[0], PICKS: 1}
         pairs = zip(self.arrays, case.results, strict=True)
         arrays = [array[cut.get(shape[0], 0) :] for array, shape in pairs]
         return Sample(self.lengths[1:], {k: v[cut[k] :] for k, v in self.keys.items()}, arrays)
@@ -54,111 +66,163 @@ def has_rows(shape):
 
 def draw(case, lengths, seed=0):
     rng = np.random.default_rng(seed)
-    counts = {"tokens": sum(lengths), "examples": len(lengths)}
+    counts = {TOKENS: sum(lengths), PICKS: len(lengths)}
     keys = {axis: rng.integers(2**32, size=n, dtype=np.uint32) for axis, n in counts.items()}
     shapes = [[counts.get(size, size) for size in shape] for shape in case.results]
     return Sample(list(lengths), keys, [rng.standard_normal(s, np.float32) for s in shapes])
 
 
-def run(case, ops, sample, unused=np.nan):
-    """The real rows of the output and of each gradient. The inputs' other rows are `unused`."""
-    capacities = {"tokens": case.capacity, "examples": EXAMPLES}
-
-    def filled(array, size, value):
-        padding = [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1)
-        return np.pad(array, padding, constant_values=value)
-
-    def rows(axis, lengths):
-        starts = filled(np.cumsum([0, *lengths], dtype=np.int32), EXAMPLES + 1, sum(lengths))
-        keys = filled(sample.keys[axis], capacities[axis], 0)
-        return Rows(starts[-1], keys, np.int32(len(lengths)), starts)
-
-    arrays = [
-        filled(array, capacities.get(shape[0], len(array)), unused)
-        for array, shape in zip(sample.arrays, case.results, strict=True)
+def run_native(case, library, sample, threads=1, sampling=None):
+    """The output, and the gradient of each input. Each buffer has exactly the rows that it
+    needs."""
+    counts = {
+        TOKENS: sum(sample.lengths),
+        EXAMPLES: len(sample.lengths),
+        PICKS: len(sample.lengths),
+    }
+    shapes = {str(n): shape for n, shape in enumerate(case.inputs)}
+    weights = {name: shape for name, shape in shapes.items() if not has_rows(shape)}
+    ops = TrainingOps(library, case.precision, weights, weights, counts, sampling, threads)
+    inputs = [
+        name if name in weights else ops.copy(Argument(name, *s)) for name, s in shapes.items()
     ]
-    both = rows("tokens", sample.lengths), rows("examples", [1] * len(sample.lengths))
-    results = _compiled(case, ops)(both, *arrays)
-    return [np.asarray(r)[: len(a)] for r, a in zip(results, sample.arrays, strict=True)]
+    ops._gradients |= {buffer: None for buffer in inputs if buffer not in weights}
+    ops.emit("barrier")  # A dense layer looks at the instruction before it.
+    layouts = (
+        Rows(kind, Argument(f"{kind} keys", kind), EXAMPLES, Argument(f"{kind} starts", EXAMPLES))
+        for kind in (TOKENS, PICKS)
+    )
+    y = case.apply(ops, *layouts, Argument("ids", TOKENS), *inputs)
+    backward = ops.backward(y)
+    packing = [
+        Instruction(
+            "pack_weights", [ops.weight(name), p.columns, p.rows], {"precision": p.precision}
+        )
+        for name, p in ops.packed_weights.items()
+    ]
+    results = [y, *(ops._gradients.get(each) for each in inputs)]
+    kept = [buffer for each in results if each for buffer in (each, each.present)]
+    instructions = [*packing, *ops.instructions, *backward]
+    plan = MemoryPlan(instructions, kept)
+    arguments = {
+        **dict(zip(["d_logits", *shapes], map(np.ascontiguousarray, sample.arrays), strict=True)),
+        **{f"{kind} keys": keys for kind, keys in sample.keys.items()},
+        f"{TOKENS} starts": np.cumsum([0, *sample.lengths], dtype=np.int32),
+        f"{PICKS} starts": np.arange(counts[PICKS] + 1, dtype=np.int32),
+        "ids": sample.ids,
+        "extents": np.array([[0, count] * 2 for count in counts.values()], np.int32),
+        "micro_batch": np.zeros(1, np.int32),
+        "examples": np.arange(counts[PICKS], dtype=np.int32).repeat(
+            sample.lengths if case.output[0] == TOKENS else 1
+        ),
+        "draw": np.array([sample.keys[TOKENS][:1].sum() / 2**32], np.float32),
+    }
+    slots = Program(library, instructions, plan).run(arguments, threads)
 
+    def read(buffer):
+        rows = slots[plan.slots[buffer]].reshape(-1, buffer.width)
+        return np.where(read(buffer.present) != 0, rows, 0) if buffer.present else rows
 
-@cache
-def _compiled(case, ops):
-    def with_gradients(both, dy, *inputs):
-        y, backward = jax.vjp(lambda *inputs: case.apply(ops, *both, *inputs), *inputs)
-        return y, *backward(dy)
-
-    return jax.jit(with_gradients)
+    return [
+        read(result) if result else ops.gradient_of(name).reshape(shapes[name])
+        for name, result in zip(["", *shapes], results, strict=True)
+    ]
 
 
 def dense(inputs, outputs, precision, longest=40):
     return Case(
         f"dense-{inputs}x{outputs}-{precision}",
-        lambda ops, rows, _, *given: ops.dense(rows, *given),
-        [("tokens", inputs), (inputs, outputs), (outputs,)],
-        ("tokens", outputs),
+        lambda ops, rows, _, ids, *given: ops.dense(rows, *given),
+        [(TOKENS, inputs), (inputs, outputs), (outputs,)],
+        (TOKENS, outputs),
         longest,
         precision,
     )
 
 
-def gelu(width, form):
-    shape = ("tokens", width)
+def dense_of_gelu(inputs, outputs, form):
     return Case(
-        f"gelu-{width}-{form}", lambda ops, rows, _, x: ops.gelu(rows, x, form), [shape], shape
+        f"dense_of_gelu-{form}",
+        lambda ops, rows, _, ids, x, *given: ops.dense_of_gelu(rows, x, form, *given),
+        [(TOKENS, inputs), (inputs, outputs), (outputs,)],
+        (TOKENS, outputs),
     )
 
 
-def dropout(width):
-    shape = ("tokens", width)
-    return Case(
-        f"dropout-{width}", lambda ops, rows, _, x: ops.dropout(rows, x, DROPOUT), [shape], shape
-    )
+def tied_words(width):
+    """A table that is both looked up and multiplied by, under a cross-entropy."""
+
+    def apply(ops, rows, _, ids, x, table, bias):
+        x = ops.add(x, ops.look_up(rows, table, ids))
+        return ops.cross_entropy(rows, ops.exact_dense(rows, x, ops.transposed(table), bias), ids)
+
+    return Case("tied_words", apply, [(TOKENS, width), (203, width), (203,)], (TOKENS, 2))
+
+
+def by_row(name, width, function):
+    shape = (TOKENS, width)
+    return Case(name, lambda ops, rows, _, ids, x: function(ops, rows, x), [shape], shape)
+
+
+def pooling(name, width):
+    def apply(ops, rows, picks, ids, x):
+        return getattr(ops, name)(picks, rows, x)
+
+    return Case(name, apply, [(TOKENS, width)], (PICKS, width))
 
 
 def add_norm(width, epsilon, dropout):
-    shape = ("tokens", width)
+    shape = (TOKENS, width)
     return Case(
         f"add_norm-{width}",
-        lambda ops, rows, _, *given: ops.add_norm(rows, *given, epsilon, dropout),
+        lambda ops, rows, _, ids, *given: ops.add_norm(rows, *given, epsilon, dropout),
         [shape, shape, (width,), (width,)],
         shape,
     )
 
 
 def look_up(size, width):
-    def apply(ops, rows, _, table):
-        return ops.look_up(rows, table, (rows.keys % size).astype(np.int32))
+    def apply(ops, rows, _, ids, table):
+        return ops.look_up(rows, table, ids)
 
-    return Case(f"look_up-{size}x{width}", apply, [(size, width)], ("tokens", width))
+    return Case(f"look_up-{size}x{width}", apply, [(size, width)], (TOKENS, width))
 
 
-def attention(heads, size, asking, dropout, longest=40):
-    """Where the "examples" ask, each has one query, as [CLS] in the last layer."""
+def attention(heads, size, query_rows, dropout, longest=40):
+    """Where the queries are PICKS, each example has one, as [CLS] in the last layer."""
 
-    def apply(ops, rows, first, *given):
-        own = rows if asking == "tokens" else first
+    def apply(ops, rows, picks, ids, *given):
+        own = rows if query_rows == TOKENS else picks
         return ops.attention(own, rows, *given, heads, longest, dropout)
 
-    queries, keys = (asking, heads * size), ("tokens", heads * size)
-    name = f"attention-{heads}x{size}-{asking}-{longest}"
+    queries, keys = (query_rows, heads * size), (TOKENS, heads * size)
+    name = f"attention-{heads}x{size}-{query_rows}-{longest}"
     return Case(name, apply, [queries, keys, keys], queries, longest)
 
 
 _RANDOM = np.random.default_rng(0).integers(17, 300, 6).tolist()
-# A block is 128 columns wide, and 256 deep in float32 or 512 in int16. In the three products of a
-# dense layer, the depth is the inputs, the outputs and the tokens.
-_DENSE = [(3, 2, 40), (531, 133, 512), (70, 1030, 40), (64, 128, 40), (*_RANDOM[:2], 40)]
+# A block is 128 deep. In the three products of a dense layer, the depth is the inputs, the outputs
+# and the tokens.
+_DENSE = [(3, 2, 40), (531, 133, 700), (70, 3100, 40), (128, 256, 40), (*_RANDOM[:2], 40)]
+_PRECISIONS = ("float32", "int16", "int8", "bfloat16")
 CASES = [
-    *(dense(i, o, precision, n) for i, o, n in _DENSE for precision in ("float32", "int16")),
-    gelu(531, "tanh"),
-    gelu(_RANDOM[2], "erf"),
-    dropout(_RANDOM[3]),
+    *(dense(i, o, precision, n) for i, o, n in _DENSE for precision in _PRECISIONS),
+    dense_of_gelu(1100, 20, "tanh"),
+    dense_of_gelu(_RANDOM[2], 20, "erf"),
+    tied_words(9),
+    by_row("gelu-tanh", 531, lambda ops, rows, x: ops.gelu(rows, x, "tanh")),
+    by_row("gelu-erf", _RANDOM[2], lambda ops, rows, x: ops.gelu(rows, x, "erf")),
+    by_row("tanh", 21, lambda ops, rows, x: ops.tanh(x)),
+    by_row("dropout", _RANDOM[3], lambda ops, rows, x: ops.dropout(rows, x, DROPOUT)),
+    by_row("residual", 21, lambda ops, rows, x: ops.add(x, ops.relu(ops.add(x, x)))),
+    pooling("first_tokens", 19),
+    pooling("mean_tokens", 19),
     add_norm(7, 1e-5, Dropout()),
     add_norm(_RANDOM[4], 1e-12, DROPOUT),
     look_up(11, _RANDOM[5]),
-    attention(3, 7, "tokens", Dropout()),
-    attention(2, 64, "tokens", DROPOUT, longest=512),
-    attention(1, 83, "tokens", DROPOUT, longest=67),
-    attention(4, 26, "examples", DROPOUT),
+    look_up(900, 150),
+    attention(3, 7, TOKENS, Dropout()),
+    attention(2, 64, TOKENS, DROPOUT, longest=512),
+    attention(1, 83, TOKENS, DROPOUT, longest=67),
+    attention(4, 26, PICKS, DROPOUT),
 ]

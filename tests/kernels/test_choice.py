@@ -38,12 +38,12 @@ def pretend(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "family", "machine", "name", "precision"),
     [
-        (f"{AVX512} avx512_vnni sse4a", 26, "x86_64", "avx512_vnni", "int16"),  # Zen 5
-        (AVX512, 6, "x86_64", "avx512", "int16"),  # Skylake
-        (f"{AVX2} avx512f avx512cd", 6, "x86_64", "avx2", "int16"),  # Xeon Phi
-        (f"{AVX2} sse4a", 25, "x86_64", "avx2", "int16"),  # Zen 3
-        (f"{AVX2} sse4a", 23, "x86_64", "avx2", "float32"),  # Zen 1
+        (f"{AVX512} avx512_vnni sse4a", 26, "x86_64", "avx512_vnni", "int8"),  # Zen 5
+        (AVX512, 6, "x86_64", "avx512", "int8"),  # Skylake
+        (f"{AVX2} avx512f avx512cd", 6, "x86_64", "avx2", "int8"),  # Xeon Phi
+        (f"{AVX2} sse4a", 25, "x86_64", "avx2", "int8"),  # Zen 3
         ("sse2 avx", 6, "x86_64", "portable", "float32"),
+        ("fp asimd asimddp", 0, "aarch64", "neon_dotprod", "int8"),  # Graviton 2
         ("fp asimd", 0, "aarch64", "neon", "float32"),
         (AVX512, 6, "aarch64", "neon", "float32"),  # an emulator shows its host's flags
     ],
@@ -53,6 +53,7 @@ def test_auto_follows_the_processor(pretend, flags, family, machine, name, preci
     form = choice.choose_form("auto")
     assert choice.describe(form) == f"native, for {name}"
     assert choice.choose_precision("auto", form) == precision
+    assert choice.choose_gradients("auto", form) == "sampled"
     assert [choice.choose_precision(p, form) for p in ("int16", "float32")] == ["int16", "float32"]
 
 
@@ -76,6 +77,9 @@ def test_what_needs_native_kernels_is_refused_without_them(pretend):
         choice.choose_form("native")
     with pytest.raises(InputError, match="int16, which needs the native kernels"):
         choice.choose_precision("int16", None)
+    with pytest.raises(InputError, match="gradients, which needs the native kernels"):
+        choice.choose_gradients("sampled", None)
+    assert choice.choose_gradients("auto", None) == "exact"
 
 
 def test_xla_by_request_is_no_fallback(pretend, caplog):

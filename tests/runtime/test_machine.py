@@ -29,7 +29,7 @@ CONTAINER = replace(XEON, memory=16 * GB, quota=2.5)
         (XEON, 128, CorePlan(64, 16, 32)),
         (replace(CONTAINER, memory=8 * GB), 32, CorePlan(3, 2, 3)),
         (CONTAINER, 32, CorePlan(3, 3, 3)),
-        (plain(10, 16), 32, CorePlan(10, 7, 10)),  # a Mac
+        (plain(10, 16), 32, CorePlan(10, 8, 10)),  # a Mac
     ],
 )
 def test_the_most_that_a_process_may_use(machine, batch, most):

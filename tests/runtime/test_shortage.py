@@ -92,10 +92,10 @@ print((square @ square)[0, 0], blas.dgemm(1, square, square)[0, 0])
 @pytest.mark.parametrize(
     ("gigabytes", "training", "outcome"),
     [
-        (2, TrainingSettings(), "refused"),
-        (2, TrainingSettings(freeze_layers=0.5), "warned"),
-        (4, TrainingSettings(), "warned"),  # a short run was measured at 3.8
-        (8, TrainingSettings(), "silent"),
+        (1, TrainingSettings(), "refused"),
+        (1, TrainingSettings(freeze_layers=0.75), "warned"),
+        (2, TrainingSettings(), "warned"),
+        (4, TrainingSettings(), "silent"),
         (2, None, "silent"),
     ],
 )
@@ -106,7 +106,7 @@ def test_bert_base_in_a_cgroup(monkeypatch, caplog, gigabytes, training, outcome
     try:
         start._check_memory(CorePlan(2, 2, 2), BASE, training)
     except InputError as error:
-        assert outcome == "refused" and "its cgroup allows 2,000 MB" in str(error)
+        assert outcome == "refused" and "its cgroup allows 1,000 MB" in str(error)
     else:
         assert outcome == ("warned" if "may need up to" in caplog.text else "silent")
 

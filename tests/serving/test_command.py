@@ -287,13 +287,14 @@ import os, pathlib, time
 from kjbert import cli, serve
 from kjbert.inference import native_model
 folder, run = pathlib.Path(os.environ["GATE"]), native_model.NativeModel._run
-def gated(self, program, threads, examples, indices):
+def gated(*arguments):
+    examples, indices = arguments[-2:]
     if len(examples.token_ids) > 5000:
         with open(folder / "runs", "a") as file:
             print(examples.lengths[indices].sum(), file=file)
         while not (folder / "open").exists():
             time.sleep(0.01)
-    return run(self, program, threads, examples, indices)
+    return run(*arguments)
 native_model.NativeModel._run = gated
 cli.run(serve.main)
 """

@@ -66,7 +66,9 @@ def seen(monkeypatch):
                 rows = path and list(read_tsv(path, RTE, RTE.splits["eval"].layout))
                 seen[program.name] = settings, rows, program.environment
                 program.progress.parent.mkdir()
-                metrics = {"train": {"precision": "int16", "kernels": "native"}}
+                metrics = {
+                    "train": {"precision": "int16", "gradients": "exact", "kernels": "native"}
+                }
                 program.progress.with_name("metrics.json").write_text(json.dumps(metrics))
             elif program.progress:
                 job = json.loads(Path(program.command[2]).read_text())
@@ -175,21 +177,18 @@ def test_the_read_suite_counts_every_row(flags, tmp_path):
 
 
 @pytest.mark.skipif(choose_form("auto") is None, reason="needs the native kernels")
-def test_the_kernels_suite_times_each_kernel_beside_its_twin(flags, tmp_path, capsys):
+def test_the_kernels_suite_times_each_kernel_in_each_precision(flags, tmp_path, capsys):
     bench.main([*flags, "--suite=kernels", "--num_devices=2"])
-    result = figures_of(tmp_path)
-    peak, *rows = result["kernel_rates"]
-    assert result["examples"] == 2 and peak["float32"] > 0 < peak["int16"]
-    names = [row["kernel"].split()[0].rstrip(",") for row in rows]
-    assert names == ["dense"] * 6 + ["attention"] * 2 + ["GELU"] * 2 + ["add_norm"] * 2 + ["AdamW"]
-    assert all(row["float32"] > 0 < row["xla"] for row in rows)
-    assert ["int16" in row for row in rows] == [name == "dense" for name in names]
+    rows = figures_of(tmp_path)["kernel_rates"]
+    names = [row["kernel"].partition(",")[0] for row in rows]
+    assert names == ["dense"] * 3 + ["attention"] * 2 + ["LayerNorm"] * 2 + ["AdamW"]
+    assert all(row[precision] > 0 for row in rows for precision in ("float32", "int16", "int8"))
     assert "| attention, backward | Gop/s |" in capsys.readouterr().out
 
 
 def test_the_onnxruntime_suite_scores_the_same_model_in_every_form(flags, tmp_path, capsys):
     pytest.importorskip("onnxruntime")
-    bench.main([*flags, "--suite=onnxruntime"])
+    bench.main([*flags, "--suite=onnxruntime", "--programs=kjbert"])
     programs = figures_of(tmp_path)["programs"]
     assert list(programs) == ["ort_float32", "ort_int8", "float32", "int16", "int8"]
     assert {own["rows"] for own in programs.values()} == {len(ROWS)}
@@ -241,7 +240,7 @@ def test_prediction_rates_leave_out_the_start_and_share_a_stretch():
         (["--variant=--num_device=1"], "num_devices"),
         (["--variant=--seed='1"], "cannot be split"),
         (["--suite=read", "--cache=warm"], "--cache has no effect"),
-        (["--suite=kernels", "--kernels=xla"], "needs the native kernels"),
+        (["--suite=kernels", "--kernels=xla"], "times the native kernels"),
         (["--rows=100"], "--rows has no effect"),
         (["--programs=hf_pipeline"], "no part in --suite=train"),
         (["--programs=none"], "nothing to time"),

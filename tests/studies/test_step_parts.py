@@ -10,7 +10,7 @@ ENTRY %main (x: f32[4]) -> f32[4] {
   %wide = f32[4] dot(%words, %x), metadata={op_name="jit(train_step)/transpose(jvp(feed_forward))"}
   %copy.1 = f32[4] copy(%wide)
   %psum = f32[4] all-reduce(%copy.1), metadata={op_name="jit(train_step)/optimizer/reduce_sum"}
-  ROOT %update = f32[4] custom-call(%psum), custom_call_target="kjbert_update.avx2"
+  ROOT %update = f32[4] fusion(%psum), metadata={op_name="jit(train_step)/optimizer/sub"}
 }
 """
 

@@ -16,24 +16,26 @@ from tests.tasks.toys import jsonl, questions, saved, sentences
 
 TOKENS = ["tagging", "question_answering", "masked_lm"]
 ALL = [*TOKENS, "distillation"]
-FIRST = 8  # steps, after which Adam has amplified the rounding
 
 
-@pytest.mark.parametrize(
-    ("name", "other"),
-    [*((name, "--num_devices=3") for name in ALL), *((name, "--nopack") for name in TOKENS)],
-)
-def test_devices_and_the_stock_backbone_give_the_same_losses(jobs, tmp_path, name, other):
-    # The stock backbone draws other masks for dropout.
-    flags = [*jobs.flags(name), *["--dropout_rate=0", "--max_steps=8"] * (other == "--nopack")]
-    usual = train_here(tmp_path / "usual", *flags) if other == "--nopack" else jobs.trained(name)
-    job = train_here(tmp_path / "other", *flags, other)
-    np.testing.assert_allclose(losses(job)[:FIRST], losses(usual)[:FIRST], atol=5e-5)
+@pytest.mark.parametrize("name", ALL)
+def test_another_number_of_devices_gives_the_same_bits(jobs, tmp_path, name):
+    job = train_here(tmp_path, *jobs.flags(name), "--num_devices=3")
+    assert_close(weights(job), weights(jobs.trained(name)), atol=0)
+
+
+@pytest.mark.parametrize("name", TOKENS)
+def test_the_stock_backbone_gives_the_same_losses(jobs, tmp_path, name):
+    # It draws other masks for dropout. After more steps, Adam has amplified the rounding.
+    flags = [*jobs.flags(name), "--dropout_rate=0", "--max_steps=8", "--gradients=exact"]
+    native = train_here(tmp_path / "native", *flags)
+    stock = train_here(tmp_path / "stock", *flags, "--nopack")
+    np.testing.assert_allclose(losses(stock), losses(native), atol=5e-5)
 
 
 @pytest.mark.parametrize("name", ALL)
 def test_a_killed_job_resumes_bit_for_bit(jobs, tmp_path, name):
-    point = ["SIGKILL", "kjbert.training.step:Step.__call__", "25"]
+    point = ["SIGKILL", "kjbert.training.native_step:NativeStep.__call__", "25"]
     command = [sys.executable, "-m", "tests.jobs.interrupted", *point, *jobs.flags(name)]
     killed = subprocess.run([*command, f"--job-dir={tmp_path}"], env=environment(), timeout=900)
     assert killed.returncode == -signal.SIGKILL and list(tmp_path.glob("checkpoints/step-*"))

@@ -16,15 +16,20 @@ TWO_NODES = """
 import json, os, sys
 from kjbert import train
 from kjbert.runtime import machine, nodes
+from kjbert.training.learner import Learner
 
 real = machine.read_machine()
 split = machine.Machine(tuple(c._replace(socket=c.number) for c in real.cpus[:2]), real.memory)
-found = {"interleaved": nodes.interleave([real.cpus[0].node]), "moved": []}
-move = nodes.move
-nodes.move = lambda *given: found["moved"].append(move(*given))
+found, end_training = {}, Learner.end_training
+
+def look_and_end(learner):
+    threads = map(int, os.listdir("/proc/self/task"))
+    found.setdefault("cpus", [sorted(os.sched_getaffinity(thread)) for thread in threads])
+    end_training(learner)
+
+Learner.end_training = look_and_end
 nodes.homes = lambda *given: split.nodes
 train.main(sys.argv[1:])
-found["cpus"] = [sorted(os.sched_getaffinity(int(t))) for t in os.listdir("/proc/self/task")]
 print(json.dumps(found))
 """
 
@@ -53,6 +58,5 @@ def test_bound_devices_keep_their_helpers_and_give_the_same_losses(toy, tmp_path
     assert sorted(cpus for cpus in found["cpus"] if cpus != allowed_cpus()) == [
         [cpu] for cpu in allowed_cpus()[:2]
     ]
-    assert set(found["moved"]) == {found["interleaved"]}  # a container may forbid the calls
     free = commands.train_here(tmp_path / "free", *flags)
-    assert commands.losses(tmp_path / "bound") == pytest.approx(commands.losses(free), rel=1e-6)
+    assert commands.losses(tmp_path / "bound") == commands.losses(free)

@@ -11,11 +11,19 @@ from kjbert.jobs.planning import Planner
 from kjbert.runtime.machine import Cpu, Machine
 from kjbert.runtime.plan import CorePlan, plan_cores
 from kjbert.spec import Architecture
-from kjbert.training.cost import Rates, Site, Work, fastest_plan, step_seconds, usual_rates
+from kjbert.training.cost import (
+    KeptShares,
+    Rates,
+    Site,
+    Work,
+    fastest_plan,
+    step_seconds,
+    usual_rates,
+)
 from tests.steps import STILL, TASK, random_examples
 
 BASE, TINY = Architecture(30522, 768, 12, 12, 3072), Architecture(30522, 128, 2, 2, 512)
-RATES, AUTOMATIC = usual_rates("float32"), CoreSettings()
+RATES, AUTOMATIC = usual_rates("int8"), CoreSettings()
 
 
 def work_of(architecture, batch, length):
@@ -25,23 +33,24 @@ def work_of(architecture, batch, length):
 
 
 def default_plan(work, cores, given=AUTOMATIC):
-    most = plan_cores(given, cores, 256 << 30, 10**8, work.batches.size)
+    most = plan_cores(given, cores, 256 << 30, 0, work.batches.size)
     site = Site(-(-cores // 8))
     plan = fastest_plan(work, RATES, most, given, site)
     return plan, sum(step_seconds(work, RATES, plan, site).values())
 
 
 def test_the_parts_of_a_step():
-    """1,200 weights, and 100 in the word rows. The busiest of four devices has 40 tokens."""
-    arch = Architecture(50, 10, 1, 1, 40, head="tokens")
-    work = Work(arch, np.array([[40, 10, 10, 10]]), 1, word_rows=10, batch_words=5)
-    rates = Rates(matmul=6, weights=2, attention=12, elements=3, memory=4, ring=5)
+    """1,200 weights and 100 in the word rows, on 70 tokens, whose lengths' squares add up to
+    1,900."""
+    arch, kept = Architecture(50, 10, 1, 1, 40, head="tokens"), KeptShares(0.5, 0.4, 0.3)
+    work = Work(arch, np.array([[40, 10, 10, 10]]), 1, 10, 5, "int8", kept)
+    rates = Rates(matmul=6, attention=12, elements=3, memory=4, serial=2, network=5)
     assert step_seconds(work, rates, CorePlan(8, 2, 8), Site(processes=2)) == pytest.approx(
         {
-            "arithmetic": (40 * 1200 + 10 * 40**2 + 40 * 60 / 3) / 4,
-            "weights": (2 * 1200 / 2 + 11 * 1300) / 4,
-            "waking": 5e-6 * 48,
-            "summing": 5 * 1250 + 4 * 1250 / 5,
+            "arithmetic": (2 * 1200 * 70 * 2 / 6 + 10 * 1900 * 8 / 12 + 20 * 70 * 1.5 / 3) / 16,
+            "update": (32 * 1300 + 2 * 1200) / 4 / 4,
+            "serial": 0.5 + 5e-6 * 52,
+            "summing": 4 * 1250 / 5,
         }
     )
 
@@ -54,9 +63,12 @@ def test_more_cores_are_never_slower(architecture, batch, length):
     assert (seconds[1:] <= 1.02 * seconds[:-1]).all()
 
 
-def test_short_steps_get_few_devices_and_long_ones_many():
-    assert default_plan(work_of(BASE, 32, 11), 64)[0] == CorePlan(64, 2, 64)
-    assert default_plan(work_of(TINY, 256, 128), 64)[0].devices >= 8
+def test_devices_are_few_where_each_would_mostly_read_weights():
+    few, many = (
+        default_plan(work_of(BASE, batch, length), 64)[0]
+        for batch, length in [(32, 11), (256, 128)]
+    )
+    assert few.cores == many.cores == 64 and few.devices <= 8 <= many.devices
     assert default_plan(work_of(BASE, 32, 11), 2)[0] == CorePlan(2, 2, 2)
 
 

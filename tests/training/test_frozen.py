@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.inference.scorer import Forward
-from tests.steps import DROPPING, STILL, Run, assert_close, random_examples, use_small_tiles
+from kjbert.inference.compiled_model import CompiledModel
+from kjbert.inference.native_model import NativeModel
+from tests.steps import DROPPING, STILL, Run, assert_close, random_examples, use_small_micro_batches
 from tests.toys import toy_architecture
 
 EXAMPLES = random_examples(50)  # 5 steps an epoch
@@ -22,13 +23,13 @@ def frozen_run(layers, arch=DROPPING, devices=2, budget=2 * ALL_BYTES, **setting
 @pytest.fixture
 def computed(monkeypatch):
     """The examples that go through a forward program: in training, the frozen layers'."""
-    seen, real = [], Forward.__call__
+    seen = []
 
-    def counted(self, weights, examples, indices, *more):
-        seen.extend(indices.tolist())
-        return real(self, weights, examples, indices, *more)
+    def counting(real):
+        return lambda *given: seen.extend(given[-1].tolist()) or real(*given)
 
-    monkeypatch.setattr(Forward, "__call__", counted)
+    for engine in (NativeModel, CompiledModel):
+        monkeypatch.setattr(engine, "_run", counting(engine._run))
     return seen
 
 
@@ -52,7 +53,9 @@ def test_frozen_layers_drop_nothing():
     assert frozen_run(1, arch).train(1) != pytest.approx(undropped, abs=1e-4)
 
 
-@pytest.mark.parametrize("path", [{"precision": "int16"}, {"kernels": "xla"}], ids=str)
+@pytest.mark.parametrize(
+    "path", [{"precision": "int8", "gradients": "sampled"}, {"kernels": "xla"}], ids=str
+)
 def test_the_budget_changes_the_work_but_no_bit_of_the_result(computed, path):
     results, counts = [], []
     for budget in (ALL_BYTES, ALL_BYTES // 2, 0):
@@ -73,25 +76,13 @@ def test_a_single_epoch_keeps_nothing(computed):
     assert sorted(computed) == list(range(50)) and not run.learner.frozen_outputs._kept
 
 
-def test_other_devices_and_tiles_and_a_resume_give_the_same_losses(monkeypatch):
+def test_other_devices_and_micro_batches_and_a_resume_give_the_same_losses(monkeypatch):
     first = frozen_run(1)
-    start, saved = first.train(7), (7, first.state.to_arrays())
+    start, saved = first.train(7), (7, first.arrays())
     rest = first.train()
     assert frozen_run(1, saved=saved).train() == rest
-    use_small_tiles(monkeypatch)
+    use_small_micro_batches(monkeypatch)
     np.testing.assert_allclose(frozen_run(1, devices=3).train(), start + rest, atol=1e-5)
-
-
-def test_validation_runs_the_frozen_layers_once_and_scores_as_without_them(computed):
-    run = frozen_run(1)
-    run.learner.outcomes(run.weights())
-    run.train(5)
-    weights = run.weights()
-    expected = Run(EXAMPLES, DROPPING).learner.outcomes(weights)["eval"]
-    computed.clear()
-    weights["layer_0/output/kernel"] = np.zeros_like(weights["layer_0/output/kernel"])
-    np.testing.assert_array_equal(run.learner.outcomes(weights)["eval"], expected)
-    assert len(computed) == 50  # for the trained layers
 
 
 @pytest.mark.parametrize(

@@ -4,41 +4,54 @@ import numpy as np
 import pytest
 
 from kjbert.distributed.group import ProcessGroup
-from kjbert.training.parcels import Parcel
-from tests.steps import DROPPING, Run, random_examples, use_small_tiles
+from tests.steps import DROPPING, Run, random_examples, use_small_micro_batches
 
-EXAMPLES = random_examples(26)  # in batches of 24, the last leaves one of three devices idle
+EXAMPLES = random_examples(26)  # In batches of 24, the last leaves one of three devices idle.
+USUAL = {"max_steps": 6, "train_batch_size": 24}
 
 
 class Pair(ProcessGroup):
     size = 2
 
 
-def test_several_tiles_and_an_idle_device_give_the_losses_of_one_process(monkeypatch):
-    expected = Run(EXAMPLES, DROPPING, devices=1, max_steps=6, train_batch_size=24).train()
-    use_small_tiles(monkeypatch)
-    run = Run(EXAMPLES, DROPPING, devices=3, group=Pair(), max_steps=6, train_batch_size=24)
-    tiles = [np.count_nonzero(run.batches.make(n).batch.tiles.tokens, axis=1) for n in (1, 2)]
-    assert tiles[0].max() > 1 and tiles[1].min() == 0
+@pytest.mark.parametrize("path", [{"gradients": "sampled"}, {"kernels": "xla"}], ids=str)
+def test_micro_batches_and_an_idle_device_give_the_losses_of_one_process(monkeypatch, path):
+    use_small_micro_batches(monkeypatch)
+    expected = Run(EXAMPLES, DROPPING, devices=1, **USUAL, **path).train()
+    run = Run(EXAMPLES, DROPPING, devices=3, group=Pair(), **USUAL, **path)
+    assert run.batches.make(1).batch.micro_batches > 1
     np.testing.assert_allclose(run.train(), expected, atol=1e-5, rtol=0)
 
 
-def test_gradients_leave_in_the_order_of_the_backward_pass(monkeypatch):
-    receive, parts = Parcel.receive, []
+def test_each_part_of_the_gradient_is_summed_once_it_is_complete_and_from_the_last_layer_on():
+    sent = []
 
-    def noting(parcel, *given):
-        parts.append(next(iter(parcel.shapes)).partition("/")[0])
-        receive(parcel, *given)
+    class Noting(Pair):
+        def sum(self, array):
+            sent.append((array, array.copy()))
+            return array
 
-    monkeypatch.setattr(Parcel, "receive", noting)
-    Run(EXAMPLES, devices=1, group=Pair()).train(1)
-    assert parts.index("layer_1") < parts.index("layer_0") < parts.index("embeddings")
+    run = Run(EXAMPLES, group=Noting())
+    run.train(1)
+    ops = run.learner.step.gradient.ops
+    parts = [(part, then) for part, then in sent if np.shares_memory(part, ops.gradient)]
+    assert all((part == then).all() for part, then in parts)
+
+    def turn(name):
+        (number,) = (
+            n for n, (a, _) in enumerate(parts) if np.shares_memory(a, ops.gradient_of(name))
+        )
+        return number
+
+    turns = {name: turn(name) for name in ops.places if name != "embeddings/word"}
+    assert turns["layer_1/output/kernel"] < turns["layer_0/query/kernel"]
 
 
-def test_a_pass_that_fails_ends_the_step(monkeypatch):
+def test_a_pass_that_fails_ends_the_step():
     def failing(*_):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(Parcel, "receive", failing)
-    with pytest.raises(Exception, match="no room"):
-        Run(EXAMPLES, devices=1, group=Pair()).train(1)
+    run = Run(EXAMPLES, devices=1, group=Pair())
+    run.learner.step._backward = failing
+    with pytest.raises(MemoryError, match="no room"):
+        run.train(1)

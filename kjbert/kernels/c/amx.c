@@ -1,158 +1,118 @@
-#include "amx.h"
+// The microkernel on Intel's AMX, whose eight registers each hold 16 × 16 words.
+//
+// Registers 0 to 3 hold sums, 4 and 5 the left operand, and 6 and 7 the right one. In int8 and
+// bfloat16 the four sums make a square of 32 × 32 results. In int16 they are the four products of
+// high and low bytes for a square of 16 × 16. The integer sums are exactly those of matmul.c, so no
+// result depends on which of the two ran.
 
-#ifdef __AVX512VNNI__
+#include "matmul.h"
 
-#include <stdatomic.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#if AMX_IS_BUILT
 
-// Linux grants the tiles' registers on request, where the processor has them.
-int has_amx(void) {
-#ifdef __linux__
-  enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
-  static atomic_int state;
-  if (!state) state = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) ? -1 : 1;
-  return state > 0;
-#else
-  return false;
-#endif
+enum { SIDE = 16 };
+
+void configure_amx(void) {
+  static const struct {
+    uint8_t palette, unused[15];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+  } shapes = {1, {0}, {[0 ... 7] = 4 * SIDE}, {[0 ... 7] = SIDE}};
+  AMX_CONFIGURE(shapes);
 }
 
-// Row i of the chunk is made of the vectors at `first + i * step` and `second + i * step`.
-INLINE void split(const float *first, long firsts, const float *second, long seconds, long step,
-                  bool turn, float *chunk) {
-  UNROLLED for (int low = 0; low < 2; low++) {
-    Floats rows[TILE];
-    UNROLLED for (int i = 0; i < TILE; i++) {
-      Bits a = i < firsts ? (Bits)load(first + i * step, LANES) : (Bits){0};
-      Bits b = i < seconds ? (Bits)load(second + i * step, LANES) : (Bits){0};
-      rows[i] = (Floats)(((low ? a : a >> 8) & 0x00FF00FF) | ((low ? b << 8 : b) & 0xFF00FF00));
-    }
-    if (turn) transpose(rows);
-    UNROLLED for (int i = 0; i < TILE; i++) store(chunk + (low * TILE + i) * LANES, rows[i], LANES);
-  }
-}
+void release_amx(void) { AMX_RELEASE(); }
 
-// Each word pairs an element with the one TILE further in depth. What `x` lacks is 0.
-INLINE void round_tile(Lines x, long lines, long depth, bool along, bool turn, float *tile) {
-  static const uint16_t zipped[2 * LANES] = {ZIP(0), ZIP(LANES / 2)};
-  Floats rows[TILE], order = load((const float *)zipped, LANES);
-  UNROLLED for (int i = 0; i < TILE; i++) {
-    Floats halves[2];
-    UNROLLED for (int h = 0; h < 2; h++) {
-      halves[h] = along ? load(from(x, i, h * TILE).data, i < lines ? depth - h * TILE : 0)
-                        : load(from(x, 0, h * TILE + i).data, h * TILE + i < depth ? lines : 0);
-    }
-    __asm__("vcvtne2ps2bf16 %1, %2, %0\n\tvpermw %0, %3, %0"
-            : "=&v"(rows[i]) : "v"(halves[0]), "v"(halves[1]), "v"(order));
-  }
-  if (turn) transpose(rows);
-  UNROLLED for (int i = 0; i < TILE; i++) store(tile + i * LANES, rows[i], LANES);
-}
+// Registers 0 and 1 make the first half, and 2 and 3 the second.
+typedef Bits Sums[2][2 * SIDE];
 
-// It goes along memory first.
-INLINE void pack_bfloat16(Lines x, long lines, long depth, bool along, bool turn, Tiles to) {
-  long groups = 2 * parts_of(lines, 2 * TILE), chunks = parts_of(depth, 2 * TILE);
-  for (long outer = 0; outer < (along ? groups : chunks); outer++) {
-    for (long inner = 0; inner < (along ? chunks : groups); inner++) {
-      long group = along ? outer : inner, j = group * TILE, k = (along ? inner : outer) * 2 * TILE;
-      float *tile = to.words + group / 2 * 2 * TILE * to.room + (k + group % 2 * TILE) * LANES;
-      bool whole = j + TILE <= lines && k + 2 * TILE <= depth;
-      if (whole) round_tile(from(x, j, k), TILE, 2 * TILE, along, turn, tile);
-      else round_tile(from(x, j, k), lines - j, depth - k, along, turn, tile);
-    }
-  }
-}
-
-// A left tile has a row for each line, and a right one a column.
-void pack_tiles(Lines x, long lines, long depth, bool left, Tiles to, float *staged) {
-  bool along = x.depth_step == 1;
-  if (!to.units && along) return pack_bfloat16(x, lines, depth, true, !left, to);
-  if (!to.units) return pack_bfloat16(x, lines, depth, false, left, to);
-  long words = words_in(depth, true), at_once = along ? TILE : STAGED_LINES;
-  for (long start = 0; start < lines; start += at_once) {
-    long count = least(at_once, lines - start);
-    if (along) pack_left(from(x, start, 0), count, depth, to.room, staged, to.units + start);
-    else pack_right(from(x, start, 0), count, depth, (Right){staged, to.units + start});
-    for (long j = 0; j < count; j += TILE) {
-      for (long k = 0; k < words; k += CHUNK) {
-        float *chunk = to.words + (start + j) * to.room + k * TILE;
-        if (along) {
-          split(staged + k, count, staged + k + TILE, k + TILE < words ? count : 0, to.room, !left, chunk);
-        } else {
-          const float *first = staged + (j / PANEL * words + k) * PANEL + j % PANEL;
-          split(first, words - k, first + TILE * PANEL, words - k - TILE, PANEL, left, chunk);
-        }
-      }
-    }
-  }
-}
-
-#define ADD(signs, sum, a, b) if (int16) PRODUCT(signs##d, sum, a, b); else PRODUCT(f16ps, sum, a, b)
-
-// A square of the result, whose four tiles of sums are done.
+// One block's square of sums, which is still to be scaled and added to the result.
 typedef struct {
-  Target c;
-  const float *row_units, *column_units;
-} Pending;
+  const float *row_scales, *column_scales;
+  const ResultRow *results;
+  long rows, column;
+  bool is_first, is_last;  // of the call's blocks. Between them, the result waits in `so_far`.
+} Square;
 
-INLINE void finish_rows(bool int16, const Pending *p, Bits sums[4 * TILE], long start, long stop) {
-  for (long i = start; i < least(stop, p->c.rows); i++) {
-    UNROLLED for (int j = 0; j < (int16 ? 1 : 2) * TILE; j += TILE) {
-      Floats sum = (Floats)sums[2 * j + i];
-      if (int16) {
-        Bits whole = (sums[i] << 16) + ((sums[TILE + i] + sums[2 * TILE + i]) << 8) + sums[3 * TILE + i];
-        sum = __builtin_convertvector((Ints)whole, Floats) * p->row_units[i] * load(p->column_units, LANES);
+INLINE void finish_rows(Precision precision, const Square *square, bool continues, Sums sums, Sums so_far,
+                        long start, long stop) {
+  for (long i = start; i < min(stop, square->rows); i++) {
+    const ResultRow *row = square->results + i;
+    const float *base = continues ? row->result : row->base;
+    UNROLLED for (int half = 0; half < (precision == INT16 ? 1 : 2); half++) {
+      long column = square->column + half * SIDE;
+      Floats total = !square->is_first ? (Floats)so_far[half][i] : base ? load(base + column) : (Floats){0};
+      Bits sum = sums[half][i];
+      if (precision == INT16) sum = (sum << 16) + ((sums[0][SIDE + i] + sums[1][i]) << 8) + sums[1][SIDE + i];
+      if (precision == BFLOAT16) {
+        total += (Floats)sum;
+      } else {
+        Floats scaled = __builtin_convertvector((Ints)sum, Floats) * square->row_scales[i];
+        total = scaled * load(square->column_scales + half * SIDE) + total;
       }
-      if (p->c.base) sum += load(p->c.base + i * p->c.base_step + j, p->c.columns - j);
-      store(p->c.data + i * p->c.step + j, sum, p->c.columns - j);
+      store(square->is_last ? row->result + column : (float *)&so_far[half][i], total);
     }
   }
 }
+
+#define MULTIPLY(int16_kind, sum, a, b)                               \
+  if (precision == INT16) AMX_MULTIPLY(int16_kind, sum, a, b);        \
+  else if (precision == INT8) AMX_MULTIPLY(ssd, sum, a, b);           \
+  else AMX_MULTIPLY(f16ps, sum, a, b)
 
 // The vector units finish one square while AMX works on the next.
-INLINE void multiply_squares(bool int16, Tiles a, Tiles b, long depth, Target c, Ahead ahead) {
-  static const AmxShapes shapes = {1, {0}, {[0 ... 7] = 4 * LANES}, {[0 ... 7] = TILE}};
-  __asm__ volatile("ldtilecfg %0" ::"m"(shapes));
-  long side = int16 ? TILE : 2 * TILE, chunks = parts_of(words_in(depth, true), CHUNK * TILE / side);
-  long rows_at_once = parts_of(side, chunks);
-  Fetch next = fetch_over(ahead, parts_of(c.rows, side) * parts_of(c.columns, side) * chunks);
-  Bits sums[4 * TILE];
-  Pending last = {0};
-  for (long i = 0; i < c.rows; i += side) {
-    for (long j = 0; j < c.columns; j += side) {
-      const float *left = a.words + i * a.room, *right = b.words + j * b.room;
-      Target tile = {c.data + i * c.step + j, c.step, least(side, c.rows - i), c.columns - j,
-                     c.base ? c.base + i * c.base_step + j : NULL, c.base_step};
-      for (long k = 0, row = 0; k < chunks; k++, left += CHUNK * TILE, right += CHUNK * TILE) {
-        LOAD(, 4, left, 4 * LANES);
-        LOAD(t1, 6, right, 4 * LANES);
-        ADD(ss, 0, 4, 6);
-        LOAD(, 5, left + TILE * LANES, 4 * LANES);
-        ADD(us, 1, 5, 6);
-        LOAD(t1, 7, right + TILE * LANES, 4 * LANES);
-        ADD(su, 2, 4, 7);
-        ADD(uu, 3, 5, 7);
-        finish_rows(int16, &last, sums, row, row + rows_at_once);
-        for (long stop = least(row + rows_at_once, side); row < stop; row++) {
-          UNROLLED for (int h = 0; h < side; h += TILE) __builtin_prefetch(tile.data + row * c.step + h, 1);
+INLINE void multiply_tile(Precision precision, const TileProduct *p) {
+  const bool int16 = precision == INT16;
+  const long block_words = precision == INT8 ? BLOCK / 4 : BLOCK / 2, side = int16 ? SIDE : 2 * SIDE;
+  const long word_step = int16 ? 2 * SIDE : SIDE;
+  // From the words of register 4 to those of 5, and from those of 6 to those of 7.
+  const long second_left = int16 ? SIDE : SIDE * block_words, second_right = int16 ? SIDE * PANEL : SIDE;
+  const char *ahead = p->ahead;
+  long ahead_lines = ceil_div(p->ahead_step * word_step / UNROLLED_WORDS, 64 * (PANEL / side) * ceil_div(p->rows, side));
+  Sums sums, so_far;
+  Square previous = {0};
+  for (long i = 0; i < p->rows; i += side) {
+    for (long j = 0; j < PANEL; j += side) {
+      bool has_second_left = int16 || p->rows > SIDE;
+      for (long n = 0; n < p->blocks; n++) {
+        const float *tile = p->left + n * AMX_TILE_ROWS * (1 + block_words);
+        const float *panel = p->right + n * (PANEL_HEADER + PANEL * block_words) + j;
+        long words = n == p->blocks - 1 ? p->last_words : block_words;
+        long rows_a_step = ceil_div(side, words / word_step);
+        for (long k = 0, row = 0; k < words; k += word_step, row += rows_a_step) {
+          const float *left = tile + AMX_TILE_ROWS + i * block_words + k, *right = panel + PANEL_HEADER + k * PANEL;
+          AMX_LOAD(, 4, left, 4 * block_words);
+          AMX_LOAD(t1, 6, right, 4 * PANEL);
+          MULTIPLY(ssd, 0, 4, 6);
+          AMX_LOAD(t1, 7, right + second_right, 4 * PANEL);
+          MULTIPLY(sud, 2, 4, 7);
+          if (has_second_left) {
+            AMX_LOAD(, 5, left + second_left, 4 * block_words);
+            MULTIPLY(usd, 1, 5, 6);
+            MULTIPLY(uud, 3, 5, 7);
+          }
+          for (long line = 0; line < ahead_lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
+          finish_rows(precision, &previous, p->continues, sums, so_far, row, row + rows_a_step);
         }
-        fetch(&next);
+        AMX_STORE_AND_ZERO(0, sums[0]);
+        AMX_STORE_AND_ZERO(2, sums[1]);
+        if (has_second_left) {
+          AMX_STORE_AND_ZERO(1, sums[0] + SIDE);
+          AMX_STORE_AND_ZERO(3, sums[1] + SIDE);
+        }
+        previous = (Square){tile + i, panel, p->results + i, min(side, p->rows - i), p->column + j, n == 0,
+                            n == p->blocks - 1};
       }
-      TAKE(0, sums);
-      TAKE(1, sums + TILE);
-      TAKE(2, sums + 2 * TILE);
-      TAKE(3, sums + 3 * TILE);
-      last = (Pending){tile, int16 ? a.units + i : NULL, int16 ? b.units + j : NULL};
     }
   }
-  finish_rows(int16, &last, sums, 0, side);
-  __asm__ volatile("tilerelease");
+  finish_rows(precision, &previous, p->continues, sums, so_far, 0, side);
 }
 
-void multiply_tiles(Tiles a, Tiles b, long depth, Target c, Ahead ahead) {
-  if (b.units) multiply_squares(true, a, b, depth, c, ahead);
-  else multiply_squares(false, a, b, depth, c, ahead);
+static void multiply_int8(const TileProduct *p) { multiply_tile(INT8, p); }
+static void multiply_int16(const TileProduct *p) { multiply_tile(INT16, p); }
+static void multiply_bfloat16(const TileProduct *p) { multiply_tile(BFLOAT16, p); }
+
+Microkernel *amx_microkernel(Precision precision) {
+  return precision == INT8 ? multiply_int8 : precision == INT16 ? multiply_int16 : multiply_bfloat16;
 }
 
 #endif

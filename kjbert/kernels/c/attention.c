@@ -1,141 +1,271 @@
-// Self-attention, one head of one example at a time, in float32.
+// Self-attention in float32, for one head of one example at a time.
 //
 // Example e has the queries from query_starts[e] to query_starts[e + 1], and likewise its keys and
-// values. The gradients compute the probabilities again, so none is stored.
+// values. The queries go through in blocks, so no square of scores is ever held. The backward pass
+// computes the probabilities again, and only for the queries whose gradient is present.
 
 #include <math.h>
-#include <stdlib.h>
 
-#include "matmul.h"
-#include "rows.h"
+#include "random.h"
 
-enum { QUERY_STARTS = 1, KEY_STARTS, DROPOUT_KEYS, QUERIES, KEYS, VALUES, D_CONTEXT };
+enum { QUERY_STARTS, KEY_STARTS, DROPOUT_KEYS, QUERIES, KEYS, VALUES, CONTEXT, D_QUERIES, D_KEYS, D_VALUES };
+enum { QUERY_BLOCK = 48, TILE_ROWS = 6 };
+
+// ---- Small matrix products, on operands as they lie ----
+
+// Element i, k is data[i * row_step + k * depth_step].
+typedef struct {
+  const float *data;
+  long row_step, depth_step;
+} Left;
+
+// Rows of floats, each padded to whole vectors.
+typedef struct {
+  float *data;
+  long step;
+} Matrix;
+
+INLINE float *row_in(Matrix matrix, long i) { return matrix.data + i * matrix.step; }
+INLINE Left as_left(Matrix matrix) { return (Left){matrix.data, matrix.step, 1}; }
+INLINE Left transposed(Matrix matrix) { return (Left){matrix.data, 1, matrix.step}; }
+
+INLINE void multiply_tile(int rows, int vectors, const Left *a, Matrix b, long depth, Matrix c, bool adds) {
+  Floats sums[TILE_ROWS][PANEL_VECTORS];
+  const float *left[TILE_ROWS], *right = b.data;
+  UNROLLED for (int i = 0; i < rows; i++) {
+    left[i] = a->data + i * a->row_step;
+    UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = adds ? load(row_in(c, i) + j * LANES) : (Floats){0};
+  }
+#pragma clang loop unroll_count(2)
+  for (long k = 0, step = a->depth_step; depth--; k += step, right += b.step) {
+    UNROLLED for (int i = 0; i < rows; i++) {
+      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += left[i][k] * load(right + j * LANES);
+    }
+  }
+  UNROLLED for (int i = 0; i < rows; i++) {
+    UNROLLED for (int j = 0; j < vectors; j++) store(row_in(c, i) + j * LANES, sums[i][j]);
+  }
+}
+
+typedef void Tile(const Left *a, Matrix b, long depth, Matrix c, bool adds);
+#define DEFINE(rows, vectors)                                                                       \
+  static void tile_##rows##_##vectors(const Left *a, Matrix b, long depth, Matrix c, bool adds) { \
+    multiply_tile(rows, min(vectors, PANEL_VECTORS), a, b, depth, c, adds);                       \
+  }
+#define NAME(rows, vectors) tile_##rows##_##vectors,
+#define FOR_ALL_ROWS(each, v) each(1, v) each(2, v) each(3, v) each(4, v) each(5, v) each(6, v)
+#define FOR_ALL_TILES(each) FOR_ALL_ROWS(each, 1) FOR_ALL_ROWS(each, 2) FOR_ALL_ROWS(each, 3) FOR_ALL_ROWS(each, 4)
+FOR_ALL_TILES(DEFINE)
+static Tile *const TILES[] = {FOR_ALL_TILES(NAME)};
+
+// c = a @ b, or c += a @ b.
+static void multiply(Left a, Matrix b, long rows, long depth, long columns, Matrix c, bool adds) {
+  for (long j = 0; j < columns; j += PANEL_VECTORS * LANES) {
+    Tile *const *tiles = TILES + (min(PANEL_VECTORS, ceil_div(columns - j, LANES)) - 1) * TILE_ROWS;
+    Left tile = a;
+    for (long i = 0; i < rows; i += TILE_ROWS, tile.data += TILE_ROWS * a.row_step) {
+      Matrix result = {row_in(c, i) + j, c.step};
+      tiles[min(TILE_ROWS, rows - i) - 1](&tile, (Matrix){b.data + j, b.step}, depth, result, adds);
+    }
+  }
+}
+
+// ---- One head of one example ----
 
 typedef struct {
-  long number, size, width;  // of the head, and of a token's row
-  long queries, keys;
-  long query_at, key_at;  // the head's first float in those arrays
-  const uint32_t *dropout_keys;
+  const Array *arrays;
   Dropout dropout;
-  long step;  // between the rows of the two arrays [queries, keys]
-  float *weights, *d_weights, *packed;
+  long number, size;  // of the head
+  long first_query, queries, first_key, keys;
+  // The head's part of the keys and values, as [keys, size] and as [size, keys].
+  Matrix key_rows, value_rows, key_columns, value_columns;
+  Matrix scores, d_scores;  // [QUERY_BLOCK, keys]
+  Matrix query_rows, context_rows, d_query_rows;  // [QUERY_BLOCK, size]
+  Matrix d_key_rows, d_value_rows;  // [keys, size]
+  float *probabilities;  // [keys]
 } Head;
 
-INLINE const float *of_queries(Call *call, const Head *h, int i) { return (float *)in(call, i) + h->query_at; }
-INLINE const float *of_keys(Call *call, const Head *h, int i) { return (float *)in(call, i) + h->key_at; }
+INLINE float *part_of(const Head *h, int array, long row) { return row_of(h->arrays + array, row) + h->number * h->size; }
 
-// [queries, keys], from two arrays with a row for each. Whole panels are written.
-static void compare(const Head *h, const float *queries, const float *keys, float *result) {
-  Right right = {h->packed, NULL};
-  pack_right(rows_of(keys, h->width), h->keys, h->size, right);
-  Target target = {result, h->step, h->queries, .columns = round_up(h->keys, PANEL)};
-  multiply(unpacked(rows_of(queries, h->width)), right, h->size, target, (Ahead){0});
+INLINE void read_row(const Head *h, int array, long row, float *to) {
+  const float *from = part_of(h, array, row);
+  for (long j = 0; j < h->size; j += LANES) store(to + j, load_up_to(from + j, h->size - j));
 }
 
-// Row i of the result is the sum of the `count` tokens' rows, weighted by line i.
-static void mix(const Head *h, Lines weights, long lines, const float *tokens, long count, float *to) {
-  Right right = {h->packed, NULL};
-  pack_right(columns_of(tokens, h->width), h->size, count, right);
-  multiply(unpacked(weights), right, count, (Target){to, h->width, lines, .columns = h->size}, (Ahead){0});
+INLINE void write_row(const Head *h, const float *from, float factor, int array, long row) {
+  float *to = part_of(h, array, row);
+  for (long j = 0; j < h->size; j += LANES) store_up_to(to + j, load(from + j) * factor, h->size - j);
 }
 
-// Turns a row of scores into softmax's numerators, and returns 1 / their sum.
-INLINE float exponentiate(const Head *h, float *row) {
-  float scale = 1 / sqrtf(h->size);
-  Floats top = all(row[0]), sum = {0};
-  for (int j = 0; j < h->keys; j += LANES) {
-    Floats score = load(row + j, LANES);
-    top = choose((score > top) & (lane_numbers() < (int)h->keys - j), score, top);
+// Copies the head's keys or values to `rows`, which zeros fill up to whole vectors both ways.
+static void read_rows(const Head *h, int array, Matrix rows) {
+  for (long i = 0; i < h->keys; i++) {
+    prefetch(part_of(h, array, h->first_key + i) + h->size, h->size);  // the next head's
+    read_row(h, array, h->first_key + i, row_in(rows, i));
   }
-  float highest = top[0];
-  UNROLLED for (int i = 1; i < LANES; i++) highest = top[i] > highest ? top[i] : highest;
-  for (int j = 0; j < h->keys; j += LANES) {
-    Floats weight = exponential((load(row + j, LANES) - highest) * scale);
-    weight = only(lane_numbers() < (int)h->keys - j, weight);
-    store(row + j, weight, LANES);
-    sum += weight;
-  }
-  return 1 / sum_of(sum);
+  memset(row_in(rows, h->keys), 0, 4 * rows.step * (round_up(h->keys, LANES) - h->keys));
 }
 
-INLINE Bits mask_of(const Head *h, long query) {
-  return counters(h->dropout, h->dropout_keys[query], h->number << 20);
-}
-
-static void attend(Call *call, const Head *h) {
-  compare(h, of_queries(call, h, QUERIES), of_keys(call, h, KEYS), h->weights);
-  for (long i = 0; i < h->queries; i++) {
-    float *row = h->weights + i * h->step, inverse = exponentiate(h, row);
-    Bits mask = mask_of(h, i);
-    for (long j = 0; j < h->keys; j += LANES) {
-      store(row + j, drop(h->dropout, &mask, load(row + j, LANES) * inverse), LANES);
+static void transpose_rows(const Head *h, Matrix rows, Matrix columns) {
+  for (long i = 0; i < h->keys; i += LANES) {
+    for (long j = 0; j < h->size; j += LANES) {
+      Floats square[LANES];
+      UNROLLED for (int k = 0; k < LANES; k++) square[k] = load(row_in(rows, i + k) + j);
+      transpose(square);
+      UNROLLED for (int k = 0; k < LANES; k++) store(row_in(columns, j + k) + i, square[k]);
     }
   }
-  mix(h, rows_of(h->weights, h->step), h->queries, of_keys(call, h, VALUES), h->keys,
-      (float *)out(call, 0) + h->query_at);
 }
 
-static void attend_back(Call *call, const Head *h) {
-  const float *queries = of_queries(call, h, QUERIES), *keys = of_keys(call, h, KEYS);
-  const float *d_context = of_queries(call, h, D_CONTEXT);
-  compare(h, queries, keys, h->weights);
-  compare(h, d_context, of_keys(call, h, VALUES), h->d_weights);
-  float scale = 1 / sqrtf(h->size), *probabilities = h->packed;
-  // `weights` become the probabilities after dropout, and `d_weights` the scores' gradient.
-  for (long i = 0; i < h->queries; i++) {
-    float *row = h->weights + i * h->step, *d_row = h->d_weights + i * h->step;
-    float inverse = exponentiate(h, row);
-    Bits mask = mask_of(h, i);
-    Floats products = {0};
-    for (long j = 0; j < h->keys; j += LANES) {
-      Floats probability = load(row + j, LANES) * inverse;
-      Floats kept = drop(h->dropout, &mask, probability), product = kept * load(d_row + j, LANES);
-      store(probabilities + j, probability, LANES);
-      store(row + j, kept, LANES);
-      store(d_row + j, product, LANES);
-      products += product;
-    }
-    float along = sum_of(products);
-    for (long j = 0; j < h->keys; j += LANES) {
-      Floats d_score = load(d_row + j, LANES) - load(probabilities + j, LANES) * along;
-      store(d_row + j, d_score * scale, LANES);
-    }
+// Masks the padding of each row of scores, and finds its highest score. This is a pass of its own,
+// so that the processor can overlap the rows.
+static void find_highest(const Head *h, long rows, float *highest) {
+  long last = (h->keys - 1) / LANES * LANES;
+  Ints is_real = lane_numbers() < (int)(h->keys - last);
+  for (long i = 0; i < rows; i++) {
+    float *row = row_in(h->scores, i);
+    Floats top = where(is_real, load(row + last), broadcast(-INFINITY));
+    store(row + last, top);
+    for (long j = 0; j < last; j += LANES) top = maximum(load(row + j), top);
+    highest[i] = maximum_of_lanes(top);
   }
-  float *d_queries = out(call, 0), *d_keys = out(call, 1), *d_values = out(call, 2);
-  mix(h, rows_of(h->d_weights, h->step), h->queries, keys, h->keys, d_queries + h->query_at);
-  mix(h, columns_of(h->d_weights, h->step), h->keys, queries, h->queries, d_keys + h->key_at);
-  mix(h, columns_of(h->weights, h->step), h->keys, d_context, h->queries, d_values + h->key_at);
 }
 
-// An odd number of cache lines, or a column would fall into few of the cache's sets.
-INLINE long step_for(long keys) { return round_up(keys, PANEL > 16 ? PANEL : 16) | 16; }
+// Turns a row of scores into softmax's numerators after dropout, and returns 1 / their sum before it.
+// The numerators before dropout go to `plain`, unless that is NULL.
+INLINE float exponentiate(const Head *h, float *row, float highest, long query, float *plain) {
+  float scale = LOG2_E / sqrtf(h->size);
+  Dropout dropout = h->dropout;
+  Bits counters = dropout_counters(dropout, integers(h->arrays + DROPOUT_KEYS)[query], h->number << 20);
+  Floats sum = {0};
+  for (long j = 0, keys = h->keys; j < keys; j += LANES) {
+    Floats numerator = power_of_two((load(row + j) - highest) * scale);
+    sum += numerator;
+    if (plain) store(plain + j, numerator);
+    store(row + j, drop(dropout, &counters, numerator));
+  }
+  return 1 / sum_of_lanes(sum);
+}
 
-static void over_heads(Call *call, long start, long stop) {
-  const int32_t *query_starts = in(call, QUERY_STARTS), *key_starts = in(call, KEY_STARTS);
+static void attend(const Head *h) {
+  read_rows(h, KEYS, h->key_rows), read_rows(h, VALUES, h->value_rows);
+  transpose_rows(h, h->key_rows, h->key_columns);
+  for (long first = h->first_query, stop = first + h->queries; first < stop; first += QUERY_BLOCK) {
+    long rows = min(QUERY_BLOCK, stop - first);
+    float highest[QUERY_BLOCK], inverses[QUERY_BLOCK];
+    for (long i = 0; i < rows; i++) {
+      prefetch(part_of(h, QUERIES, first + i) + h->size, h->size);
+      prefetch(part_of(h, CONTEXT, first + i), h->size);
+      read_row(h, QUERIES, first + i, row_in(h->query_rows, i));
+    }
+    multiply(as_left(h->query_rows), h->key_columns, rows, h->size, h->keys, h->scores, false);
+    find_highest(h, rows, highest);
+    for (long i = 0; i < rows; i++) inverses[i] = exponentiate(h, row_in(h->scores, i), highest[i], first + i, NULL);
+    multiply(as_left(h->scores), h->value_rows, rows, h->keys, h->size, h->context_rows, false);
+    for (long i = 0; i < rows; i++) write_row(h, row_in(h->context_rows, i), inverses[i], CONTEXT, first + i);
+  }
+}
+
+// `scores` become the probabilities after dropout, and `d_scores` goes from their gradient to that
+// of the scores.
+INLINE void differentiate_softmax(const Head *h, long i, float highest, long query) {
+  float *row = row_in(h->scores, i), *d_row = row_in(h->d_scores, i), *plain = h->probabilities;
+  float inverse = exponentiate(h, row, highest, query, plain), scale = 1 / sqrtf(h->size);
+  Floats products = {0};
+  long keys = h->keys;
+  for (long j = 0; j < keys; j += LANES) products += load(row + j) * load(d_row + j);
+  float along = sum_of_lanes(products) * inverse * inverse;
+  for (long j = 0; j < keys; j += LANES) {
+    Floats kept = load(row + j) * inverse;
+    store(row + j, kept);
+    store(d_row + j, (kept * load(d_row + j) - load(plain + j) * along) * scale);
+  }
+}
+
+// Here CONTEXT is the context's gradient.
+static void attend_backward(const Head *h) {
+  const float *present = h->arrays[CONTEXT].present;
+  bool began = false;
+  for (long next = h->first_query, stop = next + h->queries; next < stop;) {
+    long chosen[QUERY_BLOCK], rows = 0;
+    for (; next < stop && rows < QUERY_BLOCK; next++) {
+      if (present[next]) chosen[rows++] = next;
+    }
+    if (!rows) break;
+    if (!began) {
+      read_rows(h, KEYS, h->key_rows), transpose_rows(h, h->key_rows, h->key_columns);
+      read_rows(h, VALUES, h->value_rows), transpose_rows(h, h->value_rows, h->value_columns);
+    }
+    for (long i = 0; i < rows; i++) {
+      prefetch(part_of(h, QUERIES, chosen[i]) + h->size, h->size);
+      read_row(h, QUERIES, chosen[i], row_in(h->query_rows, i));
+      read_row(h, CONTEXT, chosen[i], row_in(h->context_rows, i));
+    }
+    multiply(as_left(h->query_rows), h->key_columns, rows, h->size, h->keys, h->scores, false);
+    multiply(as_left(h->context_rows), h->value_columns, rows, h->size, h->keys, h->d_scores, false);
+    float highest[QUERY_BLOCK];
+    find_highest(h, rows, highest);
+    for (long i = 0; i < rows; i++) differentiate_softmax(h, i, highest[i], chosen[i]);
+    multiply(as_left(h->d_scores), h->key_rows, rows, h->keys, h->size, h->d_query_rows, false);
+    multiply(transposed(h->d_scores), h->query_rows, h->keys, rows, h->size, h->d_key_rows, began);
+    multiply(transposed(h->scores), h->context_rows, h->keys, rows, h->size, h->d_value_rows, began);
+    for (long i = 0; i < rows; i++) write_row(h, row_in(h->d_query_rows, i), 1, D_QUERIES, chosen[i]);
+    began = true;
+  }
+  for (long i = 0; i < h->keys && began; i++) {
+    write_row(h, row_in(h->d_key_rows, i), 1, D_KEYS, h->first_key + i);
+    write_row(h, row_in(h->d_value_rows, i), 1, D_VALUES, h->first_key + i);
+  }
+  if (h->number) return;
+  memcpy(h->arrays[D_QUERIES].present + h->first_query, present + h->first_query, 4 * h->queries);
+  for (long i = h->first_key; i < h->first_key + h->keys; i++) {
+    h->arrays[D_KEYS].present[i] = h->arrays[D_VALUES].present[i] = began;
+  }
+}
+
+// Lays the head's matrices out from `memory`, and returns the floats that they take.
+static long lay_out(Head *h, long keys, float *memory) {
+  // An odd number of cache lines, or a column would fall into few of the cache's sets.
+  long size = round_up(h->size, LANES), wide = round_up(keys, LINE_FLOATS) | LINE_FLOATS, used = wide;
+  struct {
+    Matrix *matrix;
+    long rows, step;
+  } parts[] = {
+      {&h->key_rows, wide, size}, {&h->value_rows, wide, size}, {&h->key_columns, size, wide},
+      {&h->scores, QUERY_BLOCK, wide}, {&h->query_rows, QUERY_BLOCK, size}, {&h->context_rows, QUERY_BLOCK, size},
+      {&h->value_columns, size, wide}, {&h->d_scores, QUERY_BLOCK, wide}, {&h->d_query_rows, QUERY_BLOCK, size},
+      {&h->d_key_rows, wide, size}, {&h->d_value_rows, wide, size},
+  };
+  h->probabilities = memory;
+  for (unsigned long i = 0; i < sizeof parts / sizeof *parts; i++) {
+    if (memory) *parts[i].matrix = (Matrix){memory + used, parts[i].step};
+    used += parts[i].rows * parts[i].step;
+  }
+  return used;
+}
+
+static void over_heads(const void *context, long start, long stop) {
+  const Call *call = context;
+  const int32_t *query_starts = integers(call->arrays + QUERY_STARTS), *key_starts = integers(call->arrays + KEY_STARTS);
   long heads = attribute(call, "heads"), longest = 0;
-  for (long e = start / heads; e <= (stop - 1) / heads; e++) {
-    if (key_starts[e + 1] - key_starts[e] > longest) longest = key_starts[e + 1] - key_starts[e];
-  }
-  Head h = {.width = width_of(argument(call, QUERIES)), .dropout = dropout_of(call)};
-  h.size = h.width / heads;
-  long square = longest * step_for(longest);
-  if (!(h.weights = scratch(call, 2 * square + step_for(longest) * round_up(h.size, PANEL)))) return;
-  h.d_weights = h.weights + square, h.packed = h.d_weights + square;
-  for (long n = start; n < stop; n++) {
+  for (long e = start / heads; e <= (stop - 1) / heads; e++) longest = max(longest, key_starts[e + 1] - key_starts[e]);
+  Head h = {call->arrays, dropout_of(call), .size = call->arrays[QUERIES].width / heads};
+  float *memory = allocate(call->device, 4 * lay_out(&h, longest, NULL));
+  for (long n = start; memory && n < stop; n++) {
     long e = n / heads;
     h.number = n % heads;
-    h.queries = query_starts[e + 1] - query_starts[e], h.keys = key_starts[e + 1] - key_starts[e];
-    h.query_at = query_starts[e] * h.width + h.number * h.size;
-    h.key_at = key_starts[e] * h.width + h.number * h.size;
-    h.dropout_keys = (uint32_t *)in(call, DROPOUT_KEYS) + query_starts[e];
-    h.step = step_for(h.keys);
-    (call->argument_count > D_CONTEXT ? attend_back : attend)(call, &h);
+    h.first_query = query_starts[e], h.queries = query_starts[e + 1] - query_starts[e];
+    h.first_key = key_starts[e], h.keys = key_starts[e + 1] - key_starts[e];
+    if (n == start || !h.number) lay_out(&h, h.keys, memory);
+    (call->array_count > D_QUERIES ? attend_backward : attend)(&h);
   }
-  free(h.weights);
+  free(memory);
 }
 
-// examples, query starts, key starts, dropout keys, queries, keys, values -> context
-KERNEL(attention) { share_out(call, real_rows(call) * attribute(call, "heads"), 2, over_heads); }
+// query starts, key starts, dropout keys, queries, keys, values -> context
+KERNEL(attention) {
+  parallel_for(call->device, call->arrays[KEY_STARTS].rows * attribute(call, "heads"), 2, over_heads, call);
+}
 
-// the same, d_context -> d_queries, d_keys, d_values
+// the same, the context's gradient -> the gradients of the queries, the keys and the values
 KERNEL(attention_gradients) { attention_kernel(call); }

@@ -1,139 +1,133 @@
-// The kernels that treat each token alone: dropout, the residual with LayerNorm, and look-ups.
+// The small kernels that move, add or drop whole rows, and their gradients.
 
-#include "rows.h"
+#include "random.h"
 
-#include <math.h>
-
-enum { GRAIN = 1 << 13 };  // elements that are worth a thread
-
-static void share_rows(Call *call, Task *task) {
-  share_out(call, real_rows(call), parts_of(GRAIN, width_of(result(call, 0))), task);
+// x -> a copy of it
+KERNEL(copy) {
+  const Array *x = call->arrays, *y = x + 1;
+  memcpy(y->data, x->data, 4 * x->rows * x->width);
 }
 
-static void drop_rows(Call *call, long start, long stop) {
-  long width = width_of(result(call, 0));
-  const uint32_t *keys = in(call, 1);
-  const float *x = in(call, 2);
-  float *y = out(call, 0);
+// x -> the rows of all devices, in their places among zeros. It runs after a barrier.
+KERNEL(all_gather) {
+  Array x = of_team(call->arrays), y = of_team(call->arrays + 1);
+  const Array *whole = call->arrays + 2;  // the same memory as y, with all rows that it has room for
+  memset(whole->data, 0, 4 * whole->rows * whole->width);
+  memcpy(y.data, x.data, 4 * x.rows * x.width);
+}
+
+// a dense gradient -> the same as a sparse one, with every row present
+KERNEL(to_sparse) {
+  const Array *x = call->arrays, *y = x + 1;
+  copy_kernel(call);
+  for (long i = 0; i < x->rows; i++) y->present[i] = 1;
+}
+
+// -> a sparse gradient with no row present
+KERNEL(clear) { memset(call->arrays->present, 0, 4 * call->arrays->rows); }
+
+static void add_rows(const void *context, long start, long stop) {
+  const Array *a = ((const Call *)context)->arrays, *b = a + 1, *sum = a + 2;
+  for (long i = start; i < stop; i++) {
+    memcpy(row_of(sum, i), row_of(a, i), 4 * a->width);
+    add_scaled(row_of(sum, i), row_of(b, i), 1, a->width);
+  }
+}
+
+// a, b -> a + b
+KERNEL(add) { parallel_for_rows(call, call->arrays, add_rows); }
+
+static void accumulate_rows(const void *context, long start, long stop) {
+  const Array *x = ((const Call *)context)->arrays, *sum = x + 1;
+  for (long i = start; i < stop; i++) {
+    if (x->present[i]) add_to_row(sum, i, row_of(x, i), 1);
+  }
+}
+
+// a sparse gradient -> another, to which it is added
+KERNEL(accumulate) { parallel_for_rows(call, call->arrays, accumulate_rows); }
+
+static void drop_rows(const void *context, long start, long stop) {
+  const Call *call = context;
+  const Array *keys = call->arrays, *x = keys + 1, *y = keys + 2;
   Dropout dropout = dropout_of(call);
   for (long i = start; i < stop; i++) {
-    Bits mask = counters(dropout, keys[i], 0);
-    for (long at = i * width, left = width; left > 0; at += LANES, left -= LANES) {
-      store(y + at, drop(dropout, &mask, load(x + at, left)), left);
+    if (x->present && !(y->present[i] = x->present[i])) continue;
+    Bits counters = dropout_counters(dropout, integers(keys)[i], 0);
+    const float *from = row_of(x, i);
+    float *to = row_of(y, i);
+    for (long j = 0, left = x->width; left > 0; j += LANES, left -= LANES) {
+      store_up_to(to + j, drop(dropout, &counters, load_up_to(from + j, left)), left);
     }
   }
 }
 
-// rows, keys, x -> y. It is linear, so it is also its own gradient.
-KERNEL(dropout) { share_rows(call, drop_rows); }
+// keys, x -> y. Dropout is linear, so this is also its gradient.
+KERNEL(dropout) { parallel_for_rows(call, call->arrays + 1, drop_rows); }
 
-static void normalize_rows(Call *call, long start, long stop) {
-  long width = width_of(result(call, 0));
-  const uint32_t *keys = in(call, 1);
-  const float *x = in(call, 2), *residual = in(call, 3), *gamma = in(call, 4), *beta = in(call, 5);
-  float *y = out(call, 0), *normal = out(call, 1), *inverses = out(call, 2);
-  float epsilon = attribute(call, "epsilon");
-  Dropout dropout = dropout_of(call);
-  for (long i = start, at = i * width; i < stop; i++, at += width) {
-    Bits mask = counters(dropout, keys[i], 0);
-    Floats sum = {0}, squares = {0};
-    for (long j = 0, left = width; left > 0; j += LANES, left -= LANES) {
-      Floats both = load(residual + at + j, left) + drop(dropout, &mask, load(x + at + j, left));
-      store(normal + at + j, both, left);
-      sum += both;
-    }
-    float mean = sum_of(sum) / width;
-    for (long j = 0, left = width; left > 0; j += LANES, left -= LANES) {
-      Floats centred = only(lane_numbers() < (int)left, load(normal + at + j, left) - mean);
-      squares += centred * centred;
-    }
-    float inverse = inverses[i] = 1 / sqrtf(sum_of(squares) / width + epsilon);
-    for (long j = 0, left = width; left > 0; j += LANES, left -= LANES) {
-      Floats value = (load(normal + at + j, left) - mean) * inverse;
-      store(normal + at + j, value, left);
-      store(y + at + j, value * load(gamma + j, left) + load(beta + j, left), left);
-    }
-  }
-}
+// An index outside the table gets its last row, so that no other memory is ever read.
+INLINE long clamped(const Array *table, uint32_t index) { return min(index, table->rows - 1); }
 
-// rows, keys, x, residual, gamma, beta -> y, y before gamma and beta, 1 / deviation
-KERNEL(add_norm) { share_rows(call, normalize_rows); }
-
-static void normalize_rows_back(Call *call, long start, long stop) {
-  long width = width_of(result(call, 0));
-  const uint32_t *keys = in(call, 1);
-  const float *normal = in(call, 2), *inverses = in(call, 3), *gamma = in(call, 4), *dy = in(call, 5);
-  float *dx = out(call, 0), *d_residual = out(call, 1);
-  Dropout dropout = dropout_of(call);
-  for (long i = start, at = i * width; i < stop; i++, at += width) {
-    Floats sum = {0}, products = {0};
-    for (long j = 0, left = width; left > 0; j += LANES, left -= LANES) {
-      Floats scaled = load(dy + at + j, left) * load(gamma + j, left);
-      sum += scaled;
-      products += scaled * load(normal + at + j, left);
-    }
-    float mean = sum_of(sum) / width, along = sum_of(products) / width, inverse = inverses[i];
-    Bits mask = counters(dropout, keys[i], 0);
-    for (long j = 0, left = width; left > 0; j += LANES, left -= LANES) {
-      Floats scaled = load(dy + at + j, left) * load(gamma + j, left);
-      Floats d_both = (scaled - mean - load(normal + at + j, left) * along) * inverse;
-      store(d_residual + at + j, d_both, left);
-      store(dx + at + j, drop(dropout, &mask, d_both), left);
-    }
-  }
-}
-
-static void sum_norm_columns(Call *call, long start, long stop) {
-  long rows = real_rows(call), width = width_of(result(call, 0));
-  const float *normal = in(call, 2), *dy = in(call, 5);
-  float *d_gamma = out(call, 2), *d_beta = out(call, 3);
-  for (long i = 0, at = start; i < rows; i += 8, at += 8 * width) {
-    add_rows(d_gamma + start, dy + at, normal + at, least(8, rows - i), stop - start, width);
-    add_rows(d_beta + start, dy + at, NULL, least(8, rows - i), stop - start, width);
-  }
-}
-
-// rows, keys, normal, inverses, gamma, dy -> dx, d_residual, d_gamma, d_beta
-KERNEL(add_norm_gradients) {
-  long width = width_of(result(call, 0));
-  share_rows(call, normalize_rows_back);
-  memset(out(call, 2), 0, 4 * width);
-  memset(out(call, 3), 0, 4 * width);
-  share_out(call, width, round_up(parts_of(GRAIN, real_rows(call) + 1), 16), sum_norm_columns);
-}
-
-// Where an index outside the table leads: an array of the caller's is never left.
-INLINE long row_in(const Array *table, uint32_t index) {
-  return least(index * width_of(table), size_of(table) - width_of(table));
-}
-
-static void look_up_rows(Call *call, long start, long stop) {
-  long width = width_of(result(call, 0));
-  const uint32_t *indices = in(call, 1);
-  const float *table = in(call, 2);
-  float *y = out(call, 0);
+static void look_up_rows(const void *context, long start, long stop) {
+  const Array *indices = ((const Call *)context)->arrays, *table = indices + 1, *y = indices + 2;
   for (long i = start; i < stop; i++) {
-    memcpy(y + i * width, table + row_in(argument(call, 2), indices[i]), 4 * width);
+    memcpy(row_of(y, i), row_of(table, clamped(table, integers(indices)[i])), 4 * y->width);
   }
 }
 
-// rows, indices, table -> y
-KERNEL(look_up) { share_rows(call, look_up_rows); }
+// indices, table -> y. The table is a weight, or has a row for each token.
+KERNEL(look_up) { parallel_for_rows(call, call->arrays + 2, look_up_rows); }
 
-static void add_to_table_rows(Call *call, long start, long stop) {
-  long width = width_of(result(call, 0));
-  const uint32_t *indices = in(call, 1);
-  const float *dy = in(call, 2);
-  float *d_table = out(call, 0);
-  memset(d_table + start * width, 0, 4 * (stop - start) * width);
-  for (long i = 0; i < real_rows(call); i++) {
-    long at = row_in(result(call, 0), indices[i]);
-    if (start * width <= at && at < stop * width) add_rows(d_table + at, dy + i * width, NULL, 1, width, 0);
-  }
-}
-
-// rows, indices, dy -> d_table
+// indices, dy -> the sparse gradient of a table of tokens, which is added to
 KERNEL(look_up_gradient) {
-  long width = width_of(result(call, 0));
-  share_out(call, size_of(result(call, 0)) / width, parts_of(8 * GRAIN, width), add_to_table_rows);
+  const Array *indices = call->arrays, *dy = indices + 1, *d_table = indices + 2;
+  for (long i = 0; i < dy->rows; i++) {
+    if (dy->present[i]) add_to_row(d_table, clamped(d_table, integers(indices)[i]), row_of(dy, i), 1);
+  }
 }
+
+enum { TABLE_PART_FLOATS = 1 << 16 };
+
+static void sum_into_table_rows(const void *context, long start, long stop) {
+  const Call *call = context;
+  const Array indices = of_team(call->arrays + 1), dy = of_team(call->arrays + 2), *d_table = call->arrays + 3;
+  long part = ceil_div(TABLE_PART_FLOATS, d_table->width), first = start * part, last = min(stop * part, d_table->rows);
+  if (!adds_to_gradient(call, call->arrays)) memset(row_of(d_table, first), 0, 4 * (last - first) * dy.width);
+  for (long i = 0; i < dy.rows; i++) {
+    long row = clamped(d_table, integers(&indices)[i]);
+    if (dy.present[i] && first <= row && row < last) add_scaled(row_of(d_table, row), row_of(&dy, i), 1, dy.width);
+  }
+}
+
+// micro-batch, indices, dy -> the gradient of an embedding table, from the rows of all devices
+KERNEL(embedding_gradient) {
+  const Array *d_table = call->arrays + 3;
+  long parts = ceil_div(d_table->rows, ceil_div(TABLE_PART_FLOATS, d_table->width));
+  team_for(call->device, parts, sum_into_table_rows, call);
+}
+
+static void average_examples(const void *context, long start, long stop) {
+  const Array *arrays = ((const Call *)context)->arrays, *x = arrays + 1, *means = arrays + 2;
+  const int32_t *starts = integers(arrays);
+  for (long e = start; e < stop; e++) {
+    float *mean = memset(row_of(means, e), 0, 4 * x->width);
+    for (long i = starts[e]; i < starts[e + 1]; i++) add_scaled(mean, row_of(x, i), 1, x->width);
+    for (long j = 0; j < x->width; j++) mean[j] /= starts[e + 1] - starts[e];
+  }
+}
+
+// starts, x -> the mean of each example's rows
+KERNEL(mean_pool) { parallel_for(call->device, call->arrays[2].rows, 1, average_examples, call); }
+
+static void spread_over_examples(const void *context, long start, long stop) {
+  const Array *arrays = ((const Call *)context)->arrays, *d_means = arrays + 1, *dx = arrays + 2;
+  const int32_t *starts = integers(arrays);
+  for (long e = start; e < stop; e++) {
+    for (long i = starts[e]; i < starts[e + 1] && d_means->present[e]; i++) {
+      add_to_row(dx, i, row_of(d_means, e), 1.0f / (starts[e + 1] - starts[e]));
+    }
+  }
+}
+
+// starts, the gradient of the means -> the sparse gradient of x, which is added to
+KERNEL(mean_pool_gradient) { parallel_for(call->device, call->arrays[1].rows, 1, spread_over_examples, call); }

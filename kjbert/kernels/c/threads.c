@@ -1,96 +1,268 @@
-// Shares a kernel's work out among its threads.
+// kjbert starts its own worker threads, because XLA's pool is shared by all devices and so could
+// not be bound to NUMA nodes.
 
+#define _GNU_SOURCE
+
+#include "threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <time.h>
 
-#include "call.h"
+#include "vector.h"
 
-// On the heap, since a helper may start only after the call has ended. It then finds no range.
-struct Work {
-  Call *call;
+// A waiting thread offers its core to others for this long before it sleeps. The next loop usually
+// comes sooner, and a core that has gone idle is slow to return.
+enum { SPIN_NANOSECONDS = 500000 };
+enum { STACK_BYTES = 4 << 20, CPU_MASK_WORDS = 16 };
+
+struct Device {
+  _Alignas(64) atomic_long unclaimed;  // grains of the running loop
+  atomic_long unfinished;
   Task *task;
-  long size, grain, threads;
-  atomic_long claimed, done, holders, recruited;
-  Bell finished;
+  const void *context;
+  long first, stop, grain, grains;
+
+  _Alignas(64) atomic_bool at_barrier;
+  Team *team;
+  long number;
+  long started;  // workers
+  pthread_t *workers;
+  bool is_bound;
+  unsigned long cpus[CPU_MASK_WORDS];
 };
 
-// Ranges shrink as the work runs out, so that the threads end together.
-INLINE long range_end(const Work *work, long start) {
-  return least(start + round_up(parts_of(work->size - start, 2 * work->threads), work->grain), work->size);
+struct Team {
+  long size, threads;  // devices, and the threads of each
+  atomic_bool failed, closing;
+  _Alignas(64) atomic_long arrived;  // at the present barrier
+  atomic_long barriers;  // that were passed
+  _Alignas(64) atomic_long sleepers;
+  pthread_mutex_t lock;
+  pthread_cond_t changed, passed;  // for the team's threads; for a thread outside the team
+  Device devices[];
+};
+
+Device *device_of(Team *team, long number) { return team->devices + number; }
+long threads_of(const Device *device) { return device->team->threads; }
+bool has_failed(const Device *device) { return device->team->failed; }
+
+// ---- Waiting ----
+
+// Call this after any change that a thread may be waiting for.
+static void wake(Team *team) {
+  if (!team->sleepers) return;
+  pthread_mutex_lock(&team->lock);
+  pthread_mutex_unlock(&team->lock);
+  pthread_cond_broadcast(&team->changed);
 }
 
-// Each thread wakes two more, once it holds a range: the call cannot end meanwhile.
-static void recruit_two(Work *work) {
-  for (long i = 0, helper; i < 2 && work->claimed < work->size; i++) {
-    if ((helper = work->recruited++) >= work->threads - 1) return;
-    work->holders++;
-    recruit(work->call->crew, helper, work);
-  }
-}
-
-static void claim_ranges(Work *work) {
-  bool first = true;
-  for (long start = work->claimed; start < work->size;) {
-    long stop = range_end(work, start);
-    if (!atomic_compare_exchange_weak(&work->claimed, &start, stop)) continue;
-    if (first) recruit_two(work), first = false;
-    work->task(work->call, start, stop);
-    if ((work->done += stop - start) == work->size) ring(&work->finished);
-    start = work->claimed;
-  }
-}
-
-void let_go(Work *work) {
-  if (--work->holders == 0) free(work);
-}
-
-void help(Work *work) {
-  claim_ranges(work);
-  let_go(work);
-}
-
-// For the benchmark, in nanoseconds of CPU time. While it is on, a caller runs all ranges itself, so
-// that what a plan leaves serial can be measured on any number of cores.
-EXPORTED struct {
-  atomic_long on, forks, in_ranges;
-  atomic_long path;  // the sum over the forks of the time of their busiest thread
-  atomic_long longest_gap;  // between two forks
-} kjbert_tally;
-
-static long thread_time(void) {
+static long nanoseconds(void) {
   struct timespec now;
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void tally(const Work *work) {
-  static _Thread_local long round, last;
-  long busy[work->threads], began = thread_time(), now = began, most = 0;
-  if (round == kjbert_tally.on && now - last > kjbert_tally.longest_gap) kjbert_tally.longest_gap = now - last;
-  memset(busy, 0, sizeof busy);
-  for (long start = 0, stop; start < work->size; start = stop) {
-    long idlest = 0, before = now;
-    for (long i = 1; i < work->threads; i++) idlest = busy[i] < busy[idlest] ? i : idlest;
-    work->task(work->call, start, stop = range_end(work, start));
-    if ((busy[idlest] += (now = thread_time()) - before) > most) most = busy[idlest];
+// The device whose loop a thread of `own` should work on, or NULL.
+static Device *find_work(Device *own) {
+  if (own->unclaimed) return own;
+  for (long i = 1; i < own->team->size && own->at_barrier; i++) {
+    Device *other = device_of(own->team, (own->number + i) % own->team->size);
+    if (other->unclaimed) return other;
   }
-  kjbert_tally.forks++, kjbert_tally.in_ranges += now - began, kjbert_tally.path += most;
-  round = kjbert_tally.on, last = now;
+  return NULL;
 }
 
-static bool is_done(void *work) { return ((Work *)work)->done == ((Work *)work)->size; }
+// Ranges shrink as the loop runs out, so that its threads finish together. The loop's fields are
+// read only after the claim, since the loop cannot end while a range is claimed.
+static void run_one_range(Device *owner) {
+  long left = owner->unclaimed, taken = ceil_div(left, 2 * threads_of(owner));
+  if (!left || !atomic_compare_exchange_strong(&owner->unclaimed, &left, left - taken)) return;
+  long start = owner->first + (owner->grains - left) * owner->grain;
+  owner->task(owner->context, start, min(start + taken * owner->grain, owner->stop));
+  if ((owner->unfinished -= taken) == 0) wake(owner->team);
+}
 
-// The caller works too, and waits only for ranges that are under way: a busy crew cannot block it.
-void share_out(Call *call, long size, long grain, Task *task) {
-  long threads = least(least(call->threads, MOST_THREADS), parts_of(size, grain));
-  if (kjbert_tally.on && threads > 1) return tally(&(Work){call, task, size, grain, threads});
-  Work *work = threads > 1 ? malloc(sizeof *work) : NULL;
-  if (!work) {
-    if (size) task(call, 0, size);
-    return;
+typedef bool Condition(const Device *own, long argument);
+
+static void work_until(Device *own, Condition *holds, long argument) {
+  Team *team = own->team;
+  for (long deadline = 0; !holds(own, argument);) {
+    Device *owner = find_work(own);
+    if (owner) {
+      run_one_range(owner);
+      deadline = 0;
+    } else if (!deadline) {
+      deadline = nanoseconds() + SPIN_NANOSECONDS;
+    } else if (nanoseconds() < deadline) {
+      sched_yield();
+    } else {
+      pthread_mutex_lock(&team->lock);
+      team->sleepers++;
+      if (!holds(own, argument) && !find_work(own)) pthread_cond_wait(&team->changed, &team->lock);
+      team->sleepers--;
+      pthread_mutex_unlock(&team->lock);
+    }
   }
-  *work = (Work){call, task, size, grain, threads, .holders = 1, .finished = BELL};
-  claim_ranges(work);
-  wait_until(&work->finished, is_done, work);
-  let_go(work);
+}
+
+// ---- A thread's CPUs and floating-point mode ----
+
+#ifdef __linux__
+static void set_cpus(const void *cpus) { sched_setaffinity(0, sizeof(cpu_set_t), cpus); }
+static void get_cpus(void *cpus) { sched_getaffinity(0, sizeof(cpu_set_t), cpus); }
+#else
+static void set_cpus(const void *cpus) {}
+static void get_cpus(void *cpus) {}
+#endif
+
+// Denormal numbers are slow, and XLA's threads flush them. All threads must agree, or a result
+// would depend on which of them computed it.
+#ifdef __x86_64__
+enum { FLUSH_DENORMALS = 0x8040 };
+static unsigned long get_float_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_float_mode(unsigned long mode) { __builtin_ia32_ldmxcsr(mode); }
+#else
+enum { FLUSH_DENORMALS = 1 << 24 };
+static unsigned long get_float_mode(void) { return __builtin_arm_rsr64("fpcr"); }
+static void set_float_mode(unsigned long mode) { __builtin_arm_wsr64("fpcr", mode); }
+#endif
+
+void run_as_device(Device *device, void (*function)(void *), void *argument) {
+  unsigned long mode = get_float_mode(), cpus[CPU_MASK_WORDS] = {0};
+  if (device->is_bound) get_cpus(cpus), set_cpus(device->cpus);
+  set_float_mode(mode | FLUSH_DENORMALS);
+  function(argument);
+  set_float_mode(mode);
+  if (device->is_bound) set_cpus(cpus);
+}
+
+// ---- Loops and barriers ----
+
+static bool team_is_closing(const Device *own, long unused) { return own->team->closing; }
+static void work_until_closing(void *own) { work_until(own, team_is_closing, 0); }
+
+static void *worker_main(void *own) {
+  run_as_device(own, work_until_closing, own);
+  return NULL;
+}
+
+// A worker that cannot start is done without.
+static void start_workers(Device *own, long wanted) {
+  pthread_attr_t options;
+  pthread_attr_init(&options);
+  pthread_attr_setstacksize(&options, STACK_BYTES);
+  while (own->started < wanted && !pthread_create(own->workers + own->started, &options, worker_main, own)) {
+    own->started++;
+  }
+  pthread_attr_destroy(&options);
+}
+
+static bool loop_is_done(const Device *own, long unused) { return !own->unfinished; }
+
+static void run_loop(Device *own, long first, long stop, long grain, Task *task, const void *context) {
+  Team *team = own->team;
+  long grains = ceil_div(stop - first, grain), workers = min(team->threads, grains) - 1;
+  if (grains <= 0) return;
+  if (grains == 1 || team->size * team->threads == 1) return task(context, first, stop);
+  if (own->started < workers) start_workers(own, workers);
+  own->task = task, own->context = context;
+  own->first = first, own->stop = stop, own->grain = grain, own->grains = grains;
+  own->unfinished = grains;
+  own->unclaimed = grains;  // From here on, other threads may take part.
+  wake(team);
+  work_until(own, loop_is_done, 0);
+}
+
+void parallel_for(Device *device, long count, long grain, Task *task, const void *context) {
+  run_loop(device, 0, count, grain, task, context);
+}
+
+void team_for(Device *device, long count, Task *task, const void *context) {
+  long size = device->team->size;
+  run_loop(device, count * device->number / size, count * (device->number + 1) / size, 1, task, context);
+}
+
+static void announce_progress(Team *team) {
+  pthread_mutex_lock(&team->lock);
+  pthread_mutex_unlock(&team->lock);
+  pthread_cond_broadcast(&team->passed);
+  wake(team);
+}
+
+static bool barrier_is_passed(const Device *own, long number) {
+  return own->team->barriers > number || own->team->failed;
+}
+
+void barrier(Device *own) {
+  Team *team = own->team;
+  long number = team->barriers;
+  if (++team->arrived == team->size) {
+    team->arrived = 0;
+    team->barriers++;
+    return announce_progress(team);
+  }
+  own->at_barrier = true;
+  work_until(own, barrier_is_passed, number);
+  own->at_barrier = false;
+}
+
+// ---- For kernels/team.py ----
+
+// Ends the team's programs, and releases every thread that waits for another.
+EXPORTED void kjbert_fail(Team *team) {
+  team->failed = true;
+  announce_progress(team);
+}
+
+void *allocate(Device *device, long bytes) {
+  void *memory = aligned_alloc(64, round_up(bytes + 1, 64));
+  if (!memory) kjbert_fail(device->team);
+  return memory;
+}
+
+EXPORTED bool kjbert_has_failed(const Team *team) { return team->failed; }
+
+// Waits until the team has passed `count` barriers in all, or has failed. Returns how many it has passed.
+EXPORTED long kjbert_wait_for_barriers(Team *team, long count) {
+  pthread_mutex_lock(&team->lock);
+  while (team->barriers < count && !team->failed) pthread_cond_wait(&team->passed, &team->lock);
+  pthread_mutex_unlock(&team->lock);
+  return team->barriers;
+}
+
+// Returns NULL if there is no memory.
+EXPORTED Team *kjbert_new_team(long size, long threads) {
+  long bytes = round_up(sizeof(Team) + size * (sizeof(Device) + threads * sizeof(pthread_t)), 64);
+  Team *team = aligned_alloc(64, bytes);
+  if (!team) return NULL;
+  memset(team, 0, bytes);
+  team->size = size, team->threads = threads;
+  pthread_mutex_init(&team->lock, NULL);
+  pthread_cond_init(&team->changed, NULL);
+  pthread_cond_init(&team->passed, NULL);
+  for (long i = 0; i < size; i++) {
+    Device *device = device_of(team, i);
+    device->team = team, device->number = i;
+    device->workers = (pthread_t *)(team->devices + size) + i * threads;
+  }
+  return team;
+}
+
+// Binds a device's threads to `cpus`, a mask of 1,024 bits. Call it before the team's first program.
+EXPORTED void kjbert_bind(Team *team, long number, const void *cpus) {
+  Device *device = device_of(team, number);
+  memcpy(device->cpus, cpus, sizeof device->cpus);
+  device->is_bound = true;
+}
+
+EXPORTED void kjbert_free_team(Team *team) {
+  team->closing = true;
+  wake(team);
+  for (Device *device = team->devices; device < team->devices + team->size; device++) {
+    for (long i = 0; i < device->started; i++) pthread_join(device->workers[i], NULL);
+  }
+  free(team);
 }

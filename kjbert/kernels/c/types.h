@@ -1,4 +1,4 @@
-// Vectors of LANES lanes, which a file of processors/ defines first.
+// The vector types. A header in processors/ defines LANES, the floats in a vector, before this one.
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -9,4 +9,3 @@
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));

@@ -30,6 +30,12 @@ PACKAGES = (
 )
 # Their declared dependencies would bring TensorFlow, which only slows KerasNLP's start.
 BARE_PACKAGES = ("keras-hub==0.32.0", "keras-nlp==0.32.0")
+# With what they import beyond kjbert's own packages. openvino-telemetry, which reports to Intel, is
+# left out.
+OPENVINO_PACKAGES = (
+    *("openvino==2026.5.1", "nncf==3.4.0", "networkx", "pydot", "pyparsing", "tabulate"),
+    *("scikit-learn", "joblib", "threadpoolctl", "narwhals"),
+)
 REPORTED = ("jax", "jaxlib", "keras", "keras-hub", "tokenizers", "torch", "transformers")
 
 _VERSIONS = """
@@ -64,6 +70,18 @@ def peers_python(given: str | None) -> str:
             _install(folder / "env")
             marker.write_text(wanted)
     return str(python)
+
+
+def openvino_folder() -> Path:
+    """Return a folder to import OpenVINO from, installing it there on first use."""
+    folder = cache_dir("openvino")
+    marker, wanted = folder / "installed.json", json.dumps([sys.version, OPENVINO_PACKAGES])
+    if not (marker.exists() and marker.read_text() == wanted):
+        logger.info("Installing OpenVINO in %s. This happens once.", folder)
+        pip = sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", f"--target={folder}"
+        run_alone(Program("OpenVINO's installation", (*pip, *OPENVINO_PACKAGES), folder / "log"))
+        marker.write_text(wanted)
+    return folder
 
 
 def _install(env: Path) -> None:

@@ -1,51 +1,76 @@
-"""The suite that times each native kernel beside its plain twin, on a job's shapes."""
+"""The suite that times each kind of kernel within a job's real steps, on one core."""
 
 import logging
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from kjbert.data.capacity import plan_capacity
+from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
-from kjbert.families import parameter_count
 from kjbert.kernels.choice import choose_form
-from kjbert.runtime.cores import memory_limit
-from kjbert.runtime.plan import plan_cores
 from kjbert.studies.benchmark.workspace import Workspace
 from kjbert.studies.step_timer import read_job
+from kjbert.training.cost import KeptShares, Work
 
 logger = logging.getLogger(__name__)
 
-_TURN_SHARE = 0.04  # of --turn_seconds
+PRECISIONS = ("float32", "int16", "int8")
+_ROUNDS = 4
 
 
 def run(workspace: Workspace) -> dict[str, Any]:
-
+    """Steps with exact gradients take turns, one in each precision."""
     settings = workspace.training_job()
     form = choose_form(settings.training.kernels, settings.training.pack)
-    if form is None:
+    if form is None or settings.training.freeze_layers:
         raise InputError(
-            "--suite=kernels needs the native kernels. Leave out --kernels=xla and --nopack if you "
-            "gave them, or else install kjbert again."
+            "--suite=kernels times the native kernels of a whole model. Leave out --kernels=xla, "
+            "--nopack and --freeze_layers if you gave them, or else install kjbert again."
         )
-    job = read_job(settings)
-    arch, lengths = job.architecture, job.train.lengths
-    batch, longest = min(settings.training.train_batch_size, len(lengths)), int(lengths.max())
-    plan = plan_cores(settings.cores, workspace.cores, memory_limit(), parameter_count(arch), batch)
-    # A device's share of a batch, or as much of it as a tile holds, with the job's mix of lengths.
-    examples = -(-batch // plan.devices)
-    tile = plan_capacity(arch, int(examples * lengths.mean()), examples, longest)
-    examples = max(1, min(examples, round(tile.tokens / lengths.mean())))
-    usual = np.quantile(lengths, (np.arange(examples) + 0.5) / examples, method="nearest")
-
+    job, seconds = read_job(settings), {name: Counter[str]() for name in PRECISIONS}
     logger.info("Timing the kernels on one core, in turns.")
-    turn = _TURN_SHARE * workspace.turn_seconds
-    with workspace.worker("kernels", "kernel_rates:measure", arch, usual, longest, turn) as worker:
-        rates = worker.answer()
+    with ExitStack() as stack:
+        timers = {}
+        for precision in PRECISIONS:
+            training = replace(settings.training, precision=precision, gradients="exact")
+            own = replace(job, settings=replace(settings, training=training))
+            timers[precision] = stack.enter_context(own.start_timer(CoreSettings(1, 1)))
+            timers[precision].answer()
+            timers[precision].ask("warm_up")
+        for number in range(_ROUNDS):
+            for precision, timer in timers.items():
+                for (kernel, _), spent in timer.ask("timed_kernels", number, 1)[1].items():
+                    seconds[precision][kernel] += spent / _ROUNDS
+    work = replace(Work.of(job.architecture, job.data, training), batches=job.lengths(_ROUNDS))
     return {
         "model": job.model,
         "form": form.name,
-        "examples": examples,
-        "tokens": int(usual.sum()),
-        "kernel_rates": rates,
+        "tokens": round(work.tokens),
+        "kernel_rates": _rates(work, seconds),
     }
+
+
+def _rates(work: Work, seconds: Mapping[str, Mapping[str, float]]) -> list[dict[str, Any]]:
+    forward = replace(work, kept=KeptShares(0, 0, 0)).amounts()
+    weights = work.dense_weights + work.word_rows * work.architecture.hidden_size
+    rows = (
+        ("dense, forward", forward.matmul, "Gop/s", "dense"),
+        ("dense, input's gradient", forward.matmul, "Gop/s", "dense_input_gradient"),
+        ("dense, weights' gradient", forward.matmul, "Gop/s", *WEIGHT_GRADIENT_KERNELS),
+        ("attention, forward", forward.attention, "Gop/s", "attention"),
+        ("attention, backward", 2.5 * forward.attention, "Gop/s", "attention_gradients"),
+        ("LayerNorm, forward", forward.elements, "G elements/s", "add_norm"),
+        ("LayerNorm, backward", forward.elements, "G elements/s", *NORM_GRADIENT_KERNELS),
+        ("AdamW, with packing", weights, "G elements/s", "update", "square_gradient"),
+    )
+    return [
+        {"kernel": name, "unit": unit}
+        | {p: amount / 1e9 / sum(own[k] for k in kernels) for p, own in seconds.items()}
+        for name, amount, unit, *kernels in rows
+    ]
+
+
+WEIGHT_GRADIENT_KERNELS = ("pack_gradient_operands", "dense_weight_gradients")
+NORM_GRADIENT_KERNELS = ("add_norm_gradients", "norm_weight_gradients")

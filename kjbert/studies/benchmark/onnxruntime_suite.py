@@ -1,4 +1,5 @@
-"""The suite that times prediction in each precision beside onnxruntime, and scores each form."""
+"""The suite that times prediction in each precision beside onnxruntime and OpenVINO, and scores
+it."""
 
 import itertools
 import logging
@@ -16,9 +17,10 @@ from kjbert.data.examples import Examples
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
 from kjbert.extras import require
+from kjbert.inference.predictor import PRECISIONS
 from kjbert.kernels.choice import choose_form
-from kjbert.kernels.recorded import PRECISIONS
 from kjbert.spec import TrainedModel
+from kjbert.studies.benchmark.environment import openvino_folder
 from kjbert.studies.benchmark.scoring_timers import Timing, Way, load_model
 from kjbert.studies.benchmark.workspace import Workspace
 from kjbert.studies.worker import Worker
@@ -27,7 +29,7 @@ from kjbert.weights.source import open_source
 
 logger = logging.getLogger(__name__)
 
-PEERS = {"ort_float32": "float32", "ort_int8": "int8"}
+PEER_PRECISIONS = ("float32", "int8")
 BATCH_TOKENS = (256, 1024)
 LATENCY_CALLS, CALLS_A_TURN = 40, 8
 TURN_TOKENS = 1024  # for each core: enough for the largest batch
@@ -63,27 +65,37 @@ def run(workspace: Workspace) -> dict[str, Any]:
     logger.info("Writing the ONNX graphs.")
     graphs = _write_graphs(load_model(settings.model, task), workspace.folder("graphs"))
     with ExitStack() as stack:
-        requests: dict[str, tuple[Any, ...]] = {
-            name: ("scoring_timers:OnnxTimer", graphs[precision], task, workspace.cores)
-            for name, precision in PEERS.items()
-        }
+        workers, graph_names, cores = {}, {}, workspace.cores
+        for precision in PEER_PRECISIONS:
+            given: tuple[Any, ...] = graphs[precision], task, cores
+            worker = workspace.worker(
+                name := f"ort_{precision}", "scoring_timers:OnnxTimer", *given
+            )
+            workers[name], graph_names[name] = stack.enter_context(worker), list(graphs[precision])
+        for precision in PEER_PRECISIONS if "openvino" in workspace.programs else ():
+            name, target = f"openvino_{precision}", "openvino_timer:OpenVinoTimer"
+            given = graphs["float32"]["export"], precision, examples, task, cores
+            worker = workspace.worker(name, target, *given, packages=openvino_folder())
+            workers[name], graph_names[name] = stack.enter_context(worker), ["export"]
         for precision in PRECISIONS:
             given = settings.model, task, settings.cores, precision
-            requests[precision] = "scoring_timers:KjbertTimer", *given
-        workers = {n: stack.enter_context(workspace.worker(n, *r)) for n, r in requests.items()}
+            worker = workspace.worker(precision, "scoring_timers:KjbertTimer", *given)
+            workers[precision] = stack.enter_context(worker)
         for worker in workers.values():
             worker.answer()
             worker.send(signal.SIGSTOP)
 
-        logger.info("Finding onnxruntime's fastest settings.")
-        names, lanes = list(graphs["float32"]), sorted({1, workspace.cores})
-        for_one = [Way(name, 1, BATCH_TOKENS[0]) for name in names]
-        for_many = list(itertools.starmap(Way, itertools.product(names, lanes, BATCH_TOKENS)))
-        usual = rounds[len(rounds) // 2]
-        ways = {name: _fastest(workers[name], for_many, usual, single[-1:]) for name in PEERS}
+        logger.info("Finding the peers' fastest settings.")
+        usual, ways = rounds[len(rounds) // 2], {}
+        for name, own_graphs in graph_names.items():
+            options = itertools.product(own_graphs, sorted({1, cores}), BATCH_TOKENS)
+            ways[name] = _fastest(
+                workers[name], list(itertools.starmap(Way, options)), usual, single[-1:]
+            )
         logger.info("Predicting %s rows in turns.", f"{rows:,}")
         batched = _in_turns(workers, rounds, usual[0].take(np.arange(min(8, len(usual[0])))))
-        for name in PEERS:
+        for name, own_graphs in graph_names.items():
+            for_one = [Way(graph, 1, BATCH_TOKENS[0]) for graph in own_graphs]
             _fastest(workers[name], for_one, calls[0], single[-1:])
         logger.info("Predicting single texts in turns.")
         alone = _in_turns(workers, calls, single[-1])
@@ -91,7 +103,7 @@ def run(workspace: Workspace) -> dict[str, Any]:
     trained = source.head_trained and source.head_fits(task)
     programs = summarize(batched, alone, rows)
     for name, own in programs.items():
-        own |= {"precision": PEERS.get(name, name)}
+        own |= {"precision": name.rpartition("_")[2]}
         own |= {"way": ways[name]._asdict()} if name in ways else {}
         if trained:
             own |= _score(task, examples, batched[name], batched["float32"])
@@ -103,13 +115,14 @@ def summarize(
     batched: Mapping[str, Sequence[Timing]], alone: Mapping[str, Sequence[Timing]], rows: int
 ) -> dict[str, dict[str, Any]]:
     seconds = {name: sum(each.seconds for each in own) for name, own in batched.items()}
+    int8_seconds = min(own for name, own in seconds.items() if name.endswith("_int8"))
     latency = {name: statistics.median(each.seconds for each in own) for name, own in alone.items()}
     return {
         name: {
             "rows": rows,
             "rows_per_second": rows / seconds[name],
             "speed_ratio": seconds["ort_float32"] / seconds[name],
-            "int8_ratio": seconds["ort_int8"] / seconds[name],
+            "int8_ratio": int8_seconds / seconds[name],
             "busy_cores": sum(each.cpu_seconds for each in own) / seconds[name],
             "latency_ms": 1000 * latency[name],
             "latency_ratio": latency[name] / latency["ort_float32"],

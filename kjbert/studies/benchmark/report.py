@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+from kjbert.studies.benchmark.kernels_suite import PRECISIONS
 from kjbert.studies.tables import aligned, markdown
 
 # Key, heading and format of each row. A row that no program has a figure for is left out.
 ROWS = (
     ("precision", "precision", "{}"),
+    ("gradients", "gradients", "{}"),
     ("kernels", "kernels", "{}"),
     ("tokens_per_second", "real tokens a second", "{:,.0f}"),
     ("rows_per_second", "rows a second", "{:,.1f}"),
     ("speed_ratio", "  times {baseline}", "{:.2f}"),
-    ("int8_ratio", "  times ort_int8", "{:.2f}"),
+    ("int8_ratio", "  times the fastest peer in int8", "{:.2f}"),
     ("latency_ms", "one text, median, ms", "{:.2f}"),
     ("latency_ratio", "  times {baseline}'s", "{:.2f}"),
     ("share_of_limit", "  share of the matmul limit", "{:.0%}"),
@@ -62,7 +64,6 @@ SUMMARY = (
 
 
 _WAY = "{}: the {graph} graph, {lanes} at a time of batches of {batch_tokens:,} tokens."
-_SIDES = {"float32": "native, float32", "int16": "native, int16", "xla": "XLA, float32"}
 
 
 def render(result: Mapping[str, Any]) -> str:
@@ -94,11 +95,11 @@ def _programs(result: Mapping[str, Any]) -> str:
 def _kernels(result: Mapping[str, Any]) -> str:
     rows = [
         {"on one core": row["kernel"], "unit": row["unit"]}
-        | {title: f"{row[side]:.3g}" if side in row else "-" for side, title in _SIDES.items()}
+        | {precision: f"{row[precision]:.3g}" for precision in PRECISIONS}
         for row in result["kernel_rates"]
     ]
     return (
-        f"{markdown(rows)}\n\n{result['tokens']:,} tokens in {result['examples']} examples, with "
+        f"{markdown(rows)}\n\n{result['tokens']:,} tokens a step, with "
         f"the kernels for {result['form']}. {_machine(result)}"
     )
 
@@ -119,19 +120,10 @@ def _scaling(result: Mapping[str, Any]) -> str:
         }
         for check in result["checks"]
     ]
-    sums = [
-        {"link": row["link"], "two processes sum": row["sum"], "step, s": f"{row['seconds']:.3g}"}
-        | {"speed-up": f"{row['speed_up']:.2f}"}
-        for row in result["sums"]
-    ]
     plans = [
         {
             "devices × threads": shape(plan),
             "CPU work": f"{plan['work']:.2f}",
-            "serial part": f"{plan['serial']:.1%}",
-            "longest serial stretch, ms": f"{1000 * plan['longest_serial_seconds']:.1f}",
-            "speed-up at most": f"{plan['most_speed_up']:.1f}",
-            "exchanged, GB": f"{plan['exchanged_bytes'] / 1e9:.2g}",
             "loss differs by": f"{plan['loss_gap']:.0e}",
         }
         for plan in result["plans"]
@@ -147,11 +139,11 @@ def _scaling(result: Mapping[str, Any]) -> str:
         }
         for row in result["estimates"]
     ]
-    rates = (f"{name} {rate / 1e9:.3g}" for name, rate in result["checks"][1]["rates"].items())
+    rates = (f"{name} {rate / 1e9:.3g}" for name, rate in result["rates"].items())
     return "\n\n".join(
         [
-            *map(markdown, filter(None, (checks, sums, plans, estimates))),
-            f"Rates of a core beside a second one, in billions a second: {', '.join(rates)}.",
+            *map(markdown, filter(None, (checks, plans, estimates))),
+            f"Rates of one core, in billions a second: {', '.join(rates)}.",
             f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}",
         ]
     )

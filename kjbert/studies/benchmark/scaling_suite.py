@@ -1,7 +1,6 @@
 """The suite that checks the cost model on two cores, and runs and estimates larger plans."""
 
 import logging
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,11 +12,10 @@ import numpy as np
 from kjbert.config.settings import CoreSettings, HostSettings
 from kjbert.distributed.rendezvous import free_port
 from kjbert.errors import InputError
-from kjbert.families import parameter_count
 from kjbert.kernels.choice import choose_form
 from kjbert.runtime.cores import allowed_cpus, best_cpus
 from kjbert.runtime.plan import CorePlan, plan_cores
-from kjbert.studies.benchmark.scaling_timer import Serial, Timed
+from kjbert.studies.benchmark.scaling_timer import Timed, rates_of
 from kjbert.studies.benchmark.workspace import Workspace
 from kjbert.studies.step_timer import Job, read_job
 from kjbert.studies.worker import Worker
@@ -29,15 +27,9 @@ _ONE = CorePlan(1, 1, 1)
 _CHECKED = ((_ONE, 1), (CorePlan(2, 2, 2), 1), (CorePlan(2, 1, 2), 1), (_ONE, 2))  # with processes
 _LARGE, _NODE_CORES, _MEMORY = (8, 16, 32, 64), 8, 256 << 30
 _MOST_ROUNDS, _FEW_ROUNDS = 24, 5
-_GROWING_STEPS = 4  # until the heap has touched most of its pages
+_WARM_UP_STEPS = 3
 _TIMING_TURNS = 60  # of --turn_seconds, after which no further round is begun
 _LARGER_BATCH = 8
-_LINKS = {"loopback": None, "1 Gb/s": 125_000_000} if sys.platform == "linux" else {}
-_SUMS = {  # whether they overlap the backward pass, and whether they leave unused word rows out
-    "after the backward pass, all word rows": (False, False),
-    "after it, the batch's word rows": (False, True),
-    "beside it, the batch's word rows": (True, True),
-}
 
 
 class _Team:
@@ -60,70 +52,36 @@ class _Study:
     def __init__(self, workspace: Workspace, job: Job) -> None:
         self._workspace, self._job, self._cpus = workspace, job, best_cpus(allowed_cpus(), 2)
         self._work = Work.of(job.architecture, job.data, job.settings.training)
+        self.kept = self._work.kept
 
-    def checks(self, stack: ExitStack, teams: list[_Team]) -> tuple[list[dict[str, Any]], Rates]:
-        """Steps and single kernels take turns. Also the rates of a core beside a second one."""
-        precision = self._job.settings.training.precision
-        kernels = self._team(
-            stack, "scaling_rates:RateTimer", 1, 2, lambda hosts: (hosts, self._work, precision)
-        )
-        kernels.ask("seconds", 2)  # compiles
-        steps, seconds = list[list[Timed]](), []
+    def checks(self, teams: list[_Team]) -> tuple[list[dict[str, Any]], Rates]:
+        """The plans take turns. The rates come from the kernels' own clocks on one core."""
+        steps = list[list[Timed]]()
         end = time.monotonic() + _TIMING_TURNS * self._workspace.turn_seconds
         while not steps or (len(steps) < _MOST_ROUNDS and time.monotonic() < end):
             steps.append([team.ask("step", len(steps)) for team in teams])
-            seconds.append([kernels.ask("seconds", cores) for cores in (1, 2)])
-        rates = [kernels.ask("rates", own) for own in np.median(seconds, axis=0).tolist()]
+        self.kept = teams[0].ask("kept")
+        work = replace(self._work, batches=self._job.lengths(len(steps)), kept=self.kept)
+        network = teams[-1].ask("summed_bytes_a_second")
+        rates = rates_of(work, [each[0] for each in steps], network)
         times = np.array([[step.wall for step in each] for each in steps])
-        tokens = np.array([[each[0].tokens] for each in steps])
-        measured = np.median(times / tokens, axis=0) * self._work.tokens
-        rows = []
-        for i, (plan, processes) in enumerate(_CHECKED):
-            own = rates[plan.cores * processes - 1]
-            parts = step_seconds(self._work, own, plan, Site(processes=processes))
-            rows.append(
-                asdict(plan)
-                | {"processes": processes, "rates": own._asdict()}
-                | {"measured": measured[i], "estimated": sum(parts.values())}
-                | {"speed_up": np.median(times[:, 0] / times[:, i])}
-            )
-        return rows, rates[1]
-
-    def sums(self, pair: _Team) -> list[dict[str, Any]]:
-        """Two processes' steps, in turns for each link and each way to sum."""
-        rows = []
-        for name, link in _LINKS.items():
-            turns = [
-                [pair.ask("linked", n, link, *way).wall for way in _SUMS.values()]
-                for n in range(_FEW_ROUNDS)
-            ]
-            seconds, gains = np.median(turns, 0), np.median(np.array(turns)[:, :1] / turns, 0)
-            rows += [
-                {"link": name, "sum": way, "seconds": each, "speed_up": gain}
-                for way, each, gain in zip(_SUMS, seconds, gains, strict=True)
-            ]
-        return rows
+        rows = [
+            asdict(plan)
+            | {"processes": processes, "measured": times[:, i].mean()}
+            | {"estimated": sum(step_seconds(work, rates, plan, Site(1, processes)).values())}
+            | {"speed_up": np.median(times[:, 0] / times[:, i])}
+            for i, (plan, processes) in enumerate(_CHECKED)
+        ]
+        return rows, rates
 
     def on_two_cores(self, plan: CorePlan, one: _Team) -> dict[str, Any]:
         """A plan for many, in turns with one core."""
         with ExitStack() as stack:
-            team, rounds = self.timer(stack, plan), range(_FEW_ROUNDS)
-            pairs = [
-                (one.ask("step", n), team.ask("step", n), team.ask("serial", n)) for n in rounds
-            ]
-        shares = [
-            (own.cpu / base.cpu, *(part / base.cpu for part in Serial(*serial)[:3]))
-            for base, own, serial in pairs
-        ]
-        work, outside, _, path = np.median(shares, axis=0)
+            team = self.timer(stack, plan)
+            pairs = [(one.ask("step", n), team.ask("step", n)) for n in range(_FEW_ROUNDS)]
         return asdict(plan) | {
-            "work": work,
-            "serial": outside,
-            "longest_serial_seconds": np.median([serial.longest for *_, serial in pairs]),
-            "most_speed_up": 1 / path,
-            "forks": pairs[0][2].forks,
-            "exchanged_bytes": self._work.exchanged_bytes(plan.devices),
-            "loss_gap": max(abs(own.loss - base.loss) for base, own, _ in pairs),
+            "work": np.median([own.cpu / base.cpu for base, own in pairs]),
+            "loss_gap": max(abs(own.loss - base.loss) for base, own in pairs),
         }
 
     def estimates(self, rates: Rates, times: int) -> list[dict[str, Any]]:
@@ -131,11 +89,11 @@ class _Study:
         job, training = self._job, self._job.settings.training
         size = times * training.train_batch_size
         work = Work.of(job.architecture, job.data, replace(training, train_batch_size=size))
+        work = replace(work, kept=self.kept)
         alone, rows = sum(step_seconds(work, rates, _ONE, Site()).values()), []
         for cores, hosts in [*((cores, 1) for cores in (2, 4, *_LARGE)), (16, 4)]:
             site = Site(-(-cores // _NODE_CORES), hosts, hosts)
-            weights = parameter_count(job.architecture)
-            most = plan_cores(CoreSettings(), cores, _MEMORY, weights, -(-size // hosts))
+            most = plan_cores(CoreSettings(), cores, _MEMORY, 0, -(-size // hosts))
             plan = fastest_plan(work, usual_rates(training.precision), most, CoreSettings(), site)
             parts = step_seconds(work, rates, plan, site)
             seconds = sum(parts.values())
@@ -150,7 +108,7 @@ class _Study:
         job, cores = self._job, CoreSettings(0, plan.devices, plan.threads)
         target = "scaling_timer:PlanTimer"
         team = self._team(stack, target, plan.cores, processes, lambda hosts: (job, cores, hosts))
-        for number in range(_GROWING_STEPS):
+        for number in range(_WARM_UP_STEPS):
             team.ask("step", number)
         return team
 
@@ -177,15 +135,14 @@ def run(workspace: Workspace) -> dict[str, Any]:
     job = read_job(settings)
     study = _Study(workspace, job)
     with ExitStack() as stack:
-        logger.info("Timing steps and kernels on one core and on two, in turns.")
+        logger.info("Timing steps on one core and on two, in turns.")
         one = study.timer(stack, _ONE)
         with ExitStack() as others:
             teams = [one, *(study.timer(others, *checked) for checked in _CHECKED[1:])]
-            checks, rates = study.checks(others, teams)
-            sums = study.sums(teams[-1])
+            checks, rates = study.checks(teams)
         usual, larger = study.estimates(rates, 1), study.estimates(rates, _LARGER_BATCH)
         chosen = (CorePlan(**row["plan"]) for row in usual if row["hosts"] == 1)
-        plans = dict.fromkeys([*(p for p in chosen if p.cores in _LARGE), CorePlan(64, 8, 64)])
+        plans = dict.fromkeys([CorePlan(8, 8, 8), *(p for p in chosen if p.cores in _LARGE)])
         logger.info("Running %d plans for many cores on two.", len(plans))
         large = [study.on_two_cores(plan, one) for plan in plans]
     return {
@@ -193,7 +150,8 @@ def run(workspace: Workspace) -> dict[str, Any]:
         "kernels": "native",
         "precision": job.settings.training.precision,
         "checks": checks,
-        "sums": sums,
+        "rates": rates._asdict(),
+        "kept_shares": study.kept._asdict(),
         "plans": large,
         "estimates": usual + larger,
     }

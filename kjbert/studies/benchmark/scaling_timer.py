@@ -1,17 +1,26 @@
-"""Times a plan's steps, and measures what does not depend on the number of cores at hand."""
+"""Times a plan's steps, alone or as one of several processes, and finds the cost model's rates."""
 
-import ctypes
 import time
+from collections import Counter
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import numpy as np
+
 from kjbert.config.settings import CoreSettings, HostSettings
-from kjbert.distributed.group import Connected, joined
-from kjbert.kernels.build import library_path
-from kjbert.kernels.choice import choose_form
+from kjbert.distributed.group import joined
 from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.signals import Stop
 from kjbert.studies.step_timer import Job, StepTimer
+from kjbert.training.cost import KeptShares, Rates, Work
+
+_SUMMED = 7 << 20  # floats: about a layer of BERT-base
+# The rate that a kernel counts for, by the start of its name. All others count for `elements`.
+_RATE_OF = {
+    "matmul": ("dense", "pack_gradient", "activation", "sample_rows"),
+    "attention": ("attention",),
+    "memory": ("update", "square_gradient", "embedding_gradient"),
+}
 
 
 class Timed(NamedTuple):
@@ -21,52 +30,44 @@ class Timed(NamedTuple):
     loss: float
     wall: float
     cpu: float
-
-
-class Serial(NamedTuple):
-    """Of a step, in seconds of CPU time. Devices run side by side, so each counts for its share."""
-
-    outside: float  # all that the kernels do not share out, Python and XLA's own operations too
-    longest: float  # of that, without a break
-    path: float  # with the busiest thread of each fork: the step, given a core for each thread
-    forks: float  # their number
+    by_rate: dict[str, float]  # the time of the kernels that count for each field of `Rates`
 
 
 class PlanTimer(StepTimer):
     def __init__(self, job: Job, cores: CoreSettings, hosts: HostSettings) -> None:
         keep_heap()
-        self._open, self._devices = ExitStack(), cores.num_devices
-        group = self._open.enter_context(joined(hosts, self._open.enter_context(Stop("exit"))))
-        super().__init__(job, cores, group)
-        self._group = group
+        self._open = ExitStack()
+        self._group = self._open.enter_context(
+            joined(hosts, self._open.enter_context(Stop("exit")))
+        )
+        super().__init__(job, cores, self._group)
 
     def step(self, number: int) -> Timed:
-        wall, cpu = time.perf_counter(), time.process_time()
-        record = self._learner.train(self._batches[number % len(self._batches)], 0.0)
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        return Timed(record.tokens, record.loss, wall, cpu)
+        cpu = time.process_time()
+        turn, spent = self.timed_kernels(number, 1)
+        by_rate = Counter[str]()
+        for (kernel, _), seconds in spent.items():
+            rate = next((n for n, starts in _RATE_OF.items() if kernel.startswith(starts)), None)
+            by_rate[rate or "elements"] += seconds  # type: ignore[assignment]
+        return Timed(turn.tokens, turn.loss, turn.seconds, time.process_time() - cpu, dict(by_rate))
 
-    def linked(self, number: int, link: int | None, overlaps: bool, sparse: bool) -> Timed:
-        """A step of several processes, over a `link` of so many bytes a second."""
-        from kjbert.training.shared_step import SharedStep  # JAX has loaded by now
+    def kept(self) -> KeptShares:
+        """Over all steps so far."""
+        return KeptShares(**self._learner.state.kept_shares())
 
-        step = self._learner.step
-        assert isinstance(step, SharedStep) and isinstance(self._group, Connected)
-        step.overlaps, step.sparse = overlaps, sparse
-        self._group.ring.slow_to(link)
-        return self.step(number)
+    def summed_bytes_a_second(self) -> float:
+        vector, times = np.zeros(_SUMMED, np.float32), []
+        for _ in range(5):
+            self._group.exchange(None)
+            started = time.perf_counter()
+            self._group.sum(vector)
+            times.append(time.perf_counter() - started)
+        return vector.nbytes / float(np.median(times))
 
-    def serial(self, number: int) -> Serial:
-        """See `kjbert_tally` in threads.c."""
-        form = choose_form("native")
-        assert form is not None
-        tally = (ctypes.c_long * 5).in_dll(ctypes.CDLL(str(library_path(form))), "kjbert_tally")
-        tally[:] = [number + 1, 0, 0, 0, 0]
-        python = time.thread_time()
-        total = self.step(number).cpu
-        python = time.thread_time() - python
-        _, forks, in_ranges, path, longest = tally
-        tally[0] = 0
-        outside = python + max(total - python - in_ranges / 1e9, 0) / self._devices
-        whole = outside + path / 1e9 / self._devices
-        return Serial(outside, max(longest / 1e9, python), whole, forks / self._devices)
+
+def rates_of(work: Work, steps: list[Timed], network: float) -> Rates:
+    """From steps on one core, which were of the batches of `work`."""
+    spent = {name: np.mean([step.by_rate[name] for step in steps]) for name in steps[0].by_rate}
+    spent["serial"] = np.mean([step.wall for step in steps]) - sum(spent.values())
+    amounts = work.amounts()._asdict()
+    return Rates(**{n: float(amounts[n] / spent[n]) for n in spent}, network=network)

@@ -3,7 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 
 
 class Way(NamedTuple):
-    """To run onnxruntime."""
+    """To run a peer."""
 
     graph: str
     lanes: int  # batches at a time, each on one thread; or 1, on all threads
@@ -65,12 +65,15 @@ class KjbertTimer(_Timer):
 
 
 class OnnxTimer(_Timer):
-    def __init__(self, graphs: dict[str, Path], task: Task, cores: int) -> None:
+    def __init__(
+        self, graphs: dict[str, Path], task: Task, cores: int, runtime: Any = None
+    ) -> None:
+        """`runtime` is a subclass of `OnnxModel`, where it is not onnxruntime."""
         from kjbert.inference.onnx_model import OnnxModel
 
         self._task, self._pool = task, ThreadPoolExecutor(cores)
         self._models = {
-            (name, lanes): OnnxModel(path, task, cores // lanes)
+            (name, lanes): (runtime or OnnxModel)(path, task, cores // lanes)
             for name, path in graphs.items()
             for lanes in {1, cores}
         }

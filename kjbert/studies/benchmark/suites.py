@@ -40,7 +40,7 @@ SUITES = {
     "read": (read_suite.run, ("kjbert",), ("rows",)),
     "predict": (predict_suite.run, ("kjbert", "hf_pipeline"), ("rows",)),
     "serve": (serve_suite.run, ("kjbert",), ("rows",)),
-    "onnxruntime": (onnxruntime_suite.run, ("kjbert",), ("rows",)),
+    "onnxruntime": (onnxruntime_suite.run, ("kjbert", "openvino"), ("rows",)),
     "sweep": (sweep_suite.run, ("kjbert", sweep_suite.PEER), ("trials",)),
     "search": (search_suite.run, ("kjbert",), ()),
     "kernels": (kernels_suite.run, ("kjbert",), ()),

@@ -37,7 +37,8 @@ class Workspace:
 
     @property
     def peers(self) -> list[str]:
-        return [name for name in self.programs if name != "kjbert"]
+        """The programs that run in the peers' environment."""
+        return [name for name in self.programs if name not in ("kjbert", "openvino")]
 
     @functools.cached_property
     def python_of_peers(self) -> str | None:
@@ -70,10 +71,19 @@ class Workspace:
         return settings
 
     def worker(
-        self, name: str, target: str, *arguments: object, cpus: Sequence[int] = ()
+        self,
+        name: str,
+        target: str,
+        *arguments: object,
+        cpus: Sequence[int] = (),
+        packages: Path | None = None,
     ) -> Worker:
-        """A function of this package that times itself, in a process of its own."""
+        """A function of this package that times itself, in a process of its own.
+
+        It can also import from the folder `packages`.
+        """
         variables = environment.child_environment(self.folder(name) / "cache")
+        variables |= {"PYTHONPATH": str(packages)} if packages else {}
         return Worker(
             f"{__package__}.{target}", *arguments, name=name, environment=variables, cpus=cpus
         )
@@ -92,9 +102,10 @@ class Workspace:
         return replace(program, progress=folder / "history.jsonl", loaded=folder / "run.flags")
 
     def arithmetic(self, name: str) -> dict[str, str]:
-        """The precision and kernels that a finished job used, or the first trial of a sweep."""
+        """The precision, gradients and kernels that a finished job used, or the first trial of a
+        sweep."""
         train = json.loads(min(self.job_dir(name).rglob("metrics.json")).read_text())["train"]
-        return {key: train[key] for key in ("precision", "kernels")}
+        return {key: train[key] for key in ("precision", "gradients", "kernels")}
 
     def job_dir(self, name: str) -> Path:
         return self.scratch / name / "job"

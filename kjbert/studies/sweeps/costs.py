@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kjbert.errors import InputError
-from kjbert.runtime.plan import STUDY_MEMORY_SHARE, TILE_BYTES, memory_needed, plan_cores
+from kjbert.runtime.plan import ACTIVATION_BYTES, STUDY_MEMORY_SHARE, memory_needed, plan_cores
 from kjbert.studies.sweeps.request import CROSSED, MOST_SEARCHED, Request
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.training.schedule import Schedule
 
 # A first guess at a server core. Finished trials correct it.
-_START_SECONDS = 6.0
-_FLOPS_PER_CORE = 50e9
+_START_SECONDS = 4.0
+_FLOPS_PER_CORE = 150e9
 _UPDATE_SECONDS = 2e-9  # for a weight, in a step
 _LIBRARY_BYTES = 700 << 20
 _SMALL_FILES_BYTES = 300_000
@@ -112,18 +112,19 @@ def _kinds(trial: Trial) -> tuple[object, ...]:
 def _cost(trial: Trial, width: int, cores: int, memory: int) -> Cost:
     job, inputs = trial.job, trial.inputs
     weights, batch = inputs.parameters, job.training.train_batch_size
-    devices = plan_cores(replace(job.cores, num_cores=width), cores, memory, weights, batch).devices
+    replicated = weights * job.training.has_replicas
+    plan = plan_cores(replace(job.cores, num_cores=width), cores, memory, replicated, batch)
     arch = inputs.architecture
     hidden = arch.hidden_size
     dense = arch.num_hidden_layers * hidden * (4 * hidden + 2 * arch.intermediate_size)
     schedule = Schedule(job.training, inputs.examples)
     epochs = schedule.total / schedule.steps_per_epoch
     trained, scored = inputs.train_tokens, inputs.eval_tokens
-    activations = min(TILE_BYTES, 32 * dense)
+    activations = min(ACTIVATION_BYTES, 32 * dense)
     if not job.training.pack:
         length = inputs.task.max_seq_length
         trained, scored = inputs.examples * length, inputs.eval_examples * length
-        activations = 80 * arch.num_hidden_layers * hidden * length * batch // devices
+        activations = 80 * arch.num_hidden_layers * hidden * length * batch
     validations = max(1.0, epochs * job.validation.num_eval_per_epoch)
     frozen = job.training.frozen_blocks(arch)
     fixed = dense * max(0, frozen - 1) // arch.num_hidden_layers
@@ -133,7 +134,8 @@ def _cost(trial: Trial, width: int, cores: int, memory: int) -> Cost:
     others = _LIBRARY_BYTES + 10 * inputs.train_tokens
     if frozen:  # the frozen layers' outputs are cached
         others += min(4 * hidden * (trained + scored), int(job.training.frozen_cache_gb * 1e9))
-    size = memory_needed(weights, devices, frozen=fixed, activations=activations, others=others)
+    replicas = plan.devices * job.training.has_replicas
+    size = memory_needed(weights, replicas, frozen=fixed, activations=activations, others=others)
     return Cost(width, size, _START_SECONDS + work / width)
 
 

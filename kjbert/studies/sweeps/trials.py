@@ -21,6 +21,7 @@ from kjbert.jobs.recipe import Facts, settle
 from kjbert.jobs.record import JobRecord, fingerprint
 from kjbert.jobs.replay_file import earlier_rows
 from kjbert.jobs.teacher import with_teacher
+from kjbert.kernels.choice import choose_arithmetic
 from kjbert.spec import Architecture
 from kjbert.studies.sweeps.design import Group, Setting, describe, value_text
 from kjbert.studies.sweeps.request import Request
@@ -131,6 +132,7 @@ class Checker:
     """Opens each model, and reads each set of data, once.
 
     `auto_keeps_best` is for a stored sweep that began when --recipe=auto exported the best model.
+    --precision=auto then meant int16 where it now means int8.
     """
 
     def __init__(self, defaults: Mapping[str, str], auto_keeps_best: bool = False) -> None:
@@ -169,6 +171,12 @@ class Checker:
         digest = xxhash.xxh3_64_hexdigest(
             json.dumps([flags, inputs.identity], sort_keys=True).encode()
         )
+        training = job.training
+        if (
+            self._auto_keeps_best
+            and choose_arithmetic(training).precision == "int8" != training.precision
+        ):
+            job = replace(job, training=replace(training, precision="int16"))
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 
     def _read(self, job: JobSettings, source: Source, selects: bool) -> Inputs:

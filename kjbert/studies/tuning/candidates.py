@@ -8,7 +8,7 @@ from itertools import zip_longest
 from kjbert.config.settings import CoreSettings
 from kjbert.jobs.planning import Planner
 from kjbert.runtime.machine import Machine, plan_process
-from kjbert.runtime.plan import CorePlan, memory_of_a_device, plan_cores
+from kjbert.runtime.plan import CorePlan, plan_cores
 from kjbert.studies.step_timer import PROFILED_STEPS
 from kjbert.training.cost import ladder
 
@@ -43,17 +43,17 @@ class Candidate:
 
 def choose_candidates(
     machine: Machine,
-    parameters: int,
+    replicated: int,
     batch_size: int,
     given: CoreSettings,
     planner: Planner | None = None,
 ) -> list[Candidate]:
     """All the settings, each once: `train`'s default, then the most informative first."""
-    every = plan_process(machine, given, parameters, batch_size).cores
+    every = plan_process(machine, given, replicated, batch_size).cores
 
     def candidate(role: str, cores: int, devices: int, threads: int = 0) -> Candidate:
         flags = CoreSettings(0 if cores == every else cores, devices, threads)
-        plan = plan_cores(flags, every, machine.memory, parameters, batch_size, machine.whole_cores)
+        plan = plan_cores(flags, every, machine.memory, replicated, batch_size, machine.whole_cores)
         if planner and not devices and (narrow := planner.narrowed(plan, flags)) != plan:
             return candidate(role, narrow.cores, narrow.devices)
         predicted = planner.seconds(plan) if planner else None
@@ -105,7 +105,7 @@ class Costs:
     """What the default was measured to take, from which the others' needs are estimated."""
 
     default: CorePlan
-    parameters: int
+    replicated: int  # weights of which each device holds a copy
     start_seconds: float  # imports, reading the weights, compilation
     step_seconds: float
     peak_bytes: int
@@ -123,9 +123,8 @@ class Costs:
 
     def memory(self, plan: CorePlan) -> int:
         more = plan.devices - self.default.devices
-        # A device's weights and gradient lack most word rows, so one fewer frees less than that.
-        most = min(memory_of_a_device(self.parameters), self.peak_bytes // self.default.devices)
-        each = most if more > 0 else 6 * self.parameters
+        # A device's weights and gradient lack most word rows, so one fewer frees less than it adds.
+        each = (8 if more > 0 else 6) * self.replicated
         return max(self.peak_bytes + more * each, self.peak_bytes // self.default.devices)
 
     def turns(self, group: Sequence[Candidate], rounds: int) -> float:

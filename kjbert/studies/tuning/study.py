@@ -7,7 +7,6 @@ import time
 import psutil
 
 from kjbert.config.settings import JobSettings
-from kjbert.families import parameter_count
 from kjbert.jobs.directory import REPORT, SCALING
 from kjbert.jobs.planning import Planner
 from kjbert.kernels.choice import choose_form, describe
@@ -37,9 +36,9 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
             log.warning("This system cannot pin a process: fewer cores only mean smaller pools.")
         if settings.training.use_keras_compile_fit:
             log.warning("The step is timed without Keras's fit() around it.")
-        machine, parameters = read_machine(), parameter_count(job.architecture)
+        machine = read_machine()
         planner = Planner(settings, job.architecture, job.data, machine)
-        candidates = choose_candidates(machine, parameters, batch, settings.cores, planner)
+        candidates = choose_candidates(machine, job.replicated, batch, settings.cores, planner)
         results_folder(settings.output.job_dir, own_folder).check_writable()
         if busy := _other_work(cores):
             log.warning("%s", busy)

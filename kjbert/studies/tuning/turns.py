@@ -10,7 +10,6 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from kjbert.errors import InputError, RunError
-from kjbert.families import parameter_count
 from kjbert.studies.step_timer import Job, Turn, WarmUp
 from kjbert.studies.tuning.candidates import (
     NO_TIME,
@@ -80,8 +79,8 @@ class _Study:
         default.answer(self._deadline)
         start = time.monotonic() - default.started
         warm = timings.warm_ups[timings.default] = self._ask(timings.default, "warm_up")
-        plan, parameters = timings.default.plan, parameter_count(job.architecture)
-        self._costs = Costs(plan, parameters, start, warm.step_seconds, warm.peak_bytes)
+        plan = timings.default.plan
+        self._costs = Costs(plan, job.replicated, start, warm.step_seconds, warm.peak_bytes)
         log.info("It started in %s, and a step takes %.3g s.", duration(start), warm.step_seconds)
 
     def run(self, waiting: Sequence[Candidate], memory: int) -> None:

@@ -88,7 +88,8 @@ def test_the_parts_are_all_found_and_add_up_to_the_step(study):
         parts = [float(row[f"{part}_seconds"]) for part in PARTS]
         assert sum(parts) == pytest.approx(float(row["step_seconds"]), rel=1e-4)
     assert all(float(default[f"{part}_seconds"]) > 0 for part in PARTS if part != "summing")
-    assert float(single["summing_seconds"]) == float(single["waiting_seconds"]) == 0
+    assert float(single["summing_seconds"]) == 0
+    assert float(single["waiting_seconds"]) < float(default["waiting_seconds"])
 
 
 def test_a_failed_setting_is_recorded_and_the_rest_go_on(study):

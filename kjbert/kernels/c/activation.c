@@ -1,0 +1,98 @@
+#include "activation.h"
+
+#include "kernel.h"
+
+// Both forms of GELU are x times a cumulative distribution: the normal one, or its approximation
+// by tanh, for which (1 + tanh u) / 2 is 1 / (1 + e^-2u).
+#define LINEAR 1.59576912f  // 2 sqrt(2 / pi)
+#define CUBIC (LINEAR * 0.044715f)
+
+// Every activation but ReLU needs one exponential.
+INLINE Floats exponential_for(Activation activation, Floats x) {
+  if (activation == GELU_ERF) return power_of_two(x * x * (-0.5f * LOG2_E));
+  Floats exponent = activation == TANH ? x * (-2 * LOG2_E) : x * (-LINEAR * LOG2_E - CUBIC * LOG2_E * (x * x));
+  return power_of_two(minimum(broadcast(100), exponent));
+}
+
+// The normal distribution's upper tail beyond |x|, by Abramowitz and Stegun's formula 26.2.17, which
+// is within 7.5e-8.
+INLINE Floats normal_tail(Floats x, Floats exponential) {
+  Floats t = 1 / (1 + 0.2316419f * absolute(x));
+  Floats series = (((0.530702714f * t - 0.726576013f) * t + 0.710706871f) * t - 0.142248368f) * t + 0.127414796f;
+  return exponential * t * series;
+}
+
+INLINE Floats value_of(Activation activation, Floats x, Floats exponential) {
+  switch (activation) {
+    case GELU_TANH: return x / (1 + exponential);
+    case GELU_ERF: return maximum(broadcast(0), x) - absolute(x) * normal_tail(x, exponential);
+    case TANH: return (1 - exponential) / (1 + exponential);
+    default: return maximum(broadcast(0), x);
+  }
+}
+
+INLINE Floats slope_of(Activation activation, Floats x, Floats exponential) {
+  Floats sigmoid = 1 / (1 + exponential), density = exponential * sigmoid * sigmoid;
+  Floats tail = normal_tail(x, exponential);
+  switch (activation) {
+    case GELU_TANH: return sigmoid + x * density * (LINEAR + 3 * CUBIC * (x * x));
+    case GELU_ERF: return where(x < 0, tail, 1 - tail) + x * exponential * 0.39894228f;
+    case TANH: return 4 * density;
+    default: return zero_unless(x > 0, broadcast(1));
+  }
+}
+
+// Writes the activation of `x` to `y`, or multiplies `y` by its slope. This takes two passes,
+// because a processor overlaps the work on several vectors only if that on each is short.
+INLINE void apply(Activation activation, bool slope, const float *x, long count, float *y) {
+  enum { PIECE = 256 };
+  Floats exponentials[PIECE / LANES];
+  for (; count > 0; count -= PIECE, x += PIECE, y += PIECE) {
+    long size = min(count, PIECE);
+    for (long i = 0; i < size; i += LANES) {
+      exponentials[i / LANES] = exponential_for(activation, load_up_to(x + i, size - i));
+    }
+    for (long i = 0; i < size; i += LANES) {
+      Floats given = load_up_to(x + i, size - i), exponential = exponentials[i / LANES];
+      Floats result = slope ? load_up_to(y + i, size - i) * slope_of(activation, given, exponential)
+                            : value_of(activation, given, exponential);
+      store_up_to(y + i, result, size - i);
+    }
+  }
+}
+
+// Each case is compiled without the others' branches.
+INLINE void apply_any(Activation activation, bool slope, const float *x, long count, float *y) {
+  switch (activation) {
+    case GELU_TANH: return apply(GELU_TANH, slope, x, count, y);
+    case GELU_ERF: return apply(GELU_ERF, slope, x, count, y);
+    case TANH: return apply(TANH, slope, x, count, y);
+    case RELU: return apply(RELU, slope, x, count, y);
+    case IDENTITY: if (!slope) memcpy(y, x, 4 * count);
+  }
+}
+
+void activate(Activation activation, const float *x, long count, float *y) {
+  apply_any(activation, false, x, count, y);
+}
+
+static void activate_rows(const void *context, long start, long stop) {
+  const Call *call = context;
+  const Array *x = call->arrays, *y = x + 1;
+  activate(attribute(call, "activation"), row_of(x, start), (stop - start) * x->width, row_of(y, start));
+}
+
+// x -> y
+KERNEL(activation) { parallel_for_rows(call, call->arrays, activate_rows); }
+
+static void multiply_by_slopes(const void *context, long start, long stop) {
+  const Call *call = context;
+  const Array *x = call->arrays, *gradient = x + 1;
+  Activation activation = attribute(call, "activation");
+  for (long i = start; i < stop; i++) {
+    if (gradient->present[i]) apply_any(activation, true, row_of(x, i), x->width, row_of(gradient, i));
+  }
+}
+
+// x -> the gradient of y, which becomes that of x in place
+KERNEL(activation_gradient) { parallel_for_rows(call, call->arrays, multiply_by_slopes); }
