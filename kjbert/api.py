@@ -12,14 +12,14 @@ from kjbert.config import model_flags
 from kjbert.config.parse import settings_from_values
 from kjbert.config.settings import CoreSettings, DataSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.data.forms import line_is
-from kjbert.data.given_texts import text_rows
-from kjbert.data.tables.in_memory import InMemory, is_table, table_texts
+from kjbert.data.annotations import line_is
+from kjbert.data.checks.given_texts import text_rows
+from kjbert.data.tables.formats.in_memory import InMemory, is_table, table_texts
 from kjbert.errors import InputError, renaming
 from kjbert.inference.embedding import Embedder, Headless
 from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.selection import Selection
-from kjbert.jobs.lossy import report_precision
+from kjbert.jobs.quality.quantization_check import report_precision
 from kjbert.tasks import PooledTask, Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.sentence_encoder import Embedding, own_embedding

@@ -79,8 +79,8 @@ def main(argv: list[str]) -> None:
     flags = [replace(flag, topic="benchmark") for flag in FLAGS]
     parsed = parse_command(argv, name="bench", summary=SUMMARY, flags=flags, train_flags=True)
 
-    from kjbert.studies.benchmark.report import render
-    from kjbert.studies.benchmark.suites import run_benchmark
+    from kjbert.benchmark.report import render
+    from kjbert.benchmark.suites import run_benchmark
 
     result = run_benchmark(parsed.train_argv, **parsed.values)
     sys.stdout.write(render(result) + "\n")

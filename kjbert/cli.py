@@ -15,8 +15,8 @@ from typing import NoReturn
 
 from kjbert import __version__
 from kjbert.errors import InputError, RunError
-from kjbert.runtime.frameworks import spare_imports
-from kjbert.runtime.shortage import explain_shortage, process_limits, spare_addresses
+from kjbert.runtime.keras_import import spare_imports
+from kjbert.runtime.planning.memory import explain_shortage, process_limits, spare_addresses
 
 # Each is a module of kjbert with a function `main(argv)`.
 COMMANDS = {

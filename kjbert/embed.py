@@ -36,9 +36,9 @@ def main(argv: list[str]) -> None:
         argv, name="embed", summary=_SUMMARY, flags=_FLAGS, train_flags=model_flags.CORES
     )
     # Only now, so that --help and flag mistakes answer at once.
-    from kjbert.data.tables.columns import ColumnFlags
+    from kjbert.data.tables.columns.choice import ColumnFlags
     from kjbert.inference.embedding import Embedder, Headless
-    from kjbert.inference.predict_file import Request, check_request, stream
+    from kjbert.inference.files.predict import PredictRequest, check_request, stream
     from kjbert.inference.predictor import Predictor, open_model
     from kjbert.runtime.signals import Stop
     from kjbert.weights.sentence_encoder import own_embedding
@@ -47,7 +47,7 @@ def main(argv: list[str]) -> None:
     model, precision = values.pop("model"), values.pop("precision")
     given = {flag.name: values.pop(flag.name) for flag in _VECTORS}
     columns = ColumnFlags(values.pop("text_columns"), id_column=values.pop("id_column"))
-    request = Request(columns=columns, **values)
+    request = PredictRequest(columns=columns, **values)
     form = check_request(request, _FORMATS)
     if form == "npy" and (columns.id_column or request.keep_columns):
         raise InputError(

@@ -25,7 +25,7 @@ _FLAGS = (
 def main(argv: list[str]) -> None:
     values = parse_command(argv, name="export", summary=_SUMMARY, flags=_FLAGS).values
     # Only now, so that --help and flag mistakes answer at once.
-    from kjbert.jobs.directory import job_of
+    from kjbert.jobs.files.directory import job_of
     from kjbert.jobs.run import run_job
 
     model, folder = values.pop("model"), values.pop("output_dir")

@@ -33,19 +33,19 @@ def main(argv: list[str]) -> None:
         argv, name="predict", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
     )
     # Only now, so that --help and flag mistakes answer at once.
-    from kjbert.data.tables.columns import ColumnFlags
-    from kjbert.inference.predict_file import Request, check_request, predict_file
+    from kjbert.data.tables.columns.choice import ColumnFlags
+    from kjbert.inference.files.predict import PredictRequest, check_request, predict_file
 
     values = dict(parsed.values)
     model, precision, length = map(values.pop, ("model", "precision", "max_seq_length"))
     columns = ColumnFlags(*map(values.pop, ("text_columns", "label_column", "id_column")))
-    request = Request(
+    request = PredictRequest(
         columns=columns, task_flags=model_flags.of_task(parsed.settings.data), **values
     )
     check_request(request)
 
     from kjbert.inference.predictor import Predictor
-    from kjbert.jobs.lossy import report_precision
+    from kjbert.jobs.quality.quantization_check import report_precision
     from kjbert.runtime.signals import Stop
 
     with Stop("raise", command=True):  # leaving by an exception removes the unfinished output

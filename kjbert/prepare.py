@@ -12,7 +12,7 @@ from kjbert.errors import InputError
 
 if TYPE_CHECKING:
     from kjbert.data.examples import JobData
-    from kjbert.spec import Architecture, Vocabulary
+    from kjbert.model.spec import Architecture, Vocabulary
 
 _SUMMARY = (
     "Tokenize a GLUE task or a table, and write train.tf_record, eval.tf_record and meta_data."
@@ -32,7 +32,7 @@ def main(argv: list[str]) -> None:
         argv, name="prepare", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
     )
     # Only now, so that --help and flag mistakes answer at once.
-    from kjbert.data.tfrecord_export import check_output, write_job_records
+    from kjbert.data.tfrecord.export import check_output, write_job_records
 
     check_output(parsed.values["output_dir"], parsed.values["overwrite"])
     write_job_records(_load(parsed.settings), parsed.values["output_dir"])
@@ -58,9 +58,9 @@ def _load(settings: JobSettings) -> "JobData":
 
 
 def _open_model(model: ModelSettings) -> "tuple[Architecture, Vocabulary | None]":
-    from kjbert.spec import Architecture
+    from kjbert.model.spec import Architecture
     from kjbert.weights.source import open_source
-    from kjbert.weights.vocabulary import read_tokens, settle_vocabulary
+    from kjbert.weights.tokenizers.vocabulary import read_tokens, settle_vocabulary
 
     if model.initial_checkpoint or model.bert_config_file:
         source = open_source(model)

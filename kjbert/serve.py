@@ -65,7 +65,7 @@ def main(argv: list[str]) -> None:
     # Only now, so that --help and flag mistakes answer at once.
     from kjbert.inference.predictor import Predictor
     from kjbert.inference.selection import Selection
-    from kjbert.jobs.lossy import report_precision
+    from kjbert.jobs.quality.quantization_check import report_precision
     from kjbert.serving.instances import Service
     from kjbert.serving.server import listen, serve
 

@@ -7,11 +7,11 @@ import numpy as np
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.distributed.group import ProcessGroup
-from kjbert.runtime.plan import CorePlan
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import SingleLabel
 from kjbert.training import batches
 from kjbert.training.learner import Learner
-from kjbert.training.optimizers import BETA_1
+from kjbert.training.steps.optimizers import BETA_1
 from kjbert.training.schedule import Schedule
 from tests.toys import random_weights, toy_architecture
 

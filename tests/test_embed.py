@@ -8,9 +8,9 @@ import pytest
 
 import kjbert
 from kjbert import embed
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.spec import TrainedModel
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks import SingleLabel
 from kjbert.weights.export import write_format
 from tests.toys import random_weights, toy_architecture, toy_vocabulary

@@ -14,7 +14,7 @@ import pytest
 
 import kjbert
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.data.tables.in_memory import InMemory
+from kjbert.data.tables.formats.in_memory import InMemory
 from kjbert.reports.progress import Progress
 from tests.commands import metrics, scores, toy_rows, train_here, weights
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import kjbert
-from kjbert.model.classifier import keras, keras_nlp
-from kjbert.spec import TrainedModel
+from kjbert.keras_bridge.classifier import keras, keras_nlp
+from kjbert.model.spec import TrainedModel
 from kjbert.weights.preset import write_preset
 from tests.commands import toy_rows
 from tests.steps import (

@@ -5,8 +5,8 @@ import string
 
 import numpy as np
 
-from kjbert.families import weight_shapes
-from kjbert.spec import Architecture, Vocabulary
+from kjbert.model.families import weight_shapes
+from kjbert.model.spec import Architecture, Vocabulary
 
 
 def toy_vocabulary():

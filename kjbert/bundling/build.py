@@ -17,7 +17,7 @@ from kjbert.bundling.standalone import Standalone, inspect_archive
 from kjbert.bundling.target import Target, oldest_glibc, pinned_lists, shipped
 from kjbert.bundling.wheels import gather_wheels
 from kjbert.errors import InputError, RunError
-from kjbert.kernels.build import FORMS, library_path
+from kjbert.kernels.build import INSTRUCTION_SETS, library_path
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def build_bundle(order: Order) -> None:
 
 def _require_kernels(machine: str) -> None:
     """They travel inside the package, and the server has nothing to compile them with."""
-    forms = [form for form in FORMS if form.machine == machine]
+    forms = [form for form in INSTRUCTION_SETS if form.machine == machine]
     if absent := [form.name for form in forms if not library_path(form, "linux").exists()]:
         raise InputError(
             f"This install lacks native kernels for {machine} Linux ({', '.join(absent)}), which "

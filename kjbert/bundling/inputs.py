@@ -11,15 +11,15 @@ from pathlib import Path
 
 from kjbert.config.flagfile import FOLDER_MARK
 from kjbert.config.settings import DataSettings, JobSettings, ModelSettings, Stages
-from kjbert.data.glue import find_task
-from kjbert.data.glue_tsv import find_file
-from kjbert.data.tables.folders import files_under
-from kjbert.data.tfds_prepare import open_builder
-from kjbert.data.tfrecord import expand_paths
+from kjbert.data.glue.tasks import find_task
+from kjbert.data.glue.tsv import find_file
+from kjbert.data.tables.formats.folders import files_under
+from kjbert.data.tfds.prepare import open_builder
+from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
-from kjbert.jobs.directory import RECORD, REPLAY, job_of
+from kjbert.jobs.files.directory import RECORD, REPLAY, job_of
 from kjbert.storage import paths
-from kjbert.weights import tf_checkpoint
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.hubs import fetch, fetch_sentence_files, pinned_name
 from kjbert.weights.source import open_source
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kjbert.config import foreign
 from kjbert.config.flag import Flag
-from kjbert.config.reader import Given, Reader
+from kjbert.config.reader import Given, FlagReader
 from kjbert.config.resolve import build_settings, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
@@ -64,7 +64,7 @@ def parse_order(argv: Sequence[str]) -> Order:
     others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
     every = [*FLAGS, *TRAIN_FLAGS.values(), *sweep.FLAGS, *others]
     answer_help(argv, "bundle", _SUMMARY, every)
-    reader = Reader(every)
+    reader = FlagReader(every)
     reader.read_words(argv)
     last = {name: items[-1] for name, items in reader.result().items()}
     own = {f.name: last[f.name].value if f.name in last else f.default for f in FLAGS}

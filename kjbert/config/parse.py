@@ -6,7 +6,7 @@ from typing import Any
 
 from kjbert.config import foreign
 from kjbert.config.flag import Flag
-from kjbert.config.reader import Given, Reader
+from kjbert.config.reader import Given, FlagReader
 from kjbert.config.resolve import build_settings, check_complete, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
@@ -34,7 +34,7 @@ def parse_train(argv: Sequence[str]) -> JobSettings:
 def settings_from_values(values: Mapping[str, object]) -> JobSettings:
     """Like `parse_train`, from Python values under the flags' names or aliases, and `flagfile`."""
     taken = _select(True)
-    reader = Reader(taken)
+    reader = FlagReader(taken)
     reader.read_values(values)
     settings = build_settings(_train_given(reader.result(), taken))
     check_complete(settings)
@@ -56,7 +56,7 @@ def parse_command(
     own = {flag.name for flag in flags}
     taken = [flag for flag in _select(train_flags, name == "train") if flag.name not in own]
     answer_help(argv, name, summary, [*flags, *taken])
-    reader = Reader([*taken, *flags])
+    reader = FlagReader([*taken, *flags])
     reader.read_words(argv)
     found = reader.result()
     values = {flag.name: _own_value(flag, found.get(flag.name, [])) for flag in flags}

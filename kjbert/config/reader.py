@@ -34,7 +34,7 @@ class Given:
         return f"{self.where}--{self.spelling}={self.text}"
 
 
-class Reader:
+class FlagReader:
     """Collects flags in the order given.
 
     absl parses the values. Words and files are walked here, because absl forgets which file,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from kjbert.errors import InputError
 
 if TYPE_CHECKING:  # it loads NumPy, which --help does without
-    from kjbert.spec import Architecture
+    from kjbert.model.spec import Architecture
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class TrainingSettings:
                 f"--freeze_layers={self.freeze_layers:g}, but the model has only {depth} layers. "
                 "Lower it, or give a share of the layers, such as 0.5."
             )
-        from kjbert.families import family_of  # it loads NumPy too
+        from kjbert.model.families import family_of  # it loads NumPy too
 
         family = family_of(architecture)
         if family.shares_layers and 1 < self.frozen_blocks(architecture) <= depth:

@@ -2,7 +2,7 @@
 
 To add one, add its entry here and a field of the same name in settings.py, which holds its
 default. Then run `python -m kjbert.config.usage docs/flags.md`. If it decides the result, also
-add it to `FIRST_DEFAULTS` in defaults.py and to `DECIDING` in jobs/record.py.
+add it to `FIRST_DEFAULTS` in defaults.py and to `DECIDING` in jobs/files/record.py.
 """
 
 from dataclasses import fields, replace

@@ -21,12 +21,12 @@ from kjbert import tasks
 from kjbert.cache import cache_dir
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.examples import Examples, JobData
-from kjbert.data.glue import find_task
-from kjbert.data.glue_tsv import find_file
+from kjbert.data.glue.tasks import find_task
+from kjbert.data.glue.tsv import find_file
 from kjbert.data.load import load_job_data
-from kjbert.data.rows import Rows
-from kjbert.data.tables.folders import files_under
-from kjbert.data.tfrecord import expand_paths
+from kjbert.data.rows import TextRows
+from kjbert.data.tables.formats.folders import files_under
+from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError, RunError
 from kjbert.findings import Finding
 from kjbert.storage import array_file, paths
@@ -117,7 +117,7 @@ def _files(settings: DataSettings, stages: Stages) -> Iterator[str]:
     elif settings.task_name and not (given["train"] and (given["eval"] or not used["eval"])):
         prepared = f"glue/{settings.task_name}"
     if prepared:
-        from kjbert.data.tfds_prepare import open_builder
+        from kjbert.data.tfds.prepare import open_builder
 
         with open_builder(prepared, settings.tfds_data_dir) as builder:
             folder = paths.local(str(builder.data_dir))
@@ -164,7 +164,7 @@ def _read(path: Path) -> tuple[JobData, list[Line]] | None:
     except (OSError, InputError, array_file.DamagedError):
         return None
     stored = json.loads(entry.arrays.pop("rows").tobytes())
-    rows = {key: Rows(list(map(tuple, texts)), *more) for key, (texts, *more) in stored.items()}
+    rows = {key: TextRows(list(map(tuple, texts)), *more) for key, (texts, *more) in stored.items()}
     fields: dict[str, dict[str, np.ndarray]] = {}
     for name, array in entry.arrays.items():
         key, field = name.split("/")

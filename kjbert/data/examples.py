@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.data.rows import RowHistory, Rows
+from kjbert.data.rows import RowHistory, TextRows
 from kjbert.findings import Finding
 from kjbert.tasks import PooledTask, Task
 
@@ -94,11 +94,11 @@ class JobData:
     tuning: Examples | None = None  # held out of training, to choose the model and thresholds
     unlabelled: Examples | None = None
     teacher: str | None = None  # its fingerprint
-    taught: np.ndarray | None = None  # what it makes of `lessons`, as `PooledTask.soft_labels`
-    rows: dict[str, Rows] = field(default_factory=dict)  # of the splits whose texts are kept
+    taught: np.ndarray | None = None  # what it makes of `training_examples`, as `PooledTask.soft_labels`
+    rows: dict[str, TextRows] = field(default_factory=dict)  # of the splits whose texts are kept
     recipe: str = "classic"
     findings: tuple[Finding, ...] = ()
-    # For a job that trains on from another: see `kjbert.data.old_classes`.
+    # For a job that trains on from another: see `kjbert.data.replay.old_classes`.
     keeps_classes: bool = False
     replayed: int = 0  # the last rows of `train`, which are the other job's
     replay_is_sample: bool = False  # whether that job had many more
@@ -112,7 +112,7 @@ class JobData:
         return self.recipe == "auto" and isinstance(self.task, PooledTask)
 
     @cached_property
-    def lessons(self) -> Examples:
+    def training_examples(self) -> Examples:
         """What the steps draw their batches from."""
         assert self.train is not None
         shown = self.train.in_windows(self.task)[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kjbert.data.readers.reader import Split
-from kjbert.data.rows import RowHistory, Rows
+from kjbert.data.rows import RowHistory, TextRows
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.wording import count
@@ -76,7 +76,7 @@ def hold_out_for_selection(split: Split, task: Task) -> dict[str, Split]:
     return _divided(split, mask, "tuning", "choosing the model") if mask.any() else {}
 
 
-def deal_folds(task: Task, labels: np.ndarray, rows: Rows, folds: int, seed: int) -> np.ndarray:
+def deal_folds(task: Task, labels: np.ndarray, rows: TextRows, folds: int, seed: int) -> np.ndarray:
     """Each row's fold. The folds are alike in their labels, and copies share one."""
     originals = rows.originals() if rows.texts else np.arange(len(labels))
     distinct = np.unique(originals)

@@ -8,15 +8,15 @@ import numpy as np
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.class_weights import apply_class_weights
 from kjbert.data.examples import JobData
-from kjbert.data.glue import lookup_task
+from kjbert.data.glue.tasks import lookup_task
 from kjbert.data.holdout import (
     hold_out,
     hold_out_by_history,
     hold_out_for_selection,
     hold_out_for_thresholds,
 )
-from kjbert.data.model_checks import check_tokenized, follow_trained_task
-from kjbert.data.old_classes import (
+from kjbert.data.checks.model import check_tokenized, follow_trained_task
+from kjbert.data.replay.old_classes import (
     renumbered,
     task_with_old_classes,
     with_partial_tags,
@@ -24,15 +24,15 @@ from kjbert.data.old_classes import (
 )
 from kjbert.data.passages import encode_rows
 from kjbert.data.readers import open_reader
-from kjbert.data.readers.reader import Reader, Request, Source, Split
-from kjbert.data.replay import Replay
-from kjbert.data.rows import RowHistory, Rows
-from kjbert.data.text_checks import leak_findings, token_findings
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
+from kjbert.data.replay.sample import Replay
+from kjbert.data.rows import RowHistory, TextRows
+from kjbert.data.checks.texts import leak_findings, token_findings
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError
 from kjbert.findings import Finding
-from kjbert.spec import Architecture, Vocabulary
+from kjbert.model.spec import Architecture, Vocabulary
 from kjbert.tasks import TASK_FLAGS, PooledTask, Task, TokenTask
 from kjbert.wording import count
 
@@ -65,7 +65,7 @@ def load_job_data(
     if inherited and lookup_task(inherited.name) and not (paths or settings.tfds_name):
         task_name = task_name or inherited.name
     reader = open_reader(
-        Request(settings, paths, task_name, architecture, vocabulary, inherited, stages.train)
+        ReadRequest(settings, paths, task_name, architecture, vocabulary, inherited, stages.train)
     )
 
     splits, keeps_classes = _read_splits(
@@ -199,7 +199,7 @@ def _log_labels(task: Task, splits: dict[str, Split]) -> None:
         log.info("%s", task.describe_labels(first.labels))
 
 
-def _fit_length(tokenizer: Tokenizer, rows: Rows, architecture: Architecture) -> None:
+def _fit_length(tokenizer: Tokenizer, rows: TextRows, architecture: Architecture) -> None:
     """The shortest of `_LENGTHS` that holds nearly every row. Short rows pay for no padding."""
     tokenizer.max_seq_length = most = min(_LENGTHS[-1], architecture.max_position_embeddings)
     sample = rows.texts[:: -(-len(rows.texts) // _SAMPLED_ROWS)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.kernels.dropout import token_keys
+from kjbert.model.dropout import token_keys
 from kjbert.tasks.tokens import UNREAD
 
 
@@ -22,9 +22,9 @@ class Tile(NamedTuple):
     positions: Any  # int32 [tokens]
     segments: Any  # int32 [tokens]
     keys: Any  # uint32 [tokens]: what dropout and sampling hash
-    pick_starts: Any  # int32 [examples + 1]: like `starts`, for the picks
+    selected_starts: Any  # int32 [examples + 1]: like `starts`, for the picks
     picks: Any  # int32 [picks]: the token of each
-    pick_keys: Any  # uint32 [picks]
+    selected_keys: Any  # uint32 [picks]
     targets: Any  # int32 [picks]: the labels of a task that reads single tokens
 
 
@@ -36,9 +36,9 @@ class Capacity(NamedTuple):
     picks: int
 
     @classmethod
-    def of(cls, tokens: int, examples: int, picked_share: float) -> "Capacity":
-        """Each example has one pick, and at most `picked_share` of its tokens more."""
-        return cls(tokens, examples, min(tokens, math.ceil(picked_share * tokens) + examples))
+    def of(cls, tokens: int, examples: int, selected_share: float) -> "Capacity":
+        """Each example has one pick, and at most `selected_share` of its tokens more."""
+        return cls(tokens, examples, min(tokens, math.ceil(selected_share * tokens) + examples))
 
     def places(self) -> Tile:
         """Where each field lies when a tile is one vector of int32, which is quicker to hand to
@@ -56,8 +56,8 @@ class Capacity(NamedTuple):
         """The fields of such vectors, from NumPy or JAX. In NumPy they are views."""
         tile = Tile._make(vectors[..., place] for place in self.places())
         extents = tile.extents.reshape(*vectors.shape[:-1], 3, 4)
-        keys, pick_keys = tile.keys.view(np.uint32), tile.pick_keys.view(np.uint32)
-        return tile._replace(extents=extents, keys=keys, pick_keys=pick_keys)
+        keys, selected_keys = tile.keys.view(np.uint32), tile.selected_keys.view(np.uint32)
+        return tile._replace(extents=extents, keys=keys, selected_keys=selected_keys)
 
 
 def lay_out(
@@ -97,12 +97,12 @@ def split_tile(whole: Tile, cuts: np.ndarray, parts: Tile) -> None:
 
     Device d gets the examples from cuts[d] to cuts[d + 1].
     """
-    bounds = np.stack([whole.starts[cuts], cuts, whole.pick_starts[cuts]], axis=1)
+    bounds = np.stack([whole.starts[cuts], cuts, whole.selected_starts[cuts]], axis=1)
     parts.extents[..., 0], parts.extents[..., 1] = bounds[:-1], bounds[1:]
     parts.extents[..., 2], parts.extents[..., 3] = bounds[0], bounds[-1]
     for device, extents in enumerate(parts.extents.tolist()):
         tokens, examples, picks = (slice(start, stop) for start, stop, _, _ in extents)
-        for name, rows in (("starts", tokens), ("pick_starts", picks)):
+        for name, rows in (("starts", tokens), ("selected_starts", picks)):
             starts = getattr(parts, name)[device]
             starts[:] = rows.stop - rows.start
             starts[: examples.stop - examples.start] = getattr(whole, name)[examples] - rows.start
@@ -113,7 +113,7 @@ def split_tile(whole: Tile, cuts: np.ndarray, parts: Tile) -> None:
 
 
 _BY_TOKEN = ("token_ids", "positions", "segments", "keys")
-_BY_PICK = ("picks", "pick_keys", "targets")
+_BY_PICK = ("picks", "selected_keys", "targets")
 
 
 def even_cuts(lengths: np.ndarray, parts: int) -> np.ndarray:

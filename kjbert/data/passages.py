@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.splitter import ID_BYTES, Splitter
-from kjbert.data.tokenizer import Encoded, Tokenizer
+from kjbert.data.tokenizers.splitter import ID_BYTES, Splitter
+from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
 from kjbert.tasks import Task, TokenTask
 from kjbert.tasks.tokens import object_array
 

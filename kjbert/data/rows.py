@@ -14,7 +14,7 @@ _BYTES = operator.methodcaller("encode", "utf-8", "surrogatepass")
 
 
 @dataclass(frozen=True)
-class Rows:
+class TextRows:
     """Each field has an item for every row, or none where the source does not tell."""
 
     texts: Sequence[tuple[str, ...]] = ()  # one or two
@@ -22,9 +22,9 @@ class Rows:
     lines: Sequence[int] = ()  # from 1; where a file has no lines, its rows or records
     ids: Sequence[str] = ()
 
-    def take(self, indices: np.ndarray) -> "Rows":
+    def take(self, indices: np.ndarray) -> "TextRows":
         wanted = indices.tolist()
-        taken = Rows(
+        taken = TextRows(
             *(list(map(each.__getitem__, wanted)) if each else () for each in self.columns)
         )
         if "keys" in vars(self):  # a million take a second to find again
@@ -60,7 +60,7 @@ class Rows:
 
 @dataclass(frozen=True, eq=False)
 class RowHistory:
-    """The `Rows.keys` of the rows that a model was trained on, and of its validation rows."""
+    """The `TextRows.keys` of the rows that a model was trained on, and of its validation rows."""
 
     trained: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     validated: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))

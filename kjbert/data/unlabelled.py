@@ -6,14 +6,14 @@ from collections.abc import Iterable
 import numpy as np
 
 from kjbert.config.settings import DataSettings
-from kjbert.data.forms import rows_to_predict
+from kjbert.data.annotations import rows_to_predict
 from kjbert.data.readers.reader import Split
-from kjbert.data.rows import Rows
-from kjbert.data.tables.columns import ColumnFlags
-from kjbert.data.tables.folders import open_tables
+from kjbert.data.rows import TextRows
+from kjbert.data.tables.columns.choice import ColumnFlags
+from kjbert.data.tables.formats.folders import open_tables
 from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.sources import STANDARD_STREAM
-from kjbert.data.tfrecord import expand_paths
+from kjbert.data.tables.formats.sources import STANDARD_STREAM
+from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.wording import count
@@ -21,7 +21,7 @@ from kjbert.wording import count
 log = logging.getLogger(__name__)
 
 
-def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[Rows]) -> Split:
+def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[TextRows]) -> Split:
     """Without copies of the `labelled` rows: training on a validation row would flatter it."""
     name, flags = settings.unlabelled_dataset_path or "", ColumnFlags(settings.text_columns)
     files = [name] if name == STANDARD_STREAM else expand_paths(name, "unlabelled_dataset_path")
@@ -31,7 +31,7 @@ def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[Rows]
         checker = rows_to_predict(table, flags, task, settings.skip_bad_rows)
         texts += filter(None, map(checker.texts, table.rows))
         checker.report()
-    rows = Rows(texts)
+    rows = TextRows(texts)
     new = np.flatnonzero(~np.isin(rows.keys, np.concatenate([each.keys for each in labelled])))
     if not len(new):
         raise InputError(

@@ -12,8 +12,8 @@ from kjbert.config.settings import HostSettings
 from kjbert.distributed.control import ControlChannel
 from kjbert.distributed.rendezvous import meet
 from kjbert.distributed.ring import Ring
-from kjbert.runtime.cores import allowed_cpus
-from kjbert.runtime.machine import ALONE, Company
+from kjbert.runtime.planning.cores import allowed_cpus
+from kjbert.runtime.planning.machine import ALONE, ProcessCounts
 from kjbert.runtime.signals import Stop
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class ProcessGroup:
     """This process alone. `Connected` has others."""
 
-    size, process, company = 1, 0, ALONE
+    size, process, process_counts = 1, 0, ALONE
     log = log  # for what every process says; otherwise process 0 reports for all
 
     @property
@@ -67,7 +67,7 @@ class Connected(ProcessGroup):
         places = self.exchange([socket.gethostname(), allowed_cpus()])
         host, cpus = places[self.process]
         beside = [set(theirs) for name, theirs in places if name == host]
-        self.company = Company(self.size, len(beside), sum(set(cpus) <= b for b in beside))
+        self.process_counts = ProcessCounts(self.size, len(beside), sum(set(cpus) <= b for b in beside))
         try:
             self.ring = Ring(self.process, address, self.exchange)
         except OSError as error:

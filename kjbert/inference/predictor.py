@@ -12,23 +12,23 @@ import numpy as np
 
 from kjbert.config.settings import CoreSettings, ModelSettings, TrainingSettings
 from kjbert.data.examples import Examples
-from kjbert.data.model_checks import check_length
+from kjbert.data.checks.model import check_length
 from kjbert.data.passages import encode_rows
-from kjbert.data.tokenizer import Encoded, Tokenizer
+from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
-from kjbert.inference.gathering import Parts, Runner, gather, over_windows
-from kjbert.inference.native_model import NativeModel
+from kjbert.inference.runners.gathering import Parts, Runner, gather, over_windows
+from kjbert.inference.runners.native import NativeModel
 from kjbert.kernels.build import library_path
-from kjbert.kernels.choice import choose_form
-from kjbert.runtime.plan import CorePlan
+from kjbert.kernels.choice import choose_instruction_set
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import TrainedModel, Vocabulary
+from kjbert.model.spec import TrainedModel, Vocabulary
 from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 
 if TYPE_CHECKING:
-    from kjbert.inference.compiled_model import CompiledModel
+    from kjbert.inference.runners.xla import CompiledModel
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ class Predictor:
         self.task: Task = model.task
         self.architecture, self.cores = model.architecture, cores
         self._model, self._batch_size = model, batch_size
-        self._form, self._pack = choose_form(settings.kernels, settings.pack), settings.pack
+        self._form, self._pack = choose_instruction_set(settings.kernels, settings.pack), settings.pack
         self.precision = precision
         if precision not in PRECISIONS:
             raise InputError(
@@ -184,14 +184,14 @@ class Predictor:
         if self._form:
             library = library_path(self._form)
             return NativeModel(self._model, library, self.precision, self.cores.threads)
-        from kjbert.inference.compiled_model import CompiledModel
+        from kjbert.inference.runners.xla import CompiledModel
 
         return CompiledModel(self._model, self._pack, self.cores.devices, self._batch_size)
 
 
 def warn_of_unused_devices(cores: CoreSettings) -> None:
     """Say so if a number of devices was asked for, and the native kernels will predict."""
-    if cores.num_devices and choose_form("auto"):
+    if cores.num_devices and choose_instruction_set("auto"):
         log.warning("The number of devices has no effect: prediction goes by the cores alone.")
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from kjbert.data.passages import encode_rows
-from kjbert.data.tokenizer import Encoded
+from kjbert.data.tokenizers.tokenizer import Encoded
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.inference.writers import TRUNCATED, Record, mark_truncated
+from kjbert.inference.files.writers import TRUNCATED, Record, mark_truncated
 from kjbert.tasks import PooledTask, Task, TokenTask
 
 

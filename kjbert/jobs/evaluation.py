@@ -12,8 +12,8 @@ from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor, open_model, warn_of_unused_devices
-from kjbert.jobs import results
-from kjbert.jobs.directory import FLAGS, PREDICTIONS, REPORT, SCORES, JobDirectory, Metrics
+from kjbert.jobs.files import results
+from kjbert.jobs.files.directory import FLAGS, PREDICTIONS, REPORT, SCORES, JobDirectory, Metrics
 from kjbert.jobs.scoring import ready_to_score
 from kjbert.tasks import statistics
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from kjbert import tasks
 from kjbert.config.render import render_flags
 from kjbert.config.settings import JobSettings
-from kjbert.data.glue import find_task
-from kjbert.data.model_checks import check_length
-from kjbert.data.tfrecord_metadata import read_metadata
+from kjbert.data.glue.tasks import find_task
+from kjbert.data.checks.model import check_length
+from kjbert.data.tfrecord.metadata import read_metadata
 from kjbert.errors import InputError, RunError
-from kjbert.jobs.directory import (
+from kjbert.jobs.files.directory import (
     EXPORTS,
     FLAGS,
     MODEL,
@@ -22,17 +22,17 @@ from kjbert.jobs.directory import (
     JobDirectory,
     job_of,
 )
-from kjbert.jobs.exports import (
+from kjbert.jobs.files.exports import (
     check_export_path,
     is_written,
     wanted_exports,
     write_exports,
     write_model,
 )
-from kjbert.jobs.lossy import report_onnx
+from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import TrainedModel
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source

@@ -7,13 +7,13 @@ import numpy as np
 
 from kjbert import tasks
 from kjbert.config.settings import JobSettings
-from kjbert.data.given_texts import text_rows
-from kjbert.data.model_checks import check_length
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.checks.given_texts import text_rows
+from kjbert.data.checks.model import check_length
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import Architecture, Vocabulary
+from kjbert.model.spec import Architecture, Vocabulary
 from kjbert.weights.source import open_source
 
 _SHORTEST = 5  # as for --max_seq_length
@@ -28,7 +28,7 @@ def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     weights = source.load(task, training.seed)
     cores = start_runtime(settings.cores, source.architecture, training.train_batch_size)
 
-    from kjbert.training.keras_model import Trainable
+    from kjbert.training.keras_fit.model import Trainable
 
     model = Trainable.without_values(source.architecture, num_labels)
     model.assign(weights)

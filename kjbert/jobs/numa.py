@@ -11,8 +11,8 @@ from kjbert.config.parse import parse_train
 from kjbert.distributed.rendezvous import free_port
 from kjbert.errors import InputError
 from kjbert.runtime.children import Child
-from kjbert.runtime.cores import allowed_cpus, parse_cpu_list, pin
-from kjbert.runtime.machine import read_machine
+from kjbert.runtime.planning.cores import allowed_cpus, parse_cpu_list, pin
+from kjbert.runtime.planning.machine import read_machine
 
 log = logging.getLogger("kjbert.jobs.numa")  # __name__ is __main__
 

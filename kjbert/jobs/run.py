@@ -4,14 +4,14 @@ import logging
 
 from kjbert.config.settings import JobSettings
 from kjbert.distributed.group import joined
-from kjbert.jobs.directory import Metrics
+from kjbert.jobs.files.directory import Metrics
 from kjbert.jobs.export_only import export_job
 from kjbert.jobs.scoring import scoring_job
-from kjbert.jobs.training import training_job
+from kjbert.jobs.train.job import training_job
 from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.signals import Stop
-from kjbert.training.clock import Clock
-from kjbert.training.hooks import Process
+from kjbert.training.hooks.clock import Clock
+from kjbert.training.hooks.hook import Process
 
 log = logging.getLogger(__name__)
 

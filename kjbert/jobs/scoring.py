@@ -13,16 +13,16 @@ from kjbert.data.rows import RowHistory
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.inference.predictor import Predictor
-from kjbert.jobs import results
-from kjbert.jobs.directory import FLAGS, METRICS, MODEL, PREDICTIONS, SCORES, JobDirectory, Metrics
-from kjbert.jobs.record import VALIDATION, JobRecord, fingerprint, validation_fingerprint
-from kjbert.jobs.verdict import SCORE_FINDINGS
-from kjbert.runtime.plan import CorePlan
+from kjbert.jobs.files import results
+from kjbert.jobs.files.directory import FLAGS, METRICS, MODEL, PREDICTIONS, SCORES, JobDirectory, Metrics
+from kjbert.jobs.files.record import VALIDATION, JobRecord, fingerprint, validation_fingerprint
+from kjbert.jobs.quality.verdict import SCORE_FINDINGS
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import TrainedModel
+from kjbert.model.spec import TrainedModel
 from kjbert.storage import paths
 from kjbert.tasks import Task
-from kjbert.training.clock import Clock
+from kjbert.training.hooks.clock import Clock
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 

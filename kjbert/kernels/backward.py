@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kjbert.kernels.dropout import Dropout
+from kjbert.model.dropout import Dropout
 from kjbert.kernels.library import open_library
-from kjbert.kernels.ops import Rows
+from kjbert.model.ops import RowLayout
 from kjbert.kernels.program import BARRIER, Argument, Buffer, Instruction, Operand, aligned_floats
-from kjbert.kernels.recorded import ACTIVATIONS, NOT_PACKED, PRECISIONS, Kernel, RecordingOps
+from kjbert.kernels.recording import ACTIVATIONS, NOT_PACKED, PRECISIONS, Kernel, RecordingOps
 
 MICRO_BATCH = Argument("micro_batch", 1)  # its number within the batch
 _PRODUCTS_A_MEETING = 6  # a transformer layer's dense layers
@@ -135,7 +135,7 @@ class TrainingOps(RecordingOps):
 
     # Each operation records its forward pass, and notes how to differentiate it.
 
-    def look_up(self, rows: Rows, table: str | Buffer, indices: Argument) -> Buffer:
+    def look_up(self, rows: RowLayout, table: str | Buffer, indices: Argument) -> Buffer:
         y = super().look_up(rows, table, indices)
 
         def differentiate() -> None:
@@ -147,7 +147,7 @@ class TrainingOps(RecordingOps):
 
         return self._note(y, [table], differentiate)
 
-    def mean_tokens(self, firsts: Rows, rows: Rows, x: Buffer) -> Buffer:
+    def mean_tokens(self, firsts: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
         y = super().mean_tokens(firsts, rows, x)
 
         def differentiate() -> None:
@@ -165,7 +165,7 @@ class TrainingOps(RecordingOps):
 
         return self._note(y, [a, b], differentiate)
 
-    def dropout(self, rows: Rows, x: Buffer, dropout: Dropout) -> Buffer:
+    def dropout(self, rows: RowLayout, x: Buffer, dropout: Dropout) -> Buffer:
         y = super().dropout(rows, x, dropout)
 
         def differentiate() -> None:
@@ -177,7 +177,7 @@ class TrainingOps(RecordingOps):
 
     def add_norm(
         self,
-        rows: Rows,
+        rows: RowLayout,
         x: Buffer,
         residual: Buffer,
         gamma: str,
@@ -202,8 +202,8 @@ class TrainingOps(RecordingOps):
 
     def attention(
         self,
-        asking: Rows,
-        rows: Rows,
+        asking: RowLayout,
+        rows: RowLayout,
         queries: Buffer,
         keys: Buffer,
         values: Buffer,
@@ -223,7 +223,7 @@ class TrainingOps(RecordingOps):
 
         return self._note(y, inputs, differentiate)
 
-    def cross_entropy(self, rows: Rows, logits: Buffer, targets: Argument) -> Buffer:
+    def cross_entropy(self, rows: RowLayout, logits: Buffer, targets: Argument) -> Buffer:
         y = super().cross_entropy(rows, logits, targets)
 
         def differentiate() -> None:
@@ -245,7 +245,7 @@ class TrainingOps(RecordingOps):
         return self._note(y, [x], differentiate)
 
     def _dense(
-        self, rows: Rows, x: Buffer, activation: str, kernel: Kernel, bias: str, exact: bool
+        self, rows: RowLayout, x: Buffer, activation: str, kernel: Kernel, bias: str, exact: bool
     ) -> Buffer:
         y = super()._dense(rows, x, activation, kernel, bias, exact)
         x_squares, precision = (

@@ -17,7 +17,7 @@ SOURCES = Path(__file__).resolve().parent / "c"
 BUILT = SOURCES.with_name("built")
 
 
-class Form(NamedTuple):
+class InstructionSet(NamedTuple):
     """The kernels for one instruction set."""
 
     name: str
@@ -30,13 +30,13 @@ class Form(NamedTuple):
 _V3 = frozenset({"avx2", "fma", "bmi2", "f16c", "movbe"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 # The best first.
-FORMS = (
-    Form("avx512_vnni", "x86_64", "x86_64_v4+avx512vnni", "avx512", _V4 | {"avx512_vnni"}),
-    Form("avx512", "x86_64", "x86_64_v4", "avx512", _V4),
-    Form("avx2", "x86_64", "x86_64_v3", "avx2", _V3),
-    Form("portable", "x86_64", "x86_64", "portable"),
-    Form("neon_dotprod", "aarch64", "generic+dotprod", "neon", frozenset({"asimddp"})),
-    Form("neon", "aarch64", "generic", "neon"),
+INSTRUCTION_SETS = (
+    InstructionSet("avx512_vnni", "x86_64", "x86_64_v4+avx512vnni", "avx512", _V4 | {"avx512_vnni"}),
+    InstructionSet("avx512", "x86_64", "x86_64_v4", "avx512", _V4),
+    InstructionSet("avx2", "x86_64", "x86_64_v3", "avx2", _V3),
+    InstructionSet("portable", "x86_64", "x86_64", "portable"),
+    InstructionSet("neon_dotprod", "aarch64", "generic+dotprod", "neon", frozenset({"asimddp"})),
+    InstructionSet("neon", "aarch64", "generic", "neon"),
 )
 _SYSTEMS = {"linux": "linux-gnu.2.17", "darwin": "macos"}
 _OPTIONS = ("-std=gnu11", "-O2", "-fno-math-errno", "-fno-strict-aliasing", "-Wall", "-Werror")
@@ -46,14 +46,14 @@ def this_machine() -> str:
     return {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 
 
-def library_path(form: Form, system: str = sys.platform) -> Path:
+def library_path(form: InstructionSet, system: str = sys.platform) -> Path:
     """The name holds a digest of the sources, so that a stale library is never loaded."""
     texts = (path.read_text("utf-8") for path in sorted(SOURCES.rglob("*.[ch]")))
     digest = hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
     return BUILT / f"{system}-{form.name}-{digest}.so"
 
 
-def compiler_arguments(form: Form) -> list[str]:
+def compiler_arguments(form: InstructionSet) -> list[str]:
     """What any clang needs, apart from the target and the output."""
     import jax.ffi
 
@@ -65,7 +65,7 @@ def compiler_arguments(form: Form) -> list[str]:
     ]
 
 
-def compile_form(form: Form, system: str, output: Path, more: Sequence[str] = ()) -> None:
+def compile_kernels(form: InstructionSet, system: str, output: Path, more: Sequence[str] = ()) -> None:
     target = ["-target", f"{form.machine}-{_SYSTEMS[system]}", f"-mcpu={form.cpu}"]
     command = [sys.executable, "-m", "ziglang", "cc", *target, *compiler_arguments(form), *more]
     draft = output.with_name(f".{os.getpid()}-{output.name}")
@@ -73,24 +73,24 @@ def compile_form(form: Form, system: str, output: Path, more: Sequence[str] = ()
     draft.replace(output)
 
 
-def missing() -> dict[Path, tuple[Form, str]]:
+def missing() -> dict[Path, tuple[InstructionSet, str]]:
     """An install has this system's libraries, and those of every server that a bundle may go to."""
-    wanted = [(form, "linux") for form in FORMS]
+    wanted = [(form, "linux") for form in INSTRUCTION_SETS]
     if sys.platform == "darwin":
-        wanted += [(form, "darwin") for form in FORMS if form.machine == this_machine()]
+        wanted += [(form, "darwin") for form in INSTRUCTION_SETS if form.machine == this_machine()]
     return {path: pair for pair in wanted if not (path := library_path(*pair)).exists()}
 
 
 def build(names: Collection[str] = ()) -> None:
     """Remove the stale libraries, and compile the missing ones: all, or those of these forms."""
     BUILT.mkdir(exist_ok=True)
-    digest = library_path(FORMS[0]).name.rpartition("-")[2]
+    digest = library_path(INSTRUCTION_SETS[0]).name.rpartition("-")[2]
     for path in BUILT.iterdir():
         if not path.name.endswith(digest):
             path.unlink()
     todo = {path: pair for path, pair in missing().items() if not names or pair[0].name in names}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda path: compile_form(*todo[path], path), todo))
+        list(pool.map(lambda path: compile_kernels(*todo[path], path), todo))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ from functools import cache
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
 from kjbert.kernels.backward import Sampling
-from kjbert.kernels.build import FORMS, Form, library_path, this_machine
-from kjbert.runtime.cores import processor_features
+from kjbert.kernels.build import INSTRUCTION_SETS, InstructionSet, library_path, this_machine
+from kjbert.runtime.planning.cores import processor_features
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +19,13 @@ _REMEDY = "Install kjbert again (in a checkout, run launch/setup.sh)"
 _NO_KERNELS = f"Leave out --kernels=xla and --nopack if you gave them. Otherwise: {_REMEDY}."
 
 
-def runnable_forms() -> list[Form]:
+def runnable_instruction_sets() -> list[InstructionSet]:
     """Those that this processor has the instructions for, the best first."""
     features = set(processor_features().split())
-    return [form for form in FORMS if form.machine == this_machine() and form.needs <= features]
+    return [form for form in INSTRUCTION_SETS if form.machine == this_machine() and form.needs <= features]
 
 
-def choose_form(kernels: str, pack: bool = True) -> Form | None:
+def choose_instruction_set(kernels: str, pack: bool = True) -> InstructionSet | None:
     """The native kernels that the flags lead to. None stands for XLA's own."""
     if kernels == "xla" or not pack:
         return None
@@ -40,7 +40,7 @@ def choose_form(kernels: str, pack: bool = True) -> Form | None:
     return form
 
 
-def choose_precision(asked: str, form: Form | None) -> str:
+def choose_precision(asked: str, form: InstructionSet | None) -> str:
     """What `--precision` comes to on these kernels."""
     if asked in ("int8", "int16") and form is None:
         raise InputError(
@@ -51,7 +51,7 @@ def choose_precision(asked: str, form: Form | None) -> str:
     return "int8" if form and form.needs & {"avx2", "asimddp"} else "float32"
 
 
-def choose_gradients(asked: str, form: Form | None) -> str:
+def choose_gradients(asked: str, form: InstructionSet | None) -> str:
     """What `--gradients` comes to on these kernels."""
     if asked == "sampled" and form is None:
         raise InputError(
@@ -64,7 +64,7 @@ def choose_gradients(asked: str, form: Form | None) -> str:
 
 def choose_arithmetic(training: TrainingSettings) -> TrainingSettings:
     """The settings, with neither the precision nor the gradients left to `auto`."""
-    form = choose_form(training.kernels, training.pack)
+    form = choose_instruction_set(training.kernels, training.pack)
     precision = choose_precision(training.precision, form)
     return replace(
         training, precision=precision, gradients=choose_gradients(training.gradients, form)
@@ -76,7 +76,7 @@ def sampling_for(gradients: str) -> Sampling | None:
     return _SAMPLING if gradients == "sampled" else None
 
 
-def describe(form: Form | None, pack: bool = True) -> str:
+def describe(form: InstructionSet | None, pack: bool = True) -> str:
     """For the log."""
     if form is None:
         return "XLA's" if pack else "XLA's, on the stock backbone"
@@ -84,8 +84,8 @@ def describe(form: Form | None, pack: bool = True) -> str:
 
 
 @cache
-def _loadable_form() -> Form | None:
-    for form in runnable_forms():
+def _loadable_form() -> InstructionSet | None:
+    for form in runnable_instruction_sets():
         try:
             ctypes.CDLL(str(library_path(form)))
         except OSError:

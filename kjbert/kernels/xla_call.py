@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from kjbert.kernels.dropout import Array
+from kjbert.model.dropout import Array
 from kjbert.kernels.library import Team, open_library
 from kjbert.kernels.program import Program
 

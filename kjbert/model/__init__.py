@@ -1,1 +1,1 @@
-"""The encoder's arithmetic, and the Keras classifier that holds its variables."""
+"""What a model is and what it computes. Nothing here imports JAX, Keras or TensorFlow."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.rows import Rows
+from kjbert.data.rows import TextRows
 from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
@@ -50,7 +50,7 @@ def render_report(
     task: Task,
     examples: Examples | None,
     outcomes: np.ndarray | None,
-    rows: Rows | None,
+    rows: TextRows | None,
     flags: str,
 ) -> str:
     """Return the page, given what `metrics.json`, `history.jsonl` and `run.flags` hold.

@@ -6,7 +6,7 @@ import os
 import platform
 from ctypes import c_size_t, c_void_p
 
-from kjbert.runtime.shortage import process_limits
+from kjbert.runtime.planning.memory import process_limits
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from malloc.h
 _RESERVE = 4 << 30

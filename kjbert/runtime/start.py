@@ -10,14 +10,14 @@ import sys
 
 from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.errors import InputError
-from kjbert.families import parameter_count, step_parameter_count, weight_shapes
-from kjbert.runtime.cores import allowed_cpus, restrict_to, usable_cores
+from kjbert.model.families import parameter_count, step_parameter_count, weight_shapes
+from kjbert.runtime.planning.cores import allowed_cpus, restrict_to, usable_cores
 from kjbert.runtime.heap import keep_heap
-from kjbert.runtime.machine import ALONE, Company, plan_process, read_machine
-from kjbert.runtime.nodes import interleave
-from kjbert.runtime.plan import ACTIVATION_BYTES, CorePlan, least_memory, memory_needed
-from kjbert.runtime.shortage import check_memory, reserve_blas_buffer
-from kjbert.spec import Architecture
+from kjbert.runtime.planning.machine import ALONE, ProcessCounts, plan_process, read_machine
+from kjbert.runtime.planning.numa import interleave
+from kjbert.runtime.planning.plan import ACTIVATION_BYTES, CorePlan, least_memory, memory_needed
+from kjbert.runtime.planning.memory import check_memory, reserve_blas_buffer
+from kjbert.model.spec import Architecture
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def start_runtime(
     settings: CoreSettings,
     architecture: Architecture,
     batch_size: int | None,
-    company: Company = ALONE,
+    process_counts: ProcessCounts = ALONE,
     training: TrainingSettings | None = None,
 ) -> CorePlan:
     """Choose and apply a plan, or check the settings against a JAX that is already running.
@@ -49,10 +49,10 @@ def start_runtime(
     if not settings.num_devices and (given := re.findall(rf"{_DEVICE_COUNT}=(\d+)", flags)):
         settings = dataclasses.replace(settings, num_devices=int(given[-1]))
     replicated = parameter_count(architecture) if training and training.has_replicas else 0
-    plan = plan_process(read_machine(), settings, replicated, batch_size, company)
+    plan = plan_process(read_machine(), settings, replicated, batch_size, process_counts)
     _check_memory(plan, architecture, training)
     reserve_blas_buffer(operator.matmul)
-    _warn_of_idle_devices(plan, batch_size and -(-batch_size // company.in_job))
+    _warn_of_idle_devices(plan, batch_size and -(-batch_size // process_counts.in_job))
     if settings.num_cores and not restrict_to(plan.cores):
         log.warning("This system cannot pin a process to cores: --num_cores only sizes the pools.")
     if 0 < settings.intra_op_parallelism_threads < plan.threads:

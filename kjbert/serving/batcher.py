@@ -1,6 +1,6 @@
 """Decides when the model works on which request.
 
-Small requests are joined into batches, of which two run at a time. No request waits for company: a
+Small requests are joined into batches, of which two run at a time. No request waits for process_counts: a
 batch is whatever came while those before it ran. Each of two batches has half of the threads, so
 that one's Python runs beside the other's kernels. A request that is alone has all the threads.
 

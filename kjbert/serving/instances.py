@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from kjbert.data.given_texts import text_rows
-from kjbert.data.glue import lookup_task
+from kjbert.data.checks.given_texts import text_rows
+from kjbert.data.glue.tasks import lookup_task
 from kjbert.data.passages import encode_rows
-from kjbert.data.tables import names
+from kjbert.data.tables.columns import names
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor, Scheduler
 from kjbert.inference.selection import Selection

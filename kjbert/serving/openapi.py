@@ -3,7 +3,7 @@
 from typing import Any
 
 from kjbert import __version__
-from kjbert.data.forms import line_is
+from kjbert.data.annotations import line_is
 from kjbert.serving.instances import Prediction, Service
 from kjbert.serving.options import BODY_SECONDS, METRICS_ROUTE, Options
 

@@ -12,12 +12,12 @@ from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.load import load_job_data
 from kjbert.distributed.group import ProcessGroup
-from kjbert.families import parameter_count
+from kjbert.model.families import parameter_count
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.runtime.children import peak_bytes
-from kjbert.runtime.cores import allowed_cpus, pin, restrict_to
+from kjbert.runtime.planning.cores import allowed_cpus, pin, restrict_to
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import Architecture
+from kjbert.model.spec import Architecture
 from kjbert.studies.step_parts import divide_kernels, profile
 from kjbert.studies.worker import Worker
 from kjbert.training.schedule import Schedule, shuffled
@@ -29,7 +29,7 @@ _ALONE = ProcessGroup()
 
 
 @dataclass(frozen=True)
-class Job:
+class TimedJob:
     """The user's job, with its precision decided, read and tokenized once for all timers."""
 
     settings: JobSettings
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def train(self) -> Examples:
-        return self.data.lessons
+        return self.data.training_examples
 
     @property
     def replicated(self) -> int:
@@ -64,7 +64,7 @@ class Job:
         return Worker(f"{__name__}:StepTimer", self, cores)
 
 
-def read_job(settings: JobSettings) -> Job:
+def read_job(settings: JobSettings) -> TimedJob:
     settings = replace(settings, training=choose_arithmetic(settings.training))
     source = open_source(settings.model)
     architecture = settings.training.applied_to(source.architecture)
@@ -77,7 +77,7 @@ def read_job(settings: JobSettings) -> Job:
         seed=settings.training.seed,
     )
     data = replace(data, test=None, evals={}, tuning=None, rows={})
-    return Job(settings, source.description, architecture, data)
+    return TimedJob(settings, source.description, architecture, data)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Turn:
 class StepTimer:
     """Trains at a rate of 0, which does the same work and keeps the weights equal in all timers."""
 
-    def __init__(self, job: Job, cores: CoreSettings, group: ProcessGroup = _ALONE) -> None:
+    def __init__(self, job: TimedJob, cores: CoreSettings, group: ProcessGroup = _ALONE) -> None:
         settings, training, cpus = job.settings, job.settings.training, allowed_cpus()
         plan = start_runtime(cores, job.architecture, training.train_batch_size)
         # It compiles on any core, and picks its own only when the other timers are idle.

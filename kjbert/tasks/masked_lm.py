@@ -42,7 +42,7 @@ class MaskedLm(TokenTask):
     problem_type, head, transformers_class = "masked_lm", "words", "ForMaskedLM"
     prediction_key, baseline, description = "", "the common pieces", "hidden pieces of its text"
     metric_names = ("loss", "perplexity", "accuracy")
-    picked_share, redraws = 0.15, True
+    selected_share, redraws = 0.15, True
 
     mask_id: int = 0
     pieces: int = 0  # of the vocabulary
@@ -58,7 +58,7 @@ class MaskedLm(TokenTask):
         return cls(mask_id=tokens.index(mask), pieces=len(tokens), **fields)
 
     def describe_labels(self, labels: np.ndarray) -> str:
-        return f"No labels: {self.picked_share:.0%} of the pieces are hidden, afresh each epoch."
+        return f"No labels: {self.selected_share:.0%} of the pieces are hidden, afresh each epoch."
 
     def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: None) -> Laid:
         """With masks that depend on the text alone, so that all scores compare."""
@@ -83,7 +83,7 @@ class MaskedLm(TokenTask):
         own = np.arange(len(labels)), labels
         return np.stack([-log_softmax(logits)[own], logits[own] >= logits.max(-1)], axis=-1)
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return logits[:, 1]
 
     def baseline_scores(
@@ -114,7 +114,7 @@ class MaskedLm(TokenTask):
     def _masked(self, window: np.ndarray, seed: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """By Google's rule. The marks at both ends stay."""
         rng, inner = np.random.default_rng(seed), len(window) - 2
-        picks = 1 + rng.permutation(inner)[: max(1, round(self.picked_share * inner))]
+        picks = 1 + rng.permutation(inner)[: max(1, round(self.selected_share * inner))]
         chances, others = rng.random(len(picks)), rng.integers(self.pieces, size=len(picks))
         shown, targets = window.copy(), np.full(len(window), UNREAD, np.int32)
         targets[picks] = window[picks]

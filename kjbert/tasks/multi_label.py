@@ -101,7 +101,7 @@ class MultiLabel(PooledTask):
         shifts = common + (own - common) * examples / (examples + _EVIDENCE)
         return replace(self, thresholds=tuple(self.probabilities(-shifts).round(4).tolist()))
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return ((self._chosen(logits) == (labels > 0.5)) | (labels == UNANNOTATED)).all(-1)
 
     def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:

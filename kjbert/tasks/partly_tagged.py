@@ -59,7 +59,7 @@ class PartlyTagged(Tagging):
         mixed = UNANNOTATED_WEIGHT * plain - (1 - UNANNOTATED_WEIGHT) * xp.log(either + 1e-12)
         return xp.where(is_open, mixed, plain)
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(-1) == np.where(labels >= len(self.labels), self._outside, labels)
 
     def _outcome(self, passage: Sentence, logits: np.ndarray) -> Sequence[float]:

@@ -139,7 +139,7 @@ class QuestionAnswering(TokenTask):
         """A window's is the mean of its start's and its end's, which stand at those picks."""
         return -(_log_shares(self.counted(labels), logits) * wanted_ends(labels)).sum(-1) / 2
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """At a window's first pick, whether both its start and its end are right."""
         firsts = self.counted(labels)
         right = wanted_ends(labels) & (logits >= _of_window(np.maximum, firsts, logits))

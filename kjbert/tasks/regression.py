@@ -43,7 +43,7 @@ class Regression(PooledTask):
     def losses(self, labels: Array, logits: Array) -> Array:
         return (self._activate(logits)[:, 0] - labels) ** 2
 
-    pick_metrics = losses
+    position_metrics = losses
 
     def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return 2 * (logits - labels[:, None])

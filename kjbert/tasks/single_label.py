@@ -38,7 +38,7 @@ class SingleLabel(PooledTask):
     def losses(self, labels: Array, logits: Array) -> Array:
         return -(log_softmax(logits) * self.soft_labels(labels)).sum(-1)
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(-1) == self.soft_labels(labels).argmax(-1)
 
     def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:

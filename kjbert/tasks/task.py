@@ -45,10 +45,10 @@ class Task(ABC):
     fewest_labels: ClassVar[int]  # 0: it has no label names
     several_labels: ClassVar[bool] = False  # whether an example can have several
     baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
-    batch_metric: ClassVar[str] = "accuracy"  # of `pick_metrics`
+    batch_metric: ClassVar[str] = "accuracy"  # of `position_metrics`
     usual_length: ClassVar[int] = 128  # of an example or a window, where nothing else says
     fits_length: ClassVar[bool] = True  # whether --recipe=auto may choose another
-    picked_share: ClassVar[float] = 0.0  # of its tokens that an example has as picks, beyond one
+    selected_share: ClassVar[float] = 0.0  # of its tokens that an example has as picks, beyond one
 
     labels: tuple[str, ...] = ()  # in the order of the logits
     name: str | None = None  # a GLUE task, such as "sst2"
@@ -131,7 +131,7 @@ class Task(ABC):
         """What kjbert's own forward pass gives, from the logits of an export."""
         return logits
 
-    def pick_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Each pick's `batch_metric`."""
         return logits.argmax(-1) == labels
 

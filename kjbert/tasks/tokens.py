@@ -60,7 +60,7 @@ class Laid(NamedTuple):
 
 
 class TokenTask(Task):
-    head, fewest_labels, fits_length, picked_share = "tokens", 0, False, 1.0
+    head, fewest_labels, fits_length, selected_share = "tokens", 0, False, 1.0
     redraws: ClassVar[bool] = False  # whether `of_epoch` changes anything
 
     @property

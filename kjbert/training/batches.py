@@ -9,11 +9,11 @@ import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity, balance, even_cuts, lay_out, split_tile
-from kjbert.model.stock import STOCK_TILE_TOKENS
-from kjbert.spec import Architecture
+from kjbert.keras_bridge.stock import STOCK_TILE_TOKENS
+from kjbert.model.spec import Architecture
 from kjbert.tasks import Task, TokenTask
 from kjbert.training.schedule import Schedule, micro_batch_tokens, shuffled
-from kjbert.training.step import Batch, Targets
+from kjbert.training.steps.common import Batch, Targets
 
 _AHEAD = 8  # batches that are made at a time
 
@@ -60,7 +60,7 @@ class BatchLayout:
 
         `engine` is "native", "xla" or "stock".
         """
-        window, share = (task.window, task.picked_share) if task else (None, 0)
+        window, share = (task.window, task.selected_share) if task else (None, 0)
         window = window if window and longest > window else None
         limit = micro_batch_tokens(architecture)
         count = -(-tokens // limit)

@@ -7,9 +7,9 @@ import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity
-from kjbert.inference.gathering import Runner
+from kjbert.inference.runners.gathering import Runner
 from kjbert.training.batches import HostBatch
-from kjbert.training.step import Batch
+from kjbert.training.steps.common import Batch
 
 
 class FrozenOutputs:

@@ -15,28 +15,28 @@ from kjbert.data.examples import JobData
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import DivergedError
 from kjbert.kernels.build import library_path
-from kjbert.kernels.choice import choose_form, sampling_for
+from kjbert.kernels.choice import choose_instruction_set, sampling_for
 from kjbert.kernels.library import Team
-from kjbert.model.encoder import ForwardPass
-from kjbert.model.stock import StockEncoder
+from kjbert.model.forward import ForwardPass
+from kjbert.keras_bridge.stock import StockEncoder
 from kjbert.runtime.background import background
-from kjbert.runtime.machine import read_machine
+from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.mesh import local_mesh
-from kjbert.runtime.nodes import bind_to_nodes
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import Architecture, Weights
+from kjbert.runtime.planning.numa import bind_to_nodes
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import Architecture, Weights
 from kjbert.tasks import TokenTask
 from kjbert.training.batches import Batches, HostBatch
 from kjbert.training.frozen import FrozenOutputs
-from kjbert.training.history import StepRecord
-from kjbert.training.native_gradient import NativeGradient, NativeModelSpec
-from kjbert.training.native_step import MultiProcessStep, NativeStep
-from kjbert.training.optimizers import KerasUpdate
+from kjbert.training.hooks.history import StepRecord
+from kjbert.training.steps.native_gradient import NativeGradient, NativeModelSpec
+from kjbert.training.steps.native import MultiProcessStep, NativeStep
+from kjbert.training.steps.optimizers import KerasUpdate
 from kjbert.training.schedule import Schedule
 from kjbert.training.snapshots import SnapshotScorer
 from kjbert.training.state import TrainState
-from kjbert.training.step import Batch, Objective, Step
-from kjbert.training.xla_step import PackedEncoder, XlaStep, autodiff_gradient
+from kjbert.training.steps.common import Batch, Objective, Step
+from kjbert.training.steps.xla import PackedEncoder, XlaStep, autodiff_gradient
 
 log = logging.getLogger(__name__)
 
@@ -63,13 +63,13 @@ class Learner:
         settings, task = schedule.settings, data.task
         architecture = architecture.for_task(task)
         self.schedule, self.data, self._cores, self._group = schedule, data, cores, group
-        self._examples, self.scale = data.lessons, (0.0, 1.0)
+        self._examples, self.scale = data.training_examples, (0.0, 1.0)
         if data.recipe == "auto" and (scale := task.target_scale(data.train.truth)) != (0, 1):
             scaled = (self._examples.truth - scale[0]) / scale[1]
             self._examples, self.scale = dataclasses.replace(self._examples, labels=scaled), scale
         self._mesh = local_mesh(cores.devices)
         self._frozen = settings.frozen_blocks(architecture)
-        form = choose_form(settings.kernels, settings.pack)
+        form = choose_instruction_set(settings.kernels, settings.pack)
         self._library = form and library_path(form)
         redrawn = isinstance(task, TokenTask) and task.redraws
         self._keeps_frozen = bool(self._frozen) and settings.pack and not redrawn
@@ -153,7 +153,7 @@ class Learner:
         if settings.optimizer != "lazy_adam":
             state.idle_word_factor *= 1 - learning_rate * settings.weight_decay
         state.step += 1
-        metric = float(task.pick_metrics(labels, logits).sum(dtype=float)) / counted
+        metric = float(task.position_metrics(labels, logits).sum(dtype=float)) / counted
         return StepRecord(step, loss, learning_rate, tokens, time.perf_counter() - started, metric)
 
     def end_training(self) -> None:

@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.runtime.plan import ACTIVATION_BYTES
-from kjbert.spec import Architecture
+from kjbert.runtime.planning.plan import ACTIVATION_BYTES
+from kjbert.model.spec import Architecture
 
 _MOST_TOKENS = 8192  # of a micro-batch; more only leave the caches
 

@@ -8,15 +8,15 @@ import numpy as np
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples, JobData
-from kjbert.inference.compiled_model import CompiledModel
-from kjbert.inference.gathering import Parts, Runner, gather, over_windows
-from kjbert.inference.native_model import NativeModel
+from kjbert.inference.runners.xla import CompiledModel
+from kjbert.inference.runners.gathering import Parts, Runner, gather, over_windows
+from kjbert.inference.runners.native import NativeModel
 from kjbert.kernels.build import library_path
-from kjbert.kernels.choice import choose_form
-from kjbert.kernels.dropout import Array
-from kjbert.model.encoder import ForwardPass
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import Architecture, TrainedModel, Weights
+from kjbert.kernels.choice import choose_instruction_set
+from kjbert.model.dropout import Array
+from kjbert.model.forward import ForwardPass
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import Architecture, TrainedModel, Weights
 from kjbert.training.state import TrainState
 
 
@@ -37,7 +37,7 @@ class SnapshotScorer:
     ) -> None:
         self._state, self._architecture, self._data = state, architecture, data
         self._settings, self._cores, self._batch_size = settings, cores, batch_size
-        self._form = choose_form(settings.kernels, settings.pack)
+        self._form = choose_instruction_set(settings.kernels, settings.pack)
         self._compiled: CompiledModel | None = None
 
     def model_of(self, weights: Weights, precision: str) -> NativeModel | CompiledModel:

@@ -11,13 +11,13 @@ from jax.sharding import Mesh
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples
-from kjbert.families import weight_shapes
+from kjbert.model.families import weight_shapes
 from kjbert.kernels.program import aligned_floats
 from kjbert.runtime.mesh import WHOLE, aligned, place, share
-from kjbert.spec import Architecture, Weights
-from kjbert.training.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
-from kjbert.training.shelf import Shelved
-from kjbert.training.step import Arrays, State, slot_spec
+from kjbert.model.spec import Architecture, Weights
+from kjbert.training.steps.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
+from kjbert.training.offload import OffloadedArray
+from kjbert.training.steps.common import Arrays, State, slot_spec
 from kjbert.weights.stored import split_heads
 
 _IDLE_FACTOR = "idle_word_factor"
@@ -93,8 +93,8 @@ class TrainState:
         """Load Keras, and make `model` with its optimizer, once. Their variables have no values."""
         if self.model is not None:
             return
-        from kjbert.model.classifier import uninitialized
-        from kjbert.training.keras_model import Trainable
+        from kjbert.keras_bridge.classifier import uninitialized
+        from kjbert.training.keras_fit.model import Trainable
 
         self.model = model = Trainable.without_values(self.architecture, self._num_outputs)
         model.set_dropout(self._frozen_blocks)
@@ -117,7 +117,7 @@ class TrainState:
         mesh, (weights, slots) = self._mesh, self.values
         self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}
         if not self._whole:
-            self._initial_words = Shelved(initial[WORD])
+            self._initial_words = OffloadedArray(initial[WORD])
             self._initial_scored = initial[WORD][self._scored_words]
         self.frozen = {
             name: place(self.frozen_weights[name].reshape(shape.shape), mesh, WHOLE, writable=False)

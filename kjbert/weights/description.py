@@ -8,7 +8,7 @@ import xxhash
 
 from kjbert import formats, tasks
 from kjbert.errors import InputError
-from kjbert.spec import TrainedModel
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks import Task
 from kjbert.weights.textfiles import read_json, write_json
 

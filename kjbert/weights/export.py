@@ -8,11 +8,11 @@ from pathlib import Path
 
 from kjbert.errors import InputError
 from kjbert.extras import require
-from kjbert.spec import Architecture, TrainedModel
+from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.stored import save_safetensors
-from kjbert.weights.tf_process import run_with_tensorflow
-from kjbert.weights.tokenizer_files import write_tokenizer_files
+from kjbert.weights.tensorflow.process import run_with_tensorflow
+from kjbert.weights.tokenizers.files import write_tokenizer_files
 
 
 def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
@@ -40,13 +40,13 @@ def write_format(name: str, model: TrainedModel, folder: Path) -> None:
 
 
 def _write_onnx(model: TrainedModel, folder: Path) -> None:
-    from kjbert.weights.onnx_graph import write_onnx
+    from kjbert.weights.onnx.graph import write_onnx
 
     write_onnx(model, folder)
 
 
 def _write_onnx_int8(model: TrainedModel, folder: Path) -> None:
-    from kjbert.weights.onnx_int8 import write_onnx_int8
+    from kjbert.weights.onnx.int8 import write_onnx_int8
 
     write_onnx_int8(model, folder)
 

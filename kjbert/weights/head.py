@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 
 from kjbert import tasks
-from kjbert.spec import Architecture
+from kjbert.model.spec import Architecture
 from kjbert.tasks import Task
 
 

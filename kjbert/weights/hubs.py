@@ -10,8 +10,8 @@ from pathlib import Path
 
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError
-from kjbert.families import FAMILIES, family_of_backbone, parse_architecture
-from kjbert.runtime.frameworks import import_keras_nlp
+from kjbert.model.families import FAMILIES, family_of_backbone, parse_architecture
+from kjbert.runtime.keras_import import import_keras_nlp
 from kjbert.storage.http_timeouts import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
 from kjbert.weights.huggingface import (
@@ -23,7 +23,7 @@ from kjbert.weights.huggingface import (
 )
 from kjbert.weights.preset import ASSETS
 from kjbert.weights.textfiles import read_json
-from kjbert.weights.tokenizer_files import FURTHER_FILES, VOCABULARY_FILES
+from kjbert.weights.tokenizers.files import FURTHER_FILES, VOCABULARY_FILES
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.families import Family, family_of, parse_architecture, weight_shapes
-from kjbert.families.family import word_head
-from kjbert.spec import Architecture, TrainedModel, special_tokens
+from kjbert.model.families import Family, family_of, parse_architecture, weight_shapes
+from kjbert.model.families.family import word_head
+from kjbert.model.spec import Architecture, TrainedModel, special_tokens
 from kjbert.tasks import Task
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.stored import (
@@ -27,7 +27,7 @@ from kjbert.weights.stored import (
     usable_length,
 )
 from kjbert.weights.textfiles import read_json, read_optional_json, write_json
-from kjbert.weights.tokenizer_files import read_tokenizer_files, write_tokenizer_files
+from kjbert.weights.tokenizers.files import read_tokenizer_files, write_tokenizer_files
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"

@@ -20,14 +20,14 @@ import numpy as np
 
 from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.families import Family, family_of, family_of_backbone, parameter_count, weight_shapes
-from kjbert.spec import Architecture, TrainedModel
+from kjbert.model.families import Family, family_of, family_of_backbone, parameter_count, weight_shapes
+from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.hdf5 import open_h5, save_h5
 from kjbert.weights.stored import StoredModel, Tensor, sought_names, split_heads, usable_length
 from kjbert.weights.textfiles import read_json, read_text, write_json
-from kjbert.weights.tokenizer_assets import write_assets
-from kjbert.weights.tokenizer_files import read_tokenizer_files
+from kjbert.weights.tokenizers.preset_assets import write_assets
+from kjbert.weights.tokenizers.files import read_tokenizer_files
 
 log = logging.getLogger(__name__)
 

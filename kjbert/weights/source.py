@@ -9,17 +9,18 @@ import numpy as np
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.families import family_of, parameter_count, parse_architecture, weight_shapes
-from kjbert.spec import Vocabulary, Weights
+from kjbert.model.families import family_of, parameter_count, parse_architecture, weight_shapes
+from kjbert.model.spec import Vocabulary, Weights
 from kjbert.storage import paths
 from kjbert.tasks import TASKS, PooledTask, Task
-from kjbert.weights import huggingface, tf_checkpoint
+from kjbert.weights import huggingface
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
 from kjbert.weights.hubs import fetch, pinned_name
 from kjbert.weights.preset import read_preset
 from kjbert.weights.stored import StoredModel, check_tensors, has_word_head, read_tensor
 from kjbert.weights.textfiles import read_json
-from kjbert.weights.vocabulary import read_tokens, settle_vocabulary
+from kjbert.weights.tokenizers.vocabulary import read_tokens, settle_vocabulary
 from kjbert.wording import listing
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,11 @@ from typing import Literal
 import numpy as np
 
 from kjbert.errors import InputError
-from kjbert.families import family_of, weight_shapes
-from kjbert.families.family import word_head
-from kjbert.spec import Architecture
+from kjbert.model.families import family_of, weight_shapes
+from kjbert.model.families.family import word_head
+from kjbert.model.spec import Architecture
 from kjbert.tasks import Task
-from kjbert.weights.vocabulary import Tokens
+from kjbert.weights.tokenizers.vocabulary import Tokens
 
 Kind = Literal["huggingface", "preset", "tensorflow", "random"]
 

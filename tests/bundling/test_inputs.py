@@ -11,7 +11,7 @@ from kjbert.bundling.inputs import Inputs
 from kjbert.config.parse import parse_train
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
-from kjbert.jobs.directory import RECORD, REPLAY, job_of
+from kjbert.jobs.files.directory import RECORD, REPLAY, job_of
 from kjbert.studies.sweeps.design import expand
 from kjbert.studies.sweeps.request import parse_request
 from kjbert.weights.export import write_format

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from kjbert.kernels.backward import Sampling
-from kjbert.kernels.build import FORMS, library_path
+from kjbert.kernels.build import INSTRUCTION_SETS, library_path
 from tests.kernels.cases import CASES, draw, run_native
 
 # Of the error's norm over the result's. A last bit can move an operand to the next integer.
@@ -21,7 +21,7 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 1e-5, "int16": 3e-4, "int8": 2e-3}
 
 
 def results_of(form):
-    library = library_path(next(each for each in FORMS if each.name == form))
+    library = library_path(next(each for each in INSTRUCTION_SETS if each.name == form))
     return {
         f"{case.precision} {case.name} {kind} {number}": result
         for case in CASES

@@ -12,14 +12,14 @@ from pathlib import Path
 
 from kjbert.kernels.build import compiler_arguments, library_path
 from tests.commands import ROOT, environment
-from tests.kernels.conftest import FORMS, WIDE, WIDE_OPTIONS
+from tests.kernels.conftest import INSTRUCTION_SETS, WIDE, WIDE_OPTIONS
 
 CLANG = os.environ.get("CC", "clang-19")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared-libasan"]
 
 
 def main(folder):
-    for form in FORMS.values():
+    for form in INSTRUCTION_SETS.values():
         print(f"Compiling {form.name}.", flush=True)
         cpu, *features = form.cpu.replace("_", "-").split("+")
         options = [*SANITIZERS, "-O1", "-gline-tables-only", "-Wno-pass-failed"]

@@ -4,7 +4,7 @@ import numpy as np
 
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.load import load_job_data
-from kjbert.spec import Vocabulary
+from kjbert.model.spec import Vocabulary
 from tests.toys import toy_architecture, toy_vocabulary
 
 TRAIN = Stages(evaluate=False)

@@ -3,7 +3,7 @@ import gzip
 
 import pytest
 
-from kjbert.data.glue import find_task
+from kjbert.data.glue.tasks import find_task
 from kjbert.errors import InputError
 from tests.data.jobs import (
     EVAL,

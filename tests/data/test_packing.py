@@ -3,7 +3,7 @@ import pytest
 
 from kjbert.data.examples import Examples
 from kjbert.data.packing import balance
-from kjbert.spec import Architecture
+from kjbert.model.spec import Architecture
 from kjbert.tasks import SingleLabel
 from kjbert.training.batches import BatchLayout, make_batch
 

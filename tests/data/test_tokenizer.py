@@ -4,10 +4,10 @@ import unicodedata
 import numpy as np
 import pytest
 
-from kjbert.data import wordpiece
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizers import wordpiece
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.spec import Vocabulary
+from kjbert.model.spec import Vocabulary
 from tests.toys import toy_vocabulary
 
 CJK = "4E00-9FFF 3400-4DBF F900-FAFF 20000-2A6DF 2A700-2CEAF 2F800-2FA1F"

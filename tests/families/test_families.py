@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from kjbert.config.settings import ModelSettings, TrainingSettings
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.families import FAMILIES
+from kjbert.model.families import FAMILIES
 from kjbert.inference.predictor import Predictor
-from kjbert.model.classifier import Classifier, keras_nlp, variables_by_name
-from kjbert.runtime.plan import CorePlan
+from kjbert.keras_bridge.classifier import Classifier, keras_nlp, variables_by_name
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.export import write_format
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source

@@ -6,10 +6,10 @@ import pytest
 import kjbert
 from kjbert import prepare
 from kjbert.errors import InputError
-from kjbert.model.classifier import keras
+from kjbert.keras_bridge.classifier import keras
 from kjbert.storage.checkpoints import CheckpointStore
 from kjbert.storage.folder import Folder
-from kjbert.training import shelf
+from kjbert.training import offload as shelf
 from kjbert.weights.huggingface import write_huggingface
 from tests.commands import metrics, toy_rows, train_here, weights
 from tests.families.toys import model_of

@@ -8,11 +8,11 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.data.examples import Examples
-from kjbert.families import FAMILIES
-from kjbert.families.bert import BERT, Bert
-from kjbert.families.family import prefixed
+from kjbert.model.families import FAMILIES
+from kjbert.model.families.bert import BERT, Bert
+from kjbert.model.families.family import prefixed
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.plan import CorePlan
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.export import write_format
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source

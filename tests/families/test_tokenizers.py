@@ -3,9 +3,9 @@
 import pytest
 
 from kjbert.config.settings import ModelSettings
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.spec import special_tokens
+from kjbert.model.spec import special_tokens
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.source import open_source
 from tests.families.toys import model_of, vocabulary_of

@@ -8,12 +8,12 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.data.examples import Examples
-from kjbert.data.tokenizer import Tokenizer
-from kjbert.families import FAMILIES
+from kjbert.data.tokenizers.tokenizer import Tokenizer
+from kjbert.model.families import FAMILIES
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import TrainedModel
-from kjbert.studies.benchmark.environment import peers_python
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import TrainedModel
+from kjbert.benchmark.environment import peers_python
 from kjbert.weights.huggingface import tensor_name, write_huggingface
 from kjbert.weights.source import open_source
 from tests import conftest

@@ -9,10 +9,10 @@ from pathlib import Path
 import sentencepiece
 import tokenizers
 
-from kjbert.families import FAMILIES
-from kjbert.spec import TrainedModel
-from kjbert.weights.tokenizer_files import read_tokenizer_files
-from kjbert.weights.vocabulary import settle_vocabulary
+from kjbert.model.families import FAMILIES
+from kjbert.model.spec import TrainedModel
+from kjbert.weights.tokenizers.files import read_tokenizer_files
+from kjbert.weights.tokenizers.vocabulary import settle_vocabulary
 from tests.commands import toy_rows
 from tests.steps import TASK
 from tests.toys import random_weights, toy_architecture, toy_vocabulary

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from kjbert.runtime.cores import allowed_cpus
+from kjbert.runtime.planning.cores import allowed_cpus
 from tests import commands
 from tests.hosts.processes import PATIENCE, wait_until
 

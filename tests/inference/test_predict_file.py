@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from kjbert.data.glue import TASKS
-from kjbert.data.glue_tsv import read_tsv
-from kjbert.data.tables.columns import ColumnFlags
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.glue.tasks import TASKS
+from kjbert.data.glue.tsv import read_tsv
+from kjbert.data.tables.columns.choice import ColumnFlags
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError, RunError
-from kjbert.inference import binary_files, file_scores
-from kjbert.inference.predict_file import CHUNK_ROWS, Request, predict_file
+from kjbert.inference.files import binary as binary_files
+from kjbert.inference.files import scores as file_scores
+from kjbert.inference.files.predict import CHUNK_ROWS, PredictRequest, predict_file
 from kjbert.spreadsheet import as_text
 from kjbert.tasks import MultiLabel, Regression, SingleLabel
 from tests.toys import toy_vocabulary
@@ -49,7 +50,7 @@ class WordCounter:
 def run(tmp_path):
     def run(text, output="out.jsonl", model=None, name="in.csv", **flags):
         (tmp_path / name).write_text(text, encoding="utf-8")
-        request = Request(str(tmp_path / name), str(tmp_path / output), **flags)
+        request = PredictRequest(str(tmp_path / name), str(tmp_path / output), **flags)
         summary = predict_file(model or WordCounter(), request)
         if output.endswith(".parquet"):
             return pq.read_table(tmp_path / output).to_pylist(), summary
@@ -220,7 +221,7 @@ def test_no_file_is_lost_or_left_half_written(run, tmp_path):
 
 def test_standard_streams(monkeypatch, capsys):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'{"body": "good"}\n')))
-    predict_file(WordCounter(), Request("-", "-", output_format="tsv"))
+    predict_file(WordCounter(), PredictRequest("-", "-", output_format="tsv"))
     assert [line[:4] for line in capsys.readouterr().out.splitlines()] == ["labe", "pos\t"]
 
 
@@ -229,13 +230,13 @@ def test_a_closed_standard_stream_gets_one_message(monkeypatch, stream, message)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"good\n")))
     monkeypatch.setattr(sys, stream, None)
     with pytest.raises(InputError, match=f"is closed.*{message}"):
-        predict_file(WordCounter(), Request("-", "-"))
+        predict_file(WordCounter(), PredictRequest("-", "-"))
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path):
     def peak(rows):
         (tmp_path / "in.csv").write_text("body,note\n" + f"good,{'n' * 2000}\n" * rows)
-        request = Request(str(tmp_path / "in.csv"), os.devnull, keep_columns=("note",))
+        request = PredictRequest(str(tmp_path / "in.csv"), os.devnull, keep_columns=("note",))
         tracemalloc.start()
         predict_file(WordCounter(), request)
         size = tracemalloc.get_traced_memory()[1]
@@ -254,7 +255,7 @@ def test_glue_files_give_the_rows_that_training_reads(shared_data, name):
         model = WordCounter(glue.task(8, "head"))
         encode = model.tokenizer.encode
         model.tokenizer.encode = lambda rows, e=encode, seen=texts: e(seen.extend(rows) or rows)
-        summary = predict_file(model, Request(path, os.devnull))
+        summary = predict_file(model, PredictRequest(path, os.devnull))
         assert texts == [row[0] for row in read_tsv(path, glue, split.layout)]
         assert summary.scores.get("examples", 0) == (len(texts) if key == "eval" else 0)
 

@@ -5,11 +5,11 @@ import pytest
 
 import kjbert
 from kjbert.config.settings import CoreSettings, TrainingSettings
-from kjbert.data.tokenizer import MOST_WINDOWED_TOKENS, Tokenizer
+from kjbert.data.tokenizers.tokenizer import MOST_WINDOWED_TOKENS, Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
 from kjbert.runtime.start import start_runtime
-from kjbert.spec import TrainedModel
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks import SingleLabel
 from tests.commands import FILLERS, losses, metrics, train_here
 from tests.jobs.outputs import softmax

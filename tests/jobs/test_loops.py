@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import kjbert
-from kjbert.training import checkpointing
-from kjbert.training.keras_model import Trainable
+from kjbert.training.hooks import checkpointing
+from kjbert.training.keras_fit.model import Trainable
 from kjbert.training.snapshots import SnapshotScorer
 from kjbert.training.trainer import Trainer
 from tests.commands import losses, validations, weights

@@ -10,12 +10,12 @@ import pytest
 
 from kjbert import export, predict
 from kjbert.errors import RunError
-from kjbert.families import FAMILIES
-from kjbert.inference.gathering import gather
+from kjbert.model.families import FAMILIES
+from kjbert.inference.runners.gathering import gather
 from kjbert.inference.predictor import Predictor
-from kjbert.jobs import lossy
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import TrainedModel
+from kjbert.jobs.quality import quantization_check as lossy
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks.question_answering import QuestionAnswering
 from kjbert.tasks.tagging import Tagging
 from kjbert.weights.export import write_format
@@ -85,7 +85,7 @@ def harmful_quantizer(monkeypatch):
         opposite = {name: -9 * model.weights[name] for name in ("head/kernel", "head/bias")}
         write_format("onnx", replace(model, weights=model.weights | opposite), folder)
 
-    monkeypatch.setattr("kjbert.weights.onnx_int8.write_onnx_int8", write)
+    monkeypatch.setattr("kjbert.weights.onnx.int8.write_onnx_int8", write)
 
 
 def test_a_loss_of_accuracy_fails_the_check(job, harmful_quantizer, monkeypatch, tmp_path):
@@ -109,7 +109,7 @@ def test_an_export_that_fails_without_validation_rows_is_not_published(harmful_q
 
 def test_huge_activations_at_one_token_do_not_spoil_the_others(tmp_path):
     """As in BERT-base, one unit is huge after GELU, and only at [SEP]."""
-    from kjbert.inference.onnx_model import OnnxModel
+    from kjbert.inference.runners.onnx import OnnxModel
 
     model = toy_model(num_hidden_layers=1)
     weights, sep = model.weights, model.vocabulary.tokens.index("[SEP]")
@@ -130,7 +130,7 @@ def test_huge_activations_at_one_token_do_not_spoil_the_others(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("task", [Tagging(("O", "B-X", "I-X")), QuestionAnswering(doc_stride=9)])
 def test_every_form_of_a_head_on_tokens_agrees_with_onnx(family, task, tmp_path, caplog, capfd):
-    from kjbert.inference.onnx_model import OnnxModel
+    from kjbert.inference.runners.onnx import OnnxModel
 
     toy = toy_model() if family == "bert" else model_of(family)
     task, arch = (

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import kjbert
-from kjbert.jobs.directory import JobDirectory
+from kjbert.jobs.files.directory import JobDirectory
 from kjbert.tasks import MultiLabel
 from kjbert.tasks.multi_label import UNANNOTATED
 from tests.commands import FILLERS, metrics, said_here, train_here

@@ -9,7 +9,7 @@ import pytest
 import kjbert
 from kjbert.config.parse import parse_train
 from kjbert.errors import InputError, RunError
-from kjbert.jobs.recipe import Facts, settle
+from kjbert.jobs.train.recipe import Facts, settle
 from kjbert.tasks import SingleLabel
 from kjbert.training.trainer import Trainer
 from tests.commands import history, losses, metrics, said_here, train_here, validations, weights
@@ -185,9 +185,9 @@ def test_large_scores_are_learnt_and_come_out_in_their_own_units(model, tmp_path
 def test_folds_score_every_row_once_and_are_kept_over_a_stop(flags, tmp_path, monkeypatch):
     flags, job = [*flags, "--num_folds=2", "--max_steps=30"], tmp_path / "job"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("kjbert.jobs.journal.Journal.open", lambda _: interrupt())
+        patch.setattr("kjbert.jobs.train.journal.Journal.open", lambda _: interrupt())
         train_here(job, *flags)
-    monkeypatch.setattr("kjbert.jobs.folds._run", lambda *_: pytest.fail("A fold ran again."))
+    monkeypatch.setattr("kjbert.jobs.train.folds._run", lambda *_: pytest.fail("A fold ran again."))
     found = metrics(train_here(job, *flags))
     assert found["train"]["examples"] == found["eval"]["examples"] == 150
     assert found["out_of_fold"] and found["baseline"]["accuracy"] > 0.9

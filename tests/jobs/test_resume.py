@@ -23,15 +23,15 @@ from tests.commands import (
 from tests.steps import assert_close
 
 # Where a signal comes: the function, and which of its calls in that process.
-READING = "kjbert.jobs.inputs:load_training_data", 1
+READING = "kjbert.jobs.train.inputs:load_training_data", 1
 COMPILING = "jax.stages:Lowered.compile", 1
-STEPPING = "kjbert.training.native_step:NativeStep.__call__", 5
-UPDATED = "kjbert.tasks:SingleLabel.pick_metrics", 4  # and the step is not yet counted
+STEPPING = "kjbert.training.steps.native:NativeStep.__call__", 5
+UPDATED = "kjbert.tasks:SingleLabel.position_metrics", 4  # and the step is not yet counted
 VALIDATING = "kjbert.training.snapshots:SnapshotScorer.outcomes", 2
 SAVING = "kjbert.storage.checkpoints:CheckpointStore._prune", 2
 WRITING = "kjbert.storage.array_file:write", 3
 EXPORTING = "kjbert.weights.preset:write_description", 1
-REPORTING = "kjbert.jobs.results:render_report", 1
+REPORTING = "kjbert.jobs.files.results:render_report", 1
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ import types
 import numpy as np
 import pytest
 
-from kjbert.data.tf_example import decode_examples
-from kjbert.data.tfrecord import read_records
+from kjbert.data.tfrecord.tf_example import decode_examples
+from kjbert.data.tfrecord.file import read_records
 from kjbert.storage import paths
 from tests.bucket import emulated_bucket
 from tests.commands import losses, metrics, said_here, scores, train, train_here, weights
@@ -31,7 +31,7 @@ SETTINGS = [
 ]
 SAYS_WHO_STEPS = """
 import traceback
-from kjbert.training.native_step import NativeStep
+from kjbert.training.steps.native import NativeStep
 step = NativeStep.__call__
 def watched(*arguments):
     print(any(f.name == "fit" and "/keras/" in f.filename for f in traceback.extract_stack()))

@@ -14,7 +14,7 @@ import pytest
 
 from kjbert.errors import RunError
 from kjbert.kernels import choice
-from kjbert.runtime.frameworks import import_keras_nlp
+from kjbert.runtime.keras_import import import_keras_nlp
 from tests.commands import (
     environment,
     history,
@@ -52,7 +52,7 @@ def test_a_job_learns_and_says_what_it_did(finished):
     ]
     assert sum(phases) == pytest.approx(time["total"], abs=0.01)
     assert "2 XLA host devices" in done.stderr.splitlines()[0]
-    form = choice.choose_form("native")
+    form = choice.choose_instruction_set("native")
     precision = choice.choose_precision("auto", form)
     start = done.stderr.partition("Step ")[0]
     assert f"Kernels: native, for {form.name}. Precision: {precision}." in start

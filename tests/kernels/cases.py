@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from kjbert.kernels.backward import TrainingOps
-from kjbert.kernels.dropout import Dropout
-from kjbert.kernels.ops import Rows
+from kjbert.model.dropout import Dropout
+from kjbert.model.ops import RowLayout
 from kjbert.kernels.program import (
     EXAMPLES,
-    PICKS,
+    SELECTED,
     TOKENS,
     Argument,
     Instruction,
@@ -24,7 +24,7 @@ DROPOUT = Dropout.at(3, 0.25)
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """In a shape, TOKENS or PICKS stands for those rows. Here each example has one pick."""
+    """In a shape, TOKENS or SELECTED stands for those rows. Here each example has one pick."""
 
     name: str
     apply: Callable  # of the ops, the tokens' rows, the picks' rows, the tokens' ids and the inputs
@@ -54,7 +54,7 @@ class Sample:
         return (self.keys[TOKENS] % 11).astype(np.int32)
 
     def without_first_example(self, case):
-        cut = {TOKENS: self.lengths[0], PICKS: 1}
+        cut = {TOKENS: self.lengths[0], SELECTED: 1}
         pairs = zip(self.arrays, case.results, strict=True)
         arrays = [array[cut.get(shape[0], 0) :] for array, shape in pairs]
         return Sample(self.lengths[1:], {k: v[cut[k] :] for k, v in self.keys.items()}, arrays)
@@ -66,7 +66,7 @@ def has_rows(shape):
 
 def draw(case, lengths, seed=0):
     rng = np.random.default_rng(seed)
-    counts = {TOKENS: sum(lengths), PICKS: len(lengths)}
+    counts = {TOKENS: sum(lengths), SELECTED: len(lengths)}
     keys = {axis: rng.integers(2**32, size=n, dtype=np.uint32) for axis, n in counts.items()}
     shapes = [[counts.get(size, size) for size in shape] for shape in case.results]
     return Sample(list(lengths), keys, [rng.standard_normal(s, np.float32) for s in shapes])
@@ -78,7 +78,7 @@ def run_native(case, library, sample, threads=1, sampling=None):
     counts = {
         TOKENS: sum(sample.lengths),
         EXAMPLES: len(sample.lengths),
-        PICKS: len(sample.lengths),
+        SELECTED: len(sample.lengths),
     }
     shapes = {str(n): shape for n, shape in enumerate(case.inputs)}
     weights = {name: shape for name, shape in shapes.items() if not has_rows(shape)}
@@ -89,8 +89,8 @@ def run_native(case, library, sample, threads=1, sampling=None):
     ops._gradients |= {buffer: None for buffer in inputs if buffer not in weights}
     ops.emit("barrier")  # A dense layer looks at the instruction before it.
     layouts = (
-        Rows(kind, Argument(f"{kind} keys", kind), EXAMPLES, Argument(f"{kind} starts", EXAMPLES))
-        for kind in (TOKENS, PICKS)
+        RowLayout(kind, Argument(f"{kind} keys", kind), EXAMPLES, Argument(f"{kind} starts", EXAMPLES))
+        for kind in (TOKENS, SELECTED)
     )
     y = case.apply(ops, *layouts, Argument("ids", TOKENS), *inputs)
     backward = ops.backward(y)
@@ -108,11 +108,11 @@ def run_native(case, library, sample, threads=1, sampling=None):
         **dict(zip(["d_logits", *shapes], map(np.ascontiguousarray, sample.arrays), strict=True)),
         **{f"{kind} keys": keys for kind, keys in sample.keys.items()},
         f"{TOKENS} starts": np.cumsum([0, *sample.lengths], dtype=np.int32),
-        f"{PICKS} starts": np.arange(counts[PICKS] + 1, dtype=np.int32),
+        f"{SELECTED} starts": np.arange(counts[SELECTED] + 1, dtype=np.int32),
         "ids": sample.ids,
         "extents": np.array([[0, count] * 2 for count in counts.values()], np.int32),
         "micro_batch": np.zeros(1, np.int32),
-        "examples": np.arange(counts[PICKS], dtype=np.int32).repeat(
+        "examples": np.arange(counts[SELECTED], dtype=np.int32).repeat(
             sample.lengths if case.output[0] == TOKENS else 1
         ),
         "draw": np.array([sample.keys[TOKENS][:1].sum() / 2**32], np.float32),
@@ -168,7 +168,7 @@ def pooling(name, width):
     def apply(ops, rows, picks, ids, x):
         return getattr(ops, name)(picks, rows, x)
 
-    return Case(name, apply, [(TOKENS, width)], (PICKS, width))
+    return Case(name, apply, [(TOKENS, width)], (SELECTED, width))
 
 
 def add_norm(width, epsilon, dropout):
@@ -189,7 +189,7 @@ def look_up(size, width):
 
 
 def attention(heads, size, query_rows, dropout, longest=40):
-    """Where the queries are PICKS, each example has one, as [CLS] in the last layer."""
+    """Where the queries are SELECTED, each example has one, as [CLS] in the last layer."""
 
     def apply(ops, rows, picks, ids, *given):
         own = rows if query_rows == TOKENS else picks
@@ -224,5 +224,5 @@ CASES = [
     attention(3, 7, TOKENS, Dropout()),
     attention(2, 64, TOKENS, DROPOUT, longest=512),
     attention(1, 83, TOKENS, DROPOUT, longest=67),
-    attention(4, 26, PICKS, DROPOUT),
+    attention(4, 26, SELECTED, DROPOUT),
 ]

@@ -4,11 +4,11 @@ import pytest
 
 from kjbert.errors import InputError
 from kjbert.kernels import choice
-from kjbert.kernels.build import FORMS
+from kjbert.kernels.build import INSTRUCTION_SETS
 
 AVX2 = "sse2 avx avx2 fma bmi2 f16c movbe"
 AVX512 = f"{AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
-EVERY_FORM = [form.name for form in FORMS]
+EVERY_FORM = [form.name for form in INSTRUCTION_SETS]
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def pretend(monkeypatch):
 )
 def test_auto_follows_the_processor(pretend, flags, family, machine, name, precision):
     pretend(flags, family, machine)
-    form = choice.choose_form("auto")
+    form = choice.choose_instruction_set("auto")
     assert choice.describe(form) == f"native, for {name}"
     assert choice.choose_precision("auto", form) == precision
     assert choice.choose_gradients("auto", form) == "sampled"
@@ -59,13 +59,13 @@ def test_auto_follows_the_processor(pretend, flags, family, machine, name, preci
 
 def test_a_library_that_does_not_load_gives_way_to_the_next(pretend):
     pretend(AVX512, built=["avx2", "portable"])
-    assert choice.choose_form("native").name == "avx2"
+    assert choice.choose_instruction_set("native").name == "avx2"
 
 
 @pytest.mark.parametrize("lack", [{"built": []}, {"machine": "riscv64"}])
 def test_the_fallback_is_announced_in_one_line(pretend, caplog, lack):
     pretend(**lack)
-    assert [choice.choose_form("auto") for _ in range(2)] == [None, None]
+    assert [choice.choose_instruction_set("auto") for _ in range(2)] == [None, None]
     [line] = caplog.text.splitlines()
     assert "XLA's slower ones" in line and "launch/setup.sh" in line
     assert choice.choose_precision("auto", None) == "float32"
@@ -74,7 +74,7 @@ def test_the_fallback_is_announced_in_one_line(pretend, caplog, lack):
 def test_what_needs_native_kernels_is_refused_without_them(pretend):
     pretend(built=[])
     with pytest.raises(InputError, match="--kernels=native, but none are built"):
-        choice.choose_form("native")
+        choice.choose_instruction_set("native")
     with pytest.raises(InputError, match="int16, which needs the native kernels"):
         choice.choose_precision("int16", None)
     with pytest.raises(InputError, match="gradients, which needs the native kernels"):
@@ -84,5 +84,5 @@ def test_what_needs_native_kernels_is_refused_without_them(pretend):
 
 def test_xla_by_request_is_no_fallback(pretend, caplog):
     pretend()
-    assert choice.choose_form("xla") is None and choice.choose_form("auto", pack=False) is None
+    assert choice.choose_instruction_set("xla") is None and choice.choose_instruction_set("auto", pack=False) is None
     assert not caplog.text

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from kjbert.kernels.backward import Sampling
-from kjbert.kernels.ops import Rows
-from kjbert.kernels.plain import PlainOps
-from kjbert.kernels.program import PICKS, TOKENS
+from kjbert.model.ops import RowLayout
+from kjbert.kernels.jax_ops import JaxOps
+from kjbert.kernels.program import SELECTED, TOKENS
 from tests.kernels.cases import CASES, dense, draw, has_rows, run_native
-from tests.kernels.conftest import AMX, FORMS, WIDE
+from tests.kernels.conftest import AMX, INSTRUCTION_SETS, WIDE
 
 TOLERANCES = {"float32": 3e-5, "bfloat16": 3e-5, "int16": 2e-3, "int8": 0.1}
 MOST_EXAMPLES = 5
@@ -23,7 +23,7 @@ def over(cases):
 
 @cache
 def compiled_twin(case):
-    ops = PlainOps("bfloat16" if case.precision == "bfloat16" else "float32")
+    ops = JaxOps("bfloat16" if case.precision == "bfloat16" else "float32")
 
     def with_gradients(layout, dy, *inputs):
         y, backward = jax.vjp(lambda *inputs: case.apply(ops, *layout, *inputs), *inputs)
@@ -34,7 +34,7 @@ def compiled_twin(case):
 
 def run_twin(case, sample):
     """It has one capacity, so that it compiles once."""
-    capacities = {TOKENS: sum(case.most_lengths), PICKS: MOST_EXAMPLES}
+    capacities = {TOKENS: sum(case.most_lengths), SELECTED: MOST_EXAMPLES}
 
     def filled(array, size, value=0):
         padding = [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1)
@@ -43,13 +43,13 @@ def run_twin(case, sample):
     def rows(axis, lengths):
         starts = filled(np.cumsum([0, *lengths], dtype=np.int32), MOST_EXAMPLES + 1, sum(lengths))
         keys = filled(sample.keys[axis], capacities[axis])
-        return Rows(starts[-1], keys, np.int32(len(lengths)), starts)
+        return RowLayout(starts[-1], keys, np.int32(len(lengths)), starts)
 
     arrays = [
         filled(array, capacities.get(shape[0], len(array)))
         for array, shape in zip(sample.arrays, case.results, strict=True)
     ]
-    layout = rows(TOKENS, sample.lengths), rows(PICKS, [1] * len(sample.lengths))
+    layout = rows(TOKENS, sample.lengths), rows(SELECTED, [1] * len(sample.lengths))
     results = compiled_twin(case)((*layout, filled(sample.ids, capacities[TOKENS])), *arrays)
     return [np.asarray(r)[: len(a)] for r, a in zip(results, sample.arrays, strict=True)]
 
@@ -161,8 +161,8 @@ def test_in_int8_the_weights_gradient_is_as_exact_as_in_int16(library):
 @over(IN_INTEGERS)
 def test_amx_vnni_and_the_dot_product_change_no_bit(case, libraries):
     """Without such instructions, the best form is compared with itself on other threads."""
-    best, *_ = FORMS.values()
-    *_, plainest = (form for form in FORMS.values() if form.header == best.header)
+    best, *_ = INSTRUCTION_SETS.values()
+    *_, plainest = (form for form in INSTRUCTION_SETS.values() if form.header == best.header)
     sample = draw(case, case.most_lengths)
     for one, other in ((best.name, plainest.name), (AMX, WIDE)):
         found = run_native(case, libraries[one], sample, threads=2)

@@ -8,14 +8,14 @@ import pytest
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
-from kjbert.inference.gathering import gather
-from kjbert.inference.native_model import NativeModel
+from kjbert.inference.runners.gathering import gather
+from kjbert.inference.runners.native import NativeModel
 from kjbert.inference.predictor import Predictor
-from kjbert.kernels import plain
+from kjbert.kernels import jax_ops as plain
 from kjbert.kernels.program import Argument
-from kjbert.kernels.recorded import InferenceOps
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import TrainedModel
+from kjbert.kernels.recording import InferenceOps
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import UNREAD
 from tests.steps import ODD, TASK, random_examples
@@ -68,7 +68,7 @@ def test_no_sum_overflows_and_a_nan_stays_in_its_row(library, precision):
 def test_gelu_on_the_way_into_a_layer(library, form):
     x = np.append(np.linspace(-12, 12, 396), [-1e4, 1e4, -100, 100]).astype("f4").reshape(-1, 40)
     found = dense(library, "float32", x, np.eye(40, dtype="f4"), np.zeros(40, "f4"), gelu=form)
-    np.testing.assert_allclose(found, plain.PlainOps("float32").gelu(None, x, form), 1e-6, 1e-6)
+    np.testing.assert_allclose(found, plain.JaxOps("float32").gelu(None, x, form), 1e-6, 1e-6)
 
 
 @cache
@@ -98,7 +98,7 @@ def test_a_model_gives_plain_jaxs_logits(library, precision, head):
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
 def test_lanes_and_teams_change_no_bit(threads, monkeypatch):
-    monkeypatch.setattr("kjbert.inference.native_model._WEIGHTS_A_THREAD", 1)
+    monkeypatch.setattr("kjbert.inference.runners.native._WEIGHTS_A_THREAD", 1)
     model, examples, _ = case("pooled")
     alone, shared = (Predictor(model, CorePlan(n, 1, n)) for n in (1, threads))
     for rows in (1, 50, 120):

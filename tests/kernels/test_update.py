@@ -11,16 +11,16 @@ from kjbert.config.settings import TrainingSettings
 from kjbert.kernels.backward import TrainingOps
 from kjbert.kernels.library import Team, open_library
 from kjbert.kernels.program import Argument, Buffer, Instruction, MemoryPlan, Program
-from kjbert.kernels.recorded import InferenceOps, Kernel
-from kjbert.runtime.frameworks import import_keras
-from kjbert.training.optimizers import (
+from kjbert.kernels.recording import InferenceOps, Kernel
+from kjbert.runtime.keras_import import import_keras
+from kjbert.training.steps.optimizers import (
     KerasUpdate,
     advance,
     keras_optimizer,
     slots_by_name,
     update_instructions,
 )
-from kjbert.training.step import State
+from kjbert.training.steps.common import State
 
 SHAPES = {
     "large/kernel": (6, 33203),
@@ -106,7 +106,7 @@ def test_devices_and_threads_change_no_bit(library):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_it_leaves_the_new_weights_packed(library, transposed, monkeypatch):
     state, _, ops = native(library, (3, 2, 1.0), twin(1.0)[1], draw(1))
-    monkeypatch.setattr("kjbert.kernels.recorded.aligned_floats", lambda n: np.zeros(n, "f4"))
+    monkeypatch.setattr("kjbert.kernels.recording.aligned_floats", lambda n: np.zeros(n, "f4"))
     kernel = Kernel("packed/kernel", transposed)
     expected = InferenceOps(library, state.weights, "int8", 1).packed(kernel, "int8")
     assert (

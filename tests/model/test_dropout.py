@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from kjbert.kernels.dropout import Dropout, token_keys
+from kjbert.model.dropout import Dropout, token_keys
 
 FEATURES = np.arange(256, dtype=np.uint32)
 

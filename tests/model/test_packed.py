@@ -9,9 +9,9 @@ import pytest
 
 from kjbert.data.examples import Examples
 from kjbert.inference.predictor import Predictor
-from kjbert.kernels.dropout import Dropout, token_keys
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import TrainedModel
+from kjbert.model.dropout import Dropout, token_keys
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks import TASKS
 from tests.steps import (
     DROPPING,

@@ -5,9 +5,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from kjbert.families.bert import BERT
-from kjbert.spec import TrainedModel
-from kjbert.studies.benchmark.environment import peers_python
+from kjbert.model.families.bert import BERT
+from kjbert.model.spec import TrainedModel
+from kjbert.benchmark.environment import peers_python
 from kjbert.weights.huggingface import tensor_name, write_huggingface
 from tests.steps import STILL, TASK, assert_close, first_step, padded_inputs, random_examples
 from tests.toys import toy_vocabulary

@@ -12,10 +12,10 @@ from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.config.parse import parse_train
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
-from kjbert.jobs.directory import JobDirectory
-from kjbert.jobs.inputs import _kept_values
-from kjbert.jobs.record import DECIDING, JobRecord
-from kjbert.spec import Architecture
+from kjbert.jobs.files.directory import JobDirectory
+from kjbert.jobs.train.inputs import _kept_values
+from kjbert.jobs.files.record import DECIDING, JobRecord
+from kjbert.model.spec import Architecture
 from kjbert.tasks import Regression
 from tests.commands import metrics, run, run_here, train
 from tests.release.test_v1 import V1, assert_same_outcome, expected

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.rows import Rows
+from kjbert.data.rows import TextRows
 
 
 def report_inputs(task, labels, logits, texts=None, steps=100):
@@ -45,6 +45,6 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
         "task": task,
         "examples": examples,
         "outcomes": outcomes,
-        "rows": Rows(texts) if texts else None,
+        "rows": TextRows(texts) if texts else None,
         "flags": "--learning_rate=5e-05\n--seed=1\n",
     }

@@ -8,7 +8,7 @@ import pytest
 
 from kjbert.errors import InputError, RunError
 from kjbert.runtime.children import Child, stop_all
-from kjbert.runtime.cores import allowed_cpus
+from kjbert.runtime.planning.cores import allowed_cpus
 from tests.commands import environment
 
 

@@ -8,7 +8,7 @@ def test_a_command_keeps_keras_from_loading_what_it_does_not_need():
     code = """
 import sys
 from kjbert import cli
-from kjbert.runtime.frameworks import import_keras
+from kjbert.runtime.keras_import import import_keras
 
 def main(argv):
     import_keras()

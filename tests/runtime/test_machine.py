@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from kjbert.config.settings import CoreSettings
-from kjbert.runtime.machine import Company, Cpu, Machine, plan_process, read_machine
-from kjbert.runtime.plan import CorePlan, memory_needed
+from kjbert.runtime.planning.machine import ProcessCounts, Cpu, Machine, plan_process, read_machine
+from kjbert.runtime.planning.plan import CorePlan, memory_needed
 from tests.jobs.outputs import python
 
 GB, BASE = 1 << 30, 110_000_000
@@ -38,20 +38,20 @@ def test_the_most_that_a_process_may_use(machine, batch, most):
 
 
 def test_memory_is_interleaved_unless_it_has_a_policy():
-    code = "from kjbert.runtime.nodes import interleave; print(interleave([0]), interleave([0]))"
+    code = "from kjbert.runtime.planning.numa import interleave; print(interleave([0]), interleave([0]))"
     code += "; import glob; print(any('interleave' in open(p).read() for p in glob.glob(MAPS)))"
     first, second, shown = python(f"MAPS = '/proc/self/numa_maps'; {code}").stdout.split()
     assert (first, second) == (shown, "False")  # a container may forbid the call
 
 
 def test_processes_share_what_they_have_in_common():
-    def cores(machine, company, **flags):
-        return plan_process(machine, CoreSettings(**flags), BASE, 256, company).cores
+    def cores(machine, process_counts, **flags):
+        return plan_process(machine, CoreSettings(**flags), BASE, 256, process_counts).cores
 
-    assert cores(PHYTIUM, Company(4, 1, 1)) == 64
-    assert cores(PHYTIUM, Company(4, 4, 4)) == 16
-    assert cores(replace(PHYTIUM, quota=8), Company(4, 4, 1)) == 2
-    assert cores(PHYTIUM, Company(4, 4, 4), num_cores=32) == 32
+    assert cores(PHYTIUM, ProcessCounts(4, 1, 1)) == 64
+    assert cores(PHYTIUM, ProcessCounts(4, 4, 4)) == 16
+    assert cores(replace(PHYTIUM, quota=8), ProcessCounts(4, 4, 1)) == 2
+    assert cores(PHYTIUM, ProcessCounts(4, 4, 4), num_cores=32) == 32
 
 
 def test_the_machine_is_read(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
-from kjbert.runtime.cores import cpu_quota, memory_limit
-from kjbert.runtime.plan import CorePlan, plan_cores
+from kjbert.runtime.planning.cores import cpu_quota, memory_limit
+from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from tests.commands import environment
 from tests.jobs.outputs import python
 

@@ -7,9 +7,10 @@ import pytest
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
-from kjbert.runtime import shortage, start
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import Architecture
+from kjbert.runtime import start
+from kjbert.runtime.planning import memory as shortage
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import Architecture
 from tests.commands import environment, metrics
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limits")
@@ -56,7 +57,7 @@ def test_keras_without_room_is_an_error_and_no_hang():
     code = """
 import resource, numpy, psutil
 from kjbert import cli
-from kjbert.runtime.frameworks import import_keras
+from kjbert.runtime.keras_import import import_keras
 resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (50 << 20),) * 2)
 cli.run(lambda argv: import_keras())
 """
@@ -68,12 +69,12 @@ def test_openblas_needs_no_memory_once_a_job_has_started():
     """Without a buffer, NumPy's copy ends the process and SciPy's never returns."""
     code = """
 import mmap, signal
-from kjbert.runtime.shortage import spare_addresses
+from kjbert.runtime.planning.memory import spare_addresses
 spare_addresses()
 import numpy
 from kjbert.config.settings import CoreSettings
 from kjbert.runtime import frameworks, start
-from kjbert.spec import Architecture
+from kjbert.model.spec import Architecture
 start.start_runtime(CoreSettings(), Architecture(9, 16, 1, 2, 32), None)
 frameworks._load_blas()
 from scipy.linalg import blas

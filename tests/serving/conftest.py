@@ -1,6 +1,6 @@
 import pytest
 
-from kjbert.spec import TrainedModel
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks import SingleLabel
 from kjbert.weights.preset import write_preset
 from tests.toys import random_weights, toy_architecture, toy_vocabulary

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kjbert.data.glue import find_task
+from kjbert.data.glue.tasks import find_task
 from kjbert.errors import RunError
 from kjbert.inference.selection import Selection
 from kjbert.serving import options

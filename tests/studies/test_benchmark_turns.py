@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 from kjbert.errors import InputError, RunError
-from kjbert.studies.benchmark import contestant as contestants
-from kjbert.studies.benchmark import turns
-from kjbert.studies.benchmark.contestant import Contestant, Event, Program, Record
-from kjbert.studies.benchmark.turns import Pace, pace_of, take_turns, turn_lengths
+from kjbert.benchmark import contestant as contestants
+from kjbert.benchmark import turns
+from kjbert.benchmark.contestant import Contestant, Event, Program, Record
+from kjbert.benchmark.turns import Pace, pace_of, take_turns, turn_lengths
 
 STEPS = """
 import json, sys, time
@@ -128,7 +128,7 @@ def test_no_contestant_outlives_the_benchmark(tmp_path, number):
     code = """
 import signal, sys
 from pathlib import Path
-from kjbert.studies.benchmark.turns import Program, take_turns
+from kjbert.benchmark.turns import Program, take_turns
 signal.signal(signal.SIGINT, signal.default_int_handler)
 folder = Path(sys.argv[1])
 take_turns([

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kjbert.runtime.cores import usable_cores
+from kjbert.runtime.planning.cores import usable_cores
 from tests import commands
 
 

@@ -35,7 +35,7 @@ def test_the_stock_backbone_gives_the_same_losses(jobs, tmp_path, name):
 
 @pytest.mark.parametrize("name", ALL)
 def test_a_killed_job_resumes_bit_for_bit(jobs, tmp_path, name):
-    point = ["SIGKILL", "kjbert.training.native_step:NativeStep.__call__", "25"]
+    point = ["SIGKILL", "kjbert.training.steps.native:NativeStep.__call__", "25"]
     command = [sys.executable, "-m", "tests.jobs.interrupted", *point, *jobs.flags(name)]
     killed = subprocess.run([*command, f"--job-dir={tmp_path}"], env=environment(), timeout=900)
     assert killed.returncode == -signal.SIGKILL and list(tmp_path.glob("checkpoints/step-*"))

@@ -10,7 +10,7 @@ TEXTS = [" ".join([text] * 8) for text, _ in toy_rows(300)]
 
 def test_masks_follow_googles_shares_and_change_with_the_epoch(tmp_path):
     data = read(saved(tmp_path / "a.txt", "\n".join(TEXTS)), "--problem_type=masked_lm")
-    task, shown = data.task, data.lessons
+    task, shown = data.task, data.training_examples
     whole = np.where(shown.targets == UNREAD, shown.token_ids, shown.targets)
     draws = [
         task.of_epoch(shown.token_ids, shown.targets, shown.offsets, seed, epoch)

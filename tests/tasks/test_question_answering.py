@@ -70,7 +70,7 @@ def test_answers_without_offsets_are_quotations_or_classes(tmp_path):
 
 def test_windows_point_at_the_answer_or_at_their_start(tmp_path):
     data = read(saved(tmp_path / "a.json", squad(ROWS)), *SHORT)
-    windows, red, blue = data.lessons, 9, 11
+    windows, red, blue = data.training_examples, 9, 11
     assert len(windows) > 2 * len(ROWS)
     for part in map(slice, windows.offsets, windows.offsets[1:]):
         ids, ends = windows.token_ids[part].tolist(), wanted_ends(windows.targets[part]).argmax(0)

@@ -70,7 +70,7 @@ def test_each_word_is_read_once_whatever_the_windows(length, tmp_path):
     data = read(saved(tmp_path / "a.conll", conll(ROWS)), f"--max_seq_length={length}")
     read_tags = [data.task.labels[k] for k in data.train.targets if k != UNREAD]
     assert read_tags == [tag for _, tags in ROWS for tag in tags]
-    assert data.lessons.lengths.max() <= length
+    assert data.training_examples.lengths.max() <= length
 
 
 @pytest.mark.parametrize("prefixes", ["BI", "BIES"])

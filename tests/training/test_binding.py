@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from kjbert.runtime.cores import allowed_cpus
-from kjbert.runtime.nodes import homes
-from kjbert.runtime.plan import CorePlan
+from kjbert.runtime.planning.cores import allowed_cpus
+from kjbert.runtime.planning.numa import homes
+from kjbert.runtime.planning.plan import CorePlan
 from tests import commands
 from tests.jobs.outputs import python
 from tests.runtime.test_machine import PHYTIUM, XEON, plain

@@ -7,15 +7,15 @@ import pytest
 
 from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import JobData
-from kjbert.jobs.planning import Planner
-from kjbert.runtime.machine import Cpu, Machine
-from kjbert.runtime.plan import CorePlan, plan_cores
-from kjbert.spec import Architecture
-from kjbert.training.cost import (
+from kjbert.jobs.train.planning import Planner
+from kjbert.runtime.planning.machine import Cpu, Machine
+from kjbert.runtime.planning.plan import CorePlan, plan_cores
+from kjbert.model.spec import Architecture
+from kjbert.runtime.planning.cost_model import (
     KeptShares,
     Rates,
     Site,
-    Work,
+    StepWork,
     fastest_plan,
     step_seconds,
     usual_rates,
@@ -27,7 +27,7 @@ RATES, AUTOMATIC = usual_rates("int8"), CoreSettings()
 
 
 def work_of(architecture, batch, length):
-    return Work(
+    return StepWork(
         architecture, np.full((1, batch), length), architecture.num_hidden_layers, 5000, 200
     )
 
@@ -43,7 +43,7 @@ def test_the_parts_of_a_step():
     """1,200 weights and 100 in the word rows, on 70 tokens, whose lengths' squares add up to
     1,900."""
     arch, kept = Architecture(50, 10, 1, 1, 40, head="tokens"), KeptShares(0.5, 0.4, 0.3)
-    work = Work(arch, np.array([[40, 10, 10, 10]]), 1, 10, 5, "int8", kept)
+    work = StepWork(arch, np.array([[40, 10, 10, 10]]), 1, 10, 5, "int8", kept)
     rates = Rates(matmul=6, attention=12, elements=3, memory=4, serial=2, network=5)
     assert step_seconds(work, rates, CorePlan(8, 2, 8), Site(processes=2)) == pytest.approx(
         {

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kjbert.model.classifier import keras
+from kjbert.keras_bridge.classifier import keras
 from tests.steps import STILL, Run, assert_close, padded_inputs, random_examples, without_key_biases
 from tests.weights.reference import stock_classifier, values, variables_by_name
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from tests.conftest import ROOT
 from tests.weights.reference import reference_logits
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from kjbert.model import classifier as classifier_module
-from kjbert.model.classifier import keras_nlp, uninitialized
-from kjbert.spec import TrainedModel
+from kjbert.keras_bridge import classifier as classifier_module
+from kjbert.keras_bridge.classifier import keras_nlp, uninitialized
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks import SingleLabel
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
 

@@ -11,16 +11,16 @@ import tokenizers
 from scipy.special import softmax
 
 from kjbert.data.examples import Examples
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.plan import CorePlan
-from kjbert.spec import TrainedModel
-from kjbert.studies.benchmark.environment import peers_python
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import TrainedModel
+from kjbert.benchmark.environment import peers_python
 from kjbert.tasks import Regression, SingleLabel
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset
-from kjbert.weights.tokenizer_files import write_tokenizer_files
+from kjbert.weights.tokenizers.files import write_tokenizer_files
 from tests.conftest import ROOT
 from tests.families.toys import model_of
 from tests.weights import examples, tensorflow_side
@@ -76,7 +76,7 @@ def test_saved_models_have_the_signature_and_the_logits(garden, tmp_path):
 def test_onnx_gives_the_logits_at_any_shape(tmp_path, monkeypatch, task, one_file):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     if not one_file:
-        monkeypatch.setattr("kjbert.weights.onnx_graph.LARGEST_SINGLE_FILE", 0)
+        monkeypatch.setattr("kjbert.weights.onnx.graph.LARGEST_SINGLE_FILE", 0)
     model = toy_model(task)
     write_format("onnx", model, tmp_path)
     assert (tmp_path / "model.onnx.data").exists() != one_file

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.model.classifier import Classifier
-from kjbert.runtime.frameworks import import_keras_nlp
+from kjbert.keras_bridge.classifier import Classifier
+from kjbert.runtime.keras_import import import_keras_nlp
 from kjbert.tasks import MultiLabel, SingleLabel
 from kjbert.weights.export import write_format
 from kjbert.weights.huggingface import write_huggingface
@@ -180,7 +180,7 @@ def test_opening_and_writing_import_no_framework(folder):
     program = """
 import pathlib, sys
 from kjbert.config.settings import ModelSettings
-from kjbert.spec import TrainedModel
+from kjbert.model.spec import TrainedModel
 from kjbert.weights import export, preset, source
 s = source.open_source(ModelSettings(sys.argv[1]))
 model = TrainedModel(s.architecture, s.load(None, 0), s.task, s.vocabulary)

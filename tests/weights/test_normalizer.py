@@ -7,11 +7,11 @@ import pytest
 import tokenizers
 
 from kjbert.config.settings import ModelSettings
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.runtime.frameworks import import_keras_nlp
-from kjbert.spec import TrainedModel, Vocabulary
-from kjbert.studies.benchmark.environment import peers_python
+from kjbert.runtime.keras_import import import_keras_nlp
+from kjbert.model.spec import TrainedModel, Vocabulary
+from kjbert.benchmark.environment import peers_python
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source

@@ -9,7 +9,7 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.runtime.frameworks import import_keras_nlp
+from kjbert.runtime.keras_import import import_keras_nlp
 from kjbert.tasks import MultiLabel, Regression
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source

@@ -9,10 +9,11 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.families import weight_shapes
-from kjbert.spec import Architecture
+from kjbert.model.families import weight_shapes
+from kjbert.model.spec import Architecture
 from kjbert.tasks import SingleLabel
-from kjbert.weights import tf_checkpoint, tf_names
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
+from kjbert.weights.tensorflow import names as tf_names
 from kjbert.weights.source import open_source
 from kjbert.weights.stored import Tensor
 from tests.weights import tensorflow_side

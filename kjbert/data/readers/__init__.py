@@ -5,12 +5,12 @@ import pkgutil
 from collections.abc import Callable
 
 from kjbert.config.settings import DataSettings
-from kjbert.data.readers.reader import Reader, Request
-from kjbert.data.tfrecord import expand_paths, is_tfrecord
+from kjbert.data.readers.reader import Reader, ReadRequest
+from kjbert.data.tfrecord.file import expand_paths, is_tfrecord
 from kjbert.errors import InputError
 
 
-def _gives_records(request: Request) -> bool:
+def _gives_records(request: ReadRequest) -> bool:
     given = request.paths
     records = [f for f in given if given[f] != "-" and is_tfrecord(expand_paths(given[f], f)[0])]
     other = next((flag for flag in given if flag not in records), None)
@@ -28,7 +28,7 @@ def _gives_records(request: Request) -> bool:
 
 
 # Each reader with what shows that the data is for it. The first that fits is the only one imported.
-READERS: dict[str, Callable[[Request], object]] = {
+READERS: dict[str, Callable[[ReadRequest], object]] = {
     "records:RecordReader": _gives_records,
     "glue:GlueReader": lambda request: request.task_name,
     "tfds:TfdsReader": lambda request: request.settings.tfds_name,
@@ -36,7 +36,7 @@ READERS: dict[str, Callable[[Request], object]] = {
 }
 
 
-def open_reader(request: Request) -> Reader:
+def open_reader(request: ReadRequest) -> Reader:
     for name, fits in READERS.items():
         if fits(request):
             reader = pkgutil.resolve_name(f"{__name__}.{name}")

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kjbert.data import tfds
-from kjbert.data.glue import find_task
-from kjbert.data.glue_tsv import Row, find_file, parse_label, read_tsv
-from kjbert.data.readers.reader import TABLE_FLAGS, Reader, Request, Source, Split
-from kjbert.data.rows import Rows
-from kjbert.data.text_checks import token_findings
-from kjbert.data.tfrecord import expand_paths
+from kjbert.data.tfds import rows as tfds
+from kjbert.data.glue.tasks import find_task
+from kjbert.data.glue.tsv import Row, find_file, parse_label, read_tsv
+from kjbert.data.readers.reader import TABLE_FLAGS, Reader, ReadRequest, Source, Split
+from kjbert.data.rows import TextRows
+from kjbert.data.checks.texts import token_findings
+from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.tasks import PooledTask
 
@@ -27,7 +27,7 @@ class GlueReader(Reader):
     reads = "a GLUE task"
     unused_flags = (*TABLE_FLAGS, "tfds_name", "input_meta_data_path")
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReadRequest) -> None:
         self._settings, self.tokenizer = request.settings, request.tokenizer()
         self._glue = find_task(request.task_name or "")
         if not self._settings.eval_dataset_path:
@@ -115,4 +115,4 @@ class GlueReader(Reader):
             )
         found: np.ndarray | None = np.array(labels, self.task().label_dtype) if labelled else None
         findings = token_findings(origin, encoded, self.tokenizer)
-        return Split(origin, found, Rows(kept), encoded.examples, findings)
+        return Split(origin, found, TextRows(kept), encoded.examples, findings)

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from kjbert.config.settings import DataSettings
-from kjbert.data.forms import Form
-from kjbert.data.forms.form import BadPart
+from kjbert.data.annotations import Form
+from kjbert.data.annotations.format import BadPart
 from kjbert.data.readers.reader import Split
-from kjbert.data.rows import Rows
-from kjbert.data.tables.columns import ColumnFlags
-from kjbert.data.tables.labels import BadLabel
+from kjbert.data.rows import TextRows
+from kjbert.data.tables.columns.choice import ColumnFlags
+from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.table import Table, cell_text
 from kjbert.errors import InputError
 from kjbert.tasks import Task, TokenTask
@@ -69,4 +69,4 @@ def read_passages(
     assert isinstance(task, TokenTask)
     given = {flag: v for flag in task.own_flags if (v := getattr(settings, flag)) is not None}
     task = task.fitted(name, passages if labelled else (), given)
-    return Split(name, object_array(passages), Rows(*columns_read)), task
+    return Split(name, object_array(passages), TextRows(*columns_read)), task

@@ -9,12 +9,12 @@ import numpy as np
 
 from kjbert.config.settings import DataSettings
 from kjbert.data.examples import Examples
-from kjbert.data.model_checks import check_length
-from kjbert.data.rows import Rows
-from kjbert.data.tokenizer import Tokenizer
+from kjbert.data.checks.model import check_length
+from kjbert.data.rows import TextRows
+from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.findings import Finding
-from kjbert.spec import Architecture, Vocabulary
+from kjbert.model.spec import Architecture, Vocabulary
 from kjbert.tasks import Task
 
 TABLE_FLAGS = (
@@ -24,7 +24,7 @@ TABLE_FLAGS = (
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     settings: DataSettings
     paths: dict[str, str]  # by flag, those of the given paths that the job needs
     task_name: str | None  # the flag's, or the model's own where nothing else names data
@@ -52,7 +52,7 @@ class Split:
 
     name: str  # as messages give it
     labels: np.ndarray | None
-    rows: Rows = field(default_factory=Rows)
+    rows: TextRows = field(default_factory=TextRows)
     tokens: Examples | None = None
     findings: Sequence[Finding] = ()  # such as a column that was guessed
 
@@ -77,7 +77,7 @@ class Reader(ABC):
     old_classes: tuple[str, ...] = ()
 
     @abstractmethod
-    def __init__(self, request: Request) -> None: ...
+    def __init__(self, request: ReadRequest) -> None: ...
 
     @abstractmethod
     def find(self, key: str) -> Source | None:

@@ -8,11 +8,11 @@ import numpy as np
 
 from kjbert import tasks
 from kjbert.config.settings import DataSettings
-from kjbert.data.glue import GlueTask, find_task, lookup_task
-from kjbert.data.readers.reader import TABLE_FLAGS, Reader, Request, Source, Split
-from kjbert.data.tfrecord import expand_paths
-from kjbert.data.tfrecord_examples import Expected, Records, read_examples
-from kjbert.data.tfrecord_metadata import Metadata, read_metadata
+from kjbert.data.glue.tasks import GlueTask, find_task, lookup_task
+from kjbert.data.readers.reader import TABLE_FLAGS, Reader, ReadRequest, Source, Split
+from kjbert.data.tfrecord.file import expand_paths
+from kjbert.data.tfrecord.examples import Expected, Records, read_examples
+from kjbert.data.tfrecord.metadata import Metadata, read_metadata
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 
@@ -28,7 +28,7 @@ class RecordReader(Reader):
         *("tfds_name", "tfds_data_dir", "truncation", "skip_bad_rows", "encoding", "data_dir"),
     )
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReadRequest) -> None:
         self._settings, self._inherited = request.settings, request.inherited
         path = self._settings.input_meta_data_path
         self._meta = read_metadata(path) if path else None
@@ -101,7 +101,7 @@ def _named_task(settings: DataSettings, meta: Metadata | None) -> GlueTask | Non
     return glue
 
 
-def _expect(request: Request, meta: Metadata | None, glue: GlueTask | None) -> Expected:
+def _expect(request: ReadRequest, meta: Metadata | None, glue: GlueTask | None) -> Expected:
     settings, architecture, inherited = request.settings, request.architecture, request.inherited
     length, length_source = settings.max_seq_length, "--max_seq_length is"
     if meta:

@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 from kjbert import tasks
 from kjbert.config.settings import DataSettings
-from kjbert.data.forms import Form, form_of, line_is
+from kjbert.data.annotations import Form, form_of, line_is
 from kjbert.data.readers.passages import read_passages
-from kjbert.data.readers.reader import Reader, Request, Source, Split
-from kjbert.data.tables import labels as labelling
-from kjbert.data.tables.columns import ColumnFlags, choose_columns
-from kjbert.data.tables.folders import open_tables
+from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
+from kjbert.data.tables.labels import parser as labelling
+from kjbert.data.tables.columns.choice import ColumnFlags, choose_columns
+from kjbert.data.tables.formats.folders import open_tables
 from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.problems import infer_problem
-from kjbert.data.tables.sources import STANDARD_STREAM
+from kjbert.data.tables.labels.problems import infer_problem
+from kjbert.data.tables.formats.sources import STANDARD_STREAM
 from kjbert.data.tables.table import Cell, Table
 from kjbert.data.tables.whole_table import WholeTable, joined_rows
-from kjbert.data.tables.workbook import NO_WORKBOOK
-from kjbert.data.tfrecord import expand_paths
+from kjbert.data.tables.formats.workbook import NO_WORKBOOK
+from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.tasks import MultiLabel, PooledTask, SingleLabel, Task
@@ -46,7 +46,7 @@ class TableReader(Reader):
     unused_flags = ("tfds_data_dir", "input_meta_data_path", "data_dir")
     follows_head, own_rows = False, True
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ReadRequest) -> None:
         self._settings = settings = request.settings
         self.tokenizer, self._task = request.tokenizer(), request.inherited
         self._positions = request.architecture.max_position_embeddings

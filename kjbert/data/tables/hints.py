@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kjbert.data.tables.names import name_key
+from kjbert.data.tables.columns.names import name_key
 
 
 @dataclass(frozen=True)

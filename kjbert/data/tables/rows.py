@@ -2,7 +2,7 @@
 
 import logging
 
-from kjbert.data.tables.columns import Columns
+from kjbert.data.tables.columns.choice import Columns
 from kjbert.data.tables.table import NotText, Row, Table
 from kjbert.errors import InputError
 from kjbert.wording import count

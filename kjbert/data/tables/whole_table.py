@@ -6,10 +6,10 @@ import math
 from array import array
 from collections.abc import Iterator, Sequence
 
-from kjbert.data.rows import Rows
-from kjbert.data.tables import labels as labelling
-from kjbert.data.tables.columns import Columns
-from kjbert.data.tables.names import TOTALS
+from kjbert.data.rows import TextRows
+from kjbert.data.tables.labels import parser as labelling
+from kjbert.data.tables.columns.choice import Columns
+from kjbert.data.tables.columns.names import TOTALS
 from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Cell, Row, Table, cell_text
 from kjbert.errors import InputError
@@ -92,7 +92,7 @@ class WholeTable:
         self.numbers = array("q", itertools.compress(self.numbers, wanted))
 
 
-def joined_rows(parts: Sequence[WholeTable]) -> Rows:
+def joined_rows(parts: Sequence[WholeTable]) -> TextRows:
     texts: list[tuple[str, ...]] = []
     files: list[str] = []
     ids: list[str] = []
@@ -109,7 +109,7 @@ def joined_rows(parts: Sequence[WholeTable]) -> Rows:
             lines += part.numbers
         if has_ids:
             ids += part.ids or [""] * len(part.texts)
-    return Rows(texts, files, lines, ids)
+    return TextRows(texts, files, lines, ids)
 
 
 def _is_total(texts: Sequence[str], labels: Sequence[labelling.Label]) -> bool:

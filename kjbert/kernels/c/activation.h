@@ -1,7 +1,7 @@
 // The activation functions, on runs of floats.
 #pragma once
 
-// In the order of ACTIVATIONS in kernels/recorded.py.
+// In the order of ACTIVATIONS in kernels/recording.py.
 typedef enum { IDENTITY, GELU_TANH, GELU_ERF, TANH, RELU } Activation;
 
 // y = activation(x). The two must not overlap.

@@ -18,7 +18,7 @@
 #include "activation.h"
 #include "kernel.h"
 
-// In the order of PRECISIONS in kernels/recorded.py.
+// In the order of PRECISIONS in kernels/recording.py.
 typedef enum { FLOAT32, INT16, INT8, BFLOAT16 } Precision;
 
 enum {

@@ -1,4 +1,4 @@
-// Random numbers from a hash, for dropout and for sampling. kernels/dropout.py has the same hash.
+// Random numbers from a hash, for dropout and for sampling. model/dropout.py has the same hash.
 #pragma once
 
 #include "kernel.h"

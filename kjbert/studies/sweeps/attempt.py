@@ -17,7 +17,7 @@ from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.cached import SHARING
 from kjbert.errors import RunError
 from kjbert.runtime.children import Child
-from kjbert.runtime.cores import allowed_cpus, best_cpus
+from kjbert.runtime.planning.cores import allowed_cpus, best_cpus
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
 from kjbert.studies.sweeps.trials import Trial

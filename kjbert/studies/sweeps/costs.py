@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kjbert.errors import InputError
-from kjbert.runtime.plan import ACTIVATION_BYTES, STUDY_MEMORY_SHARE, memory_needed, plan_cores
+from kjbert.runtime.planning.plan import ACTIVATION_BYTES, STUDY_MEMORY_SHARE, memory_needed, plan_cores
 from kjbert.studies.sweeps.request import CROSSED, MOST_SEARCHED, Request
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial

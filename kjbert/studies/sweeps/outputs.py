@@ -6,7 +6,7 @@ from typing import Any
 
 from kjbert.config import flagfile
 from kjbert.config.render import render_flags
-from kjbert.jobs.directory import EXPORTS, MODEL, REPLAY
+from kjbert.jobs.files.directory import EXPORTS, MODEL, REPLAY
 from kjbert.studies.sweeps import report
 from kjbert.studies.sweeps.design import describe
 from kjbert.studies.sweeps.pruning import QUARTERS

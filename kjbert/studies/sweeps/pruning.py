@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 from kjbert.config.defaults import as_given
 from kjbert.config.settings import JobSettings
-from kjbert.jobs.directory import HISTORY
+from kjbert.jobs.files.directory import HISTORY
 from kjbert.studies.sweeps.standings import badness
 from kjbert.studies.sweeps.store import Record, Store
 from kjbert.studies.sweeps.trials import Trial

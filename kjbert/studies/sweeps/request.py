@@ -9,7 +9,7 @@ from typing import Any
 from kjbert.config import foreign
 from kjbert.config.defaults import current_defaults
 from kjbert.config.flag import Flag
-from kjbert.config.reader import Given, Reader
+from kjbert.config.reader import Given, FlagReader
 from kjbert.config.suggestions import suggest
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
@@ -108,7 +108,7 @@ def parse_request(argv: Sequence[str]) -> Request:
     others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
     shown = [flag for name, flag in TRAIN_FLAGS.items() if name not in _REFUSED]
     answer_help(argv, "sweep", _SUMMARY, [*FLAGS, *shown, *others])
-    reader = Reader([*TRAIN_FLAGS.values(), *others, *FLAGS])
+    reader = FlagReader([*TRAIN_FLAGS.values(), *others, *FLAGS])
     reader.read_words(argv)
     found = reader.result()
     last = {name: items[-1] for name, items in found.items()}

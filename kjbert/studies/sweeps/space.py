@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kjbert.config.settings import JobSettings, Origin
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.jobs.recipe import settle
+from kjbert.jobs.train.recipe import settle
 from kjbert.studies.sweeps.design import value_text
 from kjbert.studies.sweeps.request import CROSSED, NUMERIC, Range, Request
 from kjbert.studies.sweeps.trials import Inputs

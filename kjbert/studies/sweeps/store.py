@@ -17,8 +17,8 @@ from typing import Any
 from kjbert import formats
 from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.errors import InputError
-from kjbert.jobs import directory as jobs
-from kjbert.jobs.directory import JobDirectory, plain_scores
+from kjbert.jobs.files import directory as jobs
+from kjbert.jobs.files.directory import JobDirectory, plain_scores
 from kjbert.storage import liveness
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock

@@ -11,8 +11,8 @@ import psutil
 
 from kjbert.config.defaults import current_defaults
 from kjbert.errors import RunError
-from kjbert.runtime.cores import memory_limit, usable_cores
-from kjbert.runtime.plan import cores_to_use
+from kjbert.runtime.planning.cores import memory_limit, usable_cores
+from kjbert.runtime.planning.plan import cores_to_use
 from kjbert.runtime.signals import Stop
 from kjbert.studies.sweeps.costs import Budget, disk_bytes
 from kjbert.studies.sweeps.design import Group, describe, expand

@@ -15,14 +15,14 @@ from kjbert.config.settings import JobSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.cached import load_shared_data, seed_matters
 from kjbert.errors import InputError
-from kjbert.families import parameter_count
-from kjbert.jobs.exports import wanted_exports
-from kjbert.jobs.recipe import Facts, settle
-from kjbert.jobs.record import JobRecord, fingerprint
-from kjbert.jobs.replay_file import earlier_rows
-from kjbert.jobs.teacher import with_teacher
+from kjbert.model.families import parameter_count
+from kjbert.jobs.files.exports import wanted_exports
+from kjbert.jobs.train.recipe import Facts, settle
+from kjbert.jobs.files.record import JobRecord, fingerprint
+from kjbert.jobs.files.replay import earlier_rows
+from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
-from kjbert.spec import Architecture
+from kjbert.model.spec import Architecture
 from kjbert.studies.sweeps.design import Group, Setting, describe, value_text
 from kjbert.studies.sweeps.request import Request
 from kjbert.tasks import Task
@@ -210,8 +210,8 @@ class Checker:
         return Inputs(
             data.task,
             source.architecture,
-            examples=len(data.lessons),
-            train_tokens=len(data.lessons.token_ids),
+            examples=len(data.training_examples),
+            train_tokens=len(data.training_examples.token_ids),
             eval_tokens=sum(len(split.token_ids) for split in data.evals.values()),
             eval_examples=sum(map(len, data.evals.values())),
             content={name: content[name] for name in _CONTENT},

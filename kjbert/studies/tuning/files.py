@@ -10,7 +10,7 @@ from kjbert import formats
 from kjbert.config import flagfile
 from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
-from kjbert.jobs.directory import JobDirectory
+from kjbert.jobs.files.directory import JobDirectory
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.studies.tables import csv_text
 from kjbert.studies.tuning.candidates import Candidate

@@ -6,7 +6,7 @@ from dataclasses import astuple
 
 import numpy as np
 
-from kjbert.jobs.directory import SCALING_TITLE
+from kjbert.jobs.files.directory import SCALING_TITLE
 from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.page import Cell

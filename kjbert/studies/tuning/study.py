@@ -7,12 +7,12 @@ import time
 import psutil
 
 from kjbert.config.settings import JobSettings
-from kjbert.jobs.directory import REPORT, SCALING
-from kjbert.jobs.planning import Planner
-from kjbert.kernels.choice import choose_form, describe
-from kjbert.runtime.cores import allowed_cpus, idle_shares, restrict_to, usable_cores
-from kjbert.runtime.machine import read_machine
-from kjbert.runtime.plan import STUDY_MEMORY_SHARE, cores_to_use
+from kjbert.jobs.files.directory import REPORT, SCALING
+from kjbert.jobs.train.planning import Planner
+from kjbert.kernels.choice import choose_instruction_set, describe
+from kjbert.runtime.planning.cores import allowed_cpus, idle_shares, restrict_to, usable_cores
+from kjbert.runtime.planning.machine import read_machine
+from kjbert.runtime.planning.plan import STUDY_MEMORY_SHARE, cores_to_use
 from kjbert.runtime.signals import Stop
 from kjbert.studies.step_timer import read_job
 from kjbert.studies.tuning.candidates import choose_candidates
@@ -57,7 +57,7 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         spent = duration(time.monotonic() - limits.started)
         facts = {
             "Model": f"{job.model}, in {training.precision}",
-            "Kernels": describe(choose_form(training.kernels, training.pack), training.pack),
+            "Kernels": describe(choose_instruction_set(training.kernels, training.pack), training.pack),
             "Data": f"{len(job.train):,} examples of {job.train.lengths.mean():.1f} "
             f"tokens on average, in batches of {batch}",
             "Machine": f"{cores} usable cores, {machine.memory / 1e9:.0f} GB",

@@ -10,7 +10,7 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from kjbert.errors import InputError, RunError
-from kjbert.studies.step_timer import Job, Turn, WarmUp
+from kjbert.studies.step_timer import TimedJob, Turn, WarmUp
 from kjbert.studies.tuning.candidates import (
     NO_TIME,
     PLANNED_ROUNDS,
@@ -45,7 +45,7 @@ class Timings:
 
 
 def time_candidates(
-    job: Job, candidates: Sequence[Candidate], memory: int, limits: Limits
+    job: TimedJob, candidates: Sequence[Candidate], memory: int, limits: Limits
 ) -> Timings:
     """The first candidate is the default, which is in every group as the common reference."""
     timings = Timings(candidates[0])
@@ -70,7 +70,7 @@ def time_candidates(
 
 
 class _Study:
-    def __init__(self, job: Job, default: Worker, limits: Limits, timings: Timings) -> None:
+    def __init__(self, job: TimedJob, default: Worker, limits: Limits, timings: Timings) -> None:
         """Measures the default, from which the others' needs are estimated."""
         self._job, self._limits, self._timings = job, limits, timings
         self._deadline = limits.started + limits.time_budget - _ENDING_SECONDS

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from kjbert.errors import InputError
-from kjbert.inference.predict_file import Request, predict_file
+from kjbert.inference.files.predict import PredictRequest, predict_file
 from tests.data.tables.splits import as_settings, label_names, read_split, remedies
 from tests.inference.test_predict_file import WordCounter
 
@@ -47,6 +47,6 @@ def test_each_case_gives_its_reading(case, monkeypatch):
             assert label == list(map(str, held)) or all(name in text for name in label)
             assert len(label) == len(held)
 
-    summary = predict_file(WordCounter(task), Request(file, os.devnull))
+    summary = predict_file(WordCounter(task), PredictRequest(file, os.devnull))
     rows = 12 if file == "splits_of_pairs.json" else expected["rows"]  # its other split
     assert (summary.scores["examples"], summary.bad_rows) == (rows, 0)

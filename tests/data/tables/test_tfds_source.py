@@ -1,6 +1,6 @@
 import json
 
-from kjbert.inference.predict_file import Request, predict_file
+from kjbert.inference.files.predict import PredictRequest, predict_file
 from tests.data.jobs import EVERYTHING, assert_same, load, write_rte
 from tests.data.test_tfds import publish, server  # noqa: F401
 from tests.inference.test_predict_file import WordCounter
@@ -17,6 +17,6 @@ def test_a_tfds_set_is_read_as_a_table(server, tmp_path):  # noqa: F811
     assert_same(data.test, expected.test)
 
     output = tmp_path / "out.jsonl"
-    request = Request(None, str(output), tfds_name="glue/rte", tfds_split="train")
+    request = PredictRequest(None, str(output), tfds_name="glue/rte", tfds_split="train")
     assert predict_file(WordCounter(data.task), request).scores["examples"] == 3
     assert [json.loads(line)["id"] for line in output.read_text().splitlines()] == [0, 1, 2]

@@ -9,7 +9,7 @@ from kjbert.config.settings import DataSettings, Stages
 from kjbert.data import cached
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
-from kjbert.jobs.record import fingerprint
+from kjbert.jobs.files.record import fingerprint
 from tests.commands import write_toy_task
 from tests.data.jobs import write_rte
 from tests.data.test_tfds import publish, server  # noqa: F401

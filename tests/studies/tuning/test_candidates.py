@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kjbert.config.settings import CoreSettings
-from kjbert.runtime.plan import CorePlan, plan_cores
+from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.studies.tuning import candidates as c
 from tests.runtime.test_machine import plain
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from kjbert.config.parse import parse_train
-from kjbert.runtime.cores import usable_cores
-from kjbert.runtime.plan import plan_cores
+from kjbert.runtime.planning.cores import usable_cores
+from kjbert.runtime.planning.plan import plan_cores
 from kjbert.studies.step_parts import PARTS
 from tests import browser, commands
 

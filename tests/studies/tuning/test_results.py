@@ -8,7 +8,7 @@ from kjbert import tune
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
-from kjbert.runtime.cores import allowed_cpus
+from kjbert.runtime.planning.cores import allowed_cpus
 from kjbert.studies.step_parts import PARTS
 from kjbert.studies.step_timer import Turn, WarmUp
 from kjbert.studies.tuning.candidates import NO_TIME, choose_candidates

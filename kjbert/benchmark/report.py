@@ -1,0 +1,153 @@
+"""A benchmark's result as text."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kjbert.benchmark.kernels_suite import PRECISIONS
+from kjbert.studies.tables import aligned, markdown
+
+# Key, heading and format of each row. A row that no program has a figure for is left out.
+ROWS = (
+    ("precision", "precision", "{}"),
+    ("gradients", "gradients", "{}"),
+    ("kernels", "kernels", "{}"),
+    ("tokens_per_second", "real tokens a second", "{:,.0f}"),
+    ("rows_per_second", "rows a second", "{:,.1f}"),
+    ("speed_ratio", "  times {baseline}", "{:.2f}"),
+    ("int8_ratio", "  times the fastest peer in int8", "{:.2f}"),
+    ("latency_ms", "one text, median, ms", "{:.2f}"),
+    ("latency_ratio", "  times {baseline}'s", "{:.2f}"),
+    ("share_of_limit", "  share of the matmul limit", "{:.0%}"),
+    ("seconds", "whole command, s", "{:.1f}"),
+    ("command_ratio", "  times as fast as {baseline}", "{:.2f}"),
+    ("first_step_seconds", "first step done, s", "{:.1f}"),
+    ("first_step_to_import", "  times KerasNLP's import", "{:.2f}"),
+    ("loaded_to_first_step_seconds", "  since the model was loaded, s", "{:.1f}"),
+    ("read_seconds", "reading and tokenizing, s", "{:.2f}"),
+    ("peak_gb", "peak memory, GB", "{:.2f}"),
+    ("cpu_seconds", "CPU time, s", "{:.1f}"),
+    ("clients_cpu_seconds", "  and the clients'", "{:.1f}"),
+    ("cpu_share", "  share of {baseline}'s", "{:.2f}"),
+    ("busy_cores", "busy cores", "{:.2f}"),
+    ("score", "final {metric}", "{:.3f}"),
+    ("score_change", "  change from float32", "{:+.4f}"),
+    ("mean_score", "  mean with other seeds", "{:.4f}"),
+    ("score_spread", "  their standard deviation", "{:.4f}"),
+    ("rows", "rows", "{:,}"),
+    ("requests", "requests", "{:,}"),
+    ("failed_requests", "  not answered with 200", "{:,}"),
+    ("unequal_answers", "  answered unlike {baseline}", "{:,}"),
+    ("request_median_ms", "  median latency, ms", "{:.1f}"),
+    ("request_p99_ms", "  99th percentile, ms", "{:.1f}"),
+    ("trials", "trials", "{:,}"),
+    ("pruned", "  stopped early", "{:,}"),
+    ("steps", "steps", "{:,}"),
+    ("steady_steps", "  steady", "{:,}"),
+    ("stalled_steps", "  stalled", "{:,}"),
+    ("validations", "validations", "{:,}"),
+)
+
+SUMMARY = (
+    ("matmul_torch_gflops", "Matmul rate of PyTorch: {:.1f} GFLOP/s."),
+    ("matmul_xla_gflops", "Matmul rate of XLA: {:.1f} GFLOP/s."),
+    ("import_seconds", "Importing KerasNLP without TensorFlow: {:.1f} s."),
+    ("shared_stretch", "All programs trained side by side for {:.0%} of the stretch."),
+    ("read_ratio", "Ten times the rows take {:.1f} times as long."),
+    ("memory_ratio", "The long file takes {:.2f} times the memory of the short one."),
+    ("clients", "serve_N has N instances a request, from {} clients that share the cores."),
+    ("server_mb", "The server's memory after the last round: {:.0f} MB."),
+    ("server_growth_mb", "Its growth since the first round: {:.1f} MB."),
+    ("tokens_a_row", "A row has {:.1f} tokens on average."),
+    ("latency_median_ms", "One text's latency, median: {:.1f} ms."),
+    ("latency_p95_ms", "One text's latency, 95th percentile: {:.1f} ms."),
+)
+
+
+_WAY = "{}: the {graph} graph, {lanes} at a time of batches of {batch_tokens:,} tokens."
+
+
+def render(result: Mapping[str, Any]) -> str:
+    return {"scaling": _scaling, "kernels": _kernels}.get(result["suite"], _programs)(result)
+
+
+def _programs(result: Mapping[str, Any]) -> str:
+    """A table with a column for each program, then the figures of the run as a whole."""
+    programs = result["programs"]
+    metric = next((p["metric"] for p in programs.values() if p.get("metric")), "score")
+    table = [["", *programs]]
+    for key, heading, form in ROWS:
+        values = [figures.get(key) for figures in programs.values()]
+        if any(value is not None for value in values):
+            title = heading.format(baseline=result.get("baseline"), metric=metric)
+            table.append([title, *("-" if v is None else form.format(v) for v in values)])
+    lines = [aligned(table), ""]
+    lines += [f"{name}: kjbert {p['variant']}" for name, p in programs.items() if "variant" in p]
+    lines += [_WAY.format(name, **p["way"]) for name, p in programs.items() if "way" in p]
+    lines += [f"{name}'s best: {p['best']}" for name, p in programs.items() if "best" in p]
+    lines += [form.format(result[key]) for key, form in SUMMARY if result.get(key) is not None]
+    hardware = result["hardware"]
+    lines.append(f"{hardware['cpu']}, {hardware['cores']} cores, {hardware['system']}.")
+    for side, packages in result["versions"].items():
+        lines.append(f"{side}: {', '.join(f'{name} {v}' for name, v in packages.items())}.")
+    return "\n".join(lines)
+
+
+def _kernels(result: Mapping[str, Any]) -> str:
+    rows = [
+        {"on one core": row["kernel"], "unit": row["unit"]}
+        | {precision: f"{row[precision]:.3g}" for precision in PRECISIONS}
+        for row in result["kernel_rates"]
+    ]
+    return (
+        f"{markdown(rows)}\n\n{result['tokens']:,} tokens a step, with "
+        f"the kernels for {result['form']}. {_machine(result)}"
+    )
+
+
+def _scaling(result: Mapping[str, Any]) -> str:
+    """As docs/scaling.md shows it."""
+
+    def shape(plan: Mapping[str, int]) -> str:
+        return f"{plan['devices']} × {-(-plan['threads'] // plan['devices'])}"
+
+    checks = [
+        {
+            "processes": check["processes"],
+            "devices × threads": shape(check),
+            "step, s": f"{check['measured']:.3g}",
+            "times one core's speed": f"{check['speed_up']:.2f}",
+            "estimate / measured": f"{check['estimated'] / check['measured']:.2f}",
+        }
+        for check in result["checks"]
+    ]
+    plans = [
+        {
+            "devices × threads": shape(plan),
+            "CPU work": f"{plan['work']:.2f}",
+            "loss differs by": f"{plan['loss_gap']:.0e}",
+        }
+        for plan in result["plans"]
+    ]
+    estimates = [
+        {
+            "cores": f"{row['hosts']} hosts of " * (row["hosts"] > 1) + str(row["machine_cores"]),
+            "batch": row["batch"],
+            "devices × threads": shape(row["plan"]),
+            **{f"{part}, s": f"{seconds:.2g}" for part, seconds in row["parts"].items()},
+            "tokens/s": f"{float(format(row['tokens_per_second'], '.2g')):,.0f}",
+            "efficiency": f"{row['efficiency']:.0%}",
+        }
+        for row in result["estimates"]
+    ]
+    rates = (f"{name} {rate / 1e9:.3g}" for name, rate in result["rates"].items())
+    return "\n\n".join(
+        [
+            *map(markdown, filter(None, (checks, plans, estimates))),
+            f"Rates of one core, in billions a second: {', '.join(rates)}.",
+            f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}",
+        ]
+    )
+
+
+def _machine(result: Mapping[str, Any]) -> str:
+    return "{cpu}, {system}.".format(**result["hardware"])

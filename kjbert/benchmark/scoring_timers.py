@@ -1,0 +1,93 @@
+"""The contestants of the suite `onnxruntime`. Each is built in a process of its own."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kjbert.config.settings import CoreSettings, ModelSettings
+from kjbert.data.examples import Examples
+from kjbert.inference.runners.gathering import Parts, gather, over_windows
+from kjbert.inference.predictor import Predictor
+from kjbert.runtime.start import start_runtime
+from kjbert.model.spec import TrainedModel
+from kjbert.tasks import Task
+from kjbert.weights.source import open_source
+
+
+class Timing(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    logits: np.ndarray
+
+
+class Way(NamedTuple):
+    """To run a peer."""
+
+    graph: str
+    lanes: int  # batches at a time, each on one thread; or 1, on all threads
+    batch_tokens: int
+
+
+def load_model(settings: ModelSettings, task: Task) -> TrainedModel:
+    source = open_source(settings)
+    return TrainedModel(source.architecture.for_task(task), source.load(task, 0), task, None)
+
+
+class _Timer:
+    """From token ids to logits."""
+
+    def logits(self, examples: Examples) -> np.ndarray:
+        raise NotImplementedError
+
+    def time(self, groups: list[Examples]) -> list[Timing]:
+        """A call for each group."""
+        timings = []
+        for examples in groups:
+            start, cpu = time.perf_counter(), time.process_time()
+            logits = self.logits(examples)
+            timings.append(Timing(time.perf_counter() - start, time.process_time() - cpu, logits))
+        return timings
+
+
+class KjbertTimer(_Timer):
+    def __init__(
+        self, settings: ModelSettings, task: Task, cores: CoreSettings, precision: str
+    ) -> None:
+        model = load_model(settings, task)
+        plan = start_runtime(cores, model.architecture, None)
+        self._predictor = Predictor(model, plan, precision=precision)
+
+    def logits(self, examples: Examples) -> np.ndarray:
+        return self._predictor.logits(examples)
+
+
+class OnnxTimer(_Timer):
+    def __init__(
+        self, graphs: dict[str, Path], task: Task, cores: int, runtime: Any = None
+    ) -> None:
+        """`runtime` is a subclass of `OnnxModel`, where it is not onnxruntime."""
+        from kjbert.inference.runners.onnx import OnnxModel
+
+        self._task, self._pool = task, ThreadPoolExecutor(cores)
+        self._models = {
+            (name, lanes): (runtime or OnnxModel)(path, task, cores // lanes)
+            for name, path in graphs.items()
+            for lanes in {1, cores}
+        }
+
+    def choose(self, way: Way) -> None:
+        self._model, self._lanes = self._models[way.graph, way.lanes], way.lanes
+        self._model.batch_tokens = way.batch_tokens
+
+    def logits(self, examples: Examples) -> np.ndarray:
+        run = self._model.logits
+        if self._lanes > 1:
+            run = over_windows(self._in_lanes, self._task.window)
+        return gather(self._task, run, examples)
+
+    def _in_lanes(self, examples: Examples, indices: np.ndarray) -> Parts:
+        batches = self._model.batches(examples, indices, self._lanes)
+        return self._pool.map(lambda share: self._model.run_batch(examples, share), batches)

@@ -1,0 +1,1 @@
+"""The GLUE tasks and their files."""

@@ -1,0 +1,1 @@
+"""Keeps a model's old classes when it is trained on new data."""

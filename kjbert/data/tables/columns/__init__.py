@@ -1,0 +1,1 @@
+"""Finds a table's columns of text, labels and ids."""

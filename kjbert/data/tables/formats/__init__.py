@@ -1,0 +1,1 @@
+"""Opens a table in any of the file formats that kjbert reads."""

@@ -1,0 +1,202 @@
+"""Several files as a split: shards of a table, or a file or a folder for each class."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from kjbert.data.tables import limits
+from kjbert.data.tables.columns import names
+from kjbert.data.tables.formats import text_stream
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.columns.profiles import Profile
+from kjbert.data.tables.formats.sources import STANDARD_STREAM, open_table
+from kjbert.data.tables.formats.splits import SPLIT_WORD, parts_of_split
+from kjbert.data.tables.table import Row, Table
+from kjbert.errors import InputError
+from kjbert.storage import paths
+from kjbert.wording import listing
+
+log = logging.getLogger(__name__)
+
+FILE_LABEL = "file_name"  # as --label_column, it asks for each row's file as its class
+_TABLE = re.compile(r"\.(csv|tsv|jsonl?|ndjson|parquet|xlsx)(\.gz)?$", re.IGNORECASE)
+_NO_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|unsup|unlabell?ed", re.IGNORECASE)
+
+
+def files_under(folder: str) -> list[str]:
+    """All that a reader of `folder` may open, by their sorted paths within it."""
+
+    def shown(entries: list[str]) -> list[str]:
+        litter = ("__MACOSX", "Thumbs.db", "desktop.ini")
+        return [e for e in entries if not e.startswith((".", "~$")) and e not in litter]
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the folder.")
+
+    root = paths.local(folder)
+    found: list[str] = []
+    for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
+        folders[:] = shown(folders)
+        inner = Path(parent).relative_to(root)
+        found += [(inner / file).as_posix() for file in shown(files)]
+    return sorted(found)
+
+
+def open_tables(given: Sequence[str], hints: Hints) -> Iterator[Table]:
+    """Each table is open until the next is asked for. One path always gives one table."""
+    folder = next((path for path in given if path != STANDARD_STREAM and paths.is_dir(path)), None)
+    if folder and len(given) > 1:
+        raise InputError(
+            f"{folder} is a folder, among other paths. Give only files, or one folder: for a "
+            f"folder for each class, that is {paths.parent(folder)}."
+        )
+    if folder:
+        yield from _open_folder(folder, hints)
+        return
+    with open_table(given[0], hints) as first:
+        if len(given) > 1 and hints.needs_label and _is_a_class(first, hints):
+            yield _joined(listing(given, quote=False, most=3), first, given, (), hints)
+            return
+        yield first
+    for path in given[1:]:
+        with open_table(path, hints) as table:
+            yield table
+
+
+def _open_folder(folder: str, hints: Hints) -> Iterator[Table]:
+    files = files_under(folder)
+    tops = [top for top in dict.fromkeys(map(_top, files)) if not _NO_DATA.fullmatch(top)]
+    parts = parts_of_split(folder, tops, hints.split)
+    if len(parts or tops) == 1:
+        yield from open_tables([paths.join(folder, (parts or tops)[0])], hints)
+        return
+    wanted = set(parts or tops)
+    inner = [file for file in files if _top(file) in wanted and "/" in file]
+    chosen = inner or [file for file in files if file in wanted]
+    if not chosen:
+        raise InputError(f"{folder} is a folder with no files to read. Check the path.")
+    if not parts and (unread := sorted({*map(_top, files)} - {*map(_top, chosen)})):
+        log.warning("In %s, these are no class and are left out: %s.", folder, listing(unread))
+    classes = list(map(_top, inner))
+    has_lines = len(set(classes)) == len(classes) if inner else hints.needs_label
+    is_known = {*_class_names(chosen)} & {*hints.labels} and not inner
+    if has_lines or is_known or any(map(_TABLE.search, chosen)):
+        given = [paths.join(folder, file) for file in chosen]
+        with open_table(given[0], hints) as first:
+            yield _joined(folder, first, given, classes, hints)
+    else:
+        yield _documents(folder, chosen, hints)
+
+
+def _top(file: str) -> str:
+    return file.partition("/")[0]
+
+
+def _is_a_class(table: Table, hints: Hints) -> bool:
+    key = names.name_key(FILE_LABEL)
+    is_asked = key in hints.keys and key not in map(names.name_key, table.columns)
+    return is_asked or len(table.columns) == 1
+
+
+def _class_names(files: Sequence[str]) -> list[str]:
+    """The part of the files' paths that tells them apart. Empty if that names no classes."""
+    found = [PurePosixPath(file.removesuffix(".gz")) for file in files]
+    if 1 < len({file.parent for file in found}) < len(files):  # the folders may be the classes
+        return []
+    for parts in zip(*((f.stem, f.suffix[1:], f.parent.name) for f in found), strict=True):
+        classes = [SPLIT_WORD.sub("_", part).strip("_") or part for part in parts]
+        if len(set(classes)) == len(files) and all(classes):
+            stems = {re.sub(r"\d+", "", name) for name in classes}
+            is_numbered = len(stems) == 1 and (stems != {""} or len(files) > 10)
+            return [] if is_numbered or all(map(SPLIT_WORD.fullmatch, parts)) else classes
+    return []
+
+
+def _joined(
+    name: str, first: Table, files: Sequence[str], classes: Sequence[str], hints: Hints
+) -> Table:
+    """The rows of all `files`, of which `first` is open, with a column of classes if they are."""
+    columns, has_lines = first.columns, len(first.columns) == 1
+    if _is_a_class(first, hints):
+        classes = classes or _class_names(files)
+        if not classes and hints.needs_label:
+            raise InputError(
+                f"The rows of {name} have no labels, and the names of the files are no classes. "
+                "Name each file after its class, or give the folder that holds a folder for each."
+            )
+        if classes:
+            columns = ("text", "label") if has_lines else (*columns, FILE_LABEL)
+    else:
+        classes = ()
+    starts: list[tuple[int, str]] = []
+
+    def tables() -> Iterator[Table]:
+        yield first
+        for file in files[1:]:
+            with open_table(file, dataclasses.replace(hints, one_column=has_lines)) as table:
+                yield table
+
+    def rows() -> Iterator[Row]:
+        number = 0
+        for index, table in enumerate(tables()):
+            _check_part(table, first, hints)
+            starts.append((start := number, table.name))
+            for row in table.rows:
+                number = start + row.number
+                yield Row(number, [*row.cells, *classes[index : index + 1]], row.problem)
+
+    has_header = first.has_header or columns == ("text", "label")
+    return dataclasses.replace(
+        first, name=name, columns=columns, has_header=has_header, rows=rows(), starts=starts
+    )
+
+
+def _check_part(table: Table, first: Table, hints: Hints) -> None:
+    if not len(table.columns) == len(first.columns) == 1:
+        if table.columns != first.columns:
+            raise InputError(
+                f"{table.name} has other columns than {first.name}. Give only the files to read, "
+                "as a glob or a comma list."
+            )
+    elif hints.needs_label:
+        lines = Profile(table, 0)
+        if lines.words < 2 and 0 < lines.distinct <= len(lines.values) / 2:
+            raise InputError(
+                f"{table.name} looks like the labels of another file, which are not read from a "
+                "second file. Join the two into one table: paste texts.txt labels.txt > table.tsv"
+            )
+
+
+def _documents(folder: str, files: Sequence[str], hints: Hints) -> Table:
+    """Each file is one text, and its folder, if it has one, is its class."""
+    root, width = paths.local(folder), 3 if "/" in files[0] else 2
+    starts: list[tuple[int, str]] = []
+
+    def text(file: str) -> str:
+        name, found = paths.join(folder, file), ""
+        with open(root / file, "rb") as stream:
+            data = text_stream.byte_blocks(name, stream.read(text_stream.BLOCK), stream)
+            for block in text_stream.text_blocks(name, data, hints.encoding):
+                if len(found := found + block) > limits.CELL_CHARACTERS:
+                    break
+        return found
+
+    def rows() -> Iterator[Row]:
+        number = 0
+        for file in files:
+            starts.append((number, paths.join(folder, file)))
+            try:
+                found = text(file)
+            except (OSError, InputError):
+                yield Row(number := number + 1, (), "the file cannot be read as text. Move it away")
+                continue
+            problem = limits.LONG_CELL if len(found) > limits.CELL_CHARACTERS else None
+            if line := text_stream.undecoded_line(file + found):
+                problem = text_stream.UNDECODED_PROBLEM
+            number += line or 1
+            yield Row(number, (file, found.strip(), _top(file))[:width], problem)
+
+    return Table(folder, ("id", "text", "label")[:width], True, rows(), starts=starts)

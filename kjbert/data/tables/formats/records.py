@@ -1,0 +1,124 @@
+"""Turns values with types (JSON, Parquet, workbooks, TFDS) into cells and tables."""
+
+import datetime
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kjbert.data.tables import limits
+from kjbert.data.tables.formats import label_studio
+from kjbert.data.tables.columns.names import name_key
+from kjbert.data.tables.table import (
+    SAMPLE_ROWS,
+    Cell,
+    CellsWithExtras,
+    JsonLiteral,
+    NotText,
+    Row,
+    Table,
+)
+from kjbert.errors import InputError
+
+# A row's number, its value, and the problem if it could not be parsed.
+Record = tuple[int, Any, str | None]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def scalar_text(value: Any) -> str:
+    if isinstance(value, str):
+        # Half an emoji, left where a program cut a text short, cannot be encoded again.
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if value is None:
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return JsonLiteral("true" if value else "false")
+    if isinstance(value, int | np.integer):
+        return JsonLiteral(value)
+    if isinstance(value, float | np.floating):
+        return JsonLiteral(value) if math.isfinite(value) else "" if value != value else str(value)
+    if isinstance(value, bytes):
+        text = value.decode("utf-8", "replace")
+        return text if text.encode() == value else NotText(text)
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if isinstance(value, dict | list | tuple):
+        return scalar_text(json.dumps(value, ensure_ascii=False, default=str))
+    return str(value)
+
+
+def _flatten(record: dict[str, Any], prefix: str, into: dict[str, Cell]) -> dict[str, Cell]:
+    for key, value in record.items():
+        if type(value) is str and value.isascii():  # most are, so they take the shortest way
+            into[prefix + key] = value
+        elif isinstance(value, dict) and list(value) == ["choices"]:  # Label Studio's several
+            _flatten({key: value["choices"]}, prefix, into)
+        elif isinstance(value, dict):
+            _flatten(value, f"{prefix}{key}.", into)
+        elif isinstance(value, list | tuple | np.ndarray):
+            into[prefix + key] = tuple(map(scalar_text, value))
+            # Each key of a list's objects is a column too, which lists their values.
+            gathered: dict[str, list[str]] = {}
+            for item in value:
+                if isinstance(item, dict):
+                    for inner, cell in _flatten(item, f"{prefix}{key}.", {}).items():
+                        items = cell if isinstance(cell, tuple) else [cell or ""]
+                        gathered.setdefault(inner, []).extend(items)
+            into.update((inner, tuple(items)) for inner, items in gathered.items())
+        else:
+            into[prefix + key] = scalar_text(value)
+    return into
+
+
+def _fields(value: Any) -> dict[str, Cell] | None:
+    if isinstance(value, list):
+        value = {str(i): item for i, item in enumerate(value, 1)}
+    elif type(value) is str:
+        value = {"1": value}
+    return _flatten(value, "", {}) if isinstance(value, dict) else None
+
+
+def table_from_records(name: str, records: Iterator[Record], unit: str) -> Table:
+    """The columns are the keys of the first records. A key inside another is "outer.inner"."""
+    records = ((number, None if bad else value, bad) for number, value, bad in records)
+    first = list(itertools.islice(records, SAMPLE_ROWS))
+    if not first:
+        raise InputError(f"{name} has no rows. Give a table with a row for each example.")
+    if label_studio.is_task(first[0][1]):
+        records = ((n, label_studio.as_row(v), p) for n, v, p in itertools.chain(first, records))
+        first = list(itertools.islice(records, SAMPLE_ROWS))
+    columns: dict[str, None] = {}
+    spelt: set[str] = set()
+    for _, value, _ in first:
+        new = [key for key in _fields(value) or () if key not in columns]
+        columns.update(dict.fromkeys(key for key in new if name_key(key) not in spelt))
+        spelt.update(map(name_key, new))
+        limits.check_columns(name, len(columns))
+    has_header = any(isinstance(value, dict) for _, value, _ in first)
+    rows = _rows(itertools.chain(first, records), tuple(columns))
+    return Table(name, tuple(map(scalar_text, columns)), has_header, rows, unit)
+
+
+def _rows(records: Iterator[Record], columns: tuple[str, ...]) -> Iterator[Row]:
+    keys, exact = [name_key(column) for column in columns], set(columns)
+    known = set(keys)
+    for number, value, problem in records:
+        fields = None if problem else _fields(value)
+        if fields is None:
+            yield Row(number, (), problem or 'this is not an object. Write it as {"text": ...}')
+            continue
+        cells = [fields.get(column) for column in columns]
+        if not exact.issuperset(fields):
+            others = {key: cell for key, cell in fields.items() if key not in exact}
+            loose = {name_key(key): cell for key, cell in others.items()}
+            found = (loose.get(k) if c is None else c for k, c in zip(keys, cells, strict=True))
+            cells = CellsWithExtras(found)
+            cells.extras = {key: cell for key, cell in others.items() if name_key(key) not in known}
+        if any(cell and len(cell) > limits.CELL_CHARACTERS for cell in cells):
+            problem = limits.LONG_CELL
+        yield Row(number, cells, problem)

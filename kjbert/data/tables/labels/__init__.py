@@ -1,0 +1,1 @@
+"""Turns the cells of a label column into classes or scores."""

@@ -1,0 +1,1 @@
+"""Reads and writes BERT's TFRecords."""

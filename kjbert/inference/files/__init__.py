@@ -1,0 +1,1 @@
+"""Predicts for a whole file of rows, and writes the results."""

@@ -1,0 +1,266 @@
+"""Streams a table through a model, a chunk of rows at a time."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from kjbert.config.model_flags import PREDICTION_FORMATS
+from kjbert.data.examples import Examples
+from kjbert.data.annotations import Form, line_is, rows_to_predict
+from kjbert.data.glue.tasks import lookup_task
+from kjbert.data.passages import encode_rows
+from kjbert.data.tables.columns.choice import ColumnFlags
+from kjbert.data.tables.formats.folders import open_tables
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.labels.parser import BadLabel
+from kjbert.data.tables.columns.lookup import find_column, require_column
+from kjbert.data.tables.formats.sources import STANDARD_STREAM
+from kjbert.data.tables.table import Cell, Row, Table
+from kjbert.data.tables.formats.workbook import NO_WORKBOOK
+from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
+from kjbert.errors import InputError
+from kjbert.inference.files.scores import FileScores
+from kjbert.inference.files.output import check_output, output_format, write_output
+from kjbert.inference.selection import Selection
+from kjbert.inference.files.writers import Layout, OutputRow, Writer
+from kjbert.storage import paths
+from kjbert.tasks import Task
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
+
+CHUNK_ROWS = 512
+CHUNK_CHARACTERS = 4_000_000
+_PROGRESS_SECONDS = 30
+
+
+class Model(Protocol):
+    @property
+    def task(self) -> Task: ...
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    def logits(self, examples: Examples) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class PredictRequest:
+    """Each field has the name of its flag."""
+
+    input: str | None
+    output: str
+    output_format: str | None = None
+    columns: ColumnFlags = field(default_factory=ColumnFlags)
+    label_separator: str | None = None
+    keep_columns: tuple[str, ...] = ()
+    glue_submission: bool = False
+    skip_bad_rows: bool = False
+    overwrite: bool = False
+    tfds_name: str | None = None
+    tfds_data_dir: str | None = None
+    tfds_split: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    top_k: int | None = None
+    min_confidence: float | None = None
+    task_flags: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    bad_rows: int
+    scores: dict[str, float]  # empty where the input has no labels
+
+
+def check_request(request: PredictRequest, formats: Sequence[str] = PREDICTION_FORMATS) -> str:
+    """Refuse what is wrong whatever the model, and return the output's format."""
+    if bool(request.input) == bool(request.tfds_name):
+        raise InputError("Give either --input (a file, or - for standard input) or --tfds_name.")
+    if not request.tfds_name and (request.tfds_data_dir or request.tfds_split):
+        raise InputError("--tfds_data_dir and --tfds_split need --tfds_name. Leave them out.")
+    is_binary = request.tfds_name or (request.input or "").lower().endswith((".parquet", ".xlsx"))
+    if request.encoding and is_binary:
+        raise InputError("--encoding has no effect, since the input is no text file. Leave it out.")
+    if request.glue_submission:
+        for flag in ("keep_columns", "skip_bad_rows", "output_format", "top_k", "min_confidence"):
+            if getattr(request, flag):
+                raise InputError(f"A GLUE submission has a fixed form. Leave --{flag} out.")
+    if request.input and request.input != STANDARD_STREAM and not paths.exists(request.input):
+        raise InputError(f"--input={request.input} does not exist. Check the path.")
+    check_output(request.output, request.input, request.overwrite)
+    chosen = "glue" if request.glue_submission else request.output_format
+    return output_format(request.output, chosen, formats)
+
+
+def predict_file(model: Model, request: PredictRequest) -> Summary:
+    """Write one row for each row read, in order. The first chunk is read before the model runs."""
+    form = check_request(request)
+    if request.glue_submission and lookup_task(model.task.name) is None:
+        raise InputError(
+            "--glue_submission needs a model that was trained with --task_name. Leave it out."
+        )
+    task = model.task.with_separator(request.label_separator)
+    selection = Selection.of(task, request.top_k, request.min_confidence, request.task_flags)
+    return stream(model, selection, request, form)
+
+
+def stream(model: Model, layout: Layout, request: PredictRequest, form: str) -> Summary:
+    """From the input to an output of that format. Predictions are scored, if there are labels."""
+    with _open_input(request, layout.task) as table:
+        if request.sheet and not table.is_sheet:
+            raise InputError(NO_WORKBOOK)
+        run = _Run(model, layout, table, request)
+        kept = tuple(table.columns[index] for index in run.kept)
+        writer = Writer(form, layout, run.columns.id is not None, kept, request.skip_bad_rows)
+        write_output(request.output, writer.pieces(run.outputs()))
+    run.checker.report()
+    model.tokenizer.report_truncation(table.name, run.truncated, run.rows)
+    place = "standard output" if request.output == STANDARD_STREAM else request.output
+    level = logging.INFO if run.rows else logging.WARNING
+    log.log(level, "Wrote %s to %s.", count(run.rows, "row"), place)
+    if run.abstained:
+        log.info("Abstained on %s (%.1f%%).", f"{run.abstained:,}", 100 * run.abstained / run.rows)
+    return Summary(run.rows, run.checker.bad, run.scores.report() if run.scores else {})
+
+
+def _open_input(request: PredictRequest, task: Task) -> AbstractContextManager[Table]:
+    if request.tfds_name:
+        from kjbert.data.readers.tfds import tfds_table
+
+        split = request.tfds_split or "test"
+        return nullcontext(tfds_table(request.tfds_name, request.tfds_data_dir, split))
+    path, glue = request.input or "", lookup_task(task.name)
+    is_glue_file = glue is not None and path.rpartition("/")[2] in {
+        split.file.rpartition("/")[2] for split in glue.splits.values()
+    }
+    expected = [*request.columns.expected(task), *request.keep_columns]
+    hints = Hints(
+        expected,
+        task.labels,
+        encoding=request.encoding,
+        sheet=request.sheet,
+        plain_quotes=is_glue_file,
+        line_is=line_is(task.problem_type),
+    )
+    return contextmanager(open_tables)([path], hints)
+
+
+def _with_glue_columns(task: Task, table: Table) -> Task:
+    """Name GLUE's own columns, if the model was trained on GLUE and the table has them."""
+    glue = lookup_task(task.name)
+    for split in glue.splits.values() if glue else ():
+        texts, label = tuple(split.layout.texts), split.layout.label
+        if all(find_column(table, name) is not None for name in texts):
+            found = label[0] if label and find_column(table, label[0]) is not None else None
+            return dataclasses.replace(task, text_columns=texts, label_column=found)
+    return task
+
+
+@dataclass
+class _Chunk:
+    rows: list[OutputRow] = field(default_factory=list)  # still without their predictions
+    texts: list[tuple[str, ...]] = field(default_factory=list)  # of the good rows
+    # By the index of their texts, the number and the label of the rows to score.
+    labelled: dict[int, tuple[int, Cell]] = field(default_factory=dict)
+    passages: Any = field(default_factory=list)  # of the good rows, for a task that reads tokens
+
+
+class _Run:
+    def __init__(self, model: Model, layout: Layout, table: Table, request: PredictRequest) -> None:
+        self._model, self._layout, self._table = model, layout, table
+        self._task = task = layout.task
+        self._numbers_rows = request.glue_submission
+        known = _with_glue_columns(task, table)
+        self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
+        self.columns = self.checker.columns
+        if not isinstance(layout, Selection):  # which alone has answers to score
+            self.columns = dataclasses.replace(self.columns, label=None, marks=(), verdict=None)
+        self.kept = [require_column(table, name, "keep_columns") for name in request.keep_columns]
+        label = self.columns.label
+        self.scores = None if label is None else FileScores(task, table, label)
+        self.rows = self.truncated = self.abstained = 0
+        log.info("Reading %s: %s.", table.name, self.columns.describe(table, self.kept))
+
+    def outputs(self) -> Iterator[list[OutputRow]]:
+        """The model works on one chunk while the next is read."""
+        pool = ThreadPoolExecutor(1, thread_name_prefix="predict")
+        running: tuple[_Chunk, Encoded, Future[np.ndarray]] | None = None
+        reported = time.monotonic()
+        try:
+            for chunk in self._chunks():
+                encoded = encode_rows(
+                    self._task, self._model.tokenizer, chunk.texts, chunk.passages
+                )
+                self.truncated += encoded.truncated
+                logits = pool.submit(self._logits, encoded.examples)
+                before, running = running, (chunk, encoded, logits)
+                if before:
+                    yield self._finished(*before)
+                if time.monotonic() > reported + _PROGRESS_SECONDS:
+                    log.info("Predicted %s.", count(self.rows, "row"))
+                    reported = time.monotonic()
+            if running:
+                yield self._finished(*running)
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)  # a mistake waits for no compilation
+
+    def _logits(self, examples: Examples) -> np.ndarray:
+        if not len(examples):
+            return np.zeros((0, self._task.num_outputs), np.float32)
+        return self._model.logits(examples)
+
+    def _chunks(self) -> Iterator[_Chunk]:
+        chunk, size = _Chunk(), 0
+        id_, label = self.columns.id, self.columns.label
+        for index, row in enumerate(self._table.rows):
+            texts = self.checker.texts(row)
+            # The cells of a row that could not be read may be in the wrong columns.
+            cells = [None] * len(self._table.columns) if row.problem else row.cells
+            name = cells[id_] if id_ is not None else str(index) if self._numbers_rows else None
+            error = self.checker.last_problem if texts is None else None
+            chunk.rows.append(OutputRow(name, [cells[i] for i in self.kept], None, error))
+            if texts is not None:
+                is_labelled = label is not None and self.columns.is_labelled(cells)
+                if isinstance(self.checker, Form):
+                    chunk.passages.append(self._passage(self.checker, row, texts, is_labelled))
+                elif label is not None and is_labelled:
+                    chunk.labelled[len(chunk.texts)] = row.number, cells[label]
+                chunk.texts.append(texts)
+            size += sum(len(cell) for cell in cells if cell)
+            if len(chunk.rows) >= CHUNK_ROWS or size >= CHUNK_CHARACTERS:
+                yield chunk
+                chunk, size = _Chunk(), 0
+        if chunk.rows:
+            yield chunk
+
+    def _passage(self, form: Form, row: Row, texts: tuple[str, ...], labelled: bool) -> Any:
+        if labelled and self.scores:
+            try:
+                return form.passage(row, texts, True)
+            except BadLabel as problem:
+                self.scores.leave_out(row.number, problem)
+        return form.passage(row, texts, False)
+
+    def _finished(
+        self, chunk: _Chunk, encoded: Encoded, future: Future[np.ndarray]
+    ) -> list[OutputRow]:
+        logits, passages = future.result(), encoded.examples.labels
+        records = self._layout.records(logits, encoded)
+        self.abstained += sum(record.get("abstained", 0) for record in records)
+        if self.scores and passages is not None:
+            known = [i for i, passage in enumerate(passages) if passage.truth is not None]
+            self.scores.keep(passages[known], logits[known])
+        elif self.scores:
+            self.scores.add([*chunk.labelled.values()], logits[[*chunk.labelled]])
+        self.rows += len(chunk.rows)
+        each = iter(records)
+        return [row if row.error else row._replace(record=next(each)) for row in chunk.rows]

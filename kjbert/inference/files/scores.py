@@ -1,0 +1,79 @@
+"""Scores of the predictions for a file that has labels."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from kjbert.data.glue.tasks import lookup_task
+from kjbert.data.tables.labels.parser import BadLabel, LabelParser
+from kjbert.data.tables.table import Cell, Table
+from kjbert.tasks import PooledTask, Task
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
+
+# Rank correlation needs every value, so memory is bounded by scoring a sample of a longer file.
+MOST_VALUES = 8_000_000  # of the outcomes and the labels together
+
+
+class FileScores:
+    def __init__(self, task: Task, table: Table, column: int) -> None:
+        self._task, self._table = task, table
+        self._glue = lookup_task(task.name)
+        if isinstance(task, PooledTask):
+            self._parser = LabelParser(task, (cells[column] for cells in table.sample))
+        self._outcomes: list[np.ndarray] = []
+        self._labels: list[np.ndarray] = []
+        self._kept = self._unusable = 0
+        self._share, self._random = 1.0, np.random.default_rng(0)  # of the rows that are kept
+        self._first_problem = ""
+
+    def add(self, labelled: Sequence[tuple[int, Cell]], logits: np.ndarray) -> None:
+        """`labelled` has the row's number and its label cell for each row of `logits`."""
+        assert isinstance(self._task, PooledTask)
+        rows, labels = [], []
+        for row, (number, cell) in enumerate(labelled):
+            if self._glue and isinstance(cell, str) and cell not in self._task.labels:
+                cell = self._glue.label_named(cell) or cell
+            try:
+                labels.append(self._parser.parse(cell))
+                rows.append(row)
+            except BadLabel as problem:
+                if cell:  # a row without a label is simply one to predict
+                    self.leave_out(number, problem)
+        self.keep(self._task.label_array(labels), logits[rows])
+
+    def keep(self, labels: np.ndarray, logits: np.ndarray) -> None:
+        """Score these rows, or once the file has proved too long, a uniform sample of them."""
+        chosen = self._random.random(len(labels)) < self._share
+        labels, outcomes = labels[chosen], self._task.outcomes(labels[chosen], logits[chosen])
+        # Passages would hold the whole file, and their outcomes have all that scores need.
+        labels = np.zeros(len(labels)) if labels.dtype == object else labels
+        self._outcomes.append(outcomes)
+        self._labels.append(labels)
+        self._kept += len(labels)
+        if self._kept * (outcomes[:1].size + labels[:1].size) > MOST_VALUES:
+            half = self._random.random(self._kept) < 0.5
+            self._outcomes = [np.concatenate(self._outcomes)[half]]
+            self._labels = [np.concatenate(self._labels)[half]]
+            self._kept, self._share = int(half.sum()), self._share / 2
+
+    def leave_out(self, number: int, problem: BadLabel) -> None:
+        self._unusable += 1
+        self._first_problem = self._first_problem or f"At {self._table.place(number)}: {problem}"
+
+    def report(self) -> dict[str, float]:
+        if self._unusable:
+            rows = count(self._unusable, "row")
+            log.warning("%s: %s not scored. %s.", self._table.name, rows, self._first_problem)
+        if not self._kept:
+            return {}
+        labels = np.concatenate(self._labels)
+        if self._task.several_labels and not labels.any():  # the column was left empty
+            return {}
+        scores = self._task.score(np.concatenate(self._outcomes), labels)
+        shown = ", ".join(f"{k} {value:.4f}" for k, value in scores.items() if k != "examples")
+        sample = "a random sample of " if self._share < 1 else ""
+        log.info("Scores on %s%s: %s.", sample, count(self._kept, "labelled row"), shown)
+        return scores

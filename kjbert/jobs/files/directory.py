@@ -1,0 +1,186 @@
+"""The job directory: the name of all that a job stores, and what the directory holds now."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from kjbert import formats
+from kjbert.config.settings import ModelSettings
+from kjbert.data.replay.sample import Replay
+from kjbert.data.rows import RowHistory
+from kjbert.errors import InputError
+from kjbert.jobs.files.record import JobRecord
+from kjbert.model.spec import Weights
+from kjbert.storage import paths
+from kjbert.storage.folder import Folder
+from kjbert.storage.lock import JobLock
+from kjbert.tasks import TASKS
+from kjbert.tasks.task import TEST_RESULTS
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
+from kjbert.weights.source import Source, open_source
+
+log = logging.getLogger(__name__)
+
+RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "summaries"
+CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", TEST_RESULTS
+SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
+METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
+FOLDS, SUSPECTS, TEACHER = "fold_scores", "suspects.csv", "teacher_scores.safetensors"
+REPLAY = "replay.json"
+# Any other file is the user's, and is left alone. The record is first, so that it is removed
+# first: what a kill leaves is then taken for no run's.
+OUTPUTS = (
+    *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
+    *(SUSPECTS, TEACHER, REPLAY, *SCORES),
+)
+# `tune` writes a report.html too, which a job renames to make room for its own.
+SCALING, SCALING_REPORT = "scaling.csv", "scaling.html"
+SCALING_TITLE = "Cores, devices and threads"
+
+Metrics = dict[str, Any]
+
+
+def plain_scores(scores: dict[str, Any]) -> dict[str, float]:
+    """The task's own metrics, of all that metrics.json says of a validation set."""
+    others = ("examples", "entities", "per_class", "calibration_error")
+    return {name: value for name, value in scores.items() if name not in others}
+
+
+class JobDirectory(Folder):
+    @contextmanager
+    def locked(self) -> Iterator[JobLock]:
+        """Every write needs this. It first mends what a killed process left."""
+        with JobLock(self) as lock:
+            self.recover()
+            if self._holds_tunes_report():
+                self.write_bytes(SCALING_REPORT, self.read_bytes(REPORT))
+                self.remove(REPORT)
+                log.info("The report of `tune` is now %s.", self.url(SCALING_REPORT))
+            yield lock
+
+    def holds_outputs(self) -> bool:
+        names = set(self.list()).intersection(OUTPUTS)
+        return bool(names - {REPORT} if self._holds_tunes_report() else names)
+
+    def clear(self, keep: tuple[str, ...] = ()) -> None:
+        for name in (*OUTPUTS, *self.task_files()):
+            if name not in keep:
+                self.remove(name)
+
+    def task_files(self) -> list[str]:
+        """Those that only some tasks write. Unless a task's first two are there, none is ours."""
+        whole = (t.own_files for t in TASKS.values() if all(map(self.exists, t.own_files[:2])))
+        return [name for names in whole for name in names]
+
+    def record(self) -> JobRecord | None:
+        if not self.exists(RECORD):
+            return None
+        try:
+            stored = json.loads(self.read_bytes(RECORD))
+            formats.JOB.check(stored.pop("format_version"), self.url(RECORD))
+            return JobRecord.from_json(stored)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.url(RECORD)} is damaged, or is not kjbert's. Choose another --job-dir, "
+                "or delete that file and pass --overwrite."
+            ) from error
+
+    def write_record(self, record: JobRecord) -> None:
+        self._write_json(RECORD, {"format_version": formats.JOB.version, **vars(record)}, True)
+
+    def metrics(self) -> Metrics:
+        try:
+            metrics = json.loads(self.read_bytes(METRICS))
+            formats.METRICS.check(metrics["format_version"], self.url(METRICS))
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.url(METRICS)} is damaged. Delete it, and run the command again."
+            ) from error
+        return metrics
+
+    def write_metrics(self, metrics: Metrics) -> None:
+        """Also eval_results.txt, as google-research/bert writes it."""
+        self._write_json(METRICS, metrics, False)
+        if scores := metrics.get("eval"):
+            results = {f"eval_{name}": value for name, value in plain_scores(scores).items()}
+            results |= {"global_step": metrics.get("exported_step", 0), "loss": scores["loss"]}
+            lines = [f"{name} = {value}\n" for name, value in sorted(results.items())]
+            self.write_text(EVAL_RESULTS, "".join(lines))
+
+    def replay(self) -> Replay | None:
+        """Return the rows that the job has stored for a later one, if any."""
+        if not self.exists(REPLAY):
+            return None
+        try:
+            content = json.loads(self.read_bytes(REPLAY))
+            formats.REPLAY.check(content["format_version"], self.url(REPLAY))
+            return Replay.from_json(content)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{self.url(REPLAY)} is damaged. Copy the job again, or delete that file."
+            ) from error
+
+    def split_history(self) -> RowHistory | None:
+        """Return what it takes, beside the job's flags, to hold out the very rows that it did."""
+        replay = self.replay()
+        return replay.history if replay and replay.split_by_history else None
+
+    def flags(self) -> str | None:
+        return self.read_text(FLAGS) if self.exists(FLAGS) else None
+
+    def names_another_model(self, flags: str) -> bool:
+        """Whether its flags, and so its results, are of another `initial_checkpoint` than these."""
+
+        def model_lines(text: str) -> list[str]:
+            return [line for line in text.splitlines() if line.startswith("--initial_checkpoint=")]
+
+        own = self.flags()
+        return own is not None and model_lines(own) != model_lines(flags)
+
+    def has_model(self) -> bool:
+        return self.exists(f"{MODEL}/config.json")
+
+    def holds(self, weights: Weights) -> bool:
+        """Whether `model/` has these very weights."""
+        if not self.has_model():
+            return False
+        try:
+            stored = open_source(ModelSettings(self.url(MODEL))).load(None, 0)
+        except InputError:
+            return False
+        return stored.keys() == weights.keys() and all(
+            np.array_equal(array, weights[name]) for name, array in stored.items()
+        )
+
+    def open_model(self, settings: ModelSettings) -> tuple[Source, str | None] | None:
+        """`model/`, or else the latest checkpoint of Google's tools, which comes with its path."""
+        if not self.has_model() and paths.is_dir(self.path):
+            with self.locked():  # a killed export may have moved it aside
+                pass
+        if self.has_model():  # it has its own config, whatever the job was trained from
+            own: Any = {"initial_checkpoint": self.url(MODEL), "bert_config_file": None}
+            return open_source(dataclasses.replace(settings, **own)), None
+        if paths.is_dir(self.path) and (latest := tf_checkpoint.find_in_folder(self.path)):
+            return open_source(dataclasses.replace(settings, initial_checkpoint=latest)), latest
+        return None
+
+    def _holds_tunes_report(self) -> bool:
+        title = f"<title>{SCALING_TITLE}</title>".encode()
+        return self.exists(SCALING) and self.exists(REPORT) and title in self.read_bytes(REPORT)
+
+    def _write_json(self, name: str, content: dict[str, Any], ascii_only: bool) -> None:
+        self.write_text(name, json.dumps(content, indent=2, ensure_ascii=ascii_only) + "\n")
+
+
+def job_of(model: str) -> JobDirectory | None:
+    """The job directory that a command's --model is, or is the `model/` of."""
+    if model.startswith(("hf://", "kaggle://")) or not paths.is_dir(model):
+        return None
+    is_inner = paths.absolute(model).endswith(f"/{MODEL}")
+    places = map(JobDirectory, [model, *[paths.parent(model)] * is_inner])
+    return next((job for job in places if job.exists(FLAGS) or job.exists(RECORD)), None)

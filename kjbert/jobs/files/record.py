@@ -1,0 +1,169 @@
+"""job.json: which run a job directory holds, and how far it has come."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
+from kjbert.config.render import flag_values
+from kjbert.config.settings import JobSettings
+from kjbert.config.table import SECTION_OF
+from kjbert.data.examples import Examples, JobData
+from kjbert.model.spec import Architecture, TrainedModel, Weights
+
+VALIDATION = "the validation data"
+
+# The flags that decide the result. The other training flags may change in a resume.
+DECIDING = (
+    *("num_eval_per_epoch", "best_metric", "early_stopping_patience", "num_train_epochs"),
+    *("max_steps", "train_batch_size", "learning_rate", "end_lr", "warmup_proportion"),
+    *("optimizer", "weight_decay", "max_grad_norm", "dropout_rate", "freeze_layers", "seed"),
+    *("pack", "precision", "gradients", "scale_loss", "recipe", "pooling", "num_folds"),
+)
+# A resume keeps what `auto` first chose for these, whatever the processor. run.flags spells that
+# out.
+ARITHMETIC = ("precision", "gradients")
+# These count by what they lead to, so that files may move.
+_INPUTS = [n for n, of in SECTION_OF.items() if of in ("data", "model") and n not in DECIDING]
+
+# What the fingerprints hash, in order. Stored jobs and the names of trials depend on it, so
+# anything new may be hashed only where it differs from what earlier jobs had.
+_EXAMPLES = ("token_ids", "segment_ids", "offsets", "labels", "weights", "targets")
+_ARCHITECTURE = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"),
+    *("intermediate_size", "max_position_embeddings", "type_vocab_size", "hidden_dropout_prob"),
+    *("attention_probs_dropout_prob", "initializer_range"),
+)
+_EMBEDDINGS = ("word", "position", "segment", "norm/gamma", "norm/beta")
+_LAYER = (
+    *("query/kernel", "query/bias", "key/kernel", "key/bias", "value/kernel", "value/bias"),
+    *("attention_output/kernel", "attention_output/bias"),
+    *("attention_norm/gamma", "attention_norm/beta"),
+    *("intermediate/kernel", "intermediate/bias", "output/kernel", "output/bias"),
+    *("output_norm/gamma", "output_norm/beta"),
+)
+_POOLER = ("pooler/kernel", "pooler/bias")
+_HEAD = ("head/kernel", "head/bias")
+
+
+@dataclass(frozen=True)
+class JobRecord:
+    flags: dict[str, str]
+    content: dict[str, str]  # fingerprints of the data and of the starting model
+    precision: str = ""  # as it runs: see ARITHMETIC
+    gradients: str = "exact"
+    finished: bool = False
+    predicted: str | None = None  # fingerprint of the data behind test_results.tsv
+    written: list[str] = field(default_factory=list)  # exports that are of this run's model
+    defaults: dict[str, str] = field(default_factory=current_defaults)  # when the run began
+    chosen: dict[str, Any] = field(default_factory=dict)  # the flags that the recipe chose
+    diverged: bool = False  # then it cannot go on, and any other run may replace it
+    pinned: str | None = None  # the starting model's name on Hugging Face, with its commit
+    legacy: bool = False  # see `JobSettings.as_legacy`
+
+    @classmethod
+    def of(
+        cls, settings: JobSettings, architecture: Architecture, weights: Weights, data: JobData
+    ) -> "JobRecord":
+        values, task = flag_values(settings), data.task
+        own = [getattr(task, flag) for flag in task.own_flags] + [data.teacher] * bool(data.teacher)
+        body = [f"embeddings/{name}" for name in _EMBEDDINGS]
+        body += [f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER]
+        body += _POOLER
+        body += sorted(weights.keys() - {*body, *_HEAD})
+        config = [getattr(architecture, name) for name in _ARCHITECTURE]
+        config += [architecture.pooling] * (architecture.pooling != "cls")
+        if architecture.family != Architecture.family:
+            config += [architecture.family, architecture.embedding_size]
+        if architecture.head_dropout != architecture.hidden_dropout_prob:
+            config.append({"classifier_dropout": architecture.head_dropout})
+        content = {
+            "the training data": fingerprint([data.train, data.tuning, data.unlabelled]),
+            VALIDATION: validation_fingerprint(data.evals),
+            "the labels": _checksum([_text(task.problem_type, *task.labels, *own)]),
+            "the model's config": _checksum([_text(*config)]),
+            "the initial weights": _checksum(weights[name] for name in body if name in weights),
+            "the initial head": _checksum(weights[name] for name in _HEAD if name in weights),
+        }
+        flags = {name: values.get(name, "") for name in (*DECIDING, *_INPUTS)}
+        return cls(flags, content, legacy=settings.data.legacy)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "JobRecord":
+        """A flag that an older kjbert lacked had the effect of its first default."""
+        first = {n: text for n, text in FIRST_DEFAULTS.items() if n in (*DECIDING, *_INPUTS)}
+        flags, defaults = first | stored["flags"], FIRST_DEFAULTS | stored.get("defaults", {})
+        legacy = stored.get("legacy", True)
+        return cls(**stored | {"flags": flags, "defaults": defaults, "legacy": legacy})
+
+    @property
+    def arithmetic(self) -> dict[str, str]:
+        return {name: getattr(self, name) for name in ARITHMETIC}
+
+    @property
+    def validated(self) -> bool:
+        return self.content[VALIDATION] != fingerprint([])
+
+    def started_from(self, checkpoint: str) -> bool:
+        """Whether that `--initial_checkpoint` names the model that the run began with."""
+        pinned = [self.pinned, self.pinned.partition("@")[0]] if self.pinned else []
+        return checkpoint in (self.flags.get("initial_checkpoint"), *pinned)
+
+    def differences(self, earlier: "JobRecord", validates: bool = True) -> list[str]:
+        """What would make this run's result differ from the earlier one's."""
+
+        def changed(names: Iterable[str]) -> list[str]:
+            pairs = {name: (earlier.flags.get(name, ""), self.flags[name]) for name in names}
+            return [
+                f"--{name} was {old or 'not set'}, and is {new or 'not set'}"
+                for name, (old, new) in pairs.items()
+                if old != new
+            ]
+
+        spelt_out = {name for name, text in earlier.arithmetic.items() if self.flags[name] == text}
+        flags = changed(name for name in DECIDING if name not in spelt_out)
+        content = [
+            n for n, print_ in self.content.items() if earlier.content.get(n, print_) != print_
+        ]
+        if VALIDATION in content and earlier.finished and not (validates and earlier.validated):
+            content.remove(VALIDATION)
+        if "the initial head" in content and (flags or len(content) > 1):
+            content.remove("the initial head")  # a new head follows from the seed and the labels
+        return (
+            flags + [f"{name} changed" for name in content] + (changed(_INPUTS) if content else [])
+        )
+
+
+def fingerprint(splits: Iterable[Examples | None]) -> str:
+    arrays = [getattr(split, name) for split in splits if split is not None for name in _EXAMPLES]
+    present = (array for array in arrays if array is not None)
+    return _checksum(_text(*(p.truth for p in a)) if a.dtype == object else a for a in present)
+
+
+def model_fingerprint(model: TrainedModel) -> str:
+    task, weights = model.task, (model.weights[name] for name in sorted(model.weights))
+    return _checksum([_text(task.labels, task.max_seq_length, task.truncation), *weights])
+
+
+def validation_fingerprint(evals: Mapping[str, Examples]) -> str:
+    """It is the same whether or not some labels of a multi-label task count as unannotated."""
+    splits = (evals[name] for name in sorted(evals))
+    return fingerprint(
+        replace(each, labels=each.truth.clip(0)) if each.truth.ndim == 2 else each
+        for each in splits
+    )
+
+
+def _text(*values: Any) -> np.ndarray:
+    return np.frombuffer(json.dumps(values).encode(), np.uint8)
+
+
+def _checksum(arrays: Iterable[np.ndarray]) -> str:
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()

@@ -1,0 +1,167 @@
+"""Scores a model's lossy form beside float32 on its job's validation rows, and logs the change."""
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from kjbert.cache import cache_dir
+from kjbert.config.resolve import MODES
+from kjbert.config.settings import DataSettings
+from kjbert.data.examples import Examples
+from kjbert.errors import InputError, RunError
+from kjbert.inference.runners.gathering import gather
+from kjbert.inference.predictor import Predictor
+from kjbert.jobs.files.directory import METRICS, RECORD, JobDirectory, job_of
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import TrainedModel
+from kjbert.storage import paths
+from kjbert.tasks.task import gain
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
+
+MOST_TOKENS = 100_000  # that are scored: a minute or two for BERT-base on two cores
+_NOTABLE = 0.005  # of the leading metric
+# An export is refused if it loses more of its leading metric, or has a larger `relative_error`.
+_MOST_LOSS, _MOST_LOGIT_ERROR = 0.01, 0.1
+
+
+class InaccurateExportError(RunError):
+    """A quantized export failed its check, and must not be published."""
+
+
+def report_onnx(
+    model: TrainedModel, cores: CorePlan, rows: Examples | JobDirectory | None, path: Path
+) -> None:
+    """Check the int8 graph at `path` against float32, and log the change.
+
+    `rows` are the validation rows, or the job that has them. Where they are missing, or too few to
+    show a loss of one point, the logits are compared on made-up rows.
+
+    Raises:
+        InaccurateExportError: if the graph fails.
+    """
+    from kjbert.inference.runners.onnx import OnnxModel
+    from kjbert.weights.onnx.comparison import relative_error
+
+    def outcomes(examples: Examples) -> np.ndarray:
+        run = OnnxModel(path, model.task, cores.threads).logits
+        return gather(model.task, run, examples, judged=True)
+
+    try:
+        examples = rows if isinstance(rows, Examples) else _validation_rows(rows, model)
+    except InputError as error:
+        log.info("The accuracy of onnx_int8 cannot be measured. %s", error)
+    else:
+        loss, text = _change("onnx_int8", outcomes, model, cores, examples)
+        one_row = 1 / len(examples)
+        if round(loss - max(_MOST_LOSS, one_row), 9) > 0:
+            raise InaccurateExportError(f"{text} That loses more than a point.")
+        log.log(_level(loss), "%s", text)
+        if one_row <= _MOST_LOSS:
+            return
+    share = relative_error(model, path, cores.threads)
+    text = f"On made-up rows, the logits of onnx_int8 differ from float32's by {share:.1%}."
+    if not share <= _MOST_LOGIT_ERROR:
+        raise InaccurateExportError(f"{text} The limit is {_MOST_LOGIT_ERROR:.0%}.")
+    log.info("%s", text)
+
+
+def report_precision(path: str, predictor: Predictor) -> None:
+    """For an unused predictor of the model at `path`. The cache spares later runs the scoring."""
+    form, job = predictor.precision, None
+    if form == "float32":
+        return
+    with suppress(InputError):
+        job = job_of(path)
+    known = None
+    if job and job.exists(RECORD) and job.exists(METRICS):
+        key = xxhash.xxh3_128_hexdigest(job.read_bytes(RECORD) + job.read_bytes(METRICS))
+        known = cache_dir("lossy") / f"{key}-{form}.json"
+        with suppress(OSError, ValueError, TypeError):
+            level, text = json.loads(known.read_bytes())
+            return log.log(level, "%s", text)
+    model = predictor.model
+    try:
+        examples = _validation_rows(job, model)
+    except InputError as error:
+        remedy = f"`kjbert evaluate --precision={form}` scores a file."
+        return log.info("The accuracy of %s is not measured. %s %s", form, error, remedy)
+    log.info("Scoring %s beside float32, once for this model.", form)
+    loss, text = _change(form, predictor.outcomes, model, predictor.cores, examples)
+    log.log(_level(loss), "%s", text)
+    if known:
+        with suppress(OSError):
+            known.write_text(json.dumps([_level(loss), text]))
+
+
+def _change(
+    form: str,
+    outcomes: Callable[[Examples], np.ndarray],
+    model: TrainedModel,
+    cores: CorePlan,
+    every: Examples,
+) -> tuple[float, str]:
+    """Return what the lossy form loses of the leading metric, and a sentence with the scores."""
+    task, kept = model.task, max(1, len(every) * MOST_TOKENS // len(every.token_ids))
+    examples, rows = every, count(len(every), "validation row")
+    if kept < len(every):
+        chosen = np.random.default_rng(0).permutation(len(every))[:kept]
+        examples, rows = every.take(chosen), f"{kept:,} of {rows}"
+    exact, lossy = (
+        task.score(judge(examples), examples.truth, examples.weights)
+        for judge in (Predictor(model, cores).outcomes, outcomes)
+    )
+    changes = ", ".join(
+        f"{name} {lossy[name]:.4f} ({lossy[name] - exact[name]:+.4f})"
+        for name in dict.fromkeys([*task.headline, "loss"])
+    )
+    lead = task.headline[0]
+    loss = -gain(lead, exact[lead], lossy[lead]) / max(1, abs(exact[lead]))
+    return loss, f"{form} on {rows}, with the change from float32: {changes}."
+
+
+def _level(loss: float) -> int:
+    return logging.WARNING if loss >= _NOTABLE else logging.INFO
+
+
+def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
+    """Read again, but never from a network or a pipe: the caller asked for no data."""
+    # Only now, so that predicting in float32 starts no later.
+    from kjbert.data.load import load_job_data
+    from kjbert.data.tfrecord.file import expand_paths
+    from kjbert.jobs.scoring import as_trained
+
+    record = job and job.record()
+    if not job or not record or not record.validated:
+        raise InputError("The model has no job with validation rows.")
+    settings, seed = as_trained(DataSettings(), record)
+    given = settings.eval_dataset_path or settings.train_dataset_path or settings.data_dir
+    if not given or settings.tfds_name or "://" in given or paths.names_memory(given):
+        raise InputError("The job's validation rows are not in files on this machine.")
+    quiet = logging.getLogger("kjbert.data")
+    level = quiet.level
+    try:
+        if not all(os.path.isfile(p) or os.path.isdir(p) for p in expand_paths(given, "")):
+            raise InputError("no file")
+        quiet.setLevel(logging.ERROR)  # the job has said it all
+        data = load_job_data(
+            settings,
+            MODES["eval"],
+            architecture=model.architecture,
+            vocabulary=model.vocabulary,
+            trained_task=model.task,
+            seed=seed,
+            history=job.split_history(),
+        )
+    except InputError:
+        raise InputError(f"The job's validation rows can no longer be read from {given}.") from None
+    finally:
+        quiet.setLevel(level)
+    return data.evals["eval"]

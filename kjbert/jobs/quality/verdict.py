@@ -1,0 +1,87 @@
+"""Finds what is wrong with a trained model, and what would mend it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from kjbert.config.settings import JobSettings
+from kjbert.findings import Finding
+from kjbert.reports.summary import chose_the_model
+from kjbert.tasks import Task
+from kjbert.tasks.task import gain
+from kjbert.training.hooks.history import History
+
+SCORE_FINDINGS = ("not_learnt", "below_baseline", "selected")
+_MUCH_GAIN = 0.01  # in the leading metric
+_MUCH_FALL = 0.1  # as a share of the loss
+_NEARLY_PERFECT = 0.98
+_FEWEST_STEPS = 20  # in which the training loss can show a trend
+
+
+def score_findings(task: Task, metrics: Mapping[str, Any]) -> list[Finding]:
+    """From the scores in metrics.json."""
+    recipe = metrics.get("recipe", {})
+    remedy = "Leave the rate and the number of epochs or steps to --recipe=auto."
+    if {"learning_rate", "num_train_epochs"} <= recipe.keys():
+        remedy = (
+            "Add rows, check the labels in suspects.csv, or start from a better model: on few "
+            "rows a sentence encoder, such as sentence-transformers/all-MiniLM-L6-v2, and on many "
+            "a larger one."
+        )
+    found = []
+    if warnings := metrics.get("warnings"):
+        found.append(Finding("not_learnt", " ".join([*warnings, remedy])))
+    name = task.headline[0]
+    if "baseline" in metrics:
+        own, plain = metrics["eval"][name], metrics["baseline"][name]
+        if gain(name, plain, own) < 0:
+            low, high = metrics["intervals"][name]
+            chance = ", though by so little that it may be chance" * (low <= plain <= high)
+            message = f"A bag of words does better: {name} {plain:.4f} against {own:.4f}{chance}."
+            found.append(Finding("below_baseline", f"{message} {remedy}"))
+    if chose_the_model(metrics):
+        selected = metrics["selected"]
+        message = (
+            f"The validation scores are optimistic: the same rows chose this model, as the best of "
+            f"{selected['among']} by {selected['metric']}. For an unbiased score, run `kjbert "
+            "evaluate` on other rows, or train with neither --best_metric nor early stopping."
+        )
+        found.append(Finding("selected", message))
+    return found
+
+
+def training_findings(task: Task, settings: JobSettings, history: History) -> list[Finding]:
+    """By the last two validations, or else by the training loss."""
+    name, steps = task.headline[0], len(history)
+    scores = [history.validations[step]["eval"] for step in sorted(history.validations)]
+    if steps < history.schedule.total or (scores and scores[-1][name] >= _NEARLY_PERFECT):
+        return []
+    if len(scores) > 1:
+        before, after = scores[-2:]
+        fall = 1 - after["loss"] / max(before["loss"], 1e-9)
+        rise = gain(name, before[name], after[name])
+        improving = (fall > 0 and rise > _MUCH_GAIN) or (fall > _MUCH_FALL and rise >= 0)
+        sign = (
+            f"between the last two validations {name} went from {before[name]:.4f} to "
+            f"{after[name]:.4f}, and the loss from {before['loss']:.4f} to {after['loss']:.4f}"
+        )
+    else:
+        # Only within the first epoch is the training loss that of rows not seen before.
+        if not _FEWEST_STEPS <= steps <= history.schedule.steps_per_epoch:
+            return []
+        *_, earlier, later = (part.mean() for part in np.array_split(history.steps()[:, 1], 4))
+        improving = later < (1 - _MUCH_FALL) * earlier
+        sign = f"in the last quarter the training loss fell from {earlier:.4f} to {later:.4f}"
+    if not improving:
+        return []
+    training = settings.training
+    longer = f"--num_train_epochs={math.ceil(2 * training.num_train_epochs)}"
+    longer = f"--max_steps={2 * steps}" if training.max_steps else longer
+    other = ", or leave the rate and the epochs to --recipe=auto" * (settings.data.recipe != "auto")
+    message = (
+        f"The model was still improving at the last step: {sign}. "
+        f"Train again in another --job-dir with {longer}{other}."
+    )
+    return [Finding("undertrained", message)]

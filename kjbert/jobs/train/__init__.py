@@ -1,0 +1,1 @@
+"""A job that trains, from its inputs to its finished model."""

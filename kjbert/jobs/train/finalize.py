@@ -1,0 +1,124 @@
+"""The end of a training job: its model, exports, scores, verdict and report."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from kjbert.data.examples import JobData
+from kjbert.errors import RunError
+from kjbert.jobs.train import fitting
+from kjbert.jobs.files import results
+from kjbert.jobs.quality.baseline import baseline_outcomes
+from kjbert.jobs.files.directory import REPORT, SUSPECTS, Metrics
+from kjbert.jobs.files.exports import write_exports, write_model
+from kjbert.jobs.train.finished import predict_test_set
+from kjbert.jobs.train.folds import Folds
+from kjbert.jobs.quality.forgetting import check_old_classes
+from kjbert.jobs.train.inputs import Job
+from kjbert.jobs.quality.quantization_check import report_onnx
+from kjbert.jobs.files.record import JobRecord
+from kjbert.jobs.files.replay import write_replay
+from kjbert.jobs.files.row_lists import suspects_csv
+from kjbert.jobs.train.teacher import student_speed
+from kjbert.jobs.quality.verdict import training_findings
+from kjbert.kernels.choice import choose_instruction_set
+from kjbert.runtime.background import background
+from kjbert.model.spec import TrainedModel
+from kjbert.training.hooks.clock import Clock
+from kjbert.wording import duration
+
+if TYPE_CHECKING:
+    from kjbert.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def conclude(
+    job: Job,
+    record: JobRecord,
+    trainer: "Trainer",
+    folds: Folds | None,
+    teacher: Metrics,
+    clock: Clock,
+) -> Metrics:
+    clock.enter("export")
+    directory, history = job.directory, trainer.history
+    baseline = background(lambda: baseline_outcomes(job.data, job.architecture, history.tokens))
+    fitted = fitting.finish(job, trainer)
+    data, task = replace(job.data, task=fitted.task), fitted.task
+    model = TrainedModel(job.architecture, fitted.weights, task, job.source.vocabulary)
+    old_classes, forgetting = check_old_classes(job, model)
+    write_model(directory, model, job.exports)
+    write_replay(directory, data)
+    score = partial(report_onnx, model, job.cores, data.evals.get("eval"))
+    refused = write_exports(directory, model, job.exports, score)
+    predicted = predict_test_set(job, model)
+
+    clock.enter("verdict")
+    if "train" in data.rows:
+        logits_of = partial(trainer.learner.scorer.logits, model.weights)
+        suspects = suspects_csv(data, trainer.state.example_losses, logits_of)
+        directory.write_bytes(SUSPECTS, suspects.encode(errors="replace"))
+    metrics, outcomes = _training_metrics(job, record, trainer), fitted.outcomes.get("eval")
+    metrics["recipe"] |= fitting.threshold_metrics(fitted.task)
+    if outcomes is not None:
+        metrics |= results.validation_metrics(data, fitted.scores, outcomes)
+        metric = None if fitting.selects_on_tuning_rows(job) else trainer.validation.metric
+        metrics |= results.selection_metrics(data, outcomes, metric, history)
+        metrics |= results.baseline_metrics(data, baseline.result())
+    elif folds:  # their rows together stand for a validation set
+        data, outcomes = _with_training_rows_scored(data), folds.outcomes
+        metrics |= results.validation_metrics(data, data.scores({"eval": outcomes}), outcomes)
+        metrics |= results.baseline_metrics(data, folds.baseline) | {"out_of_fold": True}
+    metrics |= {"folds": folds.summary} if folds else {}
+    if "rows_per_second" in teacher:
+        teacher["student_rows_per_second"] = student_speed(job.settings, data, job.cores, model)
+    metrics |= {"teacher": teacher} if teacher else {}
+    metrics |= {"old_classes": old_classes} if old_classes else {}
+    findings = [*forgetting, *training_findings(task, job.settings, history), *data.findings]
+    metrics = results.with_findings(task, metrics, findings)
+    metrics["time"] = clock.report(job.cores.cores)
+
+    directory.write_metrics(metrics)
+    results.write_training_summary(
+        directory, task, metrics, history.loop_means(len(history)).metric
+    )
+    results.write_report(directory, metrics, data, outcomes)
+    directory.write_record(replace(record, finished=True, predicted=predicted))
+    results.log_summary(task, metrics)
+    log.info("Done in %s. See %s", duration(metrics["time"]["total"]), directory.url(REPORT))
+    if refused:
+        raise RunError(" ".join(refused))
+    return metrics
+
+
+def _training_metrics(job: Job, record: JobRecord, trainer: "Trainer") -> Metrics:
+    _, _, _, tokens, seconds, _ = trainer.history.steps().sum(0).tolist()
+    steps, chosen, training = trainer.state.step, trainer.validation.chosen, job.settings.training
+    metrics = results.base_metrics(job.data.task, job.source.description, job.cores)
+    if (processes := job.settings.hosts.num_processes) > 1:
+        metrics["cores"]["processes"] = processes
+    metrics["recipe"] = fitting.recipe_metrics(job, record.chosen, trainer.learner.scale)
+    metrics["train"] = {
+        "examples": trainer.schedule.examples,
+        "steps": steps,
+        "loss": trainer.history.loop_means(steps).loss,
+        "seconds": round(seconds, 3),
+        "tokens_per_second": round(tokens / seconds, 1),
+        **record.arithmetic,
+        "kept_shares": trainer.state.kept_shares(),
+        "kernels": "native" if choose_instruction_set(training.kernels, training.pack) else "xla",
+        "stopped_early": steps < trainer.schedule.total,
+    }
+    metrics["exported_step"] = chosen.step if chosen else steps
+    return metrics
+
+
+def _with_training_rows_scored(data: JobData) -> JobData:
+    assert data.train is not None
+    own = np.arange(len(data.train) - data.replayed)
+    rows = {"eval": data.rows["train"].take(own)} if "train" in data.rows else {}
+    return replace(data, evals={"eval": replace(data.train.take(own), weights=None)}, rows=rows)

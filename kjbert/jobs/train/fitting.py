@@ -1,0 +1,135 @@
+"""One model, from its initial weights to those that are kept: a job's own, or one of its folds'."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from kjbert.model.families import family_of
+from kjbert.jobs.train.inputs import Job
+from kjbert.model.spec import Weights
+from kjbert.storage.checkpoints import Checkpoint
+from kjbert.tasks import MultiLabel, PooledTask, Task
+from kjbert.training.hooks.hook import Process
+from kjbert.training.schedule import Schedule
+
+if TYPE_CHECKING:  # it imports JAX, which must wait until the devices are chosen
+    from kjbert.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+class Fitted(NamedTuple):
+    weights: Weights
+    outcomes: dict[str, np.ndarray]  # by validation set; at least the first one's, if there is one
+    scores: dict[str, dict[str, float]]
+    task: Task  # with the thresholds that were tuned for these weights
+
+
+def start(job: Job, process: Process, weights: Weights, checkpoint: Checkpoint | None) -> "Trainer":
+    from kjbert.training.learner import Learner
+    from kjbert.training.trainer import Trainer
+
+    training, checks = job.settings.training, job.settings.validation
+    data = job.data
+    if data.tuning is not None and selects_on_tuning_rows(job):
+        data = dataclasses.replace(data, evals=data.evals | {"tuning": data.tuning})
+        checks = dataclasses.replace(checks, best_metric=data.task.selection_metric)
+    schedule = Schedule(training, len(data.training_examples), checks.num_eval_per_epoch)
+    with process.clock.phase("compilation"):
+        learner = Learner(
+            schedule, job.architecture, data, job.cores, checks.eval_batch_size, process.group
+        )
+    if job.settings.cores.log_device_placement:
+        learner.log_placement()
+    trainer = Trainer(learner, checks, process)
+    if job.data.probes and checkpoint is None:
+        with process.clock.phase("head"):
+            changed = _first_head(job, trainer, weights) if process.group.leads else {}
+            weights = weights | process.group.arrays_from_leader(changed)
+    trainer.load(weights, checkpoint)
+    return trainer
+
+
+def selects_on_tuning_rows(job: Job) -> bool:
+    """Whether the model to export is chosen on the training rows that were set aside.
+
+    On many rows with noisy labels, the last epochs often cost a few points.
+    """
+    data = job.data
+    return data.tuning is not None and bool(data.evals) and job.settings.leaves_selection_open
+
+
+def loop_of(job: Job) -> Callable[["Trainer"], None]:
+    if job.settings.training.use_keras_compile_fit:
+        from kjbert.training.keras_fit.loop import fit_loop
+
+        return fit_loop
+    from kjbert.training.trainer import custom_loop
+
+    return custom_loop
+
+
+def finish(job: Job, trainer: "Trainer") -> Fitted:
+    """The best model, or else the last. Frees the trainer's state."""
+    learner, chosen, data = trainer.learner, trainer.validation.chosen, trainer.learner.data
+    weights = chosen.weights if chosen and chosen.weights else trainer.state.changes(copy=False)
+    learner.end_training()
+    trainer.state.release()
+    weights = trainer.state.completed(weights)
+    data = dataclasses.replace(data, evals={n: e for n, e in data.evals.items() if n != "tuning"})
+    if data.tuning is None or not isinstance(data.task, MultiLabel):
+        scores = {name: chosen.scores[name] for name in data.evals} if chosen else {}
+        return Fitted(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
+    logits = learner.scorer.logits(weights, data.tuning)
+    if not job.settings.data.legacy:  # an older job ends with the decisions that it would have had
+        from kjbert.training.linear.calibration import platt_scaling  # SciPy is slow to import
+
+        scale, shift = platt_scaling(data.task, data.tuning.truth, logits)
+        kernel, bias = weights["head/kernel"] * scale, weights["head/bias"] * scale + shift
+        weights, logits = (
+            weights | {"head/kernel": kernel, "head/bias": bias},
+            logits * scale + shift,
+        )
+    task = data.task.with_tuned_thresholds(data.tuning.truth, logits)
+    outcomes = {
+        name: task.outcomes_in_parts(split.truth, learner.scorer.logits(weights, split).__getitem__)
+        for name, split in data.evals.items()
+    }
+    return Fitted(weights, outcomes, data.scores(outcomes), task)
+
+
+def threshold_metrics(task: Task) -> dict[str, Any]:
+    """Return `thresholds` for `recipe` of metrics.json, if the task has any."""
+    if (levels := task.decision_thresholds) is None:
+        return {}
+    return {"thresholds": dict(zip(task.labels, levels, strict=True))}
+
+
+def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float]) -> dict[str, Any]:
+    """`recipe` of metrics.json."""
+    if job.data.recipe != "auto":
+        return {"name": job.data.recipe}
+    if not job.data.probes:
+        return {"name": "auto", **chosen}
+    known, outputs = len(job.source.known_outputs(job.data.task)), job.data.task.num_outputs
+    found = {"name": "auto", **chosen, "head": {"kept": known, "fitted": outputs - known}}
+    return found | ({} if scale == (0, 1) else {"target_mean": scale[0], "target_std": scale[1]})
+
+
+def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
+    from kjbert.training.linear.probe import fit_head
+
+    task, train, learner = job.data.task, job.data.train, trainer.learner
+    assert train is not None and isinstance(task, PooledTask)
+    if known := job.source.known_outputs(task):
+        log.info("The checkpoint's head is kept for %d of %d labels.", len(known), task.num_outputs)
+    if len(known) == task.num_outputs:
+        return {}
+    log.info("Fitting the head on the frozen encoder.")
+    summaries = functools.partial(learner.scorer.summaries, weights)
+    seed, activation = job.settings.training.seed, family_of(job.architecture).pooler
+    return fit_head(task, weights, train, summaries, known, learner.scale, seed, activation)

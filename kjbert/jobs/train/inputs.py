@@ -1,0 +1,216 @@
+"""Reads and checks all that a training job needs, before its directory is touched."""
+
+import importlib
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kjbert.config.defaults import as_given, with_defaults
+from kjbert.config.render import flag_values
+from kjbert.config.settings import JobSettings, TrainingSettings
+from kjbert.data.cached import load_training_data
+from kjbert.data.examples import JobData
+from kjbert.data.holdout import deal_folds
+from kjbert.data.rows import TextRows
+from kjbert.distributed.group import ProcessGroup
+from kjbert.errors import InputError
+from kjbert.extras import IMPORT_LOCK
+from kjbert.jobs.train import hosts
+from kjbert.jobs.files.directory import OUTPUTS, JobDirectory
+from kjbert.jobs.files.exports import wanted_exports
+from kjbert.jobs.train.planning import Planner
+from kjbert.jobs.train.recipe import Facts, as_texts, settle
+from kjbert.jobs.files.record import DECIDING, JobRecord
+from kjbert.jobs.files.replay import earlier_rows
+from kjbert.jobs.train.teacher import with_teacher
+from kjbert.kernels.choice import choose_arithmetic
+from kjbert.runtime.background import background
+from kjbert.runtime.planning.machine import read_machine
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.runtime.start import is_automatic, start_runtime
+from kjbert.model.spec import Architecture, Weights
+from kjbert.storage import paths
+from kjbert.tasks import TASK_FLAGS, PooledTask
+from kjbert.weights.source import Source, open_source
+
+log = logging.getLogger(__name__)
+
+# What a resume need not repeat. It names its own data and model, since files may move.
+_REMEMBERED = (
+    *DECIDING,
+    *("max_seq_length", "text_columns", "label_column", "id_column", "problem_type"),
+    *("label_separator", "validation_fraction", "class_weights", "truncation", "skip_bad_rows"),
+    *("encoding", "sheet", "do_lower_case", "old_classes", *TASK_FLAGS),
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job's settings, with all that they name read."""
+
+    settings: JobSettings
+    source: Source
+    architecture: Architecture
+    cores: CorePlan
+    data: JobData
+    exports: list[str]
+    record: JobRecord  # of a run that has not begun
+    directory: JobDirectory
+
+
+def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
+    """The initial weights come apart, so that their memory can be freed."""
+    directory = JobDirectory(asked.output.job_dir)
+    _refuse_own_outputs(asked)
+    earlier = directory.record() if group.leads else None
+    kept, legacy = {}, False
+    if earlier and not earlier.diverged:
+        kept, legacy = _kept_values(asked, earlier), earlier.legacy and _goes_on(asked, earlier)
+    kept, legacy = group.from_leader([kept, legacy])
+    now = flag_values(asked) | {"recipe": kept.get("recipe")}
+    if flags := _as_flags({name: text for name, text in kept.items() if text != now[name]}):
+        log.info("Not given, and so as the job in %s has them: %s", directory.path, flags)
+    settings = as_given(asked, kept).as_legacy(legacy)
+    training = settings.training
+    choose_arithmetic(training)  # to refuse early
+    if training.scale_loss:
+        log.info(
+            "--scale_loss changes nothing: each loss is always divided by the global batch size."
+        )
+    source = open_source(settings.model)
+    architecture = training.applied_to(source.architecture)
+    exports = wanted_exports(settings.output, source.kind, architecture)
+    batch_size = training.train_batch_size
+    cores = start_runtime(settings.cores, architecture, batch_size, group.process_counts, training)
+    devices, _ = group.devices(cores.devices)
+    if group.size > 1:
+        log.info("%d processes with %d devices in all.", group.size, devices)
+    per_device = f"{training.train_batch_size / devices:.3g}"
+    log.info("Using %s. Batch %d, %s a device.", cores, training.train_batch_size, per_device)
+    log.info("Model: %s", source.description)
+    _log_freezing(training, architecture)
+
+    # Mostly outside the interpreter, so JAX loads meanwhile.
+    reading = background(lambda: _read(settings, source, architecture))
+    # While TensorFlow Datasets loads, it replaces the import function of every thread.
+    with IMPORT_LOCK:
+        importlib.import_module("kjbert.training.trainer")
+    settings, data, weights, record = reading.result()
+    if (kept or legacy) and asked.output.overwrite:
+        replaces = earlier and record.differences(earlier, settings.stages.evaluate)
+        if group.from_leader(replaces):
+            log.info("The data or the model has changed, so a new run begins, with the defaults.")
+            source = open_source(asked.model) if legacy else source
+            settings, architecture = asked, asked.training.applied_to(source.architecture)
+            del data, weights
+            settings, data, weights, record = _read(settings, source, architecture)
+    if record.chosen:
+        log.info("--recipe=auto chose %s", _as_flags(as_texts(record.chosen)))
+    for finding in data.findings:  # now, so that the user need not wait for the verdict
+        if finding.kind in ("leak", "unknown_tokens"):
+            log.warning("%s", finding.message)
+    hosts.check_same_job(group, settings, record)
+    if is_automatic(cores):
+        cores = Planner(settings, architecture, data, read_machine()).announce(cores)
+    return Job(settings, source, architecture, cores, data, exports, record, directory), weights
+
+
+def _goes_on(asked: JobSettings, earlier: JobRecord) -> bool:
+    """Whether the command is meant for the earlier run, as far as its flags tell.
+
+    Under --overwrite, that is only the command that began a run which has not finished.
+    """
+    if not asked.output.overwrite:
+        return True
+    then = _flags_then(asked, earlier)
+    return not earlier.finished and all(then[name] == earlier.flags.get(name) for name in DECIDING)
+
+
+def _flags_then(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
+    """What the command meant with the defaults that the earlier run began with."""
+    then = flag_values(with_defaults(asked, earlier.defaults))
+    spelt_out = (name for name, text in earlier.arithmetic.items() if then[name] == text)
+    return then | {name: earlier.flags[name] for name in spelt_out}
+
+
+def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
+    """The earlier run's value of each flag that is unset."""
+    if not _goes_on(asked, earlier):
+        return {}
+    stored = {name: earlier.flags[name] for name in _REMEMBERED if name in earlier.flags}
+    if asked.output.overwrite:
+        then = _flags_then(asked, earlier)
+        stored = {name: then[name] for name in stored}
+    elif not asked.stages.evaluate:  # these need validation
+        del stored["best_metric"], stored["early_stopping_patience"]
+    return {name: text for name, text in stored.items() if name in asked.origin.unset}
+
+
+def _as_flags(texts: dict[str, str]) -> str:
+    return " ".join(f"--{name}={text}" for name, text in texts.items())
+
+
+def _read(
+    settings: JobSettings, source: Source, architecture: Architecture
+) -> tuple[JobSettings, JobData, Weights, JobRecord]:
+    data = load_training_data(
+        settings.data,
+        settings.stages,
+        architecture=architecture,
+        vocabulary=source.vocabulary,
+        trained_task=source.task,
+        seed=settings.training.seed,
+        selects=settings.leaves_selection_open,
+        **earlier_rows(settings, source),
+    )
+    data = with_teacher(settings, data)
+    metric, known = settings.validation.best_metric, data.task.metric_names
+    if metric and metric not in known:
+        raise InputError(
+            f"--best_metric={metric} is not a metric of this task. Choose from {', '.join(known)}."
+        )
+    if settings.training.pooling == "mean" and not isinstance(data.task, PooledTask):
+        raise InputError(f"--pooling has no effect on {data.task.problem_type}. Leave it out.")
+    settings, chosen = settle(settings, architecture, Facts.of(data))
+    if settings.validation.num_folds:
+        fold_of_rows(settings, data)  # to refuse too many now
+    keeps_outputs = data.probes or data.keeps_classes
+    weights = source.load(data.task, settings.training.seed, to_probe=keeps_outputs)
+    record = JobRecord.of(settings, architecture, weights, data)
+    # They are what the unset flags meant to this run.
+    defaults = record.defaults | as_texts(chosen) | {"recipe": data.recipe}
+    return settings, data, weights, replace(record, defaults=defaults, chosen=chosen)
+
+
+def fold_of_rows(settings: JobSettings, data: JobData) -> np.ndarray:
+    """Return each row's fold, apart from the replayed rows: the starting model has seen those."""
+    assert data.train is not None and settings.validation.num_folds
+    rows, folds = data.rows.get("train", TextRows()), settings.validation.num_folds
+    own = np.arange(len(data.train) - data.replayed)
+    return deal_folds(
+        data.task, data.train.truth[own], rows.take(own), folds, settings.training.seed
+    )
+
+
+def _log_freezing(training: TrainingSettings, architecture: Architecture) -> None:
+    if frozen := training.frozen_blocks(architecture):
+        depth = architecture.num_hidden_layers
+        log.info("Frozen: the embeddings and %d of %d layers.", frozen - 1, depth)
+    budgeted = training.frozen_cache_gb != TrainingSettings.frozen_cache_gb
+    if budgeted and not (frozen and training.pack):
+        log.warning("--frozen_cache_gb has no effect without --freeze_layers, or with --nopack.")
+
+
+def _refuse_own_outputs(settings: JobSettings) -> None:
+    job_dir = settings.output.job_dir
+    given = {"initial_checkpoint": settings.model.initial_checkpoint}
+    for flag, model in (given | {"teacher": settings.data.teacher}).items():
+        if model and (
+            paths.absolute(model) == paths.absolute(job_dir)
+            or any(paths.contains(paths.join(job_dir, name), model) for name in OUTPUTS)
+        ):
+            raise InputError(
+                f"--{flag}={model} is in the place where this job writes, so a stopped "
+                "run could not go on. Choose another --job-dir."
+            )

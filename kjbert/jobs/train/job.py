@@ -1,0 +1,104 @@
+"""A job that trains: from the start, from its last checkpoint, or not at all if it has finished."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kjbert.config.settings import JobSettings
+from kjbert.errors import DivergedError
+from kjbert.jobs.train import fitting
+from kjbert.jobs.train import hosts
+from kjbert.jobs.train.finalize import conclude
+from kjbert.jobs.files.directory import Metrics
+from kjbert.jobs.train.finished import revisit
+from kjbert.jobs.train.folds import cross_validate
+from kjbert.jobs.train.inputs import Job, read_inputs
+from kjbert.jobs.train.journal import Journal
+from kjbert.jobs.files.record import JobRecord
+from kjbert.jobs.train.resume import take_over
+from kjbert.jobs.train.teacher import teaching_of
+from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set, describe
+from kjbert.storage.checkpoints import CheckpointStore
+from kjbert.training.hooks.hook import Process
+
+log = logging.getLogger(__name__)
+
+
+def training_job(settings: JobSettings, process: Process) -> Metrics:
+    if not process.group.leads:
+        return _follow(settings, process)
+    job, weights = read_inputs(settings, process.group)
+    output, clock = job.settings.output, process.clock
+    with job.directory.locked() as lock:
+        store = CheckpointStore(job.directory, output.keep_checkpoints)
+        record, checkpoint = take_over(job, store)
+        process.group.from_leader([record.finished, record.arithmetic])
+        if record.finished:
+            process.stop.respond("raise")
+            return revisit(job, record, clock)
+
+        from kjbert.training.hooks.checkpointing import Checkpointing
+
+        job = _with_arithmetic(job, record.arithmetic)
+        job, teacher = _taught(job, process)
+        with _noting_divergence(job, record):
+            folds = None
+            if job.settings.validation.num_folds:
+                folds = cross_validate(job, process, weights)
+            checkpoint = hosts.share_checkpoint(process.group, checkpoint)
+            trainer = fitting.start(job, process, weights, checkpoint)
+            del weights, checkpoint  # their memory serves the steps
+            journal = Journal(trainer.history, job.data.task, job.directory, lock)
+            saves = Checkpointing(trainer, store, output.save_checkpoints_steps, lock, clock)
+            trainer.run(fitting.loop_of(job), [journal, trainer.validation, saves])
+        journal.tidy()
+        return conclude(job, record, trainer, folds, teacher, clock)
+
+
+def _follow(settings: JobSettings, process: Process) -> Metrics:
+    """Train beside process 0, without touching the job directory."""
+    job, weights = read_inputs(settings, process.group)
+    finished, arithmetic = process.group.from_leader(None)
+    if not finished:
+        job, _ = _taught(_with_arithmetic(job, arithmetic), process)
+        checkpoint = hosts.share_checkpoint(process.group, None)
+        trainer = fitting.start(job, process, weights, checkpoint)
+        del weights, checkpoint
+        trainer.run(fitting.loop_of(job), [trainer.validation])
+    return {}
+
+
+def _taught(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
+    """With the teacher's targets, if there is one, and its part of metrics.json."""
+    arrays, metrics = {}, dict[str, Any]()
+    if not job.data.teacher:
+        return job, metrics
+    if process.group.leads:
+        found = teaching_of(job.settings, job.data, job.cores, job.record, job.directory)
+        arrays["targets"], metrics = found
+    data = dataclasses.replace(job.data, taught=process.group.arrays_from_leader(arrays)["targets"])
+    return dataclasses.replace(job, data=data), metrics
+
+
+def _with_arithmetic(job: Job, arithmetic: dict[str, Any]) -> Job:
+    """The job with the precision and the gradients that its record names."""
+    training = choose_arithmetic(dataclasses.replace(job.settings.training, **arithmetic))
+    kernels = describe(choose_instruction_set(training.kernels, training.pack), training.pack)
+    log.info(
+        "Kernels: %s. Precision: %s. Gradients: %s.",
+        kernels,
+        training.precision,
+        training.gradients,
+    )
+    return dataclasses.replace(job, settings=dataclasses.replace(job.settings, training=training))
+
+
+@contextmanager
+def _noting_divergence(job: Job, record: JobRecord) -> Iterator[None]:
+    try:
+        yield
+    except DivergedError:
+        job.directory.write_record(dataclasses.replace(record, diverged=True))
+        raise

@@ -1,0 +1,73 @@
+"""The rules of `--recipe=auto`. docs/training.md has the scores that they were fitted to.
+
+A job stores what was chosen. A sweep's trials are named after it, so a sweep keeps its first rules.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from kjbert.config.defaults import as_given
+from kjbert.config.settings import JobSettings
+from kjbert.config.table import TRAIN_FLAGS
+from kjbert.data.examples import JobData
+from kjbert.model.spec import Architecture
+from kjbert.tasks import Task
+from kjbert.training.schedule import Schedule
+
+_RATE, _RATES_WIDTH, _HIGHEST_RATE = 5e-4, 128, 1e-3  # the rate falls with the width to the 1.3
+_EPOCHS, _NARROW_EPOCHS, _NARROW = 3, 5, 256
+_MANY_TOKENS = 250_000  # beyond these, the epochs fall with the cube root
+_FEWEST_STEPS, _MOST_EPOCHS = 150, 30
+_MOST_VALIDATIONS = 5
+# Where most rows are a sample of an earlier job's, more training overfits them and loses the rest.
+_REPLAY_RATE_FACTOR, _REPLAY_EPOCHS = 0.4, 2
+
+
+class Facts(NamedTuple):
+    """All that the rules know of a job's data."""
+
+    recipe: str
+    task: Task
+    examples: int
+    tokens: int
+    mostly_a_replayed_sample: bool = False
+
+    @classmethod
+    def of(cls, data: JobData) -> "Facts":
+        sizes = len(data.training_examples), len(data.training_examples.token_ids)
+        is_sample = data.replay_is_sample and 2 * data.replayed > len(data.train or ())
+        return cls(data.recipe, data.task, *sizes, is_sample)
+
+
+def settle(
+    settings: JobSettings, architecture: Architecture, data: Facts
+) -> tuple[JobSettings, dict[str, Any]]:
+    """The settings with nothing left to the recipe, and the flags that it chose."""
+    rules = _rules(settings, architecture, data) if data.recipe == "auto" else {}
+    chosen = {name: value for name, value in rules.items() if name in settings.origin.unset}
+    return as_given(settings, as_texts(chosen) | {"recipe": data.recipe}), chosen
+
+
+def as_texts(values: dict[str, Any]) -> dict[str, str]:
+    return {name: TRAIN_FLAGS[name].write(value) for name, value in values.items()}
+
+
+def _rules(settings: JobSettings, architecture: Architecture, data: Facts) -> dict[str, Any]:
+    training, width = settings.training, architecture.hidden_size
+    rate = min(_RATE * (_RATES_WIDTH / width) ** 1.3, _HIGHEST_RATE)
+    rate *= _REPLAY_RATE_FACTOR if data.mostly_a_replayed_sample else 1
+    rules: dict[str, Any] = {"learning_rate": max(float(f"{rate:.0e}"), training.end_lr)}
+
+    schedule = Schedule(training, data.examples)
+    epochs = schedule.total / schedule.steps_per_epoch
+    if not training.max_steps and "num_train_epochs" in settings.origin.unset:
+        usual = _NARROW_EPOCHS if width <= _NARROW else _EPOCHS
+        usual = round(usual * min(1, _MANY_TOKENS / data.tokens) ** (1 / 3))
+        usual = min(usual, _REPLAY_EPOCHS) if data.mostly_a_replayed_sample else usual
+        fewest = min(math.ceil(_FEWEST_STEPS / schedule.steps_per_epoch), _MOST_EPOCHS)
+        rules["num_train_epochs"] = epochs = float(max(usual, fewest))
+
+    rules["max_seq_length"] = data.task.max_seq_length  # which data/load.py has fitted
+    if epochs > _MOST_VALIDATIONS:
+        rules["num_eval_per_epoch"] = round(1 / math.ceil(epochs / _MOST_VALIDATIONS), 6)
+    return rules

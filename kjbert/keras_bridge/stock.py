@@ -1,0 +1,54 @@
+"""The plain path: the Keras model's own call, on padded examples."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kjbert.data.packing import Tile
+from kjbert.model.dropout import Array, mix
+from kjbert.kernels.jax_ops import JaxOps
+from kjbert.model.forward import Named
+
+STOCK_TILE_TOKENS = 512  # with padding, that a device runs at a time
+
+
+class StockEncoder:
+    """Computes `ForwardPass.logits`. It has no way in but its first layer, so frozen ones always
+    run."""
+
+    def __init__(self, classifier: Any, longest: int) -> None:
+        self._classifier, self._longest = classifier, longest
+
+    def logits(
+        self, weights: Named, tile: Tile, training: bool = False, features: None = None
+    ) -> Array:
+        classifier, places = self._classifier, tile.starts[:-1, None] + np.arange(self._longest)
+        real = places < tile.starts[1:, None]
+        inputs = {"token_ids": tile.token_ids, "segment_ids": tile.segments}
+        inputs = {name: jnp.where(real, ids[places], 0) for name, ids in inputs.items()}
+        inputs["padding_mask"] = real
+        inputs = {name: inputs[name][:, None].astype(np.int32) for name in classifier.input}
+        named = classifier.variables_by_name()
+        values = {id(v): weights[name].reshape(v.shape) for name, v in named.items()}
+        generators = [v for v in classifier.variables if id(v) not in values]
+
+        # Keras draws a mask for a whole batch. Mapping over examples, each with seeds from its own
+        # key, makes the masks independent of how the batch is shared out.
+        def one(example: dict[str, Array], key: Array) -> Array:
+            own = values | {
+                id(v): jnp.stack([mix(key + np.uint32(i)), key]).astype(v.dtype)
+                for i, v in enumerate(generators)
+            }
+            trainable = [own[id(v)] for v in classifier.trainable_variables]
+            others = [own[id(v)] for v in classifier.non_trainable_variables]
+            return classifier.stateless_call(trainable, others, example, training=training)[0][0]
+
+        logits = jax.vmap(one)(inputs, jnp.take(tile.keys, tile.starts[:-1], mode="clip"))
+        if classifier.architecture.head == "pooled":
+            return logits
+        logits = logits[(tile.picks[:, None] >= tile.starts[1:]).sum(1), tile.positions[tile.picks]]
+        if classifier.architecture.head == "words":
+            return JaxOps().cross_entropy(None, logits, tile.targets)
+        return logits

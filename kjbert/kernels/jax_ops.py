@@ -1,0 +1,146 @@
+"""The operations in plain JAX. They define what the native kernels compute.
+
+Arrays have a fixed capacity of rows, of which the first `RowLayout.count` are real. The others may hold
+anything, NaN included, in results and in gradients: no real row and no weight's gradient depends
+on them.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kjbert.model.dropout import Array, Dropout
+from kjbert.model.ops import Ops, RowLayout
+
+_MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class JaxOps(Ops):
+    precision: str = "float32"  # of `dense`'s operands
+
+    def look_up(self, rows: RowLayout, table: Array, indices: Array) -> Array:
+        return _only_real(rows, jnp.take(table, indices, axis=0, mode="clip"))
+
+    def first_tokens(self, firsts: RowLayout, rows: RowLayout, x: Array) -> Array:
+        return self.look_up(firsts, x, rows.starts[:-1])
+
+    def mean_tokens(self, firsts: RowLayout, rows: RowLayout, x: Array) -> Array:
+        return mean_of_runs(x, rows.starts)
+
+    def dense(self, rows: RowLayout, x: Array, kernel: Array, bias: Array) -> Array:
+        """The weights may have an axis for the heads, as in Keras."""
+        x, kernel = _only_real(rows, x), kernel.reshape(x.shape[1], -1)
+        product = _bfloat16_product if self.precision == "bfloat16" else jnp.matmul
+        return _only_real(rows, product(x, kernel) + bias.reshape(-1))
+
+    def exact_dense(self, rows: RowLayout, x: Array, kernel: Array, bias: Array) -> Array:
+        return _only_real(rows, replace(self, precision="float32").dense(rows, x, kernel, bias))
+
+    def tanh(self, x: Array) -> Array:
+        return jnp.tanh(x)
+
+    def relu(self, x: Array) -> Array:
+        return jax.nn.relu(x)
+
+    def gelu(self, rows: RowLayout, x: Array, form: str) -> Array:
+        return jax.nn.gelu(x, approximate=form == "tanh")
+
+    def cross_entropy(self, rows: Any, logits: Array, targets: Array) -> Array:
+        own = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
+        return jnp.stack([jax.nn.logsumexp(logits, -1) - own, own >= logits.max(-1)], axis=-1)
+
+    def scope(self, name: str) -> Any:
+        return jax.named_scope(name)
+
+    def dropout(self, rows: RowLayout, x: Array, dropout: Dropout) -> Array:
+        return _drop(dropout, x, rows.keys[:, None], np.arange(x.shape[1], dtype=np.uint32))
+
+    def add_norm(
+        self,
+        rows: RowLayout,
+        x: Array,
+        residual: Array,
+        gamma: Array,
+        beta: Array,
+        epsilon: float,
+        dropout: Dropout,
+    ) -> Array:
+        both = _only_real(rows, residual + self.dropout(rows, x, dropout))
+        centred = both - both.mean(-1, keepdims=True)
+        inverse = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
+        return _only_real(rows, centred * inverse * gamma + beta)
+
+    def attention(
+        self,
+        asking: RowLayout,
+        rows: RowLayout,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        heads: int,
+        longest: int,
+        dropout: Dropout,
+    ) -> Array:
+        """It pads each example, so that no bit of a result depends on the example's neighbours."""
+
+        def padded(own: RowLayout, x: Array) -> tuple[Array, Array]:
+            places = own.starts[:-1, None] + np.arange(min(longest, len(x)))
+            real = (places < own.starts[1:, None]) & (places < own.count)
+            places = jnp.where(real, places, len(x))
+            return places, jnp.take(x, places, axis=0, mode="fill", fill_value=0)
+
+        @jax.checkpoint
+        def attend(example: tuple[Array, ...]) -> Array:
+            *parts, real, dropout_keys = example
+            q, k, v = (part.reshape(len(part), heads, -1) for part in parts)
+            scores = jnp.einsum("qad,kad->aqk", q, k) * q.shape[-1] ** -0.5
+            weights = jax.nn.softmax(jnp.where(real, scores, _MASKED))
+            features = (np.arange(heads)[:, None, None] << 20) + np.arange(len(k))
+            weights = _drop(dropout, weights, dropout_keys[:, None], features.astype(np.uint32))
+            return jnp.einsum("aqk,kad->qad", weights, v).reshape(len(q), -1)
+
+        places, q = padded(asking, queries)
+        (key_places, k), (_, v) = padded(rows, keys), padded(rows, values)
+        dropout_keys = padded(asking, asking.keys)[1]
+        context = jax.lax.map(attend, (q, k, v, key_places < len(keys), dropout_keys))
+        return jnp.zeros_like(queries).at[places].add(context, mode="drop")
+
+
+def mean_of_runs(x: Array, starts: Array) -> Array:
+    """Of the rows from each start to the next: 0 for an empty run. Later rows may hold anything."""
+    owners = (np.arange(len(x))[:, None] >= starts[1:]).sum(1)
+    sums = jax.ops.segment_sum(x, owners, len(starts) - 1, indices_are_sorted=True)
+    return sums / jnp.maximum(jnp.diff(starts), 1)[:, None]
+
+
+def _only_real(rows: RowLayout, x: Array) -> Array:
+    """Zeros in the other rows, and in those of the gradient."""
+    return jnp.where(np.arange(len(x))[:, None] < rows.count, x, 0)
+
+
+def _drop(dropout: Dropout, x: Array, keys: Array, features: Array) -> Array:
+    if not dropout.threshold:
+        return x
+    return jnp.where(dropout.keeps(keys, features), x * dropout.scale, 0)
+
+
+def _rounded_product(a: Array, b: Array) -> Array:
+    """Only this form reaches the processor's bfloat16 instructions, with `a` not transposed."""
+    a = jax.lax.optimization_barrier(a.astype(jnp.bfloat16))
+    return jnp.matmul(a, b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
+
+
+@jax.custom_vjp
+def _bfloat16_product(x: Array, kernel: Array) -> Array:
+    return _rounded_product(x, kernel)
+
+
+# JAX's own rule would round the gradients that come out, and not the one that goes in.
+_bfloat16_product.defvjp(
+    lambda x, kernel: (_rounded_product(x, kernel), (x, kernel)),
+    lambda saved, dy: (_rounded_product(dy, saved[1].T), _rounded_product(saved[0].T, dy)),
+)

@@ -1,0 +1,1 @@
+"""Reads the machine's cores and memory, and plans a job's devices and threads."""

@@ -1,0 +1,181 @@
+"""Predicts the time of a training step on the native kernels, and chooses the plan by it.
+
+docs/scaling.md gives the formula and its assumptions.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from kjbert.config.settings import CoreSettings, TrainingSettings
+from kjbert.data.examples import JobData
+from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.spec import Architecture
+from kjbert.training.schedule import micro_batch_tokens
+
+# What two cores cannot show.
+SATURATING_CORES = 4  # use all the memory bandwidth of a NUMA node
+REMOTE_SHARE = 0.5  # of that bandwidth remains where the memory is spread over several nodes
+WAKE_SECONDS = 5e-6  # until a thread that has not yet gone to sleep works
+NETWORK_BYTES = 1.25e9  # a second: 10 Gb/s
+
+_LOOPS, _BARRIERS = 50, 2  # parallel loops and barriers in a layer's two passes
+_UPDATE_BYTES = 32  # that the update reads or writes for a weight, apart from its packed forms
+_PACKED_BYTES = {"int8": 1, "int16": 2}  # of a weight, in each of its two forms; otherwise 4
+_SAMPLED_BATCHES = 8
+_LEAST_GAIN = 1.02  # for which a plan with more cores or devices is taken
+
+
+class Rates(NamedTuple):
+    """What one core does in a second."""
+
+    matmul: float  # operations of the dense layers, with the packing of their operands
+    attention: float  # operations
+    elements: float  # of a layer's two norms, forward and backward
+    memory: float  # bytes, read or written
+    serial: float = 1000.0  # steps, if only Python and XLA's own operations took time
+    network: float = 1.5e9  # bytes of a vector that two processes sum
+
+
+def usual_rates(precision: str) -> Rates:
+    """Round figures. A plan must not depend on a timing, so that a command always means the
+    same."""
+    return Rates({"int8": 250e9, "int16": 150e9}.get(precision, 90e9), 40e9, 0.5e9, 20e9)
+
+
+class KeptShares(NamedTuple):
+    """What goes through the backward pass."""
+
+    examples: float = 1.0
+    input_rows: float = 1.0  # for the gradient of a dense layer's input
+    weight_rows: float = 1.0
+
+
+_USUALLY_KEPT = KeptShares(0.6, 0.4, 0.25)
+
+
+@dataclass(frozen=True)
+class StepWork:
+    """Of a step."""
+
+    architecture: Architecture
+    batches: np.ndarray  # [some, examples]: their lengths
+    layers: int  # that are trained
+    word_rows: int  # that are trained
+    batch_words: int  # different ones in a batch
+    precision: str = "int8"
+    kept: KeptShares = _USUALLY_KEPT
+
+    @classmethod
+    def of(cls, architecture: Architecture, data: JobData, training: TrainingSettings) -> Self:
+        """`training` must not leave the precision or the gradients to `auto`."""
+        arch, shown = architecture.for_task(data.task), data.training_examples
+        frozen, size = training.frozen_blocks(arch), min(training.train_batch_size, len(shown))
+        drawn = np.random.default_rng(0).integers(len(shown), size=(_SAMPLED_BATCHES, size))
+        words = [np.count_nonzero(np.bincount(e.token_ids)) for e in (shown, shown.take(drawn[0]))]
+        rows, used = (0, 0) if frozen else [arch.vocab_size] * 2 if arch.head == "words" else words
+        layers = arch.num_hidden_layers - max(frozen - 1, 0)
+        kept = _USUALLY_KEPT if training.gradients == "sampled" else KeptShares()
+        return cls(
+            arch, shown.lengths[drawn], layers, int(rows), int(used), training.precision, kept
+        )
+
+    @property
+    def tokens(self) -> float:
+        return float(self.batches.sum(1).mean())
+
+    @property
+    def micro_batches(self) -> int:
+        return -(-int(self.tokens) // micro_batch_tokens(self.architecture))
+
+    @property
+    def dense_weights(self) -> int:
+        hidden = self.architecture.hidden_size
+        return self.layers * hidden * (4 * hidden + 2 * self.architecture.intermediate_size)
+
+    def amounts(self) -> Rates:
+        """The work of a step, in the units of each rate."""
+        arch, kept, hidden = self.architecture, self.kept, self.architecture.hidden_size
+        # A head on [CLS] needs the last layer for that token alone, apart from its keys and values.
+        is_short = arch.head == "pooled" and arch.pooling == "cls" and self.layers > 0
+        layers = self.layers - is_short
+        weights = self.dense_weights * layers / max(self.layers, 1) + is_short * 2 * hidden * hidden
+        # In int8, the weights' gradient takes int16, at half the speed.
+        passes = 1 + kept.input_rows + kept.weight_rows * (2 if self.precision == "int8" else 1)
+        squares = float((self.batches**2).sum(1).mean())
+        trained = self.dense_weights + self.word_rows * hidden
+        return Rates(
+            matmul=2 * weights * self.tokens * passes,
+            attention=layers * hidden * squares * (4 + 10 * kept.input_rows),
+            elements=layers * 2 * hidden * self.tokens * (1 + kept.examples),
+            memory=_UPDATE_BYTES * trained + 2 * self.packed_bytes,
+            serial=1,
+            network=4 * (self.dense_weights + self.batch_words * hidden),
+        )
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.dense_weights * _PACKED_BYTES.get(self.precision, 4)
+
+
+class Site(NamedTuple):
+    """Where a plan runs."""
+
+    nodes: int = 1  # NUMA, of one process
+    processes: int = 1
+    hosts: int = 1
+
+
+def step_seconds(work: StepWork, rates: Rates, plan: CorePlan, site: Site) -> dict[str, float]:
+    """The parts of a mean step, which do not overlap."""
+    alone = Rates(*(amount / rate for amount, rate in zip(work.amounts(), rates, strict=True)))
+    cores, others, rounds = min(plan.cores, plan.threads), site.processes - 1, work.micro_batches
+    spread = site.nodes * REMOTE_SHARE if site.nodes > 1 else 1
+    streams = min(cores, SATURATING_CORES * spread)
+
+    # Each device reads both packed forms of every weight, beside its arithmetic. The gradient is
+    # written once, and read and written again for each further micro-batch.
+    moved = (
+        rounds * plan.devices * 2 * work.packed_bytes + (2 * rounds - 1) * 4 * work.dense_weights
+    )
+    products = max(alone.matmul / cores / site.processes, moved / rates.memory / streams)
+    arithmetic = products + (alone.attention + alone.elements) / cores / site.processes
+    waits = _LOOPS * np.log2(plan.threads_a_device) / 2 + _BARRIERS * np.log2(plan.devices)
+
+    share = 2 * others / site.processes  # of the gradient, that each process sends
+    summing = share * alone.network
+    if site.hosts > 1:  # Only the wait for the network hides behind the last backward pass.
+        waiting = share * work.amounts().network / NETWORK_BYTES - summing
+        summing += max(0, waiting - arithmetic / 2 / rounds)
+    return {
+        "arithmetic": float(arithmetic),
+        "update": float(alone.memory / streams),
+        "serial": float(alone.serial + WAKE_SECONDS * waits * work.layers * rounds),
+        "summing": float(summing),
+    }
+
+
+def fastest_plan(
+    work: StepWork, rates: Rates, most: CorePlan, given: CoreSettings, site: Site
+) -> CorePlan:
+    """Within `most`, and with two devices or more where that has them. The flags' choices stand."""
+    if given.num_devices:
+        return most
+    fixed = given.num_cores or given.intra_op_parallelism_threads
+    fewest = min(2, most.devices)
+    plans = [
+        replace(most, devices=devices)
+        if threads == most.threads
+        else CorePlan(min(threads, most.cores), devices, threads)
+        for threads in ([most.threads] if fixed else ladder(most.threads))
+        for devices in sorted({*ladder(most.devices), min(threads, most.devices)})
+        if fewest <= devices <= threads
+    ]
+    seconds = [sum(step_seconds(work, rates, plan, site).values()) for plan in plans]
+    return next(p for p, s in zip(plans, seconds, strict=True) if s <= _LEAST_GAIN * min(seconds))
+
+
+def ladder(top: int) -> list[int]:
+    """The powers of two up to `top`, and itself."""
+    return sorted({top, *(1 << power for power in range(top.bit_length()))})

@@ -1,0 +1,134 @@
+"""Too little memory: found before a job starts where that can be, and else explained."""
+
+import errno
+import logging
+import mmap
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from kjbert.errors import InputError
+from kjbert.runtime.planning.cores import cgroup_memory, memory_limit
+from kjbert.runtime.planning.plan import CorePlan
+
+log = logging.getLogger(__name__)
+
+_MB = 1 << 20
+# Less than any process was measured to take, by whether it trains and so loads Keras.
+_LEAST_WRITTEN = {False: 60 * _MB, True: 160 * _MB}
+_LEAST_MAPPED = {False: 370 * _MB, True: 560 * _MB}  # with the libraries' code, on x86
+_LIBRARIES = 400 * _MB  # more than a toy job keeps in memory; it takes twice that in addresses
+_BLAS_BUFFER = 40 * _MB  # a little more than OpenBLAS maps
+_SYMPTOMS = re.compile(
+    "RESOURCE_EXHAUSTED|bad_alloc|out of memory|cannot allocate memory|can't start new thread"
+    "|failed to map segment|cannot map zero-fill pages",
+    re.IGNORECASE,
+)
+_REMEDY = (
+    "Give it more memory, or use a smaller model, or fewer --num_cores and --num_devices. In "
+    "training, --freeze_layers=0.5 --frozen_cache_gb=0 also saves some."
+)
+
+
+class _Limit(NamedTuple):
+    size: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.name} allows {_size(self.size)}"
+
+
+def process_limits() -> dict[int, _Limit]:
+    """Those that are set. They count addresses, whether or not these are ever used."""
+    try:
+        import resource
+    except ImportError:  # `bundle` also runs on Windows
+        return {}
+
+    names = {resource.RLIMIT_AS: "`ulimit -v`", resource.RLIMIT_DATA: "`ulimit -d`"}
+    limits = {kind: _Limit(resource.getrlimit(kind)[0], name) for kind, name in names.items()}
+    # Only Linux enforces them.
+    return {k: v for k, v in limits.items() if sys.platform == "linux" and v.size >= 0}
+
+
+def spare_addresses() -> None:
+    """Before NumPy loads: its OpenBLAS and SciPy's each reserve 40 MB for every core."""
+    if process_limits():
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def reserve_blas_buffer(matmul: Callable[[Any, Any], Any]) -> None:
+    """Under a `ulimit`, make `matmul`'s OpenBLAS allocate its buffer now, or raise OSError.
+
+    OpenBLAS allocates at its first large product, and keeps the buffer. If that fails, NumPy's copy
+    ends the process with a message of its own, and SciPy's retries for ever.
+    """
+    if process_limits():
+        import numpy as np
+
+        square = np.ones((256, 256))
+        mmap.mmap(-1, _BLAS_BUFFER, mmap.MAP_PRIVATE).close()
+        matmul(square, square)
+
+
+def check_memory(plan: CorePlan, trains: bool, least: int, most: int) -> None:
+    """Refuse a job that cannot fit, and warn of one that may not.
+
+    `least` is the bytes of the arrays that it surely holds, and `most` an estimate of their peak.
+    """
+    import resource
+
+    stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
+    stack = 2 * _MB if stack < 0 else min(stack, 8 * _MB)  # a thread's
+    written, stacks = least + _LEAST_WRITTEN[trains], stack * (12 + plan.threads + plan.devices)
+    mapped = least + _LEAST_MAPPED[trains] if platform.machine() == "x86_64" else written
+    tightest = _tightest()
+    most += _LIBRARIES + (_LIBRARIES + stacks if tightest in process_limits().values() else 0)
+    needs = [
+        (limit, stacks + (mapped if kind == resource.RLIMIT_AS else written))
+        for kind, limit in process_limits().items()
+    ]
+    if size := cgroup_memory():
+        import psutil
+
+        needs.append((_Limit(size, "its cgroup"), written - psutil.swap_memory().total))
+    for limit, need in needs:
+        if need > limit.size:
+            raise InputError(
+                f"This job needs at least {_size(need)} of memory and may need "
+                f"{_size(max(need, most))}, but {limit}. {_REMEDY}"
+            )
+    if most > tightest.size:
+        log.warning(
+            "This job may need up to %s of memory, and %s. If it is killed or aborts, that is "
+            "why. %s",
+            *(_size(most), tightest, _REMEDY),
+        )
+
+
+def explain_shortage(cause: BaseException | None) -> str | None:
+    """The message for an error that a lack of memory has caused, however a library words it."""
+    while cause is not None:
+        # Some of CPython's own code, when it gets no memory, fails without saying so.
+        silent = isinstance(cause, SystemError) and process_limits()
+        plain = isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM
+        symptom = _SYMPTOMS.search(str(cause))
+        if plain or silent or symptom:
+            said = f" ({symptom[0]})" if symptom else ""
+            also = " A low `ulimit -u` has the same effect." if "thread" in said else ""
+            return f"The process ran out of memory{said}; {_tightest()}. {_REMEDY}{also}"
+        cause = cause.__context__
+    return None
+
+
+def _tightest() -> _Limit:
+    return min(
+        [_Limit(memory_limit(), "the machine or its allocation"), *process_limits().values()]
+    )
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e6:,.0f} MB"

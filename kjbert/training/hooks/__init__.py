@@ -1,0 +1,1 @@
+"""What happens between the steps: validation, checkpoints, the history and the clock."""

@@ -1,0 +1,1 @@
+"""Training through Keras's `fit()`."""

@@ -1,0 +1,1 @@
+"""The training step, on the native kernels and in plain JAX."""

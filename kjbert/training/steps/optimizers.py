@@ -1,0 +1,135 @@
+"""The update: a job's optimizer as one native kernel, or any optimizer as Keras wrote it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from kjbert.config.settings import TrainingSettings
+from kjbert.kernels.backward import PackedWeights, TrainingOps
+from kjbert.model.dropout import Array
+from kjbert.kernels.program import BARRIER, Argument, Instruction, Operand
+from kjbert.runtime.keras_import import import_keras
+from kjbert.training.steps.common import Arrays, State
+
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-6
+MOMENTS = ("first_moment", "second_moment")
+WORD = "embeddings/word"
+# LazyAdam is Adam, with the word rows that a batch lacks left as they were.
+_KERAS_NAMES = {"adamw": "AdamW", "adamax": "Adamax", "nadam": "Nadam"}
+_UNDECAYED = ("bias", "gamma", "beta")
+_NORM_PART = 1 << 16  # floats, as in c/optimizer.c
+
+
+def keras_optimizer(settings: TrainingSettings) -> Any:
+    optimizer = getattr(import_keras().optimizers, _KERAS_NAMES.get(settings.optimizer, "Adam"))(
+        settings.learning_rate,
+        beta_1=BETA_1,
+        beta_2=BETA_2,
+        epsilon=EPSILON,
+        weight_decay=settings.weight_decay,
+        global_clipnorm=settings.max_grad_norm or None,
+    )
+    optimizer.exclude_from_weight_decay(var_names=[f"^{name}$" for name in _UNDECAYED])
+    return optimizer
+
+
+def slots_by_name(optimizer: Any, weights: list[str]) -> dict[str, Any]:
+    """The variables of a `keras_optimizer` that was built for these weights, in their order."""
+    names = [
+        "updates",
+        "learning_rate",
+        *(f"{part}/{name}" for name in weights for part in MOMENTS),
+    ]
+    return dict(zip([*names, "momentum_product"], optimizer.variables, strict=False))
+
+
+def scalar_slots(updates: int) -> dict[str, np.ndarray]:
+    """The slots that follow from the number of updates so far, and so are in no checkpoint."""
+    # Nadam's product is 0 in float32 after a thousand steps.
+    steps = np.arange(1, min(updates, 1000) + 1)
+    return {
+        "updates": np.array(updates, np.int32),
+        "learning_rate": np.array(0, np.float32),
+        "momentum_product": np.array(np.prod(BETA_1 * (1 - 0.5 * 0.96**steps)), np.float32),
+    }
+
+
+def moments_of(slots: Arrays) -> Arrays:
+    return {name: array for name, array in slots.items() if name.startswith(MOMENTS)}
+
+
+@dataclass(frozen=True, eq=False)
+class KerasUpdate:
+    """Applies a Keras optimizer. XLA divides the work as the moments are divided."""
+
+    optimizer: Any
+    weights: list[str]  # in the order of the variables that it was built for
+    slots: list[str]  # in the order of its own
+    lazy: bool = False
+
+    def __call__(self, state: State, gradient: Arrays) -> tuple[State, Array]:
+        """The next state, and the gradient's norm. If that is not finite, the state stays."""
+        norm = jnp.sqrt(sum(jnp.sum(array * array) for array in gradient.values()))
+        weights, slots = self.optimizer.stateless_apply(
+            [state.slots[name] for name in self.slots],
+            [gradient[name] for name in self.weights],
+            [state.weights[name] for name in self.weights],
+        )
+
+        def kept(names: list[str], new: list[Array], old: Arrays) -> Arrays:
+            def changes(name: str) -> Array:
+                if self.lazy and name.endswith(WORD):
+                    return jnp.isfinite(norm) & gradient[WORD].any(1, keepdims=True)
+                return jnp.isfinite(norm)
+
+            return {n: jnp.where(changes(n), a, old[n]) for n, a in zip(names, new, strict=True)}
+
+        weights = kept(self.weights, weights, state.weights)
+        return State(weights, kept(self.slots, slots, state.slots)), norm
+
+
+def update_instructions(ops: TrainingOps, settings: TrainingSettings) -> list[Instruction]:
+    """The kernels that do what `KerasUpdate` does with a `keras_optimizer`, on the same slots.
+
+    Their arguments are the weights, the moments and the "factors" of `advance`. They give the
+    "norm".
+    """
+    by_weight: list[Operand] = []
+    options = []
+    for name in ops.places:
+        weight, packed = ops.weight(name), ops.packed_weights.get(name, PackedWeights(0))
+        by_weight += [weight, *(replace(weight, name=f"{part}/{name}") for part in MOMENTS)]
+        by_weight += [ops.gradient_of(name), packed.columns, packed.rows]
+        is_lazy = settings.optimizer == "lazy_adam" and name == WORD
+        options.append([not name.endswith(_UNDECAYED), is_lazy, packed.precision])
+    squares = np.zeros((-(-len(ops.gradient) // _NORM_PART), 1))
+    first = squares, Argument("factors", 1, 4), np.array(options, np.int32), Argument("norm", 1)
+    rule = {"beta_1": BETA_1, "beta_2": BETA_2, "epsilon": EPSILON}
+    rule |= {"max_norm": settings.max_grad_norm, "adamax": settings.optimizer == "adamax"}
+    return [
+        BARRIER,
+        Instruction("square_gradient", [ops.gradient, squares], scope="optimizer"),
+        BARRIER,
+        Instruction("update", [*first, *by_weight], rule, scope="optimizer"),
+        BARRIER,  # so that the first device to finish helps the others
+    ]
+
+
+def advance(settings: TrainingSettings, slots: Arrays) -> tuple[Arrays, np.ndarray]:
+    """The scalar slots after the next update, and that update's factors for the native kernel.
+
+    They are a, b and c of its step (a m + b g) / (√(c v) + ε), and the share by which weights
+    decay.
+    """
+    t, rate = int(slots["updates"]) + 1, float(slots["learning_rate"])
+    scalars = {name: value for name, value in scalar_slots(t).items() if name in slots}
+    first, second = 1 - BETA_1**t, 1 - BETA_2**t
+    factors = [rate * (1 if settings.optimizer == "adamax" else second**0.5) / first, 0, 1]
+    if settings.optimizer == "nadam":
+        now, then = (BETA_1 * (1 - 0.5 * 0.96**step) for step in (t, t + 1))
+        product = float(scalars["momentum_product"])
+        factors = [rate * then / (1 - product * then), rate * (1 - now) / (1 - product), 1 / second]
+    scalars["learning_rate"] = slots["learning_rate"]
+    return scalars, np.array([*factors, rate * settings.weight_decay], np.float32)

@@ -1,0 +1,1 @@
+"""TensorFlow's checkpoints and SavedModels, handled in a process of their own."""

@@ -1,0 +1,164 @@
+"""The content of a tokenizer.json, spelt out so as not to depend on the installed library."""
+
+import base64
+import importlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from kjbert.model.spec import special_tokens
+
+Json = dict[str, Any]
+
+_QUOTES = ("``", "''")
+
+
+def wordpiece_rules(tokens: Sequence[str], lower_case: bool) -> Json:
+    normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
+    return {
+        "normalizer": normalizer | {"strip_accents": None, "lowercase": lower_case},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": _marks(tokens),
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": "[UNK]",
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 200,
+            "vocab": {token: i for i, token in enumerate(tokens)},
+        },
+    }
+
+
+def byte_pair_rules(ids: dict[str, int], merges: Sequence[str], prefix_space: bool) -> Json:
+    """RoBERTa's, from its vocab.json and merges.txt."""
+    byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
+    return {
+        "pre_tokenizer": byte_level,
+        "post_processor": _marks(in_order(ids)),
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": ids, "merges": list(merges)},
+    }
+
+
+def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> Json:
+    """ALBERT's or XLM-R's, as transformers converts them. The options are ALBERT's."""
+    messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    model = messages.ModelProto.FromString(proto)
+    if model.trainer_spec.model_type != messages.TrainerSpec.UNIGRAM:
+        raise ValueError("its SentencePiece model is not a unigram one")
+    pieces, steps = [[piece.piece, piece.score] for piece in model.pieces], list[Json]()
+    if any(piece == "[CLS]" for piece, _ in pieces):
+        steps += [{"type": "Replace", "pattern": {"String": q}, "content": '"'} for q in _QUOTES]
+        kinds = ["NFKD", "StripAccents"] * (not keep_accents) + ["Lowercase"] * lower_case
+        steps += [{"type": kind} for kind in kinds]
+        # ALBERT's own tokenizer parts a number from its comma.
+        pieces = [[p, score - 100 * (p[-1] == "," and p[-2:-1].isdigit())] for p, score in pieces]
+    else:  # fairseq put its own marks around the pieces
+        first = [[token, 0.0] for token in ("<s>", "<pad>", "</s>", "<unk>")]
+        pieces = [*first, *pieces[3:], ["<mask>", 0.0]]
+    if table := model.normalizer_spec.precompiled_charsmap:
+        steps += [{"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table).decode()}]
+    tokens = [piece for piece, _ in pieces]
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": _in_turn({"type": "WhitespaceSplit"}, spaces),
+        "post_processor": _marks(tokens),
+        "decoder": spaces,
+        "model": {"type": "Unigram", "unk_id": tokens.index("<unk>"), "vocab": pieces},
+    }
+
+
+def with_case_folding(proto: bytes) -> bytes:
+    """Return a SentencePiece model that lower-cases text itself, since KerasNLP does not.
+
+    ALBERT's leaves that to its caller, and has no piece for a capital letter.
+    """
+    import sentencepiece
+
+    messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    model = messages.ModelProto.FromString(proto)
+    folding = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc_cf")
+    own = messages.ModelProto.FromString(folding.serialized_model_proto()).normalizer_spec
+    model.normalizer_spec.precompiled_charsmap = own.precompiled_charsmap
+    return bytes(model.SerializeToString())
+
+
+def lower_cases(rules: Json) -> bool:
+    """Return whether the normalizer of a tokenizer.json lower-cases text, at any of its steps."""
+    normalizer = json.dumps(rules.get("normalizer"))
+    return '"Lowercase"' in normalizer or '"lowercase": true' in normalizer
+
+
+def kind_of(model: Json) -> str:
+    """Older files do not name it."""
+    implied = "Unigram" if "unk_id" in model else "BPE" if "merges" in model else "WordPiece"
+    return model.get("type", implied)
+
+
+def in_order(vocab: Any) -> tuple[str, ...]:
+    """The tokens of a model's `vocab`, by their ids."""
+    if isinstance(vocab, list):
+        return tuple(token for token, _ in vocab)
+    if not all(type(i) is int and i >= 0 for i in vocab.values()):
+        raise ValueError("an id is not a whole number")
+    by_id = {i: token for token, i in vocab.items()}
+    # A token that stood twice in vocab.txt leaves a gap.
+    size = min(max(by_id, default=-1) + 1, 2 * len(by_id))
+    return tuple(by_id.get(i, f"[gap{i}]") for i in range(size))
+
+
+def for_plain_text(rules: Json, tokens: Sequence[str]) -> Json:
+    """Such that a text always gets the same tokens, and never a mark that it happens to spell."""
+    if rules["model"].get("dropout"):
+        return rules | {"model": rules["model"] | {"dropout": None}}
+    if kind_of(rules["model"]) != "Unigram":
+        return rules
+    # Its marks are pieces like any other, so a word that holds one is cut inside it.
+    marks = special_tokens(tokens).values()
+    pattern = "|".join(f"{re.escape(mark[0])}(?={re.escape(mark[1:])})" for mark in marks)
+    cut: Json = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "MergedWithPrevious"}
+    cut["invert"], own = False, rules.get("pre_tokenizer") or _in_turn()
+    steps = [step for step in own.get("pretokenizers", [own]) if step != cut]
+    return rules | {"pre_tokenizer": _in_turn(*steps, cut)}
+
+
+def completed(rules: Json, added: Sequence[Json] = ()) -> Json:
+    """With these added tokens, and neither padding nor a cut."""
+    own = {"version": "1.0", "truncation": None, "padding": None}
+    return rules | own | {"added_tokens": list(added)}
+
+
+def for_batches(tokens: Sequence[str], length: int, overlap: int) -> Json:
+    """The rules that cut a row at `length`, and pad a batch to its longest row."""
+    cut = {"max_length": length, "strategy": "LongestFirst", "stride": overlap}
+    pad = special_tokens(tokens).get("pad_token", tokens[0])
+    padding = {"pad_token": pad, "pad_id": tokens.index(pad), "pad_type_id": 0}
+    padding |= {"strategy": "BatchLongest", "pad_to_multiple_of": None}
+    return {"truncation": cut | {"direction": "Right"}, "padding": padding | {"direction": "Right"}}
+
+
+def _in_turn(*pre_tokenizers: Json) -> Json:
+    return {"type": "Sequence", "pretokenizers": list(pre_tokenizers)}
+
+
+def _marks(tokens: Sequence[str]) -> Json:
+    special = special_tokens(tokens)
+    start, end = special["cls_token"], special["sep_token"]
+
+    def pieces(segment: int, *names: str) -> list[Json]:
+        kinds = ["Sequence" if name in ("A", "B") else "SpecialToken" for name in names]
+        return [{k: {"id": n, "type_id": segment}} for k, n in zip(kinds, names, strict=True)]
+
+    single = pieces(0, start, "A", end)
+    return {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": single + (pieces(1, "B", end) if start == "[CLS]" else pieces(0, end, "B", end)),
+        "special_tokens": {
+            token: {"id": token, "ids": [tokens.index(token)], "tokens": [token]}
+            for token in (start, end)
+        },
+    }
