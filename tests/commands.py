@@ -20,9 +20,9 @@ import numpy as np
 from kjbert import cli
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
-from kjbert.model.families import weight_shapes
 from kjbert.jobs.run import run_job
 from kjbert.model.spec import TrainedModel
+from kjbert.model.weights import weight_shapes
 from kjbert.tasks import SingleLabel
 from kjbert.weights.head import draw
 from kjbert.weights.preset import write_preset

@@ -11,8 +11,8 @@ from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import SingleLabel
 from kjbert.training import batches
 from kjbert.training.learner import Learner
-from kjbert.training.steps.optimizers import BETA_1
 from kjbert.training.schedule import Schedule
+from kjbert.training.steps.optimizers import BETA_1
 from tests.toys import random_weights, toy_architecture
 
 TASK = SingleLabel(("a", "b", "c"))

@@ -10,11 +10,11 @@ import pytest
 import kjbert
 from kjbert import evaluate, export, predict
 from kjbert.errors import InputError
-from kjbert.model.families import weight_shapes
 from kjbert.inference.predictor import Predictor
 from kjbert.inference.selection import Selection
-from kjbert.serving.instances import Service
 from kjbert.model.spec import TrainedModel
+from kjbert.model.weights import weight_shapes
+from kjbert.serving.instances import Service
 from kjbert.tasks import TASKS
 from kjbert.weights.head import draw
 from kjbert.weights.preset import write_preset

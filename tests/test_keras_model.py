@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kjbert
-from kjbert.keras_bridge.classifier import keras, keras_nlp
+from kjbert.keras_bridge.classifier import keras
 from kjbert.model.spec import TrainedModel
 from kjbert.weights.preset import write_preset
 from tests.commands import toy_rows
@@ -19,7 +19,7 @@ from tests.steps import (
     without_key_biases,
 )
 from tests.toys import random_weights, toy_vocabulary
-from tests.weights.reference import stock_classifier, values, variables_by_name
+from tests.weights.reference import keras_nlp, stock_classifier, values, variables_by_name
 
 ARCH = replace(STILL, num_hidden_layers=1)
 EXAMPLES = random_examples(23)  # in batches of 8, the last has 7

@@ -13,8 +13,8 @@ import kjbert
 from kjbert import predict
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.planning.cores import allowed_cpus
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.planning.cores import allowed_cpus
 from kjbert.tasks import QuestionAnswering, SingleLabel
 from kjbert.weights.preset import write_preset
 from tests.commands import environment, run_here

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from kjbert import prepare
-from kjbert.data.tfrecord.tf_example import decode_example
 from kjbert.data.tfrecord.file import read_records
+from kjbert.data.tfrecord.tf_example import decode_example
 from kjbert.errors import InputError
 from tests.bucket import emulated_bucket
 from tests.data.jobs import assert_same, load, write_lines, write_rte

@@ -14,8 +14,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import kjbert
-from kjbert.sklearn import TextClassifier, TextRegressor, _StoredModel
 from kjbert.model.spec import TrainedModel
+from kjbert.sklearn import TextClassifier, TextRegressor, _StoredModel
 from kjbert.tasks import MultiLabel
 from kjbert.weights.preset import write_preset
 from tests.by_hand.estimator_checks import SpeltClassifier, SpeltRegressor, run_checks

@@ -5,8 +5,8 @@ import string
 
 import numpy as np
 
-from kjbert.model.families import weight_shapes
 from kjbert.model.spec import Architecture, Vocabulary
+from kjbert.model.weights import weight_shapes
 
 
 def toy_vocabulary():

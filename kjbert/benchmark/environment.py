@@ -15,11 +15,11 @@ from typing import Any
 import psutil
 
 import kjbert
+from kjbert.benchmark.contestant import Program
+from kjbert.benchmark.turns import run_alone
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
 from kjbert.runtime.planning.cores import processor_features
-from kjbert.benchmark.contestant import Program
-from kjbert.benchmark.turns import run_alone
 
 logger = logging.getLogger(__name__)
 

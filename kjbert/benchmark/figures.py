@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kjbert.model.spec import Architecture
 from kjbert.benchmark.contestant import Record
+from kjbert.model.families import family_of
+from kjbert.model.spec import Architecture
 
 MATMUL_SHAPE = (2048, 768, 3072)
 WARM_UP_STEPS = 3
@@ -78,8 +79,7 @@ def matmul_gflops(record: Record, stretch: Stretch = (0.0, float("inf"))) -> flo
 
 def needed_flops(arch: Architecture, pooled: bool = True) -> int:
     """For one token, forward and backward. A pooled head needs the last layer for [CLS] alone."""
-    hidden, inner = arch.hidden_size, arch.intermediate_size
-    return 6 * (arch.num_hidden_layers - pooled) * (4 * hidden * hidden + 2 * hidden * inner)
+    return 6 * (arch.num_hidden_layers - pooled) * family_of(arch).layer_cost(arch).weights
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

@@ -38,10 +38,12 @@ class _FusedOps(OnnxOps):
         given = x, residual, gamma, beta, *bias
         return self.op("SkipLayerNormalization", *given, epsilon=epsilon, domain=_DOMAIN)
 
-    def attention(self, asking: Any, rows: str, q: str, k: str, v: str, heads: int, *_: Any) -> str:
+    def attention(
+        self, query_rows: Any, rows: str, q: str, k: str, v: str, heads: int, *_: Any
+    ) -> str:
         inputs, _, kernels, biases = zip(*(self._dense[each] for each in (q, k, v)), strict=True)
         if len(set(inputs)) > 1:  # only [CLS] asks
-            return super().attention(asking, rows, q, k, v, heads)
+            return super().attention(query_rows, rows, q, k, v, heads)
         for names in (kernels, biases):
             self.constants["+".join(names)] = np.hstack([self._weights[name] for name in names])
         if not self._lengths:

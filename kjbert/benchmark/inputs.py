@@ -35,8 +35,10 @@ def model_for_peers(settings: ModelSettings, peers: Sequence[str]) -> dict[str, 
         )
     family = family_of(source.architecture)
     has_words = (folder / "vocab.txt").is_file() and not source.vocabulary.rules
-    reads_text = has_words == (family.keras_tokenizer == "WordPiece")
-    if "keras_nlp" in peers and not (family.keras_classifier and reads_text):
+    reads_text = has_words == (family.tokenizer_kind == "WordPiece")
+    if "keras_nlp" in peers and not (
+        family.keras_nlp and family.keras_nlp.has_classifier and reads_text
+    ):
         raise InputError(
             f"Stock KerasNLP has no classifier that reads text for {name}. Leave it out, with "
             "--programs=kjbert,hf_grouped."

@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from kjbert.benchmark.workspace import Workspace
 from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
+from kjbert.jobs.train.planning import step_work
 from kjbert.kernels.choice import choose_instruction_set
-from kjbert.benchmark.workspace import Workspace
-from kjbert.studies.step_timer import read_job
 from kjbert.runtime.planning.cost_model import KeptShares, StepWork
+from kjbert.studies.step_timer import read_job
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +24,8 @@ _ROUNDS = 4
 def run(workspace: Workspace) -> dict[str, Any]:
     """Steps with exact gradients take turns, one in each precision."""
     settings = workspace.training_job()
-    form = choose_instruction_set(settings.training.kernels, settings.training.pack)
-    if form is None or settings.training.freeze_layers:
+    instruction_set = choose_instruction_set(settings.training.kernels, settings.training.pack)
+    if instruction_set is None or settings.training.freeze_layers:
         raise InputError(
             "--suite=kernels times the native kernels of a whole model. Leave out --kernels=xla, "
             "--nopack and --freeze_layers if you gave them, or else install kjbert again."
@@ -43,10 +44,10 @@ def run(workspace: Workspace) -> dict[str, Any]:
             for precision, timer in timers.items():
                 for (kernel, _), spent in timer.ask("timed_kernels", number, 1)[1].items():
                     seconds[precision][kernel] += spent / _ROUNDS
-    work = replace(StepWork.of(job.architecture, job.data, training), batches=job.lengths(_ROUNDS))
+    work = replace(step_work(job.architecture, job.data, training), batches=job.lengths(_ROUNDS))
     return {
         "model": job.model,
-        "form": form.name,
+        "form": instruction_set.name,
         "tokens": round(work.tokens),
         "kernel_rates": _rates(work, seconds),
     }

@@ -12,6 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from kjbert.benchmark.environment import openvino_folder
+from kjbert.benchmark.scoring_timers import Timing, Way, load_model
+from kjbert.benchmark.workspace import Workspace
 from kjbert.config.settings import Stages
 from kjbert.data.examples import Examples
 from kjbert.data.load import load_job_data
@@ -20,9 +23,6 @@ from kjbert.extras import require
 from kjbert.inference.predictor import PRECISIONS
 from kjbert.kernels.choice import choose_instruction_set
 from kjbert.model.spec import TrainedModel
-from kjbert.benchmark.environment import openvino_folder
-from kjbert.benchmark.scoring_timers import Timing, Way, load_model
-from kjbert.benchmark.workspace import Workspace
 from kjbert.studies.worker import Worker
 from kjbert.tasks import Task
 from kjbert.weights.source import open_source

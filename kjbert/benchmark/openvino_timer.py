@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import openvino
 
+from kjbert.benchmark.scoring_timers import OnnxTimer
 from kjbert.data.examples import Examples
 from kjbert.inference.runners.onnx import OnnxModel, padded_batch
-from kjbert.benchmark.scoring_timers import OnnxTimer
 from kjbert.tasks import Task
 
 _CALIBRATION_ROWS = 64

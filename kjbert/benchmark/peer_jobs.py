@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from kjbert.benchmark import inputs
+from kjbert.benchmark.peer_windows import describe_windows
 from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
 from kjbert.runtime.planning.cores import processor_features
-from kjbert.benchmark import inputs
-from kjbert.benchmark.peer_windows import describe_windows
 from kjbert.training.schedule import Schedule
 
 SCRIPTS = {

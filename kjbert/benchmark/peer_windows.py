@@ -48,7 +48,11 @@ def describe_windows(
         "train": files["train"],
         "evals": [files[key] for key in data.evals],
     }
-    return settle(settings, source.architecture, Facts.of(data))[0], len(data.training_examples), described
+    return (
+        settle(settings, source.architecture, Facts.of(data))[0],
+        len(data.training_examples),
+        described,
+    )
 
 
 def _write(path: Path, task: Task, examples: Examples) -> str:

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 import kjbert
-from kjbert.errors import RunError
-from kjbert.kernels.choice import choose_instruction_set
-from kjbert.benchmark import figures
-from kjbert.benchmark import inputs
+from kjbert.benchmark import figures, inputs
 from kjbert.benchmark.contestant import Record
 from kjbert.benchmark.turns import run_alone, take_turns
 from kjbert.benchmark.workspace import Workspace
+from kjbert.errors import RunError
+from kjbert.kernels.choice import choose_instruction_set
 
 logger = logging.getLogger(__name__)
 

@@ -6,13 +6,12 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from kjbert import cli
-from kjbert.config.settings import DataSettings, ModelSettings, Stages
-from kjbert.data.load import load_job_data
-from kjbert.benchmark import figures
-from kjbert.benchmark import inputs
+from kjbert.benchmark import figures, inputs
 from kjbert.benchmark.peers.peer_job import Progress
 from kjbert.benchmark.turns import take_turns
 from kjbert.benchmark.workspace import Workspace
+from kjbert.config.settings import DataSettings, ModelSettings, Stages
+from kjbert.data.load import load_job_data
 from kjbert.weights.source import open_source
 
 logger = logging.getLogger(__name__)

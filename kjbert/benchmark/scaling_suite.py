@@ -9,17 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from kjbert.benchmark.scaling_timer import Timed, rates_of
+from kjbert.benchmark.workspace import Workspace
 from kjbert.config.settings import CoreSettings, HostSettings
 from kjbert.distributed.rendezvous import free_port
 from kjbert.errors import InputError
+from kjbert.jobs.train.planning import step_work
 from kjbert.kernels.choice import choose_instruction_set
 from kjbert.runtime.planning.cores import allowed_cpus, best_cpus
+from kjbert.runtime.planning.cost_model import (
+    Rates,
+    Site,
+    fastest_plan,
+    step_seconds,
+    usual_rates,
+)
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
-from kjbert.benchmark.scaling_timer import Timed, rates_of
-from kjbert.benchmark.workspace import Workspace
 from kjbert.studies.step_timer import TimedJob, read_job
 from kjbert.studies.worker import Worker
-from kjbert.runtime.planning.cost_model import Rates, Site, StepWork, fastest_plan, step_seconds, usual_rates
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +58,7 @@ class _Team:
 class _Study:
     def __init__(self, workspace: Workspace, job: TimedJob) -> None:
         self._workspace, self._job, self._cpus = workspace, job, best_cpus(allowed_cpus(), 2)
-        self._work = StepWork.of(job.architecture, job.data, job.settings.training)
+        self._work = step_work(job.architecture, job.data, job.settings.training)
         self.kept = self._work.kept
 
     def checks(self, teams: list[_Team]) -> tuple[list[dict[str, Any]], Rates]:
@@ -88,7 +95,7 @@ class _Study:
         """For the default plan of each machine, at that many times the batch."""
         job, training = self._job, self._job.settings.training
         size = times * training.train_batch_size
-        work = StepWork.of(job.architecture, job.data, replace(training, train_batch_size=size))
+        work = step_work(job.architecture, job.data, replace(training, train_batch_size=size))
         work = replace(work, kept=self.kept)
         alone, rows = sum(step_seconds(work, rates, _ONE, Site()).values()), []
         for cores, hosts in [*((cores, 1) for cores in (2, 4, *_LARGE)), (16, 4)]:

@@ -10,9 +10,9 @@ import numpy as np
 from kjbert.config.settings import CoreSettings, HostSettings
 from kjbert.distributed.group import joined
 from kjbert.runtime.heap import keep_heap
-from kjbert.runtime.signals import Stop
-from kjbert.studies.step_timer import TimedJob, StepTimer
 from kjbert.runtime.planning.cost_model import KeptShares, Rates, StepWork
+from kjbert.runtime.signals import Stop
+from kjbert.studies.step_timer import StepTimer, TimedJob
 
 _SUMMED = 7 << 20  # floats: about a layer of BERT-base
 # The rate that a kernel counts for, by the start of its name. All others count for `elements`.

@@ -9,10 +9,10 @@ import numpy as np
 
 from kjbert.config.settings import CoreSettings, ModelSettings
 from kjbert.data.examples import Examples
-from kjbert.inference.runners.gathering import Parts, gather, over_windows
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.start import start_runtime
+from kjbert.inference.runners.gathering import Parts, gather, over_windows
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.start import start_runtime
 from kjbert.tasks import Task
 from kjbert.weights.source import open_source
 

@@ -6,10 +6,10 @@ import math
 from statistics import fmean, stdev
 from typing import Any
 
-from kjbert.errors import InputError
 from kjbert.benchmark import figures
 from kjbert.benchmark.turns import run_alone
 from kjbert.benchmark.workspace import Workspace
+from kjbert.errors import InputError
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import psutil
 
-from kjbert.config.settings import CoreSettings
-from kjbert.inference.files.predict import PredictRequest, predict_file
-from kjbert.inference.predictor import Predictor
-from kjbert.runtime.children import Child
 from kjbert.benchmark import inputs
 from kjbert.benchmark.serve_load import Load, request
 from kjbert.benchmark.turns import run_alone
 from kjbert.benchmark.workspace import Workspace
+from kjbert.config.settings import CoreSettings
+from kjbert.inference.files.predict import PredictRequest, predict_file
+from kjbert.inference.predictor import Predictor
+from kjbert.runtime.children import Child
 
 logger = logging.getLogger(__name__)
 

@@ -12,20 +12,22 @@ from pathlib import Path
 from typing import Any
 
 from kjbert import formats, scratch
+from kjbert.benchmark import (
+    kernels_suite,
+    onnxruntime_suite,
+    predict_suite,
+    read_suite,
+    scaling_suite,
+    search_suite,
+    serve_suite,
+    sweep_suite,
+    train_suite,
+)
+from kjbert.benchmark.environment import describe_machine
+from kjbert.benchmark.workspace import Workspace
 from kjbert.errors import InputError, RunError
 from kjbert.runtime.planning.cores import restrict_to
 from kjbert.storage import paths
-from kjbert.benchmark import kernels_suite
-from kjbert.benchmark import onnxruntime_suite
-from kjbert.benchmark import predict_suite
-from kjbert.benchmark import read_suite
-from kjbert.benchmark import scaling_suite
-from kjbert.benchmark import search_suite
-from kjbert.benchmark import serve_suite
-from kjbert.benchmark import sweep_suite
-from kjbert.benchmark import train_suite
-from kjbert.benchmark.environment import describe_machine
-from kjbert.benchmark.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,7 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from kjbert.benchmark import figures
-from kjbert.benchmark import peer_jobs
-from kjbert.benchmark import train_suite
+from kjbert.benchmark import figures, peer_jobs, train_suite
 from kjbert.benchmark.contestant import Program
 from kjbert.benchmark.turns import run_alone, take_turns
 from kjbert.benchmark.workspace import Workspace

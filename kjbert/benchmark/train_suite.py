@@ -8,14 +8,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from kjbert.data.glue.tasks import lookup_task
-from kjbert.errors import InputError
-from kjbert.benchmark import figures
-from kjbert.benchmark import inputs
-from kjbert.benchmark import peer_jobs
+from kjbert.benchmark import figures, inputs, peer_jobs
 from kjbert.benchmark.contestant import Program, Record
 from kjbert.benchmark.turns import run_alone, take_turns
 from kjbert.benchmark.workspace import Workspace
+from kjbert.data.glue.tasks import lookup_task
+from kjbert.errors import InputError
 from kjbert.weights.source import open_source
 
 logger = logging.getLogger(__name__)

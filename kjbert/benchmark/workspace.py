@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kjbert.benchmark import environment
+from kjbert.benchmark.contestant import Program
+from kjbert.benchmark.turns import run_alone
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import JobSettings, Stages
 from kjbert.errors import InputError
 from kjbert.runtime.planning.cores import usable_cores
 from kjbert.runtime.planning.plan import cores_to_use
-from kjbert.benchmark import environment
-from kjbert.benchmark.contestant import Program
-from kjbert.benchmark.turns import run_alone
 from kjbert.studies.worker import Worker
 
 PEER_SCRIPTS = Path(__file__).parent / "peers"

@@ -56,8 +56,16 @@ def build_bundle(order: Order) -> None:
 
 def _require_kernels(machine: str) -> None:
     """They travel inside the package, and the server has nothing to compile them with."""
-    forms = [form for form in INSTRUCTION_SETS if form.machine == machine]
-    if absent := [form.name for form in forms if not library_path(form, "linux").exists()]:
+    forms = [
+        instruction_set
+        for instruction_set in INSTRUCTION_SETS
+        if instruction_set.machine == machine
+    ]
+    if absent := [
+        instruction_set.name
+        for instruction_set in forms
+        if not library_path(instruction_set, "linux").exists()
+    ]:
         raise InputError(
             f"This install lacks native kernels for {machine} Linux ({', '.join(absent)}), which "
             "the bundle must carry. Install kjbert again (in a checkout, run launch/setup.sh); "

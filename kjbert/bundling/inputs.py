@@ -19,9 +19,9 @@ from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.jobs.files.directory import RECORD, REPLAY, job_of
 from kjbert.storage import paths
-from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.hubs import fetch, fetch_sentence_files, pinned_name
 from kjbert.weights.source import open_source
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kjbert.config import foreign
 from kjbert.config.flag import Flag
-from kjbert.config.reader import Given, FlagReader
+from kjbert.config.reader import FlagReader, Given
 from kjbert.config.resolve import build_settings, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS

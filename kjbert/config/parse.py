@@ -6,7 +6,7 @@ from typing import Any
 
 from kjbert.config import foreign
 from kjbert.config.flag import Flag
-from kjbert.config.reader import Given, FlagReader
+from kjbert.config.reader import FlagReader, Given
 from kjbert.config.resolve import build_settings, check_complete, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS

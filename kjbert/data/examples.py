@@ -94,7 +94,9 @@ class JobData:
     tuning: Examples | None = None  # held out of training, to choose the model and thresholds
     unlabelled: Examples | None = None
     teacher: str | None = None  # its fingerprint
-    taught: np.ndarray | None = None  # what it makes of `training_examples`, as `PooledTask.soft_labels`
+    soft_targets: np.ndarray | None = (
+        None  # what it makes of `training_examples`, as `PooledTask.soft_labels`
+    )
     rows: dict[str, TextRows] = field(default_factory=dict)  # of the splits whose texts are kept
     recipe: str = "classic"
     findings: tuple[Finding, ...] = ()
@@ -117,7 +119,7 @@ class JobData:
         assert self.train is not None
         shown = self.train.in_windows(self.task)[0]
         shown = shown.followed_by(self.unlabelled) if self.unlabelled else shown
-        return shown if self.taught is None else replace(shown, labels=self.taught)
+        return shown if self.soft_targets is None else replace(shown, labels=self.soft_targets)
 
     @property
     def splits(self) -> dict[str, Examples]:

@@ -6,6 +6,8 @@ import logging
 import numpy as np
 
 from kjbert.config.settings import DataSettings, Stages
+from kjbert.data.checks.model import check_tokenized, follow_trained_task
+from kjbert.data.checks.texts import leak_findings, token_findings
 from kjbert.data.class_weights import apply_class_weights
 from kjbert.data.examples import JobData
 from kjbert.data.glue.tasks import lookup_task
@@ -15,19 +17,17 @@ from kjbert.data.holdout import (
     hold_out_for_selection,
     hold_out_for_thresholds,
 )
-from kjbert.data.checks.model import check_tokenized, follow_trained_task
+from kjbert.data.passages import encode_rows
+from kjbert.data.readers import open_reader
+from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
 from kjbert.data.replay.old_classes import (
     renumbered,
     task_with_old_classes,
     with_partial_tags,
     with_replay,
 )
-from kjbert.data.passages import encode_rows
-from kjbert.data.readers import open_reader
-from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
 from kjbert.data.replay.sample import Replay
 from kjbert.data.rows import RowHistory, TextRows
-from kjbert.data.checks.texts import leak_findings, token_findings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kjbert.data.examples import Examples
+from kjbert.model.context import ModelInputs
 from kjbert.model.dropout import token_keys
+from kjbert.model.ops import RowLayout
 from kjbert.tasks.tokens import UNREAD
 
 
 class Tile(NamedTuple):
     """The examples that one device runs at a time. A *pick* is a token that the head reads."""
 
-    # int32 [3, 4]. For the tokens, the examples and the picks: where this tile's start and stop
+    # int32 [3, 4]. For the tokens, the examples and the selected: where this tile's start and stop
     # among those of its micro-batch, and where those of its process do.
     extents: Any
     starts: Any  # int32 [examples + 1]: each example's first token, and then their number
@@ -22,10 +24,20 @@ class Tile(NamedTuple):
     positions: Any  # int32 [tokens]
     segments: Any  # int32 [tokens]
     keys: Any  # uint32 [tokens]: what dropout and sampling hash
-    selected_starts: Any  # int32 [examples + 1]: like `starts`, for the picks
-    picks: Any  # int32 [picks]: the token of each
-    selected_keys: Any  # uint32 [picks]
-    targets: Any  # int32 [picks]: the labels of a task that reads single tokens
+    selected_starts: Any  # int32 [examples + 1]: like `starts`, for the selected
+    selected: Any  # int32 [selected]: the token of each
+    selected_keys: Any  # uint32 [selected]
+    targets: Any  # int32 [selected]: the labels of a task that reads single tokens
+
+    def model_inputs(self, longest: int, features: Any = None) -> ModelInputs:
+        """Return the inputs of a forward pass on `JaxOps`. No example has over `longest` tokens."""
+        tokens, examples, selected = self.extents[:, 1] - self.extents[:, 0]
+        rows = RowLayout(tokens, self.keys, examples, self.starts)
+        head_rows = RowLayout(selected, self.selected_keys, examples, self.selected_starts)
+        by_token = self.token_ids, self.positions, self.segments
+        return ModelInputs(
+            *by_token, rows, head_rows, longest, self.selected, self.targets, features
+        )
 
 
 class Capacity(NamedTuple):
@@ -33,7 +45,7 @@ class Capacity(NamedTuple):
 
     tokens: int
     examples: int
-    picks: int
+    selected: int
 
     @classmethod
     def of(cls, tokens: int, examples: int, selected_share: float) -> "Capacity":
@@ -43,8 +55,10 @@ class Capacity(NamedTuple):
     def places(self) -> Tile:
         """Where each field lies when a tile is one vector of int32, which is quicker to hand to
         JAX."""
-        tokens, starts, picks = self.tokens, self.examples + 1, self.picks
-        sizes = Tile(12, starts, tokens, tokens, tokens, tokens, starts, picks, picks, picks)
+        tokens, starts, selected = self.tokens, self.examples + 1, self.selected
+        sizes = Tile(
+            12, starts, tokens, tokens, tokens, tokens, starts, selected, selected, selected
+        )
         ends = itertools.accumulate(sizes)
         return Tile._make(slice(end - size, end) for end, size in zip(ends, sizes, strict=True))
 
@@ -80,16 +94,20 @@ def lay_out(
     keys = positions if seed is None else token_keys(seed, step, indices[owners], positions)
     positions = positions % window if window else positions
     starts = np.append(np.flatnonzero(positions == 0), len(owners))
-    picks, targets = starts[:-1], np.zeros(len(starts) - 1)
+    selected, targets = starts[:-1], np.zeros(len(starts) - 1)
     if examples.targets is not None:
-        picks = np.flatnonzero(examples.targets[source] != UNREAD)
-        targets = examples.targets[source[picks]]
-    extents = [[0, count] * 2 for count in (len(owners), len(starts) - 1, len(picks))]
+        selected = np.flatnonzero(examples.targets[source] != UNREAD)
+        targets = examples.targets[source[selected]]
+    extents = [[0, count] * 2 for count in (len(owners), len(starts) - 1, len(selected))]
     by_token = examples.token_ids[source], positions, examples.segment_ids[source]
     first_fields = (np.asarray(each, np.int32) for each in (extents, starts, *by_token))
-    keys, by_pick = keys.astype(np.uint32), (picks.searchsorted(starts), picks)
-    last_fields = *(each.astype(np.int32) for each in by_pick), keys[picks], targets.astype("i4")
-    return Tile._make([*first_fields, keys, *last_fields]), owners[picks]
+    keys, by_selected = keys.astype(np.uint32), (selected.searchsorted(starts), selected)
+    last_fields = (
+        *(each.astype(np.int32) for each in by_selected),
+        keys[selected],
+        targets.astype("i4"),
+    )
+    return Tile._make([*first_fields, keys, *last_fields]), owners[selected]
 
 
 def split_tile(whole: Tile, cuts: np.ndarray, parts: Tile) -> None:
@@ -101,19 +119,19 @@ def split_tile(whole: Tile, cuts: np.ndarray, parts: Tile) -> None:
     parts.extents[..., 0], parts.extents[..., 1] = bounds[:-1], bounds[1:]
     parts.extents[..., 2], parts.extents[..., 3] = bounds[0], bounds[-1]
     for device, extents in enumerate(parts.extents.tolist()):
-        tokens, examples, picks = (slice(start, stop) for start, stop, _, _ in extents)
-        for name, rows in (("starts", tokens), ("selected_starts", picks)):
+        tokens, examples, selected = (slice(start, stop) for start, stop, _, _ in extents)
+        for name, rows in (("starts", tokens), ("selected_starts", selected)):
             starts = getattr(parts, name)[device]
             starts[:] = rows.stop - rows.start
             starts[: examples.stop - examples.start] = getattr(whole, name)[examples] - rows.start
-        for names, rows in ((_BY_TOKEN, tokens), (_BY_PICK, picks)):
+        for names, rows in ((_BY_TOKEN, tokens), (_BY_SELECTED, selected)):
             for name in names:
                 getattr(parts, name)[device, : rows.stop - rows.start] = getattr(whole, name)[rows]
-        parts.picks[device, : picks.stop - picks.start] -= tokens.start
+        parts.selected[device, : selected.stop - selected.start] -= tokens.start
 
 
 _BY_TOKEN = ("token_ids", "positions", "segments", "keys")
-_BY_PICK = ("picks", "selected_keys", "targets")
+_BY_SELECTED = ("selected", "selected_keys", "targets")
 
 
 def even_cuts(lengths: np.ndarray, parts: int) -> np.ndarray:

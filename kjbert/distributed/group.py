@@ -67,7 +67,9 @@ class Connected(ProcessGroup):
         places = self.exchange([socket.gethostname(), allowed_cpus()])
         host, cpus = places[self.process]
         beside = [set(theirs) for name, theirs in places if name == host]
-        self.process_counts = ProcessCounts(self.size, len(beside), sum(set(cpus) <= b for b in beside))
+        self.process_counts = ProcessCounts(
+            self.size, len(beside), sum(set(cpus) <= b for b in beside)
+        )
         try:
             self.ring = Ring(self.process, address, self.exchange)
         except OSError as error:

@@ -9,8 +9,8 @@ import numpy as np
 from kjbert.data.examples import Examples
 from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
-from kjbert.inference.predictor import Predictor
 from kjbert.inference.files.writers import TRUNCATED, Record, mark_truncated
+from kjbert.inference.predictor import Predictor
 from kjbert.tasks import PooledTask, Regression, Task
 from kjbert.tasks.task import finite
 from kjbert.weights.sentence_encoder import Embedding

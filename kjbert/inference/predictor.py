@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kjbert.config.settings import CoreSettings, ModelSettings, TrainingSettings
-from kjbert.data.examples import Examples
 from kjbert.data.checks.model import check_length
+from kjbert.data.examples import Examples
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
@@ -20,9 +20,9 @@ from kjbert.inference.runners.gathering import Parts, Runner, gather, over_windo
 from kjbert.inference.runners.native import NativeModel
 from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_instruction_set
+from kjbert.model.spec import TrainedModel, Vocabulary
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
-from kjbert.model.spec import TrainedModel, Vocabulary
 from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
@@ -58,13 +58,16 @@ class Predictor:
         self.task: Task = model.task
         self.architecture, self.cores = model.architecture, cores
         self._model, self._batch_size = model, batch_size
-        self._form, self._pack = choose_instruction_set(settings.kernels, settings.pack), settings.pack
+        self._instruction_set, self._pack = (
+            choose_instruction_set(settings.kernels, settings.pack),
+            settings.pack,
+        )
         self.precision = precision
         if precision not in PRECISIONS:
             raise InputError(
                 f"Prediction has no precision {precision!r}. Choose from {', '.join(PRECISIONS)}."
             )
-        if precision != "float32" and self._form is None:
+        if precision != "float32" and self._instruction_set is None:
             raise InputError(
                 f"Predicting in {precision} needs the native kernels, which are not built for this "
                 "machine. Install kjbert again, or leave the precision at float32."
@@ -181,8 +184,8 @@ class Predictor:
             return self._runners[pooling, halved]
 
     def _open(self) -> "NativeModel | CompiledModel":
-        if self._form:
-            library = library_path(self._form)
+        if self._instruction_set:
+            library = library_path(self._instruction_set)
             return NativeModel(self._model, library, self.precision, self.cores.threads)
         from kjbert.inference.runners.xla import CompiledModel
 

@@ -12,8 +12,8 @@ import numpy as np
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizers.tokenizer import Encoded
 from kjbert.errors import InputError
-from kjbert.inference.predictor import Predictor
 from kjbert.inference.files.writers import TRUNCATED, Record, mark_truncated
+from kjbert.inference.predictor import Predictor
 from kjbert.tasks import PooledTask, Task, TokenTask
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from kjbert import tasks
 from kjbert.config.render import render_flags
 from kjbert.config.settings import JobSettings
-from kjbert.data.glue.tasks import find_task
 from kjbert.data.checks.model import check_length
+from kjbert.data.glue.tasks import find_task
 from kjbert.data.tfrecord.metadata import read_metadata
 from kjbert.errors import InputError, RunError
 from kjbert.jobs.files.directory import (
@@ -30,9 +30,9 @@ from kjbert.jobs.files.exports import (
     write_model,
 )
 from kjbert.jobs.quality.quantization_check import report_onnx
+from kjbert.model.spec import TrainedModel
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.start import start_runtime
-from kjbert.model.spec import TrainedModel
 from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source

@@ -12,8 +12,8 @@ from kjbert.data.checks.model import check_length
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.kernels.choice import choose_arithmetic
-from kjbert.runtime.start import start_runtime
 from kjbert.model.spec import Architecture, Vocabulary
+from kjbert.runtime.start import start_runtime
 from kjbert.weights.source import open_source
 
 _SHORTEST = 5  # as for --max_seq_length

@@ -4,8 +4,8 @@ import logging
 
 from kjbert.config.settings import JobSettings
 from kjbert.distributed.group import joined
-from kjbert.jobs.files.directory import Metrics
 from kjbert.jobs.export_only import export_job
+from kjbert.jobs.files.directory import Metrics
 from kjbert.jobs.scoring import scoring_job
 from kjbert.jobs.train.job import training_job
 from kjbert.runtime.heap import keep_heap

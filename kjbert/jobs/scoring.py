@@ -14,12 +14,20 @@ from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files import results
-from kjbert.jobs.files.directory import FLAGS, METRICS, MODEL, PREDICTIONS, SCORES, JobDirectory, Metrics
+from kjbert.jobs.files.directory import (
+    FLAGS,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    SCORES,
+    JobDirectory,
+    Metrics,
+)
 from kjbert.jobs.files.record import VALIDATION, JobRecord, fingerprint, validation_fingerprint
 from kjbert.jobs.quality.verdict import SCORE_FINDINGS
+from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
-from kjbert.model.spec import TrainedModel
 from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.training.hooks.clock import Clock

@@ -1,4 +1,4 @@
-"""The Keras model: KerasNLP's backbone with a head, and its variables under kjbert's names."""
+"""The Keras model: a backbone with a head, and its variables under kjbert's names."""
 
 import dataclasses
 import random
@@ -7,17 +7,25 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from kjbert.model.families import Family, family_of, family_of_backbone, weight_shapes
+from kjbert.keras_bridge.own_layers import OwnLayers
+from kjbert.model.families import family_of, family_of_backbone
+from kjbert.model.heads import head_of
+from kjbert.model.spec import Architecture, Weights
+from kjbert.model.weights import name_in_format, weight_shapes
 from kjbert.runtime.background import background
 from kjbert.runtime.keras_import import import_keras, import_keras_nlp
-from kjbert.model.spec import Architecture, Weights
 
-keras, keras_nlp = import_keras(), import_keras_nlp()
+keras = import_keras()
 T = TypeVar("T")
 
 
 class Classifier(keras.Model):  # type: ignore[name-defined]
-    """The layers of KerasNLP's text classifier, whose `fit` would need TensorFlow or grain."""
+    """Maps token ids, segments and a padding mask to logits.
+
+    It has the layers of KerasNLP's text classifier, whose own `fit` would need TensorFlow or grain.
+    Where KerasNLP lacks the family, the `backbone` is kjbert's `OwnLayers`, which includes the
+    head. The other arguments are fields of `Architecture` that a KerasNLP backbone does not hold.
+    """
 
     def __init__(
         self,
@@ -30,47 +38,45 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         head: str = "pooled",
         **more: Any,
     ) -> None:
-        family = family_of_backbone(type(backbone).__name__, "The Keras model")
-        rate = dropout if head_dropout is None else head_dropout
-        # A Dropout built with rate 0 has no seed generator, which `StockEncoder` counts.
-        x = _pooled(family, backbone, pooling, rate) if head == "pooled" else _tokens(backbone)
-        if head == "words":
-            x, last = _word_products(family, backbone, x), _Bias(name="lm_output")
+        if isinstance(backbone, OwnLayers):
+            arch, inputs = backbone.architecture, backbone.new_inputs()
+            logits = backbone(inputs)
         else:
-            last = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
-            x = keras.layers.Dropout(rate)(x)
-        super().__init__(backbone.input, last(x), **more)
-        self.backbone, self.head, self._num_outputs = backbone, last, num_outputs
-        # Not `get_config`, which loads TensorFlow.
-        names = (*family.backbone_arguments.values(), *family.fixed_arguments)
-        arguments = {name: getattr(backbone, name) for name in names}
-        self.architecture = dataclasses.replace(
-            family.from_arguments(arguments, {}, "The Keras model"),
-            hidden_dropout_prob=dropout,
-            attention_probs_dropout_prob=attention_dropout,
-            classifier_dropout=head_dropout,
-            pooling=pooling,
-            head=head,
-        )
+            arch = dataclasses.replace(
+                _architecture_of(backbone),
+                hidden_dropout_prob=dropout,
+                attention_probs_dropout_prob=attention_dropout,
+                classifier_dropout=head_dropout,
+                pooling=pooling,
+                head=head,
+            )
+            inputs = backbone.input
+            logits = head_of(arch).keras_logits(keras, arch, backbone, num_outputs)
+        super().__init__(inputs, logits, **more)
+        self.backbone, self.head = backbone, self.layers[-1]
+        self.architecture, self.num_outputs = arch, num_outputs
         self.set_dropout(frozen=0)
 
     @classmethod
     def without_values(cls, architecture: Architecture, num_outputs: int) -> Any:
         """Build the model and run no initializer. Every weight must then be assigned."""
-        hidden = architecture.hidden_dropout_prob
+        family, hidden = family_of(architecture), architecture.hidden_dropout_prob
         attention = architecture.attention_probs_dropout_prob
 
         def build() -> Any:
-            family = family_of(architecture)
-            arguments = family.arguments(architecture) | {"dropout": hidden or attention}
-            kind = getattr(keras_nlp.models, family.backbone_class)
-            backbone = kind(**arguments, dtype="float32")
+            if family.keras_nlp:
+                kind = getattr(import_keras_nlp().models, family.keras_nlp.backbone_class)
+                # A Dropout of rate 0 has no seed generator, and could not be given a rate later.
+                arguments = family.backbone_arguments(architecture)
+                backbone = kind(**arguments | {"dropout": hidden or attention}, dtype="float32")
+            else:
+                backbone = OwnLayers(dataclasses.asdict(architecture), num_outputs)
             head = architecture.pooling, architecture.classifier_dropout, architecture.head
             return cls(backbone, num_outputs, attention, hidden, *head)
 
         model = uninitialized(build)
         for generator in model.non_trainable_variables:
-            # As Keras seeds one, so that `keras.utils.set_random_seed` governs it.
+            # Keras seeds one in this way, so that `keras.utils.set_random_seed` governs it.
             generator.assign(np.array([random.randint(1, 10**9), 0], generator.dtype))
         return model
 
@@ -80,14 +86,20 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             variable.assign(np.reshape(weights[name], variable.shape))
 
     def variables_by_name(self) -> dict[str, Any]:
-        """Named as in `weight_shapes`. Attention's have an axis for the heads."""
+        """Return the variables under the names of `weight_shapes`, each in its `keras_shape`."""
+        if isinstance(self.backbone, OwnLayers):
+            return self.backbone.variables_by_name()
         return variables_by_name(self, self.architecture)
 
     def set_dropout(self, frozen: int) -> None:
-        """The backbone takes one rate, where a config has two, and frozen layers have none.
+        """Give the layers the architecture's rates, and none to the first `frozen` blocks.
 
-        No public attribute leads to these layers. Only the model's own call reads the rates.
+        A KerasNLP backbone takes one rate where a config has two, and no public attribute leads to
+        these layers. Only the model's own call reads the rates.
         """
+        if isinstance(self.backbone, OwnLayers):
+            self.backbone.frozen = frozen
+            return
         hidden = self.architecture.hidden_dropout_prob
         attention = self.architecture.attention_probs_dropout_prob
         self.backbone.embeddings_dropout.rate = 0.0 if frozen else hidden
@@ -101,7 +113,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         return {
             "name": self.name,
             "backbone": keras.saving.serialize_keras_object(self.backbone),
-            "num_outputs": self._num_outputs,
+            "num_outputs": self.num_outputs,
             "attention_dropout": self.architecture.attention_probs_dropout_prob,
             "dropout": self.architecture.hidden_dropout_prob,
             "pooling": self.architecture.pooling,
@@ -111,63 +123,20 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        return cls(
-            **{**config, "backbone": keras.saving.deserialize_keras_object(config["backbone"])}
-        )
+        import_keras_nlp()  # which registers its backbones
+        backbone = keras.saving.deserialize_keras_object(config["backbone"])
+        return cls(**config | {"backbone": backbone})
 
 
 def variables_by_name(model: Any, architecture: Architecture) -> dict[str, Any]:
-    """Of a `Classifier`, or of KerasNLP's own."""
-    family, named = family_of(architecture), {}
+    """Return the variables of any classifier on a KerasNLP backbone, under kjbert's names."""
+    named = {}
     owned = {layer.name: layer.weights for layer in (*model.backbone.layers, *model.layers)}
     for name in weight_shapes(architecture, 1):
-        place, part = family.locate(name, "keras")
+        place, part = name_in_format(architecture, name, "keras")
         layer, _, inner = place.partition("/")
         named[name] = next(v for v in owned[layer] if v.path.endswith(f"{inner}/{part}"))
     return named
-
-
-class _Bias(keras.layers.Layer):  # type: ignore[name-defined]
-    def build(self, shape: tuple[int, ...]) -> None:
-        self.bias = self.add_weight(shape[-1:], "zeros", name="bias")
-
-    def call(self, x: Any) -> Any:
-        return x + self.bias
-
-    def compute_output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape
-
-
-def _word_products(family: Family, backbone: Any, tokens: Any) -> Any:
-    words = backbone.token_embedding
-    x = keras.layers.Dense(words.output_dim, name="lm_dense")(tokens)
-    x = keras.ops.gelu(x, approximate=family.gelu == "tanh")
-    x = keras.layers.LayerNormalization(epsilon=family.epsilon, name="lm_norm")(x)
-    return words(x, reverse=True)
-
-
-def _tokens(backbone: Any) -> Any:
-    outputs = backbone(backbone.input)
-    return outputs["sequence_output"] if isinstance(outputs, dict) else outputs
-
-
-def _pooled(family: Family, backbone: Any, pooling: str, dropout: float) -> Any:
-    """What the head reads."""
-    tokens = outputs = backbone(backbone.input)
-    if family.backbone_pools:
-        tokens, pooler = outputs["sequence_output"], backbone.pooled_dense
-        pooler.activation = keras.activations.get(family.pooler.name)  # its own is always tanh
-        if pooling == "cls" and not family.drops_summary:
-            return outputs["pooled_output"]
-    else:
-        size, activation = backbone.hidden_dim, family.pooler.name
-        pooler = keras.layers.Dense(size, activation, name="pooled_dense", dtype="float32")
-    summary = tokens[:, 0]
-    if pooling == "mean":
-        real = keras.ops.cast(backbone.input["padding_mask"], "float32")[:, :, None]
-        total = keras.ops.sum(tokens * real, axis=1)
-        summary = total / keras.ops.maximum(keras.ops.sum(real, axis=1), 1)
-    return pooler(keras.layers.Dropout(dropout)(summary) if family.drops_summary else summary)
 
 
 def uninitialized(build: Callable[[], T]) -> T:
@@ -182,3 +151,12 @@ def uninitialized(build: Callable[[], T]) -> T:
             return build()
 
     return background(without_values).result()
+
+
+def _architecture_of(backbone: Any) -> Architecture:
+    family = family_of_backbone(type(backbone).__name__, "The Keras model")
+    assert family.keras_nlp
+    # The backbone's `get_config` would load TensorFlow.
+    names = (*family.keras_nlp.arguments.values(), *family.keras_nlp.fixed_arguments)
+    arguments = {name: getattr(backbone, name) for name in names}
+    return family.parse_backbone_arguments(arguments, {}, "The Keras model")

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from kjbert.data.packing import Tile
-from kjbert.model.dropout import Array, mix
 from kjbert.kernels.jax_ops import JaxOps
-from kjbert.model.forward import Named
+from kjbert.model.context import NamedArrays
+from kjbert.model.dropout import Array, mix
+from kjbert.model.heads import head_of
 
 STOCK_TILE_TOKENS = 512  # with padding, that a device runs at a time
 
@@ -22,7 +23,7 @@ class StockEncoder:
         self._classifier, self._longest = classifier, longest
 
     def logits(
-        self, weights: Named, tile: Tile, training: bool = False, features: None = None
+        self, weights: NamedArrays, tile: Tile, training: bool = False, features: None = None
     ) -> Array:
         classifier, places = self._classifier, tile.starts[:-1, None] + np.arange(self._longest)
         real = places < tile.starts[1:, None]
@@ -46,9 +47,8 @@ class StockEncoder:
             return classifier.stateless_call(trainable, others, example, training=training)[0][0]
 
         logits = jax.vmap(one)(inputs, jnp.take(tile.keys, tile.starts[:-1], mode="clip"))
-        if classifier.architecture.head == "pooled":
-            return logits
-        logits = logits[(tile.picks[:, None] >= tile.starts[1:]).sum(1), tile.positions[tile.picks]]
-        if classifier.architecture.head == "words":
-            return JaxOps().cross_entropy(None, logits, tile.targets)
-        return logits
+        head = head_of(classifier.architecture)
+        if head.per_token:
+            examples = (tile.selected[:, None] >= tile.starts[1:]).sum(1)
+            logits = logits[examples, tile.positions[tile.selected]]
+        return head.step_output(JaxOps(), None, logits, tile.targets)

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kjbert.model.dropout import Dropout
 from kjbert.kernels.library import open_library
-from kjbert.model.ops import RowLayout
 from kjbert.kernels.program import BARRIER, Argument, Buffer, Instruction, Operand, aligned_floats
 from kjbert.kernels.recording import ACTIVATIONS, NOT_PACKED, PRECISIONS, Kernel, RecordingOps
+from kjbert.model.dropout import Dropout
+from kjbert.model.ops import RowLayout
 
 MICRO_BATCH = Argument("micro_batch", 1)  # its number within the batch
 _PRODUCTS_A_MEETING = 6  # a transformer layer's dense layers
@@ -147,8 +147,8 @@ class TrainingOps(RecordingOps):
 
         return self._note(y, [table], differentiate)
 
-    def mean_tokens(self, firsts: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
-        y = super().mean_tokens(firsts, rows, x)
+    def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
+        y = super().mean_tokens(head_rows, rows, x)
 
         def differentiate() -> None:
             self.emit("mean_pool_gradient", rows.starts, self._take(y), self._accumulator(x))
@@ -202,7 +202,7 @@ class TrainingOps(RecordingOps):
 
     def attention(
         self,
-        asking: RowLayout,
+        query_rows: RowLayout,
         rows: RowLayout,
         queries: Buffer,
         keys: Buffer,
@@ -211,7 +211,7 @@ class TrainingOps(RecordingOps):
         longest: int,
         dropout: Dropout,
     ) -> Buffer:
-        y = super().attention(asking, rows, queries, keys, values, heads, longest, dropout)
+        y = super().attention(query_rows, rows, queries, keys, values, heads, longest, dropout)
         forward, inputs = self.instructions[-1], [queries, keys, values]
 
         def differentiate() -> None:

@@ -31,7 +31,9 @@ _V3 = frozenset({"avx2", "fma", "bmi2", "f16c", "movbe"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 # The best first.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512_vnni", "x86_64", "x86_64_v4+avx512vnni", "avx512", _V4 | {"avx512_vnni"}),
+    InstructionSet(
+        "avx512_vnni", "x86_64", "x86_64_v4+avx512vnni", "avx512", _V4 | {"avx512_vnni"}
+    ),
     InstructionSet("avx512", "x86_64", "x86_64_v4", "avx512", _V4),
     InstructionSet("avx2", "x86_64", "x86_64_v3", "avx2", _V3),
     InstructionSet("portable", "x86_64", "x86_64", "portable"),
@@ -46,28 +48,42 @@ def this_machine() -> str:
     return {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 
 
-def library_path(form: InstructionSet, system: str = sys.platform) -> Path:
+def library_path(instruction_set: InstructionSet, system: str = sys.platform) -> Path:
     """The name holds a digest of the sources, so that a stale library is never loaded."""
     texts = (path.read_text("utf-8") for path in sorted(SOURCES.rglob("*.[ch]")))
     digest = hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
-    return BUILT / f"{system}-{form.name}-{digest}.so"
+    return BUILT / f"{system}-{instruction_set.name}-{digest}.so"
 
 
-def compiler_arguments(form: InstructionSet) -> list[str]:
+def compiler_arguments(instruction_set: InstructionSet) -> list[str]:
     """What any clang needs, apart from the target and the output."""
     import jax.ffi
 
     return [
         *_OPTIONS,
         *("-shared", "-fPIC", "-fvisibility=hidden", f"-I{jax.ffi.include_dir()}"),
-        f'-DPROCESSOR="processors/{form.header}.h"',
+        f'-DPROCESSOR="processors/{instruction_set.header}.h"',
         *map(str, sorted(SOURCES.glob("*.c"))),
     ]
 
 
-def compile_kernels(form: InstructionSet, system: str, output: Path, more: Sequence[str] = ()) -> None:
-    target = ["-target", f"{form.machine}-{_SYSTEMS[system]}", f"-mcpu={form.cpu}"]
-    command = [sys.executable, "-m", "ziglang", "cc", *target, *compiler_arguments(form), *more]
+def compile_kernels(
+    instruction_set: InstructionSet, system: str, output: Path, more: Sequence[str] = ()
+) -> None:
+    target = [
+        "-target",
+        f"{instruction_set.machine}-{_SYSTEMS[system]}",
+        f"-mcpu={instruction_set.cpu}",
+    ]
+    command = [
+        sys.executable,
+        "-m",
+        "ziglang",
+        "cc",
+        *target,
+        *compiler_arguments(instruction_set),
+        *more,
+    ]
     draft = output.with_name(f".{os.getpid()}-{output.name}")
     subprocess.run([*command, "-s", "-o", str(draft)], check=True, stdin=subprocess.DEVNULL)
     draft.replace(output)
@@ -75,9 +91,13 @@ def compile_kernels(form: InstructionSet, system: str, output: Path, more: Seque
 
 def missing() -> dict[Path, tuple[InstructionSet, str]]:
     """An install has this system's libraries, and those of every server that a bundle may go to."""
-    wanted = [(form, "linux") for form in INSTRUCTION_SETS]
+    wanted = [(instruction_set, "linux") for instruction_set in INSTRUCTION_SETS]
     if sys.platform == "darwin":
-        wanted += [(form, "darwin") for form in INSTRUCTION_SETS if form.machine == this_machine()]
+        wanted += [
+            (instruction_set, "darwin")
+            for instruction_set in INSTRUCTION_SETS
+            if instruction_set.machine == this_machine()
+        ]
     return {path: pair for pair in wanted if not (path := library_path(*pair)).exists()}
 
 

@@ -22,52 +22,58 @@ _NO_KERNELS = f"Leave out --kernels=xla and --nopack if you gave them. Otherwise
 def runnable_instruction_sets() -> list[InstructionSet]:
     """Those that this processor has the instructions for, the best first."""
     features = set(processor_features().split())
-    return [form for form in INSTRUCTION_SETS if form.machine == this_machine() and form.needs <= features]
+    return [
+        instruction_set
+        for instruction_set in INSTRUCTION_SETS
+        if instruction_set.machine == this_machine() and instruction_set.needs <= features
+    ]
 
 
 def choose_instruction_set(kernels: str, pack: bool = True) -> InstructionSet | None:
     """The native kernels that the flags lead to. None stands for XLA's own."""
     if kernels == "xla" or not pack:
         return None
-    form = _loadable_form()
-    if form is None and kernels == "native":
+    instruction_set = _loadable_instruction_set()
+    if instruction_set is None and kernels == "native":
         raise InputError(
             f"--kernels=native, but none are built for this machine. {_REMEDY}, or leave the "
             "flag out."
         )
-    if form is None:
+    if instruction_set is None:
         _announce_fallback()
-    return form
+    return instruction_set
 
 
-def choose_precision(asked: str, form: InstructionSet | None) -> str:
+def choose_precision(asked: str, instruction_set: InstructionSet | None) -> str:
     """What `--precision` comes to on these kernels."""
-    if asked in ("int8", "int16") and form is None:
+    if asked in ("int8", "int16") and instruction_set is None:
         raise InputError(
             f"This job trains in {asked}, which needs the native kernels. {_NO_KERNELS}"
         )
     if asked != "auto":
         return asked
-    return "int8" if form and form.needs & {"avx2", "asimddp"} else "float32"
+    return "int8" if instruction_set and instruction_set.needs & {"avx2", "asimddp"} else "float32"
 
 
-def choose_gradients(asked: str, form: InstructionSet | None) -> str:
+def choose_gradients(asked: str, instruction_set: InstructionSet | None) -> str:
     """What `--gradients` comes to on these kernels."""
-    if asked == "sampled" and form is None:
+    if asked == "sampled" and instruction_set is None:
         raise InputError(
             f"This job samples its gradients, which needs the native kernels. {_NO_KERNELS}"
         )
     if asked != "auto":
         return asked
-    return "sampled" if form else "exact"
+    return "sampled" if instruction_set else "exact"
 
 
 def choose_arithmetic(training: TrainingSettings) -> TrainingSettings:
     """The settings, with neither the precision nor the gradients left to `auto`."""
-    form = choose_instruction_set(training.kernels, training.pack)
-    precision = choose_precision(training.precision, form)
+    instruction_set = choose_instruction_set(training.kernels, training.pack)
+    precision = choose_precision(training.precision, instruction_set)
     return replace(
-        training, precision=precision, gradients=choose_gradients(training.gradients, form)
+        training,
+        precision=precision,
+        gradients=choose_gradients(training.gradients, instruction_set),
     )
 
 
@@ -76,21 +82,21 @@ def sampling_for(gradients: str) -> Sampling | None:
     return _SAMPLING if gradients == "sampled" else None
 
 
-def describe(form: InstructionSet | None, pack: bool = True) -> str:
+def describe(instruction_set: InstructionSet | None, pack: bool = True) -> str:
     """For the log."""
-    if form is None:
+    if instruction_set is None:
         return "XLA's" if pack else "XLA's, on the stock backbone"
-    return f"native, for {form.name}"
+    return f"native, for {instruction_set.name}"
 
 
 @cache
-def _loadable_form() -> InstructionSet | None:
-    for form in runnable_instruction_sets():
+def _loadable_instruction_set() -> InstructionSet | None:
+    for instruction_set in runnable_instruction_sets():
         try:
-            ctypes.CDLL(str(library_path(form)))
+            ctypes.CDLL(str(library_path(instruction_set)))
         except OSError:
             continue
-        return form
+        return instruction_set
     return None
 
 

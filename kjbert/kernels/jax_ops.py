@@ -1,8 +1,8 @@
 """The operations in plain JAX. They define what the native kernels compute.
 
-Arrays have a fixed capacity of rows, of which the first `RowLayout.count` are real. The others may hold
-anything, NaN included, in results and in gradients: no real row and no weight's gradient depends
-on them.
+Arrays have a fixed capacity of rows, of which the first `RowLayout.count` are real. The others may
+hold anything, NaN included, in results and in gradients: no real row and no weight's gradient
+depends on them.
 """
 
 from dataclasses import dataclass, replace
@@ -25,10 +25,10 @@ class JaxOps(Ops):
     def look_up(self, rows: RowLayout, table: Array, indices: Array) -> Array:
         return _only_real(rows, jnp.take(table, indices, axis=0, mode="clip"))
 
-    def first_tokens(self, firsts: RowLayout, rows: RowLayout, x: Array) -> Array:
-        return self.look_up(firsts, x, rows.starts[:-1])
+    def first_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Array) -> Array:
+        return self.look_up(head_rows, x, rows.starts[:-1])
 
-    def mean_tokens(self, firsts: RowLayout, rows: RowLayout, x: Array) -> Array:
+    def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Array) -> Array:
         return mean_of_runs(x, rows.starts)
 
     def dense(self, rows: RowLayout, x: Array, kernel: Array, bias: Array) -> Array:
@@ -76,7 +76,7 @@ class JaxOps(Ops):
 
     def attention(
         self,
-        asking: RowLayout,
+        query_rows: RowLayout,
         rows: RowLayout,
         queries: Array,
         keys: Array,
@@ -103,9 +103,9 @@ class JaxOps(Ops):
             weights = _drop(dropout, weights, dropout_keys[:, None], features.astype(np.uint32))
             return jnp.einsum("aqk,kad->qad", weights, v).reshape(len(q), -1)
 
-        places, q = padded(asking, queries)
+        places, q = padded(query_rows, queries)
         (key_places, k), (_, v) = padded(rows, keys), padded(rows, values)
-        dropout_keys = padded(asking, asking.keys)[1]
+        dropout_keys = padded(query_rows, query_rows.keys)[1]
         context = jax.lax.map(attend, (q, k, v, key_places < len(keys), dropout_keys))
         return jnp.zeros_like(queries).at[places].add(context, mode="drop")
 

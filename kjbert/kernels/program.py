@@ -16,7 +16,7 @@ import numpy as np
 from kjbert.kernels.library import borrowed_team, open_library
 
 # The kinds of rows whose number changes from run to run, in the order of `Tile.extents`.
-TOKENS, EXAMPLES, SELECTED = ROW_KINDS = ("tokens", "examples", "picks")
+TOKENS, EXAMPLES, SELECTED = ROW_KINDS = ("tokens", "examples", "selected")
 _LINE = 16  # floats in a cache line
 
 

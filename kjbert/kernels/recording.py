@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kjbert.model.dropout import Dropout
 from kjbert.kernels.library import open_library
-from kjbert.model.ops import Ops, RowLayout
 from kjbert.kernels.program import (
+    EXAMPLES,
+    SELECTED,
+    TOKENS,
     Argument,
     Buffer,
     Instruction,
@@ -23,6 +24,9 @@ from kjbert.kernels.program import (
     Program,
     aligned_floats,
 )
+from kjbert.model.context import ModelInputs
+from kjbert.model.dropout import Dropout
+from kjbert.model.ops import Ops, RowLayout
 
 PRECISIONS = ("float32", "int16", "int8", "bfloat16")  # in the order of c/packing.h
 ACTIVATIONS = ("identity", "gelu_tanh", "gelu_erf", "tanh", "relu")  # as in c/activation.h
@@ -74,11 +78,11 @@ class RecordingOps(Ops):
         self.emit("look_up", indices, source, y := Buffer(rows.count, width_of(source)))
         return y
 
-    def first_tokens(self, firsts: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
-        return self.look_up(firsts, x, rows.starts)
+    def first_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
+        return self.look_up(head_rows, x, rows.starts)
 
-    def mean_tokens(self, firsts: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
-        self.emit("mean_pool", rows.starts, x, y := Buffer(firsts.count, x.width))
+    def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
+        self.emit("mean_pool", rows.starts, x, y := Buffer(head_rows.count, x.width))
         return y
 
     def add(self, a: Buffer, b: Buffer) -> Buffer:
@@ -100,7 +104,9 @@ class RecordingOps(Ops):
     def exact_dense(self, rows: RowLayout, x: Buffer, kernel: str | Kernel, bias: str) -> Buffer:
         return self._dense(rows, x, "identity", _as_kernel(kernel), bias, exact=True)
 
-    def dense_of_gelu(self, rows: RowLayout, x: Buffer, form: str, kernel: str, bias: str) -> Buffer:
+    def dense_of_gelu(
+        self, rows: RowLayout, x: Buffer, form: str, kernel: str, bias: str
+    ) -> Buffer:
         return self._dense(rows, x, f"gelu_{form}", Kernel(kernel), bias, exact=False)
 
     def dropout(self, rows: RowLayout, x: Buffer, dropout: Dropout) -> Buffer:
@@ -126,7 +132,7 @@ class RecordingOps(Ops):
 
     def attention(
         self,
-        asking: RowLayout,
+        query_rows: RowLayout,
         rows: RowLayout,
         queries: Buffer,
         keys: Buffer,
@@ -136,7 +142,7 @@ class RecordingOps(Ops):
         dropout: Dropout,
     ) -> Buffer:
         layout, context = (
-            (asking.starts, rows.starts, asking.keys),
+            (query_rows.starts, rows.starts, query_rows.keys),
             Buffer(queries.rows, keys.width),
         )
         given = queries, keys, values
@@ -205,6 +211,21 @@ class InferenceOps(RecordingOps):
             instructions = [Instruction("pack_weights", [matrix, *forms], how)]
             Program(self.library, instructions, MemoryPlan(())).run({}, self._threads)
         return self._packed[kernel]
+
+
+def recorded_inputs() -> ModelInputs:
+    """Return the inputs of a forward pass on `RecordingOps`: arguments named as in `Tile`."""
+    ids, positions, segments, keys = (
+        Argument(name, TOKENS) for name in ("token_ids", "positions", "segments", "keys")
+    )
+    selected, selected_keys, targets = (
+        Argument(name, SELECTED) for name in ("selected", "selected_keys", "targets")
+    )
+    rows = RowLayout(TOKENS, keys, EXAMPLES, Argument("starts", EXAMPLES))
+    head_rows = RowLayout(SELECTED, selected_keys, EXAMPLES, Argument("selected_starts", EXAMPLES))
+    return ModelInputs(
+        ids, positions, segments, rows, head_rows, selected=selected, targets=targets
+    )
 
 
 def width_of(operand: Operand) -> int:

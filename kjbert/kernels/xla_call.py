@@ -8,9 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from kjbert.model.dropout import Array
 from kjbert.kernels.library import Team, open_library
 from kjbert.kernels.program import Program
+from kjbert.model.dropout import Array
 
 
 class XlaCall:

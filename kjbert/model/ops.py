@@ -26,11 +26,11 @@ class Ops(ABC):
     def look_up(self, rows: Any, table: Array, indices: Array) -> Array: ...
 
     @abstractmethod
-    def first_tokens(self, firsts: Any, rows: Any, x: Array) -> Array:
-        """Each example's first row of `x`. `firsts` is the result's layout."""
+    def first_tokens(self, head_rows: Any, rows: Any, x: Array) -> Array:
+        """Each example's first row of `x`. `head_rows` is the result's layout."""
 
     @abstractmethod
-    def mean_tokens(self, firsts: Any, rows: Any, x: Array) -> Array:
+    def mean_tokens(self, head_rows: Any, rows: Any, x: Array) -> Array:
         """Like `first_tokens`, the mean of each example's rows."""
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Ops(ABC):
     @abstractmethod
     def attention(
         self,
-        asking: Any,
+        query_rows: Any,
         rows: Any,
         queries: Array,
         keys: Array,
@@ -71,10 +71,15 @@ class Ops(ABC):
         longest: int,
         dropout: Dropout,
     ) -> Array:
-        """Each example's `asking` rows attend to its `rows`, of which none has over `longest`."""
+        """Each example's `query_rows` rows attend to its `rows`, of which none has over
+        `longest`."""
 
     def add(self, a: Array, b: Array) -> Array:
         return a + b
+
+    def norm(self, rows: Any, x: Array, gamma: Array, beta: Array, epsilon: float) -> Array:
+        """LayerNorm of `x`. That equals the norm of x + x, at four times the epsilon."""
+        return self.add_norm(rows, x, x, gamma, beta, 4 * epsilon, Dropout())
 
     def transposed(self, matrix: Array) -> Array:
         return matrix.T

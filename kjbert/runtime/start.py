@@ -10,14 +10,15 @@ import sys
 
 from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.errors import InputError
-from kjbert.model.families import parameter_count, step_parameter_count, weight_shapes
-from kjbert.runtime.planning.cores import allowed_cpus, restrict_to, usable_cores
+from kjbert.model.families import family_of
+from kjbert.model.spec import Architecture
+from kjbert.model.weights import parameter_count, step_parameter_count, weight_shapes
 from kjbert.runtime.heap import keep_heap
+from kjbert.runtime.planning.cores import allowed_cpus, restrict_to, usable_cores
 from kjbert.runtime.planning.machine import ALONE, ProcessCounts, plan_process, read_machine
+from kjbert.runtime.planning.memory import check_memory, reserve_blas_buffer
 from kjbert.runtime.planning.numa import interleave
 from kjbert.runtime.planning.plan import ACTIVATION_BYTES, CorePlan, least_memory, memory_needed
-from kjbert.runtime.planning.memory import check_memory, reserve_blas_buffer
-from kjbert.model.spec import Architecture
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -115,10 +116,10 @@ def _check_memory(
         check_memory(plan, False, least_memory(parameters, 0, 0), 8 * parameters)
         return
     # Of the embeddings, only the words that occur may be trained.
-    lowest = max(0, training.frozen_blocks(architecture) - 1)
-    layers = tuple(f"layer_{i}/" for i in range(lowest, architecture.num_hidden_layers))
+    frozen = max(1, training.frozen_blocks(architecture))
+    idle = family_of(architecture).frozen_weights(architecture, frozen)
     shapes = weight_shapes(architecture)
-    trained = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(layers))
+    trained = sum(math.prod(shapes[name]) for name in shapes.keys() - idle)
     held = step_parameter_count(architecture) if training.pack else parameters
     most = 4 * (parameters - held) + memory_needed(
         held,

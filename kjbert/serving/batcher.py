@@ -1,8 +1,9 @@
 """Decides when the model works on which request.
 
-Small requests are joined into batches, of which two run at a time. No request waits for process_counts: a
-batch is whatever came while those before it ran. Each of two batches has half of the threads, so
-that one's Python runs beside the other's kernels. A request that is alone has all the threads.
+Small requests are joined into batches, of which two run at a time. No request waits for
+process_counts: a batch is whatever came while those before it ran. Each of two batches has half of
+the threads, so that one's Python runs beside the other's kernels. A request that is alone has all
+the threads.
 
 A large request never holds up those batches. Its work is divided into steps, which take turns with
 the steps of other large requests on two threads of their own.

@@ -12,12 +12,12 @@ from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.load import load_job_data
 from kjbert.distributed.group import ProcessGroup
-from kjbert.model.families import parameter_count
 from kjbert.kernels.choice import choose_arithmetic
+from kjbert.model.spec import Architecture
+from kjbert.model.weights import parameter_count
 from kjbert.runtime.children import peak_bytes
 from kjbert.runtime.planning.cores import allowed_cpus, pin, restrict_to
 from kjbert.runtime.start import start_runtime
-from kjbert.model.spec import Architecture
 from kjbert.studies.step_parts import divide_kernels, profile
 from kjbert.studies.worker import Worker
 from kjbert.training.schedule import Schedule, shuffled

@@ -68,6 +68,11 @@ class Task(ABC):
         return self.max_seq_length if self.truncation == "windows" else None
 
     @property
+    def reads_in_windows(self) -> bool:
+        """Whether a long text is read in overlapping windows."""
+        return bool(self.window)
+
+    @property
     def num_outputs(self) -> int:
         return len(self.labels)
 

@@ -67,6 +67,10 @@ class TokenTask(Task):
     def window(self) -> None:
         return None
 
+    @property
+    def reads_in_windows(self) -> bool:
+        return not self.redraws
+
     @classmethod
     def of_head(cls, labels: tuple[str, ...], **fields: Any) -> Self:
         """For a model from elsewhere, whose outputs have these names."""

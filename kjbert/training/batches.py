@@ -11,8 +11,9 @@ from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity, balance, even_cuts, lay_out, split_tile
 from kjbert.keras_bridge.stock import STOCK_TILE_TOKENS
 from kjbert.model.spec import Architecture
+from kjbert.runtime.planning.cost_model import micro_batch_tokens
 from kjbert.tasks import Task, TokenTask
-from kjbert.training.schedule import Schedule, micro_batch_tokens, shuffled
+from kjbert.training.schedule import Schedule, shuffled
 from kjbert.training.steps.common import Batch, Targets
 
 _AHEAD = 8  # batches that are made at a time
@@ -113,9 +114,9 @@ def make_batch(
     micro_batches = layout.shares(
         indices, examples.offsets[indices + 1] - examples.offsets[indices]
     )
-    rows = layout.micro_batches, layout.whole.picks
+    rows = layout.micro_batches, layout.whole.selected
     tiles = layout.tile.empty_vectors(len(range(layout.devices)[own]), layout.micro_batches)
-    owners, places = np.full(rows, -1), np.full(rows, layout.whole.picks, np.int32)
+    owners, places = np.full(rows, -1), np.full(rows, layout.whole.selected, np.int32)
     labels = np.zeros(rows, np.int32)
     for number, shares in enumerate(micro_batches):
         chosen = np.concatenate(shares)

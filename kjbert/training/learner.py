@@ -14,28 +14,28 @@ import numpy as np
 from kjbert.data.examples import JobData
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import DivergedError
+from kjbert.keras_bridge.stock import StockEncoder
 from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_instruction_set, sampling_for
 from kjbert.kernels.library import Team
 from kjbert.model.forward import ForwardPass
-from kjbert.keras_bridge.stock import StockEncoder
+from kjbert.model.spec import Architecture, Weights
 from kjbert.runtime.background import background
-from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.mesh import local_mesh
+from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.planning.numa import bind_to_nodes
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.model.spec import Architecture, Weights
 from kjbert.tasks import TokenTask
 from kjbert.training.batches import Batches, HostBatch
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.hooks.history import StepRecord
-from kjbert.training.steps.native_gradient import NativeGradient, NativeModelSpec
-from kjbert.training.steps.native import MultiProcessStep, NativeStep
-from kjbert.training.steps.optimizers import KerasUpdate
 from kjbert.training.schedule import Schedule
 from kjbert.training.snapshots import SnapshotScorer
 from kjbert.training.state import TrainState
 from kjbert.training.steps.common import Batch, Objective, Step
+from kjbert.training.steps.native import MultiProcessStep, NativeStep
+from kjbert.training.steps.native_gradient import NativeGradient, NativeModelSpec
+from kjbert.training.steps.optimizers import KerasUpdate
 from kjbert.training.steps.xla import PackedEncoder, XlaStep, autodiff_gradient
 
 log = logging.getLogger(__name__)
@@ -69,24 +69,26 @@ class Learner:
             self._examples, self.scale = dataclasses.replace(self._examples, labels=scaled), scale
         self._mesh = local_mesh(cores.devices)
         self._frozen = settings.frozen_blocks(architecture)
-        form = choose_instruction_set(settings.kernels, settings.pack)
-        self._library = form and library_path(form)
+        instruction_set = choose_instruction_set(settings.kernels, settings.pack)
+        self._library = instruction_set and library_path(instruction_set)
         redrawn = isinstance(task, TokenTask) and task.redraws
         self._keeps_frozen = bool(self._frozen) and settings.pack and not redrawn
         self.frozen_outputs: FrozenOutputs | None = None
 
         self.state = state = TrainState(
             *(architecture, task.num_outputs, settings, self._examples, self._mesh),
-            *(bool(form), self.scale, data.splits.values()),
+            *(bool(instruction_set), self.scale, data.splits.values()),
         )
         self.scorer = SnapshotScorer(state, architecture, data, settings, cores, eval_batch_size)
-        engine = "native" if form else "xla" if settings.pack else "stock"
+        engine = "native" if instruction_set else "xla" if settings.pack else "stock"
         self.batches = Batches(
             *(task, self._examples, schedule, architecture, engine, state.word_rows),
             *group.devices(cores.devices),
         )
         objective = Objective(task.losses, bool(self.batches.layout.window))
-        self.step: Step | None = self._native_step(objective) if form else self._xla_step(objective)
+        self.step: Step | None = (
+            self._native_step(objective) if instruction_set else self._xla_step(objective)
+        )
         self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
 
     def load(self, initial: Weights, saved: dict[str, np.ndarray] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Turns epochs into steps and micro-batches, and gives each step its learning rate."""
+"""Turns epochs into steps, and gives each step its learning rate."""
 
 import math
 from dataclasses import dataclass
@@ -7,19 +7,6 @@ from fractions import Fraction
 import numpy as np
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.runtime.planning.plan import ACTIVATION_BYTES
-from kjbert.model.spec import Architecture
-
-_MOST_TOKENS = 8192  # of a micro-batch; more only leave the caches
-
-
-def micro_batch_tokens(architecture: Architecture) -> int:
-    """How many tokens go through a step at a time. The model alone decides it, since it decides
-    which examples are sampled against each other."""
-    hidden, inner = architecture.hidden_size, architecture.intermediate_size
-    logits = 2 * architecture.vocab_size * (architecture.head == "words")  # with their gradient
-    token_bytes = 4 * architecture.num_hidden_layers * (8 * hidden + inner) + logits
-    return min(_MOST_TOKENS, max(1, ACTIVATION_BYTES // token_bytes))
 
 
 def shuffled(examples: int, seed: int, epoch: int) -> np.ndarray:

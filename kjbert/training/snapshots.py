@@ -8,15 +8,14 @@ import numpy as np
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples, JobData
-from kjbert.inference.runners.xla import CompiledModel
 from kjbert.inference.runners.gathering import Parts, Runner, gather, over_windows
 from kjbert.inference.runners.native import NativeModel
+from kjbert.inference.runners.xla import CompiledModel
 from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_instruction_set
-from kjbert.model.dropout import Array
 from kjbert.model.forward import ForwardPass
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import Architecture, TrainedModel, Weights
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.training.state import TrainState
 
 
@@ -37,14 +36,16 @@ class SnapshotScorer:
     ) -> None:
         self._state, self._architecture, self._data = state, architecture, data
         self._settings, self._cores, self._batch_size = settings, cores, batch_size
-        self._form = choose_instruction_set(settings.kernels, settings.pack)
+        self._instruction_set = choose_instruction_set(settings.kernels, settings.pack)
         self._compiled: CompiledModel | None = None
 
     def model_of(self, weights: Weights, precision: str) -> NativeModel | CompiledModel:
         """A model with just these weights. Only the native kernels lower its `precision`."""
         model = TrainedModel(self._architecture, weights, self._data.task, None)
-        if self._form:
-            return NativeModel(model, library_path(self._form), precision, self._cores.threads)
+        if self._instruction_set:
+            return NativeModel(
+                model, library_path(self._instruction_set), precision, self._cores.threads
+            )
         if self._compiled is None:
             longest = max(int(split.lengths.max()) for split in self._data.splits.values())
             self._compiled = CompiledModel(
@@ -74,7 +75,8 @@ class SnapshotScorer:
         """What the pooler reads in training, with dropout; or if `pooled`, what the head reads."""
         settings, model = self._settings, self._model(snapshot, self._settings.precision)
         frozen = settings.frozen_blocks(self._architecture)
-        run = model.runner_of(partial(_summary, pooled=pooled), settings.seed, frozen)
+        pooling = "pooled" if pooled else self._architecture.pooling
+        run = model.runner_of(partial(ForwardPass.vectors, pooling=pooling), settings.seed, frozen)
         found = np.zeros((len(examples), self._architecture.hidden_size), np.float32)
         run = self._renumbering(over_windows(run, self._data.task.window))
         for share, rows in run(examples, np.arange(len(examples))):
@@ -92,8 +94,3 @@ class SnapshotScorer:
                 yield part
 
         return renumbered
-
-
-def _summary(forward: ForwardPass, pooled: bool) -> Array:
-    summary = forward.summary(forward.embed(), 0)
-    return forward.pool(summary) if pooled else summary

@@ -11,14 +11,16 @@ from jax.sharding import Mesh
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.data.examples import Examples
-from kjbert.model.families import weight_shapes
 from kjbert.kernels.program import aligned_floats
-from kjbert.runtime.mesh import WHOLE, aligned, place, share
+from kjbert.model.families import family_of
+from kjbert.model.heads import head_of, output_layer
+from kjbert.model.names import WORD_EMBEDDINGS, keras_shape
 from kjbert.model.spec import Architecture, Weights
-from kjbert.training.steps.optimizers import MOMENTS, WORD, keras_optimizer, scalar_slots, slots_by_name
+from kjbert.model.weights import unused_weights, weight_shapes
+from kjbert.runtime.mesh import WHOLE, aligned, place, share
 from kjbert.training.offload import OffloadedArray
 from kjbert.training.steps.common import Arrays, State, slot_spec
-from kjbert.weights.stored import split_heads
+from kjbert.training.steps.optimizers import MOMENTS, keras_optimizer, scalar_slots, slots_by_name
 
 _IDLE_FACTOR = "idle_word_factor"
 
@@ -61,7 +63,9 @@ class TrainState:
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
         self._plain_shapes = weight_shapes(architecture, num_outputs)
 
-        self._whole = whole = bool(frozen) or not settings.pack or architecture.head == "words"
+        self._whole = whole = (
+            bool(frozen) or not settings.pack or head_of(architecture).ties_word_embeddings
+        )
         present = np.full(architecture.vocab_size, whole)
         present[examples.token_ids] = True
         self.trained_words = np.flatnonzero(present)
@@ -76,12 +80,12 @@ class TrainState:
         # Only shapes until they are loaded, so that the step compiles meanwhile.
         heads = architecture.num_attention_heads
         shapes = {
-            name: jax.ShapeDtypeStruct(split_heads(name, shape, heads), np.float32)
+            name: jax.ShapeDtypeStruct(keras_shape(name, shape, heads), np.float32)
             for name, shape in self.shapes.items()
         }
-        blocks = ["embeddings/", *(f"layer_{i}/" for i in range(architecture.num_hidden_layers))]
-        idle = (*blocks[:frozen], *["pooler/"] * (architecture.head != "pooled"))
-        self.frozen: Arrays = {n: s for n, s in shapes.items() if n.startswith(idle)}
+        idle = {*family_of(architecture).frozen_weights(architecture, frozen)}
+        idle.update(unused_weights(architecture))
+        self.frozen: Arrays = {name: shape for name, shape in shapes.items() if name in idle}
         weights = {name: shape for name, shape in shapes.items() if name not in self.frozen}
         slots: Arrays = {f"{part}/{n}": shape for n, shape in weights.items() for part in MOMENTS}
         slots |= scalar_slots(0)
@@ -117,19 +121,18 @@ class TrainState:
         mesh, (weights, slots) = self._mesh, self.values
         self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}
         if not self._whole:
-            self._initial_words = OffloadedArray(initial[WORD])
-            self._initial_scored = initial[WORD][self._scored_words]
+            self._initial_words = OffloadedArray(initial[WORD_EMBEDDINGS])
+            self._initial_scored = initial[WORD_EMBEDDINGS][self._scored_words]
         self.frozen = {
             name: place(self.frozen_weights[name].reshape(shape.shape), mesh, WHOLE, writable=False)
             for name, shape in self.frozen.items()
         }
         if saved is None:
-            saved = {f"weights/{name}": initial[name] for name in weights}
             if self._is_scaled:
-                saved["weights/head/kernel"] = initial["head/kernel"] / self._unit
-                saved["weights/head/bias"] = (initial["head/bias"] - self._centre) / self._unit
-            if WORD in weights:
-                saved[f"weights/{WORD}"] = initial[WORD][self.trained_words]
+                initial = output_layer.unscaled(initial, self._unit, self._centre)
+            saved = {f"weights/{name}": initial[name] for name in weights}
+            if WORD_EMBEDDINGS in weights:
+                saved[f"weights/{WORD_EMBEDDINGS}"] = initial[WORD_EMBEDDINGS][self.trained_words]
         self.example_losses[...] = saved.get("example_losses", 0)
         self.kept_counts[...] = saved.get("kept_counts", 0)
         scalars = scalar_slots(self.step)
@@ -169,8 +172,7 @@ class TrainState:
         """
         weights = {n: aligned(self._view(f"weights/{n}"), copy) for n in self.values.weights}
         if self._is_scaled:
-            weights["head/kernel"] = weights["head/kernel"] * self._unit
-            weights["head/bias"] = weights["head/bias"] * self._unit + self._centre
+            weights = output_layer.scaled(weights, self._unit, self._centre)
         return weights | {_IDLE_FACTOR: np.array([self.idle_word_factor], np.float32)}
 
     def completed(self, weights: Weights, for_scoring: bool = False) -> Weights:
@@ -179,13 +181,17 @@ class TrainState:
         The word table is whole, or `for_scoring` has the rows that `scored_rows` points to.
         """
         if _IDLE_FACTOR not in weights:
-            return weights | {WORD: weights[WORD][self._scored_words]} if for_scoring else weights
+            return (
+                weights | {WORD_EMBEDDINGS: weights[WORD_EMBEDDINGS][self._scored_words]}
+                if for_scoring
+                else weights
+            )
         weights = self.frozen_weights | weights
         if not self._whole:
             words = (self._initial_scored if for_scoring else self._initial_words).copy()
             words *= weights[_IDLE_FACTOR]
             rows = self.scored_rows[self.trained_words] if for_scoring else self.trained_words
-            words[rows], weights[WORD] = weights[WORD], words
+            words[rows], weights[WORD_EMBEDDINGS] = weights[WORD_EMBEDDINGS], words
         return {name: weights[name] for name in self._plain_shapes}
 
     def snapshot(self) -> Weights:

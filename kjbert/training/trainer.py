@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing, suppress
 
 from kjbert.config.settings import ValidationSettings
 from kjbert.errors import InputError, RunError
-from kjbert.runtime.background import background
 from kjbert.model.spec import Weights
+from kjbert.runtime.background import background
 from kjbert.storage.checkpoints import Checkpoint
 from kjbert.training.batches import HostBatch
 from kjbert.training.hooks.checkpointing import restore
 from kjbert.training.hooks.history import History, Scores, StepRecord
 from kjbert.training.hooks.hook import Hook, Process
-from kjbert.training.learner import Learner
 from kjbert.training.hooks.validation import Validation
+from kjbert.training.learner import Learner
 
 log = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ import xxhash
 
 from kjbert import formats, tasks
 from kjbert.errors import InputError
+from kjbert.model.heads import POOLINGS
 from kjbert.model.spec import TrainedModel
 from kjbert.tasks import Task
 from kjbert.weights.textfiles import read_json, write_json
@@ -58,7 +59,7 @@ def read_description(folder: Path) -> Description | None:
         task = tasks.stored({**content["task"], "labels": labels, "thresholds": thresholds})
         if not isinstance(task.max_seq_length, int):
             raise KeyError("max_seq_length")
-        if (pooling := content.get("pooling", "cls")) not in ("cls", "mean"):
+        if (pooling := content.get("pooling", "cls")) not in POOLINGS:
             raise KeyError("pooling")
         for name, checksum in dict(content.get("checksums", {})).items():
             if not (folder / name).is_file() or _checksum(folder / name) != checksum:

@@ -2,17 +2,23 @@
 
 import dataclasses
 import json
+import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kjbert.errors import InputError
 from kjbert.extras import require
+from kjbert.model.families import family_of
+from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.weights.huggingface import write_huggingface
+from kjbert.weights.preset import write_preset
 from kjbert.weights.stored import save_safetensors
 from kjbert.weights.tensorflow.process import run_with_tensorflow
 from kjbert.weights.tokenizers.files import write_tokenizer_files
+
+log = logging.getLogger(__name__)
 
 
 def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
@@ -22,10 +28,11 @@ def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
             raise InputError(
                 f"--export_formats: there is no format {name!r}. Choose from {', '.join(_WRITERS)}."
             )
-        if name == "huggingface" and architecture.pooling == "mean":
+        if name == "huggingface" and not head_of(architecture).in_transformers:
             raise InputError(
-                "--export_formats=huggingface cannot hold --pooling=mean: transformers' classifier "
-                "reads [CLS]. Export to onnx or saved_model, or train with --pooling=cls."
+                f"--export_formats=huggingface cannot hold --pooling={architecture.pooling}: "
+                "transformers' classifier reads [CLS]. Export to onnx or saved_model, "
+                "or train with --pooling=cls."
             )
         packages = _PACKAGES.get(name, [])
         for package in packages:
@@ -37,6 +44,23 @@ def write_format(name: str, model: TrainedModel, folder: Path) -> None:
     check_formats([name], model.architecture)
     folder.mkdir(parents=True, exist_ok=True)
     _WRITERS[name](model, folder)
+
+
+def write_own_format(model: TrainedModel, folder: Path) -> str:
+    """Write a job's `model/`, and return the name of its format, for the log.
+
+    That is a KerasNLP preset, or a Hugging Face folder where KerasNLP lacks the family.
+    """
+    family, head = family_of(model.architecture), head_of(model.architecture)
+    if not family.keras_nlp:
+        write_huggingface(model, folder)
+        if not head.in_transformers:
+            log.info("transformers has no such head, so only kjbert computes this model's logits.")
+        return "a Hugging Face folder"
+    write_preset(model, folder)
+    if not (head.in_keras_nlp and family.keras_nlp.has_classifier):
+        log.info("KerasNLP has no such head, so it loads only the backbone. kjbert loads it all.")
+    return "a KerasNLP preset"
 
 
 def _write_onnx(model: TrainedModel, folder: Path) -> None:

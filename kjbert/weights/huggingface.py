@@ -11,15 +11,18 @@ import numpy as np
 
 from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.model.families import Family, family_of, parse_architecture, weight_shapes
-from kjbert.model.families.family import word_head
+from kjbert.model.families import family_of, parse_architecture
+from kjbert.model.heads import HEADS, output_layer
+from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.model.spec import Architecture, TrainedModel, special_tokens
+from kjbert.model.weights import name_in_format, unused_weights, weight_shapes
 from kjbert.tasks import Task
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.stored import (
     StoredModel,
     Tensor,
     open_safetensors,
+    pretrained_head_weights,
     read_tensor,
     save_safetensors,
     sought_names,
@@ -55,10 +58,10 @@ def refuse_other_weights(origin: str, has: Callable[[str], bool]) -> None:
             raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
 
 
-def tensor_name(family: Family, name: str, task: type[Task] = tasks.SingleLabel) -> str:
-    """The name of one of kjbert's weights in the family's model for that task."""
-    module, part = family.locate(name, "huggingface")
-    if name.startswith("head/"):
+def tensor_name(arch: Architecture, name: str, task: type[Task] = tasks.SingleLabel) -> str:
+    """Return the name of one of kjbert's weights in transformers' model for that task."""
+    module, part = name_in_format(arch, name, "huggingface")
+    if name in output_layer.WEIGHTS:
         module = task.transformers_head or module
     return f"{module}.{'bias' if part in ('bias', 'beta') else 'weight'}"
 
@@ -85,21 +88,24 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None = None) 
     known = next((t for t in tasks.TASKS.values() if t.transformers_class in classes), None)
     # A pretrained model has no task, though it may carry the head that it was pretrained with.
     described = read_description(folder) if known else None
-    known = None if known and known.head == "words" and not described else known
+    is_pretrained = known and known.head in HEADS and HEADS[known.head].is_pretrained
+    known = None if is_pretrained and not described else known
     kind, task = known or tasks.SingleLabel, described.task if described else None
-    arch = dataclasses.replace(parse_architecture(config, config_file), head=kind.head)
-    family, tensors = family_of(arch), _find_tensors(folder, origin, arch, kind)
-    if not config.get("tie_word_embeddings", True):
-        tensors.pop("lm_output/bias", None)
+    pooling = described.pooling if described else Architecture.pooling
+    arch = parse_architecture(config, config_file)
+    arch = dataclasses.replace(arch, head=kind.head, pooling=pooling)
+    tensors = _find_tensors(folder, origin, arch, kind)
+    if not config.get("tie_word_embeddings", True):  # kjbert's pretrained head always ties them
+        tensors.pop(pretrained_head_weights(arch)[-1], None)
+    bias = tensors.get(output_layer.BIAS)
     if not known:
-        tensors = {name: tensor for name, tensor in tensors.items() if "head/" not in name}
-    elif "head/bias" in tensors and len(tensors["head/bias"].shape) == 1:
-        outputs = tensors["head/bias"].shape[0]
-        task = task or _task(kind, config, config_file, outputs, folder, arch)
-    elif kind.head != "words":
+        tensors = {name: each for name, each in tensors.items() if name not in output_layer.WEIGHTS}
+    elif bias and len(bias.shape) == 1:
+        task = task or _task(kind, config, config_file, bias.shape[0], folder, arch)
+    elif not is_pretrained:
         task = None
     tokens, lower_case = read_tokenizer_files(folder)
-    spell = functools.partial(tensor_name, family, task=kind)
+    spell = functools.partial(tensor_name, arch, task=kind)
     return StoredModel(
         *("huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case),
         described=bool(described),
@@ -111,15 +117,13 @@ def write_huggingface(model: TrainedModel, folder: Path) -> None:
     arch, task = model.architecture, model.task
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: model.weights[name] for name in weight_shapes(arch, task.num_outputs)}
-    if arch.head != "pooled" and not family_of(arch).pretrains_pooler:
-        weights = {name: value for name, value in weights.items() if not name.startswith("pooler/")}
+    for name in () if family_of(arch).pretrains_pooler else unused_weights(arch):
+        del weights[name]
     if unused := family_of(arch).first_position:
         weights[_SEGMENT] = np.zeros_like(weights[_POSITION][:1])
         weights[_POSITION] = np.pad(weights[_POSITION], ((unused, 0), (0, 0)))
     tensors = {
-        tensor_name(family_of(arch), name, type(task)): transpose(value)
-        if name.endswith("/kernel")
-        else value
+        tensor_name(arch, name, type(task)): transpose(value) if name.endswith("/kernel") else value
         for name, value in weights.items()
     }
     save_safetensors(tensors, folder / WEIGHTS_FILE)
@@ -163,7 +167,7 @@ def _find_tensors(
         remedy = NO_PICKLES if any(folder.glob("*.pt")) else "Copy the whole model."
         raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
     found, family = {}, family_of(arch)
-    prefix = tensor_name(family, "embeddings/word").split(".")[0] + "."
+    prefix = tensor_name(arch, WORD_EMBEDDINGS).split(".")[0] + "."
     for file in files:
         for key, tensor in open_safetensors(folder / file).items():
             # A bare encoder has no prefix, and early conversions kept Google's gamma and beta.
@@ -173,22 +177,23 @@ def _find_tensors(
         name: dataclasses.replace(found[key], transposed=name.endswith("/kernel"))
         for name in (
             *sought_names(arch, 1),
-            *word_head(arch),
+            *pretrained_head_weights(arch),
             *[_SEGMENT] * bool(family.first_position),
         )
-        if (key := tensor_name(family, name, kind).removeprefix(prefix)) in found
+        if (key := tensor_name(arch, name, kind).removeprefix(prefix)) in found
     }
     if family.first_position and _POSITION in tensors:
         segments = tensors.pop(_SEGMENT, None)
-        tensors[_POSITION] = _folded(tensors[_POSITION], segments, family, origin)
+        tensors[_POSITION] = _folded(tensors[_POSITION], segments, arch, origin)
     return tensors
 
 
-def _folded(positions: Tensor, segments: Tensor | None, family: Family, origin: str) -> Tensor:
+def _folded(positions: Tensor, segments: Tensor | None, arch: Architecture, origin: str) -> Tensor:
     """The positions as KerasNLP has them: from 0, and with the one segment added."""
+    family = family_of(arch)
     if not (segments and len(positions.shape) == 2 and segments.shape[1:] == positions.shape[1:]):
         raise InputError(
-            f"{origin} has no tensor {tensor_name(family, _SEGMENT)} as wide as {positions.key}. "
+            f"{origin} has no tensor {tensor_name(arch, _SEGMENT)} as wide as {positions.key}. "
             f"Use a complete {family.title} checkpoint."
         )
 

@@ -20,38 +20,43 @@ import numpy as np
 
 from kjbert import tasks
 from kjbert.errors import InputError
-from kjbert.model.families import Family, family_of, family_of_backbone, parameter_count, weight_shapes
+from kjbert.model.families import Family, family_of, family_of_backbone
+from kjbert.model.families.config import KerasNlpClasses
+from kjbert.model.heads import head_of, output_layer
+from kjbert.model.names import keras_shape
 from kjbert.model.spec import Architecture, TrainedModel
+from kjbert.model.weights import name_in_format, parameter_count, weight_shapes
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.hdf5 import open_h5, save_h5
-from kjbert.weights.stored import StoredModel, Tensor, sought_names, split_heads, usable_length
+from kjbert.weights.stored import StoredModel, Tensor, sought_names, usable_length
 from kjbert.weights.textfiles import read_json, read_text, write_json
-from kjbert.weights.tokenizers.preset_assets import write_assets
 from kjbert.weights.tokenizers.files import read_tokenizer_files
+from kjbert.weights.tokenizers.preset_assets import write_assets
 
 log = logging.getLogger(__name__)
 
 ASSETS = "assets/tokenizer"
-_HEADS = ("head/", "lm_")
 
 
 def dataset_name(arch: Architecture, name: str) -> str:
-    """Where Keras keeps one of kjbert's weights in a `.weights.h5` file."""
-    family = family_of(arch)
-    if arch.head != "pooled" and name.startswith(_HEADS):  # KerasNLP has no class for these
+    """Return where Keras keeps one of kjbert's weights in a `.weights.h5` file."""
+    group, part = name_in_format(arch, name, "preset")
+    if not group:  # KerasNLP has no class with this head
         return name
-    group, part = family.locate(name, "preset")
     if group == "dense":  # a file numbers its layers of one class
         dense = ["embeddings/projection/"] * bool(arch.embedding_size) + ["pooler/", "head/"]
-        dense = [each for each in dense if _of_task(family, each) == _of_task(family, name)]
+        dense = [each for each in dense if _of_task(arch, each) == _of_task(arch, name)]
         group += f"_{dense.index(name.removesuffix(part))}"
     group = f"{group}/".replace("_0/", "/")  # the first has no number
     return f"layers/{group}vars/{int(part in ('bias', 'beta'))}"
 
 
-def _of_task(family: Family, name: str) -> bool:
+def _of_task(arch: Architecture, name: str) -> bool:
     """Whether a weight lies in the classifier's file, and not in the backbone's."""
-    return name.startswith(_HEADS if family.backbone_pools else (*_HEADS, "pooler/"))
+    layer = name.partition("/")[0]
+    return layer in head_of(arch).names or (
+        layer == "pooler" and not family_of(arch).encoder_has_pooler
+    )
 
 
 def read_preset(folder: Path, origin: str) -> StoredModel:
@@ -61,7 +66,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     family = family_of_backbone(backbone.get("class_name"), origin)
     described = read_description(folder)
     numbers = described.config if described else {}
-    arch = family.from_arguments(_arguments(backbone), numbers, str(config_file))
+    arch = family.parse_backbone_arguments(_arguments(backbone), numbers, str(config_file))
     if described:
         arch = dataclasses.replace(arch, pooling=described.pooling).for_task(described.task)
 
@@ -72,7 +77,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     has_head = described or _is_classifier(folder, family)
     head, tensors = open_h5(folder / "task.weights.h5") if has_head else {}, {}
     for name in sought_names(arch, 1):
-        key, of_task = dataset_name(arch, name), _of_task(family, name)
+        key, of_task = dataset_name(arch, name), _of_task(arch, name)
         if tensor := (head if of_task else datasets).get(key):
             tensors[name] = tensor
         elif of_task and has_head:
@@ -112,14 +117,14 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
     head = {"optimizer/vars/0": np.array(0, np.int32), "optimizer/vars/1": np.array(5e-5, "f4")}
     for name, shape in weight_shapes(arch, model.task.num_outputs).items():
         value = np.asarray(model.weights[name], np.float32)
-        file = head if _of_task(family, name) else encoder
-        shape = split_heads(name, shape, arch.num_attention_heads)
+        file = head if _of_task(arch, name) else encoder
+        shape = keras_shape(name, shape, arch.num_attention_heads)
         file[dataset_name(arch, name)] = value.reshape(shape)
     folder.mkdir(parents=True, exist_ok=True)
     save_h5(encoder, folder / "model.weights.h5")
     save_h5(head, folder / "task.weights.h5")
 
-    backbone = _serialized(family, "Backbone", trainable=True, **family.arguments(arch))
+    backbone = _serialized(family, "Backbone", trainable=True, **family.backbone_arguments(arch))
     task = _serialized(
         family,
         "TextClassifier",
@@ -129,15 +134,16 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
         activation="linear",
         dropout=arch.head_dropout,
     )
+    has_classifier = _classes(family).has_classifier
     metadata = {
         "keras_version": importlib.metadata.version("keras"),
         "keras_hub_version": importlib.metadata.version("keras-hub"),
         "parameter_count": parameter_count(arch),
         "date_saved": datetime.datetime.now().strftime("%Y-%m-%d@%H:%M:%S"),
-        "tasks": ["MaskedLM", "TextClassifier"] if family.keras_classifier else [],
+        "tasks": ["MaskedLM", "TextClassifier"] if has_classifier else [],
     }
     # KerasNLP's classifier would give any other head the wrong input.
-    if family.keras_classifier and (arch.head, arch.pooling) == ("pooled", "cls"):
+    if has_classifier and head_of(arch).in_keras_nlp:
         write_json(folder / "task.json", task)
     write_json(folder / "metadata.json", metadata)
     write_description(model, folder)
@@ -152,7 +158,7 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
             "Give --vocab_file to include one."
         )
         return None
-    options = write_assets(vocabulary, family.keras_tokenizer, folder / ASSETS)
+    options = write_assets(vocabulary, family.tokenizer_kind, folder / ASSETS)
     if options is None:
         log.warning(
             "KerasNLP's tokenizer for %s cannot stand for this model's, so there the preset takes "
@@ -162,7 +168,7 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
         return None
     tokenizer = _serialized(family, "Tokenizer", **options)
     write_json(folder / "tokenizer.json", tokenizer)
-    if not family.keras_classifier:
+    if not _classes(family).has_classifier:
         return None
     preprocessor = _serialized(
         family,
@@ -175,11 +181,16 @@ def _write_preprocessor(model: TrainedModel, folder: Path) -> dict[str, Any] | N
     return preprocessor
 
 
+def _classes(family: Family) -> KerasNlpClasses:
+    assert family.keras_nlp, "Only a family that KerasNLP has is stored as a preset."
+    return family.keras_nlp
+
+
 def _serialized(family: Family, kind: str, **config: Any) -> dict[str, Any]:
-    class_name = family.class_prefix + kind
-    name = family.keras_module + re.sub(r"(?=[A-Z])", "_", kind).lower()
+    class_name = _classes(family).prefix + kind
+    name = _classes(family).module + re.sub(r"(?=[A-Z])", "_", kind).lower()
     return {
-        "module": f"keras_hub.src.models.{family.keras_module}.{name}",
+        "module": f"keras_hub.src.models.{_classes(family).module}.{name}",
         "class_name": class_name,
         "config": {"name": name, **config},
         "registered_name": f"keras_hub>{class_name}",
@@ -208,11 +219,11 @@ def _classifier_task(
     folder: Path, arch: Architecture, tensors: dict[str, Tensor]
 ) -> tasks.Task | None:
     """Return the task of a classifier that KerasNLP saved, or None if only its head tells of it."""
-    if "head/bias" not in tensors:
+    if output_layer.BIAS not in tensors:
         return None
     config = _arguments(read_json(folder / "task.json"))
     stated = _arguments(config.get("preprocessor") or {}).get("sequence_length")
-    outputs, length = math.prod(tensors["head/bias"].shape), usable_length(stated, arch)
+    outputs, length = math.prod(tensors[output_layer.BIAS].shape), usable_length(stated, arch)
     if config.get("activation") == "sigmoid":
         return tasks.MultiLabel(tuple(map(str, range(outputs))), max_seq_length=length)
     return tasks.numbered(outputs, max_seq_length=length) if stated else None
@@ -222,4 +233,6 @@ def _is_classifier(folder: Path, family: Family) -> bool:
     if not ((folder / "task.json").is_file() and (folder / "task.weights.h5").is_file()):
         return False
     class_name = read_json(folder / "task.json").get("class_name")
-    return class_name in [family.class_prefix + kind for kind in ("TextClassifier", "Classifier")]
+    return class_name in [
+        _classes(family).prefix + kind for kind in ("TextClassifier", "Classifier")
+    ]

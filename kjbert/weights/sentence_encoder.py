@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kjbert.errors import InputError
+from kjbert.model.heads import head_of
 from kjbert.storage import paths
 from kjbert.weights.head import stored_task
 from kjbert.weights.hubs import SENTENCE_FILES, fetch_sentence_files
@@ -48,7 +49,7 @@ def own_embedding(source: Source, given: str) -> Embedding:
     architecture = source.architecture
     task = stored_task(source.task, source.head_outputs, architecture)
     if task and source.head_trained:
-        if task.head != "pooled":
+        if head_of(architecture.for_task(task)).per_token:
             return Embedding("mean", task.max_seq_length)
         return Embedding(architecture.pooling, task.max_seq_length, task.truncation)
     plain = Embedding("mean", architecture.max_position_embeddings)

@@ -9,16 +9,19 @@ import numpy as np
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.model.families import family_of, parameter_count, parse_architecture, weight_shapes
-from kjbert.model.spec import Vocabulary, Weights
+from kjbert.model.families import family_of, parse_architecture
+from kjbert.model.heads import HEADS, head_of, output_layer
+from kjbert.model.heads.head import Head
+from kjbert.model.spec import Architecture, Vocabulary, Weights
+from kjbert.model.weights import parameter_count, weight_shapes
 from kjbert.storage import paths
 from kjbert.tasks import TASKS, PooledTask, Task
 from kjbert.weights import huggingface
-from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
 from kjbert.weights.hubs import fetch, pinned_name
 from kjbert.weights.preset import read_preset
-from kjbert.weights.stored import StoredModel, check_tensors, has_word_head, read_tensor
+from kjbert.weights.stored import StoredModel, check_tensors, read_tensor
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.textfiles import read_json
 from kjbert.weights.tokenizers.vocabulary import read_tokens, settle_vocabulary
 from kjbert.wording import listing
@@ -39,16 +42,15 @@ class Source:
     def __init__(self, stored: StoredModel, vocabulary: Vocabulary | None) -> None:
         self._stored = stored
         self.kind, self.pinned = stored.kind, stored.pinned
-        self.architecture = dataclasses.replace(
-            stored.architecture, head="pooled"
-        )  # a task sets it
+        self.architecture = dataclasses.replace(stored.architecture, head=Architecture.head)
         self.vocabulary = vocabulary
         self.task = stored.task
         self.head_outputs = None if stored.kind == "random" else check_tensors(stored)
         if self.task and self.task.num_outputs != self.head_outputs:
             raise InputError(
                 f"{stored.origin} names {self.task.num_outputs} outputs, but its tensor "
-                f"{stored.spell('head/kernel')} has {self.head_outputs}. Copy the model again."
+                f"{stored.spell(output_layer.KERNEL)} has {self.head_outputs}. "
+                "Copy the model again."
             )
         positions = self.architecture.max_position_embeddings
         if self.task and self.task.max_seq_length > positions:
@@ -72,8 +74,8 @@ class Source:
 
     def can_score(self, problem_type: str | None) -> bool:
         """With a trained head, or as a masked language model with its pretrained one."""
-        is_of_words = problem_type is not None and TASKS[problem_type].head == "words"
-        return self.head_trained or (is_of_words and has_word_head(self._stored))
+        head = HEADS.get(TASKS[problem_type].head) if problem_type else None
+        return self.head_trained or bool(head and head.is_pretrained and self._stored.carries(head))
 
     def head_fits(self, task: Task) -> bool:
         """Whether `load` keeps the stored head for this task, instead of drawing a new one."""
@@ -94,14 +96,10 @@ class Source:
         stored, origin = self._stored, self._stored.origin
         own = weight_shapes(stored.architecture, self.head_outputs)
         arch = stored.architecture.for_task(task) if task else stored.architecture
-        expects_pooler = self.kind != "random" and family_of(arch).pretrains_pooler
-        if (
-            expects_pooler
-            and (task or self.head_outputs)
-            and arch.head == "pooled"
-            and "pooler/kernel" not in stored.tensors
-            and not to_probe
-        ):
+        family, head = family_of(arch), head_of(arch)
+        expects_pooler = self.kind != "random" and family.pretrains_pooler and head.uses_pooler
+        has_pooler = family.pooler_shapes(arch).keys() <= stored.tensors.keys()
+        if expects_pooler and (task or self.head_outputs) and not (has_pooler or to_probe):
             log.warning("%s has no pooler, so a new one is drawn at random.", origin)
         kept: dict[int, int] = {}
         if task and to_probe:
@@ -110,10 +108,13 @@ class Source:
             self._announce_head(task, self._columns(task))
             kept = dict(enumerate(self._columns(task) or ()))
 
+        misfits = (
+            head.weight_shapes(arch, 0) if head.is_pretrained and not stored.carries(head) else {}
+        )
+
         def weight(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            is_head = task is not None and name.startswith("head/")
-            is_misfit = name.startswith("lm_") and not has_word_head(stored)
-            if name in stored.tensors and not (is_head or is_misfit):
+            is_head = task is not None and name in output_layer.WEIGHTS
+            if name in stored.tensors and not (is_head or name in misfits):
                 return read_tensor(stored.tensors[name], shape, origin)
             drawn = draw(name, shape, arch.initializer_range, seed)
             if is_head and kept:
@@ -125,13 +126,16 @@ class Source:
         return {name: weight(name, shape) for name, shape in shapes.items()}
 
     def _columns(self, task: Task) -> list[int] | None:
-        if task.head == "words":
-            return [] if has_word_head(self._stored) else None
+        if (head := self._head_for(task)).is_pretrained:
+            return [] if self._stored.carries(head) else None
         is_alike = self._stored.architecture.head == task.head
         return head_columns(self.head_outputs, self.task, task) if is_alike else None
 
+    def _head_for(self, task: Task) -> Head:
+        return head_of(self.architecture.for_task(task))
+
     def _announce_head(self, task: Task, columns: list[int] | None) -> None:
-        if columns is None and (not self.head_outputs or task.head == "words"):
+        if columns is None and (not self.head_outputs or self._head_for(task).is_pretrained):
             log.info("The head is new, drawn at random for %s.", _outputs(task))
         elif columns is None:
             old = _outputs(self.task) if self.task else f"{self.head_outputs} outputs"
@@ -279,6 +283,6 @@ def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
 
 def _outputs(task: Task) -> str:
     if not task.labels:
-        return "a regression" if task.head == "pooled" else task.problem_type
+        return f"the task {task.problem_type}"
     owner = f"{task.name}'s" if task.name else "the"
     return f"{owner} labels {listing(task.labels, quote=False, most=5)}"

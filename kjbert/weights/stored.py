@@ -1,7 +1,6 @@
 """What every importer returns, and the check of its tensors against a config."""
 
 import errno
-import math
 import os
 import re
 from collections.abc import Callable
@@ -13,9 +12,12 @@ from typing import Literal
 import numpy as np
 
 from kjbert.errors import InputError
-from kjbert.model.families import family_of, weight_shapes
-from kjbert.model.families.family import word_head
+from kjbert.model.families import family_of
+from kjbert.model.heads import PRETRAINED_HEADS, head_of, output_layer
+from kjbert.model.heads.head import Head
+from kjbert.model.names import Shapes, keras_shape
 from kjbert.model.spec import Architecture
+from kjbert.model.weights import weight_shapes
 from kjbert.tasks import Task
 from kjbert.weights.tokenizers.vocabulary import Tokens
 
@@ -46,21 +48,20 @@ class StoredModel:
     pinned: str | None = None  # a hub's name for it, with the commit
     described: bool = False  # whether it has a kjbert.json, which states its task
 
+    @property
+    def shapes(self) -> Shapes:
+        """The shape of each tensor, with kernels as [inputs, outputs]."""
+        return {name: t.shape[:: -1 if t.transposed else 1] for name, t in self.tensors.items()}
+
+    def carries(self, head: Head) -> bool:
+        """Whether it has all weights of a pretrained head, in the right sizes."""
+        return head.weight_shapes(self.architecture, 0).items() <= self.shapes.items()
+
 
 def usable_length(stated: object, arch: Architecture) -> int:
     """Return the length that a model's files state, or its positions if they state no smaller."""
     positions = arch.max_position_embeddings
     return int(stated) if isinstance(stated, int | float) and 0 < stated < positions else positions
-
-
-def split_heads(name: str, shape: tuple[int, ...], heads: int) -> tuple[int, ...]:
-    """The shape of a weight in Keras, where attention has an axis for the heads."""
-    layer, part = name.split("/")[-2:]
-    if layer in ("query", "key", "value"):
-        return (*shape[:-1], heads, shape[-1] // heads)
-    if layer == "attention_output" and part == "kernel":
-        return (heads, shape[0] // heads, shape[1])
-    return shape
 
 
 def sought_names(arch: Architecture, num_outputs: int | None = None) -> list[str]:
@@ -71,15 +72,11 @@ def sought_names(arch: Architecture, num_outputs: int | None = None) -> list[str
 def check_tensors(model: StoredModel) -> int | None:
     """Refuse missing, misshapen or surplus tensors. Return the outputs of the head, if any."""
     arch, tensors = model.architecture, model.tensors
-    outputs = 0 if arch.head == "words" else None
-    if kernel := tensors.get("head/kernel"):
-        outputs = (kernel.shape or (1,))[0 if kernel.transposed else -1]
-    elif bias := tensors.get("head/bias"):
-        outputs = math.prod(bias.shape)
+    head, pooler = head_of(arch), family_of(arch).pooler_shapes(arch)
+    outputs = 0 if head.is_pretrained else output_layer.count_outputs(model.shapes)
     shapes = weight_shapes(arch, outputs)
-    reads_pooler = outputs is not None and arch.head == "pooled"
-    if not (reads_pooler or any(name.startswith("pooler/") for name in tensors)):
-        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("pooler/")}
+    if not ((outputs is not None and head.uses_pooler) or pooler.keys() & tensors.keys()):
+        shapes = {name: shape for name, shape in shapes.items() if name not in pooler}
     remedy = "Use the config that belongs to these weights."
     for name, shape in shapes.items():
         if name not in tensors:
@@ -91,13 +88,13 @@ def check_tensors(model: StoredModel) -> int | None:
         if tensor.transposed:
             shape = shape[::-1]
         elif len(tensor.shape) > len(shape):
-            shape = split_heads(name, shape, arch.num_attention_heads)
+            shape = keras_shape(name, shape, arch.num_attention_heads)
         if tensor.shape != shape:
             raise InputError(
                 f"{model.origin}: tensor {tensor.key} has shape {list(tensor.shape)}, but "
                 f"{model.config_origin} calls for {list(shape)}. {remedy}"
             )
-    if surplus := sorted(tensors.keys() - shapes.keys() - word_head(arch).keys()):
+    if surplus := sorted(tensors.keys() - shapes.keys() - {*pretrained_head_weights(arch)}):
         raise InputError(
             f"{model.origin} has the tensor {tensors[surplus[0]].key}, but {model.config_origin} "
             f"has only {arch.num_hidden_layers} layers. {remedy}"
@@ -105,10 +102,9 @@ def check_tensors(model: StoredModel) -> int | None:
     return outputs
 
 
-def has_word_head(model: StoredModel) -> bool:
-    """Whether it has a whole masked-LM head, of the right sizes."""
-    shapes = {name: t.shape[:: -1 if t.transposed else 1] for name, t in model.tensors.items()}
-    return word_head(model.architecture).items() <= shapes.items()
+def pretrained_head_weights(arch: Architecture) -> list[str]:
+    """Return the names of the weights that a model may carry from its pretraining."""
+    return [name for head in PRETRAINED_HEADS for name in head.weight_shapes(arch, 0)]
 
 
 def read_tensor(tensor: Tensor, shape: tuple[int, ...], origin: str) -> np.ndarray:

@@ -3,7 +3,9 @@ import pytest
 from kjbert.errors import InputError
 from kjbert.kernels import build
 
-NEON = next(form for form in build.INSTRUCTION_SETS if form.name == "neon")
+NEON = next(
+    instruction_set for instruction_set in build.INSTRUCTION_SETS if instruction_set.name == "neon"
+)
 
 
 def test_a_bundle_carries_the_kernels_and_the_sources_that_name_them(desk, monkeypatch):

@@ -2,9 +2,9 @@
 
     python -m tests.by_hand.other_processor FORM FOLDER
 
-It runs every case of tests/kernels on that form, and saves the results in the folder. Where the
-folder already has those of `portable` or `neon`, it compares them. .ci/check-aarch64.sh runs it
-under qemu.
+It runs every case of tests/kernels on that instruction_set, and saves the results in the folder.
+Where the folder already has those of `portable` or `neon`, it compares them. .ci/check-aarch64.sh
+runs it under qemu.
 """
 
 import sys
@@ -20,8 +20,8 @@ from tests.kernels.cases import CASES, draw, run_native
 TOLERANCES = {"float32": 1e-5, "bfloat16": 1e-5, "int16": 3e-4, "int8": 2e-3}
 
 
-def results_of(form):
-    library = library_path(next(each for each in INSTRUCTION_SETS if each.name == form))
+def results_of(instruction_set):
+    library = library_path(next(each for each in INSTRUCTION_SETS if each.name == instruction_set))
     return {
         f"{case.precision} {case.name} {kind} {number}": result
         for case in CASES
@@ -32,10 +32,10 @@ def results_of(form):
     }
 
 
-def main(form, folder):
-    found = results_of(form)
-    np.savez(folder / form, **found)
-    if form == "portable":
+def main(instruction_set, folder):
+    found = results_of(instruction_set)
+    np.savez(folder / instruction_set, **found)
+    if instruction_set == "portable":
         return
     worst = dict.fromkeys(TOLERANCES, 0.0)
     for name, expected in np.load(folder / "portable.npz").items():
@@ -43,8 +43,10 @@ def main(form, folder):
         precision = name.split()[0]
         assert error < TOLERANCES[precision], (name, error)
         worst[precision] = max(worst[precision], error)
-    print(f"{form} against portable:", ", ".join(f"{p} {e:.0e}" for p, e in worst.items()))
-    if form == "neon_dotprod":
+    print(
+        f"{instruction_set} against portable:", ", ".join(f"{p} {e:.0e}" for p, e in worst.items())
+    )
+    if instruction_set == "neon_dotprod":
         np.testing.assert_equal(found, dict(np.load(folder / "neon.npz")))
         print("The dot product changes no bit.")
 

@@ -19,16 +19,21 @@ SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-sha
 
 
 def main(folder):
-    for form in INSTRUCTION_SETS.values():
-        print(f"Compiling {form.name}.", flush=True)
-        cpu, *features = form.cpu.replace("_", "-").split("+")
+    for instruction_set in INSTRUCTION_SETS.values():
+        print(f"Compiling {instruction_set.name}.", flush=True)
+        cpu, *features = instruction_set.cpu.replace("_", "-").split("+")
         options = [*SANITIZERS, "-O1", "-gline-tables-only", "-Wno-pass-failed"]
-        options += [f"-march={cpu}"] if form.machine == "x86_64" else []
+        options += [f"-march={cpu}"] if instruction_set.machine == "x86_64" else []
         options += [f"-m{feature}" for feature in features]
-        options += WIDE_OPTIONS if form.name == WIDE else []
-        output = folder / library_path(form).name
-        subprocess.run([CLANG, *compiler_arguments(form), *options, "-o", output], check=True)
-    names = [f"libclang_rt.asan-{form.machine}.so", "libstdc++.so.6"]  # XLA throws exceptions
+        options += WIDE_OPTIONS if instruction_set.name == WIDE else []
+        output = folder / library_path(instruction_set).name
+        subprocess.run(
+            [CLANG, *compiler_arguments(instruction_set), *options, "-o", output], check=True
+        )
+    names = [
+        f"libclang_rt.asan-{instruction_set.machine}.so",
+        "libstdc++.so.6",
+    ]  # XLA throws exceptions
     found = (subprocess.check_output([CLANG, f"-print-file-name={n}"], text=True) for n in names)
     env = environment(
         KJBERT_TEST_KERNELS=str(folder),

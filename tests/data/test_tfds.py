@@ -11,8 +11,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from kjbert.data.tfds.rows import read_tfds_rows, tfds_label_names, tfds_splits
 from kjbert.data.tfds.prepare import _no_cloud
+from kjbert.data.tfds.rows import read_tfds_rows, tfds_label_names, tfds_splits
 from kjbert.data.tfrecord.file import read_records
 from kjbert.errors import InputError
 from kjbert.storage.folder import Folder

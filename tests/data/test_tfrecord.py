@@ -4,10 +4,10 @@ import json
 import numpy as np
 import pytest
 
-from kjbert.data.tfrecord import tf_example
 from kjbert.data.tfrecord import examples as tfrecord_examples
-from kjbert.data.tfrecord.tf_example import decode_examples, encode_example
+from kjbert.data.tfrecord import tf_example
 from kjbert.data.tfrecord.file import frame_records
+from kjbert.data.tfrecord.tf_example import decode_examples, encode_example
 from kjbert.errors import InputError
 from kjbert.tasks import SingleLabel
 from tests.data.jobs import (

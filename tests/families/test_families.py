@@ -10,15 +10,16 @@ import pytest
 from kjbert.config.settings import ModelSettings, TrainingSettings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.model.families import FAMILIES
 from kjbert.inference.predictor import Predictor
-from kjbert.keras_bridge.classifier import Classifier, keras_nlp, variables_by_name
+from kjbert.keras_bridge.classifier import Classifier, variables_by_name
+from kjbert.model.families import FAMILIES
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.export import write_format
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.families.toys import OTHERS, model_of
 from tests.steps import assert_close, first_step, padded_inputs, random_examples
+from tests.weights.reference import keras_nlp
 
 EXAMPLES = random_examples(8)
 PADDED = padded_inputs(EXAMPLES, np.arange(8))
@@ -39,7 +40,7 @@ def test_stock_keras_nlp_loads_the_preset_and_onnx_agrees(name, tmp_path, monkey
     model, family, text = model_of(name), FAMILIES[name], "The film is GOOD"
     write_preset(model, tmp_path)
     ids = Tokenizer(model.vocabulary, 128).encode([[text]]).examples.token_ids.tolist()
-    if family.keras_classifier:
+    if family.keras_nlp.has_classifier:
         stock = keras_nlp.models.TextClassifier.from_preset(str(tmp_path))
         assert type(stock).__name__ == f"{family.class_prefix}TextClassifier"
         expected = jax.jit(lambda inputs: stock(inputs))(inputs_of(stock))

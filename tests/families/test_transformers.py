@@ -6,14 +6,14 @@ import subprocess
 import numpy as np
 import pytest
 
+from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.examples import Examples
 from kjbert.data.tokenizers.tokenizer import Tokenizer
-from kjbert.model.families import FAMILIES
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.families import FAMILIES
 from kjbert.model.spec import TrainedModel
-from kjbert.benchmark.environment import peers_python
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.huggingface import tensor_name, write_huggingface
 from kjbert.weights.source import open_source
 from tests import conftest

@@ -23,7 +23,7 @@ _TEXTS = [*(text for text, _ in toy_rows(200)), "a b c d e f g <s> </s> <pad> 1 
 
 def write_tokenizer(name, folder):
     """Only the files of the tokenizer's first makers: no tokenizer.json."""
-    kind = FAMILIES[name].keras_tokenizer
+    kind = FAMILIES[name].tokenizer_kind
     if kind == "WordPiece":
         (folder / "vocab.txt").write_text("\n".join(toy_vocabulary().tokens))
     elif kind == "BPE":
@@ -59,12 +59,12 @@ def vocabulary_of(name):
 
 def model_of(name, tokenizer=None, task=TASK, **changes):
     """Without dropout."""
-    vocabulary, has = vocabulary_of(tokenizer or name), FAMILIES[name].backbone_arguments
+    vocabulary, family = vocabulary_of(tokenizer or name), FAMILIES[name]
     sizes = {
         "vocab_size": max(60, len(vocabulary.tokens)),
         "num_hidden_layers": 2,
-        "type_vocab_size": 2 * ("type_vocab_size" in has),
-        "embedding_size": 6 if "embedding_size" in has else None,
+        "type_vocab_size": 2 * family.has_segments,
+        "embedding_size": 6 if family.may_project else None,
     }
     rates = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")
     arch = toy_architecture(family=name, **sizes | dict.fromkeys(rates, 0.0) | changes)

@@ -8,8 +8,8 @@ from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.data.tokenizers.tokenizer import MOST_WINDOWED_TOKENS, Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.start import start_runtime
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.start import start_runtime
 from kjbert.tasks import SingleLabel
 from tests.commands import FILLERS, losses, metrics, train_here
 from tests.jobs.outputs import softmax

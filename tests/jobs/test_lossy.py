@@ -10,12 +10,12 @@ import pytest
 
 from kjbert import export, predict
 from kjbert.errors import RunError
-from kjbert.model.families import FAMILIES
-from kjbert.inference.runners.gathering import gather
 from kjbert.inference.predictor import Predictor
+from kjbert.inference.runners.gathering import gather
 from kjbert.jobs.quality import quantization_check as lossy
-from kjbert.runtime.planning.plan import CorePlan
+from kjbert.model.families import FAMILIES
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks.question_answering import QuestionAnswering
 from kjbert.tasks.tagging import Tagging
 from kjbert.weights.export import write_format

@@ -7,8 +7,8 @@ import types
 import numpy as np
 import pytest
 
-from kjbert.data.tfrecord.tf_example import decode_examples
 from kjbert.data.tfrecord.file import read_records
+from kjbert.data.tfrecord.tf_example import decode_examples
 from kjbert.storage import paths
 from tests.bucket import emulated_bucket
 from tests.commands import losses, metrics, said_here, scores, train, train_here, weights

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from kjbert.kernels.backward import TrainingOps
-from kjbert.model.dropout import Dropout
-from kjbert.model.ops import RowLayout
 from kjbert.kernels.program import (
     EXAMPLES,
     SELECTED,
@@ -18,6 +16,8 @@ from kjbert.kernels.program import (
     MemoryPlan,
     Program,
 )
+from kjbert.model.dropout import Dropout
+from kjbert.model.ops import RowLayout
 
 DROPOUT = Dropout.at(3, 0.25)
 
@@ -89,7 +89,9 @@ def run_native(case, library, sample, threads=1, sampling=None):
     ops._gradients |= {buffer: None for buffer in inputs if buffer not in weights}
     ops.emit("barrier")  # A dense layer looks at the instruction before it.
     layouts = (
-        RowLayout(kind, Argument(f"{kind} keys", kind), EXAMPLES, Argument(f"{kind} starts", EXAMPLES))
+        RowLayout(
+            kind, Argument(f"{kind} keys", kind), EXAMPLES, Argument(f"{kind} starts", EXAMPLES)
+        )
         for kind in (TOKENS, SELECTED)
     )
     y = case.apply(ops, *layouts, Argument("ids", TOKENS), *inputs)

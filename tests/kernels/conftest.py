@@ -15,15 +15,19 @@ from kjbert.kernels.choice import runnable_instruction_sets
 WIDE, AMX = "wide", "emulated_amx"
 WIDE_OPTIONS = ("-DLANES=16", "-DPANEL_VECTORS=4", "-Wno-psabi")
 WIDE_OPTIONS += ("-include", str(Path(__file__).with_name("emulated_amx.h")))
-INSTRUCTION_SETS = {form.name: form for form in runnable_instruction_sets()}
+INSTRUCTION_SETS = {
+    instruction_set.name: instruction_set for instruction_set in runnable_instruction_sets()
+}
 INSTRUCTION_SETS[WIDE] = runnable_instruction_sets()[0]._replace(name=WIDE, header="portable")
 OTHER_BUILDS = os.environ.get("KJBERT_TEST_KERNELS")  # a folder, as of those with sanitizers
 
 
 @pytest.fixture(scope="session")
 def libraries(request, tmp_path_factory):
-    """The path of each form's library, by its name."""
-    paths = {name: library_path(form) for name, form in INSTRUCTION_SETS.items()}
+    """The path of each instruction_set's library, by its name."""
+    paths = {
+        name: library_path(instruction_set) for name, instruction_set in INSTRUCTION_SETS.items()
+    }
     paths = {name: Path(OTHER_BUILDS or path.parent, path.name) for name, path in paths.items()}
     if not OTHER_BUILDS:
         paths[WIDE] = request.config.cache.mkdir("kernels") / paths[WIDE].name

@@ -8,7 +8,7 @@ from kjbert.kernels.build import INSTRUCTION_SETS
 
 AVX2 = "sse2 avx avx2 fma bmi2 f16c movbe"
 AVX512 = f"{AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
-EVERY_FORM = [form.name for form in INSTRUCTION_SETS]
+EVERY_FORM = [instruction_set.name for instruction_set in INSTRUCTION_SETS]
 
 
 @pytest.fixture
@@ -23,11 +23,11 @@ def pretend(monkeypatch):
         features = f"cpu family\t: {family}\nflags\t\t: {flags}"
         monkeypatch.setattr(choice, "processor_features", lambda: features)
         monkeypatch.setattr(choice, "this_machine", lambda: machine)
-        monkeypatch.setattr(choice, "library_path", lambda form: form.name)
+        monkeypatch.setattr(choice, "library_path", lambda instruction_set: instruction_set.name)
         monkeypatch.setattr(choice, "ctypes", types.SimpleNamespace(CDLL=load))
 
     def forget():
-        choice._loadable_form.cache_clear()
+        choice._loadable_instruction_set.cache_clear()
         choice._announce_fallback.cache_clear()
 
     forget()
@@ -50,11 +50,14 @@ def pretend(monkeypatch):
 )
 def test_auto_follows_the_processor(pretend, flags, family, machine, name, precision):
     pretend(flags, family, machine)
-    form = choice.choose_instruction_set("auto")
-    assert choice.describe(form) == f"native, for {name}"
-    assert choice.choose_precision("auto", form) == precision
-    assert choice.choose_gradients("auto", form) == "sampled"
-    assert [choice.choose_precision(p, form) for p in ("int16", "float32")] == ["int16", "float32"]
+    instruction_set = choice.choose_instruction_set("auto")
+    assert choice.describe(instruction_set) == f"native, for {name}"
+    assert choice.choose_precision("auto", instruction_set) == precision
+    assert choice.choose_gradients("auto", instruction_set) == "sampled"
+    assert [choice.choose_precision(p, instruction_set) for p in ("int16", "float32")] == [
+        "int16",
+        "float32",
+    ]
 
 
 def test_a_library_that_does_not_load_gives_way_to_the_next(pretend):
@@ -84,5 +87,8 @@ def test_what_needs_native_kernels_is_refused_without_them(pretend):
 
 def test_xla_by_request_is_no_fallback(pretend, caplog):
     pretend()
-    assert choice.choose_instruction_set("xla") is None and choice.choose_instruction_set("auto", pack=False) is None
+    assert (
+        choice.choose_instruction_set("xla") is None
+        and choice.choose_instruction_set("auto", pack=False) is None
+    )
     assert not caplog.text

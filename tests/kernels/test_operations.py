@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from kjbert.kernels.backward import Sampling
-from kjbert.model.ops import RowLayout
 from kjbert.kernels.jax_ops import JaxOps
 from kjbert.kernels.program import SELECTED, TOKENS
+from kjbert.model.ops import RowLayout
 from tests.kernels.cases import CASES, dense, draw, has_rows, run_native
 from tests.kernels.conftest import AMX, INSTRUCTION_SETS, WIDE
 
@@ -160,9 +160,14 @@ def test_in_int8_the_weights_gradient_is_as_exact_as_in_int16(library):
 
 @over(IN_INTEGERS)
 def test_amx_vnni_and_the_dot_product_change_no_bit(case, libraries):
-    """Without such instructions, the best form is compared with itself on other threads."""
+    """Without such instructions, the best instruction_set is compared with itself on other
+    threads."""
     best, *_ = INSTRUCTION_SETS.values()
-    *_, plainest = (form for form in INSTRUCTION_SETS.values() if form.header == best.header)
+    *_, plainest = (
+        instruction_set
+        for instruction_set in INSTRUCTION_SETS.values()
+        if instruction_set.header == best.header
+    )
     sample = draw(case, case.most_lengths)
     for one, other in ((best.name, plainest.name), (AMX, WIDE)):
         found = run_native(case, libraries[one], sample, threads=2)

@@ -8,14 +8,14 @@ import pytest
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
+from kjbert.inference.predictor import Predictor
 from kjbert.inference.runners.gathering import gather
 from kjbert.inference.runners.native import NativeModel
-from kjbert.inference.predictor import Predictor
 from kjbert.kernels import jax_ops as plain
 from kjbert.kernels.program import Argument
 from kjbert.kernels.recording import InferenceOps
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import UNREAD
 from tests.steps import ODD, TASK, random_examples

@@ -13,6 +13,7 @@ from kjbert.kernels.library import Team, open_library
 from kjbert.kernels.program import Argument, Buffer, Instruction, MemoryPlan, Program
 from kjbert.kernels.recording import InferenceOps, Kernel
 from kjbert.runtime.keras_import import import_keras
+from kjbert.training.steps.common import State
 from kjbert.training.steps.optimizers import (
     KerasUpdate,
     advance,
@@ -20,7 +21,6 @@ from kjbert.training.steps.optimizers import (
     slots_by_name,
     update_instructions,
 )
-from kjbert.training.steps.common import State
 
 SHAPES = {
     "large/kernel": (6, 33203),

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from kjbert.model.families import weight_shapes
 from kjbert.keras_bridge.classifier import Classifier
+from kjbert.model.weights import weight_shapes
 from tests.steps import assert_close
 from tests.toys import random_weights, toy_architecture
 from tests.weights.reference import (

@@ -10,8 +10,8 @@ import pytest
 from kjbert.data.examples import Examples
 from kjbert.inference.predictor import Predictor
 from kjbert.model.dropout import Dropout, token_keys
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import TASKS
 from tests.steps import (
     DROPPING,

@@ -5,9 +5,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from kjbert.model.families.bert import BERT
-from kjbert.model.spec import TrainedModel
 from kjbert.benchmark.environment import peers_python
+from kjbert.model.spec import TrainedModel
 from kjbert.weights.huggingface import tensor_name, write_huggingface
 from tests.steps import STILL, TASK, assert_close, first_step, padded_inputs, random_examples
 from tests.toys import toy_vocabulary
@@ -43,6 +42,6 @@ def test_logits_and_gradients_equal_transformers(tmp_path, users_cache):
     with np.load(tmp_path / "outputs.npz") as theirs:
         np.testing.assert_allclose(run.logits(run.initial), theirs["logits"], atol=2e-6)
         assert loss == pytest.approx(theirs["loss"], abs=2e-6)
-        expected = {name: theirs[tensor_name(BERT, name)] for name in gradient}
+        expected = {name: theirs[tensor_name(STILL, name)] for name in gradient}
     expected = {name: a.T if name.endswith("kernel") else a for name, a in expected.items()}
     assert_close(gradient, expected, atol=5e-7, rtol=1e-4)

@@ -13,8 +13,8 @@ from kjbert.config.parse import parse_train
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
 from kjbert.jobs.files.directory import JobDirectory
-from kjbert.jobs.train.inputs import _kept_values
 from kjbert.jobs.files.record import DECIDING, JobRecord
+from kjbert.jobs.train.inputs import _kept_values
 from kjbert.model.spec import Architecture
 from kjbert.tasks import Regression
 from tests.commands import metrics, run, run_here, train

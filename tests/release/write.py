@@ -53,8 +53,9 @@ if "kjbert.train" in sys.orig_argv and os.environ.get("STOP_WITH") in sys.orig_a
 
 def write(out):
     """In the working directory, with the release's `kjbert` and `tests` first on the path."""
-    import kjbert
     from kjbert.spec import Task, TrainedModel
+
+    import kjbert
     from kjbert.weights.preset import write_preset
     from tests import commands, toys
 

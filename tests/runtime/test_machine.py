@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from kjbert.config.settings import CoreSettings
-from kjbert.runtime.planning.machine import ProcessCounts, Cpu, Machine, plan_process, read_machine
+from kjbert.runtime.planning.machine import Cpu, Machine, ProcessCounts, plan_process, read_machine
 from kjbert.runtime.planning.plan import CorePlan, memory_needed
 from tests.jobs.outputs import python
 
@@ -38,7 +38,8 @@ def test_the_most_that_a_process_may_use(machine, batch, most):
 
 
 def test_memory_is_interleaved_unless_it_has_a_policy():
-    code = "from kjbert.runtime.planning.numa import interleave; print(interleave([0]), interleave([0]))"
+    code = "from kjbert.runtime.planning.numa import interleave"
+    code += "; print(interleave([0]), interleave([0]))"
     code += "; import glob; print(any('interleave' in open(p).read() for p in glob.glob(MAPS)))"
     first, second, shown = python(f"MAPS = '/proc/self/numa_maps'; {code}").stdout.split()
     assert (first, second) == (shown, "False")  # a container may forbid the call

@@ -7,10 +7,10 @@ import pytest
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
+from kjbert.model.spec import Architecture
 from kjbert.runtime import start
 from kjbert.runtime.planning import memory as shortage
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.model.spec import Architecture
 from tests.commands import environment, metrics
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limits")

@@ -19,13 +19,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import kjbert
 from kjbert import predict, serve
+from kjbert.benchmark import serve_load, serve_suite
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
-from kjbert.benchmark import serve_load
-from kjbert.benchmark import serve_suite
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import QuestionAnswering, SingleLabel
 from kjbert.weights.preset import write_preset
 from tests.commands import ROOT, environment, toy_rows, write_toy_model

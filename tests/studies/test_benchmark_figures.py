@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from kjbert.model.spec import Architecture
 from kjbert.benchmark import figures
 from kjbert.benchmark.contestant import Event, Record
 from kjbert.benchmark.peers.peer_job import scores
+from kjbert.model.spec import Architecture
 
 
 def record_of(*lines, start=0.0):

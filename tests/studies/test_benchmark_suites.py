@@ -8,24 +8,19 @@ import numpy as np
 import pytest
 
 from kjbert import bench
+from kjbert.benchmark import environment, inputs, peer_jobs, predict_suite, train_suite, workspace
+from kjbert.benchmark.contestant import Program, Record
+from kjbert.benchmark.peer_jobs import plan_steps
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import JobSettings, TrainingSettings, ValidationSettings
 from kjbert.data.glue.tasks import find_task
 from kjbert.data.glue.tsv import read_tsv
 from kjbert.errors import InputError
-from kjbert.inference.runners.gathering import gather
 from kjbert.inference.predictor import Predictor
+from kjbert.inference.runners.gathering import gather
 from kjbert.kernels.choice import choose_instruction_set
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
-from kjbert.benchmark import environment
-from kjbert.benchmark import inputs
-from kjbert.benchmark import peer_jobs
-from kjbert.benchmark import predict_suite
-from kjbert.benchmark import train_suite
-from kjbert.benchmark import workspace
-from kjbert.benchmark.contestant import Program, Record
-from kjbert.benchmark.peer_jobs import plan_steps
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.huggingface import write_huggingface
 from tests.steps import random_examples
 from tests.studies.test_benchmark_figures import WARM_UP, record_of
@@ -198,8 +193,8 @@ def test_the_onnxruntime_suite_scores_the_same_model_in_every_form(flags, tmp_pa
 
 def test_the_fused_graph_is_the_same_function(tmp_path):
     pytest.importorskip("onnxruntime")
-    from kjbert.inference.runners.onnx import OnnxModel
     from kjbert.benchmark.fused_onnx import fused_model
+    from kjbert.inference.runners.onnx import OnnxModel
 
     model, examples = toy_model(), random_examples(9)
     (path := tmp_path / "fused.onnx").write_bytes(fused_model(model).SerializeToString())

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from kjbert.errors import InputError, RunError
 from kjbert.benchmark import contestant as contestants
 from kjbert.benchmark import turns
 from kjbert.benchmark.contestant import Contestant, Event, Program, Record
 from kjbert.benchmark.turns import Pace, pace_of, take_turns, turn_lengths
+from kjbert.errors import InputError, RunError
 
 STEPS = """
 import json, sys, time

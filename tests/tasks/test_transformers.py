@@ -8,13 +8,13 @@ import onnxruntime
 import pytest
 
 from kjbert import tasks
+from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
-from kjbert.benchmark.environment import peers_python
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks.question_answering import Question, QuestionAnswering, wanted_ends
 from kjbert.tasks.tagging import Sentence, Tagging
 from kjbert.weights.export import write_format

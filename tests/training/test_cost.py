@@ -8,8 +8,6 @@ import pytest
 from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import JobData
 from kjbert.jobs.train.planning import Planner
-from kjbert.runtime.planning.machine import Cpu, Machine
-from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cost_model import (
     KeptShares,
@@ -20,6 +18,8 @@ from kjbert.runtime.planning.cost_model import (
     step_seconds,
     usual_rates,
 )
+from kjbert.runtime.planning.machine import Cpu, Machine
+from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from tests.steps import STILL, TASK, random_examples
 
 BASE, TINY = Architecture(30522, 768, 12, 12, 3072), Architecture(30522, 128, 2, 2, 512)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.inference.runners.xla import CompiledModel
 from kjbert.inference.runners.native import NativeModel
+from kjbert.inference.runners.xla import CompiledModel
 from tests.steps import DROPPING, STILL, Run, assert_close, random_examples, use_small_micro_batches
 from tests.toys import toy_architecture
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from kjbert.config.settings import ModelSettings
-from kjbert.data.tfrecord.tf_example import decode_examples
 from kjbert.data.tfrecord.file import read_records
+from kjbert.data.tfrecord.tf_example import decode_examples
 from kjbert.weights.source import open_source
 
 

@@ -3,10 +3,13 @@
 import numpy as np
 
 from kjbert.keras_bridge import classifier as classifier_module
-from kjbert.keras_bridge.classifier import keras_nlp, uninitialized
+from kjbert.keras_bridge.classifier import uninitialized
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.keras_import import import_keras_nlp
 from kjbert.tasks import SingleLabel
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
+
+keras_nlp = import_keras_nlp()
 
 COLOURS = SingleLabel(("red", "grün", "blue"), max_seq_length=96, num_texts=1)
 
@@ -72,27 +75,32 @@ def tanh_gelu(x):
     return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
-def reference_logits(arch, weights, ids, mask, segments, epsilon=1e-12, gelu=tanh_gelu):
+def reference_logits(
+    arch, weights, ids, mask, segments, pre_norm=False, summary=lambda x, mask: x[:, 0]
+):
     w = {name: value.astype(np.float64) for name, value in weights.items()}
 
     def dense(x, name):
         return x @ w[f"{name}/kernel"] + w[f"{name}/bias"]
 
     def norm(x, name):
-        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + epsilon)
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-12)
         return x * w[f"{name}/gamma"] + w[f"{name}/beta"]
 
     x = w["embeddings/word"][ids] + w["embeddings/position"][: ids.shape[1]]
     x = norm(x + w["embeddings/segment"][segments], "embeddings/norm")
     for layer in (f"layer_{i}" for i in range(arch.num_hidden_layers)):
+        attended = norm(x, f"{layer}/attention_norm") if pre_norm else x
         q, k, v = (
-            dense(x, f"{layer}/{part}").reshape(*ids.shape, arch.num_attention_heads, -1)
+            dense(attended, f"{layer}/{part}").reshape(*ids.shape, arch.num_attention_heads, -1)
             for part in ("query", "key", "value")
         )
         scores = np.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1])
         p = np.exp(scores - scores.max(-1, keepdims=True)) * mask[:, None, None, :]
         context = np.einsum("bhqk,bkhd->bqhd", p / p.sum(-1, keepdims=True), v).reshape(x.shape)
-        x = norm(x + dense(context, f"{layer}/attention_output"), f"{layer}/attention_norm")
-        h = gelu(dense(x, f"{layer}/intermediate"))
-        x = norm(x + dense(h, f"{layer}/output"), f"{layer}/output_norm")
-    return dense(np.tanh(dense(x[:, 0], "pooler")), "head")
+        x = x + dense(context, f"{layer}/attention_output")
+        x = x if pre_norm else norm(x, f"{layer}/attention_norm")
+        wide = dense(norm(x, f"{layer}/output_norm") if pre_norm else x, f"{layer}/intermediate")
+        x = x + dense(tanh_gelu(wide), f"{layer}/output")
+        x = x if pre_norm else norm(x, f"{layer}/output_norm")
+    return dense(np.tanh(dense(summary(x, mask), "pooler")), "head")

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
+from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.model.spec import TrainedModel
-from kjbert.benchmark.environment import peers_python
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source

@@ -10,13 +10,13 @@ import pytest
 import tokenizers
 from scipy.special import softmax
 
+from kjbert.benchmark.environment import peers_python
 from kjbert.data.examples import Examples
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
-from kjbert.benchmark.environment import peers_python
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import Regression, SingleLabel
 from kjbert.weights.export import check_formats, write_format
 from kjbert.weights.preset import write_preset

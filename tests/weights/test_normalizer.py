@@ -6,12 +6,12 @@ import subprocess
 import pytest
 import tokenizers
 
+from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.runtime.keras_import import import_keras_nlp
 from kjbert.model.spec import TrainedModel, Vocabulary
-from kjbert.benchmark.environment import peers_python
+from kjbert.runtime.keras_import import import_keras_nlp
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source

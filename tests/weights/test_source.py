@@ -7,7 +7,7 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.model.families import weight_shapes
+from kjbert.model.weights import weight_shapes
 from kjbert.tasks import MultiLabel, Regression, SingleLabel
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source

@@ -9,13 +9,13 @@ import pytest
 
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
-from kjbert.model.families import weight_shapes
 from kjbert.model.spec import Architecture
+from kjbert.model.weights import weight_shapes
 from kjbert.tasks import SingleLabel
-from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
-from kjbert.weights.tensorflow import names as tf_names
 from kjbert.weights.source import open_source
 from kjbert.weights.stored import Tensor
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
+from kjbert.weights.tensorflow import names as tf_names
 from tests.weights import tensorflow_side
 from tests.weights.reference import reference_logits, stock_classifier, stock_logits
 

@@ -20,7 +20,9 @@ def line_is(problem_type: str | None) -> str | None:
     return FORMS[problem_type].line_is if problem_type in FORMS else problem_type and "row"
 
 
-def form_of(table: Table, flags: ColumnFlags, problem_type: str | None) -> type[AnnotationFormat] | None:
+def form_of(
+    table: Table, flags: ColumnFlags, problem_type: str | None
+) -> type[AnnotationFormat] | None:
     """None for a table with a label a row."""
     if problem_type:
         return FORMS.get(problem_type)

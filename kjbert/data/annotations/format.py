@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns
-from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.columns.lookup import find_column, require_column
+from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Row, Table
 from kjbert.tasks import Task, TokenTask

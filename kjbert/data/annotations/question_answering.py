@@ -10,9 +10,9 @@ from typing import Any
 
 from kjbert.data.annotations.format import AnnotationFormat, has_classes, named_column
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns
-from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.columns.lookup import require_column, unclear
 from kjbert.data.tables.formats.records import scalar_text
+from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.table import Cell, Row, Table, cell_text
 from kjbert.tasks import Task
 from kjbert.tasks.question_answering import Question, QuestionAnswering

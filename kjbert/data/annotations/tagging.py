@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.data.annotations.format import BadPart, AnnotationFormat, has_classes, named_column
+from kjbert.data.annotations.format import AnnotationFormat, BadPart, has_classes, named_column
 from kjbert.data.tables import limits, reshape
-from kjbert.data.tables.formats import conll
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns, choose_columns
-from kjbert.data.tables.labels.parser import BadLabel, clean
 from kjbert.data.tables.columns.lookup import unclear
+from kjbert.data.tables.formats import conll
+from kjbert.data.tables.labels.parser import BadLabel, clean
 from kjbert.data.tables.table import Cell, Row, Table
 from kjbert.tasks import Task
 from kjbert.tasks.entities import OUTSIDE

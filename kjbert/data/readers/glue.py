@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kjbert.data.tfds import rows as tfds
+from kjbert.data.checks.texts import token_findings
 from kjbert.data.glue.tasks import find_task
 from kjbert.data.glue.tsv import Row, find_file, parse_label, read_tsv
 from kjbert.data.readers.reader import TABLE_FLAGS, Reader, ReadRequest, Source, Split
 from kjbert.data.rows import TextRows
-from kjbert.data.checks.texts import token_findings
+from kjbert.data.tfds import rows as tfds
 from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.tasks import PooledTask

@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 
 from kjbert.config.settings import DataSettings
-from kjbert.data.examples import Examples
 from kjbert.data.checks.model import check_length
+from kjbert.data.examples import Examples
 from kjbert.data.rows import TextRows
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError

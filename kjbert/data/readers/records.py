@@ -10,8 +10,8 @@ from kjbert import tasks
 from kjbert.config.settings import DataSettings
 from kjbert.data.glue.tasks import GlueTask, find_task, lookup_task
 from kjbert.data.readers.reader import TABLE_FLAGS, Reader, ReadRequest, Source, Split
-from kjbert.data.tfrecord.file import expand_paths
 from kjbert.data.tfrecord.examples import Expected, Records, read_examples
+from kjbert.data.tfrecord.file import expand_paths
 from kjbert.data.tfrecord.metadata import Metadata, read_metadata
 from kjbert.errors import InputError
 from kjbert.tasks import Task

@@ -13,15 +13,15 @@ from kjbert.config.settings import DataSettings
 from kjbert.data.annotations import Form, form_of, line_is
 from kjbert.data.readers.passages import read_passages
 from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
-from kjbert.data.tables.labels import parser as labelling
 from kjbert.data.tables.columns.choice import ColumnFlags, choose_columns
 from kjbert.data.tables.formats.folders import open_tables
-from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.labels.problems import infer_problem
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
+from kjbert.data.tables.formats.workbook import NO_WORKBOOK
+from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.labels import parser as labelling
+from kjbert.data.tables.labels.problems import infer_problem
 from kjbert.data.tables.table import Cell, Table
 from kjbert.data.tables.whole_table import WholeTable, joined_rows
-from kjbert.data.tables.formats.workbook import NO_WORKBOOK
 from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.findings import Finding

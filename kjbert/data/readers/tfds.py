@@ -2,10 +2,10 @@
 
 from functools import cached_property
 
-from kjbert.data.tfds import rows as tfds
 from kjbert.data.readers.table import TableReader, Tables
 from kjbert.data.tables.formats.records import table_from_records
 from kjbert.data.tables.table import Table
+from kjbert.data.tfds import rows as tfds
 from kjbert.errors import InputError
 from kjbert.wording import listing
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.labels.lists import marked
 from kjbert.data.tables.columns.lookup import find_column
 from kjbert.data.tables.columns.profiles import free_columns
+from kjbert.data.tables.labels.lists import marked
 from kjbert.data.tables.table import Cell, CellsWithExtras, Row, Table, cell_text
 from kjbert.wording import shorten
 

@@ -7,9 +7,9 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from kjbert.data.rows import TextRows
-from kjbert.data.tables.labels import parser as labelling
 from kjbert.data.tables.columns.choice import Columns
 from kjbert.data.tables.columns.names import TOTALS
+from kjbert.data.tables.labels import parser as labelling
 from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Cell, Row, Table, cell_text
 from kjbert.errors import InputError

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.data.tfrecord.tf_example import MalformedRecord, decode_example
 from kjbert.data.tfds.prepare import open_builder
 from kjbert.data.tfrecord.file import read_records
+from kjbert.data.tfrecord.tf_example import MalformedRecord, decode_example
 from kjbert.errors import InputError
 
 _REMEDY = "Delete the data set's folder to prepare it again."

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.tfrecord.tf_example import Feature, MalformedRecord, decode_examples
 from kjbert.data.tfrecord.file import read_records
+from kjbert.data.tfrecord.tf_example import Feature, MalformedRecord, decode_examples
 from kjbert.errors import InputError
 from kjbert.model.spec import Architecture
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from kjbert.data.examples import Examples, JobData
-from kjbert.data.tfrecord.tf_example import encode_example
 from kjbert.data.tfrecord.file import frame_records
 from kjbert.data.tfrecord.metadata import describe
+from kjbert.data.tfrecord.tf_example import encode_example
 from kjbert.errors import InputError
 from kjbert.storage.folder import Folder
 from kjbert.tasks import PooledTask

@@ -12,24 +12,24 @@ from typing import Any, Protocol
 import numpy as np
 
 from kjbert.config.model_flags import PREDICTION_FORMATS
-from kjbert.data.examples import Examples
 from kjbert.data.annotations import Form, line_is, rows_to_predict
+from kjbert.data.examples import Examples
 from kjbert.data.glue.tasks import lookup_task
 from kjbert.data.passages import encode_rows
 from kjbert.data.tables.columns.choice import ColumnFlags
+from kjbert.data.tables.columns.lookup import find_column, require_column
 from kjbert.data.tables.formats.folders import open_tables
+from kjbert.data.tables.formats.sources import STANDARD_STREAM
+from kjbert.data.tables.formats.workbook import NO_WORKBOOK
 from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.labels.parser import BadLabel
-from kjbert.data.tables.columns.lookup import find_column, require_column
-from kjbert.data.tables.formats.sources import STANDARD_STREAM
 from kjbert.data.tables.table import Cell, Row, Table
-from kjbert.data.tables.formats.workbook import NO_WORKBOOK
 from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
-from kjbert.inference.files.scores import FileScores
 from kjbert.inference.files.output import check_output, output_format, write_output
-from kjbert.inference.selection import Selection
+from kjbert.inference.files.scores import FileScores
 from kjbert.inference.files.writers import Layout, OutputRow, Writer
+from kjbert.inference.selection import Selection
 from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.wording import count

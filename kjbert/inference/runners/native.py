@@ -12,8 +12,9 @@ from kjbert.data.examples import Examples
 from kjbert.data.packing import even_cuts, lay_out
 from kjbert.inference.runners.gathering import Parts, Runner, over_windows
 from kjbert.kernels.program import Buffer, Program
-from kjbert.kernels.recording import InferenceOps
-from kjbert.model.forward import ForwardPass, recorded_inputs
+from kjbert.kernels.recording import InferenceOps, recorded_inputs
+from kjbert.model.families import family_of
+from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import TrainedModel
 
 # Of a tile. With fewer the weights are read too often, and with more its rows leave the caches.
@@ -26,7 +27,7 @@ class NativeModel:
 
     def __init__(self, model: TrainedModel, library: Path, precision: str, threads: int) -> None:
         arch, self._task, self._threads = model.architecture, model.task, threads
-        layer = arch.hidden_size * (4 * arch.hidden_size + 2 * arch.intermediate_size)
+        layer = family_of(arch).layer_cost(arch).weights
         self._largest_team = -(-layer // _WEIGHTS_A_THREAD)
         self._ops = InferenceOps(library, model.weights, precision, threads)
         names = {name: name for name in model.weights}

@@ -11,12 +11,13 @@ import numpy as np
 from kjbert.data.examples import Examples
 from kjbert.data.packing import Capacity, Tile, balance, fill, lay_out, split_tile
 from kjbert.inference.runners.gathering import Parts, Runner, over_windows
-from kjbert.model.dropout import Array
-from kjbert.kernels.jax_ops import JaxOps
-from kjbert.model.forward import ForwardPass, Named, packed_inputs
 from kjbert.keras_bridge.stock import STOCK_TILE_TOKENS, StockEncoder
-from kjbert.runtime.mesh import SPLIT, WHOLE, local_mesh, on_each_device, place
+from kjbert.kernels.jax_ops import JaxOps
+from kjbert.model.context import NamedArrays
+from kjbert.model.dropout import Array
+from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import TrainedModel, Weights
+from kjbert.runtime.mesh import SPLIT, WHOLE, local_mesh, on_each_device, place
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a packed tile
 _TOKENS_AN_EXAMPLE = 32
@@ -69,8 +70,8 @@ class CompiledModel:
         examples = min(max(self._batch_size, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
         tokens = examples * _TOKENS_AN_EXAMPLE + longest
 
-        def function(weights: Named, tile: Tile) -> Array:
-            inputs = packed_inputs(tile, longest)
+        def function(weights: NamedArrays, tile: Tile) -> Array:
+            inputs = tile.model_inputs(longest)
             return output(ForwardPass(arch, JaxOps(), weights, inputs, training, frozen))
 
         run: Any = function
@@ -85,7 +86,7 @@ class CompiledModel:
 
         room = Capacity.of(tokens, examples, self._task.selected_share)
 
-        def on_device(weights: Named, vectors: Array) -> Array:
+        def on_device(weights: NamedArrays, vectors: Array) -> Array:
             return run(weights, room.tile_of(vectors[0]))[None]
 
         return jax.jit(on_each_device(on_device, self._mesh, (WHOLE, SPLIT), SPLIT)), room
@@ -110,5 +111,5 @@ class CompiledModel:
             for share, rows, count in zip(shares, results, counts, strict=True):
                 yield share, rows[:count]
 
-    def _placed(self, weights: Weights) -> Named:
+    def _placed(self, weights: Weights) -> NamedArrays:
         return {name: place(a, self._mesh, WHOLE, writable=False) for name, a in weights.items()}

@@ -21,8 +21,8 @@ from kjbert.storage.folder import Folder
 from kjbert.storage.lock import JobLock
 from kjbert.tasks import TASKS
 from kjbert.tasks.task import TEST_RESULTS
-from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.source import Source, open_source
+from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 
 log = logging.getLogger(__name__)
 

@@ -9,15 +9,13 @@ import xxhash
 
 from kjbert.config.settings import OutputSettings
 from kjbert.errors import InputError
-from kjbert.model.families import family_of
 from kjbert.jobs.files.directory import EXPORTS, MODEL, OUTPUTS
 from kjbert.jobs.quality.quantization_check import InaccurateExportError
 from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
 from kjbert.weights.description import write_description
-from kjbert.weights.export import check_formats, write_format
-from kjbert.weights.preset import write_preset
+from kjbert.weights.export import check_formats, write_format, write_own_format
 
 log = logging.getLogger(__name__)
 
@@ -91,19 +89,13 @@ def is_written(folder: Folder, export: str, recorded: Iterable[str]) -> bool:
 def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> None:
     """`model/`: the preset, and the SavedModel beside it if that is among the exports."""
     with folder.publishing(MODEL) as place:
-        write_preset(model, place)
+        kind = write_own_format(model, place)
         if "saved_model" in exports:
             write_format("saved_model", model, place)
-    if model.architecture.head != "pooled":
-        log.info("KerasNLP has no such head, so it loads only the backbone. kjbert loads it all.")
-    elif not (family := family_of(model.architecture)).keras_classifier:
-        log.info("KerasNLP has no classifier for %s, so it loads only the backbone.", family.title)
-    elif model.architecture.pooling == "mean":
-        log.info("With --pooling=mean, KerasNLP loads only the backbone. kjbert loads it all.")
     if model.task.window:
         log.info("Outside kjbert, a long text's logits are the mean of those of its windows.")
     with_saved = " and a SavedModel" if "saved_model" in exports else ""
-    log.info("Wrote a KerasNLP preset%s to %s", with_saved, folder.url(MODEL))
+    log.info("Wrote %s%s to %s", kind, with_saved, folder.url(MODEL))
 
 
 def write_exports(

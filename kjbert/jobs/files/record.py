@@ -13,6 +13,7 @@ from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import SECTION_OF
 from kjbert.data.examples import Examples, JobData
+from kjbert.model.heads import output_layer
 from kjbert.model.spec import Architecture, TrainedModel, Weights
 
 VALIDATION = "the validation data"
@@ -47,7 +48,6 @@ _LAYER = (
     *("output_norm/gamma", "output_norm/beta"),
 )
 _POOLER = ("pooler/kernel", "pooler/bias")
-_HEAD = ("head/kernel", "head/bias")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class JobRecord:
         body = [f"embeddings/{name}" for name in _EMBEDDINGS]
         body += [f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER]
         body += _POOLER
-        body += sorted(weights.keys() - {*body, *_HEAD})
+        body += sorted(weights.keys() - {*body, *output_layer.WEIGHTS})
         config = [getattr(architecture, name) for name in _ARCHITECTURE]
         config += [architecture.pooling] * (architecture.pooling != "cls")
         if architecture.family != Architecture.family:
@@ -87,7 +87,9 @@ class JobRecord:
             "the labels": _checksum([_text(task.problem_type, *task.labels, *own)]),
             "the model's config": _checksum([_text(*config)]),
             "the initial weights": _checksum(weights[name] for name in body if name in weights),
-            "the initial head": _checksum(weights[name] for name in _HEAD if name in weights),
+            "the initial head": _checksum(
+                weights[name] for name in output_layer.WEIGHTS if name in weights
+            ),
         }
         flags = {name: values.get(name, "") for name in (*DECIDING, *_INPUTS)}
         return cls(flags, content, legacy=settings.data.legacy)

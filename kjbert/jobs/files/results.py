@@ -11,7 +11,6 @@ from kjbert import formats
 from kjbert.data.examples import Examples, JobData
 from kjbert.findings import Finding
 from kjbert.inference.predictor import Predictor
-from kjbert.jobs.quality.baseline import Baseline
 from kjbert.jobs.files.directory import (
     HISTORY,
     MISTAKES,
@@ -21,6 +20,7 @@ from kjbert.jobs.files.directory import (
     Metrics,
 )
 from kjbert.jobs.files.row_lists import mistakes_csv
+from kjbert.jobs.quality.baseline import Baseline
 from kjbert.jobs.quality.verdict import score_findings
 from kjbert.reports.run_report import render_report
 from kjbert.reports.summary import NO_FINDINGS, summary_lines, verdict

@@ -19,7 +19,9 @@ def mistakes_csv(data: JobData, outcomes: np.ndarray) -> str:
     """Every wrong validation row, the gravest mistake first."""
     labels = data.evals["eval"].truth
     worst = data.task.review(labels, outcomes).worst
-    return _csv(data.task, data.rows.get("eval", TextRows()), worst, labels[worst], outcomes[worst], {})
+    return _csv(
+        data.task, data.rows.get("eval", TextRows()), worst, labels[worst], outcomes[worst], {}
+    )
 
 
 def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Examples], Any]) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kjbert.data.examples import JobData
+from kjbert.model.families import family_of
 from kjbert.model.spec import Architecture
 from kjbert.tasks import PooledTask
 
@@ -31,7 +32,7 @@ def baseline_outcomes(data: JobData, architecture: Architecture, tokens: int) ->
     from kjbert.training.linear.bag_of_words import BagOfWords  # SciPy is slow to import
 
     arch, texts = architecture, data.rows["train"].texts
-    weights = arch.num_hidden_layers * arch.hidden_size * 3 * arch.intermediate_size
+    weights = arch.num_hidden_layers * family_of(arch).layer_cost(arch).weights
     budget = max(_FREE, _SHARE * _A_WEIGHT * weights * tokens)
     characters = min(budget / (_A_CHARACTER + _AN_OUTPUT * task.num_outputs), _MOST_CHARACTERS)
     some = texts[:: -(-len(texts) // 1000)]

@@ -8,6 +8,7 @@ from kjbert.errors import RunError
 from kjbert.findings import Finding
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.train.inputs import Job
+from kjbert.model.heads import output_layer
 from kjbert.model.spec import TrainedModel
 from kjbert.tasks import statistics
 from kjbert.tasks.named_labels import classes_of
@@ -75,7 +76,5 @@ def _starting_model(job: Job) -> TrainedModel:
     """With an output for each of the new task's classes. It never predicts one that is new."""
     source, task = job.source, job.data.task
     weights = source.load(task, 0, to_probe=True)
-    is_known = np.isin(np.arange(task.num_outputs), list(source.known_outputs(task)))
-    weights["head/kernel"] = weights["head/kernel"] * is_known
-    weights["head/bias"] = np.where(is_known, weights["head/bias"], np.float32(-1e4))
+    weights = output_layer.restricted(weights, source.known_outputs(task))
     return TrainedModel(source.architecture, weights, task, source.vocabulary)

@@ -15,11 +15,11 @@ from kjbert.config.resolve import MODES
 from kjbert.config.settings import DataSettings
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError, RunError
-from kjbert.inference.runners.gathering import gather
 from kjbert.inference.predictor import Predictor
+from kjbert.inference.runners.gathering import gather
 from kjbert.jobs.files.directory import METRICS, RECORD, JobDirectory, job_of
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.storage import paths
 from kjbert.tasks.task import gain
 from kjbert.wording import count

@@ -9,24 +9,24 @@ import numpy as np
 
 from kjbert.data.examples import JobData
 from kjbert.errors import RunError
-from kjbert.jobs.train import fitting
 from kjbert.jobs.files import results
-from kjbert.jobs.quality.baseline import baseline_outcomes
 from kjbert.jobs.files.directory import REPORT, SUSPECTS, Metrics
 from kjbert.jobs.files.exports import write_exports, write_model
-from kjbert.jobs.train.finished import predict_test_set
-from kjbert.jobs.train.folds import Folds
-from kjbert.jobs.quality.forgetting import check_old_classes
-from kjbert.jobs.train.inputs import Job
-from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.jobs.files.record import JobRecord
 from kjbert.jobs.files.replay import write_replay
 from kjbert.jobs.files.row_lists import suspects_csv
-from kjbert.jobs.train.teacher import student_speed
+from kjbert.jobs.quality.baseline import baseline_outcomes
+from kjbert.jobs.quality.forgetting import check_old_classes
+from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.jobs.quality.verdict import training_findings
+from kjbert.jobs.train import fitting
+from kjbert.jobs.train.finished import predict_test_set
+from kjbert.jobs.train.folds import Folds
+from kjbert.jobs.train.inputs import Job
+from kjbert.jobs.train.teacher import student_speed
 from kjbert.kernels.choice import choose_instruction_set
-from kjbert.runtime.background import background
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.background import background
 from kjbert.training.hooks.clock import Clock
 from kjbert.wording import duration
 

@@ -8,12 +8,19 @@ from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError, RunError
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files import results
-from kjbert.jobs.files.directory import CHECKPOINTS, METRICS, MODEL, PREDICTIONS, JobDirectory, Metrics
+from kjbert.jobs.files.directory import (
+    CHECKPOINTS,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    JobDirectory,
+    Metrics,
+)
 from kjbert.jobs.files.exports import is_written, write_exports, write_model
-from kjbert.jobs.train.inputs import Job
-from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.jobs.files.record import JobRecord, fingerprint
+from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.jobs.scoring import check_predictions_stay, evaluate, has_scores_of
+from kjbert.jobs.train.inputs import Job
 from kjbert.model.spec import TrainedModel
 from kjbert.training.hooks.clock import Clock
 from kjbert.weights.source import open_source

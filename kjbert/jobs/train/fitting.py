@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kjbert.model.families import family_of
 from kjbert.jobs.train.inputs import Job
+from kjbert.model.families import family_of
+from kjbert.model.heads import output_layer
 from kjbert.model.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
 from kjbert.tasks import MultiLabel, PooledTask, Task
@@ -89,11 +90,7 @@ def finish(job: Job, trainer: "Trainer") -> Fitted:
         from kjbert.training.linear.calibration import platt_scaling  # SciPy is slow to import
 
         scale, shift = platt_scaling(data.task, data.tuning.truth, logits)
-        kernel, bias = weights["head/kernel"] * scale, weights["head/bias"] * scale + shift
-        weights, logits = (
-            weights | {"head/kernel": kernel, "head/bias": bias},
-            logits * scale + shift,
-        )
+        weights, logits = output_layer.scaled(weights, scale, shift), logits * scale + shift
     task = data.task.with_tuned_thresholds(data.tuning.truth, logits)
     outcomes = {
         name: task.outcomes_in_parts(split.truth, learner.scorer.logits(weights, split).__getitem__)
@@ -131,5 +128,5 @@ def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
         return {}
     log.info("Fitting the head on the frozen encoder.")
     summaries = functools.partial(learner.scorer.summaries, weights)
-    seed, activation = job.settings.training.seed, family_of(job.architecture).pooler
+    seed, activation = job.settings.training.seed, family_of(job.architecture).pooler_activation
     return fit_head(task, weights, train, summaries, known, learner.scale, seed, activation)

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from kjbert.config.settings import ValidationSettings
-from kjbert.jobs.train import fitting
-from kjbert.jobs.quality.baseline import Baseline, baseline_outcomes
 from kjbert.jobs.files.directory import FOLDS
+from kjbert.jobs.quality.baseline import Baseline, baseline_outcomes
+from kjbert.jobs.train import fitting
 from kjbert.jobs.train.inputs import Job, fold_of_rows
-from kjbert.reports.summary import describe_scores
 from kjbert.model.spec import Weights
+from kjbert.reports.summary import describe_scores
 from kjbert.storage import array_file
 from kjbert.training.hooks.hook import Process
 

@@ -16,20 +16,20 @@ from kjbert.data.rows import TextRows
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
-from kjbert.jobs.train import hosts
 from kjbert.jobs.files.directory import OUTPUTS, JobDirectory
 from kjbert.jobs.files.exports import wanted_exports
-from kjbert.jobs.train.planning import Planner
-from kjbert.jobs.train.recipe import Facts, as_texts, settle
 from kjbert.jobs.files.record import DECIDING, JobRecord
 from kjbert.jobs.files.replay import earlier_rows
+from kjbert.jobs.train import hosts
+from kjbert.jobs.train.planning import Planner
+from kjbert.jobs.train.recipe import Facts, as_texts, settle
 from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
+from kjbert.model.spec import Architecture, Weights
 from kjbert.runtime.background import background
 from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import is_automatic, start_runtime
-from kjbert.model.spec import Architecture, Weights
 from kjbert.storage import paths
 from kjbert.tasks import TASK_FLAGS, PooledTask
 from kjbert.weights.source import Source, open_source

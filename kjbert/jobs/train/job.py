@@ -8,15 +8,14 @@ from typing import Any
 
 from kjbert.config.settings import JobSettings
 from kjbert.errors import DivergedError
-from kjbert.jobs.train import fitting
-from kjbert.jobs.train import hosts
-from kjbert.jobs.train.finalize import conclude
 from kjbert.jobs.files.directory import Metrics
+from kjbert.jobs.files.record import JobRecord
+from kjbert.jobs.train import fitting, hosts
+from kjbert.jobs.train.finalize import conclude
 from kjbert.jobs.train.finished import revisit
 from kjbert.jobs.train.folds import cross_validate
 from kjbert.jobs.train.inputs import Job, read_inputs
 from kjbert.jobs.train.journal import Journal
-from kjbert.jobs.files.record import JobRecord
 from kjbert.jobs.train.resume import take_over
 from kjbert.jobs.train.teacher import teaching_of
 from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set, describe
@@ -42,7 +41,7 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
         from kjbert.training.hooks.checkpointing import Checkpointing
 
         job = _with_arithmetic(job, record.arithmetic)
-        job, teacher = _taught(job, process)
+        job, teacher = _with_teacher(job, process)
         with _noting_divergence(job, record):
             folds = None
             if job.settings.validation.num_folds:
@@ -62,7 +61,7 @@ def _follow(settings: JobSettings, process: Process) -> Metrics:
     job, weights = read_inputs(settings, process.group)
     finished, arithmetic = process.group.from_leader(None)
     if not finished:
-        job, _ = _taught(_with_arithmetic(job, arithmetic), process)
+        job, _ = _with_teacher(_with_arithmetic(job, arithmetic), process)
         checkpoint = hosts.share_checkpoint(process.group, None)
         trainer = fitting.start(job, process, weights, checkpoint)
         del weights, checkpoint
@@ -70,7 +69,7 @@ def _follow(settings: JobSettings, process: Process) -> Metrics:
     return {}
 
 
-def _taught(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
+def _with_teacher(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
     """With the teacher's targets, if there is one, and its part of metrics.json."""
     arrays, metrics = {}, dict[str, Any]()
     if not job.data.teacher:
@@ -78,7 +77,9 @@ def _taught(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
     if process.group.leads:
         found = teaching_of(job.settings, job.data, job.cores, job.record, job.directory)
         arrays["targets"], metrics = found
-    data = dataclasses.replace(job.data, taught=process.group.arrays_from_leader(arrays)["targets"])
+    data = dataclasses.replace(
+        job.data, soft_targets=process.group.arrays_from_leader(arrays)["targets"]
+    )
     return dataclasses.replace(job, data=data), metrics
 
 

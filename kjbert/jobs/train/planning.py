@@ -2,16 +2,30 @@
 
 import logging
 
-from kjbert.config.settings import CoreSettings, JobSettings
-from kjbert.data.examples import JobData
+import numpy as np
+
+from kjbert.config.settings import CoreSettings, JobSettings, TrainingSettings
+from kjbert.data.examples import Examples, JobData
 from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set
+from kjbert.model.heads import head_of
+from kjbert.model.spec import Architecture
+from kjbert.runtime.planning.cost_model import (
+    USUALLY_KEPT,
+    KeptShares,
+    Rates,
+    Site,
+    StepWork,
+    fastest_plan,
+    step_seconds,
+    usual_rates,
+)
 from kjbert.runtime.planning.machine import Machine
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.model.spec import Architecture
-from kjbert.runtime.planning.cost_model import Rates, Site, StepWork, fastest_plan, step_seconds, usual_rates
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_BATCHES = 8
 
 
 class Planner:
@@ -21,10 +35,10 @@ class Planner:
         self, settings: JobSettings, architecture: Architecture, data: JobData, machine: Machine
     ) -> None:
         training = choose_arithmetic(settings.training)
-        form = choose_instruction_set(training.kernels, training.pack)
-        self._work = StepWork.of(architecture, data, training)
+        instruction_set = choose_instruction_set(training.kernels, training.pack)
+        self._work = step_work(architecture, data, training)
         self._site = Site(len(machine.nodes), settings.hosts.num_processes)
-        self._rates: Rates | None = form and usual_rates(training.precision)
+        self._rates: Rates | None = instruction_set and usual_rates(training.precision)
         self._given = settings.cores
 
     def seconds(self, plan: CorePlan) -> float | None:
@@ -51,3 +65,27 @@ class Planner:
                 count(most.cores - plan.cores, "core"),
             )
         return plan
+
+
+def step_work(architecture: Architecture, data: JobData, training: TrainingSettings) -> StepWork:
+    """Describe a job's step for the cost model. `training` must name its precision and
+    gradients."""
+    arch, examples = architecture.for_task(data.task), data.training_examples
+    frozen, size = training.frozen_blocks(arch), min(training.train_batch_size, len(examples))
+    batches = np.random.default_rng(0).integers(len(examples), size=(_SAMPLED_BATCHES, size))
+    trained_words, batch_words = (
+        0
+        if frozen
+        else arch.vocab_size
+        if head_of(arch).ties_word_embeddings
+        else _count_words(each)
+        for each in (examples, examples.take(batches[0]))
+    )
+    layers = arch.num_hidden_layers - max(frozen - 1, 0)
+    kept = USUALLY_KEPT if training.gradients == "sampled" else KeptShares()
+    lengths = examples.lengths[batches]
+    return StepWork(arch, lengths, layers, trained_words, batch_words, training.precision, kept)
+
+
+def _count_words(examples: Examples) -> int:
+    return int(np.count_nonzero(np.bincount(examples.token_ids)))

@@ -7,9 +7,9 @@ from kjbert.config.render import render_flags
 from kjbert.errors import InputError
 from kjbert.jobs.files.directory import FLAGS, FOLDS, RECORD, TEACHER
 from kjbert.jobs.files.exports import check_export_path
+from kjbert.jobs.files.record import ARITHMETIC, JobRecord
 from kjbert.jobs.train.finished import is_intact
 from kjbert.jobs.train.inputs import Job
-from kjbert.jobs.files.record import ARITHMETIC, JobRecord
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
 

@@ -14,8 +14,8 @@ from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files.directory import TEACHER, JobDirectory
 from kjbert.jobs.files.record import JobRecord, model_fingerprint
-from kjbert.runtime.planning.plan import CorePlan
 from kjbert.model.spec import TrainedModel
+from kjbert.runtime.planning.plan import CorePlan
 from kjbert.storage import array_file
 from kjbert.tasks import PooledTask, Task
 from kjbert.tasks.multi_label import UNANNOTATED
@@ -30,7 +30,7 @@ _TRUE_SHARE = 0.5  # of a labelled row's target; the rest is the teacher's
 
 
 class Teaching(NamedTuple):
-    targets: np.ndarray  # for `JobData.taught`
+    targets: np.ndarray  # for `JobData.soft_targets`
     metrics: dict[str, Any]  # `teacher` of metrics.json
 
 

@@ -1,11 +1,12 @@
 """DistilBERT: no segments, and a pooler with ReLU that belongs to the classifier."""
 
 from kjbert.model.families.activations import RELU
-from kjbert.model.families.bert import BERT
-from kjbert.model.families.family import Family, prefixed, renamed
+from kjbert.model.families.bert import BACKBONE_ARGUMENTS_WITHOUT_SEGMENTS, Bert
+from kjbert.model.families.config import KerasNlpClasses
+from kjbert.model.names import prefixed, renamed
 
 _NAMES = renamed(
-    prefixed(BERT.names, "distilbert"),
+    prefixed(Bert.names, "distilbert"),
     "huggingface",
     layer="distilbert.transformer.layer.{}.",
     query="attention.q_lin",
@@ -17,34 +18,34 @@ _NAMES = renamed(
     output="ffn.lin2",
     output_norm="output_layer_norm",
     pooler="pre_classifier",
-    lm_dense="vocab_transform",
-    lm_norm="vocab_layer_norm",
-    lm_output="vocab_projector",
 )
 _EMBEDDINGS = {
     "word": "token_and_position_embedding/token_embedding",
     "position": "token_and_position_embedding/position_embedding",
 }
-_KEYS = {
-    "hidden_size": "dim",
-    "num_hidden_layers": "n_layers",
-    "num_attention_heads": "n_heads",
-    "intermediate_size": "hidden_dim",
-    "hidden_act": "activation",
-    "hidden_dropout_prob": "dropout",
-    "attention_probs_dropout_prob": "attention_dropout",
-    "classifier_dropout": "seq_classif_dropout",
-}
-_DEFAULTS = {"classifier_dropout": 0.2}
-_ARGUMENTS = {k: name for k, name in BERT.backbone_arguments.items() if k != "type_vocab_size"}
 
 
-class DistilBert(Family):
-    name, title = "distilbert", "DistilBERT"
-    class_prefix, keras_module = "DistilBert", "distil_bert"
+class DistilBert(Bert):
+    """BERT's layers, under other names."""
+
+    name, title, class_prefix = "distilbert", "DistilBERT", "DistilBert"
     names = renamed(renamed(_NAMES, "keras", **_EMBEDDINGS), "preset", **_EMBEDDINGS)
-    backbone_arguments, config_keys, config_defaults = _ARGUMENTS, _KEYS, _DEFAULTS
-    gelu, pooler, backbone_pools = "erf", RELU, False
-
-
-DISTILBERT = DistilBert()
+    head_names = {
+        "lm_dense": "vocab_transform",
+        "lm_norm": "vocab_layer_norm",
+        "lm_output": "vocab_projector",
+    }
+    keras_nlp = KerasNlpClasses("DistilBert", "distil_bert", BACKBONE_ARGUMENTS_WITHOUT_SEGMENTS)
+    gelu, has_segments = "erf", False
+    pooler_activation, encoder_has_pooler = RELU, False
+    config_keys = {
+        "hidden_size": "dim",
+        "num_hidden_layers": "n_layers",
+        "num_attention_heads": "n_heads",
+        "intermediate_size": "hidden_dim",
+        "hidden_act": "activation",
+        "hidden_dropout_prob": "dropout",
+        "attention_probs_dropout_prob": "attention_dropout",
+        "classifier_dropout": "seq_classif_dropout",
+    }
+    config_defaults = {"classifier_dropout": 0.2}

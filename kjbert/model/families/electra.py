@@ -1,32 +1,26 @@
-"""ELECTRA's discriminator: a projection in the small model, and a pooler with GELU.
-
-KerasNLP has no classifier for it. The backbone's tanh pooler was never trained, and holds this one.
-"""
+"""ELECTRA's discriminator: a projection in the small model, and a pooler with GELU."""
 
 from kjbert.model.families.activations import GELU
-from kjbert.model.families.bert import BERT
-from kjbert.model.families.family import Family, prefixed, renamed
-
-_NAMES = renamed(
-    prefixed(BERT.names, "electra"),
-    "huggingface",
-    pooler="classifier.dense",
-    head="classifier.out_proj",
-    lm_dense="generator_predictions.dense",
-    lm_norm="generator_predictions.LayerNorm",
-    lm_output="generator_lm_head",
-)
-_ARGUMENTS = {
-    **BERT.backbone_arguments,
-    "vocab_size": "vocab_size",
-    "embedding_size": "embedding_dim",
-}
+from kjbert.model.families.bert import BACKBONE_ARGUMENTS, Bert
+from kjbert.model.families.config import KerasNlpClasses
+from kjbert.model.names import prefixed, renamed
 
 
-class Electra(Family):
-    name, title, class_prefix, keras_module = "electra", "ELECTRA", "Electra", "electra"
-    names, backbone_arguments = _NAMES, _ARGUMENTS
-    pooler, drops_summary, keras_classifier = GELU, True, False
+class Electra(Bert):
+    """The KerasNLP backbone's pooler was never trained, and holds the classifier's first layer."""
 
-
-ELECTRA = Electra()
+    name, title, class_prefix = "electra", "ELECTRA", "Electra"
+    names = renamed(prefixed(Bert.names, "electra"), "huggingface", pooler="classifier.dense")
+    head_names = {
+        "head": "classifier.out_proj",
+        "lm_dense": "generator_predictions.dense",
+        "lm_norm": "generator_predictions.LayerNorm",
+        "lm_output": "generator_lm_head",
+    }
+    keras_nlp = KerasNlpClasses(
+        "Electra",
+        "electra",
+        BACKBONE_ARGUMENTS | {"vocab_size": "vocab_size", "embedding_size": "embedding_dim"},
+        has_classifier=False,
+    )
+    pooler_activation, drops_pooler_input, may_project = GELU, True, True

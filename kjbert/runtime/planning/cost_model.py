@@ -4,15 +4,16 @@ docs/scaling.md gives the formula and its assumptions.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from kjbert.config.settings import CoreSettings, TrainingSettings
-from kjbert.data.examples import JobData
-from kjbert.runtime.planning.plan import CorePlan
+from kjbert.config.settings import CoreSettings
+from kjbert.model.families import family_of
+from kjbert.model.families.family import LayerCost
+from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture
-from kjbert.training.schedule import micro_batch_tokens
+from kjbert.runtime.planning.plan import ACTIVATION_BYTES, CorePlan
 
 # What two cores cannot show.
 SATURATING_CORES = 4  # use all the memory bandwidth of a NUMA node
@@ -23,8 +24,18 @@ NETWORK_BYTES = 1.25e9  # a second: 10 Gb/s
 _LOOPS, _BARRIERS = 50, 2  # parallel loops and barriers in a layer's two passes
 _UPDATE_BYTES = 32  # that the update reads or writes for a weight, apart from its packed forms
 _PACKED_BYTES = {"int8": 1, "int16": 2}  # of a weight, in each of its two forms; otherwise 4
-_SAMPLED_BATCHES = 8
+_MOST_TOKENS = 8192  # of a micro-batch; more would only leave the caches
 _LEAST_GAIN = 1.02  # for which a plan with more cores or devices is taken
+
+
+def micro_batch_tokens(arch: Architecture) -> int:
+    """Return how many tokens go through a step at a time.
+
+    The model alone decides it, since it decides which examples are sampled against each other.
+    """
+    floats = arch.num_hidden_layers * family_of(arch).layer_cost(arch).saved_floats
+    token_bytes = 4 * (floats + head_of(arch).saved_floats(arch))
+    return min(_MOST_TOKENS, max(1, int(ACTIVATION_BYTES // token_bytes)))
 
 
 class Rates(NamedTuple):
@@ -52,7 +63,7 @@ class KeptShares(NamedTuple):
     weight_rows: float = 1.0
 
 
-_USUALLY_KEPT = KeptShares(0.6, 0.4, 0.25)
+USUALLY_KEPT = KeptShares(0.6, 0.4, 0.25)
 
 
 @dataclass(frozen=True)
@@ -65,21 +76,7 @@ class StepWork:
     word_rows: int  # that are trained
     batch_words: int  # different ones in a batch
     precision: str = "int8"
-    kept: KeptShares = _USUALLY_KEPT
-
-    @classmethod
-    def of(cls, architecture: Architecture, data: JobData, training: TrainingSettings) -> Self:
-        """`training` must not leave the precision or the gradients to `auto`."""
-        arch, shown = architecture.for_task(data.task), data.training_examples
-        frozen, size = training.frozen_blocks(arch), min(training.train_batch_size, len(shown))
-        drawn = np.random.default_rng(0).integers(len(shown), size=(_SAMPLED_BATCHES, size))
-        words = [np.count_nonzero(np.bincount(e.token_ids)) for e in (shown, shown.take(drawn[0]))]
-        rows, used = (0, 0) if frozen else [arch.vocab_size] * 2 if arch.head == "words" else words
-        layers = arch.num_hidden_layers - max(frozen - 1, 0)
-        kept = _USUALLY_KEPT if training.gradients == "sampled" else KeptShares()
-        return cls(
-            arch, shown.lengths[drawn], layers, int(rows), int(used), training.precision, kept
-        )
+    kept: KeptShares = USUALLY_KEPT
 
     @property
     def tokens(self) -> float:
@@ -91,19 +88,22 @@ class StepWork:
 
     @property
     def dense_weights(self) -> int:
-        hidden = self.architecture.hidden_size
-        return self.layers * hidden * (4 * hidden + 2 * self.architecture.intermediate_size)
+        return self.layers * self._layer_cost.weights
+
+    @property
+    def _layer_cost(self) -> LayerCost:
+        return family_of(self.architecture).layer_cost(self.architecture)
 
     def amounts(self) -> Rates:
         """The work of a step, in the units of each rate."""
         arch, kept, hidden = self.architecture, self.kept, self.architecture.hidden_size
         # A head on [CLS] needs the last layer for that token alone, apart from its keys and values.
-        is_short = arch.head == "pooled" and arch.pooling == "cls" and self.layers > 0
+        is_short = head_of(arch).reads_only_cls and self.layers > 0
         layers = self.layers - is_short
-        weights = self.dense_weights * layers / max(self.layers, 1) + is_short * 2 * hidden * hidden
+        weights = layers * self._layer_cost.weights + is_short * self._layer_cost.key_value_weights
         # In int8, the weights' gradient takes int16, at half the speed.
         passes = 1 + kept.input_rows + kept.weight_rows * (2 if self.precision == "int8" else 1)
-        squares = float((self.batches**2).sum(1).mean())
+        squares = float(family_of(arch).attention_pairs(arch, self.batches).sum(1).mean())
         trained = self.dense_weights + self.word_rows * hidden
         return Rates(
             matmul=2 * weights * self.tokens * passes,

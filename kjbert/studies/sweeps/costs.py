@@ -6,7 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from kjbert.errors import InputError
-from kjbert.runtime.planning.plan import ACTIVATION_BYTES, STUDY_MEMORY_SHARE, memory_needed, plan_cores
+from kjbert.model.families import family_of
+from kjbert.runtime.planning.plan import (
+    ACTIVATION_BYTES,
+    STUDY_MEMORY_SHARE,
+    memory_needed,
+    plan_cores,
+)
 from kjbert.studies.sweeps.request import CROSSED, MOST_SEARCHED, Request
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
@@ -116,7 +122,7 @@ def _cost(trial: Trial, width: int, cores: int, memory: int) -> Cost:
     plan = plan_cores(replace(job.cores, num_cores=width), cores, memory, replicated, batch)
     arch = inputs.architecture
     hidden = arch.hidden_size
-    dense = arch.num_hidden_layers * hidden * (4 * hidden + 2 * arch.intermediate_size)
+    dense = arch.num_hidden_layers * family_of(arch).layer_cost(arch).weights
     schedule = Schedule(job.training, inputs.examples)
     epochs = schedule.total / schedule.steps_per_epoch
     trained, scored = inputs.train_tokens, inputs.eval_tokens

@@ -9,7 +9,7 @@ from typing import Any
 from kjbert.config import foreign
 from kjbert.config.defaults import current_defaults
 from kjbert.config.flag import Flag
-from kjbert.config.reader import Given, FlagReader
+from kjbert.config.reader import FlagReader, Given
 from kjbert.config.suggestions import suggest
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help

@@ -15,14 +15,14 @@ from kjbert.config.settings import JobSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.cached import load_shared_data, seed_matters
 from kjbert.errors import InputError
-from kjbert.model.families import parameter_count
 from kjbert.jobs.files.exports import wanted_exports
-from kjbert.jobs.train.recipe import Facts, settle
 from kjbert.jobs.files.record import JobRecord, fingerprint
 from kjbert.jobs.files.replay import earlier_rows
+from kjbert.jobs.train.recipe import Facts, settle
 from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.model.spec import Architecture
+from kjbert.model.weights import parameter_count
 from kjbert.studies.sweeps.design import Group, Setting, describe, value_text
 from kjbert.studies.sweeps.request import Request
 from kjbert.tasks import Task

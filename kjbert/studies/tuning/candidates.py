@@ -7,10 +7,10 @@ from itertools import zip_longest
 
 from kjbert.config.settings import CoreSettings
 from kjbert.jobs.train.planning import Planner
+from kjbert.runtime.planning.cost_model import ladder
 from kjbert.runtime.planning.machine import Machine, plan_process
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.studies.step_timer import PROFILED_STEPS
-from kjbert.runtime.planning.cost_model import ladder
 
 # Why a setting is timed. One setting can serve several of these.
 DEFAULT = "train's default"

@@ -57,7 +57,9 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         spent = duration(time.monotonic() - limits.started)
         facts = {
             "Model": f"{job.model}, in {training.precision}",
-            "Kernels": describe(choose_instruction_set(training.kernels, training.pack), training.pack),
+            "Kernels": describe(
+                choose_instruction_set(training.kernels, training.pack), training.pack
+            ),
             "Data": f"{len(job.train):,} examples of {job.train.lengths.mean():.1f} "
             f"tokens on average, in batches of {batch}",
             "Machine": f"{cores} usable cores, {machine.memory / 1e9:.0f} GB",

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kjbert.runtime.background import background
 from kjbert.model.spec import Weights
+from kjbert.runtime.background import background
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
 from kjbert.storage.lock import JobLock
 from kjbert.training.hooks.clock import Clock
 from kjbert.training.hooks.history import History, StepRecord
 from kjbert.training.hooks.hook import Hook
-from kjbert.training.state import TrainState
 from kjbert.training.hooks.validation import Scored, Snapshot, Validation
+from kjbert.training.state import TrainState
 
 if TYPE_CHECKING:
     from kjbert.training.trainer import Trainer

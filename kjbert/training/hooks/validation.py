@@ -8,8 +8,8 @@ import numpy as np
 
 from kjbert.config.settings import ValidationSettings
 from kjbert.errors import DivergedError
-from kjbert.runtime.background import background
 from kjbert.model.spec import Weights
+from kjbert.runtime.background import background
 from kjbert.tasks import PooledTask
 from kjbert.tasks.task import LOSS, gain
 from kjbert.training.hooks.history import History, Scores, StepRecord

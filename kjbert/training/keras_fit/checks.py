@@ -8,9 +8,9 @@ import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError
-from kjbert.model.families import weight_shapes
-from kjbert.model.dropout import Array
 from kjbert.keras_bridge.classifier import Classifier, keras
+from kjbert.model.dropout import Array
+from kjbert.model.weights import weight_shapes
 
 _MEANS = ("sum_over_batch_size", "mean")
 _PLAIN_KERAS = "For that, train keras.Model(model.input, model.output), which is plain Keras."
@@ -22,7 +22,7 @@ def check_compiled(model: Classifier) -> None:
         raise InputError("Training needs an optimizer and a loss. Give compile() both.")
     reduction = getattr(loss, "reduction", _MEANS[0])
     config = loss.get_config() if isinstance(loss, keras.Loss) else {}
-    layers = (model, *model.layers, *model.backbone.layers)
+    layers = (model, *model.layers, *getattr(model.backbone, "layers", ()))
     for what, found in {
         "a list or dict of losses": keras.tree.is_nested(loss),
         f"a loss with reduction={reduction!r}": reduction not in _MEANS,
@@ -33,7 +33,7 @@ def check_compiled(model: Classifier) -> None:
         "a regularizer": any(variable.regularizer for variable in model.weights)
         or any(layer.activity_regularizer for layer in layers),
         "LoRA or quantized weights": len(model.weights)
-        != len(weight_shapes(model.architecture, model.head.units)),
+        != len(weight_shapes(model.architecture, model.num_outputs)),
     }.items():
         if found:
             raise InputError(f"kjbert's step cannot train with {what}. {_PLAIN_KERAS}")
@@ -41,7 +41,7 @@ def check_compiled(model: Classifier) -> None:
 
 def check_separable(model: Classifier, labels: Array, losses: Callable[..., Array]) -> None:
     """A device sees only its own examples, so a batch's loss must be the mean of theirs."""
-    logits = np.random.default_rng(0).uniform(0.1, 0.9, (len(labels), model.head.units))
+    logits = np.random.default_rng(0).uniform(0.1, 0.9, (len(labels), model.num_outputs))
 
     def both(labels: Array, logits: Array) -> tuple[Array, Array]:
         return model.compute_loss(None, labels, logits), losses((labels, True), logits).mean()
@@ -74,9 +74,9 @@ def packed(model: Classifier, x: Any, y: Any, sample_weight: Any) -> Examples:
     ):
         if not 0 <= values.min() <= values.max() < limit:
             raise InputError(f"A {name} is not between 0 and {limit - 1}. Use model.tokenize.")
-    if _is_sparse(model.loss) and not np.isin(y, range(model.head.units)).all():
+    if _is_sparse(model.loss) and not np.isin(y, range(model.num_outputs)).all():
         raise InputError(
-            f"A label is not a whole number between 0 and {model.head.units - 1}. Correct it, or "
+            f"A label is not a whole number between 0 and {model.num_outputs - 1}. Correct it, or "
             "raise num_labels."
         )
     weights = None if sample_weight is None else np.asarray(sample_weight, np.float32).reshape(-1)

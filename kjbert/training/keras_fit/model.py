@@ -14,19 +14,24 @@ from jax.sharding import NamedSharding
 
 from kjbert.data.examples import Examples
 from kjbert.distributed.group import ProcessGroup
-from kjbert.model.families import weight_shapes
-from kjbert.kernels.build import library_path
-from kjbert.kernels.choice import choose_instruction_set, choose_gradients, choose_precision, sampling_for
-from kjbert.model.dropout import Array
-from kjbert.kernels.library import Team
 from kjbert.keras_bridge.classifier import Classifier, keras
+from kjbert.kernels.build import library_path
+from kjbert.kernels.choice import (
+    choose_gradients,
+    choose_instruction_set,
+    choose_precision,
+    sampling_for,
+)
+from kjbert.kernels.library import Team
+from kjbert.model.dropout import Array
+from kjbert.model.weights import weight_shapes
 from kjbert.runtime.mesh import WHOLE, local_mesh
 from kjbert.runtime.start import running_plan
 from kjbert.training.batches import BatchLayout, make_batch
 from kjbert.training.keras_fit.checks import check_compiled, check_separable, packed
+from kjbert.training.steps.common import Arrays, Objective, State, slot_spec
 from kjbert.training.steps.native_gradient import NativeGradient, NativeModelSpec
 from kjbert.training.steps.optimizers import KerasUpdate
-from kjbert.training.steps.common import Arrays, Objective, State, slot_spec
 from kjbert.training.steps.xla import DeviceGradient, PackedEncoder, XlaStep, autodiff_gradient
 
 
@@ -64,14 +69,14 @@ class _TrainFunction:
 
     def __init__(self, model: Trainable) -> None:
         check_compiled(model)
-        plan, form = running_plan(), choose_instruction_set(model.kernels)
+        plan, instruction_set = running_plan(), choose_instruction_set(model.kernels)
         plan = dataclasses.replace(plan, devices=model.num_devices or plan.devices)
         self._model, self._mesh = model, local_mesh(plan.devices)
         self._library, self._precision = (
-            form and library_path(form),
-            choose_precision(model.precision, form),
+            instruction_set and library_path(instruction_set),
+            choose_precision(model.precision, instruction_set),
         )
-        self._sampling = sampling_for(choose_gradients(model.gradients, form))
+        self._sampling = sampling_for(choose_gradients(model.gradients, instruction_set))
         self._team = self._library and Team(self._library, plan.devices, plan.threads_a_device)
         self._weights: Any = model.names_of(model.trainable_variables)
         self._others = model.names_of(model.non_trainable_variables)
@@ -163,10 +168,10 @@ class _TrainFunction:
         self._layout: BatchLayout = BatchLayout.plan(arch, None, engine, self._mesh.size, **sizes)
         encoder = PackedEncoder(arch, self._precision, length)
         gradient: DeviceGradient = partial(
-            autodiff_gradient, encoder, objective, self._layout.tile, model.head.units
+            autodiff_gradient, encoder, objective, self._layout.tile, model.num_outputs
         )
         if self._library and self._team:
-            shapes = weight_shapes(arch, model.head.units)
+            shapes = weight_shapes(arch, model.num_outputs)
             how = self._precision, self._sampling
             spec = NativeModelSpec(self._library, arch, shapes, self._weights, *how)
             gradient = NativeGradient(spec, objective, self._layout, self._team)

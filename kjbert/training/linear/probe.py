@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 
 from kjbert.data.examples import Examples
 from kjbert.model.families.activations import Activation
+from kjbert.model.heads.output_layer import BIAS, KERNEL
 from kjbert.model.spec import Weights
 from kjbert.tasks import PooledTask
 
@@ -36,11 +37,11 @@ def fit_head(
     activation: Activation,
 ) -> Weights:
     """The weights that change. The head's columns for the `known` outputs stay as they are."""
-    kernel, bias = (weights[f"head/{part}"].astype(float) for part in ("kernel", "bias"))
+    kernel, bias = weights[KERNEL].astype(float), weights[BIAS].astype(float)
     free = np.setdiff1d(np.arange(task.num_outputs), list(known))
     bias[free] = task.constant_logits(train.truth)[free]
     if len(free) > MOST_OUTPUTS:
-        return {"head/bias": bias.astype(np.float32)}
+        return {BIAS: bias.astype(np.float32)}
     size = np.clip(_ROWS_AN_OUTPUT * task.num_outputs, _FEWEST_ROWS, _MOST_ROWS)
     rows = np.random.default_rng([seed, size]).permutation(len(train))[:size]
     sample = train.take(np.repeat(rows, min(_MOST_DRAWS, size // len(rows))))
@@ -70,7 +71,7 @@ def fit_head(
     fitted = _fit(problem) * unit
     kernel[:, free] = fitted[:-1] / spread
     bias[free] += fitted[-1] - mean @ kernel[:, free]
-    changed |= {"head/kernel": kernel, "head/bias": bias}
+    changed |= {KERNEL: kernel, BIAS: bias}
     return {name: value.astype(np.float32) for name, value in changed.items()}
 
 

@@ -14,13 +14,12 @@ from jax.sharding import Mesh, NamedSharding
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.distributed.group import ProcessGroup
-from kjbert.model.dropout import Array
 from kjbert.kernels.program import Program
 from kjbert.kernels.xla_call import XlaCall
+from kjbert.model.dropout import Array
+from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.runtime.background import background
 from kjbert.runtime.mesh import AXIS, WHOLE, on_each_device
-from kjbert.training.steps.native_gradient import NativeGradient
-from kjbert.training.steps.optimizers import WORD, advance, moments_of, update_instructions
 from kjbert.training.steps.common import (
     BATCH_SPECS,
     ONE_STEP_AT_A_TIME,
@@ -30,6 +29,8 @@ from kjbert.training.steps.common import (
     State,
     StepResult,
 )
+from kjbert.training.steps.native_gradient import NativeGradient
+from kjbert.training.steps.optimizers import advance, moments_of, update_instructions
 
 # XLA computes only the loss here, which is too small to gain by threads or by optimizing. And XLA
 # rewrites and fuses arithmetic in one way for one device and in another for several, so without
@@ -168,9 +169,9 @@ class MultiProcessStep(NativeStep):
                 team.wait_for_barriers(passed + barriers)
             team.check()
             self._group.sum(ops.gradient[part])
-        if WORD in ops.places:  # Only the rows of the batch's words travel.
+        if WORD_EMBEDDINGS in ops.places:  # Only the rows of the batch's words travel.
             wait_for_end()
-            words = ops.gradient_of(WORD)
+            words = ops.gradient_of(WORD_EMBEDDINGS)
             used = self._group.sum(np.array(words.any(1), np.int32)) > 0
             words[used] = self._group.sum(words[used])
 
@@ -179,7 +180,7 @@ class MultiProcessStep(NativeStep):
         ops = self.gradient.ops
         runs: list[list[int]] = []
         for name, place in ops.places.items():
-            barriers = 0 if name == WORD else ops.complete_after.get(name, 0)
+            barriers = 0 if name == WORD_EMBEDDINGS else ops.complete_after.get(name, 0)
             if runs and runs[-1][0] == barriers:
                 runs[-1][2] = place.stop
             else:

@@ -12,7 +12,6 @@ from pathlib import Path
 import jax
 
 from kjbert.kernels.backward import Sampling, TrainingOps
-from kjbert.model.dropout import Array
 from kjbert.kernels.library import Team
 from kjbert.kernels.program import (
     BARRIER,
@@ -23,10 +22,12 @@ from kjbert.kernels.program import (
     MemoryPlan,
     Program,
 )
+from kjbert.kernels.recording import recorded_inputs
 from kjbert.kernels.xla_call import XlaCall
-from kjbert.model.forward import ForwardPass, recorded_inputs
-from kjbert.runtime.mesh import AXIS
+from kjbert.model.dropout import Array
+from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture
+from kjbert.runtime.mesh import AXIS
 from kjbert.training.batches import BatchLayout
 from kjbert.training.steps.common import (
     Arrays,
@@ -74,7 +75,7 @@ class NativeGradient:
             )
         names = {name: name for name in spec.shapes}
         logits = ForwardPass(arch, ops, names, inputs, True, spec.frozen).logits()
-        self._logits_shape = layout.whole.picks, logits.width
+        self._logits_shape = layout.whole.selected, logits.width
         gathered = (
             Argument("logits", SELECTED, logits.width, True),
             Argument("logits", *self._logits_shape),

@@ -8,14 +8,14 @@ import numpy as np
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.kernels.backward import PackedWeights, TrainingOps
-from kjbert.model.dropout import Array
 from kjbert.kernels.program import BARRIER, Argument, Instruction, Operand
+from kjbert.model.dropout import Array
+from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.runtime.keras_import import import_keras
 from kjbert.training.steps.common import Arrays, State
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-6
 MOMENTS = ("first_moment", "second_moment")
-WORD = "embeddings/word"
 # LazyAdam is Adam, with the word rows that a batch lacks left as they were.
 _KERAS_NAMES = {"adamw": "AdamW", "adamax": "Adamax", "nadam": "Nadam"}
 _UNDECAYED = ("bias", "gamma", "beta")
@@ -80,8 +80,8 @@ class KerasUpdate:
 
         def kept(names: list[str], new: list[Array], old: Arrays) -> Arrays:
             def changes(name: str) -> Array:
-                if self.lazy and name.endswith(WORD):
-                    return jnp.isfinite(norm) & gradient[WORD].any(1, keepdims=True)
+                if self.lazy and name.endswith(WORD_EMBEDDINGS):
+                    return jnp.isfinite(norm) & gradient[WORD_EMBEDDINGS].any(1, keepdims=True)
                 return jnp.isfinite(norm)
 
             return {n: jnp.where(changes(n), a, old[n]) for n, a in zip(names, new, strict=True)}
@@ -102,7 +102,7 @@ def update_instructions(ops: TrainingOps, settings: TrainingSettings) -> list[In
         weight, packed = ops.weight(name), ops.packed_weights.get(name, PackedWeights(0))
         by_weight += [weight, *(replace(weight, name=f"{part}/{name}") for part in MOMENTS)]
         by_weight += [ops.gradient_of(name), packed.columns, packed.rows]
-        is_lazy = settings.optimizer == "lazy_adam" and name == WORD
+        is_lazy = settings.optimizer == "lazy_adam" and name == WORD_EMBEDDINGS
         options.append([not name.endswith(_UNDECAYED), is_lazy, packed.precision])
     squares = np.zeros((-(-len(ops.gradient) // _NORM_PART), 1))
     first = squares, Argument("factors", 1, 4), np.array(options, np.int32), Argument("norm", 1)

@@ -16,12 +16,12 @@ from jax.sharding import Mesh, NamedSharding
 
 from kjbert.data.packing import Capacity, Tile
 from kjbert.distributed.group import ProcessGroup
-from kjbert.model.dropout import Array
 from kjbert.kernels.jax_ops import JaxOps
-from kjbert.model.forward import ForwardPass, Named, packed_inputs
-from kjbert.runtime.mesh import AXIS, WHOLE, on_each_device
+from kjbert.model.context import NamedArrays
+from kjbert.model.dropout import Array
+from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture
-from kjbert.training.steps.optimizers import KerasUpdate
+from kjbert.runtime.mesh import AXIS, WHOLE, on_each_device
 from kjbert.training.steps.common import (
     BATCH_SPECS,
     ONE_STEP_AT_A_TIME,
@@ -34,6 +34,7 @@ from kjbert.training.steps.common import (
     over_micro_batches,
     slot_spec,
 )
+from kjbert.training.steps.optimizers import KerasUpdate
 
 # On one device: from the trained weights, the frozen ones and the batch, to the gradient and the
 # logits of all of this process's devices.
@@ -50,9 +51,9 @@ class PackedEncoder:
     frozen: int = 0  # see `ForwardPass`
 
     def logits(
-        self, weights: Named, tile: Tile, training: bool = False, features: Array = None
+        self, weights: NamedArrays, tile: Tile, training: bool = False, features: Array = None
     ) -> Array:
-        ops, inputs = JaxOps(self.precision), packed_inputs(tile, self.longest, features)
+        ops, inputs = JaxOps(self.precision), tile.model_inputs(self.longest, features)
         return ForwardPass(self.architecture, ops, weights, inputs, training, self.frozen).logits()
 
 

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper, save_model
 
-from kjbert.model.families import weight_shapes
+from kjbert.model.context import ModelInputs
+from kjbert.model.forward import ForwardPass
+from kjbert.model.heads import head_of
 from kjbert.model.ops import Ops
-from kjbert.model.forward import ForwardPass, ModelInputs
 from kjbert.model.spec import TrainedModel
+from kjbert.model.weights import weight_shapes
 from kjbert.weights.huggingface import write_all_but_weights
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")  # as Hugging Face's tokenizers name them
@@ -43,10 +45,10 @@ class OnnxOps(Ops):
     def look_up(self, rows: str, table: str, indices: str) -> str:
         return self.op("Gather", table, indices)
 
-    def first_tokens(self, firsts: None, rows: str, x: str) -> str:
+    def first_tokens(self, head_rows: None, rows: str, x: str) -> str:
         return self.op("Gather", x, [0], axis=1)
 
-    def mean_tokens(self, firsts: None, rows: str, x: str) -> str:
+    def mean_tokens(self, head_rows: None, rows: str, x: str) -> str:
         return self.op("MatMul", self.op("Softmax", self.op("Squeeze", rows, [1]), axis=-1), x)
 
     def add(self, a: str, b: str) -> str:
@@ -72,7 +74,9 @@ class OnnxOps(Ops):
     ) -> str:
         return self.op("LayerNormalization", self.add(residual, x), gamma, beta, epsilon=epsilon)
 
-    def attention(self, asking: Any, rows: str, q: str, k: str, v: str, heads: int, *_: Any) -> str:
+    def attention(
+        self, query_rows: Any, rows: str, q: str, k: str, v: str, heads: int, *_: Any
+    ) -> str:
         size = self._hidden // heads
 
         def split(x: str, order: list[int]) -> str:
@@ -113,7 +117,7 @@ def onnx_model(model: TrainedModel, ops: OnnxOps | None = None) -> Any:
         model.task.output_names,
         list[Any](["batch", "length", outputs or arch.vocab_size]),
     )
-    if arch.head == "pooled":
+    if not head_of(arch).per_token:
         logits, shape = ops.op("Squeeze", logits, [1]), ["batch", outputs]
     if len(results) == 1:
         ops.nodes[-1].output[0] = results[0]

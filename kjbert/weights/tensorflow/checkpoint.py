@@ -12,12 +12,14 @@ from kjbert.cache import cache_dir
 from kjbert.errors import InputError
 from kjbert.extras import require
 from kjbert.model.families import family_of, parse_architecture
-from kjbert.model.families.bert import BERT, TF1_HEAD
+from kjbert.model.families.bert import Bert
+from kjbert.model.heads import POOLINGS
+from kjbert.model.heads.output_layer import KERNEL
 from kjbert.storage import paths
-from kjbert.weights.tensorflow import names as tf_names
 from kjbert.weights.stored import StoredModel, Tensor, open_safetensors
-from kjbert.weights.textfiles import read_json, read_text
+from kjbert.weights.tensorflow import names as tf_names
 from kjbert.weights.tensorflow.process import run_with_tensorflow
+from kjbert.weights.textfiles import read_json, read_text
 from kjbert.weights.tokenizers.vocabulary import read_tokens
 
 log = logging.getLogger(__name__)
@@ -59,14 +61,14 @@ def read_checkpoint(prefix: str, config_file: str | None) -> StoredModel:
         )
     config = read_json(config_file)
     arch = parse_architecture(config, config_file)
-    if (family := family_of(arch)) is not BERT:
+    if (family := family_of(arch)).name != Bert.name:
         raise InputError(
             f"{config_file} describes {family.title}, and kjbert reads TensorFlow checkpoints of "
             "BERT only. Give the model's Hugging Face name or folder, or its KerasNLP preset."
         )
-    stored = _converted(prefix)
+    stored, transposed = _converted(prefix), POOLINGS["cls"].tf1_variables[KERNEL]
     tensors = {
-        name: dataclasses.replace(stored[key], transposed=key == TF1_HEAD["head/kernel"])
+        name: dataclasses.replace(stored[key], transposed=key == transposed)
         for name, key in tf_names.map_names(stored).items()
     }
     # Google's default is 16 and everyone else's 2, so the tensor decides.
@@ -109,6 +111,6 @@ def _converted(prefix: str) -> dict[str, Tensor]:
     on_disk = str(paths.local_files([f"{prefix}.index", *shards])[0]).removesuffix(".index")
     with scratch.temporary_folder(cached.parent, cached.name) as folder:
         result = folder / "converted.safetensors"
-        run_with_tensorflow("tf_convert", os.path.abspath(on_disk), str(result), prefix)
+        run_with_tensorflow("convert", os.path.abspath(on_disk), str(result), prefix)
         os.replace(result, cached)
     return open_safetensors(cached)

@@ -4,8 +4,9 @@ import itertools
 import re
 from collections.abc import Collection
 
-from kjbert.model.families.bert import BERT, TF1_HEAD, TF1_WORD_HEAD
+from kjbert.model.heads import PRETRAINED_HEADS, head_of
 from kjbert.model.spec import Architecture
+from kjbert.model.weights import name_in_format, weight_shapes
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _NUMBERED = "layer_with_weights-"
@@ -33,11 +34,14 @@ def spell(name: str, keys: Collection[str], num_layers: int) -> str:
 
 def _spellings(root: str | None, num_layers: int) -> dict[str, str]:
     """The usual key of each weight, whatever the model's sizes."""
-    keys, numbers = dict(TF1_WORD_HEAD if root is None else {}), dict[str, int]()
-    for name in BERT.weight_shapes(Architecture(0, 0, num_layers, 0, 0), 0):
-        layer, part = BERT.locate(name, "tf1" if root is None else "tf2")
-        if name in TF1_HEAD:
-            keys[name] = TF1_HEAD[name] if root is None else name
+    arch = Architecture(0, 0, num_layers, 0, 0)
+    keys, numbers = dict[str, str](), dict[str, int]()
+    for head in PRETRAINED_HEADS if root is None else ():
+        keys.update(head.tf1_variables)
+    for name in weight_shapes(arch, 0):
+        layer, part = name_in_format(arch, name, "tf1" if root is None else "tf2")
+        if variable := head_of(arch).tf1_variables.get(name):
+            keys[name] = variable if root is None else name
         elif root is None:
             keys[name] = layer if part == "embeddings" else f"{layer}/{part}"
         else:

@@ -24,7 +24,7 @@ def run_with_tensorflow(module: str, *arguments: str) -> None:
     }
     environment.pop("XLA_FLAGS", None)  # TensorFlow's XLA aborts on flags that only JAX's knows
     done = subprocess.run(
-        [sys.executable, "-P", "-m", f"kjbert.weights.{module}", *arguments],
+        [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments],
         env=environment,
         stdin=subprocess.DEVNULL,
         capture_output=True,

@@ -10,8 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from kjbert.model.context import ModelInputs
+from kjbert.model.forward import ForwardPass
+from kjbert.model.heads import head_of
 from kjbert.model.ops import Ops
-from kjbert.model.forward import ForwardPass, ModelInputs
 from kjbert.model.spec import Architecture
 from kjbert.weights.stored import open_safetensors
 from kjbert.weights.tensorflow.process import import_tensorflow
@@ -28,10 +30,10 @@ class TensorFlowOps(Ops):
         # Positions too are gathered, so that too long an input is an error that gives the limit.
         return tf.gather(table, tf.reshape(indices, [-1]))
 
-    def first_tokens(self, firsts: None, rows: Any, x: Any) -> Any:
+    def first_tokens(self, head_rows: None, rows: Any, x: Any) -> Any:
         return tf.reshape(x, [tf.shape(rows)[0], tf.shape(rows)[3], x.shape[1]])[:, 0]
 
-    def mean_tokens(self, firsts: None, rows: Any, x: Any) -> Any:
+    def mean_tokens(self, head_rows: None, rows: Any, x: Any) -> Any:
         tokens = tf.reshape(x, [tf.shape(rows)[0], tf.shape(rows)[3], x.shape[1]])
         return tf.matmul(tf.nn.softmax(rows[:, 0]), tokens)[:, 0]
 
@@ -57,7 +59,9 @@ class TensorFlowOps(Ops):
         mean, variance = tf.nn.moments(both, [-1], keepdims=True)
         return (both - mean) * tf.math.rsqrt(variance + epsilon) * gamma + beta
 
-    def attention(self, asking: Any, rows: Any, q: Any, k: Any, v: Any, heads: int, *_: Any) -> Any:
+    def attention(
+        self, query_rows: Any, rows: Any, q: Any, k: Any, v: Any, heads: int, *_: Any
+    ) -> Any:
         batch, size = tf.shape(rows)[0], q.shape[1] // heads
 
         def split(x: Any) -> Any:  # [batch, heads, tokens, head size]
@@ -83,7 +87,7 @@ def save(arch: Architecture, weights_file: Path, folder: str, results: list[str]
         blocked = (1 - tf.cast(tf.broadcast_to(input_mask, shape), tf.float32)) * -1e9
         inputs = ModelInputs(input_word_ids, positions, segments, blocked[:, None, None, :])
         logits = ForwardPass(arch, TensorFlowOps(), module.weights, inputs).logits()
-        if arch.head == "pooled":
+        if not head_of(arch).per_token:
             return {"classification": logits}
         logits = tf.reshape(logits, [shape[0], shape[1], logits.shape[1]])
         return dict(

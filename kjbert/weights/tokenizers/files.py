@@ -98,7 +98,7 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
         write_tokens(vocabulary, folder / "vocab.txt")
     if (normalizer := rules.get("normalizer") or {}).get("type") == "BertNormalizer":
         config |= {key: normalizer.get(name) for key, name in _NORMALIZER_OPTIONS.items()}
-    if vocabulary.rules or family_of(arch).keras_tokenizer != "WordPiece":
+    if vocabulary.rules or family_of(arch).tokenizer_kind != "WordPiece":
         # A family's own class would rebuild the tokenizer by its own rules.
         config |= {"tokenizer_class": "PreTrainedTokenizerFast"} | special_tokens(vocabulary.tokens)
         config["add_prefix_space"] = bool(
@@ -110,7 +110,7 @@ def write_tokenizer_files(model: TrainedModel, folder: Path) -> None:
         (folder / _SENTENCEPIECE[0]).write_bytes(vocabulary.sentencepiece)
     write_json(folder / "tokenizer_config.json", config)
     # What a cut leaves over becomes further windows, in an encoding's `overflowing`.
-    overlap = overlap_of(length - 2) if model.task.window or arch.head == "tokens" else 0
+    overlap = overlap_of(length - 2) if model.task.reads_in_windows else 0
     rules = completed(rules, rules.get("added_tokens", ()))
     write_json(folder / "tokenizer.json", rules | for_batches(vocabulary.tokens, length, overlap))
     if model.task.truncation == "head_tail":

@@ -18,7 +18,9 @@ from tests.toys import toy_architecture, toy_vocabulary
 def read_split(path, **flags):
     """The training split and the task. A validation file is read too, if there is one."""
     settings = DataSettings(train_dataset_path=str(path), **flags)
-    reader = TableReader(ReadRequest(settings, {}, None, toy_architecture(), toy_vocabulary(), None))
+    reader = TableReader(
+        ReadRequest(settings, {}, None, toy_architecture(), toy_vocabulary(), None)
+    )
     split = reader.find("train")(True)
     if validation := reader.find("eval"):
         validation(True)
@@ -62,5 +64,7 @@ def predicted(task, path, **flags):
     model, texts = WordCounter(task), []
     encode = model.tokenizer.encode
     model.tokenizer.encode = lambda rows: encode(texts.extend(rows) or rows)
-    summary = predict_file.predict_file(model, predict_file.ReadRequest(str(path), os.devnull, **flags))
+    summary = predict_file.predict_file(
+        model, predict_file.ReadRequest(str(path), os.devnull, **flags)
+    )
     return [" / ".join(row) for row in texts], summary.scores.get("examples", 0)

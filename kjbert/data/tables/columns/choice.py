@@ -6,12 +6,18 @@ from typing import Any
 
 from kjbert.data.tables import reshape
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.formats.conll import LINES
 from kjbert.data.tables.columns.label_choice import guess_labels
-from kjbert.data.tables.columns.lookup import find_column, find_labels, flag_value, require_column, unclear
+from kjbert.data.tables.columns.lookup import (
+    find_column,
+    find_labels,
+    flag_value,
+    require_column,
+    unclear,
+)
 from kjbert.data.tables.columns.profiles import Profile, free_columns
-from kjbert.data.tables.table import Cell, Table
 from kjbert.data.tables.columns.text_choice import guess_texts, trained_texts, unused_sentences
+from kjbert.data.tables.formats.conll import LINES
+from kjbert.data.tables.table import Cell, Table
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.wording import listing

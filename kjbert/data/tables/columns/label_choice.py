@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.labels.parser import LabelParser
 from kjbert.data.tables.columns.lookup import as_flags, find_labels, unclear
 from kjbert.data.tables.columns.profiles import Profile, free_columns
+from kjbert.data.tables.labels.parser import LabelParser
 from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
 from kjbert.tasks import Task

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.profiles import Profile
-from kjbert.data.tables.table import Table, cell_text
 from kjbert.data.tables.formats.text_stream import UNDECODED_PROBLEM
+from kjbert.data.tables.table import Table, cell_text
 from kjbert.errors import InputError
 from kjbert.wording import listing
 

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.table import Row, Table
 from kjbert.data.tables.formats.text_stream import UNDECODED, UNDECODED_PROBLEM
+from kjbert.data.tables.table import Row, Table
 
 LINES = "line_numbers"  # the last column: where each word stands
 _UNIVERSAL = (

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from kjbert.data.tables import limits
 from kjbert.data.tables.formats import labelled_lines
 from kjbert.data.tables.formats.header import TITLE_ROWS, known_names, table_from_grid
+from kjbert.data.tables.formats.text_stream import UNDECODED, UNDECODED_PROBLEM, undecoded_line
 from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.table import SAMPLE_ROWS, Row, Table
-from kjbert.data.tables.formats.text_stream import UNDECODED, UNDECODED_PROBLEM, undecoded_line
 
 log = logging.getLogger(__name__)
 

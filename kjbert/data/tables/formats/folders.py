@@ -9,11 +9,11 @@ from pathlib import Path, PurePosixPath
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.formats import text_stream
-from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.columns.profiles import Profile
+from kjbert.data.tables.formats import text_stream
 from kjbert.data.tables.formats.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.formats.splits import SPLIT_WORD, parts_of_split
+from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.table import Row, Table
 from kjbert.errors import InputError
 from kjbert.storage import paths

@@ -11,10 +11,10 @@ from typing import cast
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.labels.numbers import is_number
 from kjbert.data.tables.columns.profiles import word_count
-from kjbert.data.tables.table import Row, Table, peek
 from kjbert.data.tables.formats.text_stream import UNDECODED_PROBLEM
+from kjbert.data.tables.labels.numbers import is_number
+from kjbert.data.tables.table import Row, Table, peek
 from kjbert.errors import InputError
 from kjbert.wording import count, shorten
 

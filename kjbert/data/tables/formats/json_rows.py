@@ -9,12 +9,17 @@ from typing import Any
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.formats.nested import rows_within
 from kjbert.data.tables.formats.records import Record, table_from_records
 from kjbert.data.tables.formats.splits import split_of
+from kjbert.data.tables.formats.text_stream import (
+    UNDECODED,
+    UNDECODED_PROBLEM,
+    split_lines,
+    undecoded_line,
+)
+from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.table import JsonLiteral, Table
-from kjbert.data.tables.formats.text_stream import UNDECODED, UNDECODED_PROBLEM, split_lines, undecoded_line
 from kjbert.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ from typing import Any
 
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.formats.header import known_names
-from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.formats.splits import parts_of_split
+from kjbert.data.tables.hints import Hints
 from kjbert.errors import InputError
 from kjbert.wording import listing
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import IO, Any
 
 from kjbert.data.tables import limits
-from kjbert.data.tables.labels.parser import clean
 from kjbert.data.tables.formats.records import Record, table_from_records
+from kjbert.data.tables.labels.parser import clean
 from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from kjbert.data.tables import limits
-from kjbert.data.tables.formats import label_studio
 from kjbert.data.tables.columns.names import name_key
+from kjbert.data.tables.formats import label_studio
 from kjbert.data.tables.table import (
     SAMPLE_ROWS,
     Cell,

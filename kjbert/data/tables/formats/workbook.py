@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from kjbert.data.tables import limits
-from kjbert.data.tables.formats.header import TITLE_ROWS, known_names, table_from_grid
-from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.columns.names import name_key
+from kjbert.data.tables.formats.header import TITLE_ROWS, known_names, table_from_grid
 from kjbert.data.tables.formats.records import scalar_text
 from kjbert.data.tables.formats.splits import parts_of_split
+from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.table import JsonLiteral, Row, Table
 from kjbert.errors import InputError
 from kjbert.wording import listing

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 from kjbert.data.tables.labels import lists as label_lists
-from kjbert.data.tables.labels.parser import clean
 from kjbert.data.tables.labels.numbers import is_number, readings
+from kjbert.data.tables.labels.parser import clean
 from kjbert.data.tables.table import Cell, cell_text
 from kjbert.errors import InputError
 from kjbert.tasks import MultiLabel, Regression, SingleLabel, Task
