@@ -93,11 +93,11 @@ def _fetch_preset(name: str) -> Path:
     handle = name
     if not name.startswith("kaggle://"):
         models = import_keras_nlp().models
-        known = [family.keras_nlp for family in FAMILIES.values() if family.keras_nlp]
-        backbones = [getattr(models, classes.backbone_class) for classes in known]
+        listed = [family.keras_nlp for family in FAMILIES.values() if family.keras_nlp]
+        backbones = [getattr(models, classes.backbone_class) for classes in listed]
         presets = {key: preset for kind in backbones for key, preset in kind.presets.items()}
         if name not in presets:
-            own = tuple(f"{classes.module}_" for classes in known)
+            own = tuple(f"{classes.module}_" for classes in listed)
             raise InputError(
                 f"--initial_checkpoint: {name} is neither a folder nor one of KerasNLP's "
                 f"presets ({', '.join(key for key in presets if key.startswith(own))})."

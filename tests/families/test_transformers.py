@@ -95,7 +95,7 @@ def test_ids_logits_and_gradients_equal_transformers(name, peer_folder):
     labelled = Examples(examples.token_ids, examples.segment_ids, examples.offsets, labels)
     gradient = first_step(labelled, model_of(name).architecture)[2]
     with np.load(peer_folder / f"{name}-toy.npz") as theirs:
-        expected = {key: theirs[tensor_name(family, key)] for key in gradient}
+        expected = {key: theirs[tensor_name(model.architecture, key)] for key in gradient}
     expected = {key: a.T if key.endswith("kernel") else a for key, a in expected.items()}
     expected["embeddings/position"] = expected["embeddings/position"][family.first_position :]
     assert_close(gradient, expected, atol=2e-6, rtol=1e-4)

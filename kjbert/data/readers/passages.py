@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from kjbert.config.settings import DataSettings
-from kjbert.data.annotations import Form
+from kjbert.data.annotations import AnnotationFormat
 from kjbert.data.annotations.format import BadPart
 from kjbert.data.readers.reader import Split
 from kjbert.data.rows import TextRows
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def read_passages(
-    kind: type[Form],
+    kind: type[AnnotationFormat],
     name: str,
     tables: Iterable[Table],
     settings: DataSettings,

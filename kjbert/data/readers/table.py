@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kjbert import tasks
 from kjbert.config.settings import DataSettings
-from kjbert.data.annotations import Form, form_of, line_is
+from kjbert.data.annotations import AnnotationFormat, form_of, line_is
 from kjbert.data.readers.passages import read_passages
 from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
 from kjbert.data.tables.columns.choice import ColumnFlags, choose_columns
@@ -164,7 +164,7 @@ class TableReader(Reader):
             raise InputError(NO_WORKBOOK)
 
     def _read_passages(
-        self, form: type[Form], name: str, tables: Iterable[Table], labelled: bool
+        self, form: type[AnnotationFormat], name: str, tables: Iterable[Table], labelled: bool
     ) -> Split:
         settings, tokenizer = self._settings, self.tokenizer
         if self._task is None and not settings.max_seq_length:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from kjbert.config.model_flags import PREDICTION_FORMATS
-from kjbert.data.annotations import Form, line_is, rows_to_predict
+from kjbert.data.annotations import AnnotationFormat, line_is, rows_to_predict
 from kjbert.data.examples import Examples
 from kjbert.data.glue.tasks import lookup_task
 from kjbert.data.passages import encode_rows
@@ -230,7 +230,7 @@ class _Run:
             chunk.rows.append(OutputRow(name, [cells[i] for i in self.kept], None, error))
             if texts is not None:
                 is_labelled = label is not None and self.columns.is_labelled(cells)
-                if isinstance(self.checker, Form):
+                if isinstance(self.checker, AnnotationFormat):
                     chunk.passages.append(self._passage(self.checker, row, texts, is_labelled))
                 elif label is not None and is_labelled:
                     chunk.labelled[len(chunk.texts)] = row.number, cells[label]
@@ -242,7 +242,9 @@ class _Run:
         if chunk.rows:
             yield chunk
 
-    def _passage(self, form: Form, row: Row, texts: tuple[str, ...], labelled: bool) -> Any:
+    def _passage(
+        self, form: AnnotationFormat, row: Row, texts: tuple[str, ...], labelled: bool
+    ) -> Any:
         if labelled and self.scores:
             try:
                 return form.passage(row, texts, True)
