@@ -65,6 +65,6 @@ def predicted(task, path, **flags):
     encode = model.tokenizer.encode
     model.tokenizer.encode = lambda rows: encode(texts.extend(rows) or rows)
     summary = predict_file.predict_file(
-        model, predict_file.ReadRequest(str(path), os.devnull, **flags)
+        model, predict_file.PredictRequest(str(path), os.devnull, **flags)
     )
     return [" / ".join(row) for row in texts], summary.scores.get("examples", 0)
