@@ -113,7 +113,7 @@ def test_the_report_in_a_browser(study):
     pictures = " ".join(browser.text_of(svg) for svg in document.iter("svg"))
     for word in ("Speed-up", "Efficiency", "attention", "feed-forward", "communication"):
         assert word in pictures
-    assert browser.tables(document, "Result")[0][0][1].endswith(("in float32", "in int16"))
+    assert browser.tables(document, "Result")[0][0][1].endswith(("in float32", "in int8"))
     assert len(browser.tables(document, "Settings")[0]) == 3
 
 
