@@ -93,7 +93,7 @@ class Run:
         ]
 
     def weights(self):
-        return self.state.snapshot()
+        return self.state.full_weights(self.state.snapshot())
 
     def arrays(self):
         """A copy of what a checkpoint would hold."""

@@ -71,7 +71,7 @@ class SnapshotScorer:
         run = self._renumbering(self._model(snapshot, "float32").runner(None))
         return gather(self._data.task, run, examples)
 
-    def summaries(self, snapshot: Weights, examples: Examples, pooled: bool) -> np.ndarray:
+    def features(self, snapshot: Weights, examples: Examples, pooled: bool) -> np.ndarray:
         """What the pooler reads in training, with dropout; or if `pooled`, what the head reads."""
         settings, model = self._settings, self._model(snapshot, self._settings.precision)
         frozen = settings.frozen_blocks(self._architecture)
@@ -84,7 +84,7 @@ class SnapshotScorer:
         return found
 
     def _model(self, snapshot: Weights, precision: str) -> NativeModel | CompiledModel:
-        return self.model_of(self._state.completed(snapshot, for_scoring=True), precision)
+        return self.model_of(self._state.full_weights(snapshot, for_scoring=True), precision)
 
     def _renumbering(self, run: Runner, check: Callable[[], None] = lambda: None) -> Runner:
         def renumbered(examples: Examples, indices: np.ndarray) -> Parts:

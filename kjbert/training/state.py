@@ -18,9 +18,9 @@ from kjbert.model.names import WORD_EMBEDDINGS, keras_shape
 from kjbert.model.spec import Architecture, Weights
 from kjbert.model.weights import unused_weights, weight_shapes
 from kjbert.runtime.mesh import WHOLE, aligned, place, share
-from kjbert.training.offload import OffloadedArray
 from kjbert.training.steps.common import Arrays, State, slot_spec
 from kjbert.training.steps.optimizers import MOMENTS, keras_optimizer, scalar_slots, slots_by_name
+from kjbert.training.vocabulary import OffloadedArray
 
 _IDLE_FACTOR = "idle_word_factor"
 
@@ -165,7 +165,7 @@ class TrainState:
             for name, variable in variables.items():
                 variable.assign(values[name])
 
-    def changes(self, copy: bool = True) -> Weights:
+    def snapshot(self, copy: bool = True) -> Weights:
         """The model without its frozen weights and its idle words' rows.
 
         Unless it is a `copy`, it holds only until the next step.
@@ -175,7 +175,7 @@ class TrainState:
             weights = output_layer.scaled(weights, self._unit, self._centre)
         return weights | {_IDLE_FACTOR: np.array([self.idle_word_factor], np.float32)}
 
-    def completed(self, weights: Weights, for_scoring: bool = False) -> Weights:
+    def full_weights(self, weights: Weights, for_scoring: bool = False) -> Weights:
         """The model, from its `changes` or from all its weights, which older checkpoints hold.
 
         The word table is whole, or `for_scoring` has the rows that `scored_rows` points to.
@@ -193,10 +193,6 @@ class TrainState:
             rows = self.scored_rows[self.trained_words] if for_scoring else self.trained_words
             words[rows], weights[WORD_EMBEDDINGS] = weights[WORD_EMBEDDINGS], words
         return {name: weights[name] for name in self._plain_shapes}
-
-    def snapshot(self) -> Weights:
-        """A copy of the model's weights, with the whole word table."""
-        return self.completed(self.changes())
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """A checkpoint's arrays, which do not depend on the devices. They hold until the next

@@ -9,7 +9,7 @@ from kjbert.errors import InputError
 from kjbert.keras_bridge.classifier import keras
 from kjbert.storage.checkpoints import CheckpointStore
 from kjbert.storage.folder import Folder
-from kjbert.training import offload as shelf
+from kjbert.training import vocabulary
 from kjbert.weights.huggingface import write_huggingface
 from tests.commands import metrics, toy_rows, train_here, weights
 from tests.families.toys import model_of
@@ -18,7 +18,7 @@ WORD = "embeddings/word"
 
 
 def test_a_table_is_learnt_and_idle_words_are_only_in_the_model(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_LARGE", 0)
+    monkeypatch.setattr(vocabulary, "_LARGE", 0)
     model = model_of("distilbert", tokenizer="xlm-roberta", vocab_size=5000)
     write_huggingface(model, tmp_path / "start")
     table = tmp_path / "rows.csv"

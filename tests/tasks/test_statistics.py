@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from kjbert.tasks import MultiLabel, Regression, SingleLabel, statistics
-from kjbert.training.linear.calibration import platt_scaling
+from kjbert.training.linear.head import platt_scaling
 
 BINARY = SingleLabel(("no", "yes"))
 

@@ -77,17 +77,17 @@ def loop_of(job: Job) -> Callable[["Trainer"], None]:
 def finish(job: Job, trainer: "Trainer") -> Fitted:
     """The best model, or else the last. Frees the trainer's state."""
     learner, chosen, data = trainer.learner, trainer.validation.chosen, trainer.learner.data
-    weights = chosen.weights if chosen and chosen.weights else trainer.state.changes(copy=False)
+    weights = chosen.weights if chosen and chosen.weights else trainer.state.snapshot(copy=False)
     learner.end_training()
     trainer.state.release()
-    weights = trainer.state.completed(weights)
+    weights = trainer.state.full_weights(weights)
     data = dataclasses.replace(data, evals={n: e for n, e in data.evals.items() if n != "tuning"})
     if data.tuning is None or not isinstance(data.task, MultiLabel):
         scores = {name: chosen.scores[name] for name in data.evals} if chosen else {}
         return Fitted(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
     logits = learner.scorer.logits(weights, data.tuning)
     if not job.settings.data.legacy:  # an older job ends with the decisions that it would have had
-        from kjbert.training.linear.calibration import platt_scaling  # SciPy is slow to import
+        from kjbert.training.linear.head import platt_scaling  # SciPy is slow to import
 
         scale, shift = platt_scaling(data.task, data.tuning.truth, logits)
         weights, logits = output_layer.scaled(weights, scale, shift), logits * scale + shift
@@ -118,7 +118,7 @@ def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float])
 
 
 def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
-    from kjbert.training.linear.probe import fit_head
+    from kjbert.training.linear.head import fit_head
 
     task, train, learner = job.data.task, job.data.train, trainer.learner
     assert train is not None and isinstance(task, PooledTask)
@@ -127,6 +127,6 @@ def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
     if len(known) == task.num_outputs:
         return {}
     log.info("Fitting the head on the frozen encoder.")
-    summaries = functools.partial(learner.scorer.summaries, weights)
+    summaries = functools.partial(learner.scorer.features, weights)
     seed, activation = job.settings.training.seed, family_of(job.architecture).pooler_activation
     return fit_head(task, weights, train, summaries, known, learner.scale, seed, activation)

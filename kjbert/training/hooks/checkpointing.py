@@ -127,7 +127,7 @@ def restore(
     if step := meta["chosen_step"]:
         weights: Weights | None = None
         if validation.metric:
-            weights = state.changes() if step == state.step else stored.pop(step)
+            weights = state.snapshot() if step == state.step else stored.pop(step)
         if "chosen_logits" in arrays:  # format version 1
             outcomes = validation.outcomes_of(arrays["chosen_logits"])
         else:

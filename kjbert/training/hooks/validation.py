@@ -99,7 +99,7 @@ class Validation(Hook):
         if due:
             with self._process.clock.phase("validation"):
                 self._start(
-                    Snapshot(step, learner.state.changes(copy=step < learner.schedule.total))
+                    Snapshot(step, learner.state.snapshot(copy=step < learner.schedule.total))
                 )
 
     def _start(self, snapshot: Snapshot) -> None:

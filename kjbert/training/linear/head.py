@@ -15,7 +15,7 @@ from kjbert.data.examples import Examples
 from kjbert.model.families.activations import Activation
 from kjbert.model.heads.output_layer import BIAS, KERNEL
 from kjbert.model.spec import Weights
-from kjbert.tasks import PooledTask
+from kjbert.tasks import MultiLabel, PooledTask
 
 MOST_OUTPUTS = 500  # beyond that, only the bias is set
 _ROWS_AN_OUTPUT, _FEWEST_ROWS, _MOST_ROWS = 50, 1500, 5000  # of the sample
@@ -24,6 +24,8 @@ _PENALTIES = 10.0 ** -np.arange(-1, 5, 0.75)  # on the mean loss, from strong to
 _ITERATIONS = 20  # for each, from where the last ended
 _CHECKED = 5  # one row in so many chooses the penalty
 _NEAR_LINEAR = 0.3  # the spread of a new pooler's features, at which it hardly bends
+# Against the summed loss, so that a few rows hardly move the head, and thousands decide alone.
+_PLATT_PENALTY = 12.0
 
 
 def fit_head(
@@ -119,3 +121,23 @@ def _fit(problem: _Problem) -> np.ndarray:
 def _spread(features: np.ndarray) -> float:
     """One for all features: those that hardly vary would be blown up by their own."""
     return max(float(features.var(0).mean() ** 0.5), 1e-3)
+
+
+def platt_scaling(task: MultiLabel, labels: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
+    """Return the scale and the shift, for all logits alike, that give these rows the lowest loss.
+
+    `labels` and `logits` are [rows, labels], of rows that the model was not trained on.
+    """
+    logits, unchanged = logits.astype(np.float64), np.array([1.0, 0.0])
+
+    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled, change = values[0] * logits + values[1], values - unchanged
+        slopes = task.slopes(labels, scaled) * task.num_outputs  # the task's loss is their mean
+        loss = (
+            task.losses(labels, scaled).sum() * task.num_outputs + _PLATT_PENALTY * change @ change
+        )
+        return loss, np.array([(slopes * logits).sum(), slopes.sum()]) + 2 * _PLATT_PENALTY * change
+
+    bounds = [(0.1, None), (None, None)]
+    scale, shift = minimize(objective, unchanged, jac=True, method="L-BFGS-B", bounds=bounds).x
+    return round(float(scale), 3), round(float(shift), 3)
