@@ -15,8 +15,8 @@ from typing import NoReturn
 
 from kjbert import __version__
 from kjbert.errors import InputError, RunError
-from kjbert.runtime.keras_import import spare_imports
-from kjbert.runtime.planning.memory import explain_shortage, process_limits, spare_addresses
+from kjbert.runtime.keras_import import skip_optional_imports
+from kjbert.runtime.planning.memory import explain_shortage, limit_blas_threads, process_limits
 
 # Each is a module of kjbert with a function `main(argv)`.
 COMMANDS = {
@@ -72,8 +72,8 @@ def set_up_logging() -> None:
 def run(main: Callable[[list[str]], None], argv: Sequence[str] | None = None) -> NoReturn:
     """Call `main` with the arguments after the program's name, and end the process."""
     set_up_logging()
-    spare_addresses()
-    spare_imports()
+    limit_blas_threads()
+    skip_optional_imports()
     gc.set_threshold(100_000)  # at Python's 700, a quarter of the start-up goes to collections
     sys.setswitchinterval(0.0005)  # at 5 ms, a thread that imports holds up the steps and loading
     status = _status_of(main, list(sys.argv[1:] if argv is None else argv))

@@ -19,10 +19,10 @@ from kjbert.kernels.choice import choose_instruction_set
 from kjbert.runtime.planning.cores import allowed_cpus, best_cpus
 from kjbert.runtime.planning.cost_model import (
     Rates,
-    Site,
+    Topology,
     fastest_plan,
     step_seconds,
-    usual_rates,
+    typical_rates,
 )
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.studies.step_timer import TimedJob, read_job
@@ -75,7 +75,7 @@ class _Study:
         rows = [
             asdict(plan)
             | {"processes": processes, "measured": times[:, i].mean()}
-            | {"estimated": sum(step_seconds(work, rates, plan, Site(1, processes)).values())}
+            | {"estimated": sum(step_seconds(work, rates, plan, Topology(1, processes)).values())}
             | {"speed_up": np.median(times[:, 0] / times[:, i])}
             for i, (plan, processes) in enumerate(_CHECKED)
         ]
@@ -97,11 +97,11 @@ class _Study:
         size = times * training.train_batch_size
         work = step_work(job.architecture, job.data, replace(training, train_batch_size=size))
         work = replace(work, kept=self.kept)
-        alone, rows = sum(step_seconds(work, rates, _ONE, Site()).values()), []
+        alone, rows = sum(step_seconds(work, rates, _ONE, Topology()).values()), []
         for cores, hosts in [*((cores, 1) for cores in (2, 4, *_LARGE)), (16, 4)]:
-            site = Site(-(-cores // _NODE_CORES), hosts, hosts)
+            site = Topology(-(-cores // _NODE_CORES), hosts, hosts)
             most = plan_cores(CoreSettings(), cores, _MEMORY, 0, -(-size // hosts))
-            plan = fastest_plan(work, usual_rates(training.precision), most, CoreSettings(), site)
+            plan = fastest_plan(work, typical_rates(training.precision), most, CoreSettings(), site)
             parts = step_seconds(work, rates, plan, site)
             seconds = sum(parts.values())
             rows.append(

@@ -11,7 +11,7 @@ from pathlib import Path
 import kjbert
 from kjbert import scratch
 from kjbert.bundling import flag_file, installer
-from kjbert.bundling.inputs import Inputs
+from kjbert.bundling.inputs import InputPacker
 from kjbert.bundling.request import Order
 from kjbert.bundling.standalone import Standalone, inspect_archive
 from kjbert.bundling.target import Target, oldest_glibc, pinned_lists, shipped
@@ -74,7 +74,7 @@ def _require_kernels(machine: str) -> None:
 
 
 def _fill(root: Path, order: Order, target: Target, python: Standalone | None) -> None:
-    inputs = Inputs(root)
+    inputs = InputPacker(root)
     for job in order.work.jobs:
         inputs.add(job)
     _write(root / "bundle.flags", flag_file.render(order.work, inputs.places))
@@ -112,7 +112,7 @@ def _fill(root: Path, order: Order, target: Target, python: Standalone | None) -
     _write(root / "install.sh", script)
 
 
-def _extras(order: Order, inputs: Inputs) -> list[str]:
+def _extras(order: Order, inputs: InputPacker) -> list[str]:
     needs = {"tensorflow": "a TensorFlow checkpoint"} if inputs.has_tf_checkpoint else {}
     for job in order.work.jobs:
         formats = job.output.export_formats or ()

@@ -35,7 +35,7 @@ _MODEL_FILES = (
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model.weights.h5")
 
 
-class Inputs:
+class InputPacker:
     """`places[flag, value]` is the text that stands for that value in the bundle's flag file."""
 
     def __init__(self, root: Path) -> None:

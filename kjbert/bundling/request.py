@@ -60,7 +60,7 @@ class Order:
     work: Work
 
 
-def parse_order(argv: Sequence[str]) -> Order:
+def parse_request(argv: Sequence[str]) -> Order:
     others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
     every = [*FLAGS, *TRAIN_FLAGS.values(), *sweep.FLAGS, *others]
     answer_help(argv, "bundle", _SUMMARY, every)

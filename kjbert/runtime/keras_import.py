@@ -16,7 +16,7 @@ _BLAS_BYTES = 96 << 20  # less than Keras takes in all
 _unwanted = ["tensorflow"]
 
 
-def spare_imports() -> None:
+def skip_optional_imports() -> None:
     """Also keep pandas and scikit-learn from Keras, which then lacks its adapters for them.
 
     That is only for a command, in whose process no code of the user's runs.

@@ -8,7 +8,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 AXIS = "devices"
-SPLIT, WHOLE = PartitionSpec(AXIS), PartitionSpec()  # along the first axis, or a replica each
+SHARDED, REPLICATED = (
+    PartitionSpec(AXIS),
+    PartitionSpec(),
+)  # along the first axis, or a replica each
 
 
 def local_mesh(devices: int) -> Mesh:
@@ -31,7 +34,7 @@ def place(array: np.ndarray, mesh: Mesh, spec: PartitionSpec, writable: bool) ->
 
 def share(array: np.ndarray, mesh: Mesh) -> jax.Array:
     """A replicated array whose replicas all are the memory of `array`, which must be `aligned`."""
-    shared = place(array, mesh, WHOLE, writable=False)
+    shared = place(array, mesh, REPLICATED, writable=False)
     addresses = {shard.data.unsafe_buffer_pointer() for shard in shared.addressable_shards}
     assert addresses == {array.ctypes.data}, "JAX copied an array that the devices must share"
     return shared

@@ -24,7 +24,7 @@ class Stop:
         self._command = command
         self._watchdog: Watchdog | None = None
         self.signal: int | None = None
-        self.insisted = False
+        self.forced = False
         self.on_signal: Callable[[int], None] | None = None  # told of the first that comes
         self._interrupted = False
         self._response = response
@@ -66,7 +66,7 @@ class Stop:
 
     def _handle(self, number: int, _frame: object) -> None:
         # Schedulers repeat SIGTERM, which must not cut a save short. A second Ctrl-C may.
-        self.insisted = number == signal.SIGINT and self._interrupted
+        self.forced = number == signal.SIGINT and self._interrupted
         first, self.signal = self.signal is None, self.signal or number
         self._interrupted |= number == self.signal == signal.SIGINT
         if first and self.on_signal:
@@ -76,7 +76,7 @@ class Stop:
                 os.write(2, f"Stopped by {signal.Signals(self.signal).name}.\n".encode())
             os._exit(128 + self.signal)
         self._set_patience()
-        if self._response == "raise" or self.insisted:
+        if self._response == "raise" or self.forced:
             self.check()
 
     def _set_patience(self) -> None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import errno
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,9 +12,9 @@ from typing import IO
 
 from kjbert import scratch
 from kjbert.errors import InputError, RunError
-from kjbert.storage.failures import reporting_full_disk
 
 PROBE = "probe"  # the file that shows whether a folder is writable
+_FULL_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
@@ -136,6 +138,38 @@ def writing(path: str) -> Iterator[None]:
         raise RunError(
             f"Cannot write {path}: {error.strerror or error}. Check the disk and the folder's "
             "permissions, then run the same command again."
+        ) from error
+
+
+def full_disk_reason(error: BaseException | None) -> str | None:
+    """Return the system's words if `error`, or one that led to it, means a lack of space."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        for code in _FULL_DISK_ERRORS:
+            # h5py, safetensors and TensorFlow keep the cause only in their own errors' text.
+            words = os.strerror(code)
+            in_text = words in str(error) or re.search(rf"errno = {code}\b", str(error))
+            if in_text or (isinstance(error, OSError) and error.errno == code):
+                return words
+        error = error.__cause__ or error.__context__
+    return None
+
+
+@contextlib.contextmanager
+def reporting_full_disk(place: object) -> Iterator[None]:
+    """Raise a RunError if the block runs out of space while it writes `place`."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        reason = full_disk_reason(error)
+        if reason is None:
+            raise
+        raise RunError(
+            f"Cannot write {place}: the disk is full or a quota is used up ({reason}). What was "
+            "saved before is whole. Free some space there, then run the same command again."
         ) from error
 
 

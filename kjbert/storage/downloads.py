@@ -12,7 +12,7 @@ from kjbert import scratch
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
 from kjbert.storage import bucket, disk
-from kjbert.storage.failures import reporting_full_disk
+from kjbert.storage.disk import reporting_full_disk
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import IO
 
 from kjbert import scratch
 from kjbert.storage import bucket, disk, paths
-from kjbert.storage.failures import reporting_full_disk
+from kjbert.storage.disk import reporting_full_disk
 from kjbert.storage.logs import BucketLog, DiskLog
 
 LOCK_PREFIX = ".lock-"

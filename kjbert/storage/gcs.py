@@ -9,7 +9,7 @@ from typing import Any
 
 from kjbert import extras
 from kjbert.errors import InputError, RunError
-from kjbert.storage.failures import full_disk_reason
+from kjbert.storage.disk import full_disk_reason
 
 SCHEME = "gs://"
 _SIGN_IN = (

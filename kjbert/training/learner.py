@@ -184,7 +184,7 @@ class Learner:
             sampling_for(settings.gradients),
             *(self._frozen, self._keeps_frozen),
         )
-        team = Team(self._library, self._cores.devices, self._cores.threads_a_device)
+        team = Team(self._library, self._cores.devices, self._cores.threads_per_device)
         bind_to_nodes(team.bind, read_machine(), self._cores)
         gradient = NativeGradient(spec, objective, self.batches.layout, team)
         if self._group.size > 1:

@@ -17,7 +17,7 @@ from kjbert.model.heads import head_of, output_layer
 from kjbert.model.names import WORD_EMBEDDINGS, keras_shape
 from kjbert.model.spec import Architecture, Weights
 from kjbert.model.weights import unused_weights, weight_shapes
-from kjbert.runtime.mesh import WHOLE, aligned, place, share
+from kjbert.runtime.mesh import REPLICATED, aligned, place, share
 from kjbert.training.steps.common import Arrays, State, slot_spec
 from kjbert.training.steps.optimizers import MOMENTS, keras_optimizer, scalar_slots, slots_by_name
 from kjbert.training.vocabulary import OffloadedArray
@@ -124,7 +124,9 @@ class TrainState:
             self._initial_words = OffloadedArray(initial[WORD_EMBEDDINGS])
             self._initial_scored = initial[WORD_EMBEDDINGS][self._scored_words]
         self.frozen = {
-            name: place(self.frozen_weights[name].reshape(shape.shape), mesh, WHOLE, writable=False)
+            name: place(
+                self.frozen_weights[name].reshape(shape.shape), mesh, REPLICATED, writable=False
+            )
             for name, shape in self.frozen.items()
         }
         if saved is None:
@@ -149,7 +151,7 @@ class TrainState:
             return share(array.reshape(shape), mesh)
 
         self.values = State(
-            {name: placed(f"weights/{name}", a.shape, WHOLE) for name, a in weights.items()},
+            {name: placed(f"weights/{name}", a.shape, REPLICATED) for name, a in weights.items()},
             {key: placed(key, a.shape, slot_spec(a.shape, mesh)) for key, a in slots.items()},
         )
 

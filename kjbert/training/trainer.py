@@ -97,7 +97,7 @@ class Trainer:
 
     def _finish_early(self) -> None:
         # Only a second Ctrl-C can come in the middle of a step's update.
-        if not self._process.stop.insisted and len(self.history) == self.state.step:
+        if not self._process.stop.forced and len(self.history) == self.state.step:
             for hook in self._hooks:
                 hook.finish(stopped=True)
             self._process.group.log.info(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from kjbert.bundling.inputs import Inputs
+from kjbert.bundling.inputs import InputPacker
 from kjbert.config.parse import parse_train
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
@@ -59,7 +59,7 @@ def test_a_jobs_replay_rows_go_with_its_model(tmp_path):
     for name in (RECORD, REPLAY):
         (tmp_path / "job" / name).write_text(name)
     flags = [f"--initial_checkpoint={tmp_path / 'job/model'}", "--mode=export_only", "--job-dir=a"]
-    Inputs(tmp_path / "bundle").add(parse_train(flags))
+    InputPacker(tmp_path / "bundle").add(parse_train(flags))
     assert job_of(str(tmp_path / "bundle/models/job")).read_text(REPLAY) == REPLAY
 
 

@@ -69,14 +69,14 @@ def test_openblas_needs_no_memory_once_a_job_has_started():
     """Without a buffer, NumPy's copy ends the process and SciPy's never returns."""
     code = """
 import mmap, signal
-from kjbert.runtime.planning.memory import spare_addresses
-spare_addresses()
+from kjbert.runtime.planning.memory import limit_blas_threads
+limit_blas_threads()
 import numpy
 from kjbert.config.settings import CoreSettings
-from kjbert.runtime import frameworks, start
+from kjbert.runtime import keras_import, start
 from kjbert.model.spec import Architecture
 start.start_runtime(CoreSettings(), Architecture(9, 16, 1, 2, 32), None)
-frameworks._load_blas()
+keras_import._load_blas()
 from scipy.linalg import blas
 square, taken = numpy.ones((300, 300)), []
 try:

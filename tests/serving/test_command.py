@@ -285,8 +285,8 @@ def wait_until(condition):
 GATED_SERVER = """
 import os, pathlib, time
 from kjbert import cli, serve
-from kjbert.inference import native_model
-folder, run = pathlib.Path(os.environ["GATE"]), native_model.NativeModel._run
+from kjbert.inference.runners import native
+folder, run = pathlib.Path(os.environ["GATE"]), native.NativeModel._run
 def gated(*arguments):
     examples, indices = arguments[-2:]
     if len(examples.token_ids) > 5000:
@@ -295,7 +295,7 @@ def gated(*arguments):
         while not (folder / "open").exists():
             time.sleep(0.01)
     return run(*arguments)
-native_model.NativeModel._run = gated
+native.NativeModel._run = gated
 cli.run(serve.main)
 """
 

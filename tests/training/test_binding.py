@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kjbert.runtime.planning.cores import allowed_cpus
-from kjbert.runtime.planning.numa import homes
+from kjbert.runtime.planning.numa import device_cpus
 from kjbert.runtime.planning.plan import CorePlan
 from tests import commands
 from tests.jobs.outputs import python
@@ -15,7 +15,7 @@ from tests.runtime.test_machine import PHYTIUM, XEON, plain
 TWO_NODES = """
 import json, os, sys
 from kjbert import train
-from kjbert.runtime import machine, nodes
+from kjbert.runtime.planning import machine, numa
 from kjbert.training.learner import Learner
 
 real = machine.read_machine()
@@ -28,7 +28,7 @@ def look_and_end(learner):
     end_training(learner)
 
 Learner.end_training = look_and_end
-nodes.homes = lambda *given: split.nodes
+numa.device_cpus = lambda *given: split.nodes
 train.main(sys.argv[1:])
 print(json.dumps(found))
 """
@@ -47,7 +47,7 @@ print(json.dumps(found))
     ],
 )
 def test_nodes_are_shared_out_evenly_or_not_at_all(machine, plan, nodes):
-    assert [sorted({cpu.node for cpu in cpus}) for cpus in homes(machine, plan)] == nodes
+    assert [sorted({cpu.node for cpu in cpus}) for cpus in device_cpus(machine, plan)] == nodes
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(allowed_cpus()) < 2, reason="needs two CPUs")

@@ -12,18 +12,18 @@ from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cost_model import (
     KeptShares,
     Rates,
-    Site,
     StepWork,
+    Topology,
     fastest_plan,
     step_seconds,
-    usual_rates,
+    typical_rates,
 )
 from kjbert.runtime.planning.machine import Cpu, Machine
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from tests.steps import STILL, TASK, random_examples
 
 BASE, TINY = Architecture(30522, 768, 12, 12, 3072), Architecture(30522, 128, 2, 2, 512)
-RATES, AUTOMATIC = usual_rates("int8"), CoreSettings()
+RATES, AUTOMATIC = typical_rates("int8"), CoreSettings()
 
 
 def work_of(architecture, batch, length):
@@ -34,7 +34,7 @@ def work_of(architecture, batch, length):
 
 def default_plan(work, cores, given=AUTOMATIC):
     most = plan_cores(given, cores, 256 << 30, 0, work.batches.size)
-    site = Site(-(-cores // 8))
+    site = Topology(-(-cores // 8))
     plan = fastest_plan(work, RATES, most, given, site)
     return plan, sum(step_seconds(work, RATES, plan, site).values())
 
@@ -45,7 +45,7 @@ def test_the_parts_of_a_step():
     arch, kept = Architecture(50, 10, 1, 1, 40, head="tokens"), KeptShares(0.5, 0.4, 0.3)
     work = StepWork(arch, np.array([[40, 10, 10, 10]]), 1, 10, 5, "int8", kept)
     rates = Rates(matmul=6, attention=12, elements=3, memory=4, serial=2, network=5)
-    assert step_seconds(work, rates, CorePlan(8, 2, 8), Site(processes=2)) == pytest.approx(
+    assert step_seconds(work, rates, CorePlan(8, 2, 8), Topology(processes=2)) == pytest.approx(
         {
             "arithmetic": (2 * 1200 * 70 * 2 / 6 + 10 * 1900 * 8 / 12 + 20 * 70 * 1.5 / 3) / 16,
             "update": (32 * 1300 + 2 * 1200) / 4 / 4,

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 import kjbert
-from kjbert.bundling.inputs import Inputs
+from kjbert.bundling.inputs import InputPacker
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError
@@ -181,7 +181,7 @@ def test_a_bundle_has_all_that_decides_the_vectors(hub, tmp_path):
     write_encoder(hub.folder)
     fill_cache_as_transformers_does(hub)
     flags = ["--initial_checkpoint=toys/bert", "--mode=export_only", "--job-dir=unused"]
-    Inputs(tmp_path / "bundle").add(parse_train(flags))
+    InputPacker(tmp_path / "bundle").add(parse_train(flags))
     packed = tmp_path / "bundle/models/bert"
     expected = kjbert.load(hub.folder).embed(TEXTS)
     np.testing.assert_array_equal(kjbert.load(packed).embed(TEXTS), expected)

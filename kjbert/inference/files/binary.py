@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.storage.failures import reporting_full_disk
+from kjbert.storage.disk import reporting_full_disk
 
 _PIECE_BYTES = 16 << 20  # of a row group, or of what is copied at a time
 

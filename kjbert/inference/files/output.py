@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
 from kjbert.errors import InputError
 from kjbert.storage import paths
-from kjbert.storage.failures import reporting_full_disk
+from kjbert.storage.disk import reporting_full_disk
 from kjbert.storage.folder import Folder
 
 

@@ -17,7 +17,7 @@ from kjbert.model.context import NamedArrays
 from kjbert.model.dropout import Array
 from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import TrainedModel, Weights
-from kjbert.runtime.mesh import SPLIT, WHOLE, local_mesh, on_each_device, place
+from kjbert.runtime.mesh import REPLICATED, SHARDED, local_mesh, on_each_device, place
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a packed tile
 _TOKENS_AN_EXAMPLE = 32
@@ -89,7 +89,7 @@ class CompiledModel:
         def on_device(weights: NamedArrays, vectors: Array) -> Array:
             return run(weights, room.tile_of(vectors[0]))[None]
 
-        return jax.jit(on_each_device(on_device, self._mesh, (WHOLE, SPLIT), SPLIT)), room
+        return jax.jit(on_each_device(on_device, self._mesh, (REPLICATED, SHARDED), SHARDED)), room
 
     def _run(
         self,
@@ -112,4 +112,6 @@ class CompiledModel:
                 yield share, rows[:count]
 
     def _placed(self, weights: Weights) -> NamedArrays:
-        return {name: place(a, self._mesh, WHOLE, writable=False) for name, a in weights.items()}
+        return {
+            name: place(a, self._mesh, REPLICATED, writable=False) for name, a in weights.items()
+        }

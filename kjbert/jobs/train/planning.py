@@ -10,14 +10,14 @@ from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set
 from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cost_model import (
-    USUALLY_KEPT,
+    TYPICAL_KEPT_SHARES,
     KeptShares,
     Rates,
-    Site,
     StepWork,
+    Topology,
     fastest_plan,
     step_seconds,
-    usual_rates,
+    typical_rates,
 )
 from kjbert.runtime.planning.machine import Machine
 from kjbert.runtime.planning.plan import CorePlan
@@ -37,8 +37,8 @@ class Planner:
         training = choose_arithmetic(settings.training)
         instruction_set = choose_instruction_set(training.kernels, training.pack)
         self._work = step_work(architecture, data, training)
-        self._site = Site(len(machine.nodes), settings.hosts.num_processes)
-        self._rates: Rates | None = instruction_set and usual_rates(training.precision)
+        self._site = Topology(len(machine.nodes), settings.hosts.num_processes)
+        self._rates: Rates | None = instruction_set and typical_rates(training.precision)
         self._given = settings.cores
 
     def seconds(self, plan: CorePlan) -> float | None:
@@ -82,7 +82,7 @@ def step_work(architecture: Architecture, data: JobData, training: TrainingSetti
         for each in (examples, examples.take(batches[0]))
     )
     layers = arch.num_hidden_layers - max(frozen - 1, 0)
-    kept = USUALLY_KEPT if training.gradients == "sampled" else KeptShares()
+    kept = TYPICAL_KEPT_SHARES if training.gradients == "sampled" else KeptShares()
     lengths = examples.lengths[batches]
     return StepWork(arch, lengths, layers, trained_words, batch_words, training.precision, kept)
 

@@ -49,7 +49,7 @@ class Rates(NamedTuple):
     network: float = 1.5e9  # bytes of a vector that two processes sum
 
 
-def usual_rates(precision: str) -> Rates:
+def typical_rates(precision: str) -> Rates:
     """Round figures. A plan must not depend on a timing, so that a command always means the
     same."""
     return Rates({"int8": 250e9, "int16": 150e9}.get(precision, 90e9), 40e9, 0.5e9, 20e9)
@@ -63,7 +63,7 @@ class KeptShares(NamedTuple):
     weight_rows: float = 1.0
 
 
-USUALLY_KEPT = KeptShares(0.6, 0.4, 0.25)
+TYPICAL_KEPT_SHARES = KeptShares(0.6, 0.4, 0.25)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class StepWork:
     word_rows: int  # that are trained
     batch_words: int  # different ones in a batch
     precision: str = "int8"
-    kept: KeptShares = USUALLY_KEPT
+    kept: KeptShares = TYPICAL_KEPT_SHARES
 
     @property
     def tokens(self) -> float:
@@ -119,7 +119,7 @@ class StepWork:
         return self.dense_weights * _PACKED_BYTES.get(self.precision, 4)
 
 
-class Site(NamedTuple):
+class Topology(NamedTuple):
     """Where a plan runs."""
 
     nodes: int = 1  # NUMA, of one process
@@ -127,7 +127,7 @@ class Site(NamedTuple):
     hosts: int = 1
 
 
-def step_seconds(work: StepWork, rates: Rates, plan: CorePlan, site: Site) -> dict[str, float]:
+def step_seconds(work: StepWork, rates: Rates, plan: CorePlan, site: Topology) -> dict[str, float]:
     """The parts of a mean step, which do not overlap."""
     alone = Rates(*(amount / rate for amount, rate in zip(work.amounts(), rates, strict=True)))
     cores, others, rounds = min(plan.cores, plan.threads), site.processes - 1, work.micro_batches
@@ -141,7 +141,7 @@ def step_seconds(work: StepWork, rates: Rates, plan: CorePlan, site: Site) -> di
     )
     products = max(alone.matmul / cores / site.processes, moved / rates.memory / streams)
     arithmetic = products + (alone.attention + alone.elements) / cores / site.processes
-    waits = _LOOPS * np.log2(plan.threads_a_device) / 2 + _BARRIERS * np.log2(plan.devices)
+    waits = _LOOPS * np.log2(plan.threads_per_device) / 2 + _BARRIERS * np.log2(plan.devices)
 
     share = 2 * others / site.processes  # of the gradient, that each process sends
     summing = share * alone.network
@@ -157,7 +157,7 @@ def step_seconds(work: StepWork, rates: Rates, plan: CorePlan, site: Site) -> di
 
 
 def fastest_plan(
-    work: StepWork, rates: Rates, most: CorePlan, given: CoreSettings, site: Site
+    work: StepWork, rates: Rates, most: CorePlan, given: CoreSettings, site: Topology
 ) -> CorePlan:
     """Within `most`, and with two devices or more where that has them. The flags' choices stand."""
     if given.num_devices:
@@ -168,14 +168,14 @@ def fastest_plan(
         replace(most, devices=devices)
         if threads == most.threads
         else CorePlan(min(threads, most.cores), devices, threads)
-        for threads in ([most.threads] if fixed else ladder(most.threads))
-        for devices in sorted({*ladder(most.devices), min(threads, most.devices)})
+        for threads in ([most.threads] if fixed else powers_of_two_up_to(most.threads))
+        for devices in sorted({*powers_of_two_up_to(most.devices), min(threads, most.devices)})
         if fewest <= devices <= threads
     ]
     seconds = [sum(step_seconds(work, rates, plan, site).values()) for plan in plans]
     return next(p for p, s in zip(plans, seconds, strict=True) if s <= _LEAST_GAIN * min(seconds))
 
 
-def ladder(top: int) -> list[int]:
+def powers_of_two_up_to(top: int) -> list[int]:
     """The powers of two up to `top`, and itself."""
     return sorted({top, *(1 << power for power in range(top.bit_length()))})

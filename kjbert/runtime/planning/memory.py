@@ -54,7 +54,7 @@ def process_limits() -> dict[int, _Limit]:
     return {k: v for k, v in limits.items() if sys.platform == "linux" and v.size >= 0}
 
 
-def spare_addresses() -> None:
+def limit_blas_threads() -> None:
     """Before NumPy loads: its OpenBLAS and SciPy's each reserve 40 MB for every core."""
     if process_limits():
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

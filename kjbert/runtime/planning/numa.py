@@ -20,20 +20,22 @@ _CALLS = {
 _DEFAULT, _INTERLEAVE = 0, 3  # from mempolicy.h
 
 
-def homes(machine: Machine, plan: CorePlan) -> list[tuple[Cpu, ...]]:
+def device_cpus(machine: Machine, plan: CorePlan) -> list[tuple[Cpu, ...]]:
     """Each device's CPUs: a node that it may share, or several. None unless they divide evenly."""
     nodes, devices = machine.nodes, plan.devices
     if 1 in (len(nodes), devices) or max(len(nodes), devices) % min(len(nodes), devices):
         return []
     each, sharing = -(-len(nodes) // devices), -(-devices // len(nodes))
     found = [sum(nodes[device // sharing * each :][:each], ()) for device in range(devices)]
-    return found if min(map(len, found)) >= sharing * plan.threads_a_device else []
+    return found if min(map(len, found)) >= sharing * plan.threads_per_device else []
 
 
 def bind_to_nodes(bind: Callable[[int, list[int]], None], machine: Machine, plan: CorePlan) -> None:
     """Call `bind` with each device's number and CPUs, if the devices can have nodes of their
     own."""
-    if max(cpu.number for cpu in machine.cpus) < MOST_CPUS and (found := homes(machine, plan)):
+    if max(cpu.number for cpu in machine.cpus) < MOST_CPUS and (
+        found := device_cpus(machine, plan)
+    ):
         for device, cpus in enumerate(found):
             bind(device, [cpu.number for cpu in cpus])
         log.info("The %d devices are bound to %d NUMA nodes.", len(found), len(machine.nodes))

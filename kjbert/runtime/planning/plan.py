@@ -19,7 +19,7 @@ class CorePlan:
     threads: int  # of all devices together, and of XLA's pool
 
     @property
-    def threads_a_device(self) -> int:
+    def threads_per_device(self) -> int:
         return -(-self.threads // self.devices)
 
     def __str__(self) -> str:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from kjbert.config.settings import CoreSettings
 from kjbert.jobs.train.planning import Planner
-from kjbert.runtime.planning.cost_model import ladder
+from kjbert.runtime.planning.cost_model import powers_of_two_up_to
 from kjbert.runtime.planning.machine import Machine, plan_process
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.studies.step_timer import PROFILED_STEPS
@@ -61,9 +61,11 @@ def choose_candidates(
 
     default = candidate(DEFAULT, every, 0)
     devices, threads = default.plan.devices, default.plan.threads
-    counts = ladder(every)
+    counts = powers_of_two_up_to(every)
     # A small machine has so few settings that there is time to try more devices than cores.
-    device_counts = ladder(max(devices, min(batch_size, 2 * every if every <= 8 else every)))
+    device_counts = powers_of_two_up_to(
+        max(devices, min(batch_size, 2 * every if every <= 8 else every))
+    )
     thread_counts = {devices, threads, 2 * every, *(n for n in counts if n > devices)}
 
     # JAX sizes its pool by the affinity mask, whatever the quota.

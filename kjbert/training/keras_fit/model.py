@@ -25,7 +25,7 @@ from kjbert.kernels.choice import (
 from kjbert.kernels.library import Team
 from kjbert.model.dropout import Array
 from kjbert.model.weights import weight_shapes
-from kjbert.runtime.mesh import WHOLE, local_mesh
+from kjbert.runtime.mesh import REPLICATED, local_mesh
 from kjbert.runtime.start import running_plan
 from kjbert.training.batches import BatchLayout, make_batch
 from kjbert.training.keras_fit.checks import check_compiled, check_separable, packed
@@ -77,7 +77,7 @@ class _TrainFunction:
             choose_precision(model.precision, instruction_set),
         )
         self._sampling = sampling_for(choose_gradients(model.gradients, instruction_set))
-        self._team = self._library and Team(self._library, plan.devices, plan.threads_a_device)
+        self._team = self._library and Team(self._library, plan.devices, plan.threads_per_device)
         self._weights: Any = model.names_of(model.trainable_variables)
         self._others = model.names_of(model.non_trainable_variables)
         self._slots = [str(i) for i in range(len(model.optimizer.variables))]
@@ -100,7 +100,7 @@ class _TrainFunction:
         slots = [jnp.copy(array) if id(array) in taken else array for array in slots]
         # A callback or Keras itself may have assigned values that lie elsewhere.
         mesh = self._mesh
-        weights, others = jax.device_put((weights, others), NamedSharding(mesh, WHOLE))
+        weights, others = jax.device_put((weights, others), NamedSharding(mesh, REPLICATED))
         slots = jax.device_put(
             slots, [NamedSharding(mesh, slot_spec(a.shape, mesh)) for a in slots]
         )

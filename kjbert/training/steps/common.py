@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from kjbert.model.dropout import Array
-from kjbert.runtime.mesh import SPLIT, WHOLE
+from kjbert.runtime.mesh import REPLICATED, SHARDED
 
 Arrays = dict[str, Array]
 Carry = TypeVar("Carry")
@@ -48,7 +48,7 @@ class Batch(NamedTuple):
     features: Array = None
 
 
-BATCH_SPECS = Batch(SPLIT, WHOLE, WHOLE, SPLIT)  # type: ignore[arg-type]
+BATCH_SPECS = Batch(SHARDED, REPLICATED, REPLICATED, SHARDED)  # type: ignore[arg-type]
 
 
 class MicroBatch(NamedTuple):
@@ -132,4 +132,4 @@ def over_micro_batches(
 def slot_spec(shape: Collection[int], mesh: Mesh) -> PartitionSpec:
     """Under XLA, a device holds a slice of a matrix's moments if its rows divide among them."""
     rows, *rest = shape or [1]
-    return SPLIT if rest and not rows % mesh.size else WHOLE
+    return SHARDED if rest and not rows % mesh.size else REPLICATED

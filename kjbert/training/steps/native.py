@@ -19,7 +19,7 @@ from kjbert.kernels.xla_call import XlaCall
 from kjbert.model.dropout import Array
 from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.runtime.background import background
-from kjbert.runtime.mesh import AXIS, WHOLE, on_each_device
+from kjbert.runtime.mesh import AXIS, REPLICATED, on_each_device
 from kjbert.training.steps.common import (
     BATCH_SPECS,
     ONE_STEP_AT_A_TIME,
@@ -76,7 +76,7 @@ class NativeStep:
     def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
         step = partial(train_step, self.gradient, self.update)
         given = state.weights | frozen, moments_of(state.slots), np.zeros(4, np.float32), batch
-        lowered = self._lowered(step, (WHOLE, WHOLE, WHOLE, BATCH_SPECS), given)
+        lowered = self._lowered(step, (REPLICATED, REPLICATED, REPLICATED, BATCH_SPECS), given)
         return lambda: setattr(self, "_step", lowered.compile())
 
     def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, StepResult]:
@@ -90,7 +90,7 @@ class NativeStep:
         return jax.block_until_ready(self._step(weights, moments, factors, batch))  # type: ignore[attr-defined]
 
     def _lowered(self, function: Callable[..., Any], specs: Any, arguments: Any) -> Any:
-        everywhere = on_each_device(function, self._mesh, specs, WHOLE)
+        everywhere = on_each_device(function, self._mesh, specs, REPLICATED)
         shardings = jax.tree.map(partial(NamedSharding, self._mesh), specs)
         jitted = jax.jit(everywhere, in_shardings=shardings, compiler_options=_COMPILER_OPTIONS)
         return jitted.lower(*arguments)
@@ -122,11 +122,11 @@ class MultiProcessStep(NativeStep):
             return self.update(jax.lax.axis_index(AXIS), arrays | {"factors": factors}, ())[1]
 
         weights = state.weights | frozen
-        given, specs = (weights, batch, np.int32(0)), (WHOLE, BATCH_SPECS, WHOLE)
+        given, specs = (weights, batch, np.int32(0)), (REPLICATED, BATCH_SPECS, REPLICATED)
         first = self._lowered(forward, specs, given)
-        second = self._lowered(backward, (*specs, WHOLE), (*given, first.out_info))
+        second = self._lowered(backward, (*specs, REPLICATED), (*given, first.out_info))
         given_last = weights | moments_of(state.slots), np.zeros(4, np.float32)
-        third = self._lowered(update, (WHOLE, WHOLE), given_last)
+        third = self._lowered(update, (REPLICATED, REPLICATED), given_last)
 
         def compile_all() -> None:
             self._forward, self._backward, self._update = (

@@ -21,7 +21,7 @@ from kjbert.model.context import NamedArrays
 from kjbert.model.dropout import Array
 from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture
-from kjbert.runtime.mesh import AXIS, WHOLE, on_each_device
+from kjbert.runtime.mesh import AXIS, REPLICATED, on_each_device
 from kjbert.training.steps.common import (
     BATCH_SPECS,
     ONE_STEP_AT_A_TIME,
@@ -97,11 +97,13 @@ class XlaStep:
         group: ProcessGroup,
     ) -> None:
         """Only the shapes of `state` count."""
-        whole, self._group = NamedSharding(mesh, WHOLE), group
+        whole, self._group = NamedSharding(mesh, REPLICATED), group
         slots = {k: NamedSharding(mesh, slot_spec(v.shape, mesh)) for k, v in state.slots.items()}
         layout = State(dict.fromkeys(state.weights, whole), slots)
         batch = jax.tree.map(partial(NamedSharding, mesh), BATCH_SPECS)
-        everywhere = on_each_device(gradient, mesh, (WHOLE, WHOLE, BATCH_SPECS), WHOLE)
+        everywhere = on_each_device(
+            gradient, mesh, (REPLICATED, REPLICATED, BATCH_SPECS), REPLICATED
+        )
 
         def train_step(state: State, frozen: Arrays, batch: Batch) -> tuple[State, StepResult]:
             gradient, logits = everywhere(state.weights, frozen, batch)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kjbert.bundling.inputs import Inputs
+from kjbert.bundling.inputs import InputPacker
 from kjbert.config.settings import DataSettings
 from kjbert.errors import InputError
 from tests.data.jobs import load
@@ -185,7 +185,7 @@ def test_shards_are_no_classes(write, tmp_path):
 def test_a_bundle_keeps_the_names_of_the_classes(write, tmp_path):
     for i, (text, label) in enumerate(ROWS):
         write(text, f"my set/très {label}/{i}.txt")
-    inputs, given = Inputs(tmp_path / "bundle"), str(tmp_path / "my set")
+    inputs, given = InputPacker(tmp_path / "bundle"), str(tmp_path / "my set")
     inputs._add_files(DataSettings(train_dataset_path=given))
     place = Path(inputs.places["train_dataset_path", given].partition("/")[2])
     assert pairs(tmp_path / "bundle" / place) == [(t, f"très {label}") for t, label in ROWS]
