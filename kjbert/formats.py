@@ -31,5 +31,5 @@ MODEL = Format("kjbert.json", 3)
 REPLAY = Format("replay.json", 1)
 RECORDS_METADATA = Format("the metadata of TFRecords", 1)
 SWEEP = Format("sweeps", 3)  # 1 has no defaults in its marker, and 2 no `auto_keeps_best`
-SCALING = Format("scaling.csv", 1)
+SCALING = Format("scaling.csv", 2)  # 1 has the columns `shared_pool` and `layers_seconds`
 BENCHMARK = Format("benchmarks", 1)

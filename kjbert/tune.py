@@ -12,7 +12,7 @@ from kjbert.errors import InputError
 
 _SUMMARY = (
     "Time a job's real training step with different numbers of cores, devices and threads, and "
-    "write scaling.csv, tuned.flags and report.html. The flags of train describe the job, as in "
+    "write scaling.csv, tuned.flags and scaling.html. The flags of train describe the job, as in "
     "--flagfile=rte.flags. The results go to --job-dir; to tune/ inside it where it comes from a "
     "flag file or holds another job."
 )

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import psutil
 
-from kjbert.errors import RunError
+from kjbert.errors import InputError, RunError
 from kjbert.runtime.children import Child
 
 POLL_SECONDS = 0.005
@@ -62,6 +62,12 @@ class Record:
         return [event for event in self.events if "eval" in event.line]
 
 
+def failure(child: Child, name: str) -> InputError | RunError:
+    status, tail = child.wait(), "\n".join(child.output().splitlines()[-15:])
+    kind = InputError if status == 2 else RunError
+    return kind(f"{name} ended with status {status}. Its last output:\n{tail}")
+
+
 class Contestant(ExitStack):
     """Starts in its first turn, is stopped between turns, and is killed when it is closed."""
 
@@ -92,7 +98,7 @@ class Contestant(ExitStack):
         if not self.finished:
             self._sample_memory(child)
         elif child.wait() or self.program.endless:
-            raise child.failure(self.program.name)
+            raise failure(child, self.program.name)
 
     def _start(self) -> Child:
         program = self.program

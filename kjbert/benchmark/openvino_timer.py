@@ -9,7 +9,7 @@ import openvino
 
 from kjbert.benchmark.scoring_timers import OnnxTimer
 from kjbert.data.examples import Examples
-from kjbert.inference.runners.onnx import OnnxModel, padded_batch
+from kjbert.inference.runners.onnx import padded_batch
 from kjbert.tasks import Task
 
 _CALIBRATION_ROWS = 64
@@ -34,13 +34,8 @@ class OpenVinoTimer(OnnxTimer):
     def __init__(
         self, graph: Path, precision: str, calibration: Examples, task: Task, cores: int
     ) -> None:
-        class Runtime(OnnxModel):
-            def open(self, path: Path, threads: int) -> _Infer:
-                return _compiled(path, cores, cores // threads)
-
-        super().__init__(
-            {"export": _in_precision(graph, precision, calibration)}, task, cores, Runtime
-        )
+        graphs = {"export": _in_precision(graph, precision, calibration)}
+        super().__init__(graphs, task, cores, lambda path, n: _compiled(path, cores, cores // n))
 
 
 _Infer = Callable[[list[np.ndarray]], Sequence[np.ndarray]]

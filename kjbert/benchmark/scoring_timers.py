@@ -65,29 +65,29 @@ class KjbertTimer(_Timer):
 
 
 class OnnxTimer(_Timer):
-    def __init__(
-        self, graphs: dict[str, Path], task: Task, cores: int, runtime: Any = None
-    ) -> None:
-        """`runtime` is a subclass of `OnnxModel`, where it is not onnxruntime."""
-        from kjbert.inference.runners.onnx import OnnxModel
+    def __init__(self, graphs: dict[str, Path], task: Task, cores: int, load: Any = None) -> None:
+        from kjbert.inference.runners.onnx import open_session
 
         self._task, self._pool = task, ThreadPoolExecutor(cores)
-        self._models = {
-            (name, lanes): (runtime or OnnxModel)(path, task, cores // lanes)
+        self._sessions = {
+            (name, lanes): (load or open_session)(path, cores // lanes)
             for name, path in graphs.items()
             for lanes in {1, cores}
         }
 
     def choose(self, way: Way) -> None:
-        self._model, self._lanes = self._models[way.graph, way.lanes], way.lanes
-        self._model.batch_tokens = way.batch_tokens
+        self._way = way
 
     def logits(self, examples: Examples) -> np.ndarray:
-        run = self._model.logits
-        if self._lanes > 1:
-            run = over_windows(self._in_lanes, self._task.window)
-        return gather(self._task, run, examples)
+        return gather(self._task, over_windows(self._run, self._task.window), examples)
 
-    def _in_lanes(self, examples: Examples, indices: np.ndarray) -> Parts:
-        batches = self._model.batches(examples, indices, self._lanes)
-        return self._pool.map(lambda share: self._model.run_batch(examples, share), batches)
+    def _run(self, examples: Examples, indices: np.ndarray) -> Parts:
+        from kjbert.inference.runners.onnx import batch_logits, split_by_length
+
+        graph, lanes, tokens = self._way
+        count = lanes * max(1, round(examples.lengths[indices].sum() / (lanes * tokens)))
+        session = self._sessions[graph, lanes]
+        return (self._pool.map if lanes > 1 else map)(
+            lambda batch: (batch, batch_logits(session, self._task, examples, batch)),
+            split_by_length(examples, indices, count),
+        )

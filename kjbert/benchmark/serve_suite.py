@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from kjbert.benchmark import inputs
+from kjbert.benchmark.contestant import failure
 from kjbert.benchmark.serve_load import Load, request
 from kjbert.benchmark.turns import run_alone
 from kjbert.benchmark.workspace import Workspace
@@ -113,7 +114,7 @@ def _start_server(workspace: Workspace, model: str, stack: ExitStack) -> tuple[p
     child = stack.enter_context(Child(program.command, log, environment=variables))
     while not (found := re.search(r"Serving at http://[\d.]+:(\d+)/", child.output())):
         if child.poll() is not None:
-            raise child.failure("The server")
+            raise failure(child, "The server")
         time.sleep(0.1)
     return psutil.Process(child.pid), int(found[1])
 

@@ -84,9 +84,7 @@ class Workspace:
         """
         variables = environment.child_environment(self.folder(name) / "cache")
         variables |= {"PYTHONPATH": str(packages)} if packages else {}
-        return Worker(
-            f"{__package__}.{target}", *arguments, name=name, environment=variables, cpus=cpus
-        )
+        return Worker(f"{__package__}.{target}", *arguments, environment=variables, cpus=cpus)
 
     def kjbert(self, name: str, module: str, *arguments: str) -> Program:
         """A module of kjbert, with a cache folder of its own that starts empty."""

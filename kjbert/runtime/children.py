@@ -101,13 +101,10 @@ class Child:
         self._log.seek(self._log_start)
         return self._log.read().decode(errors="replace").strip()
 
-    def failure(self, name: str = "") -> InputError | RunError:
-        """Why it ended: in short, or under a `name` with the last lines of its output."""
+    def failure(self) -> InputError | RunError:
+        """Wait for the process to end, and return an error that says why it did."""
         status, output = self.wait(), self.output()
         kind = InputError if status == 2 else RunError
-        if name:
-            tail = "\n".join(output.splitlines()[-15:])
-            return kind(f"{name} ended with status {status}. Its last output:\n{tail}")
         if status < 0:
             hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
             return kind(f"It was killed by signal {-status}{hint}.")

@@ -25,18 +25,17 @@ class Worker(Child):
     """Calls `target`, given as "module:name" so that only the worker need import it.
 
     A function's result is its one answer. A class answers None once it is built, and can then be
-    asked for its methods' results. A `name` asks for a failure's long form.
+    asked for its methods' results.
     """
 
     def __init__(
         self,
         target: str,
         *arguments: object,
-        name: str = "",
         environment: Mapping[str, str] = os.environ,
         cpus: Sequence[int] = (),
     ) -> None:
-        self._name, self._file = name, tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self.pipe, theirs = multiprocessing.Pipe()
         # This very kjbert, wherever it was imported from.
         path = [str(Path(kjbert.__file__).parent.parent), environment.get("PYTHONPATH")]
@@ -60,7 +59,7 @@ class Worker(Child):
                 raise OutOfTime
             return self.pipe.recv()
         except (EOFError, OSError):
-            raise self.failure(self._name) from None
+            raise self.failure() from None
 
     def kill(self) -> None:
         super().kill()

@@ -1,4 +1,4 @@
-"""An ONNX export in onnxruntime, so that it can be scored and timed."""
+"""An ONNX export in onnxruntime, so that it can be scored."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,45 +11,50 @@ from kjbert.inference.runners.gathering import Parts, over_windows
 from kjbert.tasks import Task
 from kjbert.tasks.tokens import UNREAD
 
+# A function from the token ids, the mask and the segment ids to the graph's outputs.
+Session = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
+
 
 class OnnxModel:
-    """Runs batches of about `batch_tokens`, sorted by length so that little is padding."""
+    """Runs an ONNX export on batches of about `batch_tokens` tokens."""
 
     def __init__(self, path: Path, task: Task, threads: int, batch_tokens: int = 512) -> None:
-        self._infer = self.open(path, threads)
-        self._task, self.batch_tokens = task, batch_tokens
+        self._session = open_session(path, threads)
+        self._task, self._batch_tokens = task, batch_tokens
         self.logits = over_windows(self._run, task.window)
 
-    def open(self, path: Path, threads: int) -> Callable[[list[np.ndarray]], Sequence[np.ndarray]]:
-        """A function from the token ids, the mask and the segment ids to the graph's outputs."""
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        names = [given.name for given in session.get_inputs()]
-        return lambda arrays: session.run(None, dict(zip(names, arrays, strict=False)))
-
-    def batches(self, examples: Examples, indices: np.ndarray, lanes: int = 1) -> list[np.ndarray]:
-        """About equally large, and as many for each of the `lanes` that will run them."""
-        lengths = examples.offsets[indices + 1] - examples.offsets[indices]
-        order = np.argsort(lengths, kind="stable")
-        count = lanes * max(1, round(lengths.sum() / (lanes * self.batch_tokens)))
-        numbers = (lengths[order].cumsum() - lengths[order] // 2 - 1) * count // lengths.sum()
-        return np.split(indices[order], np.flatnonzero(np.diff(numbers)) + 1)
-
-    def run_batch(self, examples: Examples, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        arrays, source = padded_batch(examples, share)
-        outputs, real = self._infer(arrays), arrays[1] > 0
-        logits = outputs[0] if len(outputs) == 1 else np.stack(outputs, -1)
-        if examples.targets is None:
-            return share, logits
-        picked = real & (examples.targets[source] != UNREAD)
-        return share, self._task.of_exported_logits(
-            examples.targets[source][picked], logits[picked]
-        )
-
     def _run(self, examples: Examples, indices: np.ndarray) -> Parts:
-        for share in self.batches(examples, indices) if len(indices) else ():
-            yield self.run_batch(examples, share)
+        count = max(1, round(examples.lengths[indices].sum() / self._batch_tokens))
+        for batch in split_by_length(examples, indices, count) if len(indices) else ():
+            yield batch, batch_logits(self._session, self._task, examples, batch)
+
+
+def open_session(path: Path, threads: int) -> Session:
+    """Load the graph at `path` into onnxruntime, to run on `threads` threads."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    names = [given.name for given in session.get_inputs()]
+    return lambda arrays: session.run(None, dict(zip(names, arrays, strict=False)))
+
+
+def split_by_length(examples: Examples, indices: np.ndarray, count: int) -> list[np.ndarray]:
+    """Sort `indices` by length, which spares padding, into `count` batches of similar tokens."""
+    lengths = examples.offsets[indices + 1] - examples.offsets[indices]
+    order = np.argsort(lengths, kind="stable")
+    numbers = (lengths[order].cumsum() - lengths[order] // 2 - 1) * count // lengths.sum()
+    return np.split(indices[order], np.flatnonzero(np.diff(numbers)) + 1)
+
+
+def batch_logits(session: Session, task: Task, examples: Examples, batch: np.ndarray) -> np.ndarray:
+    """Return the logits of the examples `batch`: a row for each, or for each scored token."""
+    arrays, source = padded_batch(examples, batch)
+    outputs, real = session(arrays), arrays[1] > 0
+    logits = outputs[0] if len(outputs) == 1 else np.stack(outputs, -1)
+    if examples.targets is None:
+        return logits
+    selected = real & (examples.targets[source] != UNREAD)
+    return task.of_exported_logits(examples.targets[source][selected], logits[selected])
 
 
 def padded_batch(examples: Examples, share: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,8 +23,6 @@ from kjbert.tasks.task import TEST_RESULTS
 from kjbert.weights.source import Source, open_source
 from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 
-log = logging.getLogger(__name__)
-
 RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "summaries"
 CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", TEST_RESULTS
 SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
@@ -38,9 +35,6 @@ OUTPUTS = (
     *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
     *(SUSPECTS, TEACHER, REPLAY, *SCORES),
 )
-# `tune` writes a report.html too, which a job renames to make room for its own.
-SCALING, SCALING_REPORT = "scaling.csv", "scaling.html"
-SCALING_TITLE = "Cores, devices and threads"
 
 Metrics = dict[str, Any]
 
@@ -57,15 +51,10 @@ class JobDirectory(Folder):
         """Every write needs this. It first mends what a killed process left."""
         with JobLock(self) as lock:
             self.recover()
-            if self._holds_tunes_report():
-                self.write_bytes(SCALING_REPORT, self.read_bytes(REPORT))
-                self.remove(REPORT)
-                log.info("The report of `tune` is now %s.", self.url(SCALING_REPORT))
             yield lock
 
     def holds_outputs(self) -> bool:
-        names = set(self.list()).intersection(OUTPUTS)
-        return bool(names - {REPORT} if self._holds_tunes_report() else names)
+        return not set(self.list()).isdisjoint(OUTPUTS)
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:
         for name in (*OUTPUTS, *self.task_files()):
@@ -168,10 +157,6 @@ class JobDirectory(Folder):
         if paths.is_dir(self.path) and (latest := tf_checkpoint.find_in_folder(self.path)):
             return open_source(dataclasses.replace(settings, initial_checkpoint=latest)), latest
         return None
-
-    def _holds_tunes_report(self) -> bool:
-        title = f"<title>{SCALING_TITLE}</title>".encode()
-        return self.exists(SCALING) and self.exists(REPORT) and title in self.read_bytes(REPORT)
 
     def _write_json(self, name: str, content: dict[str, Any], ascii_only: bool) -> None:
         self.write_text(name, json.dumps(content, indent=2, ensure_ascii=ascii_only) + "\n")

@@ -10,7 +10,7 @@ from kjbert import formats
 from kjbert.config import flagfile
 from kjbert.config.settings import JobSettings
 from kjbert.errors import InputError
-from kjbert.jobs.files.directory import JobDirectory
+from kjbert.jobs.files.directory import OUTPUTS, REPORT
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.studies.tables import csv_text
 from kjbert.studies.tuning.candidates import Candidate
@@ -30,8 +30,9 @@ def results_folder(job_dir: str, own_folder: bool) -> Folder:
 
 
 def _taken(folder: Folder) -> bool:
-    locked = any(name.startswith(LOCK_PREFIX) for name in folder.list())
-    return locked or JobDirectory(folder.path).holds_outputs()
+    """Return whether a job uses the folder. A report.html alone does not show that."""
+    names = set(folder.list()) - {REPORT}
+    return any(name.startswith(LOCK_PREFIX) or name in OUTPUTS for name in names)
 
 
 def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> str:
@@ -50,7 +51,6 @@ def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> 
 def _setting(candidate: Candidate, status: str, recommended: bool) -> dict[str, object]:
     return {
         **asdict(candidate.plan),
-        "shared_pool": True,  # the devices always share one
         "roles": "; ".join(candidate.roles),
         "status": status,
         "recommended": recommended,
@@ -64,8 +64,6 @@ def _figures(result: Result) -> dict[str, object]:
         return f"{value:.6g}" if math.isfinite(value) else None
 
     warm = result.warm_up
-    layers = {part: warm.shares[part] for part in ("attention", "feed_forward")}
-    shares = layers | {"layers": sum(layers.values())} | warm.shares
     figures = {
         "rounds": result.rounds,
         "step_seconds": result.step_seconds,
@@ -75,7 +73,7 @@ def _figures(result: Result) -> dict[str, object]:
         "relative_high": result.high,
         "speed_up": result.speed_up,
         "efficiency": result.efficiency,
-        **{f"{part}_seconds": share * result.step_seconds for part, share in shares.items()},
+        **{f"{part}_seconds": share * result.step_seconds for part, share in warm.shares.items()},
         "peak_bytes": warm.peak_bytes,
         "loss": warm.loss,
         "cpus": " ".join(map(str, warm.cpus)),

@@ -6,7 +6,6 @@ from dataclasses import astuple
 
 import numpy as np
 
-from kjbert.jobs.files.directory import SCALING_TITLE
 from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.page import Cell
@@ -50,7 +49,7 @@ def render_report(
             [*astuple(one.plan), ", ".join(one.roles), why] for one, why in timings.left_out.items()
         )
         blocks.append(page.section("Left out", page.table((*_SETTING, "Role", "Reason"), rows)))
-    return page.render_page(SCALING_TITLE, *blocks)
+    return page.render_page("Cores, devices and threads", *blocks)
 
 
 def _series(

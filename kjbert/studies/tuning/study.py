@@ -7,7 +7,6 @@ import time
 import psutil
 
 from kjbert.config.settings import JobSettings
-from kjbert.jobs.files.directory import REPORT, SCALING
 from kjbert.jobs.train.planning import Planner
 from kjbert.kernels.choice import choose_instruction_set, describe
 from kjbert.runtime.planning.cores import allowed_cpus, idle_shares, restrict_to, usable_cores
@@ -69,10 +68,10 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         facts |= {"Warning": busy} if busy else {}
         # Chosen again: a training job may have started there meanwhile.
         folder = results_folder(settings.output.job_dir, own_folder)
-        folder.write_text(SCALING, scaling_csv(results, chosen, timings))
+        folder.write_text("scaling.csv", scaling_csv(results, chosen, timings))
         folder.write_text("tuned.flags", flags)
         page = render_report(results, timings, facts, flags)
-        folder.write_text(REPORT, page)
+        folder.write_text("scaling.html", page)
         if settings.cores.log_device_placement:
             for result in results:
                 cpus = ", ".join(map(str, result.warm_up.cpus))
@@ -80,7 +79,7 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         _log_results(results, timings)
         log.info("%s", verdict)
         log.info("Give train --flagfile=%s after the job's flags.", folder.url("tuned.flags"))
-        log.info("See %s", folder.url(REPORT))
+        log.info("See %s", folder.url("scaling.html"))
 
 
 def _other_work(cores: int) -> str | None:

@@ -109,7 +109,7 @@ def test_train_reads_the_recommended_setting_and_its_files_are_kept(study, toy):
 
 
 def test_the_report_in_a_browser(study):
-    document = browser.load(study[0] / "tune" / "report.html")
+    document = browser.load(study[0] / "tune" / "scaling.html")
     pictures = " ".join(browser.text_of(svg) for svg in document.iter("svg"))
     for word in ("Speed-up", "Efficiency", "attention", "feed-forward", "communication"):
         assert word in pictures

@@ -89,11 +89,11 @@ def test_the_table_splits_the_step_and_lists_what_was_left_out():
     step = float(rows[0]["step_seconds"])
     assert float(rows[0]["feed_forward_seconds"]) == pytest.approx(0.42 * step, rel=1e-4)
     assert float(rows[0]["attention_seconds"]) == pytest.approx(0.28 * step, rel=1e-4)
-    assert float(rows[1]["layers_seconds"]) == pytest.approx(0.7 * 1.8 * step, rel=1e-4)
+    assert float(rows[1]["attention_seconds"]) == pytest.approx(0.28 * 1.8 * step, rel=1e-4)
     assert ",".join(rows[0]) == (
-        "cores,devices,threads,shared_pool,roles,status,recommended,rounds,step_seconds,"
+        "cores,devices,threads,roles,status,recommended,rounds,step_seconds,"
         "tokens_per_second,relative_speed,relative_low,relative_high,speed_up,efficiency,"
-        "attention_seconds,feed_forward_seconds,layers_seconds,embeddings_seconds,"
+        "attention_seconds,feed_forward_seconds,embeddings_seconds,"
         "optimizer_seconds,summing_seconds,waiting_seconds,other_seconds,peak_bytes,loss,cpus,"
         "format_version,predicted_relative_speed"
     )
@@ -114,8 +114,8 @@ def test_a_study_cut_short_has_a_report_and_names_stay_text(group):
     [
         ([], True, False),
         ([], False, True),
-        (["scaling.csv", "report.html"], True, True),  # the report is not tune's
-        (["report.html"], True, True),
+        (["scaling.csv", "scaling.html"], True, False),
+        (["scaling.csv", "report.html"], True, False),  # as tune 0.1 left it
         (["scaling.csv", "report.html", "run.flags"], True, True),
         ([".lock-1"], True, True),
     ],
@@ -137,7 +137,7 @@ def test_train_takes_the_folder_of_a_study_and_keeps_its_files(toy, tmp_path):
     timings = timings_of([{DEFAULT: 1.0}], rounds=1)
     page = render_report(summarize(timings), timings, {}, "")
     files = {"scaling.csv": "cores\n", "tuned.flags": "--seed=1\n"}
-    for name, text in {**files, "report.html": page}.items():
+    for name, text in {**files, "scaling.html": page}.items():
         (tmp_path / name).write_text(text)
     assert results_folder(str(tmp_path), True).path == str(tmp_path)
     train_here(tmp_path, *toy, "--max_steps=1", f"--flagfile={tmp_path / 'tuned.flags'}")
