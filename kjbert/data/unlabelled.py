@@ -12,7 +12,7 @@ from kjbert.data.rows import TextRows
 from kjbert.data.tables.columns.choice import ColumnFlags
 from kjbert.data.tables.formats.folders import open_tables
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
-from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.table import Hints
 from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.tasks import Task

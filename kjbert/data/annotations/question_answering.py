@@ -10,7 +10,7 @@ from typing import Any
 
 from kjbert.data.annotations.format import AnnotationFormat, has_classes, named_column
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns
-from kjbert.data.tables.columns.lookup import require_column, unclear
+from kjbert.data.tables.columns.lookup import column_error, require_column
 from kjbert.data.tables.formats.records import scalar_text
 from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.table import Cell, Row, Table, cell_text
@@ -73,11 +73,11 @@ class QuestionForm(AnnotationFormat):
         given = [require_column(table, name, "text_columns") for name in flags.text_columns]
         texts = given or [index for index in (question, context) if index is not None]
         if len(set(texts)) != 2:
-            raise unclear(table, "must give a question and then its context", "text_columns")
+            raise column_error(table, "must give a question and then its context", "text_columns")
         usual = [task.label_column, *_ANSWERS] if task and task.label_column else _ANSWERS
         answers = named_column(table, flags.label_column, "label_column", usual)
         if labelled and answers is None:
-            raise unclear(table, "has no column of answers", "label_column")
+            raise column_error(table, "has no column of answers", "label_column")
         id_ = named_column(table, flags.id_column, "id_column", ["id", "qid", "question_id"])
         starts = named_column(table, None, "", _STARTS)
         return Columns(tuple(texts), answers, id_, marks=() if starts is None else (starts,))

@@ -12,7 +12,7 @@ from kjbert.data.annotations.format import AnnotationFormat, BadPart, has_classe
 from kjbert.data.tables import limits, reshape
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns, choose_columns
-from kjbert.data.tables.columns.lookup import unclear
+from kjbert.data.tables.columns.lookup import column_error
 from kjbert.data.tables.formats import conll
 from kjbert.data.tables.labels.parser import BadLabel, clean
 from kjbert.data.tables.table import Cell, Row, Table
@@ -73,7 +73,7 @@ class TaggedForm(AnnotationFormat):
             verdict = table.columns.index("answer") if is_judged else None
             found = Columns(found.texts, spans, found.id, verdict=verdict)
         if labelled and found.label is None:
-            raise unclear(table, "has neither a list of tags nor one of spans", "label_column")
+            raise column_error(table, "has neither a list of tags nor one of spans", "label_column")
         return found
 
     def texts(self, row: Row) -> tuple[str, ...] | None:

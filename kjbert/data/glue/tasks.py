@@ -9,8 +9,8 @@ from kjbert.errors import InputError
 
 
 @dataclass(frozen=True)
-class Layout:
-    """Columns are found by their names in the header, else at Google's positions (from 0)."""
+class TsvLayout:
+    """The columns of a GLUE file: their names in the header, and their positions from 0."""
 
     texts: dict[str, int]
     label: tuple[str, int] | None = None
@@ -19,19 +19,23 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Split:
+class GlueSplit:
+    """Where one split of a task is found, as a TSV file and in TensorFlow Datasets."""
+
     file: str
     tfds_name: str
-    layout: Layout
+    layout: TsvLayout
 
 
 @dataclass(frozen=True)
 class GlueTask:
+    """The definition of one GLUE task."""
+
     name: str
     folder: str
     labels: tuple[str, ...]  # as the files spell them, in Google's order; empty for regression
     metrics: tuple[str, ...]
-    splits: dict[str, Split]  # "train", "test", and the keys of JobData.evals
+    splits: dict[str, GlueSplit]  # "train", "test", and the keys of JobData.evals
     synonyms: dict[str, str] = field(default_factory=dict)  # other names, such as TFDS's
     tfds_texts: tuple[str, ...] = ()  # the features in TFDS; empty where TFDS cannot supply it
 
@@ -45,6 +49,7 @@ class GlueTask:
         return name if name in self.labels else self.synonyms.get(name)
 
     def task(self, max_seq_length: int, truncation: str) -> tasks.PooledTask:
+        """Return the classification or regression `Task` that a job trains for this."""
         return tasks.numbered(
             len(self.labels) or 1,
             labels=self.labels,
@@ -60,15 +65,15 @@ def _usual_task(
     folder: str,
     labels: tuple[str, ...],
     metrics: tuple[str, ...],
-    layout: Layout,
+    layout: TsvLayout,
     test_texts: dict[str, int] | None = None,
     meanings: tuple[str, ...] = (),
     tfds_texts: tuple[str, ...] = (),
 ) -> GlueTask:
     splits = {
-        "train": Split("train.tsv", "train", layout),
-        "eval": Split("dev.tsv", "validation", layout),
-        "test": Split("test.tsv", "test", Layout(test_texts or layout.texts)),
+        "train": GlueSplit("train.tsv", "train", layout),
+        "eval": GlueSplit("dev.tsv", "validation", layout),
+        "test": GlueSplit("test.tsv", "test", TsvLayout(test_texts or layout.texts)),
     }
     synonyms = dict(zip(meanings, labels, strict=False))
     name = folder.lower().replace("-", "")
@@ -78,16 +83,16 @@ def _usual_task(
 _BINARY = ("0", "1")
 _ENTAILS = ("entailment", "not_entailment")
 _NLI = ("contradiction", "entailment", "neutral")
-_PAIR = Layout({"sentence1": 1, "sentence2": 2}, ("label", 3))
-_MNLI = Layout({"sentence1": 8, "sentence2": 9}, ("gold_label", -1))
-_XNLI = Layout({"sentence1": 6, "sentence2": 7}, ("gold_label", 1), language="zh")
+_PAIR = TsvLayout({"sentence1": 1, "sentence2": 2}, ("label", 3))
+_MNLI = TsvLayout({"sentence1": 8, "sentence2": 9}, ("gold_label", -1))
+_XNLI = TsvLayout({"sentence1": 6, "sentence2": 7}, ("gold_label", 1), language="zh")
 
 _TASKS = (
     _usual_task(
         "CoLA",
         _BINARY,
         ("mcc",),
-        Layout({"sentence": 3}, ("label", 1), has_header=False),
+        TsvLayout({"sentence": 3}, ("label", 1), has_header=False),
         test_texts={"sentence": 1},
         meanings=("unacceptable", "acceptable"),
     ),
@@ -95,7 +100,7 @@ _TASKS = (
         "SST-2",
         _BINARY,
         ("accuracy",),
-        Layout({"sentence": 0}, ("label", 1)),
+        TsvLayout({"sentence": 0}, ("label", 1)),
         test_texts={"sentence": 1},
         meanings=("negative", "positive"),
     ),
@@ -103,7 +108,7 @@ _TASKS = (
         "MRPC",
         _BINARY,
         ("accuracy", "f1"),
-        Layout({"#1 String": 3, "#2 String": 4}, ("Quality", 0)),
+        TsvLayout({"#1 String": 3, "#2 String": 4}, ("Quality", 0)),
         meanings=("not_equivalent", "equivalent"),
         tfds_texts=("sentence1", "sentence2"),
     ),
@@ -111,15 +116,18 @@ _TASKS = (
         "QQP",
         _BINARY,
         ("accuracy", "f1"),
-        Layout({"question1": 3, "question2": 4}, ("is_duplicate", 5)),
+        TsvLayout({"question1": 3, "question2": 4}, ("is_duplicate", 5)),
         test_texts={"question1": 1, "question2": 2},
         meanings=("not_duplicate", "duplicate"),
     ),
     _usual_task(
-        "STS-B", (), ("pearson", "spearman"), Layout({"sentence1": 7, "sentence2": 8}, ("score", 9))
+        "STS-B",
+        (),
+        ("pearson", "spearman"),
+        TsvLayout({"sentence1": 7, "sentence2": 8}, ("score", 9)),
     ),
     _usual_task(
-        "QNLI", _ENTAILS, ("accuracy",), Layout({"question": 1, "sentence": 2}, ("label", 3))
+        "QNLI", _ENTAILS, ("accuracy",), TsvLayout({"question": 1, "sentence": 2}, ("label", 3))
     ),
     _usual_task("RTE", _ENTAILS, ("accuracy",), _PAIR),
     _usual_task("WNLI", _BINARY, ("accuracy",), _PAIR, meanings=("not_entailment", "entailment")),
@@ -129,10 +137,10 @@ _TASKS = (
         _NLI,
         ("accuracy",),
         {
-            "train": Split("train.tsv", "train", _MNLI),
-            "eval": Split("dev_matched.tsv", "validation_matched", _MNLI),
-            "eval_mismatched": Split("dev_mismatched.tsv", "validation_mismatched", _MNLI),
-            "test": Split("test_matched.tsv", "test_matched", Layout(_MNLI.texts)),
+            "train": GlueSplit("train.tsv", "train", _MNLI),
+            "eval": GlueSplit("dev_matched.tsv", "validation_matched", _MNLI),
+            "eval_mismatched": GlueSplit("dev_mismatched.tsv", "validation_mismatched", _MNLI),
+            "test": GlueSplit("test_matched.tsv", "test_matched", TsvLayout(_MNLI.texts)),
         },
         tfds_texts=("premise", "hypothesis"),
     ),
@@ -142,13 +150,13 @@ _TASKS = (
         _NLI,
         ("accuracy",),
         {
-            "train": Split(
+            "train": GlueSplit(
                 "multinli/multinli.train.zh.tsv",
                 "",
-                Layout({"premise": 0, "hypo": 1}, ("label", 2)),
+                TsvLayout({"premise": 0, "hypo": 1}, ("label", 2)),
             ),
-            "eval": Split("xnli.dev.tsv", "", _XNLI),
-            "test": Split("xnli.test.tsv", "", Layout(_XNLI.texts, language="zh")),
+            "eval": GlueSplit("xnli.dev.tsv", "", _XNLI),
+            "test": GlueSplit("xnli.test.tsv", "", TsvLayout(_XNLI.texts, language="zh")),
         },
         synonyms={"contradictory": "contradiction"},
     ),

@@ -1,4 +1,4 @@
-"""GLUE's own TSV files: tabs between cells, a row a line, and no quoting."""
+"""Reads GLUE's TSV files: tabs between cells, one row on each line, and no quoting."""
 
 import itertools
 import logging
@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kjbert.data.glue.tasks import GlueTask, Layout, lookup_task, plain_name
+from kjbert.data.glue.tasks import GlueTask, TsvLayout, lookup_task, plain_name
 from kjbert.data.tables.formats import text_stream
 from kjbert.errors import InputError
 from kjbert.storage import paths
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TITLE_LINES = 5
 _ALL_QUOTED = re.compile(r'"[^\t]*"(?:\t"[^\t]*")+')
@@ -54,11 +54,11 @@ def find_file(task: GlueTask, data_dir: str, file: str) -> str:
 def read_tsv(
     path: str,
     task: GlueTask,
-    layout: Layout,
+    layout: TsvLayout,
     skip_bad_rows: bool = False,
     encoding: str | None = None,
 ) -> Iterator[Row]:
-    """Yield the rows of one file, in order."""
+    """Yield the texts and the label of each row of one file, in order."""
     lines = _lines(path, encoding)
     head = list(itertools.islice(lines, _TITLE_LINES + 1))
     if not head:
@@ -66,15 +66,14 @@ def read_tsv(
     if all(_ALL_QUOTED.fullmatch(line) for _, line in head):  # as R saves a table again
         lines = ((number, _unquoted(line)) for number, line in itertools.chain(head, lines))
         head = list(itertools.islice(lines, _TITLE_LINES + 1))
-    wanted = {plain_name(name) for name in _wanted(layout)}
+    wanted = {plain_name(name) for name in _named_positions(layout)}
     # Lines above a header that names the columns are a title.
     is_header = (wanted <= set(map(plain_name, line.split("\t"))) for _, line in head)
-    start = next(itertools.compress(itertools.count(), is_header), 0)
+    start = next((i for i, matches in enumerate(is_header) if matches), 0)
     if any(_is_data(line.split("\t"), task) for _, line in head[:start] if "\t" in line):
         start = 0
-    columns = _find_columns(
-        head[start][1].split("\t"), task, layout, f"{path}, line {head[start][0]}"
-    )
+    number, line = head[start]
+    columns = _find_columns(line.split("\t"), task, layout, f"{path}, line {number}")
     skipped = []
     for number, line in itertools.chain(head[start + columns.has_header :], lines):
         cells = line.split("\t")
@@ -91,9 +90,7 @@ def read_tsv(
                 raise InputError(f"{path}, line {number}: {problem}. Fix the row{other}.") from None
             skipped.append(f"line {number}: {problem}")
     if skipped:
-        logger.warning(
-            "Skipped %d bad rows of %s. The first is %s.", len(skipped), path, skipped[0]
-        )
+        log.warning("Skipped %d bad rows of %s. The first is %s.", len(skipped), path, skipped[0])
 
 
 def _unquoted(line: str) -> str:
@@ -101,40 +98,44 @@ def _unquoted(line: str) -> str:
     return "\t".join(cells).replace('""', '"')
 
 
-def _wanted(layout: Layout) -> dict[str, int]:
+def _named_positions(layout: TsvLayout) -> dict[str, int]:
     return dict([*layout.texts.items(), *([layout.label] if layout.label else [])])
 
 
-def _find_columns(first: list[str], task: GlueTask, layout: Layout, where: str) -> _Columns:
+def _find_columns(first: list[str], task: GlueTask, layout: TsvLayout, where: str) -> _Columns:
     names = [plain_name(cell) for cell in first]
-    wanted = _wanted(layout)
+    wanted = _named_positions(layout)
     width = len(first)
     while width > 1 and not first[width - 1].strip():
         width -= 1
     if all(plain_name(name) in names for name in wanted):
-        places = [names.index(plain_name(name)) for name in wanted]
+        positions = [names.index(plain_name(name)) for name in wanted]
         has_header = True
     else:
         labelled = task.splits["eval"].layout
         if not layout.label and _is_labelled(first, task, labelled):
             wanted = labelled.texts  # a labelled file, given as the data to predict on
-        places = [place if place >= 0 else width + place for place in wanted.values()]
-        if max(places) >= len(first) or len(set(places)) < len(places):
+        positions = [
+            position if position >= 0 else width + position for position in wanted.values()
+        ]
+        if max(positions) >= len(first) or len(set(positions)) < len(positions):
             raise InputError(
                 f"{where}: {task.folder} needs the tab-separated columns {', '.join(wanted)}, but "
                 f"the line starts {chr(9).join(first)[:80]!r}. Check --task_name, or leave it out "
                 "and give the file as --train_dataset_path to read it as a table of your own."
             )
-        width = max(width, max(places) + 1)
+        width = max(width, max(positions) + 1)
         has_header = layout.has_header and not _is_data(first, task)
         if has_header:
-            logger.info("%s is taken as a header, and the columns by their positions.", where)
+            log.info("%s is taken as a header, and the columns by their positions.", where)
     count = len(layout.texts)
-    return _Columns(tuple(places[:count]), places[-1] if layout.label else None, width, has_header)
+    return _Columns(
+        tuple(positions[:count]), positions[-1] if layout.label else None, width, has_header
+    )
 
 
-def _is_labelled(cells: list[str], task: GlueTask, layout: Layout) -> bool:
-    if layout.label is None or len(cells) <= max(_wanted(layout).values()):
+def _is_labelled(cells: list[str], task: GlueTask, layout: TsvLayout) -> bool:
+    if layout.label is None or len(cells) <= max(_named_positions(layout).values()):
         return False
     return task.label_named(cells[layout.label[1]]) is not None
 
@@ -148,7 +149,7 @@ def _parse_row(cells: list[str], columns: _Columns, task: GlueTask) -> Row:
     width = columns.width
     if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
         raise ValueError(f"expected {width} tab-separated cells and found {len(cells)}")
-    texts = tuple([cells[place] for place in columns.texts])
+    texts = tuple([cells[position] for position in columns.texts])
     return texts, None if columns.label is None else parse_label(cells[columns.label], task)
 
 

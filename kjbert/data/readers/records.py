@@ -10,7 +10,7 @@ from kjbert import tasks
 from kjbert.config.settings import DataSettings
 from kjbert.data.glue.tasks import GlueTask, find_task, lookup_task
 from kjbert.data.readers.reader import TABLE_FLAGS, Reader, ReadRequest, Source, Split
-from kjbert.data.tfrecord.examples import Expected, Records, read_examples
+from kjbert.data.tfrecord.examples import Records, RecordSpec, read_examples
 from kjbert.data.tfrecord.file import expand_paths
 from kjbert.data.tfrecord.metadata import Metadata, read_metadata
 from kjbert.errors import InputError
@@ -101,7 +101,7 @@ def _named_task(settings: DataSettings, meta: Metadata | None) -> GlueTask | Non
     return glue
 
 
-def _expect(request: ReadRequest, meta: Metadata | None, glue: GlueTask | None) -> Expected:
+def _expect(request: ReadRequest, meta: Metadata | None, glue: GlueTask | None) -> RecordSpec:
     settings, architecture, inherited = request.settings, request.architecture, request.inherited
     length, length_source = settings.max_seq_length, "--max_seq_length is"
     if meta:
@@ -110,7 +110,7 @@ def _expect(request: ReadRequest, meta: Metadata | None, glue: GlueTask | None) 
                 f"--max_seq_length={length}, but {meta.path} says {meta.max_seq_length}. "
                 "Records keep the length that they were written with: leave the flag out."
             )
-        return Expected(
+        return RecordSpec(
             architecture,
             length=meta.max_seq_length,
             length_source=f"max_seq_length in {meta.path} is",
@@ -125,7 +125,7 @@ def _expect(request: ReadRequest, meta: Metadata | None, glue: GlueTask | None) 
         num_labels, source = inherited.num_outputs, "the model has"
     elif settings.problem_type and not tasks.TASKS[settings.problem_type].fewest_labels:
         num_labels = 1
-    return Expected(architecture, length, length_source, True, num_labels, source)
+    return RecordSpec(architecture, length, length_source, True, num_labels, source)
 
 
 def _check_against_metadata(records: Records, origin: str, split: str, meta: Metadata) -> None:

@@ -17,11 +17,10 @@ from kjbert.data.tables.columns.choice import ColumnFlags, choose_columns
 from kjbert.data.tables.formats.folders import open_tables
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
 from kjbert.data.tables.formats.workbook import NO_WORKBOOK
-from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.labels import parser as labelling
 from kjbert.data.tables.labels.problems import infer_problem
-from kjbert.data.tables.table import Cell, Table
-from kjbert.data.tables.whole_table import WholeTable, joined_rows
+from kjbert.data.tables.rows import LoadedTable, concatenate_rows
+from kjbert.data.tables.table import Cell, Hints, Table
 from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.findings import Finding
@@ -127,7 +126,7 @@ class TableReader(Reader):
         findings = [Finding("guessed_column", g) for part in parts for g in part.columns.guesses]
         for finding in findings:
             log.warning("%s", finding.message)
-        rows = joined_rows(parts)
+        rows = concatenate_rows(parts)
         texts = rows.texts
         if not texts:
             raise InputError(f"No row of {tables.name} can be used. Correct the rows named above.")
@@ -136,7 +135,7 @@ class TableReader(Reader):
         if not labelled:
             return Split(tables.name, None, rows, findings=findings)
         if known is None:
-            labels = labelling.spelt_alike(labels)
+            labels = labelling.unify_numbers(labels)
             found = set(labels)
             found.update(self.old_classes if len(found) == 1 and task.fewest_labels > 1 else ())
             classes = labelling.class_names(tables.name, found, task)
@@ -145,7 +144,7 @@ class TableReader(Reader):
             if classes and set(classes) <= set(order):
                 classes = order
             self._task = task = dataclasses.replace(task, labels=classes)
-        elif self._is_learnt_here and any(part.respelt for part in parts):
+        elif self._is_learnt_here and any(part.unified_numbers for part in parts):
             # The files agree on the value, 1 or 1.0, so the class gets its plain name.
             plain = tuple(map(labelling.plain, task.labels))
             if len(set(plain)) == len(plain):
@@ -183,7 +182,7 @@ class TableReader(Reader):
         expected: list[str | None],
         task: Task | None,
         labelled: bool,
-    ) -> tuple[list[WholeTable], Task]:
+    ) -> tuple[list[LoadedTable], Task]:
         """Without `task`, the first table's columns are `expected` in the others."""
         settings, parts = self._settings, []
         for table in tables:
@@ -194,7 +193,7 @@ class TableReader(Reader):
             columns = choose_columns(table, flags, task, needs_label=labelled)
             if not labelled:
                 columns = dataclasses.replace(columns, label=None)
-            parts.append(WholeTable(table, columns, settings.skip_bad_rows))
+            parts.append(LoadedTable(table, columns, settings.skip_bad_rows))
             if task is None:
                 task = SingleLabel(**columns.task_fields(table))
                 expected += flags.expected(task)
@@ -202,7 +201,7 @@ class TableReader(Reader):
             raise InputError(f"{name} has a header but no rows. Add a row for each example.")
         return parts, task
 
-    def _with_problem(self, name: str, task: Task, parts: list[WholeTable], named: bool) -> Task:
+    def _with_problem(self, name: str, task: Task, parts: list[LoadedTable], named: bool) -> Task:
         """`named` says that the source states its classes."""
         counts: Counter[Cell] = Counter()
         for part in parts:

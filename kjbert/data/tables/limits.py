@@ -19,6 +19,7 @@ LONG_CELL = f"a cell has more than {CELL_CHARACTERS:,} characters, the limit. Sh
 
 
 def check_expansion(name: str, stored: int, expanded: int) -> None:
+    """Refuse a file of `stored` bytes that unpacks to implausibly many `expanded` bytes."""
     if expanded > max(FREE_BYTES, EXPANSION * stored):
         raise InputError(
             f"{name} expands to more than {FREE_BYTES >> 20} MiB and over {EXPANSION} times its "
@@ -28,6 +29,7 @@ def check_expansion(name: str, stored: int, expanded: int) -> None:
 
 
 def long_row(name: str, line: int) -> InputError:
+    """Return the error for a row of more than `ROW_CHARACTERS`."""
     return InputError(
         f"{name}, line {line}: the row has more than {ROW_CHARACTERS:,} characters, the limit. "
         "Check that the file is a table, and shorten the row."
@@ -35,6 +37,7 @@ def long_row(name: str, line: int) -> InputError:
 
 
 def check_columns(name: str, count: int) -> None:
+    """Refuse a table that has more than `COLUMNS` columns."""
     if count > COLUMNS:
         raise InputError(
             f"{name} has more than {COLUMNS:,} columns, the limit. Give each example a row."

@@ -1,68 +1,71 @@
-"""Brings an open table into the shape of one text and one label cell a row."""
+"""Rewrites an open table so that each row has one text and one label cell."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.lookup import find_column
-from kjbert.data.tables.columns.profiles import free_columns
-from kjbert.data.tables.labels.lists import marked
+from kjbert.data.tables.columns.profiles import profile_columns
+from kjbert.data.tables.labels.cells import parse_mark
 from kjbert.data.tables.table import Cell, CellsWithExtras, Row, Table, cell_text
 from kjbert.wording import shorten
 
 
 def add_marked_labels(table: Table, name: str, marks: Mapping[int, str], is_open: bool) -> None:
-    """Give `table` a last column `name` that lists the labels marked in each row.
+    """Append a column `name` that lists the labels which are set in each row.
 
-    `marks` has the label of each column of 0 and 1. If `is_open`, the marks are the keys of the
-    JSON object `name`, and a key that first comes after the table's first rows is a label too.
+    `marks` maps each column of 0 and 1 to its label. If `is_open`, those columns are the keys of
+    the JSON object `name`, and a key that first appears after the sample is a label too.
     """
 
-    def extended(row: Row) -> Iterator[Row]:
-        held = []
+    def with_labels(row: Row) -> Iterator[Row]:
+        labels = []
         cells = {label: row.cells[index] for index, label in marks.items()}
         if is_open and isinstance(row.cells, CellsWithExtras):
             late = (item for item in row.cells.extras.items() if item[0].startswith(f"{name}."))
             cells |= {key.removeprefix(f"{name}."): cell for key, cell in late}
         for label, cell in cells.items():
             mark = cell_text(cell)
-            if (is_set := marked(mark)) is None:
+            if (is_set := parse_mark(mark)) is None:
                 yield row._replace(problem=f"{label!r} is {shorten(mark)!r}. Write 0 or 1")
                 return
-            held += [label] * is_set
-        yield Row(row.number, [*row.cells, tuple(held)])
+            if is_set:
+                labels.append(label)
+        yield Row(row.number, [*row.cells, tuple(labels)])
 
     table.columns = (*table.columns, name)
-    _rewrite(table, extended)
+    _rewrite(table, with_labels)
 
 
 def name_classes(table: Table, column: int, labels: Sequence[str]) -> None:
-    """Turn class numbers into the names that the file states, and -1 into no label."""
-    stated = table.classes[table.columns[column]]
-    numbers = [str(i) for i in range(len(stated))]
+    """Replace the class numbers in `column` with the file's class names, and -1 with no label."""
+    class_names = table.classes[table.columns[column]]
+    numbers = [str(i) for i in range(len(class_names))]
     # A task that was learnt from bare numbers goes on reading them.
-    is_numbered = set(labels) <= set(numbers) and not set(labels) <= set(stated)
-    named = {"-1": "", **dict(zip(numbers, numbers if is_numbered else stated, strict=True))}
+    is_numbered = set(labels) <= set(numbers) and not set(labels) <= set(class_names)
+    name_of = {"-1": "", **dict(zip(numbers, numbers if is_numbered else class_names, strict=True))}
 
     def renamed(row: Row) -> Iterator[Row]:
         cell = row.cells[column] or ""
-        new = named.get(cell, cell) if isinstance(cell, str) else (named.get(i, i) for i in cell)
+        new = (
+            name_of.get(cell, cell) if isinstance(cell, str) else (name_of.get(i, i) for i in cell)
+        )
         yield _with_cell(row, column, new if isinstance(new, str) else tuple(new))
 
     _rewrite(table, renamed)
 
 
 def spread_examples(table: Table, text_columns: Sequence[str]) -> tuple[int, ...]:
-    """Where each row is a class with a list of its texts, give each text a row of its own.
+    """If each row is a class with a list of example texts, give each text a row of its own.
 
-    Return the column of those texts, if there is one. A list in the row of one example, such as
-    its words, is left alone: there the labels repeat.
+    Return the column of those texts, or () if the table has another shape. A list of one example's
+    words is not mistaken for this, because the labels of such rows repeat.
     """
     if not any(isinstance(cell, tuple) for cells in table.sample for cell in cells):
         return ()
-    profiles = free_columns(table, ())
-    asked = [i for name in text_columns if (i := find_column(table, name)) is not None]
+    profiles = profile_columns(table, ())
+    requested = [i for name in text_columns if (i := find_column(table, name)) is not None]
     lists = [p for p in profiles if p.is_list]
-    lists = [p for p in lists if ([p.index] == asked if asked else p.key in names.EXAMPLES)]
+    lists = [p for p in lists if ([p.index] == requested if requested else p.key in names.EXAMPLES)]
     classes = (p for p in profiles if p.key in names.INNER_LABEL and not p.is_list)
     if len(lists) != 1 or not any(p.values and p.unique and not p.is_numeric for p in classes):
         return ()

@@ -20,7 +20,7 @@ from kjbert.extras import IMPORT_LOCK, require
 from kjbert.storage import paths
 from kjbert.storage.http_timeouts import short_http_timeouts
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # name[/config][:version]. A namespace ("huggingface:...") would fetch code from elsewhere.
 _NAME = re.compile(r"(\w+(?:/\w[\w.+-]*)?)(?::([\d*]+\.[\d*]+\.[\d*]+))?")
@@ -76,7 +76,7 @@ def _find_prepared(tfds: Any, name: str, folder: str) -> Any:
         return None
     except Exception as error:  # a damaged folder fails in many ways
         raise InputError(
-            f"{name} in {folder} cannot be read ({_gist(error)}). Delete it to prepare it again."
+            f"{name} in {folder} cannot be read ({_summary(error)}). Delete it to prepare it again."
         ) from None
     if not f"{builder.info.full_name}/".startswith(f"{name.partition(':')[0]}/"):
         raise InputError(f"{folder} holds {builder.info.full_name}, not {name}. Check the flags.")
@@ -88,7 +88,7 @@ def _prepare(tfds: Any, name: str, folder: str) -> Any:
 
     try:
         builder = tfds.builder(name, data_dir=folder, try_gcs=False, file_format="tfrecord")
-        logger.info("Downloading and preparing %s in %s. This is done once.", name, folder)
+        log.info("Downloading and preparing %s in %s. This is done once.", name, folder)
         os.makedirs(folder, exist_ok=True)
         with (
             FileLock(Path(folder) / ".kjbert.lock"),  # the trials of a sweep start together
@@ -111,19 +111,19 @@ def _prepare(tfds: Any, name: str, folder: str) -> Any:
             require("tensorflow", "tensorflow", f"Preparing {name}")
         files = "GLUE's files with --data_dir" if name.startswith("glue/") else "a table"
         raise InputError(
-            f"TensorFlow Datasets could not download and prepare {name} ({_gist(error)}). Check "
+            f"TensorFlow Datasets could not download and prepare {name} ({_summary(error)}). Check "
             f"the name and the network. To work offline, give {files}, or a prepared "
             "--tfds_data_dir."
         ) from None
 
 
-def _gist(error: Exception) -> str:
+def _summary(error: Exception) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 @contextlib.contextmanager
 def _no_cloud() -> Iterator[None]:
-    """Only for a while: a user's own gs:// paths may need this machine's credentials."""
+    """Turn off TFDS's cloud look-ups temporarily: a user's own gs:// paths may need them."""
     wanted = {"NO_GCE_CHECK": "true", "EPATH_USE_TF": "0"}
     before = {name: os.environ[name] for name in wanted if name in os.environ}
     os.environ.update(wanted)
@@ -135,8 +135,8 @@ def _no_cloud() -> Iterator[None]:
         os.environ.update(before)
 
 
-class _StandIn:
-    """Has the given attributes, and loads the real module for any other."""
+class _ModuleProxy:
+    """Stands in for a module. It has the given attributes, and loads the module for any other."""
 
     def __init__(self, real: Any, **attributes: Any):
         self.__dict__.update(attributes, _real=real)
@@ -146,7 +146,7 @@ class _StandIn:
 
 
 class _RecordWriter(io.BufferedWriter):
-    """For TensorFlow's `TFRecordWriter`. TFDS's other format, array_record, is for Linux alone."""
+    """Replaces TensorFlow's `TFRecordWriter`. TFDS's other format works only on Linux."""
 
     def __init__(self, path: str) -> None:
         super().__init__(io.FileIO(path, "w"))
@@ -167,22 +167,22 @@ def _plain_files(builder_module: Any) -> Iterator[None]:
             return open(name, mode)
         return open(name, mode, encoding="utf-8", newline="\n")
 
-    gfile = _StandIn(
+    gfile = _ModuleProxy(
         lambda: real.io.gfile,
         GFile=open_file,
         exists=os.path.exists,
         listdir=os.listdir,
         remove=os.remove,
     )
-    stand_in = _StandIn(
+    proxy = _ModuleProxy(
         lambda: real,
-        io=_StandIn(lambda: real.io, gfile=gfile, TFRecordWriter=_RecordWriter),
-        compat=_StandIn(lambda: real.compat, as_text=os.fsdecode),
+        io=_ModuleProxy(lambda: real.io, gfile=gfile, TFRecordWriter=_RecordWriter),
+        compat=_ModuleProxy(lambda: real.compat, as_text=os.fsdecode),
     )
     users = (extractor, file_adapters, shuffle, builder_module)
     modules = [module for module in users if vars(module).get("tf") is real]
     for module in modules:
-        module.tf = stand_in
+        module.tf = proxy
     try:
         yield
     finally:

@@ -1,7 +1,6 @@
-"""The rows of a text data set in TensorFlow Datasets (TFDS), as plain Python values.
+"""Reads the rows of a text data set in TensorFlow Datasets (TFDS) as plain Python values.
 
-TFDS says where the records are and what they mean. They are decoded here, which needs no
-TensorFlow and works for both of its formats.
+TFDS only locates and describes the records. Decoding them here needs no TensorFlow.
 """
 
 import itertools
@@ -38,6 +37,7 @@ class _Column:
 
 
 def tfds_splits(name: str, data_dir: str | None) -> list[str]:
+    """Return the names of the data set's splits."""
     with open_builder(name, data_dir) as builder:
         return list(builder.info.splits)
 
@@ -80,10 +80,10 @@ def _columns(feature: Any, name: str = "", is_list: bool = False) -> dict[str, _
     from tensorflow_datasets.core import features
 
     if isinstance(feature, features.FeaturesDict):
-        found = {}
+        columns = {}
         for key in sorted(feature.keys()):
-            found.update(_columns(feature[key], f"{name}/{key}" if name else key, is_list))
-        return found
+            columns.update(_columns(feature[key], f"{name}/{key}" if name else key, is_list))
+        return columns
     if isinstance(feature, features.Sequence):
         return {} if is_list else _columns(feature.feature, name, is_list=True)
     if isinstance(feature, features.ClassLabel):

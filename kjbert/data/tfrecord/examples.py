@@ -1,4 +1,4 @@
-"""The records of BERT's classifiers: from padded features to checked examples."""
+"""Converts the padded TFRecords of BERT's classifiers to `Examples`, and validates them."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from kjbert.data.tfrecord.tf_example import Feature, MalformedRecord, decode_exa
 from kjbert.errors import InputError
 from kjbert.model.spec import Architecture
 
-MOST_LABELS = 100_000
+MAX_LABELS = 100_000
 _CHUNK = 1024  # records; its padded arrays stay within the processor's caches
 _OTHER_KINDS = {
     "masked_lm_positions": "pre-training",
@@ -23,8 +23,8 @@ _REWRITE = "Write the records again, for example with `kjbert prepare`."
 
 
 @dataclass(frozen=True)
-class Expected:
-    """What every record must satisfy. Each `*_source` says who claims it, for messages."""
+class RecordSpec:
+    """What every record must satisfy. A `*_source` names where a value came from, for messages."""
 
     architecture: Architecture
     length: int | None = None
@@ -32,18 +32,20 @@ class Expected:
     labelled: bool = True
     num_labels: int | None = None  # 1: regression; None: not known yet
     labels_source: str = ""
-    weighted: bool | None = None  # None: if the records have weights
+    weighted: bool | None = None  # None: use the weights if the records have them
 
 
 @dataclass(frozen=True)
 class Records:
-    examples: Examples  # the real ones; labels are int32 or float32, as in the files
+    """The examples of a set of TFRecord files, and how they were stored."""
+
+    examples: Examples  # without filler records; labels are int32 or float32, as in the files
     count: int  # with the filler records
     length: int  # with the padding
     has_weights: bool
 
 
-def read_examples(files: Sequence[str], expected: Expected) -> Records:
+def read_examples(files: Sequence[str], expected: RecordSpec) -> Records:
     """Read `files` in order, dropping padding and the records with `is_real_example` 0."""
     parts: list[Records] = []
     for path in files:
@@ -55,15 +57,15 @@ def read_examples(files: Sequence[str], expected: Expected) -> Records:
                 message = str(problem) if str(problem).endswith(".") else f"{problem}. {_REWRITE}"
                 raise InputError(f"{path}, record {first + problem.index}: {message}") from None
             first += len(chunk)
-    found = [part.examples for part in parts]
-    if not sum(map(len, found)):
+    chunks = [part.examples for part in parts]
+    if not sum(map(len, chunks)):
         raise InputError(f"{', '.join(files)} has no examples. {_REWRITE}")
-    labels = [part.labels for part in found if part.labels is not None]
-    weights = [part.weights for part in found if part.weights is not None]
+    labels = [part.labels for part in chunks if part.labels is not None]
+    weights = [part.weights for part in chunks if part.weights is not None]
     examples = Examples(
-        np.concatenate([part.token_ids for part in found]),
-        np.concatenate([part.segment_ids for part in found]),
-        np.cumsum(np.concatenate([[0], *(part.lengths for part in found)]), dtype=np.int64),
+        np.concatenate([part.token_ids for part in chunks]),
+        np.concatenate([part.segment_ids for part in chunks]),
+        np.cumsum(np.concatenate([[0], *(part.lengths for part in chunks)]), dtype=np.int64),
         np.concatenate(labels) if labels else None,
         np.concatenate(weights) if weights else None,
     )
@@ -71,7 +73,7 @@ def read_examples(files: Sequence[str], expected: Expected) -> Records:
     return Records(examples, count, parts[0].length, parts[0].has_weights)
 
 
-def _convert(chunk: list[bytes], expected: Expected, earlier: Records | None) -> Records:
+def _convert(chunk: list[bytes], expected: RecordSpec, earlier: Records | None) -> Records:
     features = decode_examples(chunk)
     for name, kind in _OTHER_KINDS.items():
         if name in features and "label_ids" not in features:
@@ -80,8 +82,11 @@ def _convert(chunk: list[bytes], expected: Expected, earlier: Records | None) ->
             )
     length, source = expected.length, expected.length_source
     if length is None:
-        found = _feature(features, "input_ids").counts[0]
-        length, source = earlier.length if earlier else max(int(found), 1), "the first record has"
+        first_length = _feature(features, "input_ids").counts[0]
+        length, source = (
+            earlier.length if earlier else max(int(first_length), 1),
+            "the first record has",
+        )
     ids, mask, segments = (
         _matrix(features, name, length, source)
         for name in ("input_ids", "input_mask", "segment_ids")
@@ -128,7 +133,7 @@ def _convert(chunk: list[bytes], expected: Expected, earlier: Records | None) ->
 
 
 def _labels(
-    features: dict[str, Feature], real: np.ndarray, expected: Expected, earlier: Records | None
+    features: dict[str, Feature], real: np.ndarray, expected: RecordSpec, earlier: Records | None
 ) -> np.ndarray:
     labels = _column(features, "label_ids")
     before = earlier.examples.labels if earlier else None
@@ -143,9 +148,9 @@ def _labels(
         _refuse(real & ~np.isfinite(labels), labels, "the label {} is not finite")
         return labels[real]
     if count != 1:
-        claim = f"{source} {count} labels" if count else f"there can be {MOST_LABELS:,} labels"
+        claim = f"{source} {count} labels" if count else f"there can be {MAX_LABELS:,} labels"
         _refuse(
-            real & ((labels < 0) | (labels >= (count or MOST_LABELS))),
+            real & ((labels < 0) | (labels >= (count or MAX_LABELS))),
             labels,
             f"the label {{}} is out of range: {claim}, numbered from 0. Correct one of them.",
         )

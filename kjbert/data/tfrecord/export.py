@@ -16,7 +16,7 @@ from kjbert.errors import InputError
 from kjbert.storage.folder import Folder
 from kjbert.tasks import PooledTask
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _METADATA = "meta_data"
 _FILES = {key: f"{key}.tf_record" for key in ("train", "eval", "eval_mismatched", "test")}
@@ -34,7 +34,7 @@ def check_output(output_dir: str, overwrite: bool) -> None:
 
 
 def write_job_records(data: JobData, output_dir: str) -> None:
-    """Write a file a split. The metadata comes last, so it vouches for a complete set."""
+    """Write a file for each split. The metadata comes last, so it marks a complete set."""
     if not isinstance(data.task, PooledTask):
         raise InputError(
             f"Model Garden's records hold one label a row, and the data is {data.task.problem_type}"
@@ -59,13 +59,13 @@ def write_job_records(data: JobData, output_dir: str) -> None:
         if examples.weights is None and metadata["has_sample_weights"]:
             examples = dataclasses.replace(examples, weights=np.ones(len(examples), np.float32))
         folder.write_chunks(name, frame_records(encode_records(examples, data.task.max_seq_length)))
-        logger.info("Wrote %s records to %s.", f"{len(examples):,}", folder.url(name))
+        log.info("Wrote %s records to %s.", f"{len(examples):,}", folder.url(name))
     folder.write_text(_METADATA, json.dumps(metadata, indent=4) + "\n")
-    logger.info("Wrote %s.", folder.url(_METADATA))
+    log.info("Wrote %s.", folder.url(_METADATA))
 
 
 def encode_records(examples: Examples, length: int) -> Iterator[bytes]:
-    """Yield a record an example, padded to `length`, as Model Garden writes them."""
+    """Yield one record for each example, padded to `length`, as Model Garden writes them."""
     for i, (start, end) in enumerate(itertools.pairwise(examples.offsets.tolist())):
         padded = np.zeros((3, length), np.int64)
         padded[0, : end - start] = examples.token_ids[start:end]

@@ -1,4 +1,4 @@
-"""The JSON file that describes a set of TFRecords, as Model Garden has it, plus label names."""
+"""Reads and writes Model Garden's JSON description of a set of TFRecords, with label names."""
 
 import json
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from kjbert import formats
 from kjbert.data.examples import JobData
 from kjbert.data.glue.tasks import lookup_task
-from kjbert.data.tfrecord.examples import MOST_LABELS
+from kjbert.data.tfrecord.examples import MAX_LABELS
 from kjbert.errors import InputError
 from kjbert.storage import paths
 
@@ -16,6 +16,8 @@ _LARGEST_FILE = 1 << 24
 
 @dataclass(frozen=True)
 class Metadata:
+    """The validated content of a metadata file."""
+
     path: str
     max_seq_length: int
     sizes: dict[str, int]  # by split, "train" and "eval", where given
@@ -38,7 +40,7 @@ def describe(data: JobData) -> dict[str, Any]:
         "task_type": "bert_regression" if is_regression else "bert_classification",
         "processor_type": glue.folder.upper() if glue else "kjbert",
         "max_seq_length": task.max_seq_length,
-        **{f"{key}_data_size": len(found) for key, found in data.splits.items()},
+        **{f"{key}_data_size": len(examples) for key, examples in data.splits.items()},
         "num_labels": task.num_outputs,
         "label_type": "float" if is_regression else "int",
         "has_sample_weights": data.train is not None and data.train.weights is not None,
@@ -60,12 +62,12 @@ def read_metadata(path: str) -> Metadata:
             "--input_meta_data_path out to have the records inspected."
         )
 
-    def whole(key: str, default: int | None, least: int = 1, most: int = 1 << 40) -> int:
+    def integer(key: str, default: int | None, minimum: int = 1, maximum: int = 1 << 40) -> int:
         value = default if fields.get(key) is None else fields[key]
         if isinstance(value, bool) or not isinstance(value, int | float):
             refuse(key, "a whole number")
-        if not least <= value <= most or value != int(value):
-            refuse(key, f"a whole number from {least} to {most:,}")
+        if not minimum <= value <= maximum or value != int(value):
+            refuse(key, f"a whole number from {minimum} to {maximum:,}")
         return int(value)
 
     def choice(key: str, options: tuple[Any, ...], default: Any = None) -> Any:
@@ -73,19 +75,19 @@ def read_metadata(path: str) -> Metadata:
             refuse(key, " or ".join(map(json.dumps, options)))
         return default if fields.get(key) is None else fields[key]
 
-    formats.RECORDS_METADATA.check(whole("format_version", 1), path)
+    formats.RECORDS_METADATA.check(integer("format_version", 1), path)
     choice("task_type", ("bert_classification", "bert_regression"))
-    num_labels = whole("num_labels", 1, most=MOST_LABELS)
-    own = fields if "format_version" in fields else {}
-    labels = own.get("labels") or []
+    num_labels = integer("num_labels", 1, maximum=MAX_LABELS)
+    kjbert_fields = fields if "format_version" in fields else {}
+    labels = kjbert_fields.get("labels") or []
     are_names = isinstance(labels, list) and all(isinstance(name, str) for name in labels)
     if labels and not (are_names and len(labels) == len(set(labels)) == num_labels):
         refuse("labels", f"a list of {num_labels} different names")
     return Metadata(
         path=path,
-        max_seq_length=whole("max_seq_length", None),
+        max_seq_length=integer("max_seq_length", None),
         sizes={
-            split: whole(f"{split}_data_size", None, least=0)
+            split: integer(f"{split}_data_size", None, minimum=0)
             for split in ("train", "eval")
             if fields.get(f"{split}_data_size") is not None
         },
@@ -94,9 +96,9 @@ def read_metadata(path: str) -> Metadata:
         has_sample_weights=bool(choice("has_sample_weights", (True, False))),
         processor_type=str(fields.get("processor_type") or ""),
         labels=tuple(labels),
-        task_name=str(own["task_name"]) if own.get("task_name") else None,
-        truncation=choice("truncation", ("head", "head_tail"), "head") if own else "head",
-        num_texts=choice("num_texts", (1, 2)) if own else None,
+        task_name=str(kjbert_fields["task_name"]) if kjbert_fields.get("task_name") else None,
+        truncation=choice("truncation", ("head", "head_tail"), "head") if kjbert_fields else "head",
+        num_texts=choice("num_texts", (1, 2)) if kjbert_fields else None,
     )
 
 

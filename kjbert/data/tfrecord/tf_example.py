@@ -1,4 +1,4 @@
-"""The `tf.Example` message, decoded many records at a time into arrays."""
+"""Encodes and decodes the `tf.Example` message. Many records are decoded at a time into arrays."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,13 +17,16 @@ class Feature:
 
 
 class MalformedRecord(Exception):
+    """The record at `index`, among those decoded together, is invalid."""
+
     def __init__(self, index: int, problem: str):
         super().__init__(problem)
         self.index = index
 
 
 def encode_example(features: Mapping[str, np.ndarray]) -> bytes:
-    example = _message("Example")()
+    """Serialize arrays of integers or floats as one `tf.Example`."""
+    example = _message_classes()["Example"]()
     for name, values in features.items():
         feature = example.features.feature.add(key=name.encode()).value
         (feature.floats if values.dtype.kind == "f" else feature.ints).value.extend(values.tolist())
@@ -35,7 +38,7 @@ def decode_example(record: bytes) -> dict[str, Sequence[Any]]:
     from google.protobuf.message import DecodeError
 
     try:
-        entries = _message("Example").FromString(record).features.feature
+        entries = _message_classes()["Example"].FromString(record).features.feature
     except DecodeError:
         raise MalformedRecord(0, "it is not a tf.Example") from None
     features = {}
@@ -61,9 +64,9 @@ def _decode_together(records: Sequence[bytes]) -> dict[str, Feature] | None:
 
     Protocol buffers that are laid end to end parse as one message, with their repeated fields
     joined. So the library splits all records in one call, and no number becomes a Python object.
-    For 1,024 of RTE's records that takes 8 ms of CPU time, against 35 ms for `_decode_each`.
+    That is about four times as fast as `_decode_each`.
     """
-    entries = _message("Merged").FromString(b"".join(records)).features.feature
+    entries = _message_classes()["Merged"].FromString(b"".join(records)).features.feature
     if len(entries.key) != len(entries.value):
         return None
     by_name: dict[bytes, list[bytes]] = {}
@@ -71,12 +74,12 @@ def _decode_together(records: Sequence[bytes]) -> dict[str, Feature] | None:
         by_name.setdefault(name, []).append(value)
     features = {}
     for name, values in by_name.items():
-        lists = _message("MergedFeature").FromString(b"".join(values))
+        lists = _message_classes()["MergedFeature"].FromString(b"".join(values))
         packed = (lists.ints.value or lists.floats.value)[:]
         sizes = np.fromiter(map(len, packed), np.int64, len(packed))
         if not len(packed) == len(values) == len(records) or not sizes.all():
             return None
-        joined = _message("Feature").FromString(b"".join(values))
+        joined = _message_classes()["Feature"].FromString(b"".join(values))
         if lists.ints.value:
             # Each integer ends in its one byte below 128.
             ends = np.frombuffer(b"".join(packed), np.uint8) < 0x80
@@ -135,16 +138,9 @@ _SCHEMA = {
 
 
 @functools.cache
-def _message(name: str) -> Any:
-    from google.protobuf import message_factory
-
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))
-
-
-@functools.cache
-def _pool() -> Any:
-    """A pool of its own, so that nothing clashes with TensorFlow's if that is loaded too."""
-    from google.protobuf import descriptor_pb2, descriptor_pool
+def _message_classes() -> dict[str, Any]:
+    """Build `_SCHEMA` in a private pool, so that nothing clashes with TensorFlow's messages."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
     for name, fields in _SCHEMA.items():
@@ -156,6 +152,4 @@ def _pool() -> Any:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return pool
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())

@@ -1,4 +1,4 @@
-"""Rows of text to examples: the marks around each text, and the cut of a long row."""
+"""Turns rows of text into examples: adds the special tokens, and truncates or windows long rows."""
 
 import logging
 from array import array
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kjbert.data.examples import Examples
-from kjbert.data.tokenizers.library_splitter import LibrarySplitter
-from kjbert.data.tokenizers.splitter import ID_BYTES, Splitter
+from kjbert.data.tokenizers.splitter import ID_BYTES, LibrarySplitter, Splitter
 from kjbert.data.tokenizers.wordpiece import WordPiece
 from kjbert.errors import InputError
 from kjbert.model.spec import Vocabulary
@@ -18,13 +17,15 @@ from kjbert.wording import count
 log = logging.getLogger(__name__)
 
 TRUNCATIONS = ("head", "head_tail", "windows")
-MOST_WINDOWED_TOKENS = 16_384  # of an example, whose activations are in memory at once
+MOST_WINDOWED_TOKENS = 16_384  # An example's activations must all fit in memory at once.
 
 _Pair = tuple[bytes, bytes]
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """Tokenized rows, and what truncation removed from them."""
+
     examples: Examples  # without labels
     truncated_rows: Sequence[int]  # the indices of the rows that lost tokens
     lost_tokens: int
@@ -49,26 +50,26 @@ class Tokenizer:
         self.splitter: Splitter = (LibrarySplitter if vocabulary.rules else WordPiece)(vocabulary)
 
     def encode(self, rows: Iterable[Sequence[str]]) -> Encoded:
-        """Encode `rows` as they come, keeping nothing but their ids."""
+        """Tokenize `rows` of one or two texts as a stream, keeping nothing but their ids."""
         ids = bytearray()
         segments = bytearray()
         offsets = array("q", [0])
         truncated_rows, lost = array("q"), 0
         start, between, end, segment = self.splitter.marks
-        around, second_segment = len(start + end) // ID_BYTES, bytes([segment])
-        room = (self.max_seq_length - around) * ID_BYTES
+        num_special, second_segment = len(start + end) // ID_BYTES, bytes([segment])
+        max_bytes = (self.max_seq_length - num_special) * ID_BYTES
         texts = self.splitter.split(_two_texts(rows))
         for first, second in zip(texts, texts, strict=True):
-            if not second and len(first) <= room:  # a short cut for most rows
+            if not second and len(first) <= max_bytes:  # a fast path for the common case
                 ids += start + first + end
-                segments += bytes(len(first) // ID_BYTES + around)
+                segments += bytes(len(first) // ID_BYTES + num_special)
                 offsets.append(len(segments))
                 continue
             is_pair = bool(second)
-            budget = self.max_seq_length - around - is_pair * len(between) // ID_BYTES
+            budget = self.max_seq_length - num_special - is_pair * len(between) // ID_BYTES
             parts = [(first, second)]
             if len(first) + len(second) > budget * ID_BYTES:
-                parts, dropped = self._parts(first, second, budget)
+                parts, dropped = self._shorten(first, second, budget)
                 if dropped:
                     truncated_rows.append(len(offsets) - 1)
                     lost += dropped
@@ -86,12 +87,13 @@ class Tokenizer:
         return Encoded(examples, truncated_rows, lost)
 
     def unknown_share(self, ids: np.ndarray) -> float:
-        """Of the tokens that stand for text."""
+        """Return the share of [UNK] among those of `ids` that are not special tokens."""
         marks = np.frombuffer(b"".join(self.splitter.marks[:3]), np.int32)
-        of_text = len(ids) - sum(np.count_nonzero(ids == mark) for mark in set(marks))
-        return np.count_nonzero(ids == self.splitter.unknown) / max(1, of_text)
+        text_tokens = len(ids) - sum(np.count_nonzero(ids == mark) for mark in set(marks))
+        return np.count_nonzero(ids == self.splitter.unknown) / max(1, text_tokens)
 
     def report_truncation(self, name: str, truncated: int, rows: int) -> None:
+        """Log that `truncated` of the `rows` of `name` were cut, as a warning if many were."""
         if truncated:
             limit = f"{self.max_seq_length} tokens (--max_seq_length)"
             if self.truncation == "windows":
@@ -103,11 +105,11 @@ class Tokenizer:
                 f"longer than {limit}; {kept} kept (--truncation).",
             )
 
-    def _parts(self, first: bytes, second: bytes, budget: int) -> tuple[list[_Pair], int]:
-        """What is read of a row that is too long, and how many tokens that leaves out."""
+    def _shorten(self, first: bytes, second: bytes, budget: int) -> tuple[list[_Pair], int]:
+        """Return the truncated pair or the windows of a long row, and the number of tokens lost."""
         # Google drops tokens from the longer text, and from the second on a tie.
-        b = self._cut(second, max(budget // 2, budget - len(first) // ID_BYTES))
-        a = self._cut(first, budget - len(b) // ID_BYTES)
+        b = self._truncate(second, max(budget // 2, budget - len(first) // ID_BYTES))
+        a = self._truncate(first, budget - len(b) // ID_BYTES)
         lost = len(first) + len(second) - len(a) - len(b)
         if self.truncation != "windows":
             return [(a, b)], lost // ID_BYTES
@@ -121,7 +123,7 @@ class Tokenizer:
         lost -= min(starts[-1], len(text) - size)
         return [(part, b) if moves_first else (a, part) for part in windows], lost // ID_BYTES
 
-    def _cut(self, ids: bytes, keep: int) -> bytes:
+    def _truncate(self, ids: bytes, keep: int) -> bytes:
         if len(ids) <= keep * ID_BYTES:
             return ids
         tail = keep // 2 if self.truncation == "head_tail" else 0
@@ -129,12 +131,12 @@ class Tokenizer:
 
 
 def overlap_of(size: int) -> int:
-    """The tokens that two windows share, if each has `size` of the text's."""
+    """Return the number of tokens that neighbouring windows of `size` text tokens share."""
     return min(64, size // 4)
 
 
 def _two_texts(rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    """Of each row. The second of a row of one is empty."""
+    """Yield two texts for each row. The second is empty if the row has only one."""
     for row in rows:
         if isinstance(row, str) or not 1 <= len(row) <= 2:
             raise ValueError("Each row must be a sequence of one or two texts.")

@@ -12,7 +12,7 @@ import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 
-from kjbert.data.tokenizers.splitter import ID_BYTES, Marks
+from kjbert.data.tokenizers.splitter import ID_BYTES, SpecialTokens
 from kjbert.errors import InputError
 from kjbert.model.spec import Vocabulary
 
@@ -25,13 +25,13 @@ _CJK = (
     (0x2A700, 0x2CEAF),
     (0x2F800, 0x2FA1F),
 )
-# What is remembered stays under about 30 MB, however much text goes by.
+# The caches stay under about 30 MB, however much text goes by.
 _CACHED_WORDS = 150_000
 _CACHED_LENGTH = 32
 
 
 class WordPiece:
-    """See `Splitter`."""
+    """A `Splitter` for a vocab.txt, with Google's cleaning and longest-match-first rules."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._lower_case, self._tokens = vocabulary.lower_case, vocabulary.tokens
@@ -45,7 +45,7 @@ class WordPiece:
         cls, sep, self._unknown = (
             array("i", [self._ids[token]]).tobytes() for token in ("[CLS]", "[SEP]", "[UNK]")
         )
-        self.marks, self.unknown = Marks(cls, sep, sep, 1), self._ids["[UNK]"]
+        self.marks, self.unknown = SpecialTokens(cls, sep, sep, 1), self._ids["[UNK]"]
         self._longest_piece = max(map(len, self._ids))
         self._spans = _Cache(self._encode_span)
         self._words = _Cache(self._encode_word)
@@ -58,11 +58,12 @@ class WordPiece:
         ids, spans = bytearray(), []
         for word in _WORD.finditer(text.translate(_KINDS)):
             start, end = word.span()
-            ids += (own := self._spans[text[start:end]])
-            if len(own) == ID_BYTES:
+            word_ids = self._spans[text[start:end]]
+            ids += word_ids
+            if len(word_ids) == ID_BYTES:
                 spans.append((start, end))
                 continue
-            sizes = [len(self._tokens[i].removeprefix("##")) for i in array("i", own)]
+            sizes = [len(self._tokens[i].removeprefix("##")) for i in array("i", word_ids)]
             if sum(sizes) == end - start:
                 spans += itertools.pairwise(itertools.accumulate(sizes, initial=start))
             else:  # cleaning changed its length, so each piece stands for the whole word
@@ -97,7 +98,7 @@ class WordPiece:
 
 
 class _Cache(dict[str, bytes]):
-    """Unlike `functools.lru_cache`, it passes over long keys, such as a text without spaces."""
+    """A bounded cache. Unlike `lru_cache` it skips long keys, such as a text without spaces."""
 
     def __init__(self, compute: Callable[[str], bytes]):
         self._compute = compute
@@ -141,7 +142,7 @@ def _space_punctuation(char: str) -> str:
 
 
 def _kind(char: str) -> str:
-    """A space, "p" for a word of its own, "x" for what cleaning drops, and else "w"."""
+    """Classify a character: " " space, "p" a word by itself, "x" dropped, "w" part of a word."""
     cleaned = _clean(char)
     if not cleaned.strip():
         return " " if cleaned else "x"

@@ -16,7 +16,7 @@ import pytest
 from kjbert.data.tables import limits
 from kjbert.data.tables.formats import text_stream
 from kjbert.data.tables.formats.sources import open_table
-from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.table import Hints
 from kjbert.errors import InputError
 from tests.data.jobs import RTE_HEADER, RTE_ROWS, assert_same, load, write_rte
 

@@ -1,4 +1,4 @@
-"""Which columns hold the texts, the label and the id."""
+"""Chooses the columns of a table that hold the texts, the label and the id."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,13 @@ from kjbert.data.tables import reshape
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.label_choice import guess_labels
 from kjbert.data.tables.columns.lookup import (
+    column_error,
     find_column,
     find_labels,
     flag_value,
     require_column,
-    unclear,
 )
-from kjbert.data.tables.columns.profiles import Profile, free_columns
+from kjbert.data.tables.columns.profiles import ColumnProfile, profile_columns
 from kjbert.data.tables.columns.text_choice import guess_texts, trained_texts, unused_sentences
 from kjbert.data.tables.formats.conll import LINES
 from kjbert.data.tables.table import Cell, Table
@@ -25,36 +25,41 @@ from kjbert.wording import listing
 
 @dataclass(frozen=True)
 class ColumnFlags:
+    """The flags that name a table's columns."""
+
     text_columns: tuple[str, ...] = ()
     label_column: str | None = None
     id_column: str | None = None
-    # For a job that kjbert 0.1 began, and that must go on with the table as it read it then.
+    # True when resuming a job that kjbert 0.1 began, which must read its table as it did then.
     legacy: bool = False
 
     def expected(self, task: Task | None) -> list[str | None]:
-        """The names that a header may hold."""
-        own = [*self.text_columns, self.label_column, self.id_column]
-        return own + ([*task.text_columns, task.label_column, task.id_column] if task else [])
+        """Return the column names that these flags and `task` lead one to expect in a header."""
+        given = [*self.text_columns, self.label_column, self.id_column]
+        return given + ([*task.text_columns, task.label_column, task.id_column] if task else [])
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Indexes into a row's cells."""
+    """The chosen columns, as indexes into a row's cells."""
 
     texts: tuple[int, ...]  # two are a pair, and more are joined into one text
     label: int | None
     id: int | None
     marks: tuple[int, ...] = ()  # the columns of 0 and 1 that `label` was made from
     guesses: tuple[str, ...] = ()  # a message for each choice that may be wrong
-    verdict: int | None = None  # the column in which an annotator took or refused the label
+    verdict: int | None = None  # the column in which an annotator accepted or rejected the label
 
     def is_labelled(self, cells: Sequence[Cell]) -> bool:
+        """Return whether the annotator's verdict, if there is one, lets the row's label count."""
         if self.verdict is None:
             return True
         verdict = cells[self.verdict]
         return verdict == "accept" or (verdict == "reject" and self.verdict == self.label)
 
     def describe(self, table: Table, kept: Sequence[int] = ()) -> str:
+        """Say for the log which columns are used, and which are neither used nor `kept`."""
+
         def shown(index: int) -> str:
             return repr(table.columns[index]) if table.has_header else f"column {index + 1}"
 
@@ -69,7 +74,7 @@ class Columns:
         return "; ".join([", ".join(parts), *notes, *([] if table.has_header else ["no header"])])
 
     def task_fields(self, table: Table) -> dict[str, Any]:
-        """What a task records, to find these columns in another table."""
+        """Return the fields that a task stores to find these columns in another table."""
 
         def name(index: int) -> str:
             unique = table.columns.count(table.columns[index]) == 1
@@ -86,9 +91,9 @@ class Columns:
 def choose_columns(
     table: Table, flags: ColumnFlags, task: Task | None, *, needs_label: bool
 ) -> Columns:
-    """Flags come first, then the columns that `task` was trained on, then what is plain to see.
+    """Choose columns by the flags, else as `task` was trained, else by their names and content.
 
-    The table's rows may be reshaped on the way.
+    This may reshape the table's rows.
     """
     if not table.sample and table.first_bad:
         raise InputError(f"{table.where(table.first_bad.number)}: {table.first_bad.problem}.")
@@ -98,7 +103,7 @@ def choose_columns(
     id_ = require_column(table, flags.id_column, "id_column") if flags.id_column else None
     labels = find_labels(table, flags.label_column) if flags.label_column else {}
     if flags.label_column and not labels:
-        raise unclear(table, f"has no column {flags.label_column!r} of labels", "label_column")
+        raise column_error(table, f"has no column {flags.label_column!r} of labels", "label_column")
     if len({*texts, *labels}) < len(texts) + len(labels):
         raise InputError("--text_columns and --label_column name a column twice. Name each once.")
 
@@ -109,14 +114,14 @@ def choose_columns(
             id_ = find_column(table, task.id_column, by_position=False)
             id_ = None if id_ in (*texts, *labels) else id_
     texts = texts or examples
-    texts = texts or guess_texts(table, free_columns(table, {*labels, id_}), task, flags.legacy)
+    texts = texts or guess_texts(table, profile_columns(table, {*labels, id_}), task, flags.legacy)
     if task and task.num_texts and _num_texts(texts) != task.num_texts:
         kind = "pairs of texts" if task.num_texts == 2 else "single texts"
-        raise unclear(table, f"must give {kind}, as in training", "text_columns")
+        raise column_error(table, f"must give {kind}, as in training", "text_columns")
     guesses: list[str] = []
     if not labels:
         labels, guesses = guess_labels(table, {*texts, id_}, task, needs_label, flags.legacy)
-    free = free_columns(table, {*texts, *labels, id_})
+    free = profile_columns(table, {*texts, *labels, id_})
     if not (task or flags.text_columns):
         guesses += unused_sentences(table, texts, free)
     id_ = _plain_id(table, free) if id_ is None else id_
@@ -134,8 +139,8 @@ def _trained_labels(table: Table, task: Task, taken: set[int | None]) -> dict[in
     name = task.label_column or ""
     if not (name and table.has_header) and "," not in name:
         return {}
-    found = find_labels(table, name, by_position=False)
-    return {} if taken.intersection(found) else found
+    labels = find_labels(table, name, by_position=False)
+    return {} if taken.intersection(labels) else labels
 
 
 def _one_label_column(
@@ -149,8 +154,8 @@ def _one_label_column(
         }
         outer = table.columns[min(marks)].partition(".")[0]
         is_object = all(table.columns[i] == f"{outer}.{label}" for i, label in marks.items())
-        spelt = ",".join(marks.values())
-        name = outer if is_object else spelt if find_labels(table, spelt) else ""
+        comma_list = ",".join(marks.values())
+        name = outer if is_object else comma_list if find_labels(table, comma_list) else ""
         name = name or flag_value(table, [*marks])
         reshape.add_marked_labels(table, name, marks, is_open=is_object and not legacy)
         return len(table.columns) - 1
@@ -163,14 +168,14 @@ def _one_label_column(
 def _verdict(table: Table, labels: Sequence[int]) -> int | None:
     if "answer" not in table.columns or len(labels) != 1:
         return None
-    answer = Profile(table, table.columns.index("answer"))
-    judged = names.name_key(table.columns[labels[0]].partition(".")[0])
-    is_export = judged in (*names.OUTER_LABEL, "accept") or "_task_hash" in table.columns
+    answer = ColumnProfile(table, table.columns.index("answer"))
+    label_key = names.name_key(table.columns[labels[0]].partition(".")[0])
+    is_export = label_key in (*names.OUTER_LABEL, "accept") or "_task_hash" in table.columns
     is_verdict = answer.values and set(answer.values) <= names.VERDICTS
     return answer.index if is_export and is_verdict else None
 
 
-def _plain_id(table: Table, free: Sequence[Profile]) -> int | None:
+def _plain_id(table: Table, free: Sequence[ColumnProfile]) -> int | None:
     groups = (
         [p for p in free if p.key == "id"],
         [p for p in free if p.key in names.PLAIN_ID],

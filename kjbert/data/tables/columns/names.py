@@ -1,11 +1,11 @@
-"""The names that people give to columns."""
+"""Common column names, as sets of `name_key` values."""
 
 import re
 import unicodedata
 
 
 def name_key(name: str) -> str:
-    """What is left of a name without its case, spaces and punctuation."""
+    """Normalize a column name by removing its case, spaces and punctuation."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip(" \ufeff")
     return re.sub(r"[\s_\-.:#\ufeff]+", "", folded) or folded
 
@@ -20,29 +20,13 @@ TEXT = _keys(
     "review_text comment_text tweet_text message_text full_text phrase post sms "
     "texte texto testo tekst satz текст 文本 内容 评论 句子 テキスト 本文 텍스트"
 )
-PAIRS = tuple(
-    tuple(map(name_key, pair.split()))
-    for pair in (
-        "sentence1 sentence2",
-        "sentence_a sentence_b",
-        "text1 text2",
-        "text_a text_b",
-        "text text_pair",
-        "premise hypothesis",
-        "question1 question2",
-        "question sentence",
-        "question passage",
-        "query passage",
-        "query document",
-        "1_string 2_string",
-        "text hypothesis",
-        "sentence hypothesis",
-        "text text2",
-        "text text_b",
-        "sent1 sent2",
-        "claim evidence",
-    )
+_PAIR_NAMES = (
+    "sentence1+sentence2 sentence_a+sentence_b text1+text2 text_a+text_b text+text_pair "
+    "premise+hypothesis question1+question2 question+sentence question+passage query+passage "
+    "query+document 1_string+2_string text+hypothesis sentence+hypothesis text+text2 text+text_b "
+    "sent1+sent2 claim+evidence"
 )
+PAIRS = tuple(tuple(map(name_key, pair.split("+"))) for pair in _PAIR_NAMES.split())
 QUERY = _keys("query queries search_query query_text question")  # the first text of a pair
 PLAIN_LABEL = _keys("label labels gold_label")
 LABEL = PLAIN_LABEL | _keys(
@@ -51,11 +35,11 @@ LABEL = PLAIN_LABEL | _keys(
     "kategorie klasse catégorie classe étiquette categoría categoria etiqueta метка класс "
     "标签 类别 情感 分类 ラベル 레이블"
 )
-SUBJECT = _keys("target topic topics")  # which may be what a text is about, beside its label
-OUTER_LABEL = PLAIN_LABEL | _keys("annotations cats")  # an object, with the labels in it
+SUBJECT = _keys("target topic topics")  # these may name a text's subject, not its label
+OUTER_LABEL = PLAIN_LABEL | _keys("annotations cats")  # JSON objects that contain labels
 INNER_LABEL = LABEL | _keys("name value choices")
 EXAMPLES = _keys("text texts sentences patterns examples utterances samples phrases questions")
-# Of an annotator on the label beside it. Prodigy writes the first three.
+# An annotator's verdicts on the label in the same row. Prodigy writes the first three.
 VERDICTS = frozenset(("accept", "reject", "ignore", "unanswered", "disputed"))
 PLAIN_ID = _keys("id idx index guid uuid uid # row row_id no nr key pair_id unnamed:0")
 TOTALS = ("total", "totals", "sum", "grand total")
@@ -69,5 +53,6 @@ def is_label_id(name: str) -> bool:
 
 
 def is_id_name(name: str) -> bool:
+    """Return whether a column name such as `id` or `ticket_id` suggests identifiers."""
     ending = r"(?i:[\s_\-.#](?:id|uuid|guid|no|nr|number|key))$|[a-z](?:Id|ID)$|^(?i:id)[\s_\-]"
     return name_key(name) in PLAIN_ID or re.search(ending, name.strip()) is not None

@@ -1,12 +1,11 @@
-"""What a column's name and first values suggest."""
+"""Statistics of a column's sampled values, from which its role is inferred."""
 
 import re
 from collections.abc import Collection
 from functools import cached_property
 
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.labels.lists import marked
-from kjbert.data.tables.labels.numbers import is_number
+from kjbert.data.tables.labels.cells import is_number, parse_mark
 from kjbert.data.tables.table import Table, cell_text
 
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
@@ -15,12 +14,14 @@ _DATE = re.compile(r"(?=.*\b(?:19|20)\d\d(?!\d))(?=(?:.*\b\d){2}).{8,40}")
 
 
 def word_count(text: str) -> float:
-    """Two characters count as one word where no spaces are used."""
+    """Count the words of `text`. In scripts without spaces, two characters count as a word."""
     spaced = sum(any(map(str.isalpha, word)) for word in text.split())
     return spaced + len(_UNSPACED.findall(text)) / 2
 
 
-class Profile:
+class ColumnProfile:
+    """The name of the column `index`, and properties of its values in the table's sample."""
+
     def __init__(self, table: Table, index: int) -> None:
         self.index, self.name = index, table.columns[index]
         self.key = names.name_key(self.name)
@@ -33,7 +34,7 @@ class Profile:
 
     @cached_property
     def words(self) -> float:
-        """In a value, on average."""
+        """The mean number of words in a value."""
         return sum(map(word_count, self.values)) / max(len(self.values), 1)
 
     @cached_property
@@ -41,8 +42,8 @@ class Profile:
         return all(map(is_number, self.values))
 
     @cached_property
-    def is_marks(self) -> bool:
-        return not self.is_list and all(marked(value) is not None for value in self.values)
+    def is_binary(self) -> bool:
+        return not self.is_list and all(parse_mark(value) is not None for value in self.values)
 
     @cached_property
     def is_date(self) -> bool:
@@ -62,7 +63,7 @@ class Profile:
 
     @cached_property
     def is_wordy(self) -> bool:
-        """Whether it could be text at all."""
+        """Whether the column could hold text at all."""
         return self.words >= 0.5 and not (self.is_id or self.is_list or self.is_date)
 
     @cached_property
@@ -75,6 +76,7 @@ class Profile:
         return self.is_prose and self.words >= 4
 
 
-def free_columns(table: Table, taken: Collection[int | None]) -> list[Profile]:
-    profiles = (Profile(table, i) for i in range(len(table.columns)) if i not in taken)
+def profile_columns(table: Table, taken: Collection[int | None]) -> list[ColumnProfile]:
+    """Profile the columns that are not `taken`, except empty ones with an unknown name."""
+    profiles = (ColumnProfile(table, i) for i in range(len(table.columns)) if i not in taken)
     return [p for p in profiles if p.values or p.key in names.KNOWN]

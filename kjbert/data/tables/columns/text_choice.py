@@ -1,11 +1,11 @@
-"""Which columns hold the texts, where no flag says."""
+"""Infers which columns hold the texts when no flag names them."""
 
 import logging
 from collections.abc import Sequence
 
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.columns.lookup import as_flags, find_column, unclear
-from kjbert.data.tables.columns.profiles import Profile
+from kjbert.data.tables.columns.lookup import column_error, find_column, suggest_flags
+from kjbert.data.tables.columns.profiles import ColumnProfile
 from kjbert.data.tables.table import Table
 from kjbert.tasks import Task
 from kjbert.wording import listing
@@ -14,19 +14,20 @@ log = logging.getLogger(__name__)
 
 
 def trained_texts(table: Table, task: Task) -> tuple[int, ...]:
-    found = [find_column(table, name) for name in task.text_columns]
-    texts = tuple(index for index in found if index is not None)
-    if len(texts) < len(found):
+    """Return the text columns that `task` was trained on, or () if the table lacks them."""
+    indexes = [find_column(table, name) for name in task.text_columns]
+    texts = tuple(index for index in indexes if index is not None)
+    if len(texts) < len(indexes):
         return ()
     # Positions move when a file comes without its labels.
     positional = all(name.isdecimal() for name in task.text_columns)
-    return () if positional and not all(Profile(table, i).is_prose for i in texts) else texts
+    return () if positional and not all(ColumnProfile(table, i).is_prose for i in texts) else texts
 
 
 def guess_texts(
-    table: Table, free: Sequence[Profile], task: Task | None, legacy: bool
+    table: Table, free: Sequence[ColumnProfile], task: Task | None, legacy: bool
 ) -> tuple[int, ...]:
-    """Return the columns of the one or two texts, or stop. See `ColumnFlags` for `legacy`."""
+    """Return the one or two text columns among the `free` ones. Raise if that is ambiguous."""
     count, trained = (task.num_texts, task.text_columns) if task else (None, ())
     # Where the trained columns have names, only a usual name may stand in for them.
     strict = table.has_header and not all(name.isdecimal() for name in trained)
@@ -41,13 +42,13 @@ def guess_texts(
         groups = (g for g in ([prose] if prose else [wordy, varied]) if len(g) == (count or 1))
         texts = tuple(p.index for p in next(groups, []))
     if not texts:
-        what = f"lacks the text columns of training ({listing(trained)})"
-        each = [p.index for p in prose or wordy]
-        readings = [] if count == 2 else [[index] for index in each]
-        if len(each) > 1 and count in (None, 2 if len(each) == 2 else 1):
-            readings.insert(0, each)
-        what = what if strict else "does not show which text to read"
-        raise unclear(table, what, "text_columns", readings)
+        problem = f"lacks the text columns of training ({listing(trained)})"
+        candidates = [p.index for p in prose or wordy]
+        choices = [] if count == 2 else [[index] for index in candidates]
+        if len(candidates) > 1 and count in (None, 2 if len(candidates) == 2 else 1):
+            choices.insert(0, candidates)
+        problem = problem if strict else "does not show which text to read"
+        raise column_error(table, problem, "text_columns", choices)
     if strict:
         instead = listing(table.columns[i] for i in texts)
         log.warning("%s has no %s, so %s is read.", table.name, listing(trained), instead)
@@ -55,7 +56,7 @@ def guess_texts(
 
 
 def _with_query(
-    table: Table, free: Sequence[Profile], prose: Sequence[Profile], count: int | None
+    table: Table, free: Sequence[ColumnProfile], prose: Sequence[ColumnProfile], count: int | None
 ) -> tuple[int, ...]:
     """Return a column of queries and the column of the texts that they are judged with, if any."""
     query = next((p for p in free if p.key in names.QUERY and p.is_wordy), None)
@@ -70,7 +71,7 @@ def _with_query(
 
 
 def _by_name(
-    table: Table, free: Sequence[Profile], prose: Sequence[Profile], count: int | None
+    table: Table, free: Sequence[ColumnProfile], prose: Sequence[ColumnProfile], count: int | None
 ) -> tuple[int, ...]:
     by_key = {p.key: p.index for p in free}
     if len(by_key) < len(free):
@@ -93,12 +94,14 @@ def _by_name(
     return (0,) if len(table.columns) == 1 and free and not names.is_id_name(free[0].name) else ()
 
 
-def unused_sentences(table: Table, texts: Sequence[int], free: Sequence[Profile]) -> list[str]:
-    """A message, if the guess leaves a column of sentences out."""
+def unused_sentences(
+    table: Table, texts: Sequence[int], free: Sequence[ColumnProfile]
+) -> list[str]:
+    """Return a warning if a column of sentences is not among the chosen `texts`."""
     unused = [p.index for p in free if p.has_sentences and p.key not in names.LABEL]
     if not unused:
         return []
-    both, alone = (as_flags(table, "text_columns", [r]) for r in ([*texts, *unused], texts))
+    both, alone = (suggest_flags(table, "text_columns", [r]) for r in ([*texts, *unused], texts))
     return [
         f"{table.name} also has sentences in {listing(table.columns[i] for i in unused)}, which "
         f"are not used. Set {both} to read them too, or {alone} to confirm the guess."

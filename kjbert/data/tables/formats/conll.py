@@ -1,6 +1,6 @@
-"""A word on each line, and an empty line after each sentence: CoNLL's columns, and CoNLL-U.
+"""Reads CoNLL and CoNLL-U files, which have a word on each line and a blank line after a sentence.
 
-A sentence becomes a row, whose cells list its words' values.
+A sentence becomes one row. Each of its cells lists one column's values for the sentence's words.
 """
 
 import itertools
@@ -12,19 +12,8 @@ from kjbert.data.tables.columns import names
 from kjbert.data.tables.formats.text_stream import UNDECODED, UNDECODED_PROBLEM
 from kjbert.data.tables.table import Row, Table
 
-LINES = "line_numbers"  # the last column: where each word stands
-_UNIVERSAL = (
-    "number",
-    "tokens",
-    "lemma",
-    "upos",
-    "xpos",
-    "feats",
-    "head",
-    "deprel",
-    "deps",
-    "misc",
-)
+LINES = "line_numbers"  # an added last column, with each word's line in the file
+_UNIVERSAL = "number tokens lemma upos xpos feats head deprel deps misc".split()  # noqa: SIM905
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, a range or an empty node
 _COMMENT = re.compile(r"#\s*[\w. ]+ = |# (newdoc|newpar)\b")
 _HEADER = re.compile(r"(words?|tokens?|form)\s(.*\s)?\w*(tags?|labels?|ner)", re.IGNORECASE)
@@ -32,7 +21,7 @@ _SAMPLE_LINES = 3000
 
 
 def read_conll(name: str, head: str, lines: Iterable[str], expected: bool) -> Table | None:
-    """None unless the file's `head` shows this layout. If it is `expected`, less is proof."""
+    """Return the table, or None unless `head` looks like CoNLL. Less is needed if `expected`."""
     sample = head.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     has_tabs = sum("\t" in line for line in sample) > sum(map(bool, map(str.strip, sample))) / 2
     sentences = [[cells for _, cells in found] for found in _sentences(sample, has_tabs)]
@@ -58,7 +47,7 @@ def read_conll(name: str, head: str, lines: Iterable[str], expected: bool) -> Ta
 
 
 def _sentences(lines: Iterable[str], has_tabs: bool) -> Iterator[list[tuple[int, list[str]]]]:
-    """Of each word, the number of its line and its cells."""
+    """Yield each sentence as a list of its words' line numbers and cells."""
     words: list[tuple[int, list[str]]] = []
     for number, line in enumerate(itertools.chain(lines, [""]), 1):
         line = line.strip(" \t").lstrip("\ufeff")

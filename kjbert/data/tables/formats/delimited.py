@@ -1,4 +1,4 @@
-"""CSV and TSV, whatever their separator and however they treat quotes."""
+"""Reads CSV and TSV files, detecting their separator and how they treat quotes."""
 
 import csv
 import itertools
@@ -12,8 +12,7 @@ from kjbert.data.tables import limits
 from kjbert.data.tables.formats import labelled_lines
 from kjbert.data.tables.formats.header import TITLE_ROWS, known_names, table_from_grid
 from kjbert.data.tables.formats.text_stream import UNDECODED, UNDECODED_PROBLEM, undecoded_line
-from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.table import SAMPLE_ROWS, Row, Table
+from kjbert.data.tables.table import SAMPLE_ROWS, Hints, Row, Table
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +23,13 @@ ONE_COLUMN = "\x1f"  # stands for the separator of a file that has none
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a delimited file separates and quotes its cells."""
+
     separator: str
     width: int = 0  # the usual number of cells; 0 while it is unknown
     padded: bool = False  # a space follows each separator
     # Whether quotes enclose cells, as in CSV, or are plain text, as in many TSV files.
-    # None: nothing showed which, so each row is judged alone.
+    # None means that the sample did not show which, so each row is judged alone.
     quoted: bool | None = None
     single_quoted: bool = False  # as Weka and SQL enclose a cell
 
@@ -37,11 +38,12 @@ _WHOLE_LINES = Dialect(ONE_COLUMN, 1, quoted=False)
 
 
 def read_lines(name: str, lines: Iterator[str]) -> Table:
-    """Each is one text."""
+    """Return a table in which each line is one text."""
     return Table(name, ("text",), True, _records(lines, _WHOLE_LINES))
 
 
 def read_delimited(name: str, lines: Iterator[str], ending: str, hints: Hints) -> Table:
+    """Return the table in `lines`. `ending` is the file's extension, such as ".csv"."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS))
     head: list[str] = []
     size = 0
@@ -56,11 +58,11 @@ def read_delimited(name: str, lines: Iterator[str], ending: str, hints: Hints) -
     lines, filled = itertools.chain(head, lines), [line for line in head if line.strip()]
     dialect = Dialect(ONE_COLUMN, 1, quoted=ending == ".csv" or _quoting(head, ONE_COLUMN))
     if not hints.one_column:
-        if cut := labelled_lines.fasttext_cut(filled):
-            return labelled_lines.table_from_lines(name, _records(lines, _WHOLE_LINES), cut)
+        if splitter := labelled_lines.fasttext_splitter(filled):
+            return labelled_lines.table_from_lines(name, _records(lines, _WHOLE_LINES), splitter)
         dialect = _sniff(head, hint[1] if hint else None, ending, hints.keys) or dialect
-        if dialect.width == 1 and (cut := labelled_lines.plain_cut(filled, hints)):
-            return labelled_lines.table_from_lines(name, _records(lines, dialect, name), cut)
+        if dialect.width == 1 and (splitter := labelled_lines.plain_splitter(filled, hints)):
+            return labelled_lines.table_from_lines(name, _records(lines, dialect, name), splitter)
     if hints.plain_quotes and dialect.separator == "\t":
         dialect = replace(dialect, quoted=False)
     rows = _records(lines, dialect, name)
@@ -70,7 +72,7 @@ def read_delimited(name: str, lines: Iterator[str], ending: str, hints: Hints) -
 def _sniff(
     head: list[str], hint: str | None, ending: str, expected: Collection[str]
 ) -> Dialect | None:
-    """None for a file of one column."""
+    """Return the dialect that fits the first lines best, or None for a file of one column."""
     best = None
     best_score = (False, 0.0)
     for separator in (hint,) if hint else SEPARATORS:
@@ -103,7 +105,7 @@ def _sniff(
 def _is_prose(
     grid: list[list[str]], dialect: Dialect, share: float, ending: str, expected: Collection[str]
 ) -> bool:
-    """Whether the separator only stands inside the texts of a file with one column."""
+    """Return whether the separator is only punctuation in the texts of a one-column file."""
     if share < 0.5 or (len(grid[0]) == 1 and known_names(grid[0], expected)):
         return True
     if dialect.padded:  # as commas are in sentences; a table then shows itself by repeats
@@ -116,7 +118,7 @@ def _is_prose(
 
 
 def _needs_single_quotes(head: list[str], dialect: Dialect) -> bool:
-    """Whether more rows have the usual number of cells once ' encloses a cell."""
+    """Return whether more rows have the usual number of cells if ' encloses cells."""
     if not any(line.startswith("'") or f"{dialect.separator}'" in line for line in head):
         return False
 
@@ -128,7 +130,7 @@ def _needs_single_quotes(head: list[str], dialect: Dialect) -> bool:
 
 
 def _single_quoted(line: str, separator: str) -> list[str] | None:
-    """The cells of a line, if ' encloses any. An apostrophe within need not be escaped."""
+    """Split a line in which ' encloses cells, or return None. Apostrophes need no escape."""
     gap = re.escape(separator)
     found = re.findall(rf"(?:^|{gap})(?:(')(.*?)(?<!\\)'(?={gap}|$)|([^{gap}]*))", line)
     if not any(quote for quote, _, _ in found):
@@ -137,7 +139,7 @@ def _single_quoted(line: str, separator: str) -> list[str] | None:
 
 
 def _quoting(head: list[str], separator: str) -> bool | None:
-    """Whether a TSV file was written with CSV's rules for quotes."""
+    """Return whether a TSV file follows CSV's rules for quotes, or None if nothing shows it."""
     text = "\n".join(head)
     enclosed = re.compile(rf'(?<![^\n{separator}])"[^"]*(?:""[^"]*)*"(?![^\n{separator}])')
     cells = enclosed.findall(text)
@@ -149,7 +151,7 @@ def _quoting(head: list[str], separator: str) -> bool | None:
 
 
 class _Lines:
-    """Numbered lines, to which those that a stray quote swallowed can be given back."""
+    """Numbered lines for `csv.reader`. Lines that a stray quote swallowed can be put back."""
 
     def __init__(self, lines: Iterable[str]) -> None:
         self.numbered = enumerate(lines, 1)
@@ -157,30 +159,27 @@ class _Lines:
         self.taken: list[tuple[int, str]] = []  # by the csv module, for the current row
         self.size = 0
 
-    def pull(self) -> tuple[int, str] | None:
-        return self.returned.popleft() if self.returned else next(self.numbered, None)
-
     def __iter__(self) -> "_Lines":
         return self
 
     def __next__(self) -> str:
-        item = self.pull() if self.size <= limits.ROW_CHARACTERS else None
-        if item is None:
+        if self.size > limits.ROW_CHARACTERS:
             raise StopIteration
+        item = self.returned.popleft() if self.returned else next(self.numbered)
         self.taken.append(item)
         self.size += len(item[1]) + 1
         return item[1] + "\n"
 
-    def keep_first(self) -> None:
+    def put_back_all_but_first(self) -> None:
         self.returned.extendleft(reversed(self.taken[1:]))
 
 
 def _records(lines: Iterable[str], dialect: Dialect, name: str | None = None) -> Iterator[Row]:
-    """The rows that are not blank. Without `name` it is a trial, which reports nothing."""
+    """Yield the rows that are not blank. Without a `name` this is a trial, and logs nothing."""
     separator, source = dialect.separator, _Lines(lines)
     reader = csv.reader(source, delimiter=separator, skipinitialspace=dialect.padded, strict=True)
-    doubtful = 0
-    # All that a plain line needs is local, since this runs for millions.
+    doubtful_line = 0
+    # The loop runs for millions of lines, so all that a plain line needs is in local variables.
     returned, numbered, new_row = source.returned, source.numbered, tuple.__new__
     is_plain, padded, single = dialect.quoted is False, dialect.padded, dialect.single_quoted
     while item := returned.popleft() if returned else next(numbered, None):
@@ -198,13 +197,13 @@ def _records(lines: Iterable[str], dialect: Dialect, name: str | None = None) ->
             try:
                 cells = next(reader)
             except csv.Error:
-                source.keep_first()
+                source.put_back_all_but_first()
                 cells, problem = _loosely_quoted(line, dialect)
             else:
                 if len(source.taken) > 1 and _could_be_rows(source.taken, dialect):
-                    doubtful = doubtful or number
+                    doubtful_line = doubtful_line or number
                     if dialect.quoted is None:
-                        source.keep_first()
+                        source.put_back_all_but_first()
                         cells = line.split(separator)
             line = "".join(cells)
         if not (cells[0].strip() or "".join(cells).strip()) and (
@@ -216,18 +215,18 @@ def _records(lines: Iterable[str], dialect: Dialect, name: str | None = None) ->
         elif len(line) > limits.CELL_CHARACTERS and max(map(len, cells)) > limits.CELL_CHARACTERS:
             problem = limits.LONG_CELL
         yield new_row(Row, (number, cells, problem))
-    if doubtful and name:
+    if doubtful_line and name:
         log.warning(
             "%s, line %d: a quote opens here and closes on a later line, and each of those lines "
             "could be a row. They are read as %s. Check them.",
             name,
-            doubtful,
+            doubtful_line,
             "one row" if dialect.quoted else "separate rows",
         )
 
 
 def _loosely_quoted(line: str, dialect: Dialect) -> tuple[list[str], str | None]:
-    """The cells of a line that breaks CSV's rules for quotes, and any problem."""
+    """Split a line that breaks CSV's rules for quotes. Return its cells and any problem."""
     separator = dialect.separator
     if separator in ("\t", ONE_COLUMN):
         return line.split(separator), None
@@ -243,7 +242,7 @@ def _loosely_quoted(line: str, dialect: Dialect) -> tuple[list[str], str | None]
 
 
 def _could_be_rows(lines: list[tuple[int, str]], dialect: Dialect) -> bool:
-    """Whether a quoted cell over several lines may be two stray quotes in separate rows."""
+    """Return whether a quoted cell over several lines may be two stray quotes in separate rows."""
     if not dialect.width:
         return False
     # In a sentence a space follows a comma; between cells none does.

@@ -1,4 +1,4 @@
-"""Several files as a split: shards of a table, or a file or a folder for each class."""
+"""Opens several files as one split: shards of a table, or a file or a folder for each class."""
 
 import dataclasses
 import logging
@@ -9,12 +9,11 @@ from pathlib import Path, PurePosixPath
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.columns import names
-from kjbert.data.tables.columns.profiles import Profile
+from kjbert.data.tables.columns.profiles import ColumnProfile
 from kjbert.data.tables.formats import text_stream
 from kjbert.data.tables.formats.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.formats.splits import SPLIT_WORD, parts_of_split
-from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.table import Row, Table
+from kjbert.data.tables.table import Hints, Row, Table
 from kjbert.errors import InputError
 from kjbert.storage import paths
 from kjbert.wording import listing
@@ -27,26 +26,29 @@ _NO_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|unsup|unlabell?ed", re.IGNOR
 
 
 def files_under(folder: str) -> list[str]:
-    """All that a reader of `folder` may open, by their sorted paths within it."""
+    """Return the sorted relative paths of the files in `folder`, except hidden and system ones."""
 
-    def shown(entries: list[str]) -> list[str]:
-        litter = ("__MACOSX", "Thumbs.db", "desktop.ini")
-        return [e for e in entries if not e.startswith((".", "~$")) and e not in litter]
+    def visible(entries: list[str]) -> list[str]:
+        system_files = ("__MACOSX", "Thumbs.db", "desktop.ini")
+        return [e for e in entries if not e.startswith((".", "~$")) and e not in system_files]
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be read ({error.strerror}). Check the folder.")
 
     root = paths.local(folder)
-    found: list[str] = []
+    relative_paths: list[str] = []
     for parent, folders, files in os.walk(root, onerror=refuse, followlinks=True):
-        folders[:] = shown(folders)
+        folders[:] = visible(folders)
         inner = Path(parent).relative_to(root)
-        found += [(inner / file).as_posix() for file in shown(files)]
-    return sorted(found)
+        relative_paths += [(inner / file).as_posix() for file in visible(files)]
+    return sorted(relative_paths)
 
 
 def open_tables(given: Sequence[str], hints: Hints) -> Iterator[Table]:
-    """Each table is open until the next is asked for. One path always gives one table."""
+    """Yield the tables at the `given` paths. Each stays open until the next is requested.
+
+    A single path, even that of a folder, always gives exactly one table.
+    """
     folder = next((path for path in given if path != STANDARD_STREAM and paths.is_dir(path)), None)
     if folder and len(given) > 1:
         raise InputError(
@@ -57,7 +59,7 @@ def open_tables(given: Sequence[str], hints: Hints) -> Iterator[Table]:
         yield from _open_folder(folder, hints)
         return
     with open_table(given[0], hints) as first:
-        if len(given) > 1 and hints.needs_label and _is_a_class(first, hints):
+        if len(given) > 1 and hints.needs_label and _file_is_class(first, hints):
             yield _joined(listing(given, quote=False, most=3), first, given, (), hints)
             return
         yield first
@@ -68,19 +70,19 @@ def open_tables(given: Sequence[str], hints: Hints) -> Iterator[Table]:
 
 def _open_folder(folder: str, hints: Hints) -> Iterator[Table]:
     files = files_under(folder)
-    tops = [top for top in dict.fromkeys(map(_top, files)) if not _NO_DATA.fullmatch(top)]
+    tops = [top for top in dict.fromkeys(map(_top_folder, files)) if not _NO_DATA.fullmatch(top)]
     parts = parts_of_split(folder, tops, hints.split)
     if len(parts or tops) == 1:
         yield from open_tables([paths.join(folder, (parts or tops)[0])], hints)
         return
     wanted = set(parts or tops)
-    inner = [file for file in files if _top(file) in wanted and "/" in file]
+    inner = [file for file in files if _top_folder(file) in wanted and "/" in file]
     chosen = inner or [file for file in files if file in wanted]
     if not chosen:
         raise InputError(f"{folder} is a folder with no files to read. Check the path.")
-    if not parts and (unread := sorted({*map(_top, files)} - {*map(_top, chosen)})):
+    if not parts and (unread := sorted({*map(_top_folder, files)} - {*map(_top_folder, chosen)})):
         log.warning("In %s, these are no class and are left out: %s.", folder, listing(unread))
-    classes = list(map(_top, inner))
+    classes = list(map(_top_folder, inner))
     has_lines = len(set(classes)) == len(classes) if inner else hints.needs_label
     is_known = {*_class_names(chosen)} & {*hints.labels} and not inner
     if has_lines or is_known or any(map(_TABLE.search, chosen)):
@@ -91,22 +93,22 @@ def _open_folder(folder: str, hints: Hints) -> Iterator[Table]:
         yield _documents(folder, chosen, hints)
 
 
-def _top(file: str) -> str:
+def _top_folder(file: str) -> str:
     return file.partition("/")[0]
 
 
-def _is_a_class(table: Table, hints: Hints) -> bool:
+def _file_is_class(table: Table, hints: Hints) -> bool:
     key = names.name_key(FILE_LABEL)
     is_asked = key in hints.keys and key not in map(names.name_key, table.columns)
     return is_asked or len(table.columns) == 1
 
 
 def _class_names(files: Sequence[str]) -> list[str]:
-    """The part of the files' paths that tells them apart. Empty if that names no classes."""
-    found = [PurePosixPath(file.removesuffix(".gz")) for file in files]
-    if 1 < len({file.parent for file in found}) < len(files):  # the folders may be the classes
+    """Return the part of each path that tells the files apart, or [] if those are not classes."""
+    file_paths = [PurePosixPath(file.removesuffix(".gz")) for file in files]
+    if 1 < len({file.parent for file in file_paths}) < len(files):  # the folders may be the classes
         return []
-    for parts in zip(*((f.stem, f.suffix[1:], f.parent.name) for f in found), strict=True):
+    for parts in zip(*((f.stem, f.suffix[1:], f.parent.name) for f in file_paths), strict=True):
         classes = [SPLIT_WORD.sub("_", part).strip("_") or part for part in parts]
         if len(set(classes)) == len(files) and all(classes):
             stems = {re.sub(r"\d+", "", name) for name in classes}
@@ -118,9 +120,9 @@ def _class_names(files: Sequence[str]) -> list[str]:
 def _joined(
     name: str, first: Table, files: Sequence[str], classes: Sequence[str], hints: Hints
 ) -> Table:
-    """The rows of all `files`, of which `first` is open, with a column of classes if they are."""
+    """Concatenate `files`, of which `first` is open. If they are classes, add a label column."""
     columns, has_lines = first.columns, len(first.columns) == 1
-    if _is_a_class(first, hints):
+    if _file_is_class(first, hints):
         classes = classes or _class_names(files)
         if not classes and hints.needs_label:
             raise InputError(
@@ -142,7 +144,7 @@ def _joined(
     def rows() -> Iterator[Row]:
         number = 0
         for index, table in enumerate(tables()):
-            _check_part(table, first, hints)
+            _check_shard(table, first, hints)
             starts.append((start := number, table.name))
             for row in table.rows:
                 number = start + row.number
@@ -154,7 +156,7 @@ def _joined(
     )
 
 
-def _check_part(table: Table, first: Table, hints: Hints) -> None:
+def _check_shard(table: Table, first: Table, hints: Hints) -> None:
     if not len(table.columns) == len(first.columns) == 1:
         if table.columns != first.columns:
             raise InputError(
@@ -162,7 +164,7 @@ def _check_part(table: Table, first: Table, hints: Hints) -> None:
                 "as a glob or a comma list."
             )
     elif hints.needs_label:
-        lines = Profile(table, 0)
+        lines = ColumnProfile(table, 0)
         if lines.words < 2 and 0 < lines.distinct <= len(lines.values) / 2:
             raise InputError(
                 f"{table.name} looks like the labels of another file, which are not read from a "
@@ -171,32 +173,32 @@ def _check_part(table: Table, first: Table, hints: Hints) -> None:
 
 
 def _documents(folder: str, files: Sequence[str], hints: Hints) -> Table:
-    """Each file is one text, and its folder, if it has one, is its class."""
+    """Return a table in which each file is one text, and its folder, if any, is its class."""
     root, width = paths.local(folder), 3 if "/" in files[0] else 2
     starts: list[tuple[int, str]] = []
 
     def text(file: str) -> str:
-        name, found = paths.join(folder, file), ""
+        name, content = paths.join(folder, file), ""
         with open(root / file, "rb") as stream:
             data = text_stream.byte_blocks(name, stream.read(text_stream.BLOCK), stream)
             for block in text_stream.text_blocks(name, data, hints.encoding):
-                if len(found := found + block) > limits.CELL_CHARACTERS:
+                if len(content := content + block) > limits.CELL_CHARACTERS:
                     break
-        return found
+        return content
 
     def rows() -> Iterator[Row]:
         number = 0
         for file in files:
             starts.append((number, paths.join(folder, file)))
             try:
-                found = text(file)
+                content = text(file)
             except (OSError, InputError):
                 yield Row(number := number + 1, (), "the file cannot be read as text. Move it away")
                 continue
-            problem = limits.LONG_CELL if len(found) > limits.CELL_CHARACTERS else None
-            if line := text_stream.undecoded_line(file + found):
+            problem = limits.LONG_CELL if len(content) > limits.CELL_CHARACTERS else None
+            if line := text_stream.undecoded_line(file + content):
                 problem = text_stream.UNDECODED_PROBLEM
             number += line or 1
-            yield Row(number, (file, found.strip(), _top(file))[:width], problem)
+            yield Row(number, (file, content.strip(), _top_folder(file))[:width], problem)
 
     return Table(folder, ("id", "text", "label")[:width], True, rows(), starts=starts)

@@ -1,4 +1,4 @@
-"""Turns rows of cells into a table: finds the header, below a title or absent."""
+"""Builds a table from rows of cells. The header may be below a title, or absent."""
 
 import functools
 import itertools
@@ -13,8 +13,8 @@ from kjbert.data.tables import limits
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.profiles import word_count
 from kjbert.data.tables.formats.text_stream import UNDECODED_PROBLEM
-from kjbert.data.tables.labels.numbers import is_number
-from kjbert.data.tables.table import Row, Table, peek
+from kjbert.data.tables.labels.cells import is_number
+from kjbert.data.tables.table import Row, Table, take_sample_rows
 from kjbert.errors import InputError
 from kjbert.wording import count, shorten
 
@@ -25,7 +25,7 @@ Grid = Sequence[Sequence[str]]
 
 
 def known_names(cells: Sequence[str], expected: Collection[str]) -> int:
-    """How many of `cells` are usual names of columns, or among the keys `expected`."""
+    """Count the `cells` that are common column names, or whose `name_key` is `expected`."""
     keys = {names.name_key(cell) for cell in cells if len(cell) < 200}
     return sum(key in names.KNOWN or key in expected for key in keys)
 
@@ -33,44 +33,50 @@ def known_names(cells: Sequence[str], expected: Collection[str]) -> int:
 def table_from_grid(
     name: str, rows: Iterator[Row], expected: Collection[str], *, separator: str | None
 ) -> Table:
-    """`rows` has no blank row. A sheet has no separator, and its rows stop at their last value."""
+    """Find the header among non-blank `rows`, and fit the rows below it to its columns.
+
+    `separator` is None for a spreadsheet, whose rows stop at their last value.
+    """
     is_sheet = separator is None
     unit = "row" if is_sheet else "line"
-    first = peek(rows)
+    first = take_sample_rows(rows)
     if not first:
         raise InputError(f"{name} is empty. Give a table with a row for each example.")
     grid = cast(Grid, [row.cells for row in first])
     limits.check_columns(name, min(map(len, grid)))
     top, has_header = _find_top(grid, expected)
-    judged = first[: top + 1] + [r for r in first[top + 1 :] if r.problem != UNDECODED_PROBLEM]
-    if len(judged) < len(first):  # a damaged label would pass for one that never comes again
-        grid = cast(Grid, [row.cells for row in judged])
+    decodable = first[: top + 1] + [r for r in first[top + 1 :] if r.problem != UNDECODED_PROBLEM]
+    if len(decodable) < len(first):  # a damaged label would pass for one that never comes again
+        grid = cast(Grid, [row.cells for row in decodable])
         top, has_header = _find_top(grid, expected)
-    if has_header and judged[top].problem == UNDECODED_PROBLEM:
-        raise InputError(f"{name}, line {judged[top].number}: {UNDECODED_PROBLEM}.")
-    for row, cells in zip(judged[:top], grid, strict=False):
+    if has_header and decodable[top].problem == UNDECODED_PROBLEM:
+        raise InputError(f"{name}, line {decodable[top].number}: {UNDECODED_PROBLEM}.")
+    for row, cells in zip(decodable[:top], grid, strict=False):
         shown = shorten(" ".join(filter(None, cells)))
-        log.warning(
-            "%s, %s %d is above the table and is left out: %r", name, unit, row.number, shown
-        )
+        place = f"{name}, {unit} {row.number}"
+        log.warning("%s is above the table and is left out: %r", place, shown)
     header = [cell.strip().strip("\ufeff") for cell in grid[top]] if has_header else []
     if not has_header and _could_be_names(grid, top):
-        log.warning(
-            "%s, %s %d is read as data: %r. If it is a header, name its column in --text_columns.",
-            name,
-            unit,
-            judged[top].number,
-            shorten(" ".join(grid[top])),
-        )
+        place, shown = f"{name}, {unit} {decodable[top].number}", shorten(" ".join(grid[top]))
+        remedy = "If it is a header, name its column in --text_columns."
+        log.warning("%s is read as data: %r. %s", place, shown, remedy)
     start = top + has_header
     width = _width(header, grid[start:], is_sheet)
     limits.check_columns(name, width)
     # A text in the last column may hold the separator without shifting any other cell.
-    spills = separator if width > 1 and _has_sentences(grid, start - 1, width - 1) else None
-    fit = functools.partial(_fit, width=width, room=len(header), is_sheet=is_sheet, spills=spills)
+    inner_separator = (
+        separator if width > 1 and _has_sentences(grid, start - 1, width - 1) else None
+    )
+    fit = functools.partial(
+        _fit,
+        width=width,
+        header_cells=len(header),
+        is_sheet=is_sheet,
+        inner_separator=inner_separator,
+    )
     header = (header + [""] * width)[:width]
     columns = tuple(cell or str(i) for i, cell in enumerate(header, 1))
-    below = first[first.index(judged[top]) + has_header :]
+    below = first[first.index(decodable[top]) + has_header :]
     body = _fitted(name, itertools.chain(below, rows), header, fit)
     return Table(name, columns, has_header, body, unit, is_sheet=is_sheet)
 
@@ -84,7 +90,7 @@ def _extent(cells: Sequence[str]) -> int:
 
 
 def _width(header: Sequence[str], body: Grid, is_sheet: bool) -> int:
-    """Trailing separators make no column, and nor do the extra cells of a few bad rows."""
+    """Count the columns, ignoring trailing separators and the extra cells of a few bad rows."""
     extents = [_extent(cells) for cells in body] or [0]
     if header:
         return max(_extent(header), min(statistics.median_low(extents), len(header)))
@@ -95,23 +101,23 @@ def _width(header: Sequence[str], body: Grid, is_sheet: bool) -> int:
 
 
 def _find_top(grid: Grid, expected: Collection[str]) -> tuple[int, bool]:
-    """The index of the table's first row, and whether that is a header."""
+    """Return the index of the table's first row, and whether that row is a header."""
     usual = statistics.median_high(map(_filled, grid))
-    best, most = 0, 0
+    best, best_count = 0, 0
     only_titles = True
     for i, cells in enumerate(grid[:TITLE_ROWS]):
         # A label such as "question" is no column name: it comes again below.
-        fresh = [cell for c, cell in enumerate(cells) if not _recurs(grid, i, c)]
-        named = known_names(fresh, expected)
+        unrepeated = [cell for c, cell in enumerate(cells) if not _recurs(grid, i, c)]
+        named = known_names(unrepeated, expected)
         if named == 1 and (
             _filled(cells) < min(usual, 2)
             or (_has_data(grid, i) and not _names_a_text(grid, i, expected))
         ):
             named = 0
-        if named > most and (only_titles or named > 1):
-            best, most = i, named
+        if named > best_count and (only_titles or named > 1):
+            best, best_count = i, named
         only_titles = only_titles and _is_title(cells, usual)
-    if most:
+    if best_count:
         # "Details, Values" above the names can match one of them; data below never matches more.
         return best, True
     top = 0
@@ -140,13 +146,13 @@ def _column(grid: Grid, below: int, c: int) -> list[str]:
 
 
 def _recurs(grid: Grid, i: int, c: int) -> bool:
-    """Whether the cell comes again in its column, other than in a copy of its whole row."""
+    """Return whether cell `c` of row `i` recurs in its column, except in a copy of the row."""
     cell = grid[i][c]
     return any(c < len(row) and row[c] == cell and row != grid[i] for row in grid[i + 1 :])
 
 
 def _has_data(grid: Grid, i: int) -> bool:
-    """Whether row i holds a number above numbers, or a value that comes again."""
+    """Return whether row `i` holds a number above numbers, or a value that recurs."""
     for c, cell in enumerate(grid[i]):
         if not cell.strip():
             continue
@@ -165,7 +171,7 @@ def _has_sentences(grid: Grid, below: int, c: int) -> bool:
 
 
 def _names_a_text(grid: Grid, i: int, expected: Collection[str]) -> bool:
-    """Whether a text's name stands above sentences. Other names may be labels or numbers too."""
+    """Return whether row `i` has the name of a text column above a column of sentences."""
     keys = enumerate(names.name_key(cell[:200]) for cell in grid[i])
     return any(
         (key in names.TEXT or key in expected) and _has_sentences(grid, i, c) for c, key in keys
@@ -180,7 +186,7 @@ def _could_be_names(grid: Grid, i: int) -> bool:
 
 
 def _looks_like_header(grid: Grid, i: int) -> bool:
-    """Judge a row without any usual name by how it differs from the rows below."""
+    """Judge a row without any common column name by how it differs from the rows below."""
     cells = [cell.strip() for cell in grid[i]]
     if len(cells) > 1 and [c for c in cells if c] == list(map(str, range(_filled(cells)))):
         # pandas numbers the columns that have no names.
@@ -225,16 +231,20 @@ def _fitted(
         log.warning("The last row of %s looks like a total. If it is one, delete it.", name)
 
 
-def _fit(row: Row, width: int, room: int, is_sheet: bool, spills: str | None) -> Row:
-    """`room` counts the header's cells, with those at its end that have no name."""
+def _fit(
+    row: Row, width: int, header_cells: int, is_sheet: bool, inner_separator: str | None
+) -> Row:
+    """Trim, join or pad the cells of `row` to `width`, or mark the row as bad."""
     cells = cast(list[str], row.cells)
     beyond = cells[width : _extent(cells)]
     if len(cells) > width and (is_sheet or not beyond):
         return Row(row.number, cells[:width])  # a sheet's notes beside the table shift nothing
     # In a sentence a space follows a comma; between cells none does.
     is_spaced = all(cell.startswith(" ") for cell in beyond)
-    if beyond and spills and (len(cells) <= room or is_spaced):
-        return Row(row.number, [*cells[: width - 1], spills.join([cells[width - 1], *beyond])])
+    if beyond and inner_separator and (len(cells) <= header_cells or is_spaced):
+        return Row(
+            row.number, [*cells[: width - 1], inner_separator.join([cells[width - 1], *beyond])]
+        )
     if is_sheet:
         return Row(row.number, cells + [""] * (width - len(cells)))
     remedy = (

@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays of any size."""
+"""Reads JSON Lines, and streams JSON arrays of any size."""
 
 import itertools
 import json
@@ -18,8 +18,7 @@ from kjbert.data.tables.formats.text_stream import (
     split_lines,
     undecoded_line,
 )
-from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.table import JsonLiteral, Table
+from kjbert.data.tables.table import Hints, JsonLiteral, Table
 from kjbert.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -30,15 +29,15 @@ _WRAPPER = re.compile(
     r'\s*\{\s*(?:"version"\s*:[^,\[{]*,\s*(?="data"))?"([^"\\]*)"\s*:\s*(?=\[\s*\{)'
 )
 _SPACE = re.compile(r"(?:\s+|(?://|```)[^\n]*\n|```\Z)*+")  # with comments and Markdown's fences
-_LAST_COMMA = re.compile(r",\s*(?=[\]}])")
-_LAST_COMMAS = 100  # in one value, which is parsed again for each
+_TRAILING_COMMA = re.compile(r",\s*(?=[\]}])")
+_MAX_TRAILING_COMMAS = 100  # in one value, which is parsed again for each
 
 
 class _RepeatedKey(Exception):
-    pass
+    """A JSON object has the same key twice."""
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
         raise _RepeatedKey
@@ -50,36 +49,42 @@ _DECODER = json.JSONDecoder(
     parse_int=JsonLiteral,
     parse_float=JsonLiteral,
     parse_constant=lambda word: None if word == "NaN" else word,
-    object_pairs_hook=_object,
+    object_pairs_hook=_object_with_unique_keys,
     strict=False,
 )
 
 
 def _without_lead(head: str) -> str:
-    """Comments and a fence at the start become blank lines."""
+    """Replace comments and a Markdown fence at the start with blank lines."""
     lead = _SPACE.match(head)
     return "\n" * lead[0].count("\n") + head[lead.end() :] if lead else head
 
 
 def looks_like_json(head: str) -> bool:
+    """Return whether the start of a file looks like a JSON object or array."""
     return re.match(r'\s*(\{\s*"[^\n]*?"\s*:|\[\s*[{\["])', _without_lead(head)) is not None
 
 
 def _decode(text: str, start: int) -> tuple[Any, int]:
-    """A value and its end. People leave a comma before a closing bracket."""
-    for _ in range(_LAST_COMMAS):
+    """Return the JSON value at `start` and its end, allowing trailing commas."""
+    for _ in range(_MAX_TRAILING_COMMAS):
         try:
             return _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             # From Python 3.13 on, the error is at the comma, and no longer at the bracket.
             comma = text.rfind(",", start, error.pos + 1)
-            if comma < 0 or not (last := _LAST_COMMA.match(text, comma)) or last.end() < error.pos:
+            if (
+                comma < 0
+                or not (last := _TRAILING_COMMA.match(text, comma))
+                or last.end() < error.pos
+            ):
                 raise
             text = f"{text[:comma]} {text[comma + 1 :]}"
     return _DECODER.raw_decode(text, start)
 
 
 def read_json(name: str, head: str, rest: Iterable[str], hints: Hints) -> Table:
+    """Return the table in a JSON file, given its first block of text and the later blocks."""
     head = _without_lead(head)
     blocks = itertools.chain([head], rest)
     # The first list is read as it comes, unless its key shows that the rows are in a later one.
@@ -137,7 +142,7 @@ def _inner_records(rows: Iterable[Any], outer: Record) -> Iterator[Record]:
 
 def _line_records(lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
-        line = line.strip().lstrip("\ufeff")  # files joined with cat keep their marks
+        line = line.strip().lstrip("\ufeff")  # concatenated files keep byte-order marks
         if not line or line.startswith(("//", "```")):
             continue
         try:
@@ -155,11 +160,10 @@ def _line_records(lines: Iterable[str]) -> Iterator[Record]:
 
 
 class _Document:
-    """An array, or objects over several lines, read a value at a time.
+    """Streams the values of a JSON array, or of objects that span several lines.
 
-    A mistake ends the reading, since nothing shows where the next row starts. ijson would
-    refuse NaN, a raw tab in a text and a last comma, respell numbers such as 1e5, keep the last of
-    two equal keys in silence, and give no line for a row or a mistake.
+    A syntax error ends the reading, since nothing shows where the next row starts. ijson is not
+    used: it refuses NaN, raw tabs and trailing commas, respells numbers, and gives no line numbers.
     """
 
     def __init__(self, name: str, blocks: Iterator[str]) -> None:
@@ -179,11 +183,11 @@ class _Document:
             if not self._take(",") and self._next_character() != "]":
                 raise self._error("a comma or the closing ] is missing. Correct the file")
         if wrapper:
-            self._pass_other_keys(may_hold_rows=split_of(wrapper[1]) is not None)
+            self._skip_other_keys(may_hold_rows=split_of(wrapper[1]) is not None)
         if self._next_character():
             raise self._error("more follows the array. Save one array, or one object a line")
 
-    def _pass_other_keys(self, may_hold_rows: bool) -> None:
+    def _skip_other_keys(self, may_hold_rows: bool) -> None:
         while self._take(",") and self._next_character() != "}":
             key = self._value()[1]
             self._take(":")
@@ -194,8 +198,8 @@ class _Document:
                 log.info("Of %s, %r is not read here.", self._name, key)
         self._take("}")
 
-    def _error(self, problem: str, lines_on: int = 0) -> InputError:
-        return InputError(f"{self._name}, line {self._line + lines_on}: {problem}.")
+    def _error(self, problem: str, line_offset: int = 0) -> InputError:
+        return InputError(f"{self._name}, line {self._line + line_offset}: {problem}.")
 
     def _advance(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
@@ -203,8 +207,7 @@ class _Document:
 
     def _read_more(self) -> bool:
         # Doubling what is held keeps a long value from being parsed once for every block.
-        parts = [self._text[self._at :]]
-        size = 0
+        parts, size = [self._text[self._at :]], 0
         for block in self._blocks:
             parts.append(block)
             size += len(block)
@@ -232,14 +235,14 @@ class _Document:
                 value, end = _decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
-                lines_on = self._text.count("\n", self._at, error.pos)
+                line_offset = self._text.count("\n", self._at, error.pos)
                 may_be_cut = "Unterminated" in error.msg or error.pos > len(self._text) - 20
                 if may_be_cut and len(self._text) - self._at > limits.ROW_CHARACTERS:
                     raise limits.long_row(self._name, self._line) from None
                 if not (may_be_cut and self._read_more()):
                     reason = error.msg.removesuffix(" at").removesuffix(" starting")
                     problem = f"this is not valid JSON ({reason}). Correct the file"
-                    raise self._error(problem, lines_on) from None
+                    raise self._error(problem, line_offset) from None
             except RecursionError:
                 raise self._error(_TOO_DEEP) from None
             except _RepeatedKey:

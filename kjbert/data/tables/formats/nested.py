@@ -1,11 +1,11 @@
-"""Finds the rows in a JSON file that is one object."""
+"""Finds the rows in nested JSON: a file that is one object, or Label Studio's export."""
 
 from typing import Any
 
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.formats.header import known_names
 from kjbert.data.tables.formats.splits import parts_of_split
-from kjbert.data.tables.hints import Hints
+from kjbert.data.tables.table import Hints
 from kjbert.errors import InputError
 from kjbert.wording import listing
 
@@ -13,7 +13,7 @@ _USUAL_KEYS = ("data", "rows", "records", "items", "examples", "common_examples"
 
 
 def rows_within(name: str, value: Any, hints: Hints) -> list[Any]:
-    """Empty if `value` is itself a row."""
+    """Return the rows inside the JSON object `value`, or [] if it is itself a row."""
     if not isinstance(value, dict) or not value:
         return []
     if any(
@@ -33,7 +33,7 @@ def rows_within(name: str, value: Any, hints: Hints) -> list[Any]:
         is_mapping = len(value) > 2 and _are_sentences(list(value))
         return [{"text": text, "label": label} for text, label in value.items() if is_mapping]
     if len(nested) == len(value) and (
-        rows := _of_classes(value, hints) or _of_columns(value) or _of_ids(value)
+        rows := _rows_by_class(value, hints) or _rows_from_columns(value) or _rows_by_id(value)
     ):
         return rows
     lists = _lists_of_rows(value)
@@ -54,8 +54,8 @@ def _are_sentences(texts: list[str]) -> bool:
     return len({text for text in texts if " " in text or not text.isascii()}) > len(texts) / 2
 
 
-def _of_classes(value: dict[str, Any], hints: Hints) -> list[Any]:
-    """{label: [text, ...]}, which has no usual names of columns, or lists of several lengths."""
+def _rows_by_class(value: dict[str, Any], hints: Hints) -> list[Any]:
+    """Read {label: [text, ...]}. Its keys are not column names, or its lists differ in length."""
     if len(value) < 2 or not all(_is_list_of(texts, str) for texts in value.values()):
         return []
     named = known_names(list(value), hints.keys)
@@ -67,8 +67,8 @@ def _of_classes(value: dict[str, Any], hints: Hints) -> list[Any]:
     return [{"text": text, "label": label} for text, label in pairs]
 
 
-def _of_columns(value: dict[str, Any]) -> list[Any]:
-    """Whole columns, as pandas writes unless told otherwise."""
+def _rows_from_columns(value: dict[str, Any]) -> list[Any]:
+    """Read {column: values}, which pandas writes by default."""
     columns = list(value.values())
     if all(isinstance(c, dict) and list(c) == list(columns[0]) for c in columns):
         columns = [list(c.values()) for c in columns if all(map(str.isdecimal, c))]
@@ -79,8 +79,8 @@ def _of_columns(value: dict[str, Any]) -> list[Any]:
     return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _of_ids(value: dict[str, Any]) -> list[Any]:
-    """{id: row}"""
+def _rows_by_id(value: dict[str, Any]) -> list[Any]:
+    """Read {id: row}."""
     rows = list(value.values())
     if len(rows) < 2 or not _is_list_of(rows, dict) or not set(rows[0]).intersection(*rows):
         return []
@@ -92,4 +92,40 @@ def _lists_of_rows(value: dict[str, Any]) -> dict[str, list[Any]]:
     for inner in value.values():
         if isinstance(inner, dict):
             found = _lists_of_rows(inner) | found
+    return found
+
+
+def is_label_studio_task(value: Any) -> bool:
+    """Return whether a JSON value is a task of Label Studio's full export."""
+    has_data = isinstance(value, dict) and isinstance(value.get("data"), dict)
+    return has_data and isinstance(value.get("annotations"), list)
+
+
+def label_studio_row(task: Any) -> Any:
+    """Reduce a task to its data, its annotators' answers, and a verdict in Prodigy's form."""
+    if not is_label_studio_task(task):
+        return task
+    submitted = (
+        a for a in task["annotations"] if isinstance(a, dict) and not a.get("was_cancelled")
+    )
+    answers = list(map(_label_studio_answers, submitted))
+    agreed = all(answer == answers[0] for answer in answers)
+    fields = {key: task[key] for key in task if key not in ("drafts", "predictions")}
+    return fields | {
+        "annotations": answers[0] if answers else {},
+        "answer": "unanswered" if not answers else "accept" if agreed else "disputed",
+    }
+
+
+def _label_studio_answers(annotation: dict[str, Any]) -> dict[str, list[str]]:
+    """Return an annotation's choices and ratings, by the name of their question."""
+    found = {}
+    results = annotation.get("result")
+    for result in results if isinstance(results, list) else ():
+        value = result.get("value") if isinstance(result, dict) else None
+        if isinstance(value, dict) and "start" not in value:  # which would be about a span
+            for kind in value.keys() & {"choices", "taxonomy", "rating", "number"}:
+                items = value[kind] if isinstance(value[kind], list) else [value[kind]]
+                paths = ("/".join(map(str, i)) if isinstance(i, list) else str(i) for i in items)
+                found[str(result.get("from_name", kind))] = sorted(paths)
     return found

@@ -1,4 +1,4 @@
-"""Parquet files, a batch of rows at a time."""
+"""Reads Parquet files, a batch of rows at a time."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from kjbert.errors import InputError
 
 
 def read_parquet(name: str, file: IO[bytes]) -> Table:
+    """Return the table in a Parquet file, with the class names in its metadata."""
     classes: dict[str, tuple[str, ...]] = {}
     table = table_from_records(name, _records(name, file, classes), "row")
     table.classes = classes  # filled as the first rows were read
@@ -21,16 +22,16 @@ def read_parquet(name: str, file: IO[bytes]) -> Table:
 
 
 def class_names(metadata: dict[bytes, bytes] | None) -> dict[str, tuple[str, ...]]:
-    """Of each column that Hugging Face's datasets stored as a ClassLabel, or as a list of them."""
-    found = {}
-    # Most files have none, and notes in another form say nothing.
+    """Return the class names of each column that Hugging Face's metadata calls a ClassLabel."""
+    by_column = {}
+    # Most files have no such metadata, and metadata in another form is ignored.
     with suppress(KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError):
         features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
         for column, feature in features.items():
             feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
             if feature.get("_type") == "ClassLabel":
-                found[column] = tuple(map(clean, feature["names"]))
-    return {column: names for column, names in found.items() if len(set(names)) == len(names)}
+                by_column[column] = tuple(map(clean, feature["names"]))
+    return {column: names for column, names in by_column.items() if len(set(names)) == len(names)}
 
 
 def _as_dicts(batch: Any) -> list[dict[str, Any] | None]:

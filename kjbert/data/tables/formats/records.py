@@ -1,4 +1,4 @@
-"""Turns values with types (JSON, Parquet, workbooks, TFDS) into cells and tables."""
+"""Converts typed records (JSON, Parquet, workbooks, TFDS) to cells and tables."""
 
 import datetime
 import itertools
@@ -12,7 +12,7 @@ import numpy as np
 
 from kjbert.data.tables import limits
 from kjbert.data.tables.columns.names import name_key
-from kjbert.data.tables.formats import label_studio
+from kjbert.data.tables.formats.nested import is_label_studio_task, label_studio_row
 from kjbert.data.tables.table import (
     SAMPLE_ROWS,
     Cell,
@@ -31,6 +31,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def scalar_text(value: Any) -> str:
+    """Return any value as the text of a cell. None and NaN become "", and containers JSON."""
     if isinstance(value, str):
         # Half an emoji, left where a program cut a text short, cannot be encoded again.
         return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
@@ -54,9 +55,9 @@ def scalar_text(value: Any) -> str:
 
 def _flatten(record: dict[str, Any], prefix: str, into: dict[str, Cell]) -> dict[str, Cell]:
     for key, value in record.items():
-        if type(value) is str and value.isascii():  # most are, so they take the shortest way
+        if type(value) is str and value.isascii():  # a fast path for the common case
             into[prefix + key] = value
-        elif isinstance(value, dict) and list(value) == ["choices"]:  # Label Studio's several
+        elif isinstance(value, dict) and list(value) == ["choices"]:  # Label Studio's multi-label
             _flatten({key: value["choices"]}, prefix, into)
         elif isinstance(value, dict):
             _flatten(value, f"{prefix}{key}.", into)
@@ -84,20 +85,20 @@ def _fields(value: Any) -> dict[str, Cell] | None:
 
 
 def table_from_records(name: str, records: Iterator[Record], unit: str) -> Table:
-    """The columns are the keys of the first records. A key inside another is "outer.inner"."""
+    """Build a table whose columns are the first records' keys. Nested keys are "outer.inner"."""
     records = ((number, None if bad else value, bad) for number, value, bad in records)
     first = list(itertools.islice(records, SAMPLE_ROWS))
     if not first:
         raise InputError(f"{name} has no rows. Give a table with a row for each example.")
-    if label_studio.is_task(first[0][1]):
-        records = ((n, label_studio.as_row(v), p) for n, v, p in itertools.chain(first, records))
+    if is_label_studio_task(first[0][1]):
+        records = ((n, label_studio_row(v), p) for n, v, p in itertools.chain(first, records))
         first = list(itertools.islice(records, SAMPLE_ROWS))
     columns: dict[str, None] = {}
-    spelt: set[str] = set()
+    seen_keys: set[str] = set()
     for _, value, _ in first:
         new = [key for key in _fields(value) or () if key not in columns]
-        columns.update(dict.fromkeys(key for key in new if name_key(key) not in spelt))
-        spelt.update(map(name_key, new))
+        columns.update(dict.fromkeys(key for key in new if name_key(key) not in seen_keys))
+        seen_keys.update(map(name_key, new))
         limits.check_columns(name, len(columns))
     has_header = any(isinstance(value, dict) for _, value, _ in first)
     rows = _rows(itertools.chain(first, records), tuple(columns))

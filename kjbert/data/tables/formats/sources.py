@@ -18,8 +18,7 @@ from kjbert.data.tables.formats.in_memory import InMemory
 from kjbert.data.tables.formats.json_rows import looks_like_json, read_json
 from kjbert.data.tables.formats.parquet import read_parquet
 from kjbert.data.tables.formats.workbook import read_workbook
-from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.table import Table
+from kjbert.data.tables.table import Hints, Table
 from kjbert.errors import InputError
 from kjbert.storage import paths
 

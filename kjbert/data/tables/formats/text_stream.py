@@ -1,4 +1,4 @@
-"""Bytes to text: gzip, encodings and line ends, in one pass, so that a pipe works too."""
+"""Streams bytes into lines of text (gzip, encoding, line ends) in one pass, so pipes work too."""
 
 import codecs
 import gzip
@@ -24,8 +24,8 @@ UNDECODED_PROBLEM = (
 )
 
 
-class _Rejoined:
-    """A stream with the bytes that were already taken from it, and a count of all it gave."""
+class _PrefixedStream:
+    """Reads the bytes `start` and then the stream `rest`, and counts the bytes read."""
 
     def __init__(self, start: bytes, rest: IO[bytes]) -> None:
         self._start, self._rest = io.BytesIO(start), rest
@@ -38,20 +38,20 @@ class _Rejoined:
 
 
 def byte_blocks(name: str, start: bytes, rest: IO[bytes]) -> Iterator[bytes]:
-    """The content of a file whose first bytes were read already, unpacked if it is gzip."""
+    """Yield a file's content, unpacked if it is gzip. `start` has been read from it already."""
     if not start.startswith(b"\x1f\x8b"):
         return itertools.chain([start], iter(lambda: rest.read(BLOCK), b""))
     if rest.seekable():
         # Unpacking is far quicker than reading rows, so an oversized file is refused at once.
-        position, source = rest.tell(), _Rejoined(start, rest)
+        position, source = rest.tell(), _PrefixedStream(start, rest)
         for _ in _unpacked(name, source):
             if source.count * limits.EXPANSION > 2 * limits.FREE_BYTES:
                 break
         rest.seek(position)
-    return _unpacked(name, _Rejoined(start, rest))
+    return _unpacked(name, _PrefixedStream(start, rest))
 
 
-def _unpacked(name: str, source: _Rejoined) -> Iterator[bytes]:
+def _unpacked(name: str, source: _PrefixedStream) -> Iterator[bytes]:
     size = 0
     try:
         with gzip.GzipFile(fileobj=source, mode="rb") as file:  # type: ignore[call-overload]
@@ -99,7 +99,7 @@ def undecoded_line(text: str) -> int:
 
 
 def split_lines(name: str, blocks: Iterable[str]) -> Iterator[str]:
-    """Lines without their ends. Unlike str.splitlines, only a line feed ends one."""
+    """Yield the lines without their ends. Unlike in str.splitlines, only a line feed ends one."""
     parts: list[str] = []  # of the line that is not yet complete
     size = count = 0
     for block in blocks:

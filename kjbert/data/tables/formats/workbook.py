@@ -1,4 +1,4 @@
-"""Excel workbooks (xlsx), a row at a time."""
+"""Reads Excel workbooks (xlsx), a row at a time."""
 
 import itertools
 import logging
@@ -14,8 +14,7 @@ from kjbert.data.tables.columns.names import name_key
 from kjbert.data.tables.formats.header import TITLE_ROWS, known_names, table_from_grid
 from kjbert.data.tables.formats.records import scalar_text
 from kjbert.data.tables.formats.splits import parts_of_split
-from kjbert.data.tables.hints import Hints
-from kjbert.data.tables.table import JsonLiteral, Row, Table
+from kjbert.data.tables.table import Hints, JsonLiteral, Row, Table
 from kjbert.errors import InputError
 from kjbert.wording import listing
 
@@ -25,7 +24,7 @@ NO_WORKBOOK = "--sheet has no effect, since no file of the data is a workbook. L
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _reporting_damage(name: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and extensions, which are not read
@@ -39,15 +38,15 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def read_workbook(name: str, file: IO[bytes], hints: Hints) -> Table:
-    """Formulas give their values."""
+    """Return the table on the requested or likeliest sheet. Formulas give their stored values."""
     import openpyxl
 
-    with _reading(name):
+    with _reporting_damage(name):
         _check_archive(name, file)
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
     sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
     if hints.sheet:
-        sheet = _asked_sheet(name, book.worksheets, sheets, hints.sheet)
+        sheet = _requested_sheet(name, book.worksheets, sheets, hints.sheet)
     elif not sheets:
         raise InputError(f"{name} has no visible sheet. Unhide the one with the examples.")
     else:
@@ -58,21 +57,21 @@ def read_workbook(name: str, file: IO[bytes], hints: Hints) -> Table:
     return table_from_grid(name, _rows(name, sheet), hints.keys, separator=None)
 
 
-def _asked_sheet(name: str, sheets: list[Any], visible: list[Any], asked: str) -> Any:
-    """By its name, else by its position among the tabs that a user sees."""
-    found = [sheet for sheet in sheets if sheet.title == asked]
-    found += [sheet for sheet in sheets if name_key(sheet.title) == name_key(asked)]
-    found += [sheet for i, sheet in enumerate(visible, 1) if str(i) == asked.strip()]
-    if not found:
+def _requested_sheet(name: str, sheets: list[Any], visible: list[Any], requested: str) -> Any:
+    """Find a sheet by its name, or else by its position among the visible tabs."""
+    matches = [sheet for sheet in sheets if sheet.title == requested]
+    matches += [sheet for sheet in sheets if name_key(sheet.title) == name_key(requested)]
+    matches += [sheet for i, sheet in enumerate(visible, 1) if str(i) == requested.strip()]
+    if not matches:
         raise InputError(
-            f"{name} has no sheet {asked!r}. Set --sheet to one of "
+            f"{name} has no sheet {requested!r}. Set --sheet to one of "
             f"{listing(sheet.title for sheet in visible or sheets)}, or to a position from 1."
         )
-    return found[0]
+    return matches[0]
 
 
 def _best_sheet(name: str, sheets: list[Any], expected: Collection[str]) -> Any:
-    """The first that looks most like a table."""
+    """Return the first sheet that looks most like a table, and warn of the others."""
     ranks = [_rank(name, sheet, expected) for sheet in sheets]
     sheet = sheets[ranks.index(max(ranks))]
     others = [s.title for s, r in zip(sheets, ranks, strict=True) if s is not sheet and r[1]]
@@ -121,7 +120,7 @@ def _rows(name: str, sheet: Any) -> Iterator[Row]:
     sheet.reset_dimensions()  # some programs state a size that would cut rows off
     numbered = enumerate(sheet.iter_rows(values_only=True), 1)
     while True:
-        with _reading(name):
+        with _reporting_damage(name):
             batch = list(itertools.islice(numbered, 256))
         if not batch:
             return
