@@ -16,11 +16,11 @@ from kjbert.data.annotations import line_is
 from kjbert.data.checks.given_texts import text_rows
 from kjbert.data.tables.formats.in_memory import InMemory, is_table, table_texts
 from kjbert.errors import InputError, renaming
-from kjbert.inference.embedding import Embedder, Headless
+from kjbert.inference.embedding import Embedder, embedding_task
 from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.selection import Selection
 from kjbert.jobs.quality.quantization_check import report_precision
-from kjbert.tasks import PooledTask, Task
+from kjbert.tasks import Task
 from kjbert.weights.head import stored_task
 from kjbert.weights.sentence_encoder import Embedding, own_embedding
 from kjbert.wording import listing
@@ -130,7 +130,7 @@ def load(
     embedding, architecture = own_embedding(source, path), source.architecture
     task = stored_task(source.task, source.head_outputs, architecture)
     if task is None or not source.head_trained:
-        task = Headless.of(None, embedding, architecture.hidden_size)
+        task = embedding_task(None, embedding, architecture.hidden_size)
     if length:
         task, embedding = (
             replace(task, max_seq_length=length),
@@ -195,7 +195,7 @@ class Model:
     def warm_up(self) -> None:
         """Prepare the weights now, so that no later prediction waits for that."""
         predictor = self._predictor
-        if isinstance(predictor.task, Headless):
+        if not predictor.task.has_head:
             self.embed(["a"])
         else:
             predictor.logits(predictor.encode([("a",) * (predictor.task.num_texts or 1)]).examples)
@@ -223,7 +223,7 @@ class Model:
         """The probabilities, as [texts, labels] in the order of `labels`."""
         predictor, task = self._predictor, self._predictor.task
         task.check_predicts()
-        if not (isinstance(task, PooledTask) and task.labels):
+        if not task.has_probabilities:
             raise InputError(
                 f"This model predicts {task.description}, which has no probability for each "
                 "label. Call predict."
@@ -237,7 +237,7 @@ class Model:
         The keywords are the flags that say how a table is read, such as `label_column`.
         """
         task = self._predictor.task
-        if isinstance(task, Headless):
+        if not task.has_head:
             task.check_predicts()
         _check_keywords("evaluate", flags, (*model_flags.OF_READING, *task.own_flags))
         if isinstance(labels, str):

@@ -37,7 +37,7 @@ def main(argv: list[str]) -> None:
     )
     # Only now, so that --help and flag mistakes answer at once.
     from kjbert.data.tables.columns.choice import ColumnFlags
-    from kjbert.inference.embedding import Embedder, Headless
+    from kjbert.inference.embedding import Embedder, embedding_task
     from kjbert.inference.files.predict import PredictRequest, check_request, stream
     from kjbert.inference.predictor import Predictor, open_model
     from kjbert.runtime.signals import Stop
@@ -57,10 +57,10 @@ def main(argv: list[str]) -> None:
     with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
         source = open_model(ModelSettings(initial_checkpoint=model))
         embedding = own_embedding(source, model).changed(**given)
-        task = Headless.of(source.task, embedding, source.architecture.hidden_size)
+        task = embedding_task(source.task, embedding, source.architecture.hidden_size)
         embedder = Embedder(Predictor.of(source, task, parsed.settings.cores, precision), embedding)
         log.info("Each vector has %s numbers: %s.", task.num_outputs, embedding)
-        stream(embedder, embedder, request, form)
+        stream(embedder.tokenizer, embedder.vectors, embedder, request, form)
 
 
 if __name__ == "__main__":

@@ -211,7 +211,7 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
         ),
         (
             "class_weights",
-            (stated and stated.head == "pooled" and not stated.fewest_labels)
+            (stated and not stated.per_token and not stated.fewest_labels)
             or data.task_name == "stsb",
             "does not apply to regression. Remove it",
         ),

@@ -54,7 +54,7 @@ def load_shared_data(settings: DataSettings, stages: Stages, **model: Any) -> Jo
     with _overheard() as lines:
         data = load_job_data(settings, stages, **model)
     # A file that changed while it was read must not be stored under its old content.
-    if key and isinstance(data.task, tasks.PooledTask) and key == _key(settings, stages, model):
+    if key and not data.task.per_token and key == _key(settings, stages, model):
         # A cache that cannot be written only costs time.
         with suppress(OSError, InputError, RunError):
             _write(cache_dir("data") / key, data, lines)

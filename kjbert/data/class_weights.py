@@ -9,7 +9,7 @@ import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError
-from kjbert.tasks import PooledTask, Task
+from kjbert.tasks import Task
 from kjbert.wording import listing
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ _ENTRY = re.compile(r"(.+?)[=:]\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*(?:,|$)", re.
 def apply_class_weights(examples: Examples, task: Task, spec: str) -> Examples:
     """Weigh training examples by `spec`: "balanced", or "NAME=WEIGHT,..." (others weigh 1)."""
     labels = examples.labels
-    if not (isinstance(task, PooledTask) and task.labels) or labels is None:
+    if not task.has_probabilities or labels is None:
         raise InputError("--class_weights needs classes, and this data has none. Leave it out.")
     if spec.strip().lower() == "balanced":
         counts = task.label_counts(labels)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kjbert.data.rows import RowHistory, TextRows
 from kjbert.findings import Finding
-from kjbert.tasks import PooledTask, Task
+from kjbert.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class JobData:
     @property
     def probes(self) -> bool:
         """Whether the head is fitted before the first step."""
-        return self.recipe == "auto" and isinstance(self.task, PooledTask)
+        return self.recipe == "auto" and self.task.linear_task is not None
 
     @cached_property
     def training_examples(self) -> Examples:

@@ -33,7 +33,7 @@ from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.model.spec import Architecture, Vocabulary
-from kjbert.tasks import TASK_FLAGS, PooledTask, Task, TokenTask
+from kjbert.tasks import TASK_FLAGS, Task
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ def load_job_data(
     validates = settings.validation_fraction or settings.eval_dataset_path
     if auto and stages.train and task.several_labels:
         splits |= hold_out_for_thresholds(splits["train"], task)
-    elif auto and stages.train and selects and validates and isinstance(task, PooledTask):
+    elif auto and stages.train and selects and validates and not task.per_token:
         splits |= hold_out_for_selection(splits["train"], task)
     replayed = 0
     if keeps_classes and trained_task and replay:
@@ -175,7 +175,7 @@ def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
 
 def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
     unused = [flag for flag in TASK_FLAGS if flag not in task.own_flags]
-    if isinstance(task, TokenTask):
+    if task.per_token:
         unused += ["class_weights", "label_separator"]
         unused += ["truncation"] * (settings.truncation != "windows")
     for flag in unused:
@@ -184,7 +184,7 @@ def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
 
 
 def _check_can_be_taught(task: Task, train: Split) -> None:
-    if isinstance(task, TokenTask):
+    if not task.supports_teacher:
         raise InputError(
             f"--teacher is for classification and regression, not {task.problem_type}. "
             "Leave it out."
@@ -247,7 +247,7 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
         if s.tokens is not None
     }
     if predicts_eval and not (stages.evaluate and task.own_files):  # which validation writes
-        labels = found["eval"].labels if isinstance(task, TokenTask) else None
+        labels = found["eval"].labels if task.per_token else None
         found["test"] = dataclasses.replace(found["eval"], labels=labels, weights=None)
     if not stages.evaluate:
         found.pop("eval", None)

@@ -14,7 +14,7 @@ from kjbert.data.tokenizers.tokenizer import Encoded
 from kjbert.errors import InputError
 from kjbert.inference.files.writers import TRUNCATED, Record, mark_truncated
 from kjbert.inference.predictor import Predictor
-from kjbert.tasks import PooledTask, Task, TokenTask
+from kjbert.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,17 @@ class Selection:
             raise InputError(f"top_k={k!r}, but it must be a whole number, 1 or more.")
         if least is not None and not (isinstance(least, Real) and 0 <= least <= 1):
             raise InputError(f"min_confidence={least!r}, but it must be a number from 0 to 1.")
-        is_pooled, unfit = isinstance(task, PooledTask), [*flags.keys() - task.own_flags]
-        unfit += ["top_k"] * (k is not None and not (is_pooled and task.labels))
-        unfit += ["min_confidence"] * (least is not None and is_pooled and not task.labels)
+        unfit = [*flags.keys() - task.own_flags]
+        if k is not None and not task.has_probabilities:
+            unfit.append("top_k")
+        if least is not None and not task.has_confidence:
+            unfit.append("min_confidence")
         if unfit:
             raise InputError(
                 f"{unfit[0]} has no meaning for a model that predicts {task.description}. "
                 "Leave it out."
             )
-        if isinstance(task, TokenTask) and flags:
+        if flags:
             task = task.fitted("", (), flags)
         return cls(task, k and min(k, len(task.labels)), least)
 
@@ -60,11 +62,15 @@ class Selection:
 
     @property
     def keys(self) -> list[str]:
-        return [*self.task.prediction_fields, *["probabilities"] * self._shares, *self._added]
+        return [
+            *self.task.prediction_fields,
+            *["probabilities"] * self.task.has_probabilities,
+            *self._added,
+        ]
 
     @functools.cached_property
     def columns(self) -> list[str]:
-        shares = [f"probability_{name}" for name in self.task.labels if self._shares]
+        shares = [f"probability_{name}" for name in self.task.labels if self.task.has_probabilities]
         if self.top_k:
             ranks = range(1, self.top_k + 1)
             shares = [f"top_{rank}{part}" for rank in ranks for part in ("", "_probability")]
@@ -83,13 +89,9 @@ class Selection:
         ]
 
     @functools.cached_property
-    def _shares(self) -> bool:
-        return isinstance(self.task, PooledTask) and bool(self.task.labels)
-
-    @functools.cached_property
     def _added(self) -> list[str]:
-        added = ["confidence"] * self._shares
-        if self.task.prediction_key == "entities":  # a tagger reads every word, and never abstains
+        added = ["confidence"] * self.task.has_probabilities
+        if not self.task.abstains:  # a tagger reads every word, and never abstains
             return added
         return added + ["abstained"] * (self.min_confidence is not None) + [TRUNCATED]
 
@@ -98,12 +100,6 @@ class Selection:
             shares = record["probabilities"]
             best = heapq.nlargest(self.top_k, shares, key=shares.__getitem__)
             record["probabilities"] = {name: shares[name] for name in best}
-        if (least := self.min_confidence) is None:
+        if self.min_confidence is None:
             return record
-        if "entities" in record:
-            return {
-                "entities": [each for each in record["entities"] if each["confidence"] >= least]
-            }
-        if abstained := bool(record["confidence"] < least):
-            record |= dict.fromkeys(record.keys() - {"probabilities", "confidence", TRUNCATED})
-        return record | {"abstained": abstained}
+        return self.task.if_confident(record, self.min_confidence)

@@ -23,7 +23,7 @@ def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     training, source = settings.training, open_source(settings.model)
     choose_arithmetic(training)  # to refuse early
     task = source.task
-    if not isinstance(task, tasks.PooledTask) or task.num_outputs != num_labels:
+    if task is None or task.per_token or task.num_outputs != num_labels:
         task = tasks.numbered(num_labels)
     weights = source.load(task, training.seed)
     cores = start_runtime(settings.cores, source.architecture, training.train_batch_size)

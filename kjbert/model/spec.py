@@ -40,7 +40,7 @@ class Architecture:
     head: str = "pooled"  # a dense layer on the pooler or on single "tokens", or the "words" table
 
     def for_task(self, task: Task) -> "Architecture":
-        pooling = self.pooling if task.head == "pooled" else "cls"
+        pooling = "cls" if task.per_token else self.pooling
         return replace(self, head=task.head, pooling=pooling)
 
     @property

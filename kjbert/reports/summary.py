@@ -86,7 +86,7 @@ def _in_context(task: Task, metrics: Mapping[str, Any], split: str, name: str) -
     beside = []
     # Of a head on tokens, it is mostly 0, and says nothing.
     if (majority := metrics.get(split.replace("eval", "majority"))) and (
-        task.head == "pooled" or majority[name]
+        not task.per_token or majority[name]
     ):
         beside.append(f"{task.baseline.replace('the majority', 'majority')}: {majority[name]:.4f}")
     if split == "eval" and "baseline" in metrics:

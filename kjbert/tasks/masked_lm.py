@@ -42,7 +42,7 @@ class MaskedLm(TokenTask):
     problem_type, head, transformers_class = "masked_lm", "words", "ForMaskedLM"
     prediction_key, baseline, description = "", "the common pieces", "hidden pieces of its text"
     metric_names = ("loss", "perplexity", "accuracy")
-    selected_share, redraws = 0.15, True
+    selected_share, redraws, needs_labels = 0.15, True, False
 
     mask_id: int = 0
     pieces: int = 0  # of the vocabulary

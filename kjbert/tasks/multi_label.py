@@ -6,13 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from kjbert.tasks.pooled import LabelReader, PooledTask
+from kjbert.tasks.pooled import UNANNOTATED, LabelReader, PooledTask
 from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
 from kjbert.tasks.task import UNANNOTATED_WEIGHT, Array, Task
 from kjbert.wording import elide, listing
-
-# Where rows of several jobs are trained on together: the row's file did not have this label.
-UNANNOTATED = -1
 
 # Outcomes go on with the wrong labels that the model is surest of, then with their probabilities,
 # and end in a bit for each label that it chose.

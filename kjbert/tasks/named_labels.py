@@ -11,7 +11,7 @@ import numpy as np
 
 from kjbert.tasks.entities import OUTSIDE, parsed
 from kjbert.tasks.multi_label import UNANNOTATED, MultiLabel
-from kjbert.tasks.partly_tagged import PartlyTaggedSentence, unannotated_in
+from kjbert.tasks.partly_tagged import PartlyTagged, PartlyTaggedSentence, unannotated_in
 from kjbert.tasks.single_label import SingleLabel
 from kjbert.tasks.tagging import Sentence, Tagging, Words
 from kjbert.tasks.task import Task
@@ -36,6 +36,20 @@ def classes_in(task: Task, label: NamedLabel) -> set[str]:
     if isinstance(task, Tagging) and task.has_entities:
         return {parsed(tag)[1] for tag in set(label.names) - {OUTSIDE}}
     return set(label.names)
+
+
+def classes_with_rows(task: Task, labels: np.ndarray) -> set[str]:
+    """Return the classes that at least one row of the task's label array has."""
+    if isinstance(task, Tagging):
+        return classes_in(task, NamedLabel([tag for sentence in labels for tag in sentence.tags]))
+    return {task.labels[k] for k in np.flatnonzero(task.label_counts(labels))}
+
+
+def partly_tagged(task: Task, labels: np.ndarray) -> PartlyTagged | None:
+    """Return the task that trains on rows with unannotated entity types, if `task` has entities."""
+    if isinstance(task, Tagging) and task.has_entities:
+        return PartlyTagged.of(task, list(labels))
+    return None
 
 
 def can_be_unannotated(task: Task) -> bool:

@@ -1,15 +1,17 @@
 """Tasks with one answer for a whole example. Their logits are [examples, outputs]."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from kjbert.tasks.task import LOSS, TEST_RESULTS, Task, finite, rounded
 from kjbert.wording import listing, shorten
 
-_LOGITS_AT_A_TIME = 1 << 20
+# The label of a row whose file did not have that class, where several jobs' rows are joined.
+UNANNOTATED = -1
+_TRUE_SHARE = 0.5  # of a labelled row's soft target. The rest is the teacher's.
 
 
 class LabelReader(Protocol):
@@ -22,7 +24,11 @@ class LabelReader(Protocol):
 
 class PooledTask(Task):
     head, transformers_class = "pooled", "ForSequenceClassification"
-    label_dtype: ClassVar[type] = np.float32
+    supports_teacher = True
+
+    @property
+    def linear_task(self) -> Self:
+        return self
 
     # Labels
 
@@ -45,9 +51,13 @@ class PooledTask(Task):
         """In the form of a model's `probabilities`, which `losses` takes too."""
         return labels
 
-    def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
-        """From a weight for each label name."""
-        return by_label[labels]
+    def soft_targets(self, labels: np.ndarray, teacher_logits: Iterable[np.ndarray]) -> np.ndarray:
+        true = self.soft_labels(labels)
+        chunks = [self.probabilities(logits).astype(np.float32) for logits in teacher_logits]
+        targets = np.concatenate(chunks).reshape(-1, *true.shape[1:])
+        is_annotated = true != UNANNOTATED if self.several_labels else 1
+        targets[: len(true)] += _TRUE_SHARE * is_annotated * (true - targets[: len(true)])
+        return targets
 
     def describe_labels(self, labels: np.ndarray) -> str:
         counts = zip(self.labels, self.label_counts(labels), strict=True)
@@ -73,14 +83,6 @@ class PooledTask(Task):
         logits = np.where(sound[:, None], logits, 0).astype(np.float64)
         losses = np.where(sound, self.losses(labels, logits), np.nan)
         return np.column_stack([losses, *self._outcome_columns(labels, logits)])
-
-    def outcomes_in_parts(
-        self, labels: np.ndarray, logits_of: Callable[[slice], np.ndarray]
-    ) -> np.ndarray:
-        """`logits_of` is asked for a few rows at a time."""
-        size = max(1, _LOGITS_AT_A_TIME // self.num_outputs)
-        parts = (slice(start, start + size) for start in range(0, len(labels), size))
-        return np.concatenate([self.outcomes(labels[part], logits_of(part)) for part in parts])
 
     @abstractmethod
     def predicted(self, outcomes: np.ndarray) -> np.ndarray:
@@ -123,6 +125,12 @@ class PooledTask(Task):
 
     # Predictions
 
+    @property
+    def has_probabilities(self) -> bool:
+        return bool(self.labels)
+
+    has_confidence = has_probabilities
+
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """float64 [examples, outputs]; where there are no labels, the scores."""
         return self._activate(finite(logits))
@@ -143,10 +151,6 @@ class PooledTask(Task):
         """A row for each example: its probabilities, or in regression its score."""
         values = self.probabilities(logits).astype(np.float32)
         return {TEST_RESULTS: "".join("\t".join(map(str, row)) + "\n" for row in values)}
-
-    def glue_answer(self, answer: Any) -> str:
-        """As GLUE's server takes it."""
-        return answer
 
     def _confidence(self, logits: np.ndarray) -> np.ndarray:
         """See `CONFIDENCE`."""

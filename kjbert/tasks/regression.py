@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from kjbert.tasks.pooled import LabelReader, PooledTask
 from kjbert.tasks.review import MOST_MISTAKES, Review, largest
-from kjbert.tasks.task import Array, rounded
+from kjbert.tasks.task import Array, Task, rounded
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,13 @@ class Regression(PooledTask):
 
     # From the head's output to the score: "identity", or a published cross-encoder's "sigmoid".
     activation: str = "identity"
+
+    @property
+    def score_activation(self) -> str:
+        return self.activation
+
+    def with_activation_of(self, other: Task) -> Self:
+        return replace(self, activation=other.score_activation or self.activation)
 
     def read_label(self, reader: LabelReader, cell: Any) -> float:
         return reader.score(cell)

@@ -110,7 +110,7 @@ class Tagging(TokenTask):
     problem_type, prediction_key, baseline = "tagging", "entities", "the commonest tag"
     transformers_class, transformers_head = "ForTokenClassification", "classifier"
     metric_names = ("loss", "f1", "precision", "recall", "accuracy")
-    usual_length, fits_length = 256, True
+    usual_length, fits_length, abstains = 256, True, False
 
     has_entities: bool = True  # otherwise each word counts alone, whatever its tag
     split_by: str = "treebank"  # the key of `WORDS` for raw text
@@ -274,6 +274,9 @@ class Tagging(TokenTask):
 
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
         return [{"entities": self._found(*pair)} for pair in zip(labels, logits, strict=True)]
+
+    def if_confident(self, prediction: dict[str, Any], minimum: float) -> dict[str, Any]:
+        return {"entities": [e for e in prediction["entities"] if e["confidence"] >= minimum]}
 
     def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
         """CoNLL's columns: each word with its tag, and an empty line after each example."""

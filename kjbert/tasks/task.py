@@ -9,18 +9,24 @@ need of the logits, in a few float64 columns for each example: see `LOSS`.
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from kjbert.errors import InputError, RunError
 from kjbert.tasks.review import Review
 
+if TYPE_CHECKING:
+    from kjbert.tasks.pooled import PooledTask
+
 Array = Any  # NumPy's or JAX's
 
 TEST_RESULTS = "test_results.tsv"
+_LOGITS_AT_A_TIME = 1 << 20
+
+UNREAD = -1  # the target of a token at which the head computes no logits
 
 # A row that was not annotated for a class counts against that class with only this weight.
 UNANNOTATED_WEIGHT = 0.1
@@ -49,6 +55,13 @@ class Task(ABC):
     usual_length: ClassVar[int] = 128  # of an example or a window, where nothing else says
     fits_length: ClassVar[bool] = True  # whether --recipe=auto may choose another
     selected_share: ClassVar[float] = 0.0  # of its tokens that an example has as picks, beyond one
+    label_dtype: ClassVar[type] = np.float32  # of a label array that holds numbers
+    per_token: ClassVar[bool] = False  # whether it labels tokens, and not whole examples
+    has_head: ClassVar[bool] = True  # False if the encoder's own vectors are its outputs
+    needs_labels: ClassVar[bool] = True  # False if it makes its targets from the text
+    redraws: ClassVar[bool] = False  # whether `of_epoch` changes the inputs
+    supports_teacher: ClassVar[bool] = False  # whether it has `soft_targets`
+    abstains: ClassVar[bool] = True  # whether it gives one answer an example, or withholds it
 
     labels: tuple[str, ...] = ()  # in the order of the logits
     name: str | None = None  # a GLUE task, such as "sst2"
@@ -81,6 +94,20 @@ class Task(ABC):
     def description(self) -> str:
         """Of what is predicted, within a sentence."""
 
+    @property
+    def linear_task(self) -> "PooledTask | None":
+        """This task if a linear model can learn it, as the baseline and the probe of a head do."""
+        return None
+
+    @classmethod
+    def of_head(cls, labels: tuple[str, ...], **fields: Any) -> Self:
+        """Return the task of another program's model, whose outputs have these names."""
+        return cls(**fields)
+
+    def fitted(self, name: str, passages: Sequence[Any], flags: Mapping[str, Any]) -> Self:
+        """Apply values for `own_flags`, and check the labelled rows of the file `name`."""
+        return dataclasses.replace(self, **flags)
+
     def to_json(self) -> dict[str, Any]:
         return {"problem_type": self.problem_type, **dataclasses.asdict(self)}
 
@@ -107,6 +134,10 @@ class Task(ABC):
         """The centre and the unit in which these labels are best learnt."""
         return 0.0, 1.0
 
+    def label_array(self, labels: Sequence[Any]) -> np.ndarray:
+        """Return the array that holds these rows' labels, as they were read from a file."""
+        return np.fromiter(labels, object)
+
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
         """The examples of each label name."""
         return np.zeros(0, int)
@@ -118,6 +149,27 @@ class Task(ABC):
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """A number for each example, by which those with like labels sort together."""
         return labels
+
+    def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
+        """Return each example's weight in the loss, given a weight for each label name."""
+        return by_label[labels]
+
+    def soft_targets(self, labels: np.ndarray, teacher_logits: Iterable[np.ndarray]) -> np.ndarray:
+        """Return a student's targets, from chunks of a teacher's logits for all rows.
+
+        The first rows have true `labels`, which are mixed in. `losses` takes the result as labels.
+        """
+        raise NotImplementedError("only where `supports_teacher` is set")
+
+    def of_epoch(
+        self, ids: np.ndarray, targets: np.ndarray, offsets: np.ndarray, seed: int, epoch: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the token ids and targets [tokens] for an epoch. `offsets` divide the windows."""
+        return ids, targets
+
+    def counted(self, targets: np.ndarray) -> np.ndarray:
+        """Return a mask of the tokens over which the loss is averaged, given their targets."""
+        return targets != UNREAD
 
     @abstractmethod
     def describe_labels(self, labels: np.ndarray) -> str: ...
@@ -153,6 +205,14 @@ class Task(ABC):
     @abstractmethod
     def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """The loss is NaN where a logit is not finite."""
+
+    def outcomes_in_parts(
+        self, labels: np.ndarray, logits_of: Callable[[slice], np.ndarray]
+    ) -> np.ndarray:
+        """Return `outcomes` in little memory, asking `logits_of` for a slice of rows at a time."""
+        size = max(1, _LOGITS_AT_A_TIME // max(self.num_outputs, 1))
+        parts = (slice(start, start + size) for start in range(0, len(labels), size))
+        return np.concatenate([self.outcomes(labels[part], logits_of(part)) for part in parts])
 
     @abstractmethod
     def score(
@@ -204,6 +264,39 @@ class Task(ABC):
         Labels are matched by name, unless `columns` gives each label's index in `other`.
         """
         return self
+
+    @property
+    def score_activation(self) -> str | None:
+        """The function that turns a regression's output into its score. None for other tasks."""
+        return None
+
+    def with_activation_of(self, other: "Task") -> Self:
+        """Return this task with the `score_activation` of `other`, where both have one."""
+        return self
+
+    @property
+    def has_probabilities(self) -> bool:
+        """Whether a prediction has a probability for each label."""
+        return False
+
+    @property
+    def has_confidence(self) -> bool:
+        """Whether a prediction says how likely it is to be right."""
+        return True
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Return the probabilities of the labels, as float64 [examples, labels]."""
+        raise NotImplementedError("only where `has_probabilities` holds")
+
+    def if_confident(self, prediction: dict[str, Any], minimum: float) -> dict[str, Any]:
+        """Return one of `predictions` without any answer whose confidence is below `minimum`."""
+        abstained = bool(prediction["confidence"] < minimum)
+        withheld = set(self.prediction_fields) - {"confidence"} if abstained else ()
+        return prediction | dict.fromkeys(withheld) | {"abstained": abstained}
+
+    def glue_answer(self, answer: Any) -> str:
+        """Return a predicted answer as GLUE's submission server takes it."""
+        return answer
 
     def check_predicts(self) -> None:
         """Refuse a model that is not made to predict."""

@@ -5,18 +5,18 @@ windows. Labels are an array of `Passage`, and logits one of arrays [an example'
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from kjbert.errors import InputError
 from kjbert.tasks.task import LOSS, Task, finite
+from kjbert.tasks.task import UNREAD as UNREAD
 
 Window = tuple[np.ndarray, np.ndarray]  # token ids, and a target for each
 
-UNREAD = -1  # the target of a token that is no pick
 COUNTED = 2  # the column of outcomes with the picks that share the example's loss
 
 
@@ -61,7 +61,7 @@ class Laid(NamedTuple):
 
 class TokenTask(Task):
     head, fewest_labels, fits_length, selected_share = "tokens", 0, False, 1.0
-    redraws: ClassVar[bool] = False  # whether `of_epoch` changes anything
+    per_token = True
 
     @property
     def window(self) -> None:
@@ -72,32 +72,13 @@ class TokenTask(Task):
         return not self.redraws
 
     @classmethod
-    def of_head(cls, labels: tuple[str, ...], **fields: Any) -> Self:
-        """For a model from elsewhere, whose outputs have these names."""
-        return cls(**fields)
-
-    @classmethod
     def of_data(cls, passages: Sequence[Any], tokens: Sequence[str], **fields: Any) -> Self:
         """From the training rows, and the tokenizer's vocabulary."""
         return cls(**fields)
 
-    def fitted(self, name: str, passages: Sequence[Any], flags: Mapping[str, Any]) -> Self:
-        """For the given `own_flags`, and the labelled rows of `name`. It may refuse them."""
-        return replace(self, **flags)
-
     @abstractmethod
     def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: Any) -> Laid:
         """`passage` is None for a bare text."""
-
-    def of_epoch(
-        self, ids: np.ndarray, targets: np.ndarray, offsets: np.ndarray, seed: int, epoch: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The token ids and targets that training shows then. `offsets` are those of windows."""
-        return ids, targets
-
-    def counted(self, targets: np.ndarray) -> np.ndarray:
-        """The loss is a mean over the tokens for which this holds."""
-        return targets != UNREAD
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return np.zeros(len(labels), int)

@@ -12,7 +12,7 @@ from kjbert.data.packing import Capacity, balance, even_cuts, lay_out, split_til
 from kjbert.keras_bridge.stock import STOCK_TILE_TOKENS
 from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cost_model import micro_batch_tokens
-from kjbert.tasks import Task, TokenTask
+from kjbert.tasks import Task
 from kjbert.training.schedule import Schedule, shuffled
 from kjbert.training.steps.common import Batch, Targets
 
@@ -211,7 +211,7 @@ class Batches:
     def _begin(self, epoch: int) -> None:
         self._epoch, self._order = epoch, self._shuffle(epoch)
         task, shown, seed = self._task, self._examples, self._schedule.settings.seed
-        if isinstance(task, TokenTask) and shown.targets is not None:
+        if shown.targets is not None:
             ids, targets = task.of_epoch(shown.token_ids, shown.targets, shown.offsets, seed, epoch)
             self._examples = replace(shown, token_ids=ids, targets=targets)
             self._counted = np.add.reduceat(task.counted(targets), shown.offsets[:-1], dtype=int)

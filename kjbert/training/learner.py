@@ -25,7 +25,6 @@ from kjbert.runtime.mesh import local_mesh
 from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.planning.numa import bind_to_nodes
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.tasks import TokenTask
 from kjbert.training.batches import Batches, HostBatch
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.hooks.history import StepRecord
@@ -71,8 +70,7 @@ class Learner:
         self._frozen = settings.frozen_blocks(architecture)
         instruction_set = choose_instruction_set(settings.kernels, settings.pack)
         self._library = instruction_set and library_path(instruction_set)
-        redrawn = isinstance(task, TokenTask) and task.redraws
-        self._keeps_frozen = bool(self._frozen) and settings.pack and not redrawn
+        self._keeps_frozen = bool(self._frozen) and settings.pack and not task.redraws
         self.frozen_outputs: FrozenOutputs | None = None
 
         self.state = state = TrainState(

@@ -142,10 +142,10 @@ def write_all_but_weights(model: TrainedModel, folder: Path) -> None:
     }
     if model.task.in_transformers:
         config["problem_type"], labels = model.task.in_transformers, labels or ("score",)
-    if isinstance(model.task, tasks.Regression):
+    if activation := model.task.score_activation:
         if model.task.num_texts == 2:  # or CrossEncoder would put a sigmoid on any score
-            config["sentence_transformers"] = {"activation_fn": _ACTIVATIONS[model.task.activation]}
-        if model.task.activation == "sigmoid":  # which a pipeline leaves out for a regression
+            config["sentence_transformers"] = {"activation_fn": _ACTIVATIONS[activation]}
+        if activation == "sigmoid":  # which a pipeline leaves out for a regression
             del config["problem_type"]
     if labels:
         config["id2label"] = dict(enumerate(labels))
@@ -215,7 +215,7 @@ def _task(
 ) -> Task:
     """Return the task of a head that transformers or sentence-transformers saved in `folder`."""
     length = _own_length(folder, arch)
-    if issubclass(kind, tasks.TokenTask):
+    if kind.per_token:
         if not kind.fits_length:  # question answering has the same windows in transformers
             length = min(length, kind.usual_length)
         return kind.of_head(_labels(config, origin, outputs), max_seq_length=length)

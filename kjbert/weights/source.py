@@ -15,7 +15,7 @@ from kjbert.model.heads.head import Head
 from kjbert.model.spec import Architecture, Vocabulary, Weights
 from kjbert.model.weights import parameter_count, weight_shapes
 from kjbert.storage import paths
-from kjbert.tasks import TASKS, PooledTask, Task
+from kjbert.tasks import TASKS, Task
 from kjbert.weights import huggingface
 from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
 from kjbert.weights.hubs import fetch, pinned_name
@@ -202,7 +202,7 @@ def _as_first_read(stored: StoredModel) -> StoredModel:
     """
     tokens = stored.tokens and dataclasses.replace(stored.tokens, own_rules={}, unsupported=None)
     task = stored.task if stored.described or stored.kind == "huggingface" else None
-    if isinstance(task, PooledTask) and not stored.described:
+    if task and not task.per_token and not stored.described:
         length = min(task.usual_length, stored.architecture.max_position_embeddings)
         task = type(task)(labels=task.labels, max_seq_length=length)
     return dataclasses.replace(stored, tokens=tokens, task=task)

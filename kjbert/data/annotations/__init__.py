@@ -6,12 +6,12 @@ from kjbert.data.annotations.format import AnnotationFormat
 from kjbert.data.tables.columns.choice import ColumnFlags, choose_columns
 from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Table
-from kjbert.tasks import TASKS, Task, TokenTask
+from kjbert.tasks import TASKS, Task
 
 FORMS: dict[str, type[AnnotationFormat]] = {
     name: pkgutil.resolve_name(f"{__name__}.{name}:FORM")
     for name, task in TASKS.items()
-    if issubclass(task, TokenTask)
+    if task.per_token
 }
 
 

@@ -9,7 +9,7 @@ from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue.tasks import lookup_task
 from kjbert.errors import InputError
 from kjbert.model.spec import Architecture, Vocabulary, special_tokens
-from kjbert.tasks import Regression, Task
+from kjbert.tasks import Task
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +74,8 @@ def follow_trained_task(data: JobData, trained: Task, training: bool) -> JobData
             logger.info("The model's labels have no names: taken as %s.", ", ".join(task.labels))
         elif task.name and trained.name and task.name != trained.name:
             logger.warning("The model was trained on %s, not on %s.", trained.name, task.name)
-        if isinstance(task, Regression) and isinstance(trained, Regression):
-            task = dataclasses.replace(task, activation=trained.activation)
-            data = dataclasses.replace(data, task=task)
+        task = task.with_activation_of(trained)
+        data = dataclasses.replace(data, task=task)
     if order is None or task.labels == trained.labels:
         return data
 

@@ -13,7 +13,7 @@ from kjbert.data.tables.columns.choice import ColumnFlags
 from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.table import Table, cell_text
 from kjbert.errors import InputError
-from kjbert.tasks import Task, TokenTask
+from kjbert.tasks import Task
 from kjbert.tasks.tokens import object_array
 from kjbert.wording import count
 
@@ -66,7 +66,6 @@ def read_passages(
         raise InputError(f"No row of {name} has a text that can be used. Check the file.")
     passages, *columns_read = map(list, zip(*read, strict=True))
     task = task or kind.kind.of_data(passages, tokens, **fields)
-    assert isinstance(task, TokenTask)
     given = {flag: v for flag in task.own_flags if (v := getattr(settings, flag)) is not None}
     task = task.fitted(name, passages if labelled else (), given)
     return Split(name, object_array(passages), TextRows(*columns_read)), task

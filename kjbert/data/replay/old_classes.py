@@ -23,13 +23,13 @@ from kjbert.tasks.named_labels import (
     can_be_unannotated,
     classes_in,
     classes_of,
+    classes_with_rows,
     joined_task,
     label_array,
     named_labels,
+    partly_tagged,
     reads_rows_of,
 )
-from kjbert.tasks.partly_tagged import PartlyTagged
-from kjbert.tasks.tagging import Tagging
 from kjbert.wording import count, listing
 
 log = logging.getLogger(__name__)
@@ -145,12 +145,11 @@ def with_replay(
 
 def with_partial_tags(data: JobData) -> JobData:
     """Let a tagger's loss and scores allow for the types that some rows are not annotated for."""
-    if not (isinstance(data.task, Tagging) and data.task.has_entities):
+    train = data.train
+    if train is None or (task := partly_tagged(data.task, train.truth)) is None:
         return data
-    assert data.train is not None and data.train.targets is not None
-    train, sentences = data.train, list(data.train.truth)
-    task = PartlyTagged.of(data.task, sentences)
-    targets = task.training_targets(data.train.targets, sentences, train.lengths)
+    assert train.targets is not None
+    targets = task.training_targets(train.targets, list(train.truth), train.lengths)
     return dataclasses.replace(data, task=task, train=dataclasses.replace(train, targets=targets))
 
 
@@ -176,12 +175,7 @@ def _obstacle(
 
 def _classes_with_rows(task: Task, split: Split) -> set[str]:
     assert split.labels is not None
-    if not classes_of(task):
-        return set()
-    if isinstance(task, Tagging):
-        tags = {tag for sentence in split.labels for tag in sentence.tags}
-        return classes_in(task, NamedLabel(list(tags)))
-    return {task.labels[k] for k in np.flatnonzero(task.label_counts(split.labels))}
+    return classes_with_rows(task, split.labels)
 
 
 def _marked(labels: Iterable[NamedLabel], unannotated: tuple[str, ...]) -> list[NamedLabel]:

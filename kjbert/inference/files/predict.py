@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 CHUNK_ROWS = 512
 CHUNK_CHARACTERS = 4_000_000
 _PROGRESS_SECONDS = 30
+
+Forward = Callable[[Examples], np.ndarray]  # returns a row of logits, or a vector, for each example
 
 
 class Model(Protocol):
@@ -110,20 +112,22 @@ def predict_file(model: Model, request: PredictRequest) -> Summary:
         )
     task = model.task.with_separator(request.label_separator)
     selection = Selection.of(task, request.top_k, request.min_confidence, request.task_flags)
-    return stream(model, selection, request, form)
+    return stream(model.tokenizer, model.logits, selection, request, form)
 
 
-def stream(model: Model, layout: Layout, request: PredictRequest, form: str) -> Summary:
+def stream(
+    tokenizer: Tokenizer, forward: Forward, layout: Layout, request: PredictRequest, form: str
+) -> Summary:
     """From the input to an output of that format. Predictions are scored, if there are labels."""
     with _open_input(request, layout.task) as table:
         if request.sheet and not table.is_sheet:
             raise InputError(NO_WORKBOOK)
-        run = _Run(model, layout, table, request)
+        run = _Run(tokenizer, forward, layout, table, request)
         kept = tuple(table.columns[index] for index in run.kept)
         writer = Writer(form, layout, run.columns.id is not None, kept, request.skip_bad_rows)
         write_output(request.output, writer.pieces(run.outputs()))
     run.checker.report()
-    model.tokenizer.report_truncation(table.name, run.truncated, run.rows)
+    tokenizer.report_truncation(table.name, run.truncated, run.rows)
     place = "standard output" if request.output == STANDARD_STREAM else request.output
     level = logging.INFO if run.rows else logging.WARNING
     log.log(level, "Wrote %s to %s.", count(run.rows, "row"), place)
@@ -175,14 +179,26 @@ class _Chunk:
 
 
 class _Run:
-    def __init__(self, model: Model, layout: Layout, table: Table, request: PredictRequest) -> None:
-        self._model, self._layout, self._table = model, layout, table
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        forward: Forward,
+        layout: Layout,
+        table: Table,
+        request: PredictRequest,
+    ) -> None:
+        self._tokenizer, self._forward, self._layout, self._table = (
+            tokenizer,
+            forward,
+            layout,
+            table,
+        )
         self._task = task = layout.task
         self._numbers_rows = request.glue_submission
         known = _with_glue_columns(task, table)
         self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
         self.columns = self.checker.columns
-        if not isinstance(layout, Selection):  # which alone has answers to score
+        if not task.has_head:  # There are no answers to score.
             self.columns = dataclasses.replace(self.columns, label=None, marks=(), verdict=None)
         self.kept = [require_column(table, name, "keep_columns") for name in request.keep_columns]
         label = self.columns.label
@@ -197,9 +213,7 @@ class _Run:
         reported = time.monotonic()
         try:
             for chunk in self._chunks():
-                encoded = encode_rows(
-                    self._task, self._model.tokenizer, chunk.texts, chunk.passages
-                )
+                encoded = encode_rows(self._task, self._tokenizer, chunk.texts, chunk.passages)
                 self.truncated += encoded.truncated
                 logits = pool.submit(self._logits, encoded.examples)
                 before, running = running, (chunk, encoded, logits)
@@ -216,7 +230,7 @@ class _Run:
     def _logits(self, examples: Examples) -> np.ndarray:
         if not len(examples):
             return np.zeros((0, self._task.num_outputs), np.float32)
-        return self._model.logits(examples)
+        return self._forward(examples)
 
     def _chunks(self) -> Iterator[_Chunk]:
         chunk, size = _Chunk(), 0

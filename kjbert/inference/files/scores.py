@@ -1,5 +1,6 @@
 """Scores of the predictions for a file that has labels."""
 
+import functools
 import logging
 from collections.abc import Sequence
 
@@ -8,7 +9,7 @@ import numpy as np
 from kjbert.data.glue.tasks import lookup_task
 from kjbert.data.tables.labels.parser import BadLabel, LabelParser
 from kjbert.data.tables.table import Cell, Table
-from kjbert.tasks import PooledTask, Task
+from kjbert.tasks import Task
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -21,17 +22,19 @@ class FileScores:
     def __init__(self, task: Task, table: Table, column: int) -> None:
         self._task, self._table = task, table
         self._glue = lookup_task(task.name)
-        if isinstance(task, PooledTask):
-            self._parser = LabelParser(task, (cells[column] for cells in table.sample))
+        self._sample = [cells[column] for cells in table.sample]
         self._outcomes: list[np.ndarray] = []
         self._labels: list[np.ndarray] = []
         self._kept = self._unusable = 0
         self._share, self._random = 1.0, np.random.default_rng(0)  # of the rows that are kept
         self._first_problem = ""
 
+    @functools.cached_property
+    def _parser(self) -> LabelParser:
+        return LabelParser(self._task, self._sample)
+
     def add(self, labelled: Sequence[tuple[int, Cell]], logits: np.ndarray) -> None:
         """`labelled` has the row's number and its label cell for each row of `logits`."""
-        assert isinstance(self._task, PooledTask)
         rows, labels = [], []
         for row, (number, cell) in enumerate(labelled):
             if self._glue and isinstance(cell, str) and cell not in self._task.labels:

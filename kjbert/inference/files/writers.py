@@ -16,7 +16,7 @@ from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
 from kjbert.data.tokenizers.tokenizer import Encoded
 from kjbert.inference.files.binary import npy_pieces, parquet_pieces
 from kjbert.spreadsheet import as_text
-from kjbert.tasks import PooledTask, Task
+from kjbert.tasks import Task
 
 Record = dict[str, Any]
 
@@ -123,7 +123,7 @@ class Writer:
 
     def _submitted(self, row: OutputRow) -> list[str]:
         task = self.layout.task
-        assert row.record is not None and isinstance(task, PooledTask)
+        assert row.record is not None
         return [cell_text(row.id), task.glue_answer(row.record[task.prediction_key])]
 
 

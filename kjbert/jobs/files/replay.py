@@ -22,7 +22,7 @@ from kjbert.weights.source import Source
 
 def write_replay(directory: JobDirectory, data: JobData) -> None:
     """Store the rows of a job that has trained on a user's own labelled texts."""
-    if "train" in data.rows and not data.task.name and data.task.head != "words":
+    if "train" in data.rows and not data.task.name and data.task.needs_labels:
         directory.write_text(REPLAY, Replay.of(data).to_json())
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from kjbert.data.examples import JobData
 from kjbert.model.families import family_of
 from kjbert.model.spec import Architecture
-from kjbert.tasks import PooledTask
 
 # The time is reckoned and not measured, so that the result is the same everywhere. These are
 # nanoseconds of one server core.
@@ -27,7 +26,7 @@ def baseline_outcomes(data: JobData, architecture: Architecture, tokens: int) ->
     """For a model that was trained on so many `tokens`. Past its budget it gets a sample."""
     if data.train is None or not {"train", "eval"} <= data.rows.keys():
         return None
-    if not isinstance(task := data.task, PooledTask):
+    if (task := data.task.linear_task) is None:
         return None
     from kjbert.training.linear.bag_of_words import BagOfWords  # SciPy is slow to import
 

@@ -13,7 +13,7 @@ from kjbert.model.families import family_of
 from kjbert.model.heads import output_layer
 from kjbert.model.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
-from kjbert.tasks import MultiLabel, PooledTask, Task
+from kjbert.tasks import Task
 from kjbert.training.hooks.hook import Process
 from kjbert.training.schedule import Schedule
 
@@ -82,16 +82,17 @@ def finish(job: Job, trainer: "Trainer") -> Fitted:
     trainer.state.release()
     weights = trainer.state.full_weights(weights)
     data = dataclasses.replace(data, evals={n: e for n, e in data.evals.items() if n != "tuning"})
-    if data.tuning is None or not isinstance(data.task, MultiLabel):
+    task = data.task.linear_task
+    if data.tuning is None or task is None or task.decision_thresholds is None:
         scores = {name: chosen.scores[name] for name in data.evals} if chosen else {}
         return Fitted(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
     logits = learner.scorer.logits(weights, data.tuning)
     if not job.settings.data.legacy:  # an older job ends with the decisions that it would have had
         from kjbert.training.linear.head import platt_scaling  # SciPy is slow to import
 
-        scale, shift = platt_scaling(data.task, data.tuning.truth, logits)
+        scale, shift = platt_scaling(task, data.tuning.truth, logits)
         weights, logits = output_layer.scaled(weights, scale, shift), logits * scale + shift
-    task = data.task.with_tuned_thresholds(data.tuning.truth, logits)
+    task = task.with_tuned_thresholds(data.tuning.truth, logits)
     outcomes = {
         name: task.outcomes_in_parts(split.truth, learner.scorer.logits(weights, split).__getitem__)
         for name, split in data.evals.items()
@@ -120,8 +121,8 @@ def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float])
 def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
     from kjbert.training.linear.head import fit_head
 
-    task, train, learner = job.data.task, job.data.train, trainer.learner
-    assert train is not None and isinstance(task, PooledTask)
+    task, train, learner = job.data.task.linear_task, job.data.train, trainer.learner
+    assert train is not None and task is not None
     if known := job.source.known_outputs(task):
         log.info("The checkpoint's head is kept for %d of %d labels.", len(known), task.num_outputs)
     if len(known) == task.num_outputs:

@@ -31,7 +31,7 @@ from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import is_automatic, start_runtime
 from kjbert.storage import paths
-from kjbert.tasks import TASK_FLAGS, PooledTask
+from kjbert.tasks import TASK_FLAGS
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
@@ -170,7 +170,7 @@ def _read(
         raise InputError(
             f"--best_metric={metric} is not a metric of this task. Choose from {', '.join(known)}."
         )
-    if settings.training.pooling == "mean" and not isinstance(data.task, PooledTask):
+    if settings.training.pooling == "mean" and data.task.per_token:
         raise InputError(f"--pooling has no effect on {data.task.problem_type}. Leave it out.")
     settings, chosen = settle(settings, architecture, Facts.of(data))
     if settings.validation.num_folds:

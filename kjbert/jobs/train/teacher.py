@@ -17,8 +17,7 @@ from kjbert.jobs.files.record import JobRecord, model_fingerprint
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.storage import array_file
-from kjbert.tasks import PooledTask, Task
-from kjbert.tasks.multi_label import UNANNOTATED
+from kjbert.tasks import Task
 from kjbert.weights.head import head_columns, stored_task
 from kjbert.weights.source import open_source
 from kjbert.wording import count
@@ -26,7 +25,6 @@ from kjbert.wording import count
 log = logging.getLogger(__name__)
 
 _ROWS_AT_A_TIME = 4096
-_TRUE_SHARE = 0.5  # of a labelled row's target; the rest is the teacher's
 
 
 class Teaching(NamedTuple):
@@ -69,7 +67,7 @@ class Teacher:
 
     def teach(self, settings: JobSettings, cores: CorePlan) -> Teaching:
         data, task, name = self._data, self._data.task, self._source.description
-        assert data.train is not None and isinstance(task, PooledTask)
+        assert data.train is not None
         predictor = Predictor(self._model(), cores, settings.validation.eval_batch_size)
 
         def logits(texts: Any) -> np.ndarray:
@@ -78,14 +76,10 @@ class Teacher:
         keys = [key for key in ("train", "unlabelled") if key in data.rows]
         texts = [row for key in keys for row in data.rows[key].texts]
         log.info("The teacher, %s, scores %s.", name, count(len(texts), "row"))
-        true = task.soft_labels(data.train.truth)
-        targets = np.empty((len(texts), *true.shape[1:]), np.float32)
-        for start in range(0, len(texts), _ROWS_AT_A_TIME):
-            part = slice(start, start + _ROWS_AT_A_TIME)
-            targets[part] = task.probabilities(logits(texts[part])).reshape(-1, *true.shape[1:])
-        is_annotated = true != UNANNOTATED if task.several_labels else 1
-        targets[: len(true)] += _TRUE_SHARE * is_annotated * (true - targets[: len(true)])
-        metrics = {"model": name, "unlabelled_rows": len(texts) - len(true)}
+        starts = range(0, len(texts), _ROWS_AT_A_TIME)
+        chunks = (logits(texts[start : start + _ROWS_AT_A_TIME]) for start in starts)
+        targets = task.soft_targets(data.train.truth, chunks)
+        metrics = {"model": name, "unlabelled_rows": len(texts) - len(data.train)}
         if scored := data.evals.get("eval"):
             found, speed = _timed(logits, data)
             metrics |= task.score(task.outcomes(scored.truth, found), scored.truth, scored.weights)

@@ -10,7 +10,6 @@ from kjbert.config.settings import ValidationSettings
 from kjbert.errors import DivergedError
 from kjbert.model.spec import Weights
 from kjbert.runtime.background import background
-from kjbert.tasks import PooledTask
 from kjbert.tasks.task import LOSS, gain
 from kjbert.training.hooks.history import History, Scores, StepRecord
 from kjbert.training.hooks.hook import Hook, Process
@@ -63,7 +62,6 @@ class Validation(Hook):
 
     def outcomes_of(self, logits: np.ndarray) -> np.ndarray:
         data = self._learner.data
-        assert isinstance(data.task, PooledTask)
         return data.task.outcomes_in_parts(data.evals["eval"].truth, logits.__getitem__)
 
     def catch_up(self, history: History) -> None:

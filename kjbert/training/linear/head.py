@@ -15,7 +15,7 @@ from kjbert.data.examples import Examples
 from kjbert.model.families.activations import Activation
 from kjbert.model.heads.output_layer import BIAS, KERNEL
 from kjbert.model.spec import Weights
-from kjbert.tasks import MultiLabel, PooledTask
+from kjbert.tasks import PooledTask
 
 MOST_OUTPUTS = 500  # beyond that, only the bias is set
 _ROWS_AN_OUTPUT, _FEWEST_ROWS, _MOST_ROWS = 50, 1500, 5000  # of the sample
@@ -123,7 +123,7 @@ def _spread(features: np.ndarray) -> float:
     return max(float(features.var(0).mean() ** 0.5), 1e-3)
 
 
-def platt_scaling(task: MultiLabel, labels: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
+def platt_scaling(task: PooledTask, labels: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
     """Return the scale and the shift, for all logits alike, that give these rows the lowest loss.
 
     `labels` and `logits` are [rows, labels], of rows that the model was not trained on.
