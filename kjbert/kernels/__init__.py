@@ -1,1 +1,1 @@
-"""The operations of an encoder on packed tokens: in C, and as plain JAX twins."""
+"""The encoder's operations on packed tokens: as native C kernels, and in plain JAX."""

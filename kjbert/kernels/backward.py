@@ -1,9 +1,8 @@
-"""Records a forward pass together with its backward pass: reverse-mode differentiation of the
-native kernels.
+"""Reverse-mode differentiation of the native kernels: records both passes as instructions.
 
 Each device goes backward through its own examples. The gradients of activations are sparse, so a
 row that sampling has dropped costs nothing. The weights' gradients are sums over the rows of all
-devices: the devices meet about once a layer, and each then computes a slice of them.
+devices: about once a layer the devices wait at a barrier, and each then computes a slice of them.
 """
 
 import math
@@ -17,14 +16,21 @@ from typing import NamedTuple
 import numpy as np
 
 from kjbert.kernels.library import open_library
-from kjbert.kernels.program import BARRIER, Argument, Buffer, Instruction, Operand, aligned_floats
-from kjbert.kernels.recording import ACTIVATIONS, NOT_PACKED, PRECISIONS, Kernel, RecordingOps
+from kjbert.kernels.program import (
+    BARRIER,
+    LINE_FLOATS,
+    Argument,
+    Buffer,
+    Instruction,
+    aligned_floats,
+)
+from kjbert.kernels.recording import ACTIVATIONS, NOT_PACKED, PRECISIONS, RecordingOps, WeightMatrix
 from kjbert.model.dropout import Dropout
 from kjbert.model.ops import RowLayout
 
 MICRO_BATCH = Argument("micro_batch", 1)  # its number within the batch
-_PRODUCTS_A_MEETING = 6  # a transformer layer's dense layers
-_BLOCK, _LINE = 128, 16  # as in c/packing.h and c/vector.h
+_PRODUCTS_PER_FLUSH = 6  # the dense layers of one transformer layer
+_BLOCK = 128  # as in c/packing.h
 
 
 class Sampling(NamedTuple):
@@ -51,11 +57,11 @@ class TrainingOps(RecordingOps):
     """Records the forward pass in `instructions`. Then `backward` records the gradients.
 
     Args:
-        shapes: every weight's, by name. Weights are arguments of the programs.
+        shapes: the shape of every weight, by name. Weights are arguments of the programs.
         trained: the names of the weights that get a gradient.
         capacity: the most rows of each kind in a micro-batch.
         sampling: None for the exact gradient.
-        team_threads: of all devices together.
+        team_threads: the number of threads of all devices together.
     """
 
     def __init__(
@@ -69,15 +75,16 @@ class TrainingOps(RecordingOps):
         team_threads: int,
     ) -> None:
         super().__init__(library, precision)
-        self._shapes, self._capacity, self._sampling = shapes, capacity, sampling
+        self.shapes, self._capacity, self._sampling = shapes, capacity, sampling
         self._team_threads = team_threads
         self.packed_weights: dict[str, PackedWeights] = {}
-        self.kept_counts = np.zeros(5, np.int64)  # that sampling adds to: see c/sampling.c
+        self.kept_counts = np.zeros(5, np.int64)  # c/sampling.c adds to these.
 
         sizes = {name: math.prod(shapes[name]) for name in trained}
-        starts = np.cumsum([0, *(size + -size % _LINE for size in sizes.values())]).tolist()
+        starts = np.cumsum([0, *(size + -size % LINE_FLOATS for size in sizes.values())]).tolist()
         self.gradient = aligned_floats(starts[-1], zeros=True)  # of all trained weights
-        self.places = {n: slice(at, at + sizes[n]) for n, at in zip(sizes, starts, strict=False)}
+        offsets = zip(sizes, starts, strict=False)
+        self.gradient_slices = {name: slice(at, at + sizes[name]) for name, at in offsets}
         # After how many of the backward pass's barriers each weight's gradient is complete.
         self.complete_after: dict[str, int] = {}
 
@@ -85,95 +92,103 @@ class TrainingOps(RecordingOps):
         self._gradients: dict[Buffer, Buffer | None] = {}  # has every buffer that needs one
         self._read_only: set[Buffer] = set()  # gradients that something else will still read
         self._uses = Counter[str]()
-        self._before_barrier: list[Instruction] = []
-        self._after_barrier: list[Instruction] = []
-        self._waiting_weights: set[str] = set()
+        self._first_stage: list[Instruction] = []
+        self._second_stage: list[Instruction] = []
+        self._queued_weights: set[str] = set()
         self._barriers = 0
 
     def weight(self, name: str) -> Argument:
-        *rows, width = self._shapes[name]
+        *rows, width = self.shapes[name]
         return Argument(name, math.prod(rows), width)
 
     def gradient_of(self, name: str) -> np.ndarray:
-        """A view of one weight's part of `gradient`, as a matrix."""
-        return self.gradient[self.places[name]].reshape(-1, self._shapes[name][-1])
+        """Return a view of one weight's part of `gradient`, as a matrix."""
+        return self.gradient[self.gradient_slices[name]].reshape(-1, self.shapes[name][-1])
 
-    def packed(self, kernel: Kernel, precision: str) -> np.ndarray:
+    def packed(self, kernel: WeightMatrix, precision: str) -> np.ndarray:
         forms = self.packed_weights.setdefault(
             kernel.name, PackedWeights(PRECISIONS.index(precision))
         )
-        form, shape = "rows" if kernel.transposed else "columns", self._shapes[kernel.name]
+        form, shape = "rows" if kernel.transposed else "columns", self.shapes[kernel.name]
         if getattr(forms, form) is NOT_PACKED:
-            lines, depth = shape if kernel.transposed else shape[::-1]
-            setattr(forms, form, aligned_floats(self.packed_size(precision, lines, depth)))
+            setattr(forms, form, self._empty_packed(shape, kernel.transposed, precision))
         return getattr(forms, form)
 
+    def packing_instructions(self) -> list[Instruction]:
+        """Return the kernel calls that fill `packed_weights` from the weights."""
+        return [
+            Instruction(
+                "pack_weights", [self.weight(name), w.columns, w.rows], {"precision": w.precision}
+            )
+            for name, w in self.packed_weights.items()
+        ]
+
     def backward(self, logits: Buffer) -> list[Instruction]:
-        """The instructions that go from the gradient of the `logits` to that of the weights.
+        """Return the instructions that take the gradient of the `logits` to that of the weights.
 
         Their argument "d_logits" has the rows of the whole micro-batch. Sampling also reads
-        "examples", which has each row's, and a uniform number "draw".
+        "examples", which gives each row's example, and a uniform random number "draw".
         """
         forward, self.instructions = self.instructions, []
-        own, sparse = Argument("d_logits", logits.rows, logits.width, True), _sparse_like(logits)
+        local, sparse = Argument("d_logits", logits.rows, logits.width, True), _sparse_like(logits)
         if self._sampling:
             rows = self._capacity[str(logits.rows)]
             whole = Argument("d_logits", rows, logits.width), Argument("examples", rows)
-            given = own, *whole, Argument("draw", 1), sparse, self.kept_counts
-            self.emit("sample_examples", *given, threshold=self._sampling.examples)
+            operands = local, *whole, Argument("draw", 1), sparse, self.kept_counts
+            self.emit("sample_examples", *operands, threshold=self._sampling.examples)
         else:
-            self.emit("to_sparse", own, sparse)
+            self.emit("to_sparse", local, sparse)
         self._gradients[logits] = sparse
         for output, scope, differentiate in reversed(self._tape):
             if self._gradients[output]:
                 with self.scope(scope):
                     differentiate()
-        self._meet()
+        self._flush()
         backward, self.instructions = self.instructions, forward
         self._tape.clear()  # Its functions refer to this object, whose memory must go promptly.
         return backward
 
-    # Each operation records its forward pass, and notes how to differentiate it.
+    # Each operation records its forward pass, and puts its backward pass on the tape.
 
     def look_up(self, rows: RowLayout, table: str | Buffer, indices: Argument) -> Buffer:
         y = super().look_up(rows, table, indices)
 
         def differentiate() -> None:
             if isinstance(table, Buffer):
-                self.emit("look_up_gradient", indices, self._take(y), self._accumulator(table))
+                self.emit("look_up_gradient", indices, self._gradient(y), self._accumulator(table))
             else:
-                given = self.copy(indices), self._take(y)
-                self._for_weights([table], "embedding_gradient", *given)
+                operands = self.copy(indices), self._gradient(y)
+                self._queue([table], "embedding_gradient", *operands)
 
-        return self._note(y, [table], differentiate)
+        return self._record(y, [table], differentiate)
 
     def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
         y = super().mean_tokens(head_rows, rows, x)
 
         def differentiate() -> None:
-            self.emit("mean_pool_gradient", rows.starts, self._take(y), self._accumulator(x))
+            self.emit("mean_pool_gradient", rows.starts, self._gradient(y), self._accumulator(x))
 
-        return self._note(y, [x], differentiate)
+        return self._record(y, [x], differentiate)
 
     def add(self, a: Buffer, b: Buffer) -> Buffer:
         y = super().add(a, b)
 
         def differentiate() -> None:
-            self._read_only.add(dy := self._take(y))
-            self._give(a, dy)
-            self._give(b, dy)
+            self._read_only.add(dy := self._gradient(y))
+            self._add_gradient(a, dy)
+            self._add_gradient(b, dy)
 
-        return self._note(y, [a, b], differentiate)
+        return self._record(y, [a, b], differentiate)
 
     def dropout(self, rows: RowLayout, x: Buffer, dropout: Dropout) -> Buffer:
         y = super().dropout(rows, x, dropout)
 
         def differentiate() -> None:
             dx = _sparse_like(x)
-            self.emit("dropout", rows.keys, self._take(y), dx, **dropout._asdict())
-            self._give(x, dx)
+            self.emit("dropout", rows.keys, self._gradient(y), dx, **dropout._asdict())
+            self._add_gradient(x, dx)
 
-        return y if y is x else self._note(y, [x], differentiate)
+        return y if y is x else self._record(y, [x], differentiate)
 
     def add_norm(
         self,
@@ -191,14 +206,14 @@ class TrainingOps(RecordingOps):
         saved = normalized, operands[-1], self.weight(gamma)
 
         def differentiate() -> None:
-            dy, dx, d_residual = self._take(y), _sparse_like(x), _sparse_like(x)
-            how = dropout._asdict()
-            self.emit("add_norm_gradients", rows.keys, *saved, dy, dx, d_residual, **how)
-            self._give(x, dx)
-            self._give(residual, d_residual)
-            self._for_weights([gamma, beta], "norm_weight_gradients", normalized, dy)
+            dy, dx, d_residual = self._gradient(y), _sparse_like(x), _sparse_like(x)
+            attributes = dropout._asdict()
+            self.emit("add_norm_gradients", rows.keys, *saved, dy, dx, d_residual, **attributes)
+            self._add_gradient(x, dx)
+            self._add_gradient(residual, d_residual)
+            self._queue([gamma, beta], "norm_weight_gradients", normalized, dy)
 
-        return self._note(y, [x, residual, gamma, beta], differentiate)
+        return self._record(y, [x, residual, gamma, beta], differentiate)
 
     def attention(
         self,
@@ -216,77 +231,70 @@ class TrainingOps(RecordingOps):
 
         def differentiate() -> None:
             gradients = list(map(_sparse_like, inputs))
-            given = *forward.operands[:-1], self._take(y)
-            self.emit("attention_gradients", *given, *gradients, **forward.attributes)
+            operands = *forward.operands[:-1], self._gradient(y)
+            self.emit("attention_gradients", *operands, *gradients, **forward.attributes)
             for x, dx in zip(inputs, gradients, strict=True):
-                self._give(x, dx)
+                self._add_gradient(x, dx)
 
-        return self._note(y, inputs, differentiate)
+        return self._record(y, inputs, differentiate)
 
     def cross_entropy(self, rows: RowLayout, logits: Buffer, targets: Argument) -> Buffer:
         y = super().cross_entropy(rows, logits, targets)
 
         def differentiate() -> None:
             d_logits = _sparse_like(logits)
-            self.emit("cross_entropy_gradient", targets, logits, y, self._take(y), d_logits)
-            self._give(logits, d_logits)
+            self.emit("cross_entropy_gradient", targets, logits, y, self._gradient(y), d_logits)
+            self._add_gradient(logits, d_logits)
 
-        return self._note(y, [logits], differentiate)
+        return self._record(y, [logits], differentiate)
 
     def _activation(self, x: Buffer, name: str) -> Buffer:
-        return self._note_activation(x, name, super()._activation(x, name))
+        return self._record_activation(x, name, super()._activation(x, name))
 
-    def _note_activation(self, x: Buffer, name: str, y: Buffer) -> Buffer:
+    def _record_activation(self, x: Buffer, name: str, y: Buffer) -> Buffer:
         def differentiate() -> None:
             gradient = self._accumulator(y)
             self.emit("activation_gradient", x, gradient, activation=ACTIVATIONS.index(name))
-            self._give(x, gradient)
+            self._add_gradient(x, gradient)
 
-        return self._note(y, [x], differentiate)
+        return self._record(y, [x], differentiate)
 
     def _dense(
-        self, rows: RowLayout, x: Buffer, activation: str, kernel: Kernel, bias: str, exact: bool
+        self,
+        rows: RowLayout,
+        x: Buffer,
+        activation: str,
+        kernel: WeightMatrix,
+        bias: str,
+        exact: bool,
     ) -> Buffer:
         y = super()._dense(rows, x, activation, kernel, bias, exact)
-        x_squares, precision = (
-            self.instructions[-1].operands[1],
-            "float32" if exact else self.precision,
-        )
+        x_squares = self.instructions[-1].operands[1]
+        precision = "float32" if exact else self.precision
         # The activation's result is never stored, but it has a gradient.
         activated = x
         if activation != "identity":
-            activated = self._note_activation(x, activation, Buffer(x.rows, x.width))
+            activated = self._record_activation(x, activation, Buffer(x.rows, x.width))
         self._uses[kernel.name] += 1
         salt = zlib.crc32(f"{kernel.name} {self._uses[kernel.name]}".encode())
 
         def differentiate() -> None:
-            dy = self._take(y)
+            dy = self._gradient(y)
             assert dy.present
-            for_input = for_weights = dy.present
+            for_input = for_weights = dy.present  # each row's factor in the two gradients
             if self._sampling and not exact:
                 for_input, for_weights = Buffer(y.rows, 1), Buffer(y.rows, 1)
-                self.emit(
-                    "sample_rows",
-                    *(
-                        rows.starts,
-                        rows.keys,
-                        x_squares,
-                        dy,
-                        for_input,
-                        for_weights,
-                        self.kept_counts,
-                    ),
-                    input_threshold=self._sampling.input_rows,
-                    weight_threshold=self._sampling.weight_rows,
-                    salt=salt,
-                )
+                operands = rows.starts, rows.keys, x_squares, dy, for_input, for_weights
+                _, to_input, to_weights = self._sampling
+                thresholds = {"input_threshold": to_input, "weight_threshold": to_weights}
+                self.emit("sample_rows", *operands, self.kept_counts, **thresholds, salt=salt)
             if activated in self._gradients:
-                weights = self.packed(Kernel(kernel.name, not kernel.transposed), precision)
-                given = dy, for_input, weights, self._accumulator(activated)
-                self.emit("dense_input_gradient", *given, precision=PRECISIONS.index(precision))
+                weights = self.packed(WeightMatrix(kernel.name, not kernel.transposed), precision)
+                dx, code = self._accumulator(activated), PRECISIONS.index(precision)
+                self.emit("dense_input_gradient", dy, for_input, weights, dx, precision=code)
             self._dense_weight_gradients(x, activation, dy, for_weights, kernel, bias, precision)
 
-        return self._note(y, [activated, kernel.name, bias], differentiate)
+        return self._record(y, [activated, kernel.name, bias], differentiate)
 
     def _dense_weight_gradients(
         self,
@@ -294,53 +302,51 @@ class TrainingOps(RecordingOps):
         activation: str,
         dy: Buffer,
         factors: Buffer,
-        kernel: Kernel,
+        kernel: WeightMatrix,
         bias: str,
         precision: str,
     ) -> None:
-        if kernel.name not in self.places and bias not in self.places:
+        if kernel.name not in self.gradient_slices and bias not in self.gradient_slices:
             return
-        code = open_library(self.library).kjbert_weight_gradient_precision(
-            PRECISIONS.index(precision)
-        )
-        depth, (rows, columns) = self._capacity[str(x.rows)], self._shapes[kernel.name]
+        library = open_library(self.library)
+        code = library.kjbert_weight_gradient_precision(PRECISIONS.index(precision))
+        depth, (rows, columns) = self._capacity[str(x.rows)], self.shapes[kernel.name]
         packed = [
             Buffer(1, self.packed_size(PRECISIONS[code], rows, depth, left=True)),
             Buffer(1, self.packed_size(PRECISIONS[code], columns, depth)),
-            Buffer(-(-depth // _BLOCK), dy.width),
-            Buffer(1, 1),
+            Buffer(-(-depth // _BLOCK), dy.width),  # each block's sum of dy
+            Buffer(1, 1),  # the number of kept rows
         ]
-        how = {"precision": code, "team_threads": self._team_threads}
-        self._for_weights(
-            [kernel.name, bias], "dense_weight_gradients", *packed, second=True, **how
-        )
+        names = [kernel.name, bias]
+        attributes = {"precision": code, "team_threads": self._team_threads}
+        self._queue(names, "dense_weight_gradients", *packed, second=True, **attributes)
         self._read_only.add(dy)
-        how = {"activation": ACTIVATIONS.index(activation), "transposed": kernel.transposed}
-        operands: list[Operand] = [x, dy, factors, *packed]
-        self._before_barrier.append(
-            Instruction("pack_gradient_operands", operands, how | {"precision": code}, self._scope)
+        attributes = {"activation": ACTIVATIONS.index(activation), "precision": code}
+        attributes["transposed"] = kernel.transposed
+        self._first_stage.append(
+            Instruction(
+                "pack_gradient_operands", [x, dy, factors, *packed], attributes, self._scope
+            )
         )
-        if len(self._after_barrier) == _PRODUCTS_A_MEETING:
-            self._meet()
+        if len(self._second_stage) == _PRODUCTS_PER_FLUSH:
+            self._flush()
 
-    # The tape
-
-    def _note(
+    def _record(
         self, y: Buffer, inputs: Collection[object], differentiate: Callable[[], None]
     ) -> Buffer:
         """Put an operation on the tape, if any of its `inputs` needs a gradient."""
-        if any(each in self._gradients or each in self.places for each in inputs):
+        if any(each in self._gradients or each in self.gradient_slices for each in inputs):
             self._gradients[y] = None
             self._tape.append((y, self._scope, differentiate))
         return y
 
-    def _take(self, y: Buffer) -> Buffer:
+    def _gradient(self, y: Buffer) -> Buffer:
         gradient = self._gradients[y]
         assert gradient
         return gradient
 
     def _accumulator(self, x: Buffer) -> Buffer:
-        """The gradient of `x` so far, in a buffer that may be changed in place."""
+        """Return the gradient of `x` so far, in a buffer that may be changed in place."""
         gradient = self._gradients[x]
         if gradient and gradient not in self._read_only:
             return gradient
@@ -350,40 +356,45 @@ class TrainingOps(RecordingOps):
         self._gradients[x] = fresh
         return fresh
 
-    def _give(self, x: Buffer, gradient: Buffer) -> None:
+    def _add_gradient(self, x: Buffer, gradient: Buffer) -> None:
         """Add `gradient` to that of `x`, if `x` needs one."""
         if self._gradients.get(x):
             self.emit("accumulate", gradient, self._accumulator(x))
         elif x in self._gradients:
             self._gradients[x] = gradient
 
-    def _for_weights(
-        self, names: list[str], kernel: str, *given: Buffer, second: bool = False, **more: float
+    def _queue(
+        self, names: list[str], kernel: str, *operands: Buffer, second: bool = False, **more: float
     ) -> None:
-        """Have the team compute some weights' gradients when it next meets.
+        """Queue a kernel that computes the gradients of the weights `names` from all devices.
 
-        The kernel runs after the meeting's first barrier, or after its `second`.
+        It runs in the next `_flush`: after the first barrier, or after the `second`.
         """
-        if not any(name in self.places for name in names):
+        if not any(name in self.gradient_slices for name in names):
             return
-        if self._waiting_weights.intersection(names):  # Two kernels must not add to one at once.
-            self._meet()
+        if self._queued_weights.intersection(names):  # Two kernels must not add to one at once.
+            self._flush()
         gradients = [
-            self.gradient_of(name) if name in self.places else np.zeros(self._shapes[name], "f4")
+            self.gradient_of(name)
+            if name in self.gradient_slices
+            else np.zeros(self.shapes[name], "f4")
             for name in names
         ]
-        how = {"shared": any(name in self.complete_after for name in names), **more}
-        instruction = Instruction(kernel, [MICRO_BATCH, *given, *gradients], how, self._scope)
-        (self._after_barrier if second else self._before_barrier).append(instruction)
-        self._read_only.update(given)
-        self._waiting_weights.update(names)
+        attributes = {"shared": any(name in self.complete_after for name in names), **more}
+        instruction = Instruction(
+            kernel, [MICRO_BATCH, *operands, *gradients], attributes, self._scope
+        )
+        (self._second_stage if second else self._first_stage).append(instruction)
+        self._read_only.update(operands)
+        self._queued_weights.update(names)
 
-    def _meet(self) -> None:
-        if self._waiting_weights:
-            self.instructions += [BARRIER, *self._before_barrier, BARRIER, *self._after_barrier]
+    def _flush(self) -> None:
+        """Record the queued kernels in two stages, each behind a barrier."""
+        if self._queued_weights:
+            self.instructions += [BARRIER, *self._first_stage, BARRIER, *self._second_stage]
             self._barriers += 2
-        self.complete_after |= dict.fromkeys(self._waiting_weights, self._barriers + 1)
-        self._before_barrier, self._after_barrier, self._waiting_weights = [], [], set()
+        self.complete_after |= dict.fromkeys(self._queued_weights, self._barriers + 1)
+        self._first_stage, self._second_stage, self._queued_weights = [], [], set()
 
 
 def _sparse_like(x: Buffer) -> Buffer:

@@ -18,7 +18,7 @@ BUILT = SOURCES.with_name("built")
 
 
 class InstructionSet(NamedTuple):
-    """The kernels for one instruction set."""
+    """One build of the kernels: what it is compiled for, and the processor features it needs."""
 
     name: str
     machine: str
@@ -29,7 +29,7 @@ class InstructionSet(NamedTuple):
 
 _V3 = frozenset({"avx2", "fma", "bmi2", "f16c", "movbe"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
-# The best first.
+# The fastest first.
 INSTRUCTION_SETS = (
     InstructionSet(
         "avx512_vnni", "x86_64", "x86_64_v4+avx512vnni", "avx512", _V4 | {"avx512_vnni"}
@@ -45,18 +45,19 @@ _OPTIONS = ("-std=gnu11", "-O2", "-fno-math-errno", "-fno-strict-aliasing", "-Wa
 
 
 def this_machine() -> str:
+    """Return this machine's architecture, as Linux names it."""
     return {"arm64": "aarch64"}.get(platform.machine(), platform.machine())
 
 
 def library_path(instruction_set: InstructionSet, system: str = sys.platform) -> Path:
-    """The name holds a digest of the sources, so that a stale library is never loaded."""
+    """Return a library's path. It holds a digest of the sources, so no stale one is loaded."""
     texts = (path.read_text("utf-8") for path in sorted(SOURCES.rglob("*.[ch]")))
     digest = hashlib.sha256("".join(texts).encode()).hexdigest()[:12]
     return BUILT / f"{system}-{instruction_set.name}-{digest}.so"
 
 
 def compiler_arguments(instruction_set: InstructionSet) -> list[str]:
-    """What any clang needs, apart from the target and the output."""
+    """Return the options and sources for any clang, without the target and the output."""
     import jax.ffi
 
     return [
@@ -70,39 +71,25 @@ def compiler_arguments(instruction_set: InstructionSet) -> list[str]:
 def compile_kernels(
     instruction_set: InstructionSet, system: str, output: Path, more: Sequence[str] = ()
 ) -> None:
-    target = [
-        "-target",
-        f"{instruction_set.machine}-{_SYSTEMS[system]}",
-        f"-mcpu={instruction_set.cpu}",
-    ]
-    command = [
-        sys.executable,
-        "-m",
-        "ziglang",
-        "cc",
-        *target,
-        *compiler_arguments(instruction_set),
-        *more,
-    ]
+    """Compile the library for one instruction set and system, with `more` compiler options."""
+    target = f"{instruction_set.machine}-{_SYSTEMS[system]}"
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", target]
+    command += [f"-mcpu={instruction_set.cpu}", *compiler_arguments(instruction_set), *more]
     draft = output.with_name(f".{os.getpid()}-{output.name}")
     subprocess.run([*command, "-s", "-o", str(draft)], check=True, stdin=subprocess.DEVNULL)
     draft.replace(output)
 
 
 def missing() -> dict[Path, tuple[InstructionSet, str]]:
-    """An install has this system's libraries, and those of every server that a bundle may go to."""
+    """Return the libraries yet to be built: this system's, and all of Linux's, for bundles."""
     wanted = [(instruction_set, "linux") for instruction_set in INSTRUCTION_SETS]
     if sys.platform == "darwin":
-        wanted += [
-            (instruction_set, "darwin")
-            for instruction_set in INSTRUCTION_SETS
-            if instruction_set.machine == this_machine()
-        ]
+        wanted += [(each, "darwin") for each in INSTRUCTION_SETS if each.machine == this_machine()]
     return {path: pair for pair in wanted if not (path := library_path(*pair)).exists()}
 
 
 def build(names: Collection[str] = ()) -> None:
-    """Remove the stale libraries, and compile the missing ones: all, or those of these forms."""
+    """Remove the stale libraries, and compile the missing ones: all, or those with `names`."""
     BUILT.mkdir(exist_ok=True)
     digest = library_path(INSTRUCTION_SETS[0]).name.rpartition("-")[2]
     for path in BUILT.iterdir():

@@ -1,9 +1,10 @@
-"""Decides what `auto` means for the kernels, the precision and the gradients: never by a timing."""
+"""Resolves `auto` for --kernels, --precision and --gradients from the processor's features."""
 
 import ctypes
 import logging
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
@@ -20,17 +21,13 @@ _NO_KERNELS = f"Leave out --kernels=xla and --nopack if you gave them. Otherwise
 
 
 def runnable_instruction_sets() -> list[InstructionSet]:
-    """Those that this processor has the instructions for, the best first."""
+    """Return the instruction sets that this processor supports, the fastest first."""
     features = set(processor_features().split())
-    return [
-        instruction_set
-        for instruction_set in INSTRUCTION_SETS
-        if instruction_set.machine == this_machine() and instruction_set.needs <= features
-    ]
+    return [s for s in INSTRUCTION_SETS if s.machine == this_machine() and s.needs <= features]
 
 
 def choose_instruction_set(kernels: str, pack: bool = True) -> InstructionSet | None:
-    """The native kernels that the flags lead to. None stands for XLA's own."""
+    """Return the native kernels' instruction set for --kernels and --pack, or None for XLA's."""
     if kernels == "xla" or not pack:
         return None
     instruction_set = _loadable_instruction_set()
@@ -44,46 +41,49 @@ def choose_instruction_set(kernels: str, pack: bool = True) -> InstructionSet | 
     return instruction_set
 
 
-def choose_precision(asked: str, instruction_set: InstructionSet | None) -> str:
-    """What `--precision` comes to on these kernels."""
-    if asked in ("int8", "int16") and instruction_set is None:
+def choose_library(kernels: str, pack: bool = True) -> Path | None:
+    """Return the compiled library of `choose_instruction_set`, or None for XLA's kernels."""
+    instruction_set = choose_instruction_set(kernels, pack)
+    return library_path(instruction_set) if instruction_set else None
+
+
+def choose_precision(requested: str, instruction_set: InstructionSet | None) -> str:
+    """Resolve a value of --precision, and refuse one that these kernels lack."""
+    if requested in ("int8", "int16") and instruction_set is None:
         raise InputError(
-            f"This job trains in {asked}, which needs the native kernels. {_NO_KERNELS}"
+            f"This job trains in {requested}, which needs the native kernels. {_NO_KERNELS}"
         )
-    if asked != "auto":
-        return asked
+    if requested != "auto":
+        return requested
     return "int8" if instruction_set and instruction_set.needs & {"avx2", "asimddp"} else "float32"
 
 
-def choose_gradients(asked: str, instruction_set: InstructionSet | None) -> str:
-    """What `--gradients` comes to on these kernels."""
-    if asked == "sampled" and instruction_set is None:
+def choose_gradients(requested: str, instruction_set: InstructionSet | None) -> str:
+    """Resolve a value of --gradients, and refuse one that these kernels lack."""
+    if requested == "sampled" and instruction_set is None:
         raise InputError(
             f"This job samples its gradients, which needs the native kernels. {_NO_KERNELS}"
         )
-    if asked != "auto":
-        return asked
+    if requested != "auto":
+        return requested
     return "sampled" if instruction_set else "exact"
 
 
 def choose_arithmetic(training: TrainingSettings) -> TrainingSettings:
-    """The settings, with neither the precision nor the gradients left to `auto`."""
+    """Return the settings with `auto` resolved for the precision and the gradients."""
     instruction_set = choose_instruction_set(training.kernels, training.pack)
     precision = choose_precision(training.precision, instruction_set)
-    return replace(
-        training,
-        precision=precision,
-        gradients=choose_gradients(training.gradients, instruction_set),
-    )
+    gradients = choose_gradients(training.gradients, instruction_set)
+    return replace(training, precision=precision, gradients=gradients)
 
 
 def sampling_for(gradients: str) -> Sampling | None:
-    """The thresholds that a value of `--gradients` stands for."""
+    """Return the sampling thresholds for a resolved --gradients, or None for exact gradients."""
     return _SAMPLING if gradients == "sampled" else None
 
 
 def describe(instruction_set: InstructionSet | None, pack: bool = True) -> str:
-    """For the log."""
+    """Name the kernels in a few words, for the log and for reports."""
     if instruction_set is None:
         return "XLA's" if pack else "XLA's, on the stock backbone"
     return f"native, for {instruction_set.name}"

@@ -20,6 +20,8 @@ _MASKED = -1e30
 
 @dataclass(frozen=True)
 class JaxOps(Ops):
+    """The `Ops` that JAX traces and differentiates, for --kernels=xla and for the tests."""
+
     precision: str = "float32"  # of `dense`'s operands
 
     def look_up(self, rows: RowLayout, table: Array, indices: Array) -> Array:
@@ -29,10 +31,12 @@ class JaxOps(Ops):
         return self.look_up(head_rows, x, rows.starts[:-1])
 
     def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Array) -> Array:
-        return mean_of_runs(x, rows.starts)
+        owners = (np.arange(len(x))[:, None] >= rows.starts[1:]).sum(1)
+        sums = jax.ops.segment_sum(x, owners, len(rows.starts) - 1, indices_are_sorted=True)
+        return sums / jnp.maximum(jnp.diff(rows.starts), 1)[:, None]
 
     def dense(self, rows: RowLayout, x: Array, kernel: Array, bias: Array) -> Array:
-        """The weights may have an axis for the heads, as in Keras."""
+        # The weights may have an axis for the attention heads, as in Keras.
         x, kernel = _only_real(rows, x), kernel.reshape(x.shape[1], -1)
         product = _bfloat16_product if self.precision == "bfloat16" else jnp.matmul
         return _only_real(rows, product(x, kernel) + bias.reshape(-1))
@@ -50,8 +54,8 @@ class JaxOps(Ops):
         return jax.nn.gelu(x, approximate=form == "tanh")
 
     def cross_entropy(self, rows: Any, logits: Array, targets: Array) -> Array:
-        own = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
-        return jnp.stack([jax.nn.logsumexp(logits, -1) - own, own >= logits.max(-1)], axis=-1)
+        target = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
+        return jnp.stack([jax.nn.logsumexp(logits, -1) - target, target >= logits.max(-1)], axis=-1)
 
     def scope(self, name: str) -> Any:
         return jax.named_scope(name)
@@ -85,13 +89,13 @@ class JaxOps(Ops):
         longest: int,
         dropout: Dropout,
     ) -> Array:
-        """It pads each example, so that no bit of a result depends on the example's neighbours."""
+        """Attend within each padded example, so that no bit depends on the other examples."""
 
-        def padded(own: RowLayout, x: Array) -> tuple[Array, Array]:
-            places = own.starts[:-1, None] + np.arange(min(longest, len(x)))
-            real = (places < own.starts[1:, None]) & (places < own.count)
-            places = jnp.where(real, places, len(x))
-            return places, jnp.take(x, places, axis=0, mode="fill", fill_value=0)
+        def padded(layout: RowLayout, x: Array) -> tuple[Array, Array]:
+            indices = layout.starts[:-1, None] + np.arange(min(longest, len(x)))
+            real = (indices < layout.starts[1:, None]) & (indices < layout.count)
+            indices = jnp.where(real, indices, len(x))
+            return indices, jnp.take(x, indices, axis=0, mode="fill", fill_value=0)
 
         @jax.checkpoint
         def attend(example: tuple[Array, ...]) -> Array:
@@ -103,22 +107,15 @@ class JaxOps(Ops):
             weights = _drop(dropout, weights, dropout_keys[:, None], features.astype(np.uint32))
             return jnp.einsum("aqk,kad->qad", weights, v).reshape(len(q), -1)
 
-        places, q = padded(query_rows, queries)
-        (key_places, k), (_, v) = padded(rows, keys), padded(rows, values)
+        indices, q = padded(query_rows, queries)
+        (key_indices, k), (_, v) = padded(rows, keys), padded(rows, values)
         dropout_keys = padded(query_rows, query_rows.keys)[1]
-        context = jax.lax.map(attend, (q, k, v, key_places < len(keys), dropout_keys))
-        return jnp.zeros_like(queries).at[places].add(context, mode="drop")
-
-
-def mean_of_runs(x: Array, starts: Array) -> Array:
-    """Of the rows from each start to the next: 0 for an empty run. Later rows may hold anything."""
-    owners = (np.arange(len(x))[:, None] >= starts[1:]).sum(1)
-    sums = jax.ops.segment_sum(x, owners, len(starts) - 1, indices_are_sorted=True)
-    return sums / jnp.maximum(jnp.diff(starts), 1)[:, None]
+        context = jax.lax.map(attend, (q, k, v, key_indices < len(keys), dropout_keys))
+        return jnp.zeros_like(queries).at[indices].add(context, mode="drop")
 
 
 def _only_real(rows: RowLayout, x: Array) -> Array:
-    """Zeros in the other rows, and in those of the gradient."""
+    """Zero the rows past `rows.count`, and with them those of the gradient."""
     return jnp.where(np.arange(len(x))[:, None] < rows.count, x, 0)
 
 
@@ -129,7 +126,7 @@ def _drop(dropout: Dropout, x: Array, keys: Array, features: Array) -> Array:
 
 
 def _rounded_product(a: Array, b: Array) -> Array:
-    """Only this form reaches the processor's bfloat16 instructions, with `a` not transposed."""
+    """Multiply in bfloat16. XLA uses the processor's instructions for it only in this form."""
     a = jax.lax.optimization_barrier(a.astype(jnp.bfloat16))
     return jnp.matmul(a, b.astype(jnp.bfloat16), preferred_element_type=jnp.float32)
 

@@ -36,10 +36,11 @@ def open_library(path: Path) -> ctypes.CDLL:
 
 
 class Team:
-    """The devices that run one program together, each with `threads` threads: see c/threads.h."""
+    """A thread pool: the devices that run one program together, with `threads` threads each."""
 
     def __init__(self, library: Path, devices: int, threads: int) -> None:
-        self._library, self.devices, self.threads = open_library(library), devices, threads
+        self._library, self.devices = open_library(library), devices
+        self.all_threads = devices * threads
         self.address = self._library.kjbert_new_team(devices, threads)
         if not self.address:
             raise MemoryError(_OUT_OF_MEMORY)
@@ -51,8 +52,7 @@ class Team:
         self._library.kjbert_bind(self.address, device, mask.to_bytes(128, "little"))
 
     def check(self) -> None:
-        """Raise MemoryError if a kernel could not allocate. The team's programs have then
-        stopped."""
+        """Raise MemoryError if a kernel could not allocate, which has stopped the programs."""
         if self._library.kjbert_has_failed(self.address):
             raise MemoryError(_OUT_OF_MEMORY)
 
@@ -61,7 +61,7 @@ class Team:
         self._library.kjbert_fail(self.address)
 
     def wait_for_barriers(self, count: int) -> int:
-        """Wait until `count` barriers were passed in all, or the team failed. Return how many."""
+        """Wait until `count` barriers were passed in all, or a failure. Return how many were."""
         return self._library.kjbert_wait_for_barriers(self.address, count)
 
 
@@ -75,7 +75,7 @@ _idle_teams: dict[tuple[Path, int, int], list[Team]] = {}
 
 @contextmanager
 def borrowed_team(library: Path, threads: int) -> Iterator[Team]:
-    """A team of one device that nobody else uses meanwhile. Its threads stay for the next time."""
+    """Lend a team of one device to the caller alone. Its threads stay for the next caller."""
     idle = _idle_teams.setdefault((library, threads, os.getpid()), [])
     try:
         team = idle.pop()

@@ -1,7 +1,6 @@
 """A program is a list of kernel calls, which c/program.c runs on any number of rows.
 
-Nothing is compiled for it, and it needs no JAX. `kernels/xla_call.py` calls one from a JAX
-function.
+It needs no compilation and no JAX. xla_call.py calls one from a JAX function.
 """
 
 import ctypes
@@ -9,7 +8,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from ctypes import POINTER, Structure, c_char_p, c_double, c_long, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import MappingProxyType
 
 import numpy as np
 
@@ -17,7 +15,8 @@ from kjbert.kernels.library import borrowed_team, open_library
 
 # The kinds of rows whose number changes from run to run, in the order of `Tile.extents`.
 TOKENS, EXAMPLES, SELECTED = ROW_KINDS = ("tokens", "examples", "selected")
-_LINE = 16  # floats in a cache line
+LINE_FLOATS = 16  # in a cache line
+_NO_ROWS = np.zeros((len(ROW_KINDS), 4), np.int32)
 
 
 @dataclass(eq=False)
@@ -52,6 +51,7 @@ class Instruction:
     scope: str = ""  # the part of the model that a profile counts it in
 
     def buffers(self) -> Iterator[Buffer]:
+        """Yield the buffers among the operands, with the row masks of the sparse ones."""
         for operand in self.operands:
             if isinstance(operand, Buffer):
                 yield from filter(None, (operand, operand.present))
@@ -61,15 +61,14 @@ BARRIER = Instruction("barrier", [], scope="waiting")  # Each device waits there
 
 
 def aligned_floats(count: int, zeros: bool = False) -> np.ndarray:
-    """A new float32 vector that starts at a cache line. Its pages are mapped when first used."""
-    memory = (np.zeros if zeros else np.empty)(count + _LINE, np.float32)
-    start = -memory.ctypes.data // 4 % _LINE
+    """Return a float32 vector that starts at a cache line. Its pages are mapped on first use."""
+    memory = (np.zeros if zeros else np.empty)(count + LINE_FLOATS, np.float32)
+    start = -memory.ctypes.data // 4 % LINE_FLOATS
     return memory[start : start + count]
 
 
 class MemoryPlan:
-    """Gives each buffer of some instructions a slot. A slot serves again after its buffer's last
-    use, unless the buffer is `kept`."""
+    """Gives each buffer a slot of memory. Unless it is `kept`, later buffers reuse the slot."""
 
     def __init__(self, instructions: Sequence[Instruction], kept: Collection[Buffer] = ()) -> None:
         last_use = {each: n for n, step in enumerate(instructions) for each in step.buffers()}
@@ -90,15 +89,16 @@ class MemoryPlan:
                     free[buffer.rows, buffer.width].append(self.slots[buffer])
 
     def allocate(self, rows: Mapping[str, int]) -> list[np.ndarray]:
-        """The memory of each slot, for so many rows of each kind."""
+        """Return the memory of each slot, for so many `rows` of each of the ROW_KINDS."""
         sizes = [(rows[n] if isinstance(n, str) else n) * width for n, width in self.shapes]
-        memory, start, slots = aligned_floats(sum(sizes) + _LINE * len(sizes)), 0, []
+        memory, start, slots = aligned_floats(sum(sizes) + LINE_FLOATS * len(sizes)), 0, []
         for size in sizes:
             slots.append(memory[start : start + size])
-            start += size + -size % _LINE
+            start += size + -size % LINE_FLOATS
         return slots
 
 
+# These four mirror the structures of the same names in c/program.c and c/kernel.h.
 class _Operand(Structure):
     _fields_ = (("offset", c_size_t), ("numbers", c_long * 6))
 
@@ -128,7 +128,7 @@ class _Program(Structure):
 
 
 class Program:
-    """Some instructions, as c/program.c reads them.
+    """A list of instructions, converted to the structures that c/program.c reads.
 
     A run has a table of addresses: first those of the `plan`'s slots, and then those of the
     arguments, among which the `outputs` come last. The arguments that `tile_fields` names are parts
@@ -141,12 +141,12 @@ class Program:
         instructions: Sequence[Instruction],
         plan: MemoryPlan,
         outputs: Sequence[str] = (),
-        tile_fields: Mapping[str, int] = MappingProxyType({}),
+        tile_fields: Mapping[str, int] | None = None,
     ) -> None:
-        self._tile_fields = tile_fields
+        self._tile_fields = tile_fields or {}
         self.library, self.instructions, self.plan = library, instructions, plan
-        given = (each for step in instructions for each in step.operands)
-        names = dict.fromkeys(self._source(each) for each in given if isinstance(each, Argument))
+        operands = (each for step in instructions for each in step.operands)
+        names = dict.fromkeys(self._source(each) for each in operands if isinstance(each, Argument))
         self.inputs = [name for name in names if name not in outputs]
         self._slots = {n: i for i, n in enumerate([*self.inputs, *outputs], len(plan.shapes))}
         self._compiled = (_Instruction * len(instructions))(*map(self._compile, instructions))
@@ -162,14 +162,12 @@ class Program:
         arrays = [*slots, *(arguments[name] for name in self._slots)]
         table = (c_void_p * len(arrays))(*(a.__array_interface__["data"][0] for a in arrays))
         with borrowed_team(self.library, threads) as team:
-            program = ctypes.byref(self.structure)
-            open_library(self.library).kjbert_run(
-                program, table, extents.ctypes.data, team.address, 0
-            )
+            run = open_library(self.library).kjbert_run
+            run(ctypes.byref(self.structure), table, extents.ctypes.data, team.address, 0)
         return slots
 
     def seconds(self) -> list[float]:
-        """The time that each instruction has taken so far, summed over the runs and the devices."""
+        """Return each instruction's time so far, summed over the runs and the devices."""
         return [instruction.nanoseconds / 1e9 for instruction in self._compiled]
 
     def _source(self, argument: Argument) -> str:
@@ -186,20 +184,16 @@ class Program:
             (len(operands), len(attributes)),
         )
 
-    def _operand(self, given: Operand) -> _Operand:
-        if isinstance(given, np.ndarray):
-            assert given.flags.c_contiguous
-            shape = given.shape if given.ndim == 2 else (1, given.size)
-            return _Operand(given.ctypes.data, (-1, -1, -1, *shape, False))
-        rows = (ROW_KINDS.index(given.rows), 0) if isinstance(given.rows, str) else (-1, given.rows)
-        if isinstance(given, Argument):
-            offset, slot = (
-                4 * self._tile_fields.get(given.name, 0),
-                self._slots[self._source(given)],
-            )
-            return _Operand(offset, (slot, -1, *rows, given.width, given.is_shared))
-        present = self.plan.slots[given.present] if given.present else -1
-        return _Operand(0, (self.plan.slots[given], present, *rows, given.width, True))
-
-
-_NO_ROWS = np.zeros((len(ROW_KINDS), 4), np.int32)
+    def _operand(self, operand: Operand) -> _Operand:
+        if isinstance(operand, np.ndarray):
+            assert operand.flags.c_contiguous
+            shape = operand.shape if operand.ndim == 2 else (1, operand.size)
+            return _Operand(operand.ctypes.data, (-1, -1, -1, *shape, False))
+        kind = operand.rows
+        rows = (ROW_KINDS.index(kind), 0) if isinstance(kind, str) else (-1, kind)
+        if isinstance(operand, Argument):
+            offset = 4 * self._tile_fields.get(operand.name, 0)
+            slot = self._slots[self._source(operand)]
+            return _Operand(offset, (slot, -1, *rows, operand.width, operand.is_shared))
+        present = self.plan.slots[operand.present] if operand.present else -1
+        return _Operand(0, (self.plan.slots[operand], present, *rows, operand.width, True))

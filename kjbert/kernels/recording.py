@@ -29,19 +29,19 @@ from kjbert.model.dropout import Dropout
 from kjbert.model.ops import Ops, RowLayout
 
 PRECISIONS = ("float32", "int16", "int8", "bfloat16")  # in the order of c/packing.h
-ACTIVATIONS = ("identity", "gelu_tanh", "gelu_erf", "tanh", "relu")  # as in c/activation.h
+ACTIVATIONS = ("identity", "gelu_tanh", "gelu_erf", "tanh", "relu")  # as in c/kernel.h
 NOT_PACKED = np.zeros((0, 0), np.float32)
 
 
-class Kernel(NamedTuple):
-    """The weights of a dense layer, which may be another layer's, transposed."""
+class WeightMatrix(NamedTuple):
+    """The name of a dense layer's weights. Tied weights are another layer's, transposed."""
 
     name: str
     transposed: bool = False
 
 
 class RecordingOps(Ops):
-    """What prediction and training record alike. `precision` is that of the dense layers."""
+    """The `Ops` that append kernel calls to `instructions`. `precision` is the dense layers'."""
 
     def __init__(self, library: Path, precision: str) -> None:
         self.library, self.precision = library, precision
@@ -50,13 +50,14 @@ class RecordingOps(Ops):
 
     @abstractmethod
     def weight(self, name: str) -> Any:
-        """The operand for a weight, as a matrix."""
+        """Return the operand that stands for a weight, as a matrix."""
 
     @abstractmethod
-    def packed(self, kernel: Kernel, precision: str) -> np.ndarray:
-        """The right operand of `x @ kernel`."""
+    def packed(self, kernel: WeightMatrix, precision: str) -> np.ndarray:
+        """Return the memory of `kernel` when packed as the right operand of `x @ kernel`."""
 
     def emit(self, kernel: str, *operands: Operand, **attributes: float) -> None:
+        """Append a call of the C kernel with this name."""
         self.instructions.append(Instruction(kernel, list(operands), attributes, self._scope))
 
     @contextmanager
@@ -65,17 +66,17 @@ class RecordingOps(Ops):
         yield
         self._scope = outer
 
-    def transposed(self, matrix: str) -> Kernel:
-        return Kernel(matrix, transposed=True)
+    def transposed(self, matrix: str) -> WeightMatrix:
+        return WeightMatrix(matrix, transposed=True)
 
-    def copy(self, given: Argument) -> Buffer:
-        """An argument as a buffer, where the other devices can read it too."""
-        self.emit("copy", given, y := Buffer(given.rows, given.width))
+    def copy(self, x: Argument) -> Buffer:
+        """Copy an argument into a buffer, which the other devices can read too."""
+        self.emit("copy", x, y := Buffer(x.rows, x.width))
         return y
 
     def look_up(self, rows: RowLayout, table: str | Buffer, indices: Argument) -> Buffer:
         source = table if isinstance(table, Buffer) else self.weight(table)
-        self.emit("look_up", indices, source, y := Buffer(rows.count, width_of(source)))
+        self.emit("look_up", indices, source, y := Buffer(rows.count, _width_of(source)))
         return y
 
     def first_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
@@ -98,16 +99,14 @@ class RecordingOps(Ops):
     def gelu(self, rows: RowLayout, x: Buffer, form: str) -> Buffer:
         return self._activation(x, f"gelu_{form}")
 
-    def dense(self, rows: RowLayout, x: Buffer, kernel: str | Kernel, bias: str) -> Buffer:
-        return self._dense(rows, x, "identity", _as_kernel(kernel), bias, exact=False)
+    def dense(self, rows: RowLayout, x: Buffer, kernel: str | WeightMatrix, bias: str) -> Buffer:
+        return self._dense(rows, x, "identity", _as_matrix(kernel), bias, exact=False)
 
-    def exact_dense(self, rows: RowLayout, x: Buffer, kernel: str | Kernel, bias: str) -> Buffer:
-        return self._dense(rows, x, "identity", _as_kernel(kernel), bias, exact=True)
+    def exact_dense(self, rows: Any, x: Buffer, kernel: str | WeightMatrix, bias: str) -> Buffer:
+        return self._dense(rows, x, "identity", _as_matrix(kernel), bias, exact=True)
 
-    def dense_of_gelu(
-        self, rows: RowLayout, x: Buffer, form: str, kernel: str, bias: str
-    ) -> Buffer:
-        return self._dense(rows, x, f"gelu_{form}", Kernel(kernel), bias, exact=False)
+    def dense_of_gelu(self, rows: Any, x: Buffer, form: str, kernel: str, bias: str) -> Buffer:
+        return self._dense(rows, x, f"gelu_{form}", WeightMatrix(kernel), bias, exact=False)
 
     def dropout(self, rows: RowLayout, x: Buffer, dropout: Dropout) -> Buffer:
         if not dropout.threshold:
@@ -125,9 +124,9 @@ class RecordingOps(Ops):
         epsilon: float,
         dropout: Dropout,
     ) -> Buffer:
-        y, given = Buffer(x.rows, x.width), (x, residual, self.weight(gamma), self.weight(beta))
-        results = y, y, Buffer(x.rows, 1)
-        self.emit("add_norm", rows.keys, *given, *results, epsilon=epsilon, **dropout._asdict())
+        y, inputs = Buffer(x.rows, x.width), (x, residual, self.weight(gamma), self.weight(beta))
+        results = y, y, Buffer(x.rows, 1)  # Only training keeps the normalized rows apart from y.
+        self.emit("add_norm", rows.keys, *inputs, *results, epsilon=epsilon, **dropout._asdict())
         return y
 
     def attention(
@@ -141,12 +140,9 @@ class RecordingOps(Ops):
         longest: int,
         dropout: Dropout,
     ) -> Buffer:
-        layout, context = (
-            (query_rows.starts, rows.starts, query_rows.keys),
-            Buffer(queries.rows, keys.width),
-        )
-        given = queries, keys, values
-        self.emit("attention", *layout, *given, context, heads=heads, **dropout._asdict())
+        layout, inputs = (query_rows.starts, rows.starts, query_rows.keys), (queries, keys, values)
+        context = Buffer(queries.rows, keys.width)
+        self.emit("attention", *layout, *inputs, context, heads=heads, **dropout._asdict())
         return context
 
     def cross_entropy(self, rows: RowLayout, logits: Buffer, targets: Argument) -> Buffer:
@@ -154,61 +150,67 @@ class RecordingOps(Ops):
         return scores
 
     def packed_size(self, precision: str, lines: int, depth: int, left: bool = False) -> int:
-        """The floats of a packed operand with so many lines."""
+        """Return how many floats a packed operand takes. c/packing.h explains the terms."""
         size = open_library(self.library).kjbert_packed_size
         return size(PRECISIONS.index(precision), lines, depth, left)
+
+    def _empty_packed(self, shape: tuple[int, ...], transposed: bool, precision: str) -> np.ndarray:
+        lines, depth = shape if transposed else shape[::-1]
+        return aligned_floats(self.packed_size(precision, lines, depth))
 
     def _activation(self, x: Buffer, name: str) -> Buffer:
         self.emit("activation", x, y := Buffer(x.rows, x.width), activation=ACTIVATIONS.index(name))
         return y
 
     def _dense(
-        self, rows: RowLayout, x: Buffer, activation: str, kernel: Kernel, bias: str, exact: bool
+        self,
+        rows: RowLayout,
+        x: Buffer,
+        activation: str,
+        kernel: WeightMatrix,
+        bias: str,
+        exact: bool,
     ) -> Buffer:
         precision = "float32" if exact else self.precision
-        how = {
-            "precision": PRECISIONS.index(precision),
-            "activation": ACTIVATIONS.index(activation),
-        }
+        attributes = {"precision": PRECISIONS.index(precision)}
+        attributes["activation"] = ACTIVATIONS.index(activation)
         # The query, key and value read the same rows, which one instruction packs only once.
         last = self.instructions[-1]
-        if not (last.kernel == "dense" and last.operands[0] is x and last.attributes == how):
-            self.emit("dense", x, Buffer(x.rows, 1), **how)
-        y = Buffer(x.rows, width_of(self.weight(bias)))
+        if not (last.kernel == "dense" and last.operands[0] is x and last.attributes == attributes):
+            self.emit("dense", x, Buffer(x.rows, 1), **attributes)
+        y = Buffer(x.rows, _width_of(self.weight(bias)))
         self.instructions[-1].operands += [self.packed(kernel, precision), self.weight(bias), y]
         return y
 
 
 class InferenceOps(RecordingOps):
-    """Packs each dense layer when it is first met, and then lets go of its plain weights."""
+    """Records for prediction. It packs a dense layer at first use, and drops its plain weights."""
 
     def __init__(
         self, library: Path, weights: Mapping[str, np.ndarray], precision: str, threads: int
     ) -> None:
         super().__init__(library, precision)
         self._weights = {name: np.ascontiguousarray(a, np.float32) for name, a in weights.items()}
-        self._packed: dict[Kernel, np.ndarray] = {}
+        self._packed: dict[WeightMatrix, np.ndarray] = {}
         self._threads = threads
 
     def program(self, result: Buffer) -> Program:
-        """The instructions so far. The next program shares their packed weights."""
+        """Return the instructions so far as a program. The next shares their packed weights."""
         instructions, self.instructions = self.instructions, []
         return Program(self.library, instructions, MemoryPlan(instructions, [result]))
 
     def weight(self, name: str) -> np.ndarray:
         return self._weights[name]
 
-    def packed(self, kernel: Kernel, precision: str) -> np.ndarray:
+    def packed(self, kernel: WeightMatrix, precision: str) -> np.ndarray:
         if kernel not in self._packed:
-            take = self._weights.__getitem__ if kernel.transposed else self._weights.pop
-            matrix = take(kernel.name)
-            lines, depth = matrix.shape if kernel.transposed else matrix.shape[::-1]
-            packed = self._packed[kernel] = aligned_floats(
-                self.packed_size(precision, lines, depth)
-            )
-            forms = [NOT_PACKED, packed] if kernel.transposed else [packed, NOT_PACKED]
-            how = {"precision": float(PRECISIONS.index(precision))}
-            instructions = [Instruction("pack_weights", [matrix, *forms], how)]
+            # A transposed matrix is also an embedding table, which look-ups still read.
+            name, transposed = kernel
+            matrix = self._weights[name] if transposed else self._weights.pop(name)
+            packed = self._packed[kernel] = self._empty_packed(matrix.shape, transposed, precision)
+            forms = [NOT_PACKED, packed] if transposed else [packed, NOT_PACKED]
+            attributes = {"precision": float(PRECISIONS.index(precision))}
+            instructions = [Instruction("pack_weights", [matrix, *forms], attributes)]
             Program(self.library, instructions, MemoryPlan(())).run({}, self._threads)
         return self._packed[kernel]
 
@@ -228,9 +230,9 @@ def recorded_inputs() -> ModelInputs:
     )
 
 
-def width_of(operand: Operand) -> int:
+def _width_of(operand: Operand) -> int:
     return operand.shape[-1] if isinstance(operand, np.ndarray) else operand.width
 
 
-def _as_kernel(given: str | Kernel) -> Kernel:
-    return Kernel(given) if isinstance(given, str) else given
+def _as_matrix(kernel: str | WeightMatrix) -> WeightMatrix:
+    return WeightMatrix(kernel) if isinstance(kernel, str) else kernel

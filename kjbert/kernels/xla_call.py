@@ -14,10 +14,10 @@ from kjbert.model.dropout import Array
 
 
 class XlaCall:
-    """A program with the team that runs it and the memory of its slots.
+    """A program as a JAX operation, with the team that runs it and the memory of its slots.
 
-    The devices share that memory, which lasts from call to call. XLA knows nothing of it, so calls
-    are ordered by the device's number: each takes it from the call before.
+    The devices share that memory, which lasts from call to call. XLA knows nothing of it, and could
+    reorder the calls. So each call takes the device's number from the result of the call before.
     """
 
     def __init__(self, program: Program, team: Team, slots: Sequence[np.ndarray]) -> None:

@@ -1,1 +1,1 @@
-"""The data-parallel step, the optimizer and the loops."""
+"""Training: the batches, the data-parallel step, and the loops that run it with their hooks."""

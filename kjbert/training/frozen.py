@@ -1,6 +1,6 @@
-"""The output of the frozen layers: computed once for an example, and kept while the budget lasts.
+"""Caches the frozen layers' output for each example, since it is the same in every epoch.
 
-An example's output does not depend on its neighbours, so whether it was kept changes no bit.
+An example's output does not depend on the others in its batch, so the cache changes no bit.
 """
 
 import numpy as np
@@ -13,19 +13,19 @@ from kjbert.training.steps.common import Batch
 
 
 class FrozenOutputs:
-    """`run` gives the frozen layers' output for each token, and `budget` is in bytes."""
+    """A cache of at most `budget` bytes for `run`, which gives the output [tokens, width]."""
 
     def __init__(
         self, run: Runner, examples: Examples, window: int | None, width: int, budget: int
     ) -> None:
-        self._run, self._width, self._room = run, width, budget
-        self._windows, self._firsts = examples.split(window or int(examples.lengths.max()))
-        self._kept: dict[int, np.ndarray] = {}  # by window
+        self._run, self._width, self._free_bytes = run, width, budget
+        self._windows, self._first_windows = examples.split(window or int(examples.lengths.max()))
+        self._cache: dict[int, np.ndarray] = {}  # by window
 
     def add_to(self, host_batch: HostBatch, capacity: Capacity, keep: bool) -> Batch:
-        """The batch with its `features`. `keep` says whether its examples will come again."""
-        fields, firsts = capacity.tile_of(host_batch.batch.tiles), self._firsts
-        tiles: dict[tuple[int, int], list[int]] = {}
+        """Return the batch with its `features`. `keep` says whether to cache those that are new."""
+        fields, firsts = capacity.tile_of(host_batch.batch.tiles), self._first_windows
+        tiles: dict[tuple[int, int], list[int]] = {}  # each tile's windows
         for number, owners in enumerate(host_batch.owners):
             examples = dict.fromkeys(owners[owners >= 0].tolist())
             windows = [w for i in examples for w in range(firsts[i], firsts[i + 1])]
@@ -39,15 +39,14 @@ class FrozenOutputs:
         return host_batch.batch._replace(features=features)
 
     def _outputs(self, wanted: list[int], keep: bool) -> dict[int, np.ndarray]:
-        outputs = {window: self._kept[window] for window in wanted if window in self._kept}
-        missing, offsets = (
-            np.array([w for w in wanted if w not in outputs], int),
-            self._windows.offsets,
-        )
-        for share, rows in self._run(self._windows, missing):
-            ends = (offsets[share + 1] - offsets[share]).cumsum()
-            for window, own in zip(share.tolist(), np.split(rows, ends), strict=False):
-                outputs[window] = own
-                if keep and own.nbytes <= self._room:
-                    self._kept[window], self._room = own.copy(), self._room - own.nbytes
+        outputs = {window: self._cache[window] for window in wanted if window in self._cache}
+        missing = np.array([window for window in wanted if window not in outputs], int)
+        offsets = self._windows.offsets
+        for windows, rows in self._run(self._windows, missing):
+            ends = (offsets[windows + 1] - offsets[windows]).cumsum()
+            for window, output in zip(windows.tolist(), np.split(rows, ends), strict=False):
+                outputs[window] = output
+                if keep and output.nbytes <= self._free_bytes:
+                    self._cache[window] = output.copy()
+                    self._free_bytes -= output.nbytes
         return outputs

@@ -1,11 +1,9 @@
-"""A job's state, batches and compiled step: training without files or validation."""
+"""Puts a job's state, batches and compiled step together: training without files or hooks."""
 
 import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,8 +13,8 @@ from kjbert.data.examples import JobData
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import DivergedError
 from kjbert.keras_bridge.stock import StockEncoder
-from kjbert.kernels.build import library_path
-from kjbert.kernels.choice import choose_instruction_set, sampling_for
+from kjbert.kernels.backward import TrainingOps
+from kjbert.kernels.choice import choose_library, sampling_for
 from kjbert.kernels.library import Team
 from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture, Weights
@@ -31,11 +29,11 @@ from kjbert.training.hooks.history import StepRecord
 from kjbert.training.schedule import Schedule
 from kjbert.training.snapshots import SnapshotScorer
 from kjbert.training.state import TrainState
-from kjbert.training.steps.common import Batch, Objective, Step
+from kjbert.training.steps.common import Batch, Objective, TrainStep
 from kjbert.training.steps.native import MultiProcessStep, NativeStep
-from kjbert.training.steps.native_gradient import NativeGradient, NativeModelSpec
+from kjbert.training.steps.native_gradient import NativeGradient
 from kjbert.training.steps.optimizers import KerasUpdate
-from kjbert.training.steps.xla import PackedEncoder, XlaStep, autodiff_gradient
+from kjbert.training.steps.xla import AutodiffGradient, PackedEncoder, XlaStep
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +41,9 @@ _ALONE = ProcessGroup()
 
 
 class Learner:
-    """Making one traces the step. `compile` may then run in a thread, beside `load`.
+    """Takes training steps. Making one traces the step, and `compile` may then run beside `load`.
 
-    The `schedule`'s settings must name the precision and the gradients, and not leave them to
-    `auto`.
+    The `schedule`'s settings must name the precision and the gradients: see `choose_arithmetic`.
     """
 
     def __init__(
@@ -62,35 +59,34 @@ class Learner:
         settings, task = schedule.settings, data.task
         architecture = architecture.for_task(task)
         self.schedule, self.data, self._cores, self._group = schedule, data, cores, group
-        self._examples, self.scale = data.training_examples, (0.0, 1.0)
-        if data.recipe == "auto" and (scale := task.target_scale(data.train.truth)) != (0, 1):
-            scaled = (self._examples.truth - scale[0]) / scale[1]
-            self._examples, self.scale = dataclasses.replace(self._examples, labels=scaled), scale
+        self._examples = data.training_examples
+        # A regression's labels are standardized by this centre and unit.
+        self.scale = task.target_scale(data.train.truth) if data.recipe == "auto" else (0.0, 1.0)
+        if self.scale != (0, 1):
+            scaled = (self._examples.truth - self.scale[0]) / self.scale[1]
+            self._examples = dataclasses.replace(self._examples, labels=scaled)
         self._mesh = local_mesh(cores.devices)
         self._frozen = settings.frozen_blocks(architecture)
-        instruction_set = choose_instruction_set(settings.kernels, settings.pack)
-        self._library = instruction_set and library_path(instruction_set)
-        self._keeps_frozen = bool(self._frozen) and settings.pack and not task.redraws
+        self._library = choose_library(settings.kernels, settings.pack)
+        self._caches_frozen = bool(self._frozen) and settings.pack and not task.redraws
         self.frozen_outputs: FrozenOutputs | None = None
 
-        self.state = state = TrainState(
-            *(architecture, task.num_outputs, settings, self._examples, self._mesh),
-            *(bool(instruction_set), self.scale, data.splits.values()),
-        )
+        native = self._library is not None
+        state = TrainState(architecture, data, settings, self._mesh, native, self.scale)
+        self.state = state
         self.scorer = SnapshotScorer(state, architecture, data, settings, cores, eval_batch_size)
-        engine = "native" if instruction_set else "xla" if settings.pack else "stock"
+        engine = "native" if native else "xla" if settings.pack else "stock"
+        word_rows, (devices, local) = state.vocabulary.trained_rows, group.devices(cores.devices)
         self.batches = Batches(
-            *(task, self._examples, schedule, architecture, engine, state.word_rows),
-            *group.devices(cores.devices),
+            task, self._examples, schedule, architecture, engine, word_rows, devices, local
         )
         objective = Objective(task.losses, bool(self.batches.layout.window))
-        self.step: Step | None = (
-            self._native_step(objective) if instruction_set else self._xla_step(objective)
-        )
+        make_step = self._native_step if native else self._xla_step
+        self.step: TrainStep | None = make_step(objective)
         self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
 
     def load(self, initial: Weights, saved: dict[str, np.ndarray] | None = None) -> None:
-        """See `TrainState.load`."""
+        """Load the `initial` weights, or a checkpoint's `saved` arrays, and prepare the step."""
         state, settings = self.state, self.schedule.settings
         # Importing Keras takes seconds. The native step needs only the variables' memory, and so
         # starts meanwhile.
@@ -104,28 +100,27 @@ class Learner:
             state.synchronize()
 
         self._building = background(assign_variables)
-        if self._keeps_frozen:
+        if self._caches_frozen:
             model = self.scorer.model_of(state.frozen_weights, settings.precision)
-            self.frozen_outputs = FrozenOutputs(
-                model.runner_of(ForwardPass.frozen_features, frozen=self._frozen),
-                *(self._examples, self.batches.layout.window, state.architecture.hidden_size),
-                int(settings.frozen_cache_gb * 1e9),
-            )
+            run = model.runner_of(ForwardPass.frozen_features, frozen=self._frozen)
+            window, width = self.batches.layout.window, state.architecture.hidden_size
+            budget = int(settings.frozen_cache_gb * 1e9)
+            self.frozen_outputs = FrozenOutputs(run, self._examples, window, width, budget)
 
     def keras_model(self) -> Any:
-        """The model whose variables the steps train, with their present values."""
+        """Return the Keras model whose variables the steps train, with their present values."""
         self._building.result()
         self.state.synchronize()
         return self.state.model
 
     def train(self, host_batch: HostBatch, learning_rate: float) -> StepRecord:
-        """Take a step. With several processes, all finish it or none does."""
+        """Take one step and return its record. With several processes, all finish it or none."""
         started, state, settings = time.perf_counter(), self.state, self.schedule.settings
         (step, counted, tokens), batch = map(int, host_batch.totals), host_batch.batch
         if self.frozen_outputs:
-            epoch = self.schedule.steps_per_epoch
-            recurs = -(-step // epoch) * epoch < self.schedule.total
-            batch = self.frozen_outputs.add_to(host_batch, self.batches.layout.tile, keep=recurs)
+            epoch_end = step + -step % self.schedule.steps_per_epoch
+            needed_again = epoch_end < self.schedule.total
+            batch = self.frozen_outputs.add_to(host_batch, self.batches.layout.tile, needed_again)
         state.values.slots["learning_rate"] = np.array(learning_rate, np.float32)
         assert self.step
         state.values, result = self.step(state.values, state.frozen, batch)
@@ -157,8 +152,7 @@ class Learner:
         return StepRecord(step, loss, learning_rate, tokens, time.perf_counter() - started, metric)
 
     def end_training(self) -> None:
-        """Free the memory that only steps need: the activations, the gradient and the packed
-        weights."""
+        """Free what only steps need: the activations, the gradient and the packed weights."""
         self._building.result()
         self.step = self.frozen_outputs = None
         self.compile = lambda: None
@@ -176,15 +170,22 @@ class Learner:
     def _native_step(self, objective: Objective) -> NativeStep:
         assert self._library
         settings, state = self.schedule.settings, self.state
-        spec = NativeModelSpec(
-            *(self._library, state.architecture, state.shapes, list(state.values.weights)),
-            settings.precision,
-            sampling_for(settings.gradients),
-            *(self._frozen, self._keeps_frozen),
-        )
         team = Team(self._library, self._cores.devices, self._cores.threads_per_device)
         bind_to_nodes(team.bind, read_machine(), self._cores)
-        gradient = NativeGradient(spec, objective, self.batches.layout, team)
+        layout, trained = self.batches.layout, list(state.values.weights)
+        capacity, sampling = layout.whole._asdict(), sampling_for(settings.gradients)
+        ops = TrainingOps(
+            self._library,
+            settings.precision,
+            state.shapes,
+            trained,
+            capacity,
+            sampling,
+            team.all_threads,
+        )
+        gradient = NativeGradient(
+            ops, team, layout, state.architecture, objective, self._frozen, self._caches_frozen
+        )
         if self._group.size > 1:
             return MultiProcessStep(gradient, settings, self._mesh, self._group)
         return NativeStep(gradient, settings, self._mesh)
@@ -197,24 +198,18 @@ class Learner:
             if settings.pack
             else StockEncoder(state.model, longest)
         )
-        outputs = self.data.task.num_outputs or 2  # A head of words gives a loss and a hit.
-        gradient: Callable = partial(
-            autodiff_gradient, encoder, objective, self.batches.layout.tile, outputs
-        )
+        outputs = self.data.task.num_outputs or 2  # A masked-LM head gives a loss and a hit.
+        gradient = AutodiffGradient(encoder, objective, self.batches.layout.tile, outputs)
         weights, slots = map(list, state.variables)
-        update = KerasUpdate(
-            state.model.optimizer, weights, slots, settings.optimizer == "lazy_adam"
-        )
+        lazy = settings.optimizer == "lazy_adam"
+        update = KerasUpdate(state.model.optimizer, weights, slots, lazy)
         return XlaStep(gradient, update, self._mesh, state.values, self._group)
 
     def _first_batch(self) -> Batch:
+        """Return a batch with the shapes that the step is compiled for."""
         batch = self.batches.make(1).batch
-        if not self._keeps_frozen:
+        if not self._caches_frozen:
             return batch
-        shape = (
-            *batch.tiles.shape[:2],
-            self.batches.layout.tile.tokens,
-            self.state.architecture.hidden_size,
-        )
-        features = jax.ShapeDtypeStruct(shape, np.float32)
+        tokens, width = self.batches.layout.tile.tokens, self.state.architecture.hidden_size
+        features = jax.ShapeDtypeStruct((*batch.tiles.shape[:2], tokens, width), np.float32)
         return batch._replace(features=features)

@@ -1,8 +1,8 @@
-"""A job's Keras model and optimizer, and their variables' values on the mesh."""
+"""The state of a training run: weights, optimizer moments, and the Keras model that owns them."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.data.examples import Examples
+from kjbert.data.examples import JobData
 from kjbert.kernels.program import aligned_floats
 from kjbert.model.families import family_of
 from kjbert.model.heads import head_of, output_layer
@@ -18,83 +18,68 @@ from kjbert.model.names import WORD_EMBEDDINGS, keras_shape
 from kjbert.model.spec import Architecture, Weights
 from kjbert.model.weights import unused_weights, weight_shapes
 from kjbert.runtime.mesh import REPLICATED, aligned, place, share
-from kjbert.training.steps.common import Arrays, State, slot_spec
+from kjbert.training.steps.common import Arrays, StepState, slot_spec
 from kjbert.training.steps.optimizers import MOMENTS, keras_optimizer, scalar_slots, slots_by_name
-from kjbert.training.vocabulary import OffloadedArray
+from kjbert.training.vocabulary import TrainedVocabulary
 
 _IDLE_FACTOR = "idle_word_factor"
 
 
 class TrainState:
-    """The backbone's vocabulary is the training set's words, unless it is frozen, not packed, or
-    the head's too.
+    """The `values` that the steps change, the `frozen` weights, and the run's counters.
 
-    The other words have no gradient and so no moments: all that happens to them is weight decay,
-    which is kept as one factor and applied to a snapshot. Only the rows that the `scored` examples
-    use are needed before the end. Frozen weights are in no checkpoint.
+    As in Keras's `fit()`, each step passes `values` to the next, and the Keras variables get them
+    only in `synchronize`. If they are `shared`, as on the native kernels, each value is one array
+    for all devices, which the steps change in place.
 
-    As in Keras's `fit()`, steps pass `values` on, and the variables get them when they are read.
-    If they are `shared`, each value is one array for all devices, which steps change in place.
-
-    The head is trained for labels in `scale`, a centre and a unit. Snapshots and initial weights
-    are for the labels as they were given.
+    The head is trained on labels that were standardized by `scale`, a centre and a unit. Snapshots
+    and initial weights are for the labels as they were given.
     """
 
     def __init__(
         self,
         architecture: Architecture,
-        num_outputs: int,
+        data: JobData,
         settings: TrainingSettings,
-        examples: Examples,
         mesh: Mesh,
         shared: bool,
-        scale: tuple[float, float] = (0.0, 1.0),
-        scored: Iterable[Examples] = (),
+        scale: tuple[float, float],
     ) -> None:
+        examples, self._num_outputs = data.training_examples, data.task.num_outputs
+        self._settings, self._mesh, self._is_scaled = settings, mesh, scale != (0, 1)
+        self._centre, self._unit = np.array(scale, np.float32)
         self.step, self.idle_word_factor = 0, 1.0
         self.model: Any = None
-        self._centre, self._unit = np.array(scale, np.float32)
-        self._is_scaled = scale != (0, 1)
         self.example_losses = np.zeros((len(examples), 2), np.float32)  # sums, and their counts
-        # All examples and those that sampling kept; all rows, and those kept for either gradient.
-        self.kept_counts = np.zeros(5, np.int64)
-        self._shared: dict[str, np.ndarray] | None = {} if shared else None  # by checkpoint's name
-        self._settings, self._mesh, self._num_outputs = settings, mesh, num_outputs
+        self.kept_counts = np.zeros(5, np.int64)  # See `kept_shares`.
+        self._shared: dict[str, np.ndarray] | None = {} if shared else None  # by checkpoint key
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
-        self._plain_shapes = weight_shapes(architecture, num_outputs)
 
-        self._whole = whole = (
-            bool(frozen) or not settings.pack or head_of(architecture).ties_word_embeddings
+        is_whole = bool(frozen) or not settings.pack or head_of(architecture).ties_word_embeddings
+        self.vocabulary = words = TrainedVocabulary(
+            architecture.vocab_size, examples, data.splits.values(), is_whole
         )
-        present = np.full(architecture.vocab_size, whole)
-        present[examples.token_ids] = True
-        self.trained_words = np.flatnonzero(present)
-        self.word_rows = _rows_of(present)
-        for split in scored:
-            present[split.token_ids] = True
-        self._scored_words = slice(None) if whole else np.flatnonzero(present)
-        self.scored_rows = _rows_of(present)
-        self.architecture = dataclasses.replace(architecture, vocab_size=len(self.trained_words))
-        self.shapes = weight_shapes(self.architecture, num_outputs)
+        self.architecture = dataclasses.replace(architecture, vocab_size=len(words.trained_ids))
+        self.shapes = weight_shapes(self.architecture, self._num_outputs)
 
-        # Only shapes until they are loaded, so that the step compiles meanwhile.
+        # The values are only shapes until `load`, so that the step can compile meanwhile.
         heads = architecture.num_attention_heads
         shapes = {
             name: jax.ShapeDtypeStruct(keras_shape(name, shape, heads), np.float32)
             for name, shape in self.shapes.items()
         }
-        idle = {*family_of(architecture).frozen_weights(architecture, frozen)}
-        idle.update(unused_weights(architecture))
-        self.frozen: Arrays = {name: shape for name, shape in shapes.items() if name in idle}
+        untrained = {*family_of(architecture).frozen_weights(architecture, frozen)}
+        untrained.update(unused_weights(architecture))
+        self.frozen: Arrays = {name: shape for name, shape in shapes.items() if name in untrained}
         weights = {name: shape for name, shape in shapes.items() if name not in self.frozen}
         slots: Arrays = {f"{part}/{n}": shape for n, shape in weights.items() for part in MOMENTS}
         slots |= scalar_slots(0)
         if settings.optimizer != "nadam":
             del slots["momentum_product"]
-        self.values = State(weights, slots)
+        self.values = StepState(weights, slots)
 
     def build(self) -> None:
-        """Load Keras, and make `model` with its optimizer, once. Their variables have no values."""
+        """Import Keras and make `model` and its optimizer, once. Their variables get no values."""
         if self.model is not None:
             return
         from kjbert.keras_bridge.classifier import uninitialized
@@ -105,36 +90,34 @@ class TrainState:
         self._named = model.variables_by_name()
         for name in self.frozen:
             self._named[name].trainable = False
-        optimizer, names = (
-            keras_optimizer(self._settings),
-            model.names_of(model.trainable_variables),
-        )
-        if self._settings.optimizer == "nadam":  # it makes one variable from a value
+        optimizer = keras_optimizer(self._settings)
+        names = model.names_of(model.trainable_variables)
+        if self._settings.optimizer == "nadam":  # It needs a real value for one of its variables.
             optimizer.build(model.trainable_variables)
         else:
             uninitialized(lambda: optimizer.build(model.trainable_variables))
-        self.variables = State({n: self._named[n] for n in names}, slots_by_name(optimizer, names))
+        self.variables = StepState(
+            {n: self._named[n] for n in names}, slots_by_name(optimizer, names)
+        )
         model.compile(optimizer=optimizer, loss=None, jit_compile=False)
 
     def load(self, initial: Weights, saved: Mapping[str, np.ndarray] | None = None) -> None:
-        """Take the values from the arrays of a checkpoint, or else start from `initial`."""
+        """Take the values from a checkpoint's `saved` arrays, or else start from `initial`.
+
+        The frozen weights and the idle words are in no checkpoint, and always come from `initial`.
+        """
         mesh, (weights, slots) = self._mesh, self.values
         self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}
-        if not self._whole:
-            self._initial_words = OffloadedArray(initial[WORD_EMBEDDINGS])
-            self._initial_scored = initial[WORD_EMBEDDINGS][self._scored_words]
-        self.frozen = {
-            name: place(
-                self.frozen_weights[name].reshape(shape.shape), mesh, REPLICATED, writable=False
-            )
-            for name, shape in self.frozen.items()
-        }
+        self.vocabulary.keep_initial(initial[WORD_EMBEDDINGS])
+        arrays = {n: self.frozen_weights[n].reshape(a.shape) for n, a in self.frozen.items()}
+        self.frozen = {n: place(a, mesh, REPLICATED, writable=False) for n, a in arrays.items()}
         if saved is None:
             if self._is_scaled:
                 initial = output_layer.unscaled(initial, self._unit, self._centre)
             saved = {f"weights/{name}": initial[name] for name in weights}
             if WORD_EMBEDDINGS in weights:
-                saved[f"weights/{WORD_EMBEDDINGS}"] = initial[WORD_EMBEDDINGS][self.trained_words]
+                rows = self.vocabulary.trained_ids
+                saved[f"weights/{WORD_EMBEDDINGS}"] = initial[WORD_EMBEDDINGS][rows]
         self.example_losses[...] = saved.get("example_losses", 0)
         self.kept_counts[...] = saved.get("kept_counts", 0)
         scalars = scalar_slots(self.step)
@@ -150,13 +133,13 @@ class TrainState:
                 array[:] = saved[key].reshape(-1)
             return share(array.reshape(shape), mesh)
 
-        self.values = State(
+        self.values = StepState(
             {name: placed(f"weights/{name}", a.shape, REPLICATED) for name, a in weights.items()},
             {key: placed(key, a.shape, slot_spec(a.shape, mesh)) for key, a in slots.items()},
         )
 
     def host_weights(self) -> Weights:
-        """All weights as the step has them. They are no copy, so the next step changes them."""
+        """Return views of all weights as the step has them. The next step changes them."""
         return self.frozen_weights | {n: self._view(f"weights/{n}") for n in self.values.weights}
 
     def synchronize(self) -> None:
@@ -168,9 +151,9 @@ class TrainState:
                 variable.assign(values[name])
 
     def snapshot(self, copy: bool = True) -> Weights:
-        """The model without its frozen weights and its idle words' rows.
+        """Return the trained weights and the idle words' decay, from which `full_weights` follow.
 
-        Unless it is a `copy`, it holds only until the next step.
+        Without `copy`, the arrays are valid only until the next step.
         """
         weights = {n: aligned(self._view(f"weights/{n}"), copy) for n in self.values.weights}
         if self._is_scaled:
@@ -178,48 +161,40 @@ class TrainState:
         return weights | {_IDLE_FACTOR: np.array([self.idle_word_factor], np.float32)}
 
     def full_weights(self, weights: Weights, for_scoring: bool = False) -> Weights:
-        """The model, from its `changes` or from all its weights, which older checkpoints hold.
+        """Return all of the model's weights, given a `snapshot` or weights that are full already.
 
-        The word table is whole, or `for_scoring` has the rows that `scored_rows` points to.
+        With `for_scoring`, the word embeddings have only the rows of `vocabulary.scored_ids`.
         """
         if _IDLE_FACTOR not in weights:
-            return (
-                weights | {WORD_EMBEDDINGS: weights[WORD_EMBEDDINGS][self._scored_words]}
-                if for_scoring
-                else weights
-            )
+            ids = self.vocabulary.scored_ids if for_scoring else slice(None)
+            return weights | {WORD_EMBEDDINGS: weights[WORD_EMBEDDINGS][ids]}
         weights = self.frozen_weights | weights
-        if not self._whole:
-            words = (self._initial_scored if for_scoring else self._initial_words).copy()
-            words *= weights[_IDLE_FACTOR]
-            rows = self.scored_rows[self.trained_words] if for_scoring else self.trained_words
-            words[rows], weights[WORD_EMBEDDINGS] = weights[WORD_EMBEDDINGS], words
-        return {name: weights[name] for name in self._plain_shapes}
+        words = self.vocabulary.merge(weights[WORD_EMBEDDINGS], weights[_IDLE_FACTOR], for_scoring)
+        return {name: weights[name] for name in self.shapes} | {WORD_EMBEDDINGS: words}
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """A checkpoint's arrays, which do not depend on the devices. They hold until the next
-        step."""
-        arrays: dict[str, np.ndarray] = {
-            "trained_words": self.trained_words,
-            "example_losses": self.example_losses,
-        }
+        """Return a checkpoint's arrays, which are valid until the next step."""
         keys = (f"{part}/{name}" for part in ("weights", *MOMENTS) for name in self.values.weights)
-        return arrays | {"kept_counts": self.kept_counts} | {key: self._view(key) for key in keys}
+        return {
+            "trained_words": self.vocabulary.trained_ids,
+            "example_losses": self.example_losses,
+            "kept_counts": self.kept_counts,
+            **{key: self._view(key) for key in keys},
+        }
 
     def kept_shares(self) -> dict[str, float]:
-        """What went through the backward pass: of the examples, and of the dense layers' rows for
-        the gradients of their inputs and of their weights."""
+        """Return the shares of the examples and of the dense layers' rows that sampling kept."""
         examples, kept_examples, rows, input_rows, weight_rows = self.kept_counts.tolist()
         pairs = {"examples": (kept_examples, examples)}
         pairs |= {"input_rows": (input_rows, rows), "weight_rows": (weight_rows, rows)}
         return {
-            name: round(kept / every, 4) if every else 1.0 for name, (kept, every) in pairs.items()
+            key: round(kept / total, 4) if total else 1.0 for key, (kept, total) in pairs.items()
         }
 
     def release(self) -> None:
-        """Let go of the values. Arrays that `changes` or `to_arrays` returned stay valid."""
+        """Let go of the values. Arrays that `snapshot` or `to_arrays` returned stay valid."""
         self.model = self._shared = None
-        self.values = self.variables = State({}, {})
+        self.values = self.variables = StepState({}, {})
         self._named = {}
 
     def _view(self, key: str) -> np.ndarray:
@@ -227,9 +202,4 @@ class TrainState:
         if self._shared is not None:
             return self._shared[key].reshape(self.shapes[name])
         value = self.values.weights[name] if part == "weights" else self.values.slots[key]
-        return np.array(value).reshape(self.shapes[name])  # The next step uses up the original.
-
-
-def _rows_of(present: np.ndarray) -> np.ndarray:
-    """Each token id's row in a table of the `present` words alone."""
-    return np.maximum(np.cumsum(present) - 1, 0).astype(np.uint32)
+        return np.array(value).reshape(self.shapes[name])  # A copy: the next step donates `value`.

@@ -1,9 +1,11 @@
-"""Runs a learner's steps, and the hooks after each."""
+"""The training loop: runs a learner's steps, calls the hooks, and saves and restores progress."""
 
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+
+import numpy as np
 
 from kjbert.config.settings import ValidationSettings
 from kjbert.errors import InputError, RunError
@@ -11,50 +13,78 @@ from kjbert.model.spec import Weights
 from kjbert.runtime.background import background
 from kjbert.storage.checkpoints import Checkpoint
 from kjbert.training.batches import HostBatch
-from kjbert.training.hooks.checkpointing import restore
 from kjbert.training.hooks.history import History, Scores, StepRecord
 from kjbert.training.hooks.hook import Hook, Process
-from kjbert.training.hooks.validation import Validation
+from kjbert.training.hooks.validation import Snapshot, ValidatedModel, Validation
 from kjbert.training.learner import Learner
 
 log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """A loop is `train` and `after_step` for each of `batches`, until `finished`."""
+    """Holds a run's learner, history and validation. Making one starts compiling the step.
+
+    A loop calls `train` and `after_step` for each of `batches`, until the run is `finished`.
+    """
 
     def __init__(self, learner: Learner, settings: ValidationSettings, process: Process) -> None:
         self.state, self.schedule = learner.state, learner.schedule
         self.history = History(learner.schedule)
-        self.validation = Validation(learner, settings, process, self._validated)
+        self.validation = Validation(learner, settings, process, self._after_validation)
         self.batches: Iterator[HostBatch] = iter(())
         self.learner, self._process = learner, process
 
         def compile_step() -> None:
-            with process.clock.beside("compilation"):
+            with process.clock.in_background("compilation"):
                 learner.compile()
 
         self._compiling = background(compile_step)
 
     @property
     def finished(self) -> bool:
-        return self.state.step >= self.schedule.total or self.validation.exhausted
+        """Whether the last step is done, or early stopping has ended the run."""
+        return self.state.step >= self.schedule.total or self.validation.out_of_patience
 
     def load(self, weights: Weights, checkpoint: Checkpoint | None) -> None:
-        """Put the weights in place, while the step compiles."""
+        """Start from the initial `weights`, or resume from `checkpoint` if there is one."""
         self.state.step = checkpoint.step if checkpoint else 0
         self.learner.load(weights, checkpoint.arrays if checkpoint else None)
         if checkpoint:
-            restore(checkpoint, self.state, self.history, self.validation, self._process.clock)
+            self._restore(checkpoint)
             log.info("Resuming after step %d of %d.", checkpoint.step, self.schedule.total)
 
+    def checkpoint(self) -> Checkpoint:
+        """Return all that a resume needs. Its arrays are views, valid until the next step.
+
+        The step's number is also the position in the data, since it decides batches and dropout.
+        """
+        state, validation, chosen = self.state, self.validation, self.validation.chosen
+        arrays = {**state.to_arrays(), "history": self.history.steps()}
+        if chosen:
+            arrays["chosen_outcomes"] = chosen.outcomes
+        meta = {
+            "idle_word_factor": state.idle_word_factor,
+            "validations": {str(step): scores for step, scores in self.history.validations.items()},
+            "chosen_step": chosen and chosen.step,
+            "without_gain": validation.without_gain,
+            "time": self._process.clock.totals(),
+        }
+        # A snapshot of the present step is not stored, because the state gives it again.
+        earlier = [
+            each for each in (chosen, validation.pending) if each and each.step != state.step
+        ]
+        attachments = {f"weights-{each.step}": each.weights for each in earlier if each.weights}
+        return Checkpoint(state.step, meta, arrays, attachments)
+
     def run(self, loop: Callable[["Trainer"], None], hooks: Sequence[Hook]) -> None:
-        """Train to the end. The hooks are called in their order, and `validation` is one."""
-        (clock, stop), self._hooks = (self._process.clock, self._process.stop), hooks
+        """Train to the end with `loop`. The `hooks` run in order, and must include `validation`."""
+        clock, stop, self._hooks = self._process.clock, self._process.stop, hooks
         with ExitStack() as stack:
-            ahead = stack.enter_context(closing(self.learner.batches.ahead(self.state.step + 1)))
-            first = list(itertools.islice(ahead, 1))
-            self.batches = self._timed(itertools.chain(first, ahead))
+            batches = stack.enter_context(
+                closing(self.learner.batches.prefetch(self.state.step + 1))
+            )
+            first = list(itertools.islice(batches, 1))  # It is made while the step compiles.
+            self.batches = self._timed(itertools.chain(first, batches))
             with clock.phase("compilation"):
                 self._compiling.result()
             for hook in hooks:
@@ -78,11 +108,13 @@ class Trainer:
                     stack.close()
                 raise
 
-    def train(self, drawn: HostBatch) -> StepRecord:
+    def train(self, batch: HostBatch) -> StepRecord:
+        """Take the next step at the schedule's learning rate, unless a signal asks to stop."""
         self._process.stop.check()
-        return self.learner.train(drawn, self.schedule.learning_rate(self.state.step + 1))
+        return self.learner.train(batch, self.schedule.learning_rate(self.state.step + 1))
 
     def after_step(self, record: StepRecord) -> None:
+        """Add a finished step to the history, and call the hooks."""
         self.history.add_step(record)
         if record.step == self.schedule.total:
             self.learner.end_training()
@@ -90,7 +122,30 @@ class Trainer:
             hook.after_step(record)
         self.validation.wait_if_decisive()
 
-    def _validated(self, step: int, scores: Scores) -> None:
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        """Put back what `checkpoint` stored, apart from the state's arrays, which are loaded."""
+        meta, arrays, validation = checkpoint.meta, checkpoint.arrays, self.validation
+        if "time" in meta:
+            self._process.clock.add(meta["time"])
+        self.state.idle_word_factor = meta["idle_word_factor"]
+        validation.without_gain = meta["without_gain"]
+        self.history.restore(arrays["history"], meta["validations"])
+        snapshots = {int(name.rsplit("-", 1)[1]): w for name, w in checkpoint.attachments.items()}
+        if step := meta["chosen_step"]:
+            weights: Weights | None = None
+            if validation.metric:
+                weights = self.state.snapshot() if step == self.state.step else snapshots.pop(step)
+            if "chosen_logits" in arrays:  # Version 1 of the format stored logits.
+                data, logits = self.learner.data, arrays["chosen_logits"]
+                outcomes = data.task.outcomes_in_parts(data.evals["eval"].truth, logits.__getitem__)
+            else:
+                outcomes = np.array(arrays["chosen_outcomes"])
+            scores = self.history.validations[step]
+            validation.chosen = ValidatedModel(step, scores, outcomes, weights)
+        if snapshots:
+            validation.pending = Snapshot(*snapshots.popitem())
+
+    def _after_validation(self, step: int, scores: Scores) -> None:
         self.history.validations[step] = scores
         for hook in self._hooks:
             hook.after_validation(step, scores)
@@ -114,6 +169,7 @@ class Trainer:
 
 
 def custom_loop(trainer: Trainer) -> None:
+    """Run the default loop, which is the alternative to Keras's `fit()`."""
     for batch in trainer.batches:
         trainer.after_step(trainer.train(batch))
         if trainer.finished:

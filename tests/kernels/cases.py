@@ -12,7 +12,6 @@ from kjbert.kernels.program import (
     SELECTED,
     TOKENS,
     Argument,
-    Instruction,
     MemoryPlan,
     Program,
 )
@@ -24,10 +23,12 @@ DROPOUT = Dropout.at(3, 0.25)
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """In a shape, TOKENS or SELECTED stands for those rows. Here each example has one pick."""
+    """In a shape, TOKENS or SELECTED stands for those rows. Each example has one selected."""
 
     name: str
-    apply: Callable  # of the ops, the tokens' rows, the picks' rows, the tokens' ids and the inputs
+    apply: (
+        Callable  # of the ops, the tokens' rows, the selected rows, the tokens' ids and the inputs
+    )
     inputs: list
     output: tuple
     longest: int = 40
@@ -46,7 +47,7 @@ class Case:
 @dataclass
 class Sample:
     lengths: list
-    keys: dict  # dropout's, for the tokens and the picks
+    keys: dict  # dropout's, for the tokens and the selected positions
     arrays: list  # the output's gradient, and then the inputs
 
     @property
@@ -96,15 +97,9 @@ def run_native(case, library, sample, threads=1, sampling=None):
     )
     y = case.apply(ops, *layouts, Argument("ids", TOKENS), *inputs)
     backward = ops.backward(y)
-    packing = [
-        Instruction(
-            "pack_weights", [ops.weight(name), p.columns, p.rows], {"precision": p.precision}
-        )
-        for name, p in ops.packed_weights.items()
-    ]
     results = [y, *(ops._gradients.get(each) for each in inputs)]
     kept = [buffer for each in results if each for buffer in (each, each.present)]
-    instructions = [*packing, *ops.instructions, *backward]
+    instructions = [*ops.packing_instructions(), *ops.instructions, *backward]
     plan = MemoryPlan(instructions, kept)
     arguments = {
         **dict(zip(["d_logits", *shapes], map(np.ascontiguousarray, sample.arrays), strict=True)),
@@ -167,8 +162,8 @@ def by_row(name, width, function):
 
 
 def pooling(name, width):
-    def apply(ops, rows, picks, ids, x):
-        return getattr(ops, name)(picks, rows, x)
+    def apply(ops, rows, selected, ids, x):
+        return getattr(ops, name)(selected, rows, x)
 
     return Case(name, apply, [(TOKENS, width)], (SELECTED, width))
 
@@ -193,8 +188,8 @@ def look_up(size, width):
 def attention(heads, size, query_rows, dropout, longest=40):
     """Where the queries are SELECTED, each example has one, as [CLS] in the last layer."""
 
-    def apply(ops, rows, picks, ids, *given):
-        own = rows if query_rows == TOKENS else picks
+    def apply(ops, rows, selected, ids, *given):
+        own = rows if query_rows == TOKENS else selected
         return ops.attention(own, rows, *given, heads, longest, dropout)
 
     queries, keys = (query_rows, heads * size), (TOKENS, heads * size)

@@ -11,9 +11,9 @@ from kjbert.config.settings import TrainingSettings
 from kjbert.kernels.backward import TrainingOps
 from kjbert.kernels.library import Team, open_library
 from kjbert.kernels.program import Argument, Buffer, Instruction, MemoryPlan, Program
-from kjbert.kernels.recording import InferenceOps, Kernel
+from kjbert.kernels.recording import InferenceOps, WeightMatrix
 from kjbert.runtime.keras_import import import_keras
-from kjbert.training.steps.common import State
+from kjbert.training.steps.common import StepState
 from kjbert.training.steps.optimizers import (
     KerasUpdate,
     advance,
@@ -44,7 +44,7 @@ def twin(max_norm):
     optimizer.build([keras.Variable(a, name=name.split("/")[1]) for name, a in weights.items()])
     slots = {k: np.asarray(v.value) for k, v in slots_by_name(optimizer, list(weights)).items()}
     slots["learning_rate"] = np.array(0.01, np.float32)
-    return jax.jit(KerasUpdate(optimizer, list(weights), list(slots))), State(weights, slots)
+    return jax.jit(KerasUpdate(optimizer, list(weights), list(slots))), StepState(weights, slots)
 
 
 def draw(size, seed=0):
@@ -70,7 +70,7 @@ def native(library, setup, state, gradient):
     devices, threads, max_norm = setup
     ops = TrainingOps(library, "int8", SHAPES, SHAPES, {}, None, 1)
     for transposed in (False, True):
-        ops.packed(Kernel("packed/kernel", transposed), "int8")[:] = 0
+        ops.packed(WeightMatrix("packed/kernel", transposed), "int8")[:] = 0
     for name, array in gradient.items():
         ops.gradient_of(name).flat = array
     state = jax.tree.map(np.array, state)
@@ -79,7 +79,7 @@ def native(library, setup, state, gradient):
     program = Program(library, update_instructions(ops, settings(max_norm)), MemoryPlan(()))
     team = Team(library, devices, threads)
     run_on_team(program, team, lambda _: [arguments[name] for name in program.inputs])
-    return State(state.weights, state.slots | scalars), arguments["norm"][0], ops
+    return StepState(state.weights, state.slots | scalars), arguments["norm"][0], ops
 
 
 @each_setup
@@ -107,7 +107,7 @@ def test_devices_and_threads_change_no_bit(library):
 def test_it_leaves_the_new_weights_packed(library, transposed, monkeypatch):
     state, _, ops = native(library, (3, 2, 1.0), twin(1.0)[1], draw(1))
     monkeypatch.setattr("kjbert.kernels.recording.aligned_floats", lambda n: np.zeros(n, "f4"))
-    kernel = Kernel("packed/kernel", transposed)
+    kernel = WeightMatrix("packed/kernel", transposed)
     expected = InferenceOps(library, state.weights, "int8", 1).packed(kernel, "int8")
     assert (
         expected.view(np.uint8).any() and ops.packed(kernel, "int8").tobytes() == expected.tobytes()

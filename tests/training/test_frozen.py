@@ -63,7 +63,7 @@ def test_the_budget_changes_the_work_but_no_bit_of_the_result(computed, path):
         run = frozen_run(1, budget=budget, **path)
         results.append((run.train(), run.weights()))
         counts.append(len(computed))
-        assert sum(output.nbytes for output in run.learner.frozen_outputs._kept.values()) <= budget
+        assert sum(output.nbytes for output in run.learner.frozen_outputs._cache.values()) <= budget
     assert counts[0] == 50 < counts[1] < counts[2] == 150
     for losses, weights in results[1:]:
         assert losses == results[0][0]
@@ -73,7 +73,7 @@ def test_the_budget_changes_the_work_but_no_bit_of_the_result(computed, path):
 def test_a_single_epoch_keeps_nothing(computed):
     run = frozen_run(2, max_steps=5)
     run.train()
-    assert sorted(computed) == list(range(50)) and not run.learner.frozen_outputs._kept
+    assert sorted(computed) == list(range(50)) and not run.learner.frozen_outputs._cache
 
 
 def test_other_devices_and_micro_batches_and_a_resume_give_the_same_losses(monkeypatch):

@@ -59,7 +59,7 @@ def test_twenty_steps_equal_plain_keras_training(name):
     assert_close(without_key_biases(found), without_key_biases(plain), atol=3e-5)
     assert np.abs(found["pooler/kernel"] - run.initial["pooler/kernel"]).max() > 1e-2
     # The words that no example has are not in the trained table, and decay all the same.
-    assert len(run.state.trained_words) < 60
+    assert len(run.state.vocabulary.trained_ids) < 60
     np.testing.assert_allclose(
         found["embeddings/word"][60:], plain["embeddings/word"][60:], rtol=2e-6
     )

@@ -43,7 +43,7 @@ def test_each_part_of_the_gradient_is_summed_once_it_is_complete_and_from_the_la
         )
         return number
 
-    turns = {name: turn(name) for name in ops.places if name != "embeddings/word"}
+    turns = {name: turn(name) for name in ops.gradient_slices if name != "embeddings/word"}
     assert turns["layer_1/output/kernel"] < turns["layer_0/query/kernel"]
 
 

@@ -113,10 +113,10 @@ def test_the_keras_variables_are_the_one_copy_that_the_step_updates():
 def test_a_nan_stops_the_run_and_leaves_the_state_whole(settings):
     run = Run(EXAMPLES, **settings)
     run.train(2)
-    before, drawn = run.arrays(), run.batches.make(3)
-    drawn.batch.targets.weights[0, 1] = np.nan
+    before, batch = run.arrays(), run.batches.make(3)
+    batch.batch.targets.weights[0, 1] = np.nan
     with pytest.raises(RunError, match="loss is not finite at step 3"):
-        run.learner.train(drawn, 1e-3)
+        run.learner.train(batch, 1e-3)
     assert run.state.step == 2
     assert_close(run.arrays(), before, atol=0)
 

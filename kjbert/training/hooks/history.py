@@ -1,4 +1,4 @@
-"""What each step and validation gave."""
+"""The record of every step and validation of a run."""
 
 from array import array
 from collections.abc import Iterator, Mapping
@@ -8,41 +8,39 @@ import numpy as np
 
 from kjbert.training.schedule import Schedule
 
-# By validation set, then by metric.
-Scores = dict[str, dict[str, float]]
+Scores = dict[str, dict[str, float]]  # by validation set, and then by metric
 
 
 class StepRecord(NamedTuple):
+    """What one training step measured. Every hook gets it."""
+
     step: int
     loss: float
     learning_rate: float
     tokens: int
     seconds: float
-    metric: float  # the task's `batch_metric`
+    metric: float  # the task's `batch_metric` on the training batch, such as accuracy
 
     def line(self) -> dict[str, Any]:
-        """Of history.jsonl."""
-        return {
-            "step": int(self.step),
-            "loss": self.loss,
-            "learning_rate": self.learning_rate,
-            "tokens": int(self.tokens),
-            "seconds": round(self.seconds, 6),
-        }
+        """Return the step as a line of history.jsonl."""
+        line = {"step": int(self.step), "loss": self.loss, "learning_rate": self.learning_rate}
+        return line | {"tokens": int(self.tokens), "seconds": round(self.seconds, 6)}
 
 
 class History:
-    """A checkpoint holds all of it."""
+    """The records of all steps so far, and the validations' scores by step."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.validations: dict[int, Scores] = {}
         self.schedule, self._numbers = schedule, array("d")
 
     def restore(self, steps: np.ndarray, validations: Mapping[str, Scores]) -> None:
+        """Take over the array of `steps()` and the scores that a checkpoint stored."""
         self._numbers = array("d", steps.ravel())
         self.validations = {int(step): scores for step, scores in validations.items()}
 
     def add_step(self, record: StepRecord) -> None:
+        """Append the record of the next step."""
         self._numbers.extend(record)
 
     def __len__(self) -> int:
@@ -50,22 +48,22 @@ class History:
 
     @property
     def tokens(self) -> int:
-        return int(
-            sum(self._numbers[StepRecord._fields.index("tokens") :: len(StepRecord._fields)])
-        )
+        """The number of tokens that were trained on so far."""
+        return int(self.steps()[:, StepRecord._fields.index("tokens")].sum())
 
     def steps(self, after: int = 0, until: int | None = None) -> np.ndarray:
-        """A copy, with a row for each step and a column for each field of `StepRecord`."""
+        """Return a copy of the records as an array [steps, fields of `StepRecord`]."""
         width = len(StepRecord._fields)
         stop = None if until is None else until * width
         return np.array(self._numbers[after * width : stop]).reshape(-1, width)
 
     def loop_means(self, step: int) -> StepRecord:
-        """Over the steps of its loop of `steps_per_loop`, up to this one."""
+        """Return the mean record from the start of this loop of `steps_per_loop` up to `step`."""
         before = (step - 1) % self.schedule.steps_per_epoch % self.schedule.settings.steps_per_loop
         return StepRecord(*self.steps(step - before - 1, step).mean(0).tolist())
 
     def lines(self) -> Iterator[dict[str, Any]]:
+        """Yield all lines of history.jsonl: each step, and after it any validation."""
         for step, row in enumerate(self.steps().tolist(), 1):
             yield StepRecord(*row).line()
             if step in self.validations:

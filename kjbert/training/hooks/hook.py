@@ -1,4 +1,4 @@
-"""What goes on beside the steps. The custom loop and Keras's `fit()` run the same hooks."""
+"""The interface of the hooks, which both the custom loop and Keras's `fit()` call."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from kjbert.training.hooks.history import Scores, StepRecord
 
 @dataclass(frozen=True)
 class Process:
-    """What the parts of a job share of the process that runs it."""
+    """The running process's clock, its stop signal, and the group of processes that it is in."""
 
     clock: Clock
     stop: Stop
@@ -18,19 +18,19 @@ class Process:
 
 
 class Hook:
-    """All its methods are called on the main thread, between steps."""
+    """A side effect of training. All its methods are called on the main thread, between steps."""
 
     def open(self) -> None:
-        """Before the first step, with the state loaded."""
+        """Called before the first step, with the state loaded."""
 
     def after_step(self, record: StepRecord) -> None:
-        pass
+        """Called after each step."""
 
     def after_validation(self, step: int, scores: Scores) -> None:
-        """An overlapped validation's result comes some steps after its own."""
+        """Called with the scores of the model of `step`, which may arrive some steps later."""
 
     def finish(self, stopped: bool) -> None:
-        """After the last whole step, of a run that ended or that a signal `stopped`."""
+        """Called after the last step. `stopped` says whether a signal cut the run short."""
 
     def close(self) -> None:
-        """However the run ended."""
+        """Called at the very end, even after an error."""

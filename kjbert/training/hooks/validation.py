@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,16 @@ from kjbert.training.hooks.hook import Hook, Process
 from kjbert.training.learner import Learner
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(NamedTuple):
+    """The result of `TrainState.snapshot` after a step."""
+
     step: int
-    weights: Weights  # `TrainState.changes`
+    weights: Weights
 
 
-@dataclass(frozen=True)
-class Scored:
+class ValidatedModel(NamedTuple):
+    """The model of one step, with its validation results."""
+
     step: int
     scores: Scores
     outcomes: np.ndarray  # on the first validation set
@@ -31,10 +33,10 @@ class Scored:
 
 
 class Validation(Hook):
-    """Each process scores its part of the examples, in the background.
+    """Validates in a background thread, keeps the best model, and decides on early stopping.
 
-    Results count in the order of their steps, and only on the main thread. When one arrives changes
-    no decision: it is waited for before the next starts, and at once if it could end the patience.
+    Each process scores its part of the examples. No decision depends on when a result arrives: the
+    main thread waits for it before the next validation, and at once if it could stop the run.
     """
 
     def __init__(
@@ -44,9 +46,9 @@ class Validation(Hook):
         process: Process,
         on_result: Callable[[int, Scores], None],
     ) -> None:
-        self.chosen: Scored | None = None  # the best so far, or without a metric the latest
-        self.without_gain = 0
-        self.pending: Snapshot | None = None
+        self.chosen: ValidatedModel | None = None  # the best so far, or without a metric the latest
+        self.without_gain = 0  # validations since the best one
+        self.pending: Snapshot | None = None  # the one that is being scored
         self.metric = settings.best_metric
         if settings.early_stopping_patience and not self.metric:
             self.metric = learner.data.task.headline[0]
@@ -57,12 +59,9 @@ class Validation(Hook):
         self._closed = False
 
     @property
-    def exhausted(self) -> bool:
+    def out_of_patience(self) -> bool:
+        """Whether early stopping ends the run, because too many validations brought no gain."""
         return 0 < self._patience <= self.without_gain
-
-    def outcomes_of(self, logits: np.ndarray) -> np.ndarray:
-        data = self._learner.data
-        return data.task.outcomes_in_parts(data.evals["eval"].truth, logits.__getitem__)
 
     def catch_up(self, history: History) -> None:
         """Start the validations that an earlier process left undone."""
@@ -77,6 +76,7 @@ class Validation(Hook):
         self._validate(record.step)
 
     def wait_if_decisive(self) -> None:
+        """Wait for the pending result if it could stop the run, or if overlapping is off."""
         decisive = 0 < self._patience <= self.without_gain + 1 and self.chosen is not None
         if decisive or not self._overlap:
             self._collect(block=True)
@@ -96,45 +96,44 @@ class Validation(Hook):
         self._collect(block=due)
         if due:
             with self._process.clock.phase("validation"):
-                self._start(
-                    Snapshot(step, learner.state.snapshot(copy=step < learner.schedule.total))
-                )
+                weights = learner.state.snapshot(copy=step < learner.schedule.total)
+                self._start(Snapshot(step, weights))
 
     def _start(self, snapshot: Snapshot) -> None:
         process, schedule = self._process, self._learner.schedule
-        # Scores that only show progress may have the step's rounding, and with it its speed.
-        counts = self.metric or snapshot.step == schedule.total
-        precision = "float32" if counts else schedule.settings.precision
+        # Scores that only show progress are computed in the training precision, which is faster.
+        needs_float32 = self.metric or snapshot.step == schedule.total
+        precision = "float32" if needs_float32 else schedule.settings.precision
 
-        def go_on() -> None:
+        def check() -> None:
             if self._closed:
                 raise CancelledError
             process.stop.check()
 
         def outcomes() -> dict[str, np.ndarray]:
-            own = slice(process.group.process, None, process.group.size)
-            with process.clock.beside("validation"):
-                return self._learner.scorer.outcomes(snapshot.weights, own, go_on, precision)
+            part = slice(process.group.process, None, process.group.size)
+            with process.clock.in_background("validation"):
+                return self._learner.scorer.outcomes(snapshot.weights, part, check, precision)
 
         self.pending, self._outcomes = snapshot, background(outcomes)
 
     def _collect(self, block: bool) -> None:
-        """Count the pending result if it is there, or wait for it. Its errors surface here."""
+        """Take in the pending result if it is ready, or with `block` wait for it."""
         group = self._process.group
         if self._outcomes is None or not (block or all(group.exchange(self._outcomes.done()))):
             return
         with self._process.clock.phase("validation"):
             parts = self._outcomes.result()
             group.exchange(None)
-            scored = self._judge({name: group.sum(part) for name, part in parts.items()})
-        if self.chosen is None or self._beats(scored, self.chosen):
-            self.chosen, self.without_gain = scored, 0
+            validated = self._score({name: group.sum(part) for name, part in parts.items()})
+        if self.chosen is None or self._beats(validated, self.chosen):
+            self.chosen, self.without_gain = validated, 0
         else:
             self.without_gain += 1
         self.pending = self._outcomes = None
-        self._on_result(scored.step, scored.scores)
+        self._on_result(validated.step, validated.scores)
 
-    def _judge(self, outcomes: dict[str, np.ndarray]) -> Scored:
+    def _score(self, outcomes: dict[str, np.ndarray]) -> ValidatedModel:
         assert self.pending is not None
         step, data = self.pending.step, self._learner.data
         if not all(np.isfinite(array[:, LOSS]).all() for array in outcomes.values()):
@@ -142,17 +141,16 @@ class Validation(Hook):
                 f"The model of step {step} gives logits that are not finite, so training stopped. "
                 "Lower --learning_rate."
             )
-        own = data.scores(outcomes)
-        # The last digit of a score may depend on the processor, and no decision must.
-        scores = self._process.group.from_leader(own)
+        # The last digit of a score may depend on the processor, but all processes must agree.
+        scores = self._process.group.from_leader(data.scores(outcomes))
         weights = self.pending.weights if self.metric else None
-        return Scored(step, scores, outcomes["eval"], weights)
+        return ValidatedModel(step, scores, outcomes["eval"], weights)
 
-    def _beats(self, new: Scored, old: Scored) -> bool:
+    def _beats(self, new: ValidatedModel, old: ValidatedModel) -> bool:
         if self.metric is None:
             return True
-        # On a small set scores are often equal, and the earliest of those models is no better.
+        # On a small set the metric often ties, so the loss then decides.
         names = [self.metric, "loss"] if self._learner.data.recipe == "auto" else [self.metric]
-        split = "tuning" if "tuning" in new.scores else "eval"  # see `fitting.start`
+        split = "tuning" if "tuning" in new.scores else "eval"  # training rows that were set aside
         gains = (gain(name, old.scores[split][name], new.scores[split][name]) for name in names)
         return next(filter(None, gains), 0) > 0

@@ -1,4 +1,4 @@
-"""Refuses what a user gave to `compile()` or `fit()`, where the step would not honour it."""
+"""Refuses arguments of `compile()` and `fit()` that kjbert's step would silently get wrong."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,13 +17,14 @@ _PLAIN_KERAS = "For that, train keras.Model(model.input, model.output), which is
 
 
 def check_compiled(model: Classifier) -> None:
+    """Raise InputError if the model's loss, optimizer or layers need what the step lacks."""
     loss, optimizer = model.loss, model.optimizer
     if loss is None or optimizer is None:
         raise InputError("Training needs an optimizer and a loss. Give compile() both.")
     reduction = getattr(loss, "reduction", _MEANS[0])
     config = loss.get_config() if isinstance(loss, keras.Loss) else {}
     layers = (model, *model.layers, *getattr(model.backbone, "layers", ()))
-    for what, found in {
+    for what, is_used in {
         "a list or dict of losses": keras.tree.is_nested(loss),
         f"a loss with reduction={reduction!r}": reduction not in _MEANS,
         "a loss with ignore_class": config.get("ignore_class") is not None,
@@ -35,12 +36,15 @@ def check_compiled(model: Classifier) -> None:
         "LoRA or quantized weights": len(model.weights)
         != len(weight_shapes(model.architecture, model.num_outputs)),
     }.items():
-        if found:
+        if is_used:
             raise InputError(f"kjbert's step cannot train with {what}. {_PLAIN_KERAS}")
 
 
 def check_separable(model: Classifier, labels: Array, losses: Callable[..., Array]) -> None:
-    """A device sees only its own examples, so a batch's loss must be the mean of theirs."""
+    """Raise InputError unless a batch's loss is the mean of its examples' `losses`.
+
+    The step computes the loss one example at a time, and so cannot couple the examples.
+    """
     logits = np.random.default_rng(0).uniform(0.1, 0.9, (len(labels), model.num_outputs))
 
     def both(labels: Array, logits: Array) -> tuple[Array, Array]:
@@ -54,10 +58,10 @@ def check_separable(model: Classifier, labels: Array, losses: Callable[..., Arra
         )
 
 
-def packed(model: Classifier, x: Any, y: Any, sample_weight: Any) -> Examples:
-    """A padded batch without its padding. JAX would not notice an id that has no embedding."""
-    is_whole = isinstance(x, dict) and x.keys() >= model.input.keys()
-    if not is_whole or y is None or keras.tree.is_nested(y):
+def unpadded_examples(model: Classifier, x: Any, y: Any, sample_weight: Any) -> Examples:
+    """Check a padded batch and return its examples. JAX would not notice an id out of range."""
+    has_inputs = isinstance(x, dict) and x.keys() >= model.input.keys()
+    if not has_inputs or y is None or keras.tree.is_nested(y):
         raise InputError(
             f"fit() takes a dict of {', '.join(model.input)}, as model.tokenize gives it, and an "
             "array of labels."

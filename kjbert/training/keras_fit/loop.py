@@ -1,4 +1,4 @@
-"""A job's loop as Keras's `fit()` of its model."""
+"""Runs a job's steps through Keras's `fit()`, for --use_keras_compile_fit."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,14 +8,14 @@ import numpy as np
 
 from kjbert.runtime.keras_import import import_keras
 from kjbert.training.hooks.history import StepRecord
-from kjbert.training.steps.common import State
+from kjbert.training.steps.common import StepState
 from kjbert.training.trainer import Trainer
 
 keras = import_keras()
 
 
 class _Hooks(keras.callbacks.Callback):  # type: ignore[name-defined]
-    """Validation, checkpoints and the history, as in the custom loop."""
+    """Calls the trainer's hooks after each step, as the custom loop does."""
 
     async_safe = False  # or Keras might call it from another thread, too late to stop
 
@@ -25,26 +25,26 @@ class _Hooks(keras.callbacks.Callback):  # type: ignore[name-defined]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         # Keras has made floats of all logs.
-        kinds = StepRecord.__annotations__
-        self._trainer.after_step(StepRecord(*(kind(logs[key]) for key, kind in kinds.items())))
+        types = StepRecord.__annotations__
+        self._trainer.after_step(StepRecord(*(cast(logs[key]) for key, cast in types.items())))
         if self._trainer.finished:
             self.model.stop_training = True
 
 
 def fit_loop(trainer: Trainer) -> None:
-    """The job's batches are packed already, and its step is compiled: `fit()` gets both."""
+    """Train with `fit()`, which gets the trainer's packed batches and its compiled step."""
     state, structure = trainer.state, None
 
     def inputs() -> Iterator[Any]:
         nonlocal structure
-        for drawn in trainer.batches:
-            arrays, structure = jax.tree.flatten(drawn)
+        for batch in trainer.batches:
+            arrays, structure = jax.tree.flatten(batch)
             yield (tuple(arrays),)
 
     def train_function(keras_state: Any, iterator: Iterator[Any]) -> tuple[dict[str, Any], Any]:
         weights, others, slots, metrics = keras_state
         pairs = zip(state.variables, (weights, slots), strict=True)
-        state.values = State(*(dict(zip(*pair, strict=True)) for pair in pairs))
+        state.values = StepState(*(dict(zip(*pair, strict=True)) for pair in pairs))
         record = trainer.train(jax.tree.unflatten(structure, map(np.asarray, next(iterator)[0])))
         pairs = zip(state.variables, state.values, strict=True)
         weights, slots = ([values[name] for name in names] for names, values in pairs)

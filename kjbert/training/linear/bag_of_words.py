@@ -1,7 +1,7 @@
 """The baseline: a linear model on the TF-IDF of words, word pairs and character n-grams.
 
-It has a few seconds at most. So the n-grams are found once for each distinct word, and the model is
-fitted by a few passes of Adagrad.
+It may take only a few seconds. So the n-grams are found once for each distinct word, and the model
+is fitted by a few passes of Adagrad.
 """
 
 import re
@@ -19,14 +19,15 @@ Texts = Sequence[tuple[str, ...]]
 
 _WORD = re.compile(r"\w+|[^\w\s]")
 _NGRAMS, _LONGEST_WORD = (3, 4), 100
-_MOST_WEIGHTS = 20_000_000
-_BATCH, _PASSES, _FEWEST_STEPS, _RATE = 128, 4, 100, 1.0
-_SIMILARITY = 4.0  # the factor of a pair's cosine, which alone stands against thousands of features
+_MAX_WEIGHTS = 20_000_000
+_BATCH, _PASSES, _MIN_STEPS, _RATE = 128, 4, 100, 1.0
+_SIMILARITY = 4.0  # scales a pair's cosine, so that it counts beside thousands of other features
 
 
 class BagOfWords:
+    """A model that is fitted on `texts` and the labels of `examples`, to predict the `others`."""
+
     def __init__(self, task: PooledTask, texts: Texts, examples: Examples, others: Iterable[Texts]):
-        """Fitted on `texts`, for `logits` on each of the `others`."""
         parts = [texts, *others]
         features = _features([row for part in parts for row in part], len(texts), task.num_outputs)
         ends = np.cumsum([len(part) for part in parts])
@@ -38,6 +39,7 @@ class BagOfWords:
         self._fit(task, features[: len(texts)], labels, examples.weights)
 
     def logits(self, other: int, rows: slice = slice(None)) -> np.ndarray:
+        """Return the logits [rows, outputs] of some `rows` of the set `others[other]`."""
         return (self._others[other][rows] @ self._kernel + self.bias) * self._unit + self._centre
 
     def _fit(
@@ -48,13 +50,13 @@ class BagOfWords:
         weights: np.ndarray | None,
     ) -> None:
         rng, squares = np.random.default_rng(0), np.full(len(self._kernel), 1e-12, np.float32)
-        size = int(np.clip(_PASSES * len(labels) // _FEWEST_STEPS, 1, _BATCH))
+        size = int(np.clip(_PASSES * len(labels) // _MIN_STEPS, 1, _BATCH))
         batches = []
         for rows in np.array_split(rng.permutation(len(labels)), -(-len(labels) // size)):
             x = features[rows]
             used = np.flatnonzero(np.bincount(x.indices, minlength=x.shape[1]))
             batches.append((rows, used, x[:, used]))
-        # Squared error has no bound on its slope, and would overshoot.
+        # A regression gets a lower rate, since the gradient of squared error has no bound.
         rate = _RATE if task.labels else _RATE / 10
         for number in np.concatenate([rng.permutation(len(batches)) for _ in range(_PASSES)]):
             rows, used, x = batches[number]
@@ -66,24 +68,29 @@ class BagOfWords:
             self._kernel[used] = kernel - gradient
 
 
-def _features(rows: Texts, known: int, outputs: int) -> sparse.csr_array:
-    """The first `known` rows give the frequencies. A pair has each text's, and their cosine."""
+def _features(rows: Texts, train_rows: int, outputs: int) -> sparse.csr_array:
+    """Return each row's features. Those of a pair are each text's, and their cosine.
+
+    The document frequencies come from the first `train_rows` rows.
+    """
     width = max(map(len, rows))
     texts = ["".join(row[place : place + 1]) for place in range(width) for row in rows]
-    is_known = np.tile(np.arange(len(rows)) < known, width)
+    is_train = np.tile(np.arange(len(rows)) < train_rows, width)
     blocks = _counts(texts)
-    most = _MOST_WEIGHTS // (outputs * width * len(blocks))
-    every = sparse.hstack([_tf_idf(block, is_known, most) for block in blocks], format="csr")
+    limit = _MAX_WEIGHTS // (outputs * width * len(blocks))
+    features = sparse.hstack([_tf_idf(block, is_train, limit) for block in blocks], format="csr")
     if width == 1:
-        return every
-    first, second = every[: len(rows)], every[len(rows) :]
+        return features
+    first, second = features[: len(rows)], features[len(rows) :]
     cosines = (first * second).sum(1)[:, None] / len(blocks)
-    centred = _SIMILARITY * (cosines - cosines[:known].mean()) / (cosines[:known].std() or 1)
+    centred = (
+        _SIMILARITY * (cosines - cosines[:train_rows].mean()) / (cosines[:train_rows].std() or 1)
+    )
     return sparse.hstack([first / 2, second / 2, sparse.csr_array(centred / 8)], format="csr")
 
 
 def _counts(texts: list[str]) -> list[sparse.csr_array]:
-    """For each text: of its words and word pairs, and of its character n-grams."""
+    """Return two count matrices with a row a text: words and word pairs, and character n-grams."""
     vocabulary, words = _numbered(_WORD.findall(text.lower()) for text in texts)
     _, grams = _numbered(
         [word[i : i + n] for n in _NGRAMS for i in range(len(word) - n + 1)]
@@ -92,32 +99,32 @@ def _counts(texts: list[str]) -> list[sparse.csr_array]:
     ids = words.indices.astype(np.int64)
     following = np.append(ids[1:], 0)[: len(ids)] + 1
     following[words.indptr[1:][np.diff(words.indptr) > 0] - 1] = 0  # at the end of a text
-    kinds, pairs = np.unique(ids * (len(vocabulary) + 1) + following, return_inverse=True)
-    both = sparse.csr_array((words.data, pairs, words.indptr), (len(texts), len(kinds) + 1))
+    distinct, pairs = np.unique(ids * (len(vocabulary) + 1) + following, return_inverse=True)
+    both = sparse.csr_array((words.data, pairs, words.indptr), (len(texts), len(distinct) + 1))
     return [sparse.hstack([words, both], format="csr"), words @ grams]
 
 
 def _numbered(lists: Iterable[list[str]]) -> tuple[list[str], sparse.csr_array]:
-    """The distinct items, and a row for each list with a 1 for each of its items, in order."""
+    """Return the distinct items, and a matrix whose rows have a 1 for each item, in order."""
     numbers = defaultdict[str, int](count().__next__)
-    found, ends = list[int](), [0]
+    ids, ends = list[int](), [0]
     for items in lists:
-        found += map(numbers.__getitem__, items)
-        ends.append(len(found))
+        ids += map(numbers.__getitem__, items)
+        ends.append(len(ids))
     if not numbers:
         return [""], sparse.csr_array((len(ends) - 1, 1), dtype=np.float32)
-    ones = np.ones(len(found), np.float32)
-    return list(numbers), sparse.csr_array((ones, found, ends), (len(ends) - 1, len(numbers)))
+    ones = np.ones(len(ids), np.float32)
+    return list(numbers), sparse.csr_array((ones, ids, ends), (len(ends) - 1, len(numbers)))
 
 
-def _tf_idf(counts: sparse.csr_array, is_known: np.ndarray, most: int) -> sparse.csr_array:
-    """Of the `most` frequent columns that two known rows have. Rows have the length 1."""
+def _tf_idf(counts: sparse.csr_array, is_train: np.ndarray, limit: int) -> sparse.csr_array:
+    """Return unit-length TF-IDF rows, for up to `limit` columns that two training rows have."""
     counts = counts.tocsc().tocsr()  # sorts, far faster than `sort_indices` does
     counts.sum_duplicates()
-    rows = np.bincount(counts[is_known].indices, minlength=counts.shape[1])
-    kept = np.sort(np.argsort(-rows, kind="stable")[: np.clip((rows > 1).sum(), 1, most)])
+    rows = np.bincount(counts[is_train].indices, minlength=counts.shape[1])
+    kept = np.sort(np.argsort(-rows, kind="stable")[: np.clip((rows > 1).sum(), 1, limit)])
     x = counts[:, kept]
-    rarity = np.log((1 + is_known.sum()) / (1 + rows[kept])).astype(np.float32) + 1
-    x.data = (1 + np.log(x.data)) * rarity[x.indices]
+    idf = np.log((1 + is_train.sum()) / (1 + rows[kept])).astype(np.float32) + 1
+    x.data = (1 + np.log(x.data)) * idf[x.indices]
     x.data /= np.repeat(np.sqrt((x * x).sum(1)), np.diff(x.indptr))
     return x

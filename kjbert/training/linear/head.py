@@ -1,8 +1,8 @@
-"""Fits the head on the frozen encoder, so that fine-tuning starts from a model that works.
+"""Fits the head before fine-tuning (a linear probe), and calibrates it afterwards.
 
-It is a linear model on centred and scaled features, folded back into the head. The features are
-taken with dropout: otherwise the head may rest on small differences that training's noise drowns.
-All is float64, so that the number of threads does not show in the result.
+The probe is a linear model on centred and scaled features, folded back into the head. The features
+are taken with dropout: otherwise the head may rest on small differences that training's noise
+drowns. All is float64, so that the number of threads does not show in the result.
 """
 
 from collections.abc import Callable, Collection
@@ -17,42 +17,45 @@ from kjbert.model.heads.output_layer import BIAS, KERNEL
 from kjbert.model.spec import Weights
 from kjbert.tasks import PooledTask
 
-MOST_OUTPUTS = 500  # beyond that, only the bias is set
-_ROWS_AN_OUTPUT, _FEWEST_ROWS, _MOST_ROWS = 50, 1500, 5000  # of the sample
-_MOST_DRAWS = 4  # of dropout for a row, where the rows are fewer than that
-_PENALTIES = 10.0 ** -np.arange(-1, 5, 0.75)  # on the mean loss, from strong to weak
-_ITERATIONS = 20  # for each, from where the last ended
-_CHECKED = 5  # one row in so many chooses the penalty
-_NEAR_LINEAR = 0.3  # the spread of a new pooler's features, at which it hardly bends
-# Against the summed loss, so that a few rows hardly move the head, and thousands decide alone.
-_PLATT_PENALTY = 12.0
+_MAX_OUTPUTS = 500  # With more outputs, only the bias is set.
+_ROWS_PER_OUTPUT, _MIN_ROWS, _MAX_ROWS = 50, 1500, 5000  # the size of the sample that is fitted
+_MAX_DRAWS = 4  # A smaller training set is repeated up to so often, with other dropout masks.
+_PENALTIES = 10.0 ** -np.arange(-1, 5, 0.75)  # L2 penalties on the mean loss, from strong to weak
+_ITERATIONS = 20  # of L-BFGS for each penalty, starting from the solution for the one before
+_HOLD_OUT_ONE_IN = 5  # These rows choose the penalty.
+_NEAR_LINEAR = 0.3  # a standard deviation at which the pooler's activation is nearly linear
+_PLATT_PENALTY = 12.0  # on the summed loss, so that a few rows hardly move the head
 
 
 def fit_head(
     task: PooledTask,
     weights: Weights,
     train: Examples,
-    summaries: Callable[[Examples, bool], np.ndarray],
+    features_of: Callable[[Examples, bool], np.ndarray],
     known: Collection[int],
     scale: tuple[float, float],
     seed: int,
     activation: Activation,
 ) -> Weights:
-    """The weights that change. The head's columns for the `known` outputs stay as they are."""
+    """Fit the head on the frozen encoder, and return the weights that change.
+
+    `features_of` is `SnapshotScorer.features` for these `weights`. The head's columns for the
+    `known` outputs stay as they are. `scale` is the labels' centre and unit, and `activation` is
+    the pooler's.
+    """
     kernel, bias = weights[KERNEL].astype(float), weights[BIAS].astype(float)
     free = np.setdiff1d(np.arange(task.num_outputs), list(known))
     bias[free] = task.constant_logits(train.truth)[free]
-    if len(free) > MOST_OUTPUTS:
+    if len(free) > _MAX_OUTPUTS:
         return {BIAS: bias.astype(np.float32)}
-    size = np.clip(_ROWS_AN_OUTPUT * task.num_outputs, _FEWEST_ROWS, _MOST_ROWS)
+    size = np.clip(_ROWS_PER_OUTPUT * task.num_outputs, _MIN_ROWS, _MAX_ROWS)
     rows = np.random.default_rng([seed, size]).permutation(len(train))[:size]
-    sample = train.take(np.repeat(rows, min(_MOST_DRAWS, size // len(rows))))
+    sample = train.take(np.repeat(rows, min(_MAX_DRAWS, size // len(rows))))
 
-    # A pooler is kept only under a head that was trained on it. Otherwise it is untrained, as in
-    # sentence encoders, or was trained to tell whether two texts follow each other, and hides more
-    # than it shows: BERT-Tiny scores 0.64 with its own on Banking77's ten rows a class, and 0.72
-    # with a new one.
-    changed, features = {}, summaries(sample, bool(known)).astype(float)
+    # The pooler is kept only under a head that was trained on it. Any other is untrained, as in
+    # sentence encoders, or was trained for next-sentence prediction, and loses information. It is
+    # replaced by one that only centres and scales.
+    changed, features = {}, features_of(sample, bool(known)).astype(float)
     if not known:
         factor = _NEAR_LINEAR / _spread(features)
         changed["pooler/kernel"] = np.eye(features.shape[1]) * factor
@@ -62,7 +65,7 @@ def fit_head(
     centre, unit = scale
     mean, spread = features.mean(0), _spread(features)
     kernel[:, free] = 0
-    problem = _Problem(
+    problem = _LinearProblem(
         task,
         np.column_stack([(features - mean) / spread, np.ones(len(sample))]),
         sample.truth if scale == (0, 1) else (sample.truth - centre) / unit,
@@ -78,15 +81,15 @@ def fit_head(
 
 
 @dataclass(frozen=True)
-class _Problem:
+class _LinearProblem:
     task: PooledTask
-    features: np.ndarray  # the last is 1, for the bias
+    features: np.ndarray  # [rows, features]; the last column is 1, for the bias
     labels: np.ndarray
     weights: np.ndarray
     offsets: np.ndarray  # the logits that the fit adds to
     free: np.ndarray  # the outputs that it may add to
 
-    def of_rows(self, rows: slice) -> "_Problem":
+    def of_rows(self, rows: slice) -> "_LinearProblem":
         parts = ("features", "labels", "weights", "offsets")
         return replace(self, **{name: getattr(self, name)[rows] for name in parts})
 
@@ -104,22 +107,22 @@ class _Problem:
         return minimize(self.objective, start, (penalty,), "L-BFGS-B", True, options=options).x
 
 
-def _fit(problem: _Problem) -> np.ndarray:
-    """[features, free outputs]. The penalty falls for as long as that helps on rows set aside."""
-    aside = -(-len(problem.labels) // _CHECKED)
-    checked, fitting = problem.of_rows(slice(aside)), problem.of_rows(slice(aside, None))
+def _fit(problem: _LinearProblem) -> np.ndarray:
+    """Return weights [features, free outputs]. The penalty falls while held-out rows gain."""
+    aside = -(-len(problem.labels) // _HOLD_OUT_ONE_IN)
+    held_out, fitting = problem.of_rows(slice(aside)), problem.of_rows(slice(aside, None))
     best = np.zeros(problem.features.shape[1] * len(problem.free))
     chosen, lowest = _PENALTIES[0], np.inf
     for penalty in _PENALTIES if len(fitting.labels) else ():
         flat = fitting.solve(best, penalty)
-        if (loss := checked.objective(flat, 0)[0]) >= lowest:
+        if (loss := held_out.objective(flat, 0)[0]) >= lowest:
             break
         best, chosen, lowest = flat, penalty, loss
     return problem.solve(best, chosen).reshape(-1, len(problem.free))
 
 
 def _spread(features: np.ndarray) -> float:
-    """One for all features: those that hardly vary would be blown up by their own."""
+    """Return one standard deviation for all features, which amplifies no nearly constant one."""
     return max(float(features.var(0).mean() ** 0.5), 1e-3)
 
 

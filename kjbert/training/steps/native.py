@@ -4,7 +4,7 @@ It is one JAX function of the Keras model's variables and a sharded batch. Each 
 are one array in the process's memory, which the update kernel changes in place.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,15 +20,8 @@ from kjbert.model.dropout import Array
 from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.runtime.background import background
 from kjbert.runtime.mesh import AXIS, REPLICATED, on_each_device
-from kjbert.training.steps.common import (
-    BATCH_SPECS,
-    ONE_STEP_AT_A_TIME,
-    Arrays,
-    Batch,
-    MicroBatch,
-    State,
-    StepResult,
-)
+from kjbert.training.steps import common
+from kjbert.training.steps.common import Arrays, Batch, MicroBatch, StepResult, StepState
 from kjbert.training.steps.native_gradient import NativeGradient
 from kjbert.training.steps.optimizers import advance, moments_of, update_instructions
 
@@ -50,44 +43,48 @@ def train_step(
     factors: Array,
     batch: Batch,
 ) -> StepResult:
-    """One device's part of a step."""
+    """Run one device's part of a step. `factors` are the optimizer's, from `advance`."""
     device, logits = gradient.both_passes(jax.lax.axis_index(AXIS), weights, batch)
     _, norm = update(device, weights | moments | {"factors": factors}, ())
     return StepResult(logits, norm)
 
 
 class NativeStep:
-    """See `Step`. Call `pack` once the weights have their values."""
+    """A `TrainStep` for one process. Call `pack` once the weights have their values."""
 
     def __init__(self, gradient: NativeGradient, settings: TrainingSettings, mesh: Mesh) -> None:
         self.gradient, self._settings, self._mesh = gradient, settings, mesh
+        self._step: Any = None
         self.update = gradient.call_of(update_instructions(gradient.ops, settings), "norm")
 
     @property
     def programs(self) -> list[Program]:
-        """Those that a step runs, for a profile."""
+        """The kernel programs that a step runs, whose times make a profile."""
         return [*self.gradient.programs, self.update.program]
 
     def pack(self, weights: Mapping[str, np.ndarray]) -> None:
         """Pack the dense layers' weights. From then on, the update keeps them packed."""
-        team = self.gradient.team
-        self.gradient.packing.program.run(weights, team.devices * team.threads)
+        self.gradient.packing.program.run(weights, self.gradient.team.all_threads)
 
-    def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
+    def compile(self, state: StepState, frozen: Arrays, batch: Batch) -> Callable[[], None]:
         step = partial(train_step, self.gradient, self.update)
-        given = state.weights | frozen, moments_of(state.slots), np.zeros(4, np.float32), batch
-        lowered = self._lowered(step, (REPLICATED, REPLICATED, REPLICATED, BATCH_SPECS), given)
+        arguments = state.weights | frozen, moments_of(state.slots), np.zeros(4, np.float32), batch
+        lowered = self._lowered(
+            step, (REPLICATED, REPLICATED, REPLICATED, common.BATCH_SPECS), arguments
+        )
         return lambda: setattr(self, "_step", lowered.compile())
 
-    def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, StepResult]:
+    def __call__(
+        self, state: StepState, frozen: Arrays, batch: Batch
+    ) -> tuple[StepState, StepResult]:
         scalars, factors = advance(self._settings, state.slots)
-        with ONE_STEP_AT_A_TIME:
+        with common.ONE_STEP_AT_A_TIME:
             result = self._run(state.weights | frozen, moments_of(state.slots), factors, batch)
         self.gradient.team.check()
-        return State(state.weights, state.slots | scalars), result
+        return StepState(state.weights, state.slots | scalars), result
 
     def _run(self, weights: Arrays, moments: Arrays, factors: Array, batch: Batch) -> StepResult:
-        return jax.block_until_ready(self._step(weights, moments, factors, batch))  # type: ignore[attr-defined]
+        return jax.block_until_ready(self._step(weights, moments, factors, batch))
 
     def _lowered(self, function: Callable[..., Any], specs: Any, arguments: Any) -> Any:
         everywhere = on_each_device(function, self._mesh, specs, REPLICATED)
@@ -109,7 +106,7 @@ class MultiProcessStep(NativeStep):
         super().__init__(gradient, settings, mesh)
         self._group = group
 
-    def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
+    def compile(self, state: StepState, frozen: Arrays, batch: Batch) -> Callable[[], None]:
         def forward(weights: Arrays, batch: Batch, number: Array) -> Array:
             device, micro_batch = jax.lax.axis_index(AXIS), MicroBatch.of(batch, number)
             return self.gradient.forward(device, weights, micro_batch)[1]
@@ -121,17 +118,20 @@ class MultiProcessStep(NativeStep):
         def update(arrays: Arrays, factors: Array) -> Array:
             return self.update(jax.lax.axis_index(AXIS), arrays | {"factors": factors}, ())[1]
 
-        weights = state.weights | frozen
-        given, specs = (weights, batch, np.int32(0)), (REPLICATED, BATCH_SPECS, REPLICATED)
-        first = self._lowered(forward, specs, given)
-        second = self._lowered(backward, (*specs, REPLICATED), (*given, first.out_info))
-        given_last = weights | moments_of(state.slots), np.zeros(4, np.float32)
-        third = self._lowered(update, (REPLICATED, REPLICATED), given_last)
+        weights, factors = state.weights | frozen, np.zeros(4, np.float32)
+        arguments, specs = (
+            (weights, batch, np.int32(0)),
+            (REPLICATED, common.BATCH_SPECS, REPLICATED),
+        )
+        first = self._lowered(forward, specs, arguments)
+        second = self._lowered(backward, (*specs, REPLICATED), (*arguments, first.out_info))
+        third = self._lowered(
+            update, (REPLICATED, REPLICATED), (weights | moments_of(state.slots), factors)
+        )
 
         def compile_all() -> None:
-            self._forward, self._backward, self._update = (
-                f.compile() for f in (first, second, third)
-            )
+            self._forward, self._backward = first.compile(), second.compile()
+            self._update = third.compile()
 
         return compile_all
 
@@ -141,17 +141,18 @@ class MultiProcessStep(NativeStep):
         for number in range(batch.micro_batches):
             logits = np.array(self._forward(weights, batch, np.int32(number)))
             team.check()
-            given = weights, batch, np.int32(number), group.sum(logits)
-            passed, passing = team.wait_for_barriers(0), background(partial(self._pass, *given))
+            arguments = weights, batch, np.int32(number), group.sum(logits)
+            passed = team.wait_for_barriers(0)
+            backward = background(partial(self._run_backward, *arguments))
             try:
                 if number == batch.micro_batches - 1:
-                    self._sum_gradient(passed, passing.result)
+                    self._sum_gradient(passed, backward.result)
             finally:
-                results.append(passing.result())
+                results.append(backward.result())
         norm = jax.block_until_ready(self._update(weights | moments, factors))
         return StepResult(np.stack([logits for _, logits in results]), norm)
 
-    def _pass(self, *arguments: Any) -> Any:
+    def _run_backward(self, *arguments: Any) -> Any:
         try:
             return jax.block_until_ready(self._backward(*arguments))
         except BaseException:
@@ -159,32 +160,33 @@ class MultiProcessStep(NativeStep):
             raise
 
     def _sum_gradient(self, passed: int, wait_for_end: Callable[[], Any]) -> None:
-        """`passed` is the number of barriers that the team had passed before the backward pass."""
+        """Sum each bucket over the processes as soon as the running backward pass completes it.
+
+        `passed` is the number of barriers that the team had passed before that pass began.
+        """
         ops, team = self.gradient.ops, self.gradient.team
         last = max(ops.complete_after.values())
-        for barriers, part in self._complete_parts():
+        for barriers, part in self._gradient_buckets():
             if barriers == last:
                 wait_for_end()
             else:
                 team.wait_for_barriers(passed + barriers)
             team.check()
             self._group.sum(ops.gradient[part])
-        if WORD_EMBEDDINGS in ops.places:  # Only the rows of the batch's words travel.
+        if WORD_EMBEDDINGS in ops.gradient_slices:  # Only the rows of the batch's words travel.
             wait_for_end()
             words = ops.gradient_of(WORD_EMBEDDINGS)
             used = self._group.sum(np.array(words.any(1), np.int32)) > 0
             words[used] = self._group.sum(words[used])
 
-    def _complete_parts(self) -> Iterator[tuple[int, slice]]:
-        """Runs of the gradient, each with the barriers after which it is complete."""
+    def _gradient_buckets(self) -> list[tuple[int, slice]]:
+        """Return slices of the gradient, each with the barrier after which it is complete."""
         ops = self.gradient.ops
-        runs: list[list[int]] = []
-        for name, place in ops.places.items():
+        buckets: list[list[int]] = []
+        for name, part in ops.gradient_slices.items():
             barriers = 0 if name == WORD_EMBEDDINGS else ops.complete_after.get(name, 0)
-            if runs and runs[-1][0] == barriers:
-                runs[-1][2] = place.stop
+            if buckets and buckets[-1][0] == barriers:
+                buckets[-1][2] = part.stop
             else:
-                runs.append([barriers, place.start, place.stop])
-        return (
-            (barriers, slice(start, stop)) for barriers, start, stop in sorted(runs) if barriers
-        )
+                buckets.append([barriers, part.start, part.stop])
+        return [(after, slice(start, stop)) for after, start, stop in sorted(buckets) if after]

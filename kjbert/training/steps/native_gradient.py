@@ -1,27 +1,16 @@
 """The forward and backward passes on the native kernels, as parts of a JAX function.
 
 The kernels give a micro-batch's logits. JAX computes the loss, and hands its gradient back to the
-kernels. They leave the weights' gradient in one array, which the
-process's devices share.
+kernels. They leave the weights' gradient in one array, which the process's devices share.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 
 import jax
 
-from kjbert.kernels.backward import Sampling, TrainingOps
+from kjbert.kernels.backward import TrainingOps
 from kjbert.kernels.library import Team
-from kjbert.kernels.program import (
-    BARRIER,
-    SELECTED,
-    TOKENS,
-    Argument,
-    Instruction,
-    MemoryPlan,
-    Program,
-)
+from kjbert.kernels.program import BARRIER, Argument, Instruction, MemoryPlan, Program
 from kjbert.kernels.recording import recorded_inputs
 from kjbert.kernels.xla_call import XlaCall
 from kjbert.model.dropout import Array
@@ -29,96 +18,62 @@ from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture
 from kjbert.runtime.mesh import AXIS
 from kjbert.training.batches import BatchLayout
-from kjbert.training.steps.common import (
-    Arrays,
-    Batch,
-    MicroBatch,
-    Objective,
-    over_micro_batches,
-)
-
-
-@dataclass(frozen=True)
-class NativeModelSpec:
-    """What the native passes compute."""
-
-    library: Path
-    architecture: Architecture
-    shapes: Mapping[str, tuple[int, ...]]  # of all weights, the head's included
-    trained: Collection[str]
-    precision: str
-    sampling: Sampling | None
-    frozen: int = 0  # see `ForwardPass`
-    reads_features: bool = False  # whether tiles bring the frozen layers' output
+from kjbert.training.steps.common import Arrays, Batch, MicroBatch, Objective, over_micro_batches
 
 
 class NativeGradient:
-    """Holds the programs of both passes, the activations' memory, the packed weights and the
-    gradient. Its methods are traced on each device, under `shard_map`.
+    """Records both passes of a model on `ops`, and holds the memory of their activations.
 
-    `device` is always the device's number, as the call before returned it: see `XlaCall`.
+    The lowest `frozen` blocks are not trained. With `reads_features`, the batch brings their
+    output. The methods are traced under `shard_map`. Their `device` is the device's number as the
+    call before returned it, which keeps the calls in order: see `XlaCall`.
     """
 
     def __init__(
-        self, spec: NativeModelSpec, objective: Objective, layout: BatchLayout, team: Team
+        self,
+        ops: TrainingOps,
+        team: Team,
+        layout: BatchLayout,
+        architecture: Architecture,
+        objective: Objective,
+        frozen: int = 0,
+        reads_features: bool = False,
     ) -> None:
-        self._objective, self.team = objective, team
-        arch, rows = spec.architecture, layout.whole._asdict()
-        self.ops = ops = TrainingOps(
-            *(spec.library, spec.precision, spec.shapes, spec.trained),
-            *(rows, spec.sampling, team.devices * team.threads),
-        )
+        self.ops, self.team, self._objective = ops, team, objective
         inputs = recorded_inputs()
-        if spec.reads_features:
-            inputs = inputs._replace(
-                features=ops.copy(Argument("features", TOKENS, arch.hidden_size))
-            )
-        names = {name: name for name in spec.shapes}
-        logits = ForwardPass(arch, ops, names, inputs, True, spec.frozen).logits()
+        if reads_features:
+            features = Argument("features", inputs.rows.count, architecture.hidden_size)
+            inputs = inputs._replace(features=ops.copy(features))
+        names = {name: name for name in ops.shapes}
+        logits = ForwardPass(architecture, ops, names, inputs, True, frozen).logits()
         self._logits_shape = layout.whole.selected, logits.width
-        gathered = (
-            Argument("logits", SELECTED, logits.width, True),
-            Argument("logits", *self._logits_shape),
-        )
-        forward = [*ops.instructions, BARRIER, Instruction("all_gather", [logits, *gathered])]
-        backward = ops.backward(logits)
+        local = Argument("logits", logits.rows, logits.width, is_shared=True)
+        gather = Instruction("all_gather", [logits, local, Argument("logits", *self._logits_shape)])
+        forward, backward = [*ops.instructions, BARRIER, gather], ops.backward(logits)
         plan = MemoryPlan([*forward, *backward], kept=[logits])
-        slots = plan.allocate(rows)
+        slots = plan.allocate(layout.whole._asdict())
         fields = {name: place.start for name, place in layout.tile.places()._asdict().items()}
         self._forward = XlaCall(
-            Program(spec.library, forward, plan, ["logits"], fields), team, slots
+            Program(ops.library, forward, plan, ["logits"], fields), team, slots
         )
-        self._backward = XlaCall(Program(spec.library, backward, plan, [], fields), team, slots)
-        packing = [
-            Instruction(
-                "pack_weights",
-                [ops.weight(name), forms.columns, forms.rows],
-                {"precision": forms.precision},
-            )
-            for name, forms in ops.packed_weights.items()
-        ]
-        self.packing = self.call_of([*packing, BARRIER])
-        whole = Argument("gradient", 1, len(ops.gradient))
-        self._export = self.call_of(
-            [BARRIER, Instruction("copy", [ops.gradient, whole])], "gradient"
-        )
+        self._backward = XlaCall(Program(ops.library, backward, plan, [], fields), team, slots)
+        self.packing = self.call_of([*ops.packing_instructions(), BARRIER])
+        copy = Instruction("copy", [ops.gradient, Argument("gradient", 1, len(ops.gradient))])
+        self._export = self.call_of([BARRIER, copy], "gradient")
 
     @property
     def programs(self) -> list[Program]:
+        """The kernel programs of the forward pass and of the backward pass."""
         return [self._forward.program, self._backward.program]
 
     def call_of(self, instructions: Sequence[Instruction], *outputs: str) -> XlaCall:
-        """Another program for the same team, which has no buffers."""
-        return XlaCall(
-            Program(self.ops.library, instructions, MemoryPlan(()), outputs), self.team, ()
-        )
+        """Return a call of other instructions on the same team. They must use no `Buffer`."""
+        program = Program(self.ops.library, instructions, MemoryPlan(()), outputs)
+        return XlaCall(program, self.team, ())
 
-    def forward(
-        self, device: Array, weights: Arrays, micro_batch: MicroBatch
-    ) -> tuple[Array, Array]:
-        """Return the device, and the logits of this process's devices, among zeros."""
-        device, logits = self._forward(device, weights | micro_batch._asdict(), self._logits_shape)
-        return device, logits
+    def forward(self, device: Array, weights: Arrays, micro_batch: MicroBatch) -> Sequence[Array]:
+        """Return the device, and the logits [selected, outputs], with 0 for other processes."""
+        return self._forward(device, weights | micro_batch._asdict(), self._logits_shape)
 
     def backward(
         self, device: Array, weights: Arrays, micro_batch: MicroBatch, logits: Array
@@ -132,7 +87,7 @@ class NativeGradient:
         return self._backward(device, weights | micro_batch.targets._asdict() | given)[0], logits
 
     def both_passes(self, device: Array, weights: Arrays, batch: Batch) -> tuple[Array, Array]:
-        """`forward` and `backward` for each micro-batch. Return the device and all the logits."""
+        """Run both passes for each micro-batch, and return the device and all the logits."""
 
         def run(micro_batch: MicroBatch, device: Array) -> tuple[Array, Array]:
             device, logits = self.forward(device, weights, micro_batch)
@@ -141,8 +96,9 @@ class NativeGradient:
         return over_micro_batches(run, batch, device, self._logits_shape[1])
 
     def __call__(self, weights: Arrays, frozen: Arrays, batch: Batch) -> tuple[Arrays, Array]:
-        """A `DeviceGradient`, for an optimizer that XLA applies. It packs the weights anew."""
+        """Act as a `DeviceGradient`. XLA then updates the weights, so each call packs them."""
         (device,) = self.packing(jax.lax.axis_index(AXIS), weights | frozen)
         device, logits = self.both_passes(device, weights | frozen, batch)
-        _, whole = self._export(device, {}, self.ops.gradient.shape)
-        return {n: whole[self.ops.places[n]].reshape(a.shape) for n, a in weights.items()}, logits
+        _, flat = self._export(device, {}, self.ops.gradient.shape)
+        slices = self.ops.gradient_slices
+        return {name: flat[slices[name]].reshape(a.shape) for name, a in weights.items()}, logits

@@ -12,7 +12,7 @@ from kjbert.kernels.program import BARRIER, Argument, Instruction, Operand
 from kjbert.model.dropout import Array
 from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.runtime.keras_import import import_keras
-from kjbert.training.steps.common import Arrays, State
+from kjbert.training.steps.common import Arrays, StepState
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-6
 MOMENTS = ("first_moment", "second_moment")
@@ -23,6 +23,7 @@ _NORM_PART = 1 << 16  # floats, as in c/optimizer.c
 
 
 def keras_optimizer(settings: TrainingSettings) -> Any:
+    """Return the Keras optimizer that the settings describe, with its clipping and decay."""
     optimizer = getattr(import_keras().optimizers, _KERAS_NAMES.get(settings.optimizer, "Adam"))(
         settings.learning_rate,
         beta_1=BETA_1,
@@ -36,17 +37,14 @@ def keras_optimizer(settings: TrainingSettings) -> Any:
 
 
 def slots_by_name(optimizer: Any, weights: list[str]) -> dict[str, Any]:
-    """The variables of a `keras_optimizer` that was built for these weights, in their order."""
-    names = [
-        "updates",
-        "learning_rate",
-        *(f"{part}/{name}" for name in weights for part in MOMENTS),
-    ]
-    return dict(zip([*names, "momentum_product"], optimizer.variables, strict=False))
+    """Name the variables of a `keras_optimizer` that was built for `weights`, in that order."""
+    moments = [f"{part}/{name}" for name in weights for part in MOMENTS]
+    names = ["updates", "learning_rate", *moments, "momentum_product"]  # Only Nadam has the last.
+    return dict(zip(names, optimizer.variables, strict=False))
 
 
 def scalar_slots(updates: int) -> dict[str, np.ndarray]:
-    """The slots that follow from the number of updates so far, and so are in no checkpoint."""
+    """Return the slots that follow from the number of `updates`, and so need no checkpoint."""
     # Nadam's product is 0 in float32 after a thousand steps.
     steps = np.arange(1, min(updates, 1000) + 1)
     return {
@@ -57,20 +55,21 @@ def scalar_slots(updates: int) -> dict[str, np.ndarray]:
 
 
 def moments_of(slots: Arrays) -> Arrays:
+    """Return the first and second moments among an optimizer's slots."""
     return {name: array for name, array in slots.items() if name.startswith(MOMENTS)}
 
 
 @dataclass(frozen=True, eq=False)
 class KerasUpdate:
-    """Applies a Keras optimizer. XLA divides the work as the moments are divided."""
+    """Applies a Keras optimizer as a pure function. XLA shards the work like the moments."""
 
     optimizer: Any
     weights: list[str]  # in the order of the variables that it was built for
-    slots: list[str]  # in the order of its own
-    lazy: bool = False
+    slots: list[str]  # in the order of the optimizer's variables
+    lazy: bool = False  # whether word rows without a gradient stay as they are
 
-    def __call__(self, state: State, gradient: Arrays) -> tuple[State, Array]:
-        """The next state, and the gradient's norm. If that is not finite, the state stays."""
+    def __call__(self, state: StepState, gradient: Arrays) -> tuple[StepState, Array]:
+        """Return the next state and the gradient's norm. If that is not finite, nothing moves."""
         norm = jnp.sqrt(sum(jnp.sum(array * array) for array in gradient.values()))
         weights, slots = self.optimizer.stateless_apply(
             [state.slots[name] for name in self.slots],
@@ -78,7 +77,7 @@ class KerasUpdate:
             [state.weights[name] for name in self.weights],
         )
 
-        def kept(names: list[str], new: list[Array], old: Arrays) -> Arrays:
+        def where_valid(names: list[str], new: list[Array], old: Arrays) -> Arrays:
             def changes(name: str) -> Array:
                 if self.lazy and name.endswith(WORD_EMBEDDINGS):
                     return jnp.isfinite(norm) & gradient[WORD_EMBEDDINGS].any(1, keepdims=True)
@@ -86,50 +85,51 @@ class KerasUpdate:
 
             return {n: jnp.where(changes(n), a, old[n]) for n, a in zip(names, new, strict=True)}
 
-        weights = kept(self.weights, weights, state.weights)
-        return State(weights, kept(self.slots, slots, state.slots)), norm
+        weights = where_valid(self.weights, weights, state.weights)
+        return StepState(weights, where_valid(self.slots, slots, state.slots)), norm
 
 
 def update_instructions(ops: TrainingOps, settings: TrainingSettings) -> list[Instruction]:
-    """The kernels that do what `KerasUpdate` does with a `keras_optimizer`, on the same slots.
+    """Return the kernel calls that do what `KerasUpdate` does with a `keras_optimizer`.
 
-    Their arguments are the weights, the moments and the "factors" of `advance`. They give the
-    "norm".
+    Their arguments are the weights, the moments and the "factors" of `advance`. Their output is the
+    gradient's "norm".
     """
     by_weight: list[Operand] = []
     options = []
-    for name in ops.places:
+    for name in ops.gradient_slices:
         weight, packed = ops.weight(name), ops.packed_weights.get(name, PackedWeights(0))
         by_weight += [weight, *(replace(weight, name=f"{part}/{name}") for part in MOMENTS)]
         by_weight += [ops.gradient_of(name), packed.columns, packed.rows]
         is_lazy = settings.optimizer == "lazy_adam" and name == WORD_EMBEDDINGS
         options.append([not name.endswith(_UNDECAYED), is_lazy, packed.precision])
     squares = np.zeros((-(-len(ops.gradient) // _NORM_PART), 1))
-    first = squares, Argument("factors", 1, 4), np.array(options, np.int32), Argument("norm", 1)
+    shared = squares, Argument("factors", 1, 4), np.array(options, np.int32), Argument("norm", 1)
     rule = {"beta_1": BETA_1, "beta_2": BETA_2, "epsilon": EPSILON}
     rule |= {"max_norm": settings.max_grad_norm, "adamax": settings.optimizer == "adamax"}
     return [
         BARRIER,
         Instruction("square_gradient", [ops.gradient, squares], scope="optimizer"),
         BARRIER,
-        Instruction("update", [*first, *by_weight], rule, scope="optimizer"),
+        Instruction("update", [*shared, *by_weight], rule, scope="optimizer"),
         BARRIER,  # so that the first device to finish helps the others
     ]
 
 
 def advance(settings: TrainingSettings, slots: Arrays) -> tuple[Arrays, np.ndarray]:
-    """The scalar slots after the next update, and that update's factors for the native kernel.
+    """Return the scalar slots after the next update, and that update's four factors.
 
-    They are a, b and c of its step (a m + b g) / (√(c v) + ε), and the share by which weights
+    These are a, b and c of the step (a m + b g) / (√(c v) + ε), and the share by which weights
     decay.
     """
     t, rate = int(slots["updates"]) + 1, float(slots["learning_rate"])
     scalars = {name: value for name, value in scalar_slots(t).items() if name in slots}
-    first, second = 1 - BETA_1**t, 1 - BETA_2**t
+    first, second = 1 - BETA_1**t, 1 - BETA_2**t  # the moments' bias corrections
     factors = [rate * (1 if settings.optimizer == "adamax" else second**0.5) / first, 0, 1]
     if settings.optimizer == "nadam":
-        now, then = (BETA_1 * (1 - 0.5 * 0.96**step) for step in (t, t + 1))
+        momentum, next_momentum = (BETA_1 * (1 - 0.5 * 0.96**step) for step in (t, t + 1))
         product = float(scalars["momentum_product"])
-        factors = [rate * then / (1 - product * then), rate * (1 - now) / (1 - product), 1 / second]
+        a = rate * next_momentum / (1 - product * next_momentum)
+        factors = [a, rate * (1 - momentum) / (1 - product), 1 / second]
     scalars["learning_rate"] = slots["learning_rate"]
     return scalars, np.array([*factors, rate * settings.weight_decay], np.float32)

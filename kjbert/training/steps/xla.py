@@ -22,22 +22,12 @@ from kjbert.model.dropout import Array
 from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture
 from kjbert.runtime.mesh import AXIS, REPLICATED, on_each_device
-from kjbert.training.steps.common import (
-    BATCH_SPECS,
-    ONE_STEP_AT_A_TIME,
-    Arrays,
-    Batch,
-    MicroBatch,
-    Objective,
-    State,
-    StepResult,
-    over_micro_batches,
-    slot_spec,
-)
+from kjbert.training.steps import common
+from kjbert.training.steps.common import Arrays, Batch, MicroBatch, Objective, StepResult, StepState
 from kjbert.training.steps.optimizers import KerasUpdate
 
-# On one device: from the trained weights, the frozen ones and the batch, to the gradient and the
-# logits of all of this process's devices.
+# Runs on each device. Given the trained weights, the frozen ones and the batch, it returns the
+# gradient and the logits of all of this process's devices.
 DeviceGradient = Callable[[Arrays, Arrays, Batch], tuple[Arrays, Array]]
 
 
@@ -48,80 +38,90 @@ class PackedEncoder:
     architecture: Architecture
     precision: str
     longest: int
-    frozen: int = 0  # see `ForwardPass`
+    frozen: int = 0  # the number of frozen blocks
 
     def logits(
         self, weights: NamedArrays, tile: Tile, training: bool = False, features: Array = None
     ) -> Array:
+        """Return the logits [selected, outputs]. `features` is the frozen layers' cached output."""
         ops, inputs = JaxOps(self.precision), tile.model_inputs(self.longest, features)
         return ForwardPass(self.architecture, ops, weights, inputs, training, self.frozen).logits()
 
 
-def autodiff_gradient(
-    encoder: Any,
-    objective: Objective,
-    capacity: Capacity,
-    outputs: int,
-    weights: Arrays,
-    frozen: Arrays,
-    batch: Batch,
-) -> tuple[Arrays, Array]:
-    """A `DeviceGradient` by JAX's own differentiation of a `PackedEncoder` or a `StockEncoder`."""
+@dataclass(frozen=True, eq=False)
+class AutodiffGradient:
+    """A `DeviceGradient` by JAX's own differentiation."""
 
-    def loss(weights: Arrays, micro_batch: MicroBatch) -> tuple[Array, Array]:
-        tile, targets = capacity.tile_of(micro_batch.tile), micro_batch.targets
-        own = encoder.logits(weights | frozen, tile, True, micro_batch.features)
-        # The other devices' rows are zeros here, which changes no gradient of this one's.
-        (start, stop), rows = tile.extents[2, :2], len(targets.examples)
-        places = start + np.arange(len(own))
-        places = jnp.where(places < stop, places, rows)
-        return objective(jnp.zeros((rows, outputs)).at[places].set(own, mode="drop"), targets)
+    encoder: Any  # a `PackedEncoder` or a `StockEncoder`
+    objective: Objective
+    capacity: Capacity  # of a tile
+    outputs: int
 
-    def add_gradient(micro_batch: MicroBatch, total: Arrays) -> tuple[Arrays, Array]:
-        gradient, logits = jax.grad(loss, has_aux=True)(weights, micro_batch)
-        return jax.tree.map(jnp.add, total, gradient), logits
+    def __call__(self, weights: Arrays, frozen: Arrays, batch: Batch) -> tuple[Arrays, Array]:
+        def loss(weights: Arrays, micro_batch: MicroBatch) -> tuple[Array, Array]:
+            tile, targets = self.capacity.tile_of(micro_batch.tile), micro_batch.targets
+            local = self.encoder.logits(weights | frozen, tile, True, micro_batch.features)
+            # The other devices' logits are zeros here, which does not change this one's gradient.
+            (start, stop), count = tile.extents[2, :2], len(targets.examples)
+            rows = start + np.arange(len(local))
+            rows = jnp.where(rows < stop, rows, count)
+            logits = jnp.zeros((count, self.outputs)).at[rows].set(local, mode="drop")
+            return self.objective(logits, targets)
 
-    zeros = jax.tree.map(jnp.zeros_like, weights)
-    return jax.lax.psum(over_micro_batches(add_gradient, batch, zeros, outputs), AXIS)
+        def add_gradient(micro_batch: MicroBatch, total: Arrays) -> tuple[Arrays, Array]:
+            gradient, logits = jax.grad(loss, has_aux=True)(weights, micro_batch)
+            return jax.tree.map(jnp.add, total, gradient), logits
+
+        zeros = jax.tree.map(jnp.zeros_like, weights)
+        return jax.lax.psum(
+            common.over_micro_batches(add_gradient, batch, zeros, self.outputs), AXIS
+        )
 
 
 class XlaStep:
-    """See `Step`. With several processes, the host sums the gradient between the two halves."""
+    """A `TrainStep` for the shapes of `state`.
+
+    With several processes it is two programs, between which the host sums the gradient.
+    """
 
     def __init__(
         self,
         gradient: DeviceGradient,
         update: KerasUpdate,
         mesh: Mesh,
-        state: State,
+        state: StepState,
         group: ProcessGroup,
     ) -> None:
-        """Only the shapes of `state` count."""
-        whole, self._group = NamedSharding(mesh, REPLICATED), group
-        slots = {k: NamedSharding(mesh, slot_spec(v.shape, mesh)) for k, v in state.slots.items()}
-        layout = State(dict.fromkeys(state.weights, whole), slots)
-        batch = jax.tree.map(partial(NamedSharding, mesh), BATCH_SPECS)
-        everywhere = on_each_device(
-            gradient, mesh, (REPLICATED, REPLICATED, BATCH_SPECS), REPLICATED
-        )
+        replicated, self._group = NamedSharding(mesh, REPLICATED), group
+        slots = {
+            k: NamedSharding(mesh, common.slot_spec(v.shape, mesh)) for k, v in state.slots.items()
+        }
+        layout = StepState(dict.fromkeys(state.weights, replicated), slots)
+        batch = jax.tree.map(partial(NamedSharding, mesh), common.BATCH_SPECS)
+        specs = REPLICATED, REPLICATED, common.BATCH_SPECS
+        everywhere = on_each_device(gradient, mesh, specs, REPLICATED)
 
-        def train_step(state: State, frozen: Arrays, batch: Batch) -> tuple[State, StepResult]:
+        def train_step(
+            state: StepState, frozen: Arrays, batch: Batch
+        ) -> tuple[StepState, StepResult]:
             gradient, logits = everywhere(state.weights, frozen, batch)
             return finish_step(state, gradient, logits)
 
         @jax.named_scope("optimizer")
-        def finish_step(state: State, gradient: Arrays, logits: Array) -> tuple[State, StepResult]:
+        def finish_step(
+            state: StepState, gradient: Arrays, logits: Array
+        ) -> tuple[StepState, StepResult]:
             state, norm = update(state, gradient)
             return state, StepResult(logits, norm)
 
-        jit = partial(jax.jit, out_shardings=(layout, whole), donate_argnums=0)
+        jit = partial(jax.jit, out_shardings=(layout, replicated), donate_argnums=0)
         self._gradient: Any = None
-        self.program: Any = jit(train_step, in_shardings=(layout, whole, batch))
+        self.program: Any = jit(train_step, in_shardings=(layout, replicated, batch))
         if group.size > 1:
-            self._gradient = jax.jit(everywhere, in_shardings=(whole, whole, batch))
-            self.program = jit(finish_step, in_shardings=(layout, whole, whole))
+            self._gradient = jax.jit(everywhere, in_shardings=(replicated, replicated, batch))
+            self.program = jit(finish_step, in_shardings=(layout, replicated, replicated))
 
-    def compile(self, state: State, frozen: Arrays, batch: Batch) -> Callable[[], None]:
+    def compile(self, state: StepState, frozen: Arrays, batch: Batch) -> Callable[[], None]:
         first = self._gradient and self._gradient.lower(state.weights, frozen, batch)
         lowered = self.program.lower(state, *(first.out_info if first else (frozen, batch)))
 
@@ -130,12 +130,14 @@ class XlaStep:
 
         return compile_all
 
-    def __call__(self, state: State, frozen: Arrays, batch: Batch) -> tuple[State, StepResult]:
+    def __call__(
+        self, state: StepState, frozen: Arrays, batch: Batch
+    ) -> tuple[StepState, StepResult]:
         arguments: Any = frozen, batch
-        with ONE_STEP_AT_A_TIME:
+        with common.ONE_STEP_AT_A_TIME:
             if self._gradient:
                 self._group.exchange(None)  # Past this, every process finishes the step.
-                own = self._gradient(state.weights, frozen, batch)
-                arguments = jax.tree.map(lambda array: self._group.sum(np.array(array)), own)
+                local = self._gradient(state.weights, frozen, batch)
+                arguments = jax.tree.map(lambda array: self._group.sum(np.array(array)), local)
             state, result = self.program(state, *arguments)
             return state, jax.block_until_ready(result)
