@@ -1,9 +1,10 @@
-"""`python -m kjbert.bench`: time kjbert beside other trainers, or beside variants of itself."""
+"""`kjbert bench`: time kjbert beside other trainers, or beside variants of itself."""
 
 import sys
 from dataclasses import replace
 
 from kjbert import cli
+from kjbert.benchmark.suites import SUITES
 from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
 
@@ -15,22 +16,15 @@ FLAGS = (
     Flag(
         "suite",
         "choice",
-        "What to time: the job; the job on texts of mixed lengths up to 512; the job with 5,000 "
-        "validation rows four times an epoch; reading large tables; prediction; each precision of "
-        "prediction beside onnxruntime and OpenVINO; the server; a sweep; an adaptive search "
-        "beside a grid; each kernel within a step; or the rates from which it estimates the step "
-        "on larger machines.",
+        f"What to time: {'; '.join(suite.description for suite in SUITES.values())}.",
         default="train",
-        choices=(
-            *("train", "long_texts", "validation", "read", "predict", "sweep", "search"),
-            *("onnxruntime", "serve", "kernels", "scaling"),
-        ),
+        choices=tuple(SUITES),
     ),
     Flag(
         "programs",
         "list",
         "The contestants.",
-        choices=("kjbert", "keras_nlp", "hf_default", "hf_grouped", "hf_pipeline", "openvino"),
+        choices=("kjbert", *dict.fromkeys(p for suite in SUITES.values() for p in suite.peers)),
         default_text="all that the suite has; only kjbert beside a variant",
     ),
     Flag(
@@ -76,11 +70,12 @@ FLAGS = (
 
 
 def main(argv: list[str]) -> None:
+    """Run the suite that the flags `argv` ask for, and print its figures."""
     flags = [replace(flag, topic="benchmark") for flag in FLAGS]
     parsed = parse_command(argv, name="bench", summary=SUMMARY, flags=flags, train_flags=True)
 
+    from kjbert.benchmark.harness import run_benchmark
     from kjbert.benchmark.report import render
-    from kjbert.benchmark.suites import run_benchmark
 
     result = run_benchmark(parsed.train_argv, **parsed.values)
     sys.stdout.write(render(result) + "\n")

@@ -1,1 +1,1 @@
-"""The benchmark: kjbert and its peers, timed while they take short turns."""
+"""`kjbert bench`: one harness, and the suites that it runs to time kjbert beside other programs."""

@@ -1,4 +1,4 @@
-"""The peers' own Python environment, and the facts about software and hardware in a report."""
+"""Installs the peers, gives contestants their environment variables, and describes the machine."""
 
 import fcntl
 import json
@@ -9,14 +9,14 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 import kjbert
-from kjbert.benchmark.contestant import Program
-from kjbert.benchmark.turns import run_alone
+from kjbert.benchmark.turns import Contestant, run_alone
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
 from kjbert.runtime.planning.cores import processor_features
@@ -30,23 +30,17 @@ PACKAGES = (
 )
 # Their declared dependencies would bring TensorFlow, which only slows KerasNLP's start.
 BARE_PACKAGES = ("keras-hub==0.32.0", "keras-nlp==0.32.0")
-# With what they import beyond kjbert's own packages. openvino-telemetry, which reports to Intel, is
-# left out.
+# These are installed without dependencies, to leave out openvino-telemetry, which reports to Intel.
 OPENVINO_PACKAGES = (
     *("openvino==2026.5.1", "nncf==3.4.0", "networkx", "pydot", "pyparsing", "tabulate"),
     *("scikit-learn", "joblib", "threadpoolctl", "narwhals"),
 )
-REPORTED = ("jax", "jaxlib", "keras", "keras-hub", "tokenizers", "torch", "transformers")
+_REPORTED = ("jax", "jaxlib", "keras", "keras-hub", "tokenizers", "torch", "transformers")
 
 _VERSIONS = """
 import importlib.metadata as metadata, json, platform, sys
-found = {"python": platform.python_version()}
-for name in sys.argv[1:]:
-    try:
-        found[name] = metadata.version(name)
-    except metadata.PackageNotFoundError:
-        pass
-print(json.dumps(found))
+found = {name: d.version for name in sys.argv[1:] for d in [*metadata.distributions(name=name)][:1]}
+print(json.dumps({"python": platform.python_version(), **found}))
 """
 
 
@@ -60,52 +54,56 @@ def peers_python(given: str | None) -> str:
                 "that has the peers, or leave the flag out to have one installed."
             )
         return os.path.abspath(found)
-    folder = cache_dir("peers")
-    python, marker = folder / "env" / "bin" / "python", folder / "installed.json"
-    wanted = json.dumps([sys.version, TORCH, PACKAGES, BARE_PACKAGES])
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (python.exists() and marker.exists() and marker.read_text() == wanted):
-            marker.unlink(missing_ok=True)
-            _install(folder / "env")
-            marker.write_text(wanted)
+    python = cache_dir("peers") / "env" / "bin" / "python"
+    _install_once("peers", [TORCH, PACKAGES, BARE_PACKAGES], _install_peers, python)
     return str(python)
 
 
 def openvino_folder() -> Path:
     """Return a folder to import OpenVINO from, installing it there on first use."""
-    folder = cache_dir("openvino")
-    marker, wanted = folder / "installed.json", json.dumps([sys.version, OPENVINO_PACKAGES])
-    if not (marker.exists() and marker.read_text() == wanted):
-        logger.info("Installing OpenVINO in %s. This happens once.", folder)
-        pip = sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", f"--target={folder}"
-        run_alone(Program("OpenVINO's installation", (*pip, *OPENVINO_PACKAGES), folder / "log"))
-        marker.write_text(wanted)
-    return folder
+
+    def install(folder: Path) -> None:
+        pip = sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade"
+        _run(folder, *pip, f"--target={folder}", *OPENVINO_PACKAGES)
+
+    _install_once("openvino", [OPENVINO_PACKAGES], install, cache_dir("openvino") / "openvino")
+    return cache_dir("openvino")
 
 
-def _install(env: Path) -> None:
-    logger.info("Installing the peers in %s. This happens once, and takes minutes.", env)
+def _install_once(name: str, pins: list[Any], install: Callable[[Path], None], file: Path) -> None:
+    """Call `install` on the cache folder `name`, unless it has `file` from these very `pins`."""
+    folder = cache_dir(name)
+    marker, wanted = folder / "installed.json", json.dumps([sys.version, *pins])
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (file.exists() and marker.exists() and marker.read_text() == wanted):
+            logger.info("Installing %s in %s. This happens once, and takes minutes.", name, folder)
+            marker.unlink(missing_ok=True)
+            install(folder)
+            marker.write_text(wanted)
 
-    def run(*command: str) -> None:
-        run_alone(Program("The peers' installation", command, env.parent / "install.log"))
 
-    pip = (str(env / "bin" / "python"), "-m", "pip", "install")
-    run(sys.executable, "-m", "venv", "--clear", str(env))
+def _install_peers(folder: Path) -> None:
+    pip = (str(folder / "env" / "bin" / "python"), "-m", "pip", "install")
+    _run(folder, sys.executable, "-m", "venv", "--clear", str(folder / "env"))
     try:
-        run(*pip, f"{TORCH}+cpu")
+        _run(folder, *pip, f"{TORCH}+cpu")
     except RunError:
         logger.info("pip finds no CPU-only build of PyTorch, so it takes the usual one.")
-    run(*pip, TORCH, *PACKAGES)
-    run(*pip, "--no-deps", *BARE_PACKAGES)
+    _run(folder, *pip, TORCH, *PACKAGES)
+    _run(folder, *pip, "--no-deps", *BARE_PACKAGES)
 
 
-def child_environment(cache: Path, peer: bool = False) -> dict[str, str]:
-    """This process's environment with `cache` as the cache folder, but the user's own models."""
+def _run(folder: Path, *command: str) -> None:
+    run_alone(Contestant(f"The installation in {folder}", command, folder / "install.log"))
+
+
+def variables(folder: Path, peer: bool = False) -> dict[str, str]:
+    """Return a contestant's environment: a cache of its own in `folder`, but the user's models."""
     environment = dict(os.environ)
     user_cache = environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     environment.setdefault("HF_HOME", os.path.join(user_cache, "huggingface"))
-    environment["XDG_CACHE_HOME"] = str(cache)
+    environment["XDG_CACHE_HOME"] = str(folder / "cache")
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     if peer:
         # Virtual devices would be no use to a peer, and kjbert's packages must not shadow its own.
@@ -117,26 +115,23 @@ def child_environment(cache: Path, peer: bool = False) -> dict[str, str]:
     return environment
 
 
-def versions(python: str) -> dict[str, str]:
-    result = subprocess.run([python, "-c", _VERSIONS, *REPORTED], capture_output=True, text=True)
-    if result.returncode:
-        raise RunError(f"{python} could not list its packages: {result.stderr.strip()}")
-    return json.loads(result.stdout)
-
-
 def describe_machine(cores: int, peers: str | None) -> dict[str, Any]:
-    software = {"kjbert": {"kjbert": kjbert.__version__, **versions(sys.executable)}}
+    """Return the hardware, and the package versions of kjbert and of the interpreter `peers`."""
+    versions = {"kjbert": {"kjbert": kjbert.__version__, **_versions(sys.executable)}}
     if peers:
-        software["peers"] = versions(peers)
+        versions["peers"] = _versions(peers)
+    model = re.search(r"^model name\s*:\s*(.+)", processor_features(), re.MULTILINE)
     hardware = {
-        "cpu": _cpu_name(),
+        "cpu": model[1].strip() if model else platform.processor() or platform.machine(),
         "cores": cores,
         "memory_gb": psutil.virtual_memory().total / 1e9,
         "system": platform.platform(),
     }
-    return {"hardware": hardware, "versions": software}
+    return {"hardware": hardware, "versions": versions}
 
 
-def _cpu_name() -> str:
-    named = re.search(r"^model name\s*:\s*(.+)", processor_features(), re.MULTILINE)
-    return named[1].strip() if named else platform.processor() or platform.machine()
+def _versions(python: str) -> dict[str, str]:
+    result = subprocess.run([python, "-c", _VERSIONS, *_REPORTED], capture_output=True, text=True)
+    if result.returncode:
+        raise RunError(f"{python} could not list its packages: {result.stderr.strip()}")
+    return json.loads(result.stdout)

@@ -1,12 +1,10 @@
-"""A benchmark's result as text."""
+"""Renders a benchmark's figures as text for the terminal."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kjbert.benchmark.kernels_suite import PRECISIONS
-from kjbert.studies.tables import aligned, markdown
-
-# Key, heading and format of each row. A row that no program has a figure for is left out.
+KERNEL_PRECISIONS = ("float32", "int16", "int8")
+# The key, heading and format of each figure of a program. Figures that no program has are omitted.
 ROWS = (
     ("precision", "precision", "{}"),
     ("gradients", "gradients", "{}"),
@@ -46,7 +44,7 @@ ROWS = (
     ("stalled_steps", "  stalled", "{:,}"),
     ("validations", "validations", "{:,}"),
 )
-
+# The figures of the run as a whole.
 SUMMARY = (
     ("matmul_torch_gflops", "Matmul rate of PyTorch: {:.1f} GFLOP/s."),
     ("matmul_xla_gflops", "Matmul rate of XLA: {:.1f} GFLOP/s."),
@@ -61,17 +59,15 @@ SUMMARY = (
     ("latency_median_ms", "One text's latency, median: {:.1f} ms."),
     ("latency_p95_ms", "One text's latency, 95th percentile: {:.1f} ms."),
 )
-
-
-_WAY = "{}: the {graph} graph, {lanes} at a time of batches of {batch_tokens:,} tokens."
+_PEER_SETUP = "{}: the {graph} graph, {lanes} at a time of batches of {batch_tokens:,} tokens."
 
 
 def render(result: Mapping[str, Any]) -> str:
+    """Return the text for the `result` of `run_benchmark`."""
     return {"scaling": _scaling, "kernels": _kernels}.get(result["suite"], _programs)(result)
 
 
 def _programs(result: Mapping[str, Any]) -> str:
-    """A table with a column for each program, then the figures of the run as a whole."""
     programs = result["programs"]
     metric = next((p["metric"] for p in programs.values() if p.get("metric")), "score")
     table = [["", *programs]]
@@ -80,9 +76,11 @@ def _programs(result: Mapping[str, Any]) -> str:
         if any(value is not None for value in values):
             title = heading.format(baseline=result.get("baseline"), metric=metric)
             table.append([title, *("-" if v is None else form.format(v) for v in values)])
-    lines = [aligned(table), ""]
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    lines = ["  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in table]
+    lines.append("")
     lines += [f"{name}: kjbert {p['variant']}" for name, p in programs.items() if "variant" in p]
-    lines += [_WAY.format(name, **p["way"]) for name, p in programs.items() if "way" in p]
+    lines += [_PEER_SETUP.format(name, **p["way"]) for name, p in programs.items() if "way" in p]
     lines += [f"{name}'s best: {p['best']}" for name, p in programs.items() if "best" in p]
     lines += [form.format(result[key]) for key, form in SUMMARY if result.get(key) is not None]
     hardware = result["hardware"]
@@ -95,18 +93,14 @@ def _programs(result: Mapping[str, Any]) -> str:
 def _kernels(result: Mapping[str, Any]) -> str:
     rows = [
         {"on one core": row["kernel"], "unit": row["unit"]}
-        | {precision: f"{row[precision]:.3g}" for precision in PRECISIONS}
+        | {precision: f"{row[precision]:.3g}" for precision in KERNEL_PRECISIONS}
         for row in result["kernel_rates"]
     ]
-    return (
-        f"{markdown(rows)}\n\n{result['tokens']:,} tokens a step, with "
-        f"the kernels for {result['form']}. {_machine(result)}"
-    )
+    note = f"{result['tokens']:,} tokens a step, with the kernels for {result['form']}."
+    return f"{_markdown(rows)}\n\n{note} {_machine(result)}"
 
 
 def _scaling(result: Mapping[str, Any]) -> str:
-    """As docs/scaling.md shows it."""
-
     def shape(plan: Mapping[str, int]) -> str:
         return f"{plan['devices']} × {-(-plan['threads'] // plan['devices'])}"
 
@@ -130,7 +124,7 @@ def _scaling(result: Mapping[str, Any]) -> str:
     ]
     estimates = [
         {
-            "cores": f"{row['hosts']} hosts of " * (row["hosts"] > 1) + str(row["machine_cores"]),
+            "cores": "{hosts} hosts of {machine_cores}".format(**row).removeprefix("1 hosts of "),
             "batch": row["batch"],
             "devices × threads": shape(row["plan"]),
             **{f"{part}, s": f"{seconds:.2g}" for part, seconds in row["parts"].items()},
@@ -142,11 +136,17 @@ def _scaling(result: Mapping[str, Any]) -> str:
     rates = (f"{name} {rate / 1e9:.3g}" for name, rate in result["rates"].items())
     return "\n\n".join(
         [
-            *map(markdown, filter(None, (checks, plans, estimates))),
+            *map(_markdown, filter(None, (checks, plans, estimates))),
             f"Rates of one core, in billions a second: {', '.join(rates)}.",
             f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}",
         ]
     )
+
+
+def _markdown(rows: Sequence[Mapping[str, object]]) -> str:
+    cells: list[Any] = [rows[0], *(row.values() for row in rows)]
+    header, *body = (f"| {' | '.join(map(str, row))} |" for row in cells)
+    return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
 
 
 def _machine(result: Mapping[str, Any]) -> str:

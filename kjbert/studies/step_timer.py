@@ -6,8 +6,6 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from kjbert.config.settings import CoreSettings, JobSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.load import load_job_data
@@ -20,12 +18,11 @@ from kjbert.runtime.planning.cores import allowed_cpus, pin, restrict_to
 from kjbert.runtime.start import start_runtime
 from kjbert.studies.step_parts import divide_kernels, profile
 from kjbert.studies.worker import Worker
-from kjbert.training.schedule import Schedule, shuffled
-from kjbert.weights.source import open_source
+from kjbert.training.schedule import Schedule
+from kjbert.weights.source import Source, open_source
 
 PROFILED_STEPS = 2  # unless they are quick
 _BATCHES = 6
-_ALONE = ProcessGroup()
 
 
 @dataclass(frozen=True)
@@ -46,17 +43,9 @@ class TimedJob:
         """The weights of which each device holds a copy."""
         return parameter_count(self.architecture) * self.settings.training.has_replicas
 
-    def lengths(self, steps: int) -> np.ndarray:
-        """[steps, examples]: the lengths in the batches of a timer's first steps."""
-        training, lengths = self.settings.training, self.train.lengths
-        size = min(training.train_batch_size, len(lengths))
-        order = shuffled(len(lengths), training.seed, 0)[: self.batch_count * size]
-        return lengths[order].reshape(-1, size)[np.arange(steps) % self.batch_count]
-
     @property
     def batch_count(self) -> int:
-        """That a timer goes round. An epoch's short last batch is rare in a run, so it is left
-        out."""
+        """The number of batches that a timer cycles through. A short last batch is left out."""
         return min(_BATCHES, max(1, len(self.train) // self.settings.training.train_batch_size))
 
     def start_timer(self, cores: CoreSettings) -> Worker:
@@ -64,18 +53,24 @@ class TimedJob:
         return Worker(f"{__name__}:StepTimer", self, cores)
 
 
-def read_job(settings: JobSettings) -> TimedJob:
-    settings = replace(settings, training=choose_arithmetic(settings.training))
-    source = open_source(settings.model)
-    architecture = settings.training.applied_to(source.architecture)
-    data = load_job_data(
+def read_data(settings: JobSettings, source: Source) -> JobData:
+    """Read and tokenize the job's data for the model `source`."""
+    return load_job_data(
         settings.data,
         settings.stages,
-        architecture=architecture,
+        architecture=settings.training.applied_to(source.architecture),
         vocabulary=source.vocabulary,
         trained_task=source.task,
         seed=settings.training.seed,
     )
+
+
+def read_job(settings: JobSettings) -> TimedJob:
+    """Open the job's model, decide its precision, and read its training examples."""
+    settings = replace(settings, training=choose_arithmetic(settings.training))
+    source = open_source(settings.model)
+    architecture = settings.training.applied_to(source.architecture)
+    data = read_data(settings, source)
     data = replace(data, test=None, evals={}, tuning=None, rows={})
     return TimedJob(settings, source.description, architecture, data)
 
@@ -100,7 +95,9 @@ class Turn:
 class StepTimer:
     """Trains at a rate of 0, which does the same work and keeps the weights equal in all timers."""
 
-    def __init__(self, job: TimedJob, cores: CoreSettings, group: ProcessGroup = _ALONE) -> None:
+    _group = ProcessGroup()  # this process alone
+
+    def __init__(self, job: TimedJob, cores: CoreSettings) -> None:
         settings, training, cpus = job.settings, job.settings.training, allowed_cpus()
         plan = start_runtime(cores, job.architecture, training.train_batch_size)
         # It compiles on any core, and picks its own only when the other timers are idle.
@@ -111,7 +108,12 @@ class StepTimer:
 
         schedule = Schedule(training, len(job.train))
         self._learner = learner = Learner(
-            schedule, job.architecture, job.data, plan, settings.validation.eval_batch_size, group
+            schedule,
+            job.architecture,
+            job.data,
+            plan,
+            settings.validation.eval_batch_size,
+            self._group,
         )
         learner.compile()
         self._programs, self._devices = getattr(learner.step, "programs", []), plan.devices

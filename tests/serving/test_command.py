@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import kjbert
 from kjbert import predict, serve
-from kjbert.benchmark import serve_load, serve_suite
+from kjbert.benchmark.suites import serving as serve_load
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
@@ -112,9 +112,9 @@ def test_concurrent_requests_share_batches_and_get_their_own_answers(server, lin
     header = f"\r\nAuthorization: Bearer {TOKEN}\r\n".encode()
     load = serve_load.Load([serve_load.request([t]).replace(b"\r\n", header, 1) for t in TEXTS])
     load.run(server.port, 32)
-    assert (load.sent, load.failed, sum(load.answers.values())) == (300, 0, 300)
-    assert serve_suite.unequal_answers(load, 1, without_ids(lines)) == 0
-    assert serve_suite.unequal_answers(load, 1, without_ids(lines[::-1])) > 250
+    assert (len(load.latencies), load.answers.total()) == (300, 300)
+    assert load.unequal_answers(1, without_ids(lines)) == 0
+    assert load.unequal_answers(1, without_ids(lines[::-1])) > 250
     assert metric(server, "kjbert_batch_instances_count") - before < 150
     assert metric(server, "kjbert_requests_total", status="200") - answered == 300
     assert metric(server, "kjbert_queued_instances") == 0

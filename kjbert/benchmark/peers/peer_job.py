@@ -9,7 +9,7 @@ import numpy as np
 
 
 def read_job() -> dict[str, Any]:
-    """Without an argument, a script only shows that its imports work."""
+    """Return the job in the script's argument. Without one, exit: the imports have worked."""
     if len(sys.argv) < 2:
         sys.exit(0)
     return json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
@@ -24,7 +24,7 @@ def read_rows(path: str) -> tuple[list[list[str]], list[Any]]:
 
 
 def scores(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """Pearson's r for one output; else accuracy, and MCC for two classes."""
+    """Return Pearson's r for one output, and otherwise the accuracy, with MCC for two classes."""
     if logits.ndim == 1 or logits.shape[1] == 1:
         return {"pearson": _correlation(logits.ravel(), labels.ravel())}
     predicted = logits.argmax(axis=1)
@@ -38,11 +38,12 @@ def _correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.corrcoef(a, b)[0, 1]) if a.std() and b.std() else 0.0
 
 
-class Progress:
-    """Appends lines like those of kjbert's history.jsonl, each at once."""
+class ProgressFile:
+    """Appends lines like those of kjbert's history.jsonl, without buffering."""
 
     def __init__(self, path: str) -> None:
         self._file = open(path, "a", encoding="utf-8", buffering=1)  # noqa: SIM115
 
     def write(self, **line: Any) -> None:
+        """Append the keyword arguments as one JSON object."""
         self._file.write(json.dumps(line) + "\n")

@@ -7,11 +7,13 @@ import grain
 import keras
 import keras_nlp
 import numpy as np
-from peer_job import Progress, read_job, read_rows, scores
+from peer_job import ProgressFile, read_job, read_rows, scores
 
 
-class Reporter(keras.callbacks.Callback):
-    def __init__(self, progress: Progress, tokens: list[int]) -> None:
+class KerasProgress(keras.callbacks.Callback):
+    """Writes a progress line after each step. `tokens` has the real tokens of each step."""
+
+    def __init__(self, progress: ProgressFile, tokens: list[int]) -> None:
         super().__init__()
         self.progress, self.tokens, self.step = progress, tokens, 0
 
@@ -21,13 +23,13 @@ class Reporter(keras.callbacks.Callback):
         self.progress.write(step=self.step, loss=loss, tokens=self.tokens[self.step - 1])
 
 
-def stock(job: dict[str, Any], kind: str) -> Any:
+def _stock_class(job: dict[str, Any], kind: str) -> Any:
     return getattr(keras_nlp.models, job["class_prefix"] + kind)
 
 
-def build_classifier(job: dict[str, Any]) -> Any:
-    backbone = stock(job, "Backbone").from_preset(job["model"])
-    classifier = stock(job, "TextClassifier")(backbone, num_classes=job["num_outputs"])
+def _build_classifier(job: dict[str, Any]) -> Any:
+    backbone = _stock_class(job, "Backbone").from_preset(job["model"])
+    classifier = _stock_class(job, "TextClassifier")(backbone, num_classes=job["num_outputs"])
     # Keras has no linear decay with a warm-up; the shape of the decay costs no time.
     schedule = keras.optimizers.schedules.CosineDecay(
         0.0,
@@ -48,7 +50,7 @@ def build_classifier(job: dict[str, Any]) -> Any:
     return classifier
 
 
-def shuffled_batches(examples: int, job: dict[str, Any]) -> list[np.ndarray]:
+def _shuffled_batches(examples: int, job: dict[str, Any]) -> list[np.ndarray]:
     random, size = np.random.default_rng(job["seed"]), job["train_batch_size"]
     batches: list[np.ndarray] = []
     while len(batches) < job["steps"]:
@@ -56,14 +58,14 @@ def shuffled_batches(examples: int, job: dict[str, Any]) -> list[np.ndarray]:
     return batches[: job["steps"]]
 
 
-def main() -> None:
+def _main() -> None:
     job = read_job()
     keras.utils.set_random_seed(job["seed"])
     if os.path.isfile(words := os.path.join(job["model"], "vocab.txt")):
-        tokenizer = stock(job, "Tokenizer")(words, lowercase=job["lower_case"])
+        tokenizer = _stock_class(job, "Tokenizer")(words, lowercase=job["lower_case"])
     else:
-        tokenizer = stock(job, "Tokenizer").from_preset(job["model"])
-    preprocessor = stock(job, "TextClassifierPreprocessor")(
+        tokenizer = _stock_class(job, "Tokenizer").from_preset(job["model"])
+    preprocessor = _stock_class(job, "TextClassifierPreprocessor")(
         tokenizer, sequence_length=job["max_seq_length"]
     )
 
@@ -76,10 +78,10 @@ def main() -> None:
 
     x, y = examples(job["train"])
     evals = [examples(path) for path in job["evals"]]
-    classifier = build_classifier(job)
-    batches = shuffled_batches(len(y), job)
-    progress = Progress(job["progress"])
-    reporter = Reporter(progress, [int(x["padding_mask"][rows].sum()) for rows in batches])
+    classifier = _build_classifier(job)
+    batches = _shuffled_batches(len(y), job)
+    progress = ProgressFile(job["progress"])
+    reporter = KerasProgress(progress, [int(x["padding_mask"][rows].sum()) for rows in batches])
     for end in sorted({*job["validation_steps"], job["steps"]}):
         data = grain.MapDataset.source(batches[reporter.step : end])
         data = data.map(lambda rows: ({name: value[rows] for name, value in x.items()}, y[rows]))
@@ -93,4 +95,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _main()

@@ -1,13 +1,13 @@
-"""Multiply two float32 matrices over and over, in PyTorch or XLA, a progress line a product."""
+"""Multiply two float32 matrices over and over, in PyTorch or XLA, and report each product."""
 
 import itertools
 from collections.abc import Callable
 
 import numpy as np
-from peer_job import Progress, read_job
+from peer_job import ProgressFile, read_job
 
 
-def torch_product(a: np.ndarray, b: np.ndarray, threads: int) -> Callable[[], object]:
+def _torch_product(a: np.ndarray, b: np.ndarray, threads: int) -> Callable[[], object]:
     import torch
 
     torch.set_num_threads(threads)
@@ -16,7 +16,7 @@ def torch_product(a: np.ndarray, b: np.ndarray, threads: int) -> Callable[[], ob
     return lambda: torch.mm(left, right, out=out)
 
 
-def xla_product(a: np.ndarray, b: np.ndarray) -> Callable[[], object]:
+def _xla_product(a: np.ndarray, b: np.ndarray) -> Callable[[], object]:
     import jax
 
     left, right = jax.device_put(a), jax.device_put(b)
@@ -31,18 +31,20 @@ def xla_product(a: np.ndarray, b: np.ndarray) -> Callable[[], object]:
     return product
 
 
-def main() -> None:
+def _main() -> None:
     job = read_job()
     rows, inner, columns = job["shape"]
     random = np.random.default_rng(0)
     a = random.standard_normal((rows, inner), np.float32)
     b = random.standard_normal((inner, columns), np.float32)
-    product = xla_product(a, b) if job["library"] == "xla" else torch_product(a, b, job["threads"])
-    progress = Progress(job["progress"])
+    product = (
+        _xla_product(a, b) if job["library"] == "xla" else _torch_product(a, b, job["threads"])
+    )
+    progress = ProgressFile(job["progress"])
     for step in itertools.count(1):
         product()
         progress.write(step=step, tokens=1)
 
 
 if __name__ == "__main__":
-    main()
+    _main()

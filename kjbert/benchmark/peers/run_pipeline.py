@@ -1,20 +1,20 @@
-"""Classify the same rows over and over with the transformers pipeline, a progress line a batch."""
+"""Classify the same rows over and over with the transformers pipeline, and report each batch."""
 
 import itertools
 
 import torch
-from peer_job import Progress, read_job, read_rows
+from peer_job import ProgressFile, read_job, read_rows
 from transformers import pipeline
 
 
-def main() -> None:
+def _main() -> None:
     job = read_job()
     torch.set_num_threads(job["threads"])
     classify = pipeline("text-classification", model=job["model"], device="cpu")
     columns, _ = read_rows(job["rows"])
     names = ("text", "text_pair")
     rows = [dict(zip(names, texts, strict=False)) for texts in zip(*columns, strict=True)]
-    progress, size = Progress(job["progress"]), job["batch_size"]
+    progress, size = ProgressFile(job["progress"]), job["batch_size"]
     results = classify(
         (row for row in itertools.cycle(rows)),
         batch_size=size,
@@ -28,4 +28,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    _main()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from peer_job import Progress, read_job, read_rows, scores
+from peer_job import ProgressFile, read_job, read_rows, scores
 from transformers import (
     AutoTokenizer,
     DataCollatorForTokenClassification,
@@ -21,9 +21,9 @@ from transformers import (
 
 
 class SpreadBatches(torch.utils.data.Sampler):
-    """The grouped sampler's own batches, in an order in which any few have the epoch's lengths.
+    """Reorders the grouped sampler's batches, so that any few in a row have the mean length.
 
-    It yields them from long to short, and a few random ones can be a third off the mean.
+    That sampler goes from long to short, and a few random batches can be a third off the mean.
     """
 
     def __init__(self, sampler: Any, size: int) -> None:
@@ -45,6 +45,8 @@ class SpreadBatches(torch.utils.data.Sampler):
 
 
 class CountingTrainer(Trainer):
+    """A Trainer that counts the real tokens of each step, and spreads its grouped batches."""
+
     tokens = 0
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -58,10 +60,12 @@ class CountingTrainer(Trainer):
         return SpreadBatches(sampler, self.args.train_batch_size)
 
 
-class Reporter(TrainerCallback):
+class TrainerProgress(TrainerCallback):
+    """Writes progress lines, and makes the Trainer validate after the same steps as kjbert."""
+
     def __init__(self, trainer: CountingTrainer, job: dict[str, Any]) -> None:
         self.trainer, self.job = trainer, job
-        self.progress = Progress(job["progress"])
+        self.progress = ProgressFile(job["progress"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.progress.write(step=state.global_step, tokens=self.trainer.tokens)
@@ -75,7 +79,7 @@ class Reporter(TrainerCallback):
             self.progress.write(step=state.global_step, eval=found)
 
 
-def main() -> None:
+def _main() -> None:
     job = read_job()
     torch.set_num_threads(job["threads"])
     set_seed(job["seed"])
@@ -128,10 +132,10 @@ def main() -> None:
         processing_class=tokenizer,
         compute_metrics=lambda result: scores(result.predictions, result.label_ids),
     )
-    trainer.add_callback(Reporter(trainer, job))
+    trainer.add_callback(TrainerProgress(trainer, job))
     trainer.train()
     trainer.save_model()
 
 
 if __name__ == "__main__":
-    main()
+    _main()

@@ -10,10 +10,17 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from kjbert.benchmark import contestant as contestants
 from kjbert.benchmark import turns
-from kjbert.benchmark.contestant import Contestant, Event, Program, Record
-from kjbert.benchmark.turns import Pace, pace_of, take_turns, turn_lengths
+from kjbert.benchmark.turns import (
+    Contestant,
+    ContestantProcess,
+    Measurement,
+    Pace,
+    ProgressLine,
+    pace_of,
+    take_turns,
+    turn_lengths,
+)
 from kjbert.errors import InputError, RunError
 
 STEPS = """
@@ -36,7 +43,7 @@ time.sleep(600)
 def stand_in(folder, name, code, *arguments, endless=False):
     progress = folder / f"{name}.jsonl"
     command = [sys.executable, "-S", "-c", code, str(progress), *map(str, arguments)]
-    return Program(name, command, folder / f"{name}.log", progress, endless=endless)
+    return Contestant(name, command, folder / f"{name}.log", progress, endless=endless)
 
 
 def status(pid):
@@ -66,19 +73,21 @@ def test_every_step_is_seen_and_the_clocks_exclude_each_other(tmp_path):
     start = time.monotonic()
     records = take_turns([*programs, probe], turn=0.03)
     wall = time.monotonic() - start
-    assert [step.line["tokens"] for step in records["a"].steps] == list(range(10, 210, 10))
-    assert len(records["b"].steps) == 30
+    assert [step.line["tokens"] for step in records["a"].lines_with("tokens")] == list(
+        range(10, 210, 10)
+    )
+    assert len(records["b"].lines_with("tokens")) == 30
     assert sum(record.seconds for record in records.values()) <= wall
     for record in records.values():
-        clocks = [step.clock for step in record.steps]
+        clocks = [step.clock for step in record.lines_with("tokens")]
         assert clocks == sorted(clocks) and 0 < clocks[-1] <= record.seconds
         assert record.cpu_seconds > 0
 
 
 def test_the_whole_group_is_stopped_between_turns(tmp_path):
     program = stand_in(tmp_path, "a", STAYS)
-    with Contestant(program) as contestant:
-        while not contestant.record.events:
+    with ContestantProcess(program) as contestant:
+        while not contestant.measurement.events:
             contestant.take_turn(0.02)
         pids = named_pids(program)
         assert eventually(lambda: all(status(pid) == psutil.STATUS_STOPPED for pid in pids))
@@ -108,10 +117,10 @@ else:
     os.write(write, b"1")
 time.sleep(600)
 """
-    with Contestant(stand_in(tmp_path, "a", code)) as contestant:
-        while not contestant.record.events:
+    with ContestantProcess(stand_in(tmp_path, "a", code)) as contestant:
+        while not contestant.measurement.events:
             contestant.take_turn(0.02)
-        assert 200e6 < contestant.record.peak_bytes < 280e6
+        assert 200e6 < contestant.measurement.peak_bytes < 280e6
 
 
 @pytest.mark.parametrize(("code", "error"), [(1, RunError), (2, InputError)])
@@ -128,11 +137,11 @@ def test_no_contestant_outlives_the_benchmark(tmp_path, number):
     code = """
 import signal, sys
 from pathlib import Path
-from kjbert.benchmark.turns import Program, take_turns
+from kjbert.benchmark.turns import Contestant, take_turns
 signal.signal(signal.SIGINT, signal.default_int_handler)
 folder = Path(sys.argv[1])
 take_turns([
-    Program(n, [sys.executable, "-c", sys.argv[2], str(folder / f"{n}.jsonl")], folder / n)
+    Contestant(n, [sys.executable, "-c", sys.argv[2], str(folder / f"{n}.jsonl")], folder / n)
     for n in "ab"
 ], 0.02)
 """
@@ -156,9 +165,11 @@ def test_slower_programs_get_longer_turns():
 
 
 def test_pace_counts_the_unfinished_step():
-    steps = [Event(clock, 0.0, {"step": i, "tokens": 100}) for i, clock in enumerate([9.0, 11.0])]
-    assert pace_of(Record(steps[:1], seconds=10.0)) is None
-    assert pace_of(Record(steps, seconds=12.0)) == Pace(250.0, 50.0)
+    steps = [
+        ProgressLine(clock, 0.0, {"step": i, "tokens": 100}) for i, clock in enumerate([9.0, 11.0])
+    ]
+    assert pace_of(Measurement(steps[:1], seconds=10.0)) is None
+    assert pace_of(Measurement(steps, seconds=12.0)) == Pace(250.0, 50.0)
 
 
 def test_a_suspended_benchmark_warns(tmp_path, monkeypatch):
@@ -170,8 +181,8 @@ def test_a_suspended_benchmark_warns(tmp_path, monkeypatch):
         time.sleep(seconds)
 
     fake = SimpleNamespace(sleep=sleep, monotonic=lambda: time.monotonic() + clock.lost)
-    monkeypatch.setattr(contestants, "time", fake)
-    monkeypatch.setattr(turns.logger, "warning", lambda text, *args: warnings.append(text % args))
+    monkeypatch.setattr(turns, "time", fake)
+    monkeypatch.setattr(turns.logger, "warning", warnings.append)
     record = take_turns([stand_in(tmp_path, "a", STEPS, 1)], turn=1.0)["a"]
     assert record.overrun_seconds >= 99
     assert "suspended" in warnings[0] and "turn of a" in warnings[0]
@@ -190,9 +201,12 @@ with open(path + ".new", "w") as file:
     file.writelines(reversed(lines))
 os.replace(path + ".new", path)
 """
-    with Contestant(stand_in(tmp_path, "a", code)) as contestant:
+    with ContestantProcess(stand_in(tmp_path, "a", code)) as contestant:
         while not contestant.finished:
             contestant.take_turn(0.02)
-            if contestant.record.events:
+            if contestant.measurement.events:
                 (tmp_path / "a.jsonl.seen").touch()
-    assert (len(contestant.record.steps), len(contestant.record.validations)) == (1, 1)
+    assert (
+        len(contestant.measurement.lines_with("tokens")),
+        len(contestant.measurement.lines_with("eval")),
+    ) == (1, 1)

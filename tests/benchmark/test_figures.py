@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from kjbert.benchmark import figures
-from kjbert.benchmark.contestant import Event, Record
 from kjbert.benchmark.peers.peer_job import scores
+from kjbert.benchmark.turns import Measurement, ProgressLine
 from kjbert.model.spec import Architecture
 
 
@@ -16,8 +16,10 @@ def record_of(*lines, start=0.0):
         line = {"step": step, "tokens": rest[0]}
         if len(rest) == 2:
             line = {"step": rest[0], "eval": rest[1]}
-        events.append(Event(clock, start + 2 * clock, line))
-    return Record(events, seconds=clock + 1, cpu_seconds=1.5 * (clock + 1), peak_bytes=2 * 10**9)
+        events.append(ProgressLine(clock, start + 2 * clock, line))
+    return Measurement(
+        events, seconds=clock + 1, cpu_seconds=1.5 * (clock + 1), peak_bytes=2 * 10**9
+    )
 
 
 WARM_UP = [(10, 100), (2, 100), (2, 100)]
@@ -70,11 +72,11 @@ def test_too_few_steps_give_no_rate():
     assert result["tokens_per_second"] is result["share_of_limit"] is result["score"] is None
 
 
-def test_shared_stretch():
+def test_training_overlap():
     lines = [*WARM_UP, *[(1, 100)] * 10]
     for delay, share in [(0, 1), (10, 1 / 3), (50, 0)]:
         records = [record_of(*lines), record_of(*lines, start=delay)]
-        assert figures.shared_stretch(records) == pytest.approx(share)
+        assert figures.training_overlap(records) == pytest.approx(share)
 
 
 def test_the_peers_scores():

@@ -1,4 +1,5 @@
 import ast
+import functools
 import json
 import sys
 from dataclasses import replace
@@ -8,11 +9,12 @@ import numpy as np
 import pytest
 
 from kjbert import bench
-from kjbert.benchmark import environment, inputs, peer_jobs, predict_suite, train_suite, workspace
-from kjbert.benchmark.contestant import Program, Record
+from kjbert.benchmark import datasets, environment, harness, peer_jobs, turns
 from kjbert.benchmark.peer_jobs import plan_steps
+from kjbert.benchmark.suites.files import prediction_figures
+from kjbert.benchmark.turns import Contestant, Measurement
 from kjbert.config.parse import parse_train
-from kjbert.config.settings import JobSettings, TrainingSettings, ValidationSettings
+from kjbert.config.settings import DataSettings, JobSettings, TrainingSettings, ValidationSettings
 from kjbert.data.glue.tasks import find_task
 from kjbert.data.glue.tsv import read_tsv
 from kjbert.errors import InputError
@@ -22,13 +24,16 @@ from kjbert.kernels.choice import choose_instruction_set
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.huggingface import write_huggingface
+from tests.benchmark.test_figures import WARM_UP, record_of
 from tests.steps import random_examples
-from tests.studies.test_benchmark_figures import WARM_UP, record_of
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
 from tests.weights.reference import toy_model
 
 RTE = find_task("rte")
 ROWS = [((f'the "film" {i} was good', f"is {i} red"), i % 2) for i in range(20)]
+
+
+versions = functools.cache(environment._versions)  # each call starts a process
 
 
 @pytest.fixture
@@ -39,7 +44,9 @@ def flags(tmp_path):
     write_huggingface(model, tmp_path / "model")
     for key, split in RTE.splits.items():
         rows = [(texts, None if key == "test" else label) for texts, label in ROWS]
-        inputs.write_glue(tmp_path / split.file, RTE, key, rows)
+        datasets.write_glue(
+            tmp_path / split.file, DataSettings(task_name="rte", data_dir=str(tmp_path)), key, rows
+        )
     return [
         *("--task_name=rte", f"--data_dir={tmp_path}", f"--initial_checkpoint={tmp_path}/model"),
         *("--train_batch_size=4", "--turn_seconds=0.05", f"--output={tmp_path}/out/figures.json"),
@@ -76,9 +83,9 @@ def seen(monkeypatch):
         if "kjbert.train" in program.command:
             program.progress.parent.mkdir()
 
-    monkeypatch.setattr(train_suite, "take_turns", take_turns)
-    for module in (train_suite, workspace):
-        monkeypatch.setattr(module, "run_alone", run_alone)
+    monkeypatch.setattr(turns, "take_turns", take_turns)
+    monkeypatch.setattr(turns, "run_alone", run_alone)
+    monkeypatch.setattr(environment, "_versions", versions)
     return seen
 
 
@@ -193,7 +200,7 @@ def test_the_onnxruntime_suite_scores_the_same_model_in_every_form(flags, tmp_pa
 
 def test_the_fused_graph_is_the_same_function(tmp_path):
     pytest.importorskip("onnxruntime")
-    from kjbert.benchmark.fused_onnx import fused_model
+    from kjbert.benchmark.suites.onnx_graphs import fused_model
     from kjbert.inference.runners.onnx import OnnxModel
 
     model, examples = toy_model(), random_examples(9)
@@ -206,19 +213,17 @@ def test_the_fused_graph_is_the_same_function(tmp_path):
 def test_an_endless_peer_may_end_when_only_its_imports_are_tried(tmp_path):
     (tmp_path / "peer.py").write_text("print('imported')")
     command = [sys.executable, str(tmp_path / "peer.py"), "job.json"]
-    workspace.Workspace.rehearse_imports(
-        None, Program("peer", command, tmp_path / "log", endless=True)
-    )
+    turns.rehearse_imports(Contestant("peer", command, tmp_path / "log", endless=True))
     assert (tmp_path / "log").read_text() == "imported\n"
 
 
 def test_prediction_rates_leave_out_the_start_and_share_a_stretch():
     records = {
-        "kjbert_short": Record(seconds=15, peak_bytes=100, ended=21),
-        "kjbert": Record(seconds=30, peak_bytes=110, ended=39),
+        "kjbert_short": Measurement(seconds=15, peak_bytes=100, ended=21),
+        "kjbert": Measurement(seconds=30, peak_bytes=110, ended=39),
         "hf_pipeline": record_of(*[(1, 1)] * 10, *[(1, 40)] * 10, *[(1, 1)] * 10),
     }
-    result = predict_suite.summarize(
+    result = prediction_figures(
         records, {"kjbert_short": 500, "kjbert": 2000}, [0.001, 0.002, 0.009]
     )
     ours = result["programs"]["kjbert"]
@@ -262,14 +267,15 @@ def test_the_peers_are_installed_once_and_again_after_a_failure(monkeypatch, tmp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     calls = []
 
-    def install(env):
+    def install(folder):
+        env = folder / "env"
         calls.append(env)
         (env / "bin").mkdir(parents=True, exist_ok=True)
         (env / "bin" / "python").touch()
         if len(calls) == 1:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(environment, "_install", install)
+    monkeypatch.setattr(environment, "_install_peers", install)
     with pytest.raises(KeyboardInterrupt):
         environment.peers_python(None)
     assert environment.peers_python(None) == environment.peers_python(None)
@@ -278,7 +284,7 @@ def test_the_peers_are_installed_once_and_again_after_a_failure(monkeypatch, tmp
 
 def test_the_peers_import_nothing_from_kjbert():
     nodes = [
-        n for f in workspace.PEER_SCRIPTS.glob("*.py") for n in ast.walk(ast.parse(f.read_text()))
+        n for f in harness.PEERS_FOLDER.glob("*.py") for n in ast.walk(ast.parse(f.read_text()))
     ]
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [

@@ -1,0 +1,49 @@
+"""The table of suites and peers. It imports none of the suites, so that --help stays quick.
+
+To add a suite, write a function that takes a `Harness` and returns a dict of figures, and add it
+to `SUITES`. To add a peer, write its script in `peers/` and add it to `PEER_SCRIPTS`.
+"""
+
+from typing import NamedTuple
+
+
+class Suite(NamedTuple):
+    """One value of --suite."""
+
+    function: str  # "module:name" within this package
+    description: str  # for --help
+    peers: tuple[str, ...] = ()  # what --programs may name besides kjbert
+    flags: tuple[str, ...] = ()  # which of --variant, --cache, --rows and --trials it uses
+    variants: tuple[str, ...] = ()  # what it compares unless --programs or --variant is given
+
+
+PEER_SCRIPTS = {
+    "keras_nlp": "run_keras_nlp.py",
+    "hf_default": "run_trainer.py",
+    "hf_grouped": "run_trainer.py",
+    "hf_pipeline": "run_pipeline.py",
+}
+_TRAINERS, _TRAINING_FLAGS = ("keras_nlp", "hf_default", "hf_grouped"), ("variant", "cache")
+SUITES = {
+    "train": Suite("training:train", "the job", _TRAINERS, _TRAINING_FLAGS),
+    "long_texts": Suite(
+        "training:long_texts", "the job on texts of up to 512 tokens", _TRAINERS, _TRAINING_FLAGS
+    ),
+    "validation": Suite(
+        "training:validation",
+        "the job with 5,000 validation rows four times an epoch",
+        _TRAINERS,
+        _TRAINING_FLAGS,
+        variants=("--nooverlap_eval", "--overlap_eval"),
+    ),
+    "read": Suite("files:read", "reading large tables", flags=("rows",)),
+    "predict": Suite("files:predict", "prediction", ("hf_pipeline",), ("rows",)),
+    "sweep": Suite("sweeps:sweep", "a sweep", ("hf_grouped",), ("trials",)),
+    "search": Suite("sweeps:search", "an adaptive search beside a grid"),
+    "onnxruntime": Suite(
+        "runtimes:compare", "prediction beside onnxruntime and OpenVINO", ("openvino",), ("rows",)
+    ),
+    "serve": Suite("serving:serve", "the server", flags=("rows",)),
+    "kernels": Suite("steps:kernels", "each kernel within a step"),
+    "scaling": Suite("steps:scaling", "the step on two cores, with estimates for larger machines"),
+}
