@@ -1,4 +1,4 @@
-#include "activation.h"
+// The activation functions and their derivatives.
 
 #include "kernel.h"
 
@@ -31,7 +31,7 @@ INLINE Floats value_of(Activation activation, Floats x, Floats exponential) {
   }
 }
 
-INLINE Floats slope_of(Activation activation, Floats x, Floats exponential) {
+INLINE Floats derivative_of(Activation activation, Floats x, Floats exponential) {
   Floats sigmoid = 1 / (1 + exponential), density = exponential * sigmoid * sigmoid;
   Floats tail = normal_tail(x, exponential);
   switch (activation) {
@@ -42,9 +42,9 @@ INLINE Floats slope_of(Activation activation, Floats x, Floats exponential) {
   }
 }
 
-// Writes the activation of `x` to `y`, or multiplies `y` by its slope. This takes two passes,
-// because a processor overlaps the work on several vectors only if that on each is short.
-INLINE void apply(Activation activation, bool slope, const float *x, long count, float *y) {
+// Writes the activation of `x` to `y`, or if `backward` multiplies `y` by its derivative. It takes two
+// passes, because a processor overlaps the work on several vectors only if that on each is short.
+INLINE void apply(Activation activation, bool backward, const float *x, long count, float *y) {
   enum { PIECE = 256 };
   Floats exponentials[PIECE / LANES];
   for (; count > 0; count -= PIECE, x += PIECE, y += PIECE) {
@@ -53,22 +53,22 @@ INLINE void apply(Activation activation, bool slope, const float *x, long count,
       exponentials[i / LANES] = exponential_for(activation, load_up_to(x + i, size - i));
     }
     for (long i = 0; i < size; i += LANES) {
-      Floats given = load_up_to(x + i, size - i), exponential = exponentials[i / LANES];
-      Floats result = slope ? load_up_to(y + i, size - i) * slope_of(activation, given, exponential)
-                            : value_of(activation, given, exponential);
+      Floats input = load_up_to(x + i, size - i), exponential = exponentials[i / LANES];
+      Floats result = backward ? load_up_to(y + i, size - i) * derivative_of(activation, input, exponential)
+                            : value_of(activation, input, exponential);
       store_up_to(y + i, result, size - i);
     }
   }
 }
 
 // Each case is compiled without the others' branches.
-INLINE void apply_any(Activation activation, bool slope, const float *x, long count, float *y) {
+INLINE void apply_any(Activation activation, bool backward, const float *x, long count, float *y) {
   switch (activation) {
-    case GELU_TANH: return apply(GELU_TANH, slope, x, count, y);
-    case GELU_ERF: return apply(GELU_ERF, slope, x, count, y);
-    case TANH: return apply(TANH, slope, x, count, y);
-    case RELU: return apply(RELU, slope, x, count, y);
-    case IDENTITY: if (!slope) memcpy(y, x, 4 * count);
+    case GELU_TANH: return apply(GELU_TANH, backward, x, count, y);
+    case GELU_ERF: return apply(GELU_ERF, backward, x, count, y);
+    case TANH: return apply(TANH, backward, x, count, y);
+    case RELU: return apply(RELU, backward, x, count, y);
+    case IDENTITY: if (!backward) memcpy(y, x, 4 * count);
   }
 }
 
@@ -85,7 +85,7 @@ static void activate_rows(const void *context, long start, long stop) {
 // x -> y
 KERNEL(activation) { parallel_for_rows(call, call->arrays, activate_rows); }
 
-static void multiply_by_slopes(const void *context, long start, long stop) {
+static void multiply_by_derivatives(const void *context, long start, long stop) {
   const Call *call = context;
   const Array *x = call->arrays, *gradient = x + 1;
   Activation activation = attribute(call, "activation");
@@ -94,5 +94,5 @@ static void multiply_by_slopes(const void *context, long start, long stop) {
   }
 }
 
-// x -> the gradient of y, which becomes that of x in place
-KERNEL(activation_gradient) { parallel_for_rows(call, call->arrays, multiply_by_slopes); }
+// Turns dy into dx in place: x -> the sparse gradient
+KERNEL(activation_gradient) { parallel_for_rows(call, call->arrays, multiply_by_derivatives); }

@@ -30,17 +30,17 @@ typedef struct {
   const float *row_scales, *column_scales;
   const ResultRow *results;
   long rows, column;
-  bool is_first, is_last;  // of the call's blocks. Between them, the result waits in `so_far`.
+  bool is_first, is_last;  // of the call's blocks. Between them, the result waits in `partial`.
 } Square;
 
-INLINE void finish_rows(Precision precision, const Square *square, bool continues, Sums sums, Sums so_far,
+INLINE void finish_rows(Precision precision, const Square *square, bool continues, Sums sums, Sums partial,
                         long start, long stop) {
   for (long i = start; i < min(stop, square->rows); i++) {
     const ResultRow *row = square->results + i;
     const float *base = continues ? row->result : row->base;
     UNROLLED for (int half = 0; half < (precision == INT16 ? 1 : 2); half++) {
       long column = square->column + half * SIDE;
-      Floats total = !square->is_first ? (Floats)so_far[half][i] : base ? load(base + column) : (Floats){0};
+      Floats total = !square->is_first ? (Floats)partial[half][i] : base ? load(base + column) : (Floats){0};
       Bits sum = sums[half][i];
       if (precision == INT16) sum = (sum << 16) + ((sums[0][SIDE + i] + sums[1][i]) << 8) + sums[1][SIDE + i];
       if (precision == BFLOAT16) {
@@ -49,7 +49,7 @@ INLINE void finish_rows(Precision precision, const Square *square, bool continue
         Floats scaled = __builtin_convertvector((Ints)sum, Floats) * square->row_scales[i];
         total = scaled * load(square->column_scales + half * SIDE) + total;
       }
-      store(square->is_last ? row->result + column : (float *)&so_far[half][i], total);
+      store(square->is_last ? row->result + column : (float *)&partial[half][i], total);
     }
   }
 }
@@ -68,7 +68,7 @@ INLINE void multiply_tile(Precision precision, const TileProduct *p) {
   const long second_left = int16 ? SIDE : SIDE * block_words, second_right = int16 ? SIDE * PANEL : SIDE;
   const char *ahead = p->ahead;
   long ahead_lines = ceil_div(p->ahead_step * word_step / UNROLLED_WORDS, 64 * (PANEL / side) * ceil_div(p->rows, side));
-  Sums sums, so_far;
+  Sums sums, partial;
   Square previous = {0};
   for (long i = 0; i < p->rows; i += side) {
     for (long j = 0; j < PANEL; j += side) {
@@ -77,8 +77,8 @@ INLINE void multiply_tile(Precision precision, const TileProduct *p) {
         const float *tile = p->left + n * AMX_TILE_ROWS * (1 + block_words);
         const float *panel = p->right + n * (PANEL_HEADER + PANEL * block_words) + j;
         long words = n == p->blocks - 1 ? p->last_words : block_words;
-        long rows_a_step = ceil_div(side, words / word_step);
-        for (long k = 0, row = 0; k < words; k += word_step, row += rows_a_step) {
+        long rows_per_step = ceil_div(side, words / word_step);
+        for (long k = 0, row = 0; k < words; k += word_step, row += rows_per_step) {
           const float *left = tile + AMX_TILE_ROWS + i * block_words + k, *right = panel + PANEL_HEADER + k * PANEL;
           AMX_LOAD(, 4, left, 4 * block_words);
           AMX_LOAD(t1, 6, right, 4 * PANEL);
@@ -91,7 +91,7 @@ INLINE void multiply_tile(Precision precision, const TileProduct *p) {
             MULTIPLY(uud, 3, 5, 7);
           }
           for (long line = 0; line < ahead_lines; line++, ahead += 64) __builtin_prefetch(ahead, 0, 2);
-          finish_rows(precision, &previous, p->continues, sums, so_far, row, row + rows_a_step);
+          finish_rows(precision, &previous, p->continues, sums, partial, row, row + rows_per_step);
         }
         AMX_STORE_AND_ZERO(0, sums[0]);
         AMX_STORE_AND_ZERO(2, sums[1]);
@@ -104,7 +104,7 @@ INLINE void multiply_tile(Precision precision, const TileProduct *p) {
       }
     }
   }
-  finish_rows(precision, &previous, p->continues, sums, so_far, 0, side);
+  finish_rows(precision, &previous, p->continues, sums, partial, 0, side);
 }
 
 static void multiply_int8(const TileProduct *p) { multiply_tile(INT8, p); }

@@ -11,7 +11,7 @@
 enum { QUERY_STARTS, KEY_STARTS, DROPOUT_KEYS, QUERIES, KEYS, VALUES, CONTEXT, D_QUERIES, D_KEYS, D_VALUES };
 enum { QUERY_BLOCK = 48, TILE_ROWS = 6 };
 
-// ---- Small matrix products, on operands as they lie ----
+// ---- Small matrix products, on operands that are not packed ----
 
 // Element i, k is data[i * row_step + k * depth_step].
 typedef struct {
@@ -132,8 +132,8 @@ static void find_highest(const Head *h, long rows, float *highest) {
 }
 
 // Turns a row of scores into softmax's numerators after dropout, and returns 1 / their sum before it.
-// The numerators before dropout go to `plain`, unless that is NULL.
-INLINE float exponentiate(const Head *h, float *row, float highest, long query, float *plain) {
+// The numerators before dropout go to `undropped`, unless that is NULL.
+INLINE float exponentiate(const Head *h, float *row, float highest, long query, float *undropped) {
   float scale = LOG2_E / sqrtf(h->size);
   Dropout dropout = h->dropout;
   Bits counters = dropout_counters(dropout, integers(h->arrays + DROPOUT_KEYS)[query], h->number << 20);
@@ -141,7 +141,7 @@ INLINE float exponentiate(const Head *h, float *row, float highest, long query, 
   for (long j = 0, keys = h->keys; j < keys; j += LANES) {
     Floats numerator = power_of_two((load(row + j) - highest) * scale);
     sum += numerator;
-    if (plain) store(plain + j, numerator);
+    if (undropped) store(undropped + j, numerator);
     store(row + j, drop(dropout, &counters, numerator));
   }
   return 1 / sum_of_lanes(sum);
@@ -169,30 +169,30 @@ static void attend(const Head *h) {
 // `scores` become the probabilities after dropout, and `d_scores` goes from their gradient to that
 // of the scores.
 INLINE void differentiate_softmax(const Head *h, long i, float highest, long query) {
-  float *row = row_in(h->scores, i), *d_row = row_in(h->d_scores, i), *plain = h->probabilities;
-  float inverse = exponentiate(h, row, highest, query, plain), scale = 1 / sqrtf(h->size);
+  float *row = row_in(h->scores, i), *d_row = row_in(h->d_scores, i), *undropped = h->probabilities;
+  float inverse = exponentiate(h, row, highest, query, undropped), scale = 1 / sqrtf(h->size);
   Floats products = {0};
   long keys = h->keys;
   for (long j = 0; j < keys; j += LANES) products += load(row + j) * load(d_row + j);
-  float along = sum_of_lanes(products) * inverse * inverse;
+  float projection = sum_of_lanes(products) * inverse * inverse;
   for (long j = 0; j < keys; j += LANES) {
     Floats kept = load(row + j) * inverse;
     store(row + j, kept);
-    store(d_row + j, (kept * load(d_row + j) - load(plain + j) * along) * scale);
+    store(d_row + j, (kept * load(d_row + j) - load(undropped + j) * projection) * scale);
   }
 }
 
 // Here CONTEXT is the context's gradient.
 static void attend_backward(const Head *h) {
   const float *present = h->arrays[CONTEXT].present;
-  bool began = false;
+  bool has_gradient = false;
   for (long next = h->first_query, stop = next + h->queries; next < stop;) {
     long chosen[QUERY_BLOCK], rows = 0;
     for (; next < stop && rows < QUERY_BLOCK; next++) {
       if (present[next]) chosen[rows++] = next;
     }
     if (!rows) break;
-    if (!began) {
+    if (!has_gradient) {
       read_rows(h, KEYS, h->key_rows), transpose_rows(h, h->key_rows, h->key_columns);
       read_rows(h, VALUES, h->value_rows), transpose_rows(h, h->value_rows, h->value_columns);
     }
@@ -207,19 +207,19 @@ static void attend_backward(const Head *h) {
     find_highest(h, rows, highest);
     for (long i = 0; i < rows; i++) differentiate_softmax(h, i, highest[i], chosen[i]);
     multiply(as_left(h->d_scores), h->key_rows, rows, h->keys, h->size, h->d_query_rows, false);
-    multiply(transposed(h->d_scores), h->query_rows, h->keys, rows, h->size, h->d_key_rows, began);
-    multiply(transposed(h->scores), h->context_rows, h->keys, rows, h->size, h->d_value_rows, began);
+    multiply(transposed(h->d_scores), h->query_rows, h->keys, rows, h->size, h->d_key_rows, has_gradient);
+    multiply(transposed(h->scores), h->context_rows, h->keys, rows, h->size, h->d_value_rows, has_gradient);
     for (long i = 0; i < rows; i++) write_row(h, row_in(h->d_query_rows, i), 1, D_QUERIES, chosen[i]);
-    began = true;
+    has_gradient = true;
   }
-  for (long i = 0; i < h->keys && began; i++) {
+  for (long i = 0; i < h->keys && has_gradient; i++) {
     write_row(h, row_in(h->d_key_rows, i), 1, D_KEYS, h->first_key + i);
     write_row(h, row_in(h->d_value_rows, i), 1, D_VALUES, h->first_key + i);
   }
   if (h->number) return;
   memcpy(h->arrays[D_QUERIES].present + h->first_query, present + h->first_query, 4 * h->queries);
   for (long i = h->first_key; i < h->first_key + h->keys; i++) {
-    h->arrays[D_KEYS].present[i] = h->arrays[D_VALUES].present[i] = began;
+    h->arrays[D_KEYS].present[i] = h->arrays[D_VALUES].present[i] = has_gradient;
   }
 }
 
@@ -267,5 +267,5 @@ KERNEL(attention) {
   parallel_for(call->device, call->arrays[KEY_STARTS].rows * attribute(call, "heads"), 2, over_heads, call);
 }
 
-// the same, the context's gradient -> the gradients of the queries, the keys and the values
+// the inputs of `attention`, the context's gradient -> the gradients of the queries, the keys and the values
 KERNEL(attention_gradients) { attention_kernel(call); }

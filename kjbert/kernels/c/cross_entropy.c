@@ -12,12 +12,12 @@ static void score_rows(const void *context, long start, long stop) {
     for (long j = 0, left = width; left > 0; j += LANES, left -= LANES) {
       highest = where(lane_numbers() < (int)left, maximum(load_up_to(row + j, left), highest), highest);
     }
-    float top = maximum_of_lanes(highest), own = row[min((uint32_t)integers(targets)[i], width - 1)];
+    float top = maximum_of_lanes(highest), target_logit = row[min((uint32_t)integers(targets)[i], width - 1)];
     for (long j = 0, left = width; left > 0; j += LANES, left -= LANES) {
       sum += zero_unless(lane_numbers() < (int)left, power_of_two((load_up_to(row + j, left) - top) * LOG2_E));
     }
-    row_of(scores, i)[0] = logf(sum_of_lanes(sum)) + (top - own);
-    row_of(scores, i)[1] = own >= top;
+    row_of(scores, i)[0] = logf(sum_of_lanes(sum)) + (top - target_logit);
+    row_of(scores, i)[1] = target_logit >= top;
   }
 }
 

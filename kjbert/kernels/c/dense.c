@@ -3,7 +3,7 @@
 #include "matmul.h"
 #include "weights.h"
 
-// The floats that `lines` lines of a packed operand take.
+// Returns how many floats `lines` lines of a packed operand take.
 EXPORTED long kjbert_packed_size(long precision, long lines, long depth, bool is_left) {
   Layout layout = layout_of(precision, depth, 16);
   return is_left ? ceil_div(lines, layout.tile_rows) * layout.tile_size : ceil_div(lines, PANEL) * layout.panel_size;
@@ -63,8 +63,8 @@ static void multiply(const Call *call, Product product) {
   parallel_for(call->device, plan_product(&product, threads_of(call->device)), 1, multiply_parts, &product);
 }
 
-// x, the squared norm of each of its rows after the activation (a result); and for each of several
-// layers: the packed weights, the bias, and the result, which is activation(x) @ weights + bias
+// Computes y = activation(x) @ weights + bias for one or more layers that read the same x:
+// x -> the squared norm of each row of activation(x); and for each layer: packed weights, bias -> y
 KERNEL(dense) {
   const Array *x = call->arrays;
   Layout layout = layout_of(attribute(call, "precision"), x->width, 16);

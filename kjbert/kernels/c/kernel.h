@@ -1,4 +1,4 @@
-// What a kernel is given: its arrays, its attributes and its device.
+// What a kernel is given (its arrays, its attributes and its device), and what kernels share.
 #pragma once
 
 #include <stdlib.h>
@@ -13,7 +13,7 @@ typedef struct {
   long rows, width;
   // A gradient is sparse. Where present[i] is 0, row i counts as zeros and its memory holds anything.
   float *present;
-  long earlier_rows, team_rows;  // of the devices before this one; of all devices
+  long earlier_rows, team_rows;  // the rows of the devices before this one, and of all devices
 } Array;
 
 typedef struct {
@@ -28,7 +28,8 @@ typedef struct {
   Device *device;
 } Call;
 
-// Defines a kernel, which kernels/program.py finds by its name.
+// Defines a kernel, which kernels/program.py finds by its name. The comment above each kernel lists
+// its arrays in order, as "inputs -> results". dy and dx are the loss's gradients for y and x.
 typedef void Kernel(const Call *call);
 #define KERNEL(name)             \
   EXPORTED Kernel name##_kernel; \
@@ -36,10 +37,14 @@ typedef void Kernel(const Call *call);
 
 double attribute(const Call *call, const char *name);
 
+// In the order of ACTIVATIONS in kernels/recording.py.
+typedef enum { IDENTITY, GELU_TANH, GELU_ERF, TANH, RELU } Activation;
+void activate(Activation activation, const float *x, long count, float *y);  // y must not overlap x.
+
 INLINE float *row_of(const Array *array, long i) { return (float *)array->data + i * array->width; }
 INLINE const int32_t *integers(const Array *array) { return array->data; }
 
-// The rows of all devices. A kernel may read the others' only between two barriers.
+// Returns a view of the rows of all devices. A kernel may read the others' only between two barriers.
 INLINE Array of_team(const Array *array) {
   float *present = array->present ? array->present - array->earlier_rows : NULL;
   return (Array){row_of(array, -array->earlier_rows), array->team_rows, array->width, present};

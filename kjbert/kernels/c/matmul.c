@@ -1,3 +1,5 @@
+// The matrix product: its microkernel, and the loops that block it for the caches.
+//
 // The right operand is usually a weight matrix, which comes from main memory. A group of its panels
 // stays in the second-level cache while all tiles of the left operand pass, and meanwhile the next
 // group is prefetched.
@@ -10,7 +12,7 @@ enum {
   GROUP_WORDS = 32 << 10,  // of a group of panels
   FEW_ROWS = 48,  // With these, reading the weights takes as long as the arithmetic, so groups are small.
   GROUP_ROWS = 768,  // at most, in a group of tiles
-  PARTS_A_THREAD = 8,
+  PARTS_PER_THREAD = 8,
 };
 
 INLINE Floats multiply_add(Precision precision, Floats sum, Ints left, Floats right) {
@@ -22,17 +24,17 @@ INLINE Floats multiply_add(Precision precision, Floats sum, Ints left, Floats ri
 typedef Floats Sums[TILE_ROWS][PANEL_VECTORS];
 
 // Scales one block's sums and adds them up. Between a call's first block and its last, the result
-// waits in `so_far`, whose addresses need no registers.
+// waits in `partial`, whose addresses need no registers.
 INLINE void add_block(Precision precision, int rows, bool is_first, bool is_last, const TileProduct *p,
-                      const float *row_scales, const float *column_scales, Sums sums, Sums so_far) {
+                      const float *row_scales, const float *column_scales, Sums sums, Sums partial) {
   static const float zeros[PANEL];
   const ResultRow *results = p->results;
   long column = p->column;
   bool continues = p->continues;
   UNROLLED for (int i = 0; i < rows; i++) {
     const float *base = continues ? results[i].result : results[i].base;
-    base = !is_first ? (float *)so_far[i] : base ? base + column : zeros;
-    float *to = is_last ? results[i].result + column : (float *)so_far[i], row_scale = row_scales[i];
+    base = !is_first ? (float *)partial[i] : base ? base + column : zeros;
+    float *to = is_last ? results[i].result + column : (float *)partial[i], row_scale = row_scales[i];
     UNROLLED for (int j = 0; j < PANEL; j += LANES) {
       Floats sum = sums[i][j / LANES];
       if (precision == FLOAT32) {
@@ -57,7 +59,7 @@ INLINE void multiply_tile(Precision precision, int rows, const TileProduct *p) {
       if (p->blocks == 1) __builtin_prefetch(p->results[i].result + p->column + 3 * PANEL + j, 1);
     }
   }
-  Sums so_far;
+  Sums partial;
   for (long n = 0, last = p->blocks - 1; n <= last; n++, left += LINE_FLOATS + TILE_ROWS * block_words) {
     const float *column_scales = right, *words = left + LINE_FLOATS;
     const float *stop = words + (n == last ? p->last_words : block_words);
@@ -87,10 +89,10 @@ INLINE void multiply_tile(Precision precision, int rows, const TileProduct *p) {
         }
       }
     } while ((words += UNROLLED_WORDS) < stop);
-    if (n && n < last) add_block(precision, rows, false, false, p, left, column_scales, sums, so_far);
-    else if (n) add_block(precision, rows, false, true, p, left, column_scales, sums, so_far);
-    else if (last) add_block(precision, rows, true, false, p, left, column_scales, sums, so_far);
-    else add_block(precision, rows, true, true, p, left, column_scales, sums, so_far);
+    if (n && n < last) add_block(precision, rows, false, false, p, left, column_scales, sums, partial);
+    else if (n) add_block(precision, rows, false, true, p, left, column_scales, sums, partial);
+    else if (last) add_block(precision, rows, true, false, p, left, column_scales, sums, partial);
+    else add_block(precision, rows, true, true, p, left, column_scales, sums, partial);
   }
 }
 
@@ -163,7 +165,7 @@ static void multiply_group(const Product *product, long first_tile, long stop_ti
 long plan_product(Product *product, long threads) {
   long tiles = ceil_div(product->rows, product->layout.tile_rows), panels = ceil_div(product->columns, PANEL);
   if (!tiles) return 0;
-  long groups = max(ceil_div(product->rows, GROUP_ROWS), ceil_div(PARTS_A_THREAD * (threads - 1), panels));
+  long groups = max(ceil_div(product->rows, GROUP_ROWS), ceil_div(PARTS_PER_THREAD * (threads - 1), panels));
   product->group_tiles = ceil_div(tiles, groups);
   return ceil_div(tiles, product->group_tiles) * panels;
 }
@@ -175,12 +177,12 @@ void multiply_parts(const void *context, long start, long stop) {
   long tiles = ceil_div(product->rows, layout->tile_rows), panels = ceil_div(product->columns, PANEL);
   long passes = ceil_div(layout->blocks * layout->block_words, amx ? AMX_DEPTH_WORDS : DEPTH_WORDS);
   long depth_blocks = ceil_div(layout->blocks, passes);
-  long most = product->rows > FEW_ROWS ? max(2, GROUP_WORDS / (depth_blocks * layout->panel_block)) : 1;
+  long max_panels = product->rows > FEW_ROWS ? max(2, GROUP_WORDS / (depth_blocks * layout->panel_block)) : 1;
   if (amx) configure_amx();
   for (long part = start, count; part < stop; part += count) {
     long first_tile = part / panels * product->group_tiles, panel = part % panels;
     long left = min(stop - part, panels - panel);
-    count = ceil_div(left, ceil_div(left, most));
+    count = ceil_div(left, ceil_div(left, max_panels));
     multiply_group(product, first_tile, min(first_tile + product->group_tiles, tiles), panel, count, depth_blocks);
   }
   if (amx) release_amx();

@@ -24,7 +24,7 @@ KERNEL(square_gradient) { team_for(call->device, ceil_div(call->arrays->width, N
 
 // The arrays of `update`. After the first ones, each weight has six.
 enum { SQUARES, FACTORS, OPTIONS, NORM, FIRST_WEIGHT };
-enum { WEIGHT, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, PACKED_COLUMNS, PACKED_ROWS, ARRAYS_A_WEIGHT };
+enum { WEIGHT, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, PACKED_COLUMNS, PACKED_ROWS, ARRAYS_PER_WEIGHT };
 
 typedef struct {
   int32_t decays;
@@ -36,7 +36,7 @@ typedef struct {
 // running maximum and takes no root.
 typedef struct {
   float a, b, c, decay;  // FACTORS has these four.
-  float gradient_scale, rest_1, rest_2, beta_2, epsilon;  // A rest is 1 - beta.
+  float gradient_scale, one_minus_beta_1, one_minus_beta_2, beta_2, epsilon;
   bool is_adamax;
 } Rule;
 
@@ -58,11 +58,11 @@ INLINE void update_run(Rule rule, const Array *arrays, long at, long count, long
     }
     Floats gradient = load_up_to(g + i, left) * rule.gradient_scale, value = load_up_to(w + i, left);
     Floats first = load_up_to(m + i, left), second = load_up_to(v + i, left), divisor;
-    first += (gradient - first) * rule.rest_1;
+    first += (gradient - first) * rule.one_minus_beta_1;
     if (rule.is_adamax) {
       divisor = second = maximum(second * rule.beta_2, absolute(gradient));
     } else {
-      second += (gradient * gradient - second) * rule.rest_2;
+      second += (gradient * gradient - second) * rule.one_minus_beta_2;
       divisor = __builtin_elementwise_sqrt(second * rule.c);
     }
     value -= value * rule.decay;
@@ -79,7 +79,7 @@ INLINE bool is_zero(const float *x, long count) {
   return true;
 }
 
-// A part of a matrix that is packed has up to PART_COLUMNS columns. Of any other it has whole rows.
+// The work is cut into parts: up to PART_COLUMNS columns of a packed matrix, or whole rows of any other.
 INLINE bool is_packed(const Array *arrays) { return arrays[PACKED_COLUMNS].rows || arrays[PACKED_ROWS].rows; }
 INLINE long part_rows(const Array *arrays) { return is_packed(arrays) ? BLOCK : ceil_div(PART_FLOATS, arrays->width); }
 INLINE long part_columns(const Array *arrays) { return is_packed(arrays) ? PART_COLUMNS : arrays->width; }
@@ -91,13 +91,13 @@ static void update_parts(const void *context, long start, long stop) {
   _Alignas(64) float tile[BLOCK][STEP];
   for (long part = start, weight = 0; part < stop; part++) {
     while (update->first_parts[weight + 1] <= part) weight++;
-    const Array *arrays = all + FIRST_WEIGHT + weight * ARRAYS_A_WEIGHT;
+    const Array *arrays = all + FIRST_WEIGHT + weight * ARRAYS_PER_WEIGHT;
     Options options = ((const Options *)all[OPTIONS].data)[weight];
     Rule rule = update->rule;
     rule.decay *= options.decays;
-    long width = arrays->width, across = ceil_div(width, part_columns(arrays)), own = part - update->first_parts[weight];
-    long row = own / across * part_rows(arrays), rows = min(part_rows(arrays), arrays->rows - row);
-    long column = own % across * part_columns(arrays), columns = min(part_columns(arrays), width - column);
+    long width = arrays->width, across = ceil_div(width, part_columns(arrays)), index = part - update->first_parts[weight];
+    long row = index / across * part_rows(arrays), rows = min(part_rows(arrays), arrays->rows - row);
+    long column = index % across * part_columns(arrays), columns = min(part_columns(arrays), width - column);
     bool packs = is_packed(arrays);
     for (long i = 0; i < rows; i++) {
       if (!options.is_lazy || !is_zero(row_of(arrays + GRADIENT, row + i), width)) {
@@ -121,11 +121,11 @@ KERNEL(update) {
   for (long i = 0; i < arrays[SQUARES].rows; i++) squares += ((const double *)arrays[SQUARES].data)[i];
   float norm = *row_of(arrays + NORM, 0) = sqrt(squares);
   if (!isfinite(norm)) return;
-  long weights = (call->array_count - FIRST_WEIGHT) / ARRAYS_A_WEIGHT, first_parts[weights + 1];
+  long weights = (call->array_count - FIRST_WEIGHT) / ARRAYS_PER_WEIGHT, first_parts[weights + 1];
   first_parts[0] = 0;
   for (long n = 0; n < weights; n++) {
-    const Array *own = arrays + FIRST_WEIGHT + n * ARRAYS_A_WEIGHT;
-    first_parts[n + 1] = first_parts[n] + ceil_div(own->rows, part_rows(own)) * ceil_div(own->width, part_columns(own));
+    const Array *weight = arrays + FIRST_WEIGHT + n * ARRAYS_PER_WEIGHT;
+    first_parts[n + 1] = first_parts[n] + ceil_div(weight->rows, part_rows(weight)) * ceil_div(weight->width, part_columns(weight));
   }
   Rule rule = {factors[0], factors[1], factors[2], factors[3], 0 < limit && limit < norm ? limit / norm : 1,
                1 - attribute(call, "beta_1"), 1 - attribute(call, "beta_2"), attribute(call, "beta_2"),

@@ -1,3 +1,5 @@
+// Quantizes and lays out the operands of a matrix product, in the formats of packing.h.
+
 #include "packing.h"
 
 #include <math.h>
@@ -49,7 +51,7 @@ INLINE int numbers_in(Word word) { return word == FOUR_INT8 ? 4 : word >= TWO_BF
    : (layout)->amx                  ? function(TWO_BFLOAT16, __VA_ARGS__) \
                                     : function(ONE_BFLOAT16, __VA_ARGS__))
 
-// What a scale is found from.
+// The statistics of a line's block, from which its quantization scale follows.
 typedef struct {
   Floats low_squares, high_squares, largest;
 } Sizes;
@@ -69,7 +71,7 @@ INLINE void measure(Word word, bool is_right, const Floats x[4], Sizes *sizes) {
   sizes->largest = maximum(maximum(low, high), sizes->largest);
 }
 
-// What an integer 1 stands for. NaN and infinity pass into the scale, and so into the product.
+// Returns the value of an integer 1. NaN and infinity pass into the scale, and so into the product.
 INLINE Floats scale_of(Word word, Sizes sizes) {
   Floats both = sizes.low_squares + sizes.high_squares;
   if (word == TWO_INT16) return __builtin_elementwise_sqrt(both + SMALLEST_SQUARE) * (1 / INT16_NORM);
@@ -196,10 +198,10 @@ INLINE void pack_lanes(Word word, const Layout *layout, const float *x, long ste
 #pragma clang loop unroll_count(2)
     for (long stop = k + run; k < stop; k++, first += next) {
       UNROLLED for (int j = 0; j < numbers_in(word); j++) numbers[j] = load(first + j * apart);
-      Floats made = make_words(word, numbers, factor, false);
-      store(block + PANEL_HEADER + k * PANEL, made);
+      Floats packed = make_words(word, numbers, factor, false);
+      store(block + PANEL_HEADER + k * PANEL, packed);
       if (word != FOUR_INT8 || INT8_OFFSET == 0) continue;
-      start = add_int8_products(start, (Ints)(INT8_OFFSET + (Bytes){0}), (Ints)-(Bytes)made);
+      start = add_int8_products(start, (Ints)(INT8_OFFSET + (Bytes){0}), (Ints)-(Bytes)packed);
     }
   }
   store(block, scale), store(block + PANEL, (Floats)start);
@@ -253,7 +255,7 @@ void pack_rows_as_columns(const Layout *layout, const float *x, long step, long 
   }
 }
 
-// It packs panels, and transposes their words. That is right for all but int8, which needs none.
+// This packs panels and transposes their words. That would be wrong in int8, where it is never used.
 void pack_columns_as_rows(const Layout *layout, const float *x, long step, long block, long first, long count,
                           float *left) {
   _Alignas(64) float panel[PANEL_HEADER + PANEL * BLOCK];

@@ -15,7 +15,6 @@
 // bfloat16 has two numbers in a word on AMX. Elsewhere it is float32 that was rounded to bfloat16.
 #pragma once
 
-#include "activation.h"
 #include "kernel.h"
 
 // In the order of PRECISIONS in kernels/recording.py.

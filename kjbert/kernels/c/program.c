@@ -5,7 +5,6 @@
 
 #include <stdatomic.h>
 #include <stddef.h>
-#include <time.h>
 
 #include "kernel.h"
 #include "xla/ffi/api/c_api.h"
@@ -19,7 +18,7 @@ typedef struct {
 typedef struct {
   uintptr_t offset;  // in bytes from the start of its slot; without a slot, its address
   long slot, present_slot;  // in the run's table of addresses, or -1
-  long extent;  // that counts its rows, or -1 if `rows` does
+  long extent;  // the index of the Extent that gives its rows, or -1 if `rows` does
   long rows, width;
   long is_shared;  // whether it has the rows of the whole micro-batch, and not only this device's
 } Operand;
@@ -65,12 +64,6 @@ static Array array_of(const Operand *operand, const Run *run) {
                  extent.start - extent.team_start, extent.team_stop - extent.team_start};
 }
 
-static long nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 static void run_instructions(void *argument) {
   const Run *run = argument;
   for (long n = 0, before = nanoseconds(); n < run->program->count && !has_failed(run->device); n++) {
@@ -93,9 +86,9 @@ EXPORTED void kjbert_run(const Program *program, void *const *addresses, const E
 
 static void *data_of(void *buffer) { return ((XLA_FFI_Buffer *)buffer)->data; }
 
-// The one attribute is the program's address. The arguments are the device's number, its tile,
-// which starts with its extents, and the program's inputs. The results are the device's number again, which orders the calls, and
-// the program's outputs. It never returns an error: the host asks the team whether it has failed.
+// The one attribute is the program's address. The arguments are the device's number, its tile (which
+// starts with its extents) and the program's inputs. The results are the device's number again, which
+// orders the calls, and the program's outputs. It returns no error: the host asks the team for that.
 EXPORTED XLA_FFI_Error *kjbert_xla_call(XLA_FFI_CallFrame *frame) {
   XLA_FFI_Extension_Base *extension = frame->extension_start;
   if (extension && extension->type == XLA_FFI_Extension_Metadata) {

@@ -6,7 +6,7 @@
 #define GOLDEN 0x9E3779B9u
 #define SCRAMBLE(x) ((x) = ((x) ^ (x) >> 16) * 0x7FEB352Du, (x) = ((x) ^ (x) >> 15) * 0x846CA68Bu)
 
-// `key` stands for a token in one step, and `salt` for a place in the model.
+// Returns random bits for one token of one step (`key`) at one place in the model (`salt`).
 INLINE uint32_t hash(uint32_t key, uint32_t salt) {
   key ^= salt;
   SCRAMBLE(key);

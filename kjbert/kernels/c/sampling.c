@@ -33,25 +33,26 @@ static long sample(float *sizes, long count, float multiple, double uniform) {
 // The int64 counts that both kernels add to.
 enum { ALL_EXAMPLES, KEPT_EXAMPLES, ALL_ROWS, KEPT_INPUT_ROWS, KEPT_WEIGHT_ROWS };
 
+// Chooses the examples that go through the backward pass:
 // this device's rows of the logits' gradient, the same memory with the rows of the whole micro-batch,
 // each row's example (or past the last row, a number that no example has), a uniform number -> this
 // device's rows as a sparse gradient, the counts
 KERNEL(sample_examples) {
-  const Array *own = call->arrays, *whole = own + 1, *gradient = own + 4;
-  const int32_t *example_of = integers(own + 2);
+  const Array *local = call->arrays, *whole = local + 1, *gradient = local + 4;
+  const int32_t *example_of = integers(local + 2);
   float *factors = allocate(call->device, 4 * whole->rows);
   if (!factors) return;
-  long examples = 0, first = (row_of(own, 0) - row_of(whole, 0)) / own->width;
+  long examples = 0, first = (row_of(local, 0) - row_of(whole, 0)) / local->width;
   for (long i = 0; i < whole->rows && example_of[i] < whole->rows; i++) {
     while (examples <= example_of[i]) factors[examples++] = 0;
     factors[example_of[i]] += sum_of_squares(row_of(whole, i), whole->width);
   }
-  sample(factors, examples, attribute(call, "threshold"), *row_of(own + 3, 0));
-  atomic_long *counts = own[5].data;
-  for (long i = 0; i < own->rows; i++) {
+  sample(factors, examples, attribute(call, "threshold"), *row_of(local + 3, 0));
+  atomic_long *counts = local[5].data;
+  for (long i = 0; i < local->rows; i++) {
     float factor = factors[example_of[first + i]];
     gradient->present[i] = 0;
-    if (factor != 0) add_to_row(gradient, i, row_of(own, i), factor);
+    if (factor != 0) add_to_row(gradient, i, row_of(local, i), factor);
     if (first + i && example_of[first + i - 1] == example_of[first + i]) continue;
     counts[ALL_EXAMPLES]++, counts[KEPT_EXAMPLES] += factor != 0;
   }
@@ -83,6 +84,7 @@ static void sample_rows_of_examples(const void *context, long start, long stop) 
   counts[KEPT_INPUT_ROWS] += input_rows, counts[KEPT_WEIGHT_ROWS] += weight_rows;
 }
 
+// Chooses the rows that one dense layer's backward pass multiplies:
 // starts, keys, the squared norms of x's rows, dy -> each row's factor in the input's gradient, its
 // factor in the weight's gradient, the counts
 KERNEL(sample_rows) { parallel_for(call->device, call->arrays[0].rows, 1, sample_rows_of_examples, call); }

@@ -1,5 +1,5 @@
-// kjbert starts its own worker threads, because XLA's pool is shared by all devices and so could
-// not be bound to NUMA nodes.
+// The thread pool and the barrier of threads.h. XLA's own pool would not do, because all devices share
+// it, and so it could not be bound to NUMA nodes.
 
 #define _GNU_SOURCE
 
@@ -9,7 +9,6 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <time.h>
 
 #include "vector.h"
 
@@ -19,7 +18,7 @@ enum { SPIN_NANOSECONDS = 500000 };
 enum { STACK_BYTES = 4 << 20, CPU_MASK_WORDS = 16 };
 
 struct Device {
-  _Alignas(64) atomic_long unclaimed;  // grains of the running loop
+  _Alignas(64) atomic_long unclaimed;  // the grains of the running loop that no thread has taken yet
   atomic_long unfinished;
   Task *task;
   const void *context;
@@ -28,7 +27,7 @@ struct Device {
   _Alignas(64) atomic_bool at_barrier;
   Team *team;
   long number;
-  long started;  // workers
+  long started;  // the number of workers
   pthread_t *workers;
   bool is_bound;
   unsigned long cpus[CPU_MASK_WORDS];
@@ -59,17 +58,11 @@ static void wake(Team *team) {
   pthread_cond_broadcast(&team->changed);
 }
 
-static long nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-// The device whose loop a thread of `own` should work on, or NULL.
-static Device *find_work(Device *own) {
-  if (own->unclaimed) return own;
-  for (long i = 1; i < own->team->size && own->at_barrier; i++) {
-    Device *other = device_of(own->team, (own->number + i) % own->team->size);
+// The device whose loop a thread of `self` should work on, or NULL.
+static Device *find_work(Device *self) {
+  if (self->unclaimed) return self;
+  for (long i = 1; i < self->team->size && self->at_barrier; i++) {
+    Device *other = device_of(self->team, (self->number + i) % self->team->size);
     if (other->unclaimed) return other;
   }
   return NULL;
@@ -85,12 +78,12 @@ static void run_one_range(Device *owner) {
   if ((owner->unfinished -= taken) == 0) wake(owner->team);
 }
 
-typedef bool Condition(const Device *own, long argument);
+typedef bool Condition(const Device *self, long argument);
 
-static void work_until(Device *own, Condition *holds, long argument) {
-  Team *team = own->team;
-  for (long deadline = 0; !holds(own, argument);) {
-    Device *owner = find_work(own);
+static void work_until(Device *self, Condition *is_done, long argument) {
+  Team *team = self->team;
+  for (long deadline = 0; !is_done(self, argument);) {
+    Device *owner = find_work(self);
     if (owner) {
       run_one_range(owner);
       deadline = 0;
@@ -101,7 +94,7 @@ static void work_until(Device *own, Condition *holds, long argument) {
     } else {
       pthread_mutex_lock(&team->lock);
       team->sleepers++;
-      if (!holds(own, argument) && !find_work(own)) pthread_cond_wait(&team->changed, &team->lock);
+      if (!is_done(self, argument) && !find_work(self)) pthread_cond_wait(&team->changed, &team->lock);
       team->sleepers--;
       pthread_mutex_unlock(&team->lock);
     }
@@ -141,39 +134,39 @@ void run_as_device(Device *device, void (*function)(void *), void *argument) {
 
 // ---- Loops and barriers ----
 
-static bool team_is_closing(const Device *own, long unused) { return own->team->closing; }
-static void work_until_closing(void *own) { work_until(own, team_is_closing, 0); }
+static bool team_is_closing(const Device *self, long unused) { return self->team->closing; }
+static void work_until_closing(void *self) { work_until(self, team_is_closing, 0); }
 
-static void *worker_main(void *own) {
-  run_as_device(own, work_until_closing, own);
+static void *worker_main(void *self) {
+  run_as_device(self, work_until_closing, self);
   return NULL;
 }
 
-// A worker that cannot start is done without.
-static void start_workers(Device *own, long wanted) {
+// If a thread cannot be created, the others do its work.
+static void start_workers(Device *self, long wanted) {
   pthread_attr_t options;
   pthread_attr_init(&options);
   pthread_attr_setstacksize(&options, STACK_BYTES);
-  while (own->started < wanted && !pthread_create(own->workers + own->started, &options, worker_main, own)) {
-    own->started++;
+  while (self->started < wanted && !pthread_create(self->workers + self->started, &options, worker_main, self)) {
+    self->started++;
   }
   pthread_attr_destroy(&options);
 }
 
-static bool loop_is_done(const Device *own, long unused) { return !own->unfinished; }
+static bool loop_is_done(const Device *self, long unused) { return !self->unfinished; }
 
-static void run_loop(Device *own, long first, long stop, long grain, Task *task, const void *context) {
-  Team *team = own->team;
+static void run_loop(Device *self, long first, long stop, long grain, Task *task, const void *context) {
+  Team *team = self->team;
   long grains = ceil_div(stop - first, grain), workers = min(team->threads, grains) - 1;
   if (grains <= 0) return;
   if (grains == 1 || team->size * team->threads == 1) return task(context, first, stop);
-  if (own->started < workers) start_workers(own, workers);
-  own->task = task, own->context = context;
-  own->first = first, own->stop = stop, own->grain = grain, own->grains = grains;
-  own->unfinished = grains;
-  own->unclaimed = grains;  // From here on, other threads may take part.
+  if (self->started < workers) start_workers(self, workers);
+  self->task = task, self->context = context;
+  self->first = first, self->stop = stop, self->grain = grain, self->grains = grains;
+  self->unfinished = grains;
+  self->unclaimed = grains;  // From here on, other threads may take part.
   wake(team);
-  work_until(own, loop_is_done, 0);
+  work_until(self, loop_is_done, 0);
 }
 
 void parallel_for(Device *device, long count, long grain, Task *task, const void *context) {
@@ -192,24 +185,24 @@ static void announce_progress(Team *team) {
   wake(team);
 }
 
-static bool barrier_is_passed(const Device *own, long number) {
-  return own->team->barriers > number || own->team->failed;
+static bool barrier_is_passed(const Device *self, long number) {
+  return self->team->barriers > number || self->team->failed;
 }
 
-void barrier(Device *own) {
-  Team *team = own->team;
+void barrier(Device *self) {
+  Team *team = self->team;
   long number = team->barriers;
   if (++team->arrived == team->size) {
     team->arrived = 0;
     team->barriers++;
     return announce_progress(team);
   }
-  own->at_barrier = true;
-  work_until(own, barrier_is_passed, number);
-  own->at_barrier = false;
+  self->at_barrier = true;
+  work_until(self, barrier_is_passed, number);
+  self->at_barrier = false;
 }
 
-// ---- For kernels/team.py ----
+// ---- For kernels/library.py ----
 
 // Ends the team's programs, and releases every thread that waits for another.
 EXPORTED void kjbert_fail(Team *team) {

@@ -6,11 +6,18 @@
 #pragma once
 
 #include <stdbool.h>
+#include <time.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 
 typedef struct Team Team;
 typedef struct Device Device;
+
+static inline long nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000000000 + now.tv_nsec;
+}
 
 Device *device_of(Team *team, long number);
 long threads_of(const Device *device);

@@ -5,7 +5,7 @@
 
 #include PROCESSOR
 
-// What a processor's header need not define.
+// Defaults for what a processor's header leaves out.
 #ifndef AMX_IS_BUILT
 #define AMX_IS_BUILT false
 #endif

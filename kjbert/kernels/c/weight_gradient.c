@@ -8,7 +8,7 @@
 
 enum { STRIP = 192 };  // columns that are packed together: a multiple of every tile's rows, and of PANEL
 
-// The precision that multiplies the weights' gradient in a step of the given one. That product sums
+// Returns the precision of the weights' gradient when training in `precision`. That product sums
 // over tokens whose gradients differ widely in size, for which int8 is too coarse.
 EXPORTED long kjbert_weight_gradient_precision(long precision) {
   return precision != INT8 ? precision : INT16_IS_SLOW ? FLOAT32 : INT16;
