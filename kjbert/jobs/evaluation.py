@@ -41,7 +41,8 @@ def evaluation(settings: JobSettings, precision: str) -> dict[str, Any]:
     outcomes = {name: predictor.outcomes(split) for name, split in data.evals.items()}
     metrics = results.base_metrics(data.task, source.description, cores)
     metrics |= results.validation_metrics(data, data.scores(outcomes), outcomes["eval"])
-    metrics = results.with_findings(data.task, metrics | {"precision": precision}, data.findings)
+    metrics["precision"] = precision
+    metrics = results.with_findings(metrics, data, outcomes["eval"], data.findings)
     results.log_summary(data.task, metrics)
     if directory:
         _write(directory, settings, metrics, data, outcomes["eval"])

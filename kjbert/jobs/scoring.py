@@ -183,7 +183,7 @@ def evaluate(
     kept = {key: value for key, value in metrics.items() if not key.startswith(stale)}
     base = results.base_metrics(data.task, directory.url(MODEL), predictor.cores)
     metrics = {**base, "time": clock.report(predictor.cores.cores), **kept, **fresh}
-    metrics = results.with_findings(data.task, metrics, findings)
+    metrics = results.with_findings(metrics, data, outcomes["eval"], findings)
     directory.write_metrics(metrics)
     results.write_report(directory, metrics, data, outcomes["eval"], trained=record is not None)
     if record:

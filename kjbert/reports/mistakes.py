@@ -11,7 +11,7 @@ from kjbert.reports.markup import Markup
 from kjbert.reports.page import Cell
 from kjbert.reports.plots import MAX_POINTS, Series, line_plot
 from kjbert.tasks import Task
-from kjbert.tasks.review import MOST_MISTAKES, Marked, Review, largest
+from kjbert.tasks.review import MISTAKES_SHOWN, HighlightedText, Review, top_indices
 from kjbert.wording import elide
 
 MAX_CLASSES = 30  # shown at once, in the matrix and in the table of classes
@@ -28,8 +28,8 @@ def mistake_sections(
     sections = []
     if review.values is not None:
         sections.append(_against_true(labels, review.values))
-    if review.tallies:
-        hits, claimed, actual = review.tallies
+    if review.class_counts:
+        hits, claimed, actual = review.class_counts
         if review.classes is not None:
             sections.append(_confusion(names, labels, review.classes, claimed + actual - 2 * hits))
         noun = "type" if review.kinds else "label" if task.several_labels else "class"
@@ -60,7 +60,7 @@ def _confusion(
     names: Sequence[str], labels: np.ndarray, chosen: np.ndarray, errors: np.ndarray
 ) -> Markup:
     """`errors` [classes] counts the mistakes that each class is part of."""
-    shown = np.sort(largest(errors, MAX_CLASSES))
+    shown = np.sort(top_indices(errors, MAX_CLASSES))
     titles = [elide(names[k], _MAX_HEADING) for k in shown]
     text = "Rows are true classes and columns predicted ones. Shading is the share of the row."
     cut = len(shown) < len(names)
@@ -83,7 +83,7 @@ def _confusion(
     if len(names) > 8 and errors.any():
         pairs = np.column_stack([labels, chosen])[labels != chosen]
         pairs, times = np.unique(pairs, axis=0, return_counts=True)
-        common = [(*(names[k] for k in pairs[i]), int(times[i])) for i in largest(times, 10)]
+        common = [(*(names[k] for k in pairs[i]), int(times[i])) for i in top_indices(times, 10)]
         caption = "The most frequent confusions"
         blocks.append(page.table(["True", "Predicted", "Examples"], common, caption=caption))
     return page.section("Confusion matrix", *blocks)
@@ -121,19 +121,19 @@ def _share_wrong(wrong: int, total: int) -> Markup:
 
 
 def _examples(review: Review, texts: Texts) -> list[Markup]:
-    indices, header = review.worst[:MOST_MISTAKES], list(review.columns)
+    indices, header = review.worst[:MISTAKES_SHOWN], list(review.columns)
     if not len(indices):
         return []
 
     def cell(value: Any) -> page.Value:
-        if isinstance(value, Marked):
+        if isinstance(value, HighlightedText):
             return page.marked(
                 (elide(re.sub(r"\s+", " ", text), _MAX_TEXT), name) for text, name in value.parts
             )
         return Cell(value, review.digits) if isinstance(value, float) else value
 
     rows = [list(map(cell, row)) for row in zip(*review.columns.values(), strict=True)]
-    has_own = any(isinstance(column[0], Marked) for column in review.columns.values())
+    has_own = any(isinstance(column[0], HighlightedText) for column in review.columns.values())
     shown = [() if texts is None or has_own else texts[int(i)] for i in indices]
     columns = [[], ["Text"], ["First text", "Second text"]][len(shown[0])]
     lines = [

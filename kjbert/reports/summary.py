@@ -14,10 +14,8 @@ def describe_scores(task: Task, scores: Mapping[str, float]) -> str:
 
 
 def verdict(metrics: Mapping[str, Any]) -> list[str]:
-    """A job of format version 1 has only warnings."""
-    if "findings" in metrics:
-        return [finding["message"] for finding in metrics["findings"]]
-    return metrics.get("warnings", [])
+    """Return the message of each finding in metrics.json."""
+    return [finding["message"] for finding in metrics.get("findings", ())]
 
 
 def chose_the_model(metrics: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
-"""What a model can be trained to predict. A new task is a file here, and a row in `TASKS`.
+"""What a model can be trained to predict.
 
-One that reads tokens also has a file in `data/forms`.
+A new task is a file here and an entry in `TASKS`. A task that labels tokens also needs a reader of
+its rows in `data/annotations`.
 """
 
 import dataclasses
@@ -17,18 +18,7 @@ from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.task import Task
 from kjbert.tasks.tokens import TokenTask
 
-__all__ = [
-    "TASKS",
-    "TASK_FLAGS",
-    "MultiLabel",
-    "PooledTask",
-    "Regression",
-    "SingleLabel",
-    "Task",
-    "TokenTask",
-    "numbered",
-    "stored",
-]
+__all__ = ["MultiLabel", "PooledTask", "Regression", "SingleLabel", "Task", "TokenTask"]
 
 TASKS: dict[str, type[Task]] = {
     task.problem_type: task
@@ -38,15 +28,15 @@ TASK_FLAGS = tuple(flag for task in TASKS.values() for flag in task.own_flags)
 
 
 def numbered(outputs: int, **fields: Any) -> PooledTask:
-    """The task of a head of which only the size is known."""
+    """Return the task of a head of which only the number of outputs is known."""
     if outputs == 1:
         return Regression(**fields)
     return SingleLabel(**{"labels": tuple(map(str, range(outputs))), **fields})
 
 
 def stored(fields: Mapping[str, Any]) -> Task:
-    """From the JSON of `Task.to_json`. A KeyError says that the problem is unknown."""
-    kind = TASKS[fields["problem_type"]]
-    known = {field.name for field in dataclasses.fields(kind)} & fields.keys()
+    """Rebuild a task from `Task.to_json`. An unknown problem type raises a KeyError."""
+    task_class = TASKS[fields["problem_type"]]
+    known = {field.name for field in dataclasses.fields(task_class)} & fields.keys()
     values: Any = {n: tuple(fields[n]) if isinstance(fields[n], list) else fields[n] for n in known}
-    return kind(**values)
+    return task_class(**values)

@@ -1,4 +1,4 @@
-"""Masked language modelling: the model guesses pieces of its text that were hidden."""
+"""Masked language modelling: the model predicts the tokens that were hidden from it."""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -8,27 +8,29 @@ from typing import Any, Self
 import numpy as np
 
 from kjbert.errors import InputError
-from kjbert.tasks.review import MOST_MISTAKES, Review, largest
+from kjbert.tasks.review import MISTAKES_SHOWN, Review, top_indices
 from kjbert.tasks.task import LOSS, Array, log_softmax
 from kjbert.tasks.tokens import (
     COUNTED,
     UNREAD,
-    Laid,
     Passage,
-    Pieces,
+    TaskTokenizer,
     TokenTask,
+    WindowedExample,
     object_array,
     window_starts,
 )
 
-_MASKED, _SWAPPED = 0.8, 0.1  # shares of the picks; the others stay as they are
+_MASKED, _SWAPPED = 0.8, 0.1  # shares of the selected tokens. The others stay unchanged.
 _RIGHT = COUNTED + 1
-_HARDEST = 200  # texts that mistakes.csv lists
+_HARDEST = 200  # how many texts mistakes.csv lists
 
 
 @dataclass(frozen=True, eq=False)
 class Text(Passage):
-    hidden: np.ndarray  # the ids that validation hides
+    """An unlabelled text, with the tokens that validation hides."""
+
+    hidden: np.ndarray  # their ids
 
     @property
     def truth(self) -> None:
@@ -37,7 +39,11 @@ class Text(Passage):
 
 @dataclass(frozen=True)
 class MaskedLm(TokenTask):
-    """In place of logits over the vocabulary, a pick has its loss and whether it is right."""
+    """Trains on plain text, with new masks in each epoch.
+
+    Logits over the vocabulary would be too large to keep. So the head returns two numbers for each
+    masked position instead: its loss, and whether the prediction was right.
+    """
 
     problem_type, head, transformers_class = "masked_lm", "words", "ForMaskedLM"
     prediction_key, baseline, description = "", "the common pieces", "hidden pieces of its text"
@@ -45,7 +51,7 @@ class MaskedLm(TokenTask):
     selected_share, redraws, needs_labels = 0.15, True, False
 
     mask_id: int = 0
-    pieces: int = 0  # of the vocabulary
+    pieces: int = 0  # the size of the vocabulary
 
     @classmethod
     def of_data(cls, passages: Sequence[None], tokens: Sequence[str], **fields: Any) -> Self:
@@ -60,13 +66,15 @@ class MaskedLm(TokenTask):
     def describe_labels(self, labels: np.ndarray) -> str:
         return f"No labels: {self.selected_share:.0%} of the pieces are hidden, afresh each epoch."
 
-    def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: None) -> Laid:
-        """With masks that depend on the text alone, so that all scores compare."""
-        ids, room = pieces.of_text(texts[0]), self._room(pieces.start, pieces.end)
+    def lay(
+        self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: None
+    ) -> WindowedExample:
+        """Choose masks that depend on the text alone, so that all validations are comparable."""
+        ids, room = tokenizer.of_text(texts[0]), self._room(tokenizer.start, tokenizer.end)
         parts = (ids[start : start + room] for start in window_starts(len(ids), room, room))
-        shown = (np.concatenate([pieces.start, part, pieces.end]) for part in parts)
-        windows = [self._masked(window, [zlib.crc32(window.tobytes())]) for window in shown]
-        return Laid(windows, Text(np.concatenate([t[t != UNREAD] for _, t in windows])))
+        inputs = (np.concatenate([tokenizer.start, part, tokenizer.end]) for part in parts)
+        windows = [self._masked(window, [zlib.crc32(window.tobytes())]) for window in inputs]
+        return WindowedExample(windows, Text(np.concatenate([t[t != UNREAD] for _, t in windows])))
 
     def of_epoch(
         self, ids: np.ndarray, targets: np.ndarray, offsets: np.ndarray, seed: int, epoch: int
@@ -80,8 +88,8 @@ class MaskedLm(TokenTask):
         return logits[:, 0]
 
     def of_exported_logits(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        own = np.arange(len(labels)), labels
-        return np.stack([-log_softmax(logits)[own], logits[own] >= logits.max(-1)], axis=-1)
+        true = np.arange(len(labels)), labels
+        return np.stack([-log_softmax(logits)[true], logits[true] >= logits.max(-1)], axis=-1)
 
     def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return logits[:, 1]
@@ -91,16 +99,16 @@ class MaskedLm(TokenTask):
     ) -> dict[str, float]:
         seen = np.concatenate([text.hidden for text in known])
         counts = np.bincount(seen, minlength=self.pieces) + 0.5
-        digest = np.column_stack(
+        by_token = np.column_stack(
             [np.log(counts.sum() / counts), np.arange(len(counts)) == counts.argmax()]
         )
-        each = (digest.take(text.hidden, 0, mode="clip") for text in labels)
-        return self.score(self.outcomes(labels, object_array(each)), labels)
+        logits = (by_token.take(text.hidden, 0, mode="clip") for text in labels)
+        return self.score(self.outcomes(labels, object_array(logits)), labels)
 
     def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
         losses = outcomes[:, LOSS] / np.maximum(outcomes[:, COUNTED], 1)
-        worst = largest(losses, _HARDEST)
-        return Review(worst, {"Loss": losses[worst[:MOST_MISTAKES]].tolist()})
+        worst = top_indices(losses, _HARDEST)
+        return Review(worst, {"Loss": losses[worst[:MISTAKES_SHOWN]].tolist()})
 
     def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
         return ((f"{row[COUNTED]:.0f} hidden", f"{row[_RIGHT]:.0f} right") for row in outcomes)
@@ -112,15 +120,18 @@ class MaskedLm(TokenTask):
         )
 
     def _masked(self, window: np.ndarray, seed: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """By Google's rule. The marks at both ends stay."""
+        """Mask a window as BERT's pretraining does, and return its new ids and its targets."""
         rng, inner = np.random.default_rng(seed), len(window) - 2
-        picks = 1 + rng.permutation(inner)[: max(1, round(self.selected_share * inner))]
-        chances, others = rng.random(len(picks)), rng.integers(self.pieces, size=len(picks))
-        shown, targets = window.copy(), np.full(len(window), UNREAD, np.int32)
-        targets[picks] = window[picks]
-        fates = [chances < _MASKED, chances < _MASKED + _SWAPPED]
-        shown[picks] = np.select(fates, [self.mask_id, others], window[picks])
-        return shown, targets
+        positions = 1 + rng.permutation(inner)[: max(1, round(self.selected_share * inner))]
+        draws, random_ids = (
+            rng.random(len(positions)),
+            rng.integers(self.pieces, size=len(positions)),
+        )
+        inputs, targets = window.copy(), np.full(len(window), UNREAD, np.int32)
+        targets[positions] = window[positions]
+        conditions = [draws < _MASKED, draws < _MASKED + _SWAPPED]
+        inputs[positions] = np.select(conditions, [self.mask_id, random_ids], window[positions])
+        return inputs, targets
 
     @property
     def _columns(self) -> int:

@@ -7,16 +7,20 @@ from typing import Any, Self
 import numpy as np
 
 from kjbert.tasks.pooled import UNANNOTATED, LabelReader, PooledTask
-from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
+from kjbert.tasks.review import MISTAKES_SHOWN, ClassCounts, Review, top_indices
 from kjbert.tasks.task import UNANNOTATED_WEIGHT, Array, Task
 from kjbert.wording import elide, listing
 
-# Outcomes go on with the wrong labels that the model is surest of, then with their probabilities,
-# and end in a bit for each label that it chose.
+# After the loss and the confidence, outcomes hold the wrong labels that the model is surest of,
+# then their probabilities, and last a bit for each label that says whether it was chosen.
 _LISTED = 6
-_WRONG, _SHARES, _BITS = slice(2, 2 + _LISTED), slice(2 + _LISTED, 2 + 2 * _LISTED), 2 + 2 * _LISTED
-_SHIFTS = np.linspace(-2, 4, 31, dtype=np.float32)  # thresholds from 0.88 down to 0.02
-_EVIDENCE = 20  # the examples of a label at which its own best shift counts for half
+_WRONG, _PROBABILITIES, _BITS = (
+    slice(2, 2 + _LISTED),
+    slice(2 + _LISTED, 2 + 2 * _LISTED),
+    2 + 2 * _LISTED,
+)
+_SHIFTS = np.linspace(-2, 4, 31, dtype=np.float32)  # of logits: thresholds from 0.88 to 0.02
+_EVIDENCE = 20  # With this many examples, a label's own best shift gets half of the weight.
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ class MultiLabel(PooledTask):
         return np.unique(np.packbits(labels > 0, axis=1), axis=0, return_inverse=True)[1].ravel()
 
     def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
-        """The mean of its labels' weights, or 1 if it has none."""
+        """Give each example the mean of its labels' weights, or 1 if it has no label."""
         true = labels > 0
         return np.where(true.any(1), true @ by_label / np.maximum(true.sum(1), 1), 1)
 
@@ -84,18 +88,16 @@ class MultiLabel(PooledTask):
 
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
         counts, rows = (a.sum(0, dtype=np.float64) for a in _targets_and_weights(known))
-        return np.log((counts + 0.5) / (rows - counts + 0.5))  # halves keep it finite
+        return np.log((counts + 0.5) / (rows - counts + 0.5))  # Adding 0.5 keeps it finite.
 
     def with_tuned_thresholds(self, labels: np.ndarray, logits: np.ndarray) -> Self:
-        """Each lies between the best for all labels and its own best, by its label's examples."""
+        """Blend each label's best threshold with the best shared one, by its number of examples."""
         annotated = labels != UNANNOTATED
-        tried = [_tallies(labels, (logits > -shift) & annotated) for shift in _SHIFTS]
-        common = _best_shift(np.array([_micro_f1(each) + each.macro_f1 for each in tried]))
-        own, examples = (
-            _best_shift(np.array([each.f1 for each in tried])),
-            self.label_counts(labels),
-        )
-        shifts = common + (own - common) * examples / (examples + _EVIDENCE)
+        tried = [_class_counts(labels, (logits > -shift) & annotated) for shift in _SHIFTS]
+        shared = _best_shift(np.array([_micro_f1(counts) + counts.macro_f1 for counts in tried]))
+        per_label = _best_shift(np.array([counts.f1 for counts in tried]))
+        examples = self.label_counts(labels)
+        shifts = shared + (per_label - shared) * examples / (examples + _EVIDENCE)
         return replace(self, thresholds=tuple(self.probabilities(-shifts).round(4).tolist()))
 
     def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
@@ -118,26 +120,34 @@ class MultiLabel(PooledTask):
         right = (chosen == true).all(1)
         wrong = np.flatnonzero(~right)
         # An example counts by the wrong label of which the model is surest.
-        first, share = outcomes[wrong, _WRONG.start].astype(int), outcomes[wrong, _SHARES.start]
-        worst = wrong[largest(np.abs(true[wrong, first] - share))]
-        shown = worst[:MOST_MISTAKES]
-        shares = [dict(zip(row[_WRONG], row[_SHARES], strict=True)) for row in outcomes[shown]]
+        first, probability = (
+            outcomes[wrong, _WRONG.start].astype(int),
+            outcomes[wrong, _PROBABILITIES.start],
+        )
+        worst = wrong[top_indices(np.abs(true[wrong, first] - probability))]
+        shown = worst[:MISTAKES_SHOWN]
+        probabilities = [
+            dict(zip(row[_WRONG], row[_PROBABILITIES], strict=True)) for row in outcomes[shown]
+        ]
         missed, added = true[shown] & ~chosen[shown], chosen[shown] & ~true[shown]
         columns = {
             "True": [self._listed(mask, {}) for mask in true[shown]],
-            "Missed (probability)": list(map(self._listed, missed, shares)),
-            "Wrongly added (probability)": list(map(self._listed, added, shares)),
+            "Missed (probability)": list(map(self._listed, missed, probabilities)),
+            "Wrongly added (probability)": list(map(self._listed, added, probabilities)),
         }
-        return Review(worst, columns, right=right, tallies=_tallies(labels, chosen))
+        return Review(worst, columns, right=right, class_counts=_class_counts(labels, chosen))
 
-    def _listed(self, mask: np.ndarray, shares: dict[int, float]) -> str | None:
-        """The names in `mask`. Those in `shares` come first, in its order."""
-        found = list(dict.fromkeys([*(int(k) for k in shares if mask[int(k)]), *mask.nonzero()[0]]))
+    def _listed(self, mask: np.ndarray, probabilities: dict[int, float]) -> str | None:
+        """List the labels in `mask`, one on each line. Those with `probabilities` come first."""
+        indices = list(
+            dict.fromkeys([*(int(k) for k in probabilities if mask[int(k)]), *mask.nonzero()[0]])
+        )
         lines = [
-            elide(self.labels[k], 120) + (f" ({shares[k]:.3f})" if k in shares else "")
-            for k in found[:_LISTED]
+            elide(self.labels[k], 120)
+            + (f" ({probabilities[k]:.3f})" if k in probabilities else "")
+            for k in indices[:_LISTED]
         ]
-        more = [f"and {len(found) - _LISTED:,} more"] if len(found) > _LISTED else []
+        more = [f"and {len(indices) - _LISTED:,} more"] if len(indices) > _LISTED else []
         return "\n".join(lines + more) or None
 
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
@@ -145,23 +155,28 @@ class MultiLabel(PooledTask):
         log_odds_of_truth = np.where(true, logits, -logits)
         wrong = np.argsort(np.where(chosen == true, np.inf, log_odds_of_truth), 1, "stable")
         wrong = wrong[:, np.minimum(np.arange(_LISTED), len(self.labels) - 1)]
-        shares = self._activate(np.take_along_axis(logits, wrong, 1))
+        probabilities = self._activate(np.take_along_axis(logits, wrong, 1))
         bits = np.packbits(np.pad(chosen, ((0, 0), (0, -len(self.labels) % 32))), axis=1)
-        return [self._confidence(logits), wrong, shares, np.ascontiguousarray(bits).view("<u4")]
+        return [
+            self._confidence(logits),
+            wrong,
+            probabilities,
+            np.ascontiguousarray(bits).view("<u4"),
+        ]
 
     def _confidence(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(-np.logaddexp(0, np.where(self._chosen(logits), -logits, logits)).sum(1))
 
     def _chosen(self, logits: np.ndarray) -> np.ndarray:
-        """bool [examples, labels]: whether each probability is above its label's threshold."""
+        """Return a mask [examples, labels] of the probabilities that exceed their thresholds."""
         levels = np.array(self.decision_thresholds)
         return logits > np.log(levels / (1 - levels))
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
-        tallies = _tallies(labels, predicted)
+        class_counts = _class_counts(labels, predicted)
         return {
-            "micro_f1": _micro_f1(tallies),
-            "macro_f1": tallies.macro_f1,
+            "micro_f1": _micro_f1(class_counts),
+            "macro_f1": class_counts.macro_f1,
             "accuracy": (predicted == (labels > 0.5)).all(-1).mean(),
         }
 
@@ -176,22 +191,22 @@ class MultiLabel(PooledTask):
 
 
 def _targets_and_weights(labels: Array) -> tuple[Array, Array]:
-    """For each row and label: its probability, and how much it counts in the loss."""
+    """Return the target probabilities and their weights in the loss, both [examples, labels]."""
     is_unannotated = (labels == UNANNOTATED).astype(labels.dtype)
     return labels + is_unannotated, 1 - (1 - UNANNOTATED_WEIGHT) * is_unannotated
 
 
-def _tallies(labels: np.ndarray, chosen: np.ndarray) -> Tallies:
+def _class_counts(labels: np.ndarray, chosen: np.ndarray) -> ClassCounts:
     true = labels > 0.5
-    return Tallies((chosen & true).sum(0), chosen.sum(0), true.sum(0))
+    return ClassCounts((chosen & true).sum(0), chosen.sum(0), true.sum(0))
 
 
-def _micro_f1(tallies: Tallies) -> np.ndarray:
-    return Tallies(*(counts.sum() for counts in tallies)).f1
+def _micro_f1(class_counts: ClassCounts) -> np.ndarray:
+    return ClassCounts(*(counts.sum() for counts in class_counts)).f1
 
 
 def _best_shift(scores: np.ndarray) -> np.ndarray:
-    """From scores [shifts, ...], smoothed against luck. Of equals, the smallest shift wins."""
-    nearness = np.exp(-(((_SHIFTS[:, None] - _SHIFTS) / 0.4) ** 2))
-    smooth = (nearness / nearness.sum(1, keepdims=True)) @ scores
+    """Return the best shift for smoothed scores [shifts, ...]. The smallest one wins a tie."""
+    kernel = np.exp(-(((_SHIFTS[:, None] - _SHIFTS) / 0.4) ** 2))
+    smooth = (kernel / kernel.sum(1, keepdims=True)) @ scores
     return _SHIFTS[(smooth.T - 1e-3 * np.abs(_SHIFTS)).argmax(-1)]

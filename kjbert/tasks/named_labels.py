@@ -74,8 +74,8 @@ def named_labels(task: Task, labels: np.ndarray) -> Iterator[NamedLabel]:
             yield NamedLabel(label.tags or (), unannotated_in(label), label.spans.tolist())
         elif task.several_labels:
             masks = label > 0, label == UNANNOTATED
-            held, unannotated = (tuple(task.labels[k] for k in m.nonzero()[0]) for m in masks)
-            yield NamedLabel(held, unannotated)
+            present, unannotated = (tuple(task.labels[k] for k in m.nonzero()[0]) for m in masks)
+            yield NamedLabel(present, unannotated)
         else:
             yield NamedLabel([task.labels[label]] if task.labels else [])
 
@@ -90,8 +90,8 @@ def label_array(
     if isinstance(task, SingleLabel):
         return task.label_array([label.names[0] for label in labels])
     assert isinstance(task, MultiLabel)
-    held = task.label_array([tuple(label.names) for label in labels])
-    return held + UNANNOTATED * task.label_array([label.unannotated for label in labels])
+    present = task.label_array([tuple(label.names) for label in labels])
+    return present + UNANNOTATED * task.label_array([label.unannotated for label in labels])
 
 
 def joined_task(task: Task, old: Task) -> Task:
@@ -111,7 +111,7 @@ def joined_task(task: Task, old: Task) -> Task:
 
 
 def _in_order(classes: Collection[str]) -> tuple[str, ...]:
-    """As a table's classes are: whole numbers by value, other names by code point."""
+    """Sort classes as a table's are sorted: whole numbers by value, other names by code point."""
     return tuple(sorted(classes, key=int if all(map(str.isdecimal, classes)) else str))
 
 

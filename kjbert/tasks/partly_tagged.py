@@ -18,6 +18,8 @@ from kjbert.tasks.task import UNANNOTATED_WEIGHT, Array, log_softmax
 
 @dataclass(frozen=True, eq=False)
 class PartlyTaggedSentence(Sentence):
+    """A sentence that was annotated for only some of the entity types."""
+
     unannotated: tuple[str, ...] = ()  # the types that may hide under its O
 
 
@@ -49,7 +51,7 @@ class PartlyTagged(Tagging):
         return np.where(targets == self._outside, by_token, targets)
 
     def losses(self, labels: Array, logits: Array) -> Array:
-        """For an O that may hide other types, mostly the loss of their summed probability."""
+        """Where an O may hide other types, mostly use their summed probability and that of O."""
         xp, size = logits.__array_namespace__(), len(self.labels)
         is_open = labels >= size
         plain = super().losses(xp.where(is_open, self._outside, labels), logits)
@@ -76,7 +78,7 @@ class PartlyTagged(Tagging):
         return self.labels.index(OUTSIDE)
 
     def _allowed(self, types: tuple[str, ...]) -> np.ndarray:
-        """bool [labels]: O, and the tags of these types."""
+        """Return a mask [labels] of O and the tags of these types."""
         return np.array([tag == OUTSIDE or parsed(tag)[1] in types for tag in self.labels])
 
 

@@ -1,7 +1,7 @@
 """Tasks with one answer for a whole example. Their logits are [examples, outputs]."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -23,6 +23,8 @@ class LabelReader(Protocol):
 
 
 class PooledTask(Task):
+    """The base of classification and regression, whose head reads one pooled vector."""
+
     head, transformers_class = "pooled", "ForSequenceClassification"
     supports_teacher = True
 
@@ -33,22 +35,19 @@ class PooledTask(Task):
     # Labels
 
     @abstractmethod
-    def read_label(self, reader: LabelReader, cell: Any) -> Any: ...
-
-    @abstractmethod
-    def label_array(self, labels: Sequence[Any]) -> np.ndarray:
-        """From results of `read_label`."""
+    def read_label(self, reader: LabelReader, cell: Any) -> Any:
+        """Read one cell of a table with the method of `reader` that suits this task."""
 
     @abstractmethod
     def label_text(self, label: Any) -> str:
-        """One row of a label array, for a table's cell."""
+        """Return one row of a label array as text for a table's cell."""
 
     def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
-        both = (map(self.label_text, each) for each in (labels, self.predicted(outcomes)))
-        return zip(*both, strict=True)
+        columns = (map(self.label_text, array) for array in (labels, self.predicted(outcomes)))
+        return zip(*columns, strict=True)
 
     def soft_labels(self, labels: np.ndarray) -> np.ndarray:
-        """In the form of a model's `probabilities`, which `losses` takes too."""
+        """Return the labels in the form of `probabilities`, which `losses` accepts too."""
         return labels
 
     def soft_targets(self, labels: np.ndarray, teacher_logits: Iterable[np.ndarray]) -> np.ndarray:
@@ -68,25 +67,25 @@ class PooledTask(Task):
 
     @abstractmethod
     def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        """The gradient of each example's loss, for the linear models."""
+        """Return the gradient of each example's loss for its logits, as [examples, outputs]."""
 
     @abstractmethod
     def constant_logits(self, known: np.ndarray) -> np.ndarray:
-        """The best for a model that ignores the text, and has seen the `known` labels."""
+        """Return the logits [outputs] that fit the `known` labels best without any text."""
 
     def with_tuned_thresholds(self, labels: np.ndarray, logits: np.ndarray) -> Self:
         """Return this task with the thresholds that score best on these examples, if it has any."""
         return self
 
     def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        sound = np.isfinite(logits).all(-1)
-        logits = np.where(sound[:, None], logits, 0).astype(np.float64)
-        losses = np.where(sound, self.losses(labels, logits), np.nan)
+        is_finite = np.isfinite(logits).all(-1)
+        logits = np.where(is_finite[:, None], logits, 0).astype(np.float64)
+        losses = np.where(is_finite, self.losses(labels, logits), np.nan)
         return np.column_stack([losses, *self._outcome_columns(labels, logits)])
 
     @abstractmethod
     def predicted(self, outcomes: np.ndarray) -> np.ndarray:
-        """As a label array."""
+        """Return the predictions that the outcomes hold, in the form of a label array."""
 
     def score(
         self, outcomes: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
@@ -103,25 +102,28 @@ class PooledTask(Task):
         logits = np.broadcast_to(self.constant_logits(known), (len(labels), self.num_outputs))
         return self.score(self.outcomes_in_parts(labels, logits.__getitem__), labels, weights)
 
-    def warnings(
+    def signs_of_no_learning(
         self, outcomes: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
     ) -> list[str]:
-        found, predicted = super().warnings(outcomes, labels, baseline), self.predicted(outcomes)
+        signs, predicted = (
+            super().signs_of_no_learning(outcomes, labels, baseline),
+            self.predicted(outcomes),
+        )
         if (predicted == predicted[0]).all() and (labels != labels[0]).any():
             sole = self._sole_prediction(predicted[0])
-            found.insert(0, f"The model predicts {sole} for every validation example.")
-        return found
+            signs.insert(0, f"The model predicts {sole} for every validation example.")
+        return signs
 
     @abstractmethod
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
-        """Those after the loss."""
+        """Return the columns of the outcomes that follow the loss, beginning with confidence."""
 
     @abstractmethod
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]: ...
 
     @abstractmethod
     def _sole_prediction(self, label: Any) -> str:
-        """In words, as what all examples get."""
+        """Describe a label for the message that every example was given it."""
 
     # Predictions
 
@@ -132,7 +134,7 @@ class PooledTask(Task):
     has_confidence = has_probabilities
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        """float64 [examples, outputs]; where there are no labels, the scores."""
+        """Return float64 [examples, outputs]. For a regression these are the scores."""
         return self._activate(finite(logits))
 
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
@@ -140,20 +142,20 @@ class PooledTask(Task):
         if not self.labels:
             return [{key: answer} for answer in self._answers(logits)]
         rows = self.probabilities(logits).tolist()
-        shares = (dict(zip(self.labels, map(rounded, row), strict=True)) for row in rows)
-        found = zip(self._answers(logits), self._confidence(logits).tolist(), shares, strict=True)
+        by_label = (dict(zip(self.labels, map(rounded, row), strict=True)) for row in rows)
+        parts = zip(self._answers(logits), self._confidence(logits).tolist(), by_label, strict=True)
         return [
-            {key: answer, "confidence": rounded(confidence), "probabilities": share}
-            for answer, confidence, share in found
+            {key: answer, "confidence": rounded(confidence), "probabilities": probabilities}
+            for answer, confidence, probabilities in parts
         ]
 
     def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
-        """A row for each example: its probabilities, or in regression its score."""
+        """Write a row for each example, with its probabilities or its score."""
         values = self.probabilities(logits).astype(np.float32)
         return {TEST_RESULTS: "".join("\t".join(map(str, row)) + "\n" for row in values)}
 
     def _confidence(self, logits: np.ndarray) -> np.ndarray:
-        """See `CONFIDENCE`."""
+        """Return the probability that each example's whole answer is right."""
         return self._activate(logits).max(1)
 
     @abstractmethod

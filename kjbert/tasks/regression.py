@@ -8,12 +8,14 @@ from typing import Any, Self
 import numpy as np
 
 from kjbert.tasks.pooled import LabelReader, PooledTask
-from kjbert.tasks.review import MOST_MISTAKES, Review, largest
+from kjbert.tasks.review import MISTAKES_SHOWN, Review, top_indices
 from kjbert.tasks.task import Array, Task, rounded
 
 
 @dataclass(frozen=True)
 class Regression(PooledTask):
+    """Predicts one number, and is trained with the squared error."""
+
     problem_type = in_transformers = "regression"
     prediction_key, fewest_labels, baseline, batch_metric = "score", 0, "the mean", "mse"
     num_outputs, description = 1, "a score"
@@ -40,9 +42,9 @@ class Regression(PooledTask):
         return f"{label:.7g}"
 
     def target_scale(self, labels: np.ndarray) -> tuple[float, float]:
-        # Rounded, so that every processor finds the same.
-        centre, unit = np.array([labels.mean(dtype=float), labels.std(dtype=float)], np.float32)
-        return float(centre), float(unit) or 1.0
+        # Rounding to float32 makes the result the same on every processor.
+        mean, deviation = np.array([labels.mean(dtype=float), labels.std(dtype=float)], np.float32)
+        return float(mean), float(deviation) or 1.0
 
     def describe_labels(self, labels: np.ndarray) -> str:
         return f"Scores run from {labels.min():g} to {labels.max():g}."
@@ -67,18 +69,18 @@ class Regression(PooledTask):
     def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
         values = self.predicted(outcomes)
         errors = values - labels
-        worst = largest(np.abs(errors), int(np.count_nonzero(errors)))
+        worst = top_indices(np.abs(errors), int(np.count_nonzero(errors)))
         parts = {"True": labels, "Predicted": values, "Error": errors}
         scale = float(max(np.abs(labels).max(), np.abs(errors).max())) or 1.0
         digits = max(3 - math.floor(math.log10(scale)), 0)
-        columns = {name: part[worst[:MOST_MISTAKES]].tolist() for name, part in parts.items()}
+        columns = {name: part[worst[:MISTAKES_SHOWN]].tolist() for name, part in parts.items()}
         return Review(worst, columns, digits, values=values)
 
     def glue_answer(self, answer: float) -> str:
         return f"{min(max(0.0, answer), 5.0):.3f}"  # STS-B's range
 
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
-        return [np.zeros(len(logits)), self._activate(logits)]  # no score is exactly right
+        return [np.zeros(len(logits)), self._activate(logits)]  # Its confidence is always 0.
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         return {
@@ -107,6 +109,6 @@ def _correlation(x: np.ndarray, y: np.ndarray) -> float:
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
-    """Ties share the mean of their ranks."""
+    """Return the rank of each value, from 1. Ties share the mean of their ranks."""
     _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (np.cumsum(counts) - (counts - 1) / 2)[group]

@@ -1,51 +1,51 @@
-"""Where a model goes wrong on a validation set, in the terms that a report draws."""
+"""Describes a model's mistakes on a validation set, for the report to draw."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-MOST_MISTAKES = 20
+MISTAKES_SHOWN = 20  # how many mistakes the report shows
 
 
-class Tallies(NamedTuple):
-    """Examples for each label name."""
+class ClassCounts(NamedTuple):
+    """How often each class was predicted rightly, was predicted, and occurred. All [classes]."""
 
-    hits: np.ndarray
-    claimed: np.ndarray
+    true_positives: np.ndarray
+    predicted: np.ndarray
     actual: np.ndarray
 
     @property
     def f1(self) -> np.ndarray:
-        return 2 * self.hits / np.maximum(self.claimed + self.actual, 1)
+        """The F1 of each class. It is 0 for a class that neither occurs nor is predicted."""
+        return 2 * self.true_positives / np.maximum(self.predicted + self.actual, 1)
 
     @property
     def macro_f1(self) -> float:
-        """Over the labels that occur or are predicted: the others have no F1."""
-        return self.f1.sum() / max(np.count_nonzero(self.claimed + self.actual), 1)
+        """The mean F1 of the classes that occur or are predicted. The others have no F1."""
+        return self.f1.sum() / max(np.count_nonzero(self.predicted + self.actual), 1)
 
 
-class Marked(NamedTuple):
-    """A text in parts, each with what it is marked as, or with an empty mark."""
+class HighlightedText(NamedTuple):
+    """A text as pairs of a part and the name under which it is highlighted, or "" if it is not."""
 
     parts: list[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Review:
-    """A task fills in the parts that apply to it."""
+    """A model's mistakes on one validation set. A task fills in the fields that apply to it."""
 
-    worst: np.ndarray  # all examples with a mistake, the gravest first
-    columns: dict[
-        str, list[Any]
-    ]  # by heading, a text, `Marked` or number for the first `MOST_MISTAKES`
-    digits: int = 3  # of those numbers
-    right: np.ndarray | None = None  # for each example, where an answer is right or wrong
-    tallies: Tallies | None = None
-    classes: np.ndarray | None = None  # each example's predicted one, for a confusion matrix
-    values: np.ndarray | None = None  # each example's predicted one, to plot against the true
-    kinds: tuple[str, ...] = ()  # of entities, if the tallies count those and not the labels
+    worst: np.ndarray  # the indices of all examples with a mistake, the worst first
+    columns: dict[str, list[Any]]  # the report's table of the first mistakes, by heading
+    digits: int = 3  # the decimals of the numbers in that table
+    right: np.ndarray | None = None  # whether each example's answer is right; None in regression
+    class_counts: ClassCounts | None = None
+    classes: np.ndarray | None = None  # each example's predicted class, for a confusion matrix
+    values: np.ndarray | None = None  # each example's predicted score, for a scatter plot
+    kinds: tuple[str, ...] = ()  # the entity types, if `class_counts` counts entities
 
 
-def largest(values: np.ndarray, most: int | None = None) -> np.ndarray:
-    return np.argsort(-values, kind="stable")[:most]
+def top_indices(values: np.ndarray, limit: int | None = None) -> np.ndarray:
+    """Return the indices of the `limit` largest values, the largest first and ties in order."""
+    return np.argsort(-values, kind="stable")[:limit]

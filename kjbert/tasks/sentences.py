@@ -1,4 +1,4 @@
-"""Finds where the lines and the sentences of a text begin.
+"""Finds where the words, the lines and the sentences of a text begin.
 
 These are rules of thumb. A wrong boundary only gives a tagger more or less context.
 """
@@ -7,6 +7,20 @@ import itertools
 import re
 from collections.abc import Iterable
 
+# Scripts without spaces: Thai, Lao, kana and Chinese characters.
+_SINGLE = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002ffff"
+# \w lacks combining marks, of which most vowels of the scripts of India are.
+_LETTER = rf"(?:[^\W{_SINGLE}]|[\u0300-\u036f\u064b-\u065f\u0900-\u0963\u0966-\u0dff\u200c\u200d])"
+_CLITIC = r"(?i:['’](?:s|re|ve|ll|d|m))\b"
+WORDS = {
+    # As in files that come split into words: "U.S.", "3.5" and "London-based" are one word each.
+    "treebank": re.compile(
+        rf"(?:[^\W\d{_SINGLE}]\.){{2,}}|{_CLITIC}"
+        rf"|{_LETTER}+(?:(?:(?!{_CLITIC})[-'’&]|(?<=\d)[.,:/](?=\d)){_LETTER}+)*|\S"
+    ),
+    # For character spans, which may end at any punctuation mark.
+    "punctuation": re.compile(rf"{_LETTER}+|\S"),
+}
 _LINE_BREAK = re.compile("[\n\r\v\f\x85\u2028\u2029]")
 # A final mark with its closing quotes. The group is the first letter or digit after it.
 _SENTENCE_END = re.compile(r"""(?:[.!?…।؟]["'”’»)\]]{0,3}\s|[。！？][」』”）]?)(?=\W{0,4}(\w))""")
@@ -34,14 +48,14 @@ def sentence_starts(text: str) -> list[int]:
     ]
 
 
-def merge_segments(starts: Iterable[int], length: int, most: int) -> list[int]:
-    """Join neighbouring segments while they have at most `most` words together.
+def merge_segments(starts: Iterable[int], length: int, limit: int) -> list[int]:
+    """Join neighbouring segments while they have at most `limit` words together.
 
     `starts` has the first word of each segment but the first, in order, and `length` is the number
     of all words. The result has the first word of each joined segment, beginning with 0.
     """
     merged, bounds = [0], [*starts, length]
     for start, stop in itertools.pairwise(bounds):
-        if stop - merged[-1] > most:
+        if stop - merged[-1] > limit:
             merged.append(start)
     return merged

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from kjbert.tasks.pooled import LabelReader, PooledTask
-from kjbert.tasks.review import MOST_MISTAKES, Review, Tallies, largest
+from kjbert.tasks.review import MISTAKES_SHOWN, ClassCounts, Review, top_indices
 from kjbert.tasks.task import CONFIDENCE, Array, log_softmax
 from kjbert.wording import elide, listing
 
 
 class SingleLabel(PooledTask):
+    """Chooses one of `labels` by a softmax, and is trained with cross-entropy."""
+
     problem_type, in_transformers = "single_label", "single_label_classification"
     prediction_key, fewest_labels, label_dtype = "label", 2, np.int32
 
@@ -55,33 +57,38 @@ class SingleLabel(PooledTask):
         return outcomes[:, -1].astype(np.int32)
 
     def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
-        chosen, confidence = self.predicted(outcomes), outcomes[:, CONFIDENCE]
-        wrong = np.flatnonzero(chosen != labels)
-        worst, names = wrong[largest(confidence[wrong])], [elide(n, 120) for n in self.labels]
-        shown = worst[:MOST_MISTAKES]
+        predicted, confidence = self.predicted(outcomes), outcomes[:, CONFIDENCE]
+        wrong = np.flatnonzero(predicted != labels)
+        worst, names = wrong[top_indices(confidence[wrong])], [elide(n, 120) for n in self.labels]
+        shown = worst[:MISTAKES_SHOWN]
         columns = {
             "True": [names[k] for k in labels[shown]],
-            "Predicted": [names[k] for k in chosen[shown]],
+            "Predicted": [names[k] for k in predicted[shown]],
             "Probability": confidence[shown].tolist(),
         }
-        tallies = self._tallies(labels, chosen)
-        return Review(worst, columns, right=chosen == labels, tallies=tallies, classes=chosen)
+        class_counts = self._class_counts(labels, predicted)
+        return Review(
+            worst, columns, right=predicted == labels, class_counts=class_counts, classes=predicted
+        )
 
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
         return [self._confidence(logits), logits.argmax(1)]
 
-    def _tallies(self, labels: np.ndarray, chosen: np.ndarray) -> Tallies:
-        return Tallies(*map(self.label_counts, (labels[chosen == labels], chosen, labels)))
+    def _class_counts(self, labels: np.ndarray, predicted: np.ndarray) -> ClassCounts:
+        return ClassCounts(
+            *map(self.label_counts, (labels[predicted == labels], predicted, labels))
+        )
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
-        tallies, total = self._tallies(labels, predicted), len(labels)
-        hits, claimed, actual = (counts.astype(np.float64) for counts in tallies)
-        spread = (total**2 - claimed @ claimed) * (total**2 - actual @ actual)
+        by_class, total = self._class_counts(labels, predicted), len(labels)
+        correct, chosen, actual = (counts.astype(np.float64) for counts in by_class)
+        covariance = correct.sum() * total - chosen @ actual
+        variances = (total**2 - chosen @ chosen) * (total**2 - actual @ actual)
         return {
-            "accuracy": hits.sum() / total,
-            "f1": tallies.f1[-1],  # the second label is the positive
-            "macro_f1": tallies.macro_f1,
-            "mcc": (hits.sum() * total - claimed @ actual) / np.sqrt(spread) if spread > 0 else 0,
+            "accuracy": correct.sum() / total,
+            "f1": by_class.f1[-1],  # The second label is the positive class.
+            "macro_f1": by_class.macro_f1,
+            "mcc": covariance / np.sqrt(variances) if variances > 0 else 0,
         }
 
     def _sole_prediction(self, label: int) -> str:

@@ -1,4 +1,4 @@
-"""A tag for each word: entities, or parts of speech. A word's first piece carries its tag."""
+"""Tagging: a tag for each word, for entities or parts of speech. Its first token carries it."""
 
 import functools
 import itertools
@@ -13,18 +13,18 @@ import numpy as np
 from kjbert.errors import InputError
 from kjbert.spreadsheet import as_text
 from kjbert.tasks import entities
-from kjbert.tasks.entities import OUTSIDE, WORDS, Entity, parsed
-from kjbert.tasks.review import MOST_MISTAKES, Marked, Review, Tallies, largest
-from kjbert.tasks.sentences import line_starts, merge_segments, sentence_starts
+from kjbert.tasks.entities import OUTSIDE, Entity, parsed
+from kjbert.tasks.review import MISTAKES_SHOWN, ClassCounts, HighlightedText, Review, top_indices
+from kjbert.tasks.sentences import WORDS, line_starts, merge_segments, sentence_starts
 from kjbert.tasks.task import CONFIDENCE, TEST_RESULTS, Array, Task, finite, log_softmax, rounded
 from kjbert.tasks.tokens import (
     COUNTED,
     UNREAD,
-    Laid,
     Passage,
-    Pieces,
+    TaskTokenizer,
     TokenTask,
     Window,
+    WindowedExample,
     best_windows,
     object_array,
     window_starts,
@@ -33,13 +33,14 @@ from kjbert.wording import count, listing, shorten
 
 log = logging.getLogger(__name__)
 
-MOST_TAGS = 1000
-_OVERLAP = 64  # of two windows, unless that is over a quarter of one
-# Outcomes go on with the words that are right, then hold the first entities that only one of the
-# truth and the model has, and end in the tallies of each type.
+_MAX_TAGS = 1000
+_OVERLAP = 64  # tokens that two windows share, but at most a quarter of a window
+# After `COUNTED`, outcomes hold the number of words that are tagged rightly, then the first few
+# entities that were missed or wrongly predicted, and last the `ClassCounts` of the types.
 _RIGHT, _LISTED = COUNTED + 1, 16
-_TALLIES = _RIGHT + 1 + _LISTED
-_DIGITS = (2, 1 << 21, 1 << 16, 1 << 14)  # of a listed entity: if claimed, first word, size, type
+_CLASS_COUNTS = _RIGHT + 1 + _LISTED
+# Such an entity is packed into one number: whether it was predicted, its first word, size and type.
+_FIELD_SIZES = (2, 1 << 21, 1 << 16, 1 << 14)
 # A stretch of more characters without a sentence's end, such as a table, is not one sentence. A
 # model that was trained on sentences reads it in windows of about a sentence's length.
 _LONGEST_SENTENCE, _SENTENCE_TOKENS = 320, 32
@@ -63,6 +64,8 @@ class Words(str):
 
 @dataclass(frozen=True, eq=False)
 class Sentence(Passage):
+    """A text that is split into words, with their tags if they are known."""
+
     text: str
     spans: np.ndarray  # [words, 2]: each word's characters
     tags: tuple[str, ...] | None = None
@@ -70,6 +73,7 @@ class Sentence(Passage):
 
     @classmethod
     def of_text(cls, text: str, split_by: str) -> Self:
+        """Split a text by the pattern `WORDS[split_by]`, unless it came as `Words`."""
         if isinstance(text, Words):
             sizes = np.fromiter(map(len, text.words), np.int32, len(text.words))
             ends = np.cumsum(sizes + 1, dtype=np.int32) - 1
@@ -86,6 +90,7 @@ class Sentence(Passage):
         return self.tags
 
     def characters(self, entity: Entity) -> tuple[int, int]:
+        """Return the range of characters that an entity covers."""
         return int(self.spans[entity.first, 0]), int(self.spans[entity.stop - 1, 1])
 
     def words_after(self, offsets: Sequence[int]) -> list[int]:
@@ -101,12 +106,14 @@ class Sentence(Passage):
     def has_entity_across_lines(self) -> bool:
         """Whether one of the true entities has words on both sides of a line break."""
         starts = set(self.words_after(line_starts(self.text)))
-        found = entities.entities_of(self.tags or ()) if starts else ()
-        return any(starts.intersection(range(e.first + 1, e.stop)) for e in found)
+        true = entities.entities_of(self.tags or ()) if starts else ()
+        return any(starts.intersection(range(e.first + 1, e.stop)) for e in true)
 
 
 @dataclass(frozen=True)
 class Tagging(TokenTask):
+    """Classifies each word. If the tags mark entities, whole entities are scored."""
+
     problem_type, prediction_key, baseline = "tagging", "entities", "the commonest tag"
     transformers_class, transformers_head = "ForTokenClassification", "classifier"
     metric_names = ("loss", "f1", "precision", "recall", "accuracy")
@@ -134,12 +141,11 @@ class Tagging(TokenTask):
 
     @classmethod
     def of_data(cls, passages: Sequence[Sentence], tokens: Sequence[str], **fields: Any) -> Self:
-        """Entities are learnt in BIO, whatever the file's scheme: every other tool reads that."""
-        counts = _tag_counts(passages)
+        """Learn entities in BIO, whatever the file's scheme, since all other tools read BIO."""
+        counts = Counter(itertools.chain.from_iterable(row.tags or () for row in passages))
         fields["split_by"] = passages[0].split_by
-        crossing = fields["entities_cross_lines"] = any(
-            map(Sentence.has_entity_across_lines, passages)
-        )
+        crossing = any(map(Sentence.has_entity_across_lines, passages))
+        fields["entities_cross_lines"] = crossing
         sample = passages[:: -(-len(passages) // 2000)]
         documents = np.mean(
             [len(s.text) > _LONGEST_SENTENCE or any(s.segment_starts(not crossing)) for s in sample]
@@ -154,10 +160,10 @@ class Tagging(TokenTask):
         return cls((OUTSIDE, *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")), **fields)
 
     def fitted(self, name: str, passages: Sequence[Sentence], flags: Mapping[str, Any]) -> Self:
-        if not 1 < len(self.labels) <= MOST_TAGS:
+        if not 1 < len(self.labels) <= _MAX_TAGS:
             raise InputError(
                 f"{name} has {count(len(self.labels), 'different tag')}, and tagging takes 2 to "
-                f"{MOST_TAGS:,}. Check the tags, and --label_column."
+                f"{_MAX_TAGS:,}. Check the tags, and --label_column."
             )
         if passages and all(map(str.isdecimal, self.labels)):
             log.warning(
@@ -178,12 +184,13 @@ class Tagging(TokenTask):
 
     @functools.cached_property
     def kinds(self) -> dict[str, int]:
-        """The types of entities, or else the tags, each with its number."""
+        """The index of each entity type, or of each tag if the tags mark no entities."""
         inside = (parsed(tag)[1] for tag in self.labels if tag != OUTSIDE)
         names = dict.fromkeys(inside if self.has_entities else self.labels)
         return dict(zip(names, itertools.count()))
 
     def knows(self, tag: str) -> bool:
+        """Return whether the model can predict this tag, in whichever scheme it is written."""
         if not self.has_entities:
             return tag in self.kinds
         return tag == OUTSIDE or parsed(tag)[1] in self.kinds
@@ -196,19 +203,23 @@ class Tagging(TokenTask):
             return f"Tags, scored by word: {shown}."
         return f"Entities, tagged in {entities.scheme_of(sentences)}: {shown}."
 
-    def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: Sentence | None) -> Laid:
+    def lay(
+        self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: Sentence | None
+    ) -> WindowedExample:
         sentence = passage or Sentence.of_text(texts[0], self.split_by)
-        ids, firsts = pieces.of_words(sentence.words)
+        ids, word_starts = tokenizer.of_words(sentence.words)
         targets = np.full(len(ids), UNREAD, np.int32)
-        targets[firsts] = 0 if sentence.tags is None else self._targets(sentence.tags)
-        room = self._room(pieces.start, pieces.end)
+        targets[word_starts] = 0 if sentence.tags is None else self._targets(sentence.tags)
+        room = self._room(tokenizer.start, tokenizer.end)
         parts = self._inference_parts(sentence, room)
         if parts != [(0, room)]:
-            cuts, windows = firsts[[first for first, _ in parts[1:]]], []
-            for n, own in enumerate(zip(np.split(ids, cuts), np.split(targets, cuts), strict=True)):
-                windows += self._windows(pieces, *own, room=parts[n][1])
+            cuts, windows = word_starts[[first for first, _ in parts[1:]]], []
+            for n, part in enumerate(
+                zip(np.split(ids, cuts), np.split(targets, cuts), strict=True)
+            ):
+                windows += self._windows(tokenizer, *part, room=parts[n][1])
             sentence = replace(sentence, inference_windows=windows)
-        return Laid(self._windows(pieces, ids, targets, room), sentence)
+        return WindowedExample(self._windows(tokenizer, ids, targets, room), sentence)
 
     def _inference_parts(self, sentence: Sentence, room: int) -> list[tuple[int, int]]:
         """Divide a text into parts like the training rows, which the model then reads alone.
@@ -229,17 +240,17 @@ class Tagging(TokenTask):
         return parts
 
     def _windows(
-        self, pieces: Pieces, ids: np.ndarray, targets: np.ndarray, room: int
+        self, tokenizer: TaskTokenizer, ids: np.ndarray, targets: np.ndarray, room: int
     ) -> list[Window]:
         """Cut tokens into overlapping windows. Each target counts in just one of them."""
         starts = window_starts(len(ids), room, room - min(_OVERLAP, room // 4))
         best, windows = best_windows(len(ids), room, starts), []
-        before, after = (np.full(len(marks), UNREAD) for marks in (pieces.start, pieces.end))
+        before, after = (np.full(len(marks), UNREAD) for marks in (tokenizer.start, tokenizer.end))
         for number, start in enumerate(starts):
             part = slice(start, start + room)
-            own = np.where(best[part] == number, targets[part], UNREAD)
-            shown = np.concatenate([pieces.start, ids[part], pieces.end])
-            windows.append((shown, np.concatenate([before, own, after])))
+            counted = np.where(best[part] == number, targets[part], UNREAD)
+            inputs = np.concatenate([tokenizer.start, ids[part], tokenizer.end])
+            windows.append((inputs, np.concatenate([before, counted, after])))
         return windows
 
     def losses(self, labels: Array, logits: Array) -> Array:
@@ -248,8 +259,8 @@ class Tagging(TokenTask):
     def baseline_scores(
         self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> dict[str, float]:
-        some = known[:: -(-len(known) // 2000)]
-        seen = np.concatenate([self._targets(sentence.tags) for sentence in some])
+        sample = known[:: -(-len(known) // 2000)]
+        seen = np.concatenate([self._targets(sentence.tags) for sentence in sample])
         logits = np.log(np.bincount(seen, minlength=len(self.labels)) + 0.5)
         each = (np.broadcast_to(logits, (len(sentence.spans), len(logits))) for sentence in labels)
         return self.score(self.outcomes(labels, object_array(each)), labels)
@@ -257,44 +268,52 @@ class Tagging(TokenTask):
     def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
         right = outcomes[:, _RIGHT + 1] == 0
         wrong = np.flatnonzero(~right)
-        worst = wrong[largest(outcomes[wrong, CONFIDENCE])]
-        shown = [self._marked(labels[i], outcomes[i]) for i in worst[:MOST_MISTAKES]]
-        columns = {"True": [true for true, _ in shown], "Predicted": [own for _, own in shown]}
-        tallies = self._tallies(outcomes.sum(0))
-        return Review(worst, columns, right=right, tallies=tallies, kinds=tuple(self.kinds))
+        worst = wrong[top_indices(outcomes[wrong, CONFIDENCE])]
+        shown = [self._highlighted(labels[i], outcomes[i]) for i in worst[:MISTAKES_SHOWN]]
+        columns = {
+            "True": [true for true, _ in shown],
+            "Predicted": [predicted for _, predicted in shown],
+        }
+        class_counts = self._class_counts(outcomes.sum(0))
+        return Review(
+            worst, columns, right=right, class_counts=class_counts, kinds=tuple(self.kinds)
+        )
 
     def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
-        """Only the entities on which the two differ."""
+        """Yield only the entities that were missed, and those that were wrongly predicted."""
         for sentence, outcome in zip(labels, outcomes, strict=True):
-            missed, claimed = (
+            missed, predicted = (
                 "; ".join(f"{sentence.text[slice(*sentence.characters(e))]} ({e.kind})" for e in of)
-                for of in self._listed(outcome)
+                for of in self._wrong_entities(outcome)
             )
-            yield missed, claimed
+            yield missed, predicted
 
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
-        return [{"entities": self._found(*pair)} for pair in zip(labels, logits, strict=True)]
+        return [
+            {"entities": self._predicted_entities(*pair)}
+            for pair in zip(labels, logits, strict=True)
+        ]
 
     def if_confident(self, prediction: dict[str, Any], minimum: float) -> dict[str, Any]:
         return {"entities": [e for e in prediction["entities"] if e["confidence"] >= minimum]}
 
     def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
-        """CoNLL's columns: each word with its tag, and an empty line after each example."""
+        """Write CoNLL's format: a line for each word and tag, and an empty one after a row."""
         lines = []
-        for sentence, own in zip(labels, logits, strict=True):
-            tagged = zip(sentence.words, self._tags(sentence, finite(own)), strict=True)
+        for sentence, word_logits in zip(labels, logits, strict=True):
+            tagged = zip(sentence.words, self._tags(sentence, finite(word_logits)), strict=True)
             cells = ((as_text(" ".join(cell.split())) for cell in pair) for pair in tagged)
             lines += [*(f"{word}\t{tag}\n" for word, tag in cells), "\n"]
         return {TEST_RESULTS: "".join(lines)}
 
-    def _found(self, sentence: Sentence, logits: np.ndarray) -> list[dict[str, Any]]:
-        sure, found = np.exp(log_softmax(finite(logits)).max(-1)), []
+    def _predicted_entities(self, sentence: Sentence, logits: np.ndarray) -> list[dict[str, Any]]:
+        confidences, results = np.exp(log_softmax(finite(logits)).max(-1)), []
         for entity in self._entities(self._tags(sentence, logits)):
             start, end = sentence.characters(entity)
             place = {"start": start, "end": end, "text": sentence.text[start:end]}
-            confidence = rounded(sure[entity.first : entity.stop].mean())
-            found.append({"label": entity.kind, **place, "confidence": confidence})
-        return found
+            confidence = rounded(confidences[entity.first : entity.stop].mean())
+            results.append({"label": entity.kind, **place, "confidence": confidence})
+        return results
 
     def _tags(self, sentence: Sentence, logits: np.ndarray) -> list[str]:
         """Return each word's likeliest tag, except that a line begins a new entity."""
@@ -313,11 +332,11 @@ class Tagging(TokenTask):
 
     @functools.cached_property
     def _outputs(self) -> dict[tuple[str, str], int]:
-        """For each prefix of BIOES and each type, the nearest that the model has."""
-        own = {parsed(tag): k for k, tag in enumerate(self.labels)}
+        """The index of the model's closest tag, for each pair of a BIOES prefix and a type."""
+        exact = {parsed(tag): k for k, tag in enumerate(self.labels)}
         choices = {"B": "BISE", "I": "IBES", "E": "EIBS", "S": "SBIE"}
-        return own | {
-            (prefix, kind): next(own[p, kind] for p in nearest if (p, kind) in own)
+        return exact | {
+            (prefix, kind): next(exact[p, kind] for p in nearest if (p, kind) in exact)
             for kind in self.kinds
             for prefix, nearest in choices.items()
         }
@@ -334,62 +353,72 @@ class Tagging(TokenTask):
 
     @property
     def _columns(self) -> int:
-        return _TALLIES + 3 * len(self.kinds)
+        return _CLASS_COUNTS + 3 * len(self.kinds)
 
     def _outcome(self, passage: Sentence, logits: np.ndarray) -> Sequence[float]:
-        targets, logs = self._targets(passage.tags or ()), log_softmax(logits)
-        true, claimed = (
-            set(self._entities(tags)) for tags in (passage.tags or (), self._tags(passage, logs))
+        targets, log_probabilities = self._targets(passage.tags or ()), log_softmax(logits)
+        true, predicted = (
+            set(self._entities(tags))
+            for tags in (passage.tags or (), self._tags(passage, log_probabilities))
         )
-        tallies = [0] * (3 * len(self.kinds))
-        for part, found in enumerate((true & claimed, claimed, true)):
-            for entity in found:
-                tallies[part * len(self.kinds) + self.kinds[entity.kind]] += 1
+        class_counts = [0] * (3 * len(self.kinds))
+        for part, group in enumerate((true & predicted, predicted, true)):
+            for entity in group:
+                class_counts[part * len(self.kinds) + self.kinds[entity.kind]] += 1
         listed = [0] * _LISTED
-        for n, e in enumerate(sorted(true ^ claimed)[:_LISTED]):
-            digits = (e in claimed, e.first, e.stop - e.first, self.kinds[e.kind])
-            listed[n] = int(np.ravel_multi_index(digits, _DIGITS, mode="clip"))
-        loss, right = -logs[np.arange(len(targets)), targets].sum(), logs.argmax(-1) == targets
-        return [loss, np.exp(logs.max(-1).sum()), len(targets), right.sum(), *listed, *tallies]
+        for n, e in enumerate(sorted(true ^ predicted)[:_LISTED]):
+            fields = (e in predicted, e.first, e.stop - e.first, self.kinds[e.kind])
+            listed[n] = int(np.ravel_multi_index(fields, _FIELD_SIZES, mode="clip"))
+        loss, right = (
+            -log_probabilities[np.arange(len(targets)), targets].sum(),
+            log_probabilities.argmax(-1) == targets,
+        )
+        return [
+            loss,
+            np.exp(log_probabilities.max(-1).sum()),
+            len(targets),
+            right.sum(),
+            *listed,
+            *class_counts,
+        ]
 
-    def _tallies(self, sums: np.ndarray) -> Tallies:
-        return Tallies(*sums[_TALLIES:].reshape(3, -1).astype(int))
+    def _class_counts(self, sums: np.ndarray) -> ClassCounts:
+        return ClassCounts(*sums[_CLASS_COUNTS:].reshape(3, -1).astype(int))
 
     def _measure(self, sums: np.ndarray, examples: int) -> dict[str, Any]:
-        hits, claimed, actual = (counts.sum() for counts in self._tallies(sums))
+        correct, predicted, actual = (counts.sum() for counts in self._class_counts(sums))
         return {
-            "f1": 2 * hits / max(claimed + actual, 1),
-            "precision": hits / max(claimed, 1),
-            "recall": hits / max(actual, 1),
+            "f1": 2 * correct / max(predicted + actual, 1),
+            "precision": correct / max(predicted, 1),
+            "recall": correct / max(actual, 1),
             "accuracy": sums[_RIGHT] / max(sums[COUNTED], 1),
         }
 
-    def _listed(self, outcome: np.ndarray) -> tuple[list[Entity], list[Entity]]:
-        """Those that the model missed, and those that it claimed wrongly."""
-        found, kinds = (list[Entity](), list[Entity]()), list(self.kinds)
-        for code in filter(None, outcome[_RIGHT + 1 : _TALLIES].astype(np.int64)):
-            claimed, first, size, kind = map(int, np.unravel_index(code, _DIGITS))
-            found[claimed].append(Entity(first, first + size, kinds[kind]))
-        return found
+    def _wrong_entities(self, outcome: np.ndarray) -> tuple[list[Entity], list[Entity]]:
+        """Unpack the entities that the model missed, and those that it predicted wrongly."""
+        sides, kinds = (list[Entity](), list[Entity]()), list(self.kinds)
+        for code in filter(None, outcome[_RIGHT + 1 : _CLASS_COUNTS].astype(np.int64)):
+            was_predicted, first, size, kind = map(int, np.unravel_index(code, _FIELD_SIZES))
+            sides[was_predicted].append(Entity(first, first + size, kinds[kind]))
+        return sides
 
-    def _marked(self, sentence: Sentence, outcome: np.ndarray) -> list[Marked]:
-        """The stretch around the first mistake, with the entities of `_listed`."""
-        sides = self._listed(outcome)
-        mistake, found = min([*sides[0], *sides[1]]), []
+    def _highlighted(self, sentence: Sentence, outcome: np.ndarray) -> list[HighlightedText]:
+        """Return the text around the first mistake, with its true and its predicted entities."""
+        sides = self._wrong_entities(outcome)
+        mistake, texts = min([*sides[0], *sides[1]]), []
         first, stop = max(mistake.first - _AROUND, 0), mistake.stop + _AROUND
         shown = [[entity for entity in side if entity.first < stop] for side in sides]
         stop = min(max(stop, *(e.stop for side in shown for e in side)), len(sentence.spans))
         begin, end = sentence.characters(Entity(first, stop, ""))
         for side in shown:
-            parts, at = [("… " * bool(first), "")], begin
+            parts, cursor = [("… " if first else "", "")], begin
             for entity in side:
                 start, after = sentence.characters(entity)
-                parts += [(sentence.text[at:start], ""), (sentence.text[start:after], entity.kind)]
-                at = after
-            rest = sentence.text[at:end] + " …" * (stop < len(sentence.spans))
-            found.append(Marked([*parts, (rest, "")]))
-        return found
-
-
-def _tag_counts(sentences: Iterable[Sentence]) -> Counter[str]:
-    return Counter(itertools.chain.from_iterable(sentence.tags or () for sentence in sentences))
+                parts += [
+                    (sentence.text[cursor:start], ""),
+                    (sentence.text[start:after], entity.kind),
+                ]
+                cursor = after
+            rest = sentence.text[cursor:end] + (" …" if stop < len(sentence.spans) else "")
+            texts.append(HighlightedText([*parts, (rest, "")]))
+        return texts

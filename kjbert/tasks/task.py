@@ -1,10 +1,11 @@
 """What every task provides: its labels, loss, scores and predictions.
 
-The head reads an example at one or more *picks*: its pooled vector (`PooledTask`), or some of its
-tokens (`TokenTask`). A step has logits [picks, outputs], and a label for each pick.
+The head computes logits at *selected positions*: one for each example (`PooledTask`), or at some of
+its tokens (`TokenTask`). A training step has logits [positions, outputs], and a label for each
+position. Outside a step, labels and logits have a row for each example.
 
-Elsewhere labels and logits have a row for each example. Outcomes are all that scores and reports
-need of the logits, in a few float64 columns for each example: see `LOSS`.
+*Outcomes* are a float64 array [examples, a few columns]. They hold all that scores and reports need
+to know of the logits, so memory does not grow with the number of classes.
 """
 
 import dataclasses
@@ -31,31 +32,31 @@ UNREAD = -1  # the target of a token at which the head computes no logits
 # A row that was not annotated for a class counts against that class with only this weight.
 UNANNOTATED_WEIGHT = 0.1
 
-# The first columns of outcomes. The others are the task's own.
-LOSS, CONFIDENCE = 0, 1  # the latter is the probability that the whole answer is right
+# The first two columns of outcomes. Each task adds columns of its own.
+LOSS, CONFIDENCE = 0, 1  # Confidence is the probability that the whole answer is right.
 
 
 @dataclass(frozen=True)
 class Task(ABC):
     """What the head predicts, and how rows of text become its input."""
 
-    problem_type: ClassVar[str]  # in flags and files
-    head: ClassVar[str]  # see `Architecture.head`
-    transformers_class: ClassVar[str]  # the end of its name there, as in BertFor...
-    in_transformers: ClassVar[str | None] = None  # the config's problem_type
-    transformers_head: ClassVar[str | None] = None  # the head's name, unless the family has its own
-    output_names: ClassVar[tuple[str, ...]] = ("logits",)  # in exports: for all outputs, or each
-    own_flags: ClassVar[tuple[str, ...]] = ()  # that set its fields of the same names
-    own_files: ClassVar[tuple[str, ...]] = ()  # of `validation_files`
-    prediction_key: ClassVar[str]  # what a prediction's answer stands under
-    fewest_labels: ClassVar[int]  # 0: it has no label names
-    several_labels: ClassVar[bool] = False  # whether an example can have several
-    baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
-    batch_metric: ClassVar[str] = "accuracy"  # of `position_metrics`
-    usual_length: ClassVar[int] = 128  # of an example or a window, where nothing else says
-    fits_length: ClassVar[bool] = True  # whether --recipe=auto may choose another
-    selected_share: ClassVar[float] = 0.0  # of its tokens that an example has as picks, beyond one
+    problem_type: ClassVar[str]  # its name in --problem_type and in stored files
+    head: ClassVar[str]  # the head that it needs, as `Architecture.head` names it
+    transformers_class: ClassVar[str]  # how its class name ends in transformers: "ForMaskedLM"
+    in_transformers: ClassVar[str | None] = None  # its problem_type in transformers' config.json
+    transformers_head: ClassVar[str | None] = None  # its layer's name there, if not the family's
+    output_names: ClassVar[tuple[str, ...]] = ("logits",)  # in exports: one for all, or one each
+    own_flags: ClassVar[tuple[str, ...]] = ()  # flags that set the fields of the same names
+    own_files: ClassVar[tuple[str, ...]] = ()  # the files that `validation_files` may write
+    prediction_key: ClassVar[str]  # the key of the answer in a prediction
+    fewest_labels: ClassVar[int]  # the minimum number of label names; 0 if it needs none
+    several_labels: ClassVar[bool] = False  # whether one example can have several labels
     label_dtype: ClassVar[type] = np.float32  # of a label array that holds numbers
+    baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
+    batch_metric: ClassVar[str] = "accuracy"  # the metric that `position_metrics` computes
+    usual_length: ClassVar[int] = 128  # the default of --max_seq_length
+    fits_length: ClassVar[bool] = True  # whether --recipe=auto may fit that length to the data
+    selected_share: ClassVar[float] = 0.0  # the share of tokens, beyond one, that get logits
     per_token: ClassVar[bool] = False  # whether it labels tokens, and not whole examples
     has_head: ClassVar[bool] = True  # False if the encoder's own vectors are its outputs
     needs_labels: ClassVar[bool] = True  # False if it makes its targets from the text
@@ -65,7 +66,7 @@ class Task(ABC):
 
     labels: tuple[str, ...] = ()  # in the order of the logits
     name: str | None = None  # a GLUE task, such as "sst2"
-    metrics: tuple[str, ...] = ()  # the task's own, headline first; empty: the problem's usual
+    metrics: tuple[str, ...] = ()  # a GLUE task's official metrics, the leading one first
     max_seq_length: int = 128
     truncation: str = "head"
     num_texts: int | None = None  # 1 or 2; None where the data came tokenized
@@ -73,11 +74,11 @@ class Task(ABC):
     label_column: str | None = None
     id_column: str | None = None
     label_separator: str | None = None
-    trained: bool = True  # False for a head that was exported as it was drawn
+    trained: bool = True  # False for a head that was exported with its random initial weights
 
     @property
     def window(self) -> int | None:
-        """The tokens that the encoder sees at a time, if an example may have more."""
+        """The window's length in tokens if long examples are split and averaged, or else None."""
         return self.max_seq_length if self.truncation == "windows" else None
 
     @property
@@ -87,12 +88,13 @@ class Task(ABC):
 
     @property
     def num_outputs(self) -> int:
+        """The number of logits at each selected position."""
         return len(self.labels)
 
     @property
     @abstractmethod
     def description(self) -> str:
-        """Of what is predicted, within a sentence."""
+        """What the model predicts, in words that can follow "it predicts"."""
 
     @property
     def linear_task(self) -> "PooledTask | None":
@@ -109,21 +111,23 @@ class Task(ABC):
         return dataclasses.replace(self, **flags)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the task as kjbert.json stores it. `tasks.stored` reads it back."""
         return {"problem_type": self.problem_type, **dataclasses.asdict(self)}
 
-    def check_problem(self, asked: str | None, owner: str) -> None:
-        """Refuse a --problem_type of another task. `owner` leads up to this one's name."""
-        if asked not in (None, self.problem_type):
+    def check_problem(self, requested: str | None, owner: str) -> None:
+        """Refuse another task's --problem_type. In the message, `owner` precedes this task."""
+        if requested not in (None, self.problem_type):
             raise InputError(
-                f"--problem_type={asked} does not fit {owner} {self.problem_type}. "
+                f"--problem_type={requested} does not fit {owner} {self.problem_type}. "
                 "Leave the flag out."
             )
 
     def shares_head_with(self, other: "Task") -> bool:
+        """Return whether a head that was trained for `other` has the form that this task needs."""
         return (self.problem_type, self.num_outputs) == (other.problem_type, other.num_outputs)
 
     def with_separator(self, separator: str | None) -> "Task":
-        """A trained task, for a file whose labels are joined by --label_separator."""
+        """Return this task for a file whose labels are joined by `separator`, if one is given."""
         if separator and not self.several_labels:
             raise InputError("--label_separator needs a multi-label model. Leave the flag out.")
         return dataclasses.replace(self, label_separator=separator or self.label_separator)
@@ -131,7 +135,7 @@ class Task(ABC):
     # Labels
 
     def target_scale(self, labels: np.ndarray) -> tuple[float, float]:
-        """The centre and the unit in which these labels are best learnt."""
+        """Return the mean and the deviation by which training standardizes these labels."""
         return 0.0, 1.0
 
     def label_array(self, labels: Sequence[Any]) -> np.ndarray:
@@ -139,15 +143,15 @@ class Task(ABC):
         return np.fromiter(labels, object)
 
     def label_counts(self, labels: np.ndarray) -> np.ndarray:
-        """The examples of each label name."""
+        """Return the number of examples with each label name, as [labels]."""
         return np.zeros(0, int)
 
     def has_label(self, labels: np.ndarray, index: int) -> np.ndarray:
-        """Whether each example has the label name of that index."""
+        """Return a mask [examples] of those that have the label `self.labels[index]`."""
         return labels == index
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
-        """A number for each example, by which those with like labels sort together."""
+        """Return a key for each example by which similar labels sort together, to stratify."""
         return labels
 
     def example_weights(self, labels: np.ndarray, by_label: np.ndarray) -> np.ndarray:
@@ -172,30 +176,31 @@ class Task(ABC):
         return targets != UNREAD
 
     @abstractmethod
-    def describe_labels(self, labels: np.ndarray) -> str: ...
+    def describe_labels(self, labels: np.ndarray) -> str:
+        """Return a sentence for the log that sums up these labels."""
 
     @abstractmethod
     def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
-        """Each example's true and predicted answer, for a table's cells."""
+        """Yield each example's true and predicted answer, as text for a table's cells."""
 
     # Losses and scores
 
     @abstractmethod
     def losses(self, labels: Array, logits: Array) -> Array:
-        """Each pick's. JAX differentiates this, and NumPy runs it for the scores."""
+        """Return the loss at each selected position. It must run on both JAX and NumPy arrays."""
 
     def of_exported_logits(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        """What kjbert's own forward pass gives, from the logits of an export."""
+        """Convert an exported model's logits to what kjbert's own forward pass returns."""
         return logits
 
     def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        """Each pick's `batch_metric`."""
+        """Return the value of `batch_metric` at each selected position."""
         return logits.argmax(-1) == labels
 
     @property
     @abstractmethod
     def metric_names(self) -> tuple[str, ...]:
-        """Of all that `score` gives beside "examples", with "loss" first."""
+        """The names of the metrics that `score` computes, with "loss" first."""
 
     @property
     def headline(self) -> tuple[str, ...]:
@@ -204,7 +209,7 @@ class Task(ABC):
 
     @abstractmethod
     def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        """The loss is NaN where a logit is not finite."""
+        """Reduce logits to outcomes [examples, columns]. A non-finite logit gives a NaN loss."""
 
     def outcomes_in_parts(
         self, labels: np.ndarray, logits_of: Callable[[slice], np.ndarray]
@@ -218,29 +223,30 @@ class Task(ABC):
     def score(
         self, outcomes: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> dict[str, float]:
-        """ "examples" and `metric_names`. A metric that is undefined, as for a constant, is 0."""
+        """Return the metrics and the number of "examples". An undefined metric is 0."""
 
     @abstractmethod
     def baseline_scores(
         self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> dict[str, float]:
-        """Of the best model that ignores the text, and has seen the `known` labels."""
+        """Score the best model that ignores the text, after fitting it to the `known` labels."""
 
-    def warnings(
+    def signs_of_no_learning(
         self, outcomes: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
     ) -> list[str]:
-        """A sentence for each sign that the model has learnt nothing."""
+        """Return a sentence for each sign that the model has learnt nothing."""
         name = self._compared_metric
-        own, constant = self.score(outcomes, labels)[name], baseline[name]
-        if gain(name, constant, own) > 0:
+        score, constant = self.score(outcomes, labels)[name], baseline[name]
+        if gain(name, constant, score) > 0:
             return []
         return [
             f"The model is no better than always predicting {self.baseline}: "
-            f"{name} {own:.4f} against {constant:.4f}."
+            f"{name} {score:.4f} against {constant:.4f}."
         ]
 
     @abstractmethod
-    def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review: ...
+    def review(self, labels: np.ndarray, outcomes: np.ndarray) -> Review:
+        """Find the model's mistakes and its counts by class, for the report."""
 
     @property
     def selection_metric(self) -> str:
@@ -299,7 +305,7 @@ class Task(ABC):
         return answer
 
     def check_predicts(self) -> None:
-        """Refuse a model that is not made to predict."""
+        """Raise an InputError if a model of this task cannot predict answers."""
         return
 
     @property
@@ -308,36 +314,41 @@ class Task(ABC):
         return (self.prediction_key,)
 
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
-        """For each example, what a line of JSON Lines holds. `labels` are those of `Examples`."""
+        """Return each example's prediction as a JSON object. `labels` is `Examples.labels`."""
         raise NotImplementedError("unless `check_predicts` refuses")
 
     def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
-        """A job's predictions, by the name of their file."""
+        """Return the text of each file of predictions that a job writes, by its name."""
         raise NotImplementedError("unless `check_predicts` refuses")
 
     def validation_files(self, outcomes: np.ndarray, labels: np.ndarray) -> dict[str, str]:
-        """The same as `test_files`, where the outcomes hold it all."""
+        """Return the same files as `test_files`, if the outcomes are enough to write them."""
         return {}
 
 
 def higher_is_better(metric: str) -> bool:
+    """Return whether a larger value of this metric means a better model."""
     return metric not in ("loss", "mse", "perplexity")
 
 
 def gain(metric: str, before: float, after: float) -> float:
+    """Return by how much a metric has improved. The result is negative if it got worse."""
     return after - before if higher_is_better(metric) else before - after
 
 
 def log_softmax(logits: Array) -> Array:
+    """Return the log-probabilities over the last axis, for a JAX or a NumPy array."""
     xp, shifted = logits.__array_namespace__(), logits - logits.max(-1, keepdims=True)
     return shifted - xp.log(xp.exp(shifted).sum(-1, keepdims=True))
 
 
 def rounded(value: float) -> float:
-    return float(f"{value:.9g}")  # all the digits that a float32 has
+    """Round to nine significant digits, which is all that a float32 has."""
+    return float(f"{value:.9g}")
 
 
 def finite(logits: np.ndarray) -> np.ndarray:
+    """Return the logits as float64, or raise a RunError if any is infinite or NaN."""
     if not np.isfinite(logits).all():
         raise RunError(
             "The model's outputs are not finite. Train it again with a lower --learning_rate."

@@ -1,7 +1,8 @@
-"""Tasks whose head reads single tokens.
+"""The base of the tasks whose head reads single tokens.
 
-An example is one row of the data, in as many windows as it needs. Steps and scorers see only the
-windows. Labels are an array of `Passage`, and logits one of arrays [an example's picks, outputs].
+An example is one row of the data, split into as many windows as it needs. Training steps and
+scorers see only the windows. Labels are an object array of `Passage`. Logits are an object array
+too, which holds [selected positions, outputs] for each example.
 """
 
 from abc import abstractmethod
@@ -17,12 +18,12 @@ from kjbert.tasks.task import UNREAD as UNREAD
 
 Window = tuple[np.ndarray, np.ndarray]  # token ids, and a target for each
 
-COUNTED = 2  # the column of outcomes with the picks that share the example's loss
+COUNTED = 2  # the column of outcomes that counts the positions in the example's summed loss
 
 
 @dataclass(frozen=True, eq=False)
 class Passage:
-    """What the host needs of an example, to decode and judge its logits."""
+    """The text and the annotations of one example, which decoding and scoring its logits need."""
 
     # The model's inputs for predicting and scoring, where they differ from those for training.
     # They may have any length up to `max_seq_length`, and they read the same tokens in order.
@@ -31,35 +32,38 @@ class Passage:
     @property
     @abstractmethod
     def truth(self) -> Any:
-        """Its label, as JSON can hold it. None if it has none."""
+        """The example's label in values that JSON can hold, or None if it has no label."""
 
 
-class Pieces(Protocol):
-    """A tokenizer. Ids are int32 arrays."""
+class TaskTokenizer(Protocol):
+    """What a task needs from a tokenizer. Token ids are int32 arrays."""
 
     start: np.ndarray  # a window is `start a end`, or `start a between b end`
     between: np.ndarray
     end: np.ndarray
-    second_segment: int  # of `b end`
+    second_segment: int  # the segment id of `b end`
 
-    def of_text(self, text: str) -> np.ndarray: ...
+    def of_text(self, text: str) -> np.ndarray:
+        """Return the ids of a text, without special tokens."""
 
     def of_words(self, words: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and where each word's begin. Every word has at least one."""
+        """Return the ids, and the index of each word's first token. No word has none."""
 
     def with_spans(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, and [tokens, 2]: the characters that each stands for."""
+        """Return the ids, and each token's range of characters as [tokens, 2]."""
 
 
-class Laid(NamedTuple):
-    """An example. Each of its windows but the last has `max_seq_length` tokens."""
+class WindowedExample(NamedTuple):
+    """One example, split into windows. All but the last have `max_seq_length` tokens."""
 
     windows: list[Window]
     passage: Passage
-    second_text: int = 0  # where that begins in every window, if there is one
+    second_text: int = 0  # the position at which a second text begins in every window
 
 
 class TokenTask(Task):
+    """A task that has a target for each token, and splits long texts into windows itself."""
+
     head, fewest_labels, fits_length, selected_share = "tokens", 0, False, 1.0
     per_token = True
 
@@ -73,22 +77,28 @@ class TokenTask(Task):
 
     @classmethod
     def of_data(cls, passages: Sequence[Any], tokens: Sequence[str], **fields: Any) -> Self:
-        """From the training rows, and the tokenizer's vocabulary."""
+        """Return the task for these training rows. `tokens` is the tokenizer's vocabulary."""
         return cls(**fields)
 
     @abstractmethod
-    def lay(self, pieces: Pieces, texts: tuple[str, ...], passage: Any) -> Laid:
-        """`passage` is None for a bare text."""
+    def lay(
+        self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: Any
+    ) -> WindowedExample:
+        """Tokenize one row into windows with targets. `passage` is None for a bare text."""
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return np.zeros(len(labels), int)
 
     def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        found = np.zeros((len(labels), self._columns))
-        for row, passage, own in zip(found, labels, logits, strict=True):
-            values = self._outcome(passage, finite(own)) if np.isfinite(own).all() else [np.nan]
+        outcomes = np.zeros((len(labels), self._columns))
+        for row, passage, example_logits in zip(outcomes, labels, logits, strict=True):
+            values = (
+                self._outcome(passage, finite(example_logits))
+                if np.isfinite(example_logits).all()
+                else [np.nan]
+            )
             row[: len(values)] = values
-        return found
+        return outcomes
 
     def score(
         self, outcomes: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
@@ -101,38 +111,40 @@ class TokenTask(Task):
     @property
     @abstractmethod
     def _columns(self) -> int:
-        """Of outcomes."""
+        """The number of columns that the outcomes have."""
 
     @abstractmethod
     def _outcome(self, passage: Any, logits: np.ndarray) -> Sequence[float]:
-        """The summed loss, the confidence, `COUNTED`, and the task's own. Zeros fill it up."""
+        """Return one example's summed loss, confidence, `COUNTED`, and any further columns."""
 
     @abstractmethod
     def _measure(self, sums: np.ndarray, examples: int) -> dict[str, Any]:
-        """From the sum of the outcomes."""
+        """Return the metrics other than the loss, from the outcomes summed over the examples."""
 
     def _room(self, *others: np.ndarray) -> int:
-        """For a text's pieces in a window, beside the `others`."""
+        """Return how many tokens of text fit in a window beside the tokens of `others`."""
         room = self.max_seq_length - sum(map(len, others))
         if room < 1:
             raise InputError(f"--max_seq_length={self.max_seq_length} leaves no room. Raise it.")
         return room
 
 
-def window_starts(pieces: int, room: int, step: int) -> range:
-    return range(0, max(pieces - room, 0) + min(step, room), min(step, room))
+def window_starts(length: int, room: int, step: int) -> range:
+    """Return the first token of each window of `room` tokens, at most `step` apart."""
+    return range(0, max(length - room, 0) + min(step, room), min(step, room))
 
 
-def best_windows(pieces: int, room: int, starts: range) -> np.ndarray:
-    """For each piece, the window that shows most on both sides of it, by Google's rule."""
-    best, most = np.zeros(pieces, int), np.full(pieces, -1.0)
+def best_windows(length: int, room: int, starts: range) -> np.ndarray:
+    """Return for each token the window with most context around it, as run_squad.py does."""
+    best, best_context = np.zeros(length, int), np.full(length, -1.0)
     for number, start in enumerate(starts if len(starts) > 1 else ()):
-        size = min(room, pieces - start)
+        size = min(room, length - start)
         context = np.minimum(np.arange(size), np.arange(size)[::-1]) + 0.01 * size
-        better = start + np.flatnonzero(context > most[start : start + size])
-        best[better], most[better] = number, context[better - start]
+        better = start + np.flatnonzero(context > best_context[start : start + size])
+        best[better], best_context[better] = number, context[better - start]
     return best
 
 
 def object_array(items: Iterable[Any]) -> np.ndarray:
+    """Return a one-dimensional array of Python objects, even if they are sequences."""
     return np.fromiter(items, object)

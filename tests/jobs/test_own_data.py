@@ -65,7 +65,8 @@ def test_each_problem_is_learnt_and_predict_gives_the_jobs_scores(model, tmp_pat
     assert found["labels"] == ([] if problem == "regression" else COLOURS)
     assert found["eval"]["pearson" if problem == "regression" else "accuracy"] > 0.9
     assert found["eval"]["loss"] < found["majority"]["loss"] / 2
-    assert not found["warnings"]
+    assert "warnings" not in found
+    assert "not_learnt" not in [finding["kind"] for finding in found["findings"]]
     assert found["baseline"].keys() == found["eval"].keys()
     assert found["baseline"]["loss"] < found["majority"]["loss"] / 2
     assert ("thresholds" in found["recipe"]) == (problem == "multi_label")

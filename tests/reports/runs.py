@@ -29,13 +29,14 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
         history.append({"step": step, "eval": {k: v * share for k, v in scores.items()}})
     phases = {"startup": 2.1, "compilation": 3.4, "steps": 140.0, "waiting_for_data": 0.02}
     phases |= {"validation": 0.8, "saves": 0.1, "export": 0.6}
+    signs = task.signs_of_no_learning(outcomes, labels, task.baseline_scores(labels, labels))
     summary = {
         "model": "BERT with 2 layers, 128 wide",
         "train": {"examples": 3200, "steps": steps, "tokens_per_second": 41234.5},
         "eval": scores,
         "majority": task.baseline_scores(labels, labels),
         "exported_step": steps,
-        "warnings": task.warnings(outcomes, labels, task.baseline_scores(labels, labels)),
+        "findings": [{"kind": "not_learnt", "message": sign} for sign in signs],
         "cores": {"cores": 2, "devices": 2, "threads": 1},
         "time": {"total": 147.02, **phases, "background": {"validation": 4.2}, "core_use": 0.93},
     }

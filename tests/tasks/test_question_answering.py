@@ -8,8 +8,7 @@ import pandas as pd
 import pytest
 
 from kjbert.errors import InputError
-from kjbert.tasks.answers import match
-from kjbert.tasks.question_answering import wanted_ends
+from kjbert.tasks.question_answering import match, wanted_ends
 from kjbert.tasks.tokens import object_array
 from tests.tasks.toys import jsonl, questions, read, saved, squad
 

@@ -128,7 +128,7 @@ def test_the_majority_is_the_training_sets():
 
 
 def warnings(task, logits, labels):
-    return task.warnings(
+    return task.signs_of_no_learning(
         task.outcomes(labels, logits), labels, task.baseline_scores(labels, labels)
     )
 

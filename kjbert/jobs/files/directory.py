@@ -90,6 +90,9 @@ class JobDirectory(Folder):
             raise InputError(
                 f"{self.url(METRICS)} is damaged. Delete it, and run the command again."
             ) from error
+        # Earlier releases stored `warnings`. Version 1 has them in place of `findings`.
+        if warnings := metrics.pop("warnings", None):
+            metrics.setdefault("findings", [{"kind": "not_learnt", "message": w} for w in warnings])
         return metrics
 
     def write_metrics(self, metrics: Metrics) -> None:

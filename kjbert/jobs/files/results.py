@@ -52,7 +52,6 @@ def validation_metrics(data: JobData, scores: Mapping[str, Any], outcomes: np.nd
     return found | {
         "intervals": statistics.intervals(task, outcomes, first.truth, first.weights),
         "calibration": statistics.coverage(task, outcomes, first.truth),
-        "warnings": task.warnings(outcomes, first.truth, found["majority"]),
     }
 
 
@@ -84,8 +83,13 @@ def baseline_metrics(data: JobData, baseline: Baseline | None) -> Metrics:
     return {"baseline": scores, "baseline_trained_on": baseline.trained_on}
 
 
-def with_findings(task: Task, metrics: Metrics, others: Iterable[Finding]) -> Metrics:
-    findings = [*score_findings(task, metrics), *others]
+def with_findings(
+    metrics: Metrics, data: JobData, outcomes: np.ndarray | None, others: Iterable[Finding]
+) -> Metrics:
+    """Add `findings`: what the validation scores and `outcomes` show, followed by the `others`."""
+    findings = list(others)
+    if outcomes is not None:
+        findings[:0] = score_findings(data.task, metrics, outcomes, data.evals["eval"].truth)
     return metrics | {"findings": [finding._asdict() for finding in findings]}
 
 

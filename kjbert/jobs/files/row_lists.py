@@ -9,7 +9,7 @@ from kjbert.data.examples import Examples, JobData
 from kjbert.data.rows import TextRows
 from kjbert.inference.files.writers import delimited
 from kjbert.tasks import Task
-from kjbert.tasks.review import largest
+from kjbert.tasks.review import top_indices
 from kjbert.tasks.task import CONFIDENCE
 
 _SUSPECTED_SHARE, _FEWEST_SUSPECTS, _MOST_SUSPECTS = 0.05, 10, 200
@@ -33,7 +33,7 @@ def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Example
     _, firsts = data.train.in_windows(data.task)
     means = np.add.reduceat((losses[:, 0] / np.maximum(losses[:, 1], 1))[: firsts[-1]], firsts[:-1])
     size = int(np.clip(_SUSPECTED_SHARE * len(means), _FEWEST_SUSPECTS, _MOST_SUSPECTS))
-    worst = largest(means, min(size, max(1, int(np.count_nonzero(means)))))
+    worst = top_indices(means, min(size, max(1, int(np.count_nonzero(means)))))
     examples = data.train.take(worst)
     outcomes = data.task.outcomes(examples.truth, logits_of(examples))
     more = {"mean_loss": means[worst]}

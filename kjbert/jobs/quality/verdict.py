@@ -20,7 +20,9 @@ _NEARLY_PERFECT = 0.98
 _FEWEST_STEPS = 20  # in which the training loss can show a trend
 
 
-def score_findings(task: Task, metrics: Mapping[str, Any]) -> list[Finding]:
+def score_findings(
+    task: Task, metrics: Mapping[str, Any], outcomes: np.ndarray, labels: np.ndarray
+) -> list[Finding]:
     """From the scores in metrics.json."""
     recipe = metrics.get("recipe", {})
     remedy = "Leave the rate and the number of epochs or steps to --recipe=auto."
@@ -31,8 +33,8 @@ def score_findings(task: Task, metrics: Mapping[str, Any]) -> list[Finding]:
             "a larger one."
         )
     found = []
-    if warnings := metrics.get("warnings"):
-        found.append(Finding("not_learnt", " ".join([*warnings, remedy])))
+    if signs := task.signs_of_no_learning(outcomes, labels, metrics["majority"]):
+        found.append(Finding("not_learnt", " ".join([*signs, remedy])))
     name = task.headline[0]
     if "baseline" in metrics:
         own, plain = metrics["eval"][name], metrics["baseline"][name]

@@ -79,7 +79,7 @@ def conclude(
     metrics |= {"teacher": teacher} if teacher else {}
     metrics |= {"old_classes": old_classes} if old_classes else {}
     findings = [*forgetting, *training_findings(task, job.settings, history), *data.findings]
-    metrics = results.with_findings(task, metrics, findings)
+    metrics = results.with_findings(metrics, data, outcomes, findings)
     metrics["time"] = clock.report(job.cores.cores)
 
     directory.write_metrics(metrics)
