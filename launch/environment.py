@@ -23,7 +23,7 @@ KERNEL_BUILDER = ROOT / "kjbert" / "kernels" / "build.py"
 PROGRAM = '#!/bin/sh\nexec "$(dirname "$0")/python" -P -m kjbert "$@"\n'
 
 
-def wanted(extras: list[str]) -> dict[str, str]:
+def expected_stamp(extras: list[str]) -> dict[str, str]:
     """Return the stamp of an environment that has the base list and `extras`."""
     stamp = {"format": "1", "root": str(ROOT)}
     for name in ("base", *extras):
@@ -31,7 +31,8 @@ def wanted(extras: list[str]) -> dict[str, str]:
     return stamp
 
 
-def installed() -> dict[str, str]:
+def installed_stamp() -> dict[str, str]:
+    """Return the stamp of the present environment, which is empty if there is none."""
     try:
         return dict(json.loads(STAMP.read_text()))
     except (OSError, ValueError, TypeError):
@@ -39,7 +40,7 @@ def installed() -> dict[str, str]:
 
 
 def site_packages() -> Path | None:
-    """Return None where the environment's Python is gone, too old, or another version by now."""
+    """Return the environment's site-packages, or None if its Python is gone or has changed."""
     code = (
         "import pip, sys, sysconfig; assert sys.version_info >= (3, 11); "
         "print(sysconfig.get_path('purelib'))"
@@ -52,6 +53,7 @@ def site_packages() -> Path | None:
 
 
 def create() -> Path:
+    """Make an empty environment, and return its site-packages folder."""
     if VENV.exists() and any(VENV.iterdir()) and not (VENV / "pyvenv.cfg").exists():
         sys.exit(f"error: {VENV} is not a virtual environment. Move it away and run this again.")
     subprocess.run([sys.executable, "-m", "venv", "--clear", VENV], stdout=sys.stderr)
@@ -65,6 +67,7 @@ def create() -> Path:
 
 
 def pip_install(names: list[str]) -> bool:
+    """Install the pinned lists with these names, and return whether pip succeeded."""
     lists = [f"--requirement={PINS / name}.txt" for name in names]
     # Without --no-deps, keras-hub would bring tensorflow-text and TensorFlow.
     options = ["--no-deps", "--no-compile", "--quiet", "--disable-pip-version-check"]
@@ -73,10 +76,11 @@ def pip_install(names: list[str]) -> bool:
 
 
 def install(extras: list[str]) -> None:
-    site, before = site_packages(), installed()
+    """Bring the environment up to date with the base list and `extras`."""
+    site, before = site_packages(), installed_stamp()
     if site is None or before.get("root", str(ROOT)) != str(ROOT):
         site, before = create(), {}
-    elif wanted(extras).items() <= before.items() and (site / "kjbert.pth").exists():
+    elif expected_stamp(extras).items() <= before.items() and (site / "kjbert.pth").exists():
         return  # another process has just done it
     # Extras of earlier runs stay, and must move with the base list.
     extras = sorted({*extras, *(name for name in known_extras() if f"{name}.txt" in before)})
@@ -91,15 +95,16 @@ def install(extras: list[str]) -> None:
     # On all cores, where pip would use one. Some packages ship files that do not compile.
     compileall = [str(PYTHON), "-I", "-W", "ignore", "-m", "compileall", "-qq", "-j", "0"]
     subprocess.run([*compileall, site, ROOT / "kjbert"], stdout=sys.stderr)
-    STAMP.write_text(json.dumps(wanted(extras), indent=2))
+    STAMP.write_text(json.dumps(expected_stamp(extras), indent=2))
 
 
 def lacks_kernels() -> bool:
+    """Return whether any library of native kernels has yet to be compiled."""
     return bool(runpy.run_path(str(KERNEL_BUILDER))["missing"]())
 
 
 def build_kernels() -> None:
-    """A failure only warns, since kjbert runs without them. The next launch tries again."""
+    """Compile the kernels. A failure only warns, since kjbert also runs without them."""
     print("Compiling the native kernels.", file=sys.stderr, flush=True)
     if not pip_install(["build"]):
         print("warning: pip could not install the C compiler, ziglang.", file=sys.stderr)
@@ -107,6 +112,7 @@ def build_kernels() -> None:
 
 
 def known_extras() -> list[str]:
+    """Return the names of the extras that have a pinned list."""
     return sorted({path.stem for path in PINS.glob("*.txt")} - {"base", "build"})
 
 
@@ -116,8 +122,8 @@ def main(argv: list[str]) -> int:
     unknown = sorted(set(extras) - set(known_extras()))
     if "--check" in argv:
         on_path = str(ROOT) in sys.path  # false once the environment's Python has changed version
-        current = on_path and not unknown and wanted(extras).items() <= installed().items()
-        return 0 if current and not lacks_kernels() else 1
+        current = not unknown and expected_stamp(extras).items() <= installed_stamp().items()
+        return 0 if on_path and current and not lacks_kernels() else 1
     if unknown:
         choices = ", ".join(known_extras())
         print(f"error: KJBERT_EXTRAS has {unknown[0]}; choose from {choices}.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Copies the models and data that a job reads into the bundle, and says where each one went."""
+"""Copies the models and data that a job reads into the bundle, and records where each went."""
 
 import glob
 import itertools
@@ -36,19 +36,20 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model.weights.
 
 
 class InputPacker:
-    """`places[flag, value]` is the text that stands for that value in the bundle's flag file."""
+    """Copies inputs under `root`. `places[flag, value]` is the new value for the flag file."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._names: dict[tuple[str, str], Path] = {}
-        self._done: set[object] = set()
+        self._seen: set[object] = set()
         self.places: dict[tuple[str, str | None], str] = {}
         self.has_tf_checkpoint = False
 
     def add(self, job: JobSettings) -> None:
-        if self._is_new(job.model):
+        """Copy the model and the data of a job, unless an earlier job had the same."""
+        if self._first_time(job.model):
             self._add_model(job.model)
-        if self._is_new((job.data, job.stages)):
+        if self._first_time((job.data, job.stages)):
             self._add_files(job.data)
             self._add_named_data(job.data, job.stages)
 
@@ -59,14 +60,14 @@ class InputPacker:
             else:
                 open_source(model)  # a wrong model is better found here than after the upload
                 place = self._add_model_folder(name)
-            self._note("initial_checkpoint", name, place)
+            self._record("initial_checkpoint", name, place)
         if config := model.bert_config_file:
             folder = self._folder("models", config, "config")
-            self._note("bert_config_file", config, self._copy(config, folder))
+            self._record("bert_config_file", config, self._copy(config, folder))
             self._copy_beside(config, ["vocab.txt"], folder)
         if vocabulary := model.vocab_file:
             folder = self._folder("models", vocabulary, "vocabulary")
-            self._note("vocab_file", vocabulary, self._copy(vocabulary, folder))
+            self._record("vocab_file", vocabulary, self._copy(vocabulary, folder))
 
     def _add_model_folder(self, name: str) -> Path:
         if name.startswith(_HUBS) or not paths.is_dir(name):
@@ -76,8 +77,8 @@ class InputPacker:
         else:
             source = paths.local(_model_folder(name))
         # Kaggle's handles end in a version, and a job's model is always in model/.
-        words = re.split(r"[/\\:]+", os.path.abspath(name) if os.path.exists(name) else name)
-        title = next((w for w in reversed(words) if w and w != "model" and not w.isdigit()), "")
+        parts = re.split(r"[/\\:]+", os.path.abspath(name) if os.path.exists(name) else name)
+        title = next((w for w in reversed(parts) if w and w != "model" and not w.isdigit()), "")
         folder = self._folder("models", name, title)
         for file in {file for pattern in _MODEL_FILES for file in source.glob(pattern)}:
             self._copy(str(file), folder / file.parent.relative_to(source))
@@ -91,7 +92,7 @@ class InputPacker:
         shards = paths.glob(f"{glob.escape(prefix)}.data-?????-of-?????")
         if not shards:
             raise InputError(f"{prefix}.index is there, but not its weights. Copy all its files.")
-        folder = self._folder("models", prefix, _base(paths.absolute(paths.parent(prefix))))
+        folder = self._folder("models", prefix, _base_name(paths.absolute(paths.parent(prefix))))
         configs = self._copy_beside(prefix, ["bert_config.json", "config.json"], folder)
         if not configs and not config_file:
             raise InputError(
@@ -106,24 +107,24 @@ class InputPacker:
     def _add_files(self, data: DataSettings) -> None:
         for split in ("train", "eval", "test", "unlabelled"):
             flag = f"{split}_dataset_path"
-            if given := getattr(data, flag):
-                self._note(flag, given, *map(self._copy_data, expand_paths(given, flag)))
-        if (given := data.teacher) and self._is_new(given):
-            self._note("teacher", given, self._add_model_folder(given))
-        if given := data.input_meta_data_path:
-            self._note("input_meta_data_path", given, self._copy_data(given))
+            if path := getattr(data, flag):
+                self._record(flag, path, *map(self._copy_data, expand_paths(path, flag)))
+        if (path := data.teacher) and self._first_time(path):
+            self._record("teacher", path, self._add_model_folder(path))
+        if path := data.input_meta_data_path:
+            self._record("input_meta_data_path", path, self._copy_data(path))
 
     def _copy_data(self, file: str) -> Path:
-        """Files that shared a folder still do, and others cannot clash."""
+        """Copy a file or folder of data. Files that shared a folder share one in the bundle too."""
         if paths.is_dir(file):
             return self._copy_data_folder(file)
         parent = paths.absolute(paths.parent(file))
-        return self._copy(file, self._folder("data", parent, _base(parent)))
+        return self._copy(file, self._folder("data", parent, _base_name(parent)))
 
     def _copy_data_folder(self, folder: str) -> Path:
-        """The names within it stay as they are, since they may be its classes."""
+        """Copy a folder of texts and keep the names within it, which may be its classes."""
         origin, source = paths.absolute(folder), paths.local(folder)
-        copy = self._folder("data", f"all of {origin}", _base(origin))
+        copy = self._folder("data", f"all of {origin}", _base_name(origin))
         for name in files_under(folder):
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, copy / name)
@@ -144,7 +145,7 @@ class InputPacker:
         }
         if data.data_dir:
             folder = self._folder("data", f"tasks in {data.data_dir}", "glue")
-            self._note("data_dir", data.data_dir, folder)
+            self._record("data_dir", data.data_dir, folder)
             # Splits that this job leaves alone go along too, for a later one.
             for key, split in task.splits.items():
                 try:
@@ -163,8 +164,8 @@ class InputPacker:
         with open_builder(name, data_dir) as builder:
             source, full_name = Path(builder.data_dir), builder.info.full_name
         folder = self._folder("data", f"TFDS in {data_dir}", "tfds")
-        self._note("tfds_data_dir", data_dir, folder)
-        if self._is_new(folder / full_name):
+        self._record("tfds_data_dir", data_dir, folder)
+        if self._first_time(folder / full_name):
             shutil.copytree(source, folder / full_name, copy_function=shutil.copyfile)
 
     def _copy_beside(self, path: str, names: Iterable[str], folder: Path) -> list[Path]:
@@ -172,22 +173,22 @@ class InputPacker:
         return [self._copy(file, folder) for file in files if paths.exists(file)]
 
     def _copy(self, file: str, folder: Path) -> Path:
-        """Copy a file once. Names become plain, and those that then agree are told apart."""
+        """Copy a file into `folder` once, under a plain and unique name, and return the copy."""
         if not paths.exists(file):
             raise InputError(f"{file} does not exist. Check the path.")
         local = paths.local(file)
         if not local.is_file():
             raise InputError(f"{file} cannot be packed, since it is not a file. Name a file.")
-        copy = self._unique(folder, file, _base(file))
+        copy = self._unique_path(folder, file, _base_name(file))
         if not copy.exists():
             folder.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(local, copy)
         return copy
 
     def _folder(self, kind: str, origin: str, title: str) -> Path:
-        return self._unique(self._root / kind, origin, title)
+        return self._unique_path(self._root / kind, origin, title)
 
-    def _unique(self, parent: Path, origin: str, title: str) -> Path:
+    def _unique_path(self, parent: Path, origin: str, title: str) -> Path:
         key = (str(parent), origin)
         if key not in self._names:
             # Such a name survives a comma list, a glob, and a trip between file systems.
@@ -197,16 +198,16 @@ class InputPacker:
             self._names[key] = parent / next(n for n in names if n.lower() not in taken)
         return self._names[key]
 
-    def _note(self, flag: str, value: str | None, *copies: Path) -> None:
+    def _record(self, flag: str, value: str | None, *copies: Path) -> None:
         relative = [copy.relative_to(self._root).as_posix() for copy in copies]
         if (flag, value) not in self.places:
             more = f" and {len(relative) - 1} more" if len(relative) > 1 else ""
             log.info("Packing %s as %s%s.", value or "the prepared data", relative[0], more)
         self.places[flag, value] = ",".join(f"{FOLDER_MARK}/{name}" for name in relative)
 
-    def _is_new(self, key: object) -> bool:
-        new = key not in self._done
-        self._done.add(key)
+    def _first_time(self, key: object) -> bool:
+        new = key not in self._seen
+        self._seen.add(key)
         return new
 
 
@@ -221,7 +222,7 @@ def _tf_prefix(name: str) -> str | None:
 
 
 def _model_folder(path: str) -> str:
-    """A job directory stands for its model."""
+    """Return the model's folder if `path` is a job directory, and otherwise `path` itself."""
     inner = paths.join(path, "model")
     is_job = not _has_weights(path) and paths.exists(paths.join(inner, "config.json"))
     return _model_folder(inner) if is_job else path
@@ -231,5 +232,5 @@ def _has_weights(folder: str) -> bool:
     return any(paths.exists(paths.join(folder, file)) for file in _WEIGHTS)
 
 
-def _base(path: str) -> str:
+def _base_name(path: str) -> str:
     return os.path.basename(path.rstrip("/"))

@@ -21,17 +21,18 @@ _STAMP = ".venv/kjbert-bundle"
 _PROGRAM = '#!/bin/sh\nexec "$(dirname "$0")/python" -P -m kjbert "$@"\n'
 
 
-class Refusal(Exception):
-    """The bundle or the machine is not as it must be."""
+class InstallError(Exception):
+    """The bundle is damaged or does not suit this machine (exit status 2)."""
 
 
 def sha256(path: Path) -> str:
+    """Return the SHA-256 digest of a file, in hexadecimal."""
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def this_machine() -> dict[str, str]:
-    """In the manifest's terms."""
+    """Return this machine's platform, Python and glibc, in the form that the manifest uses."""
     glibc = ""
     with contextlib.suppress(ValueError, OSError):  # another C library
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ")
@@ -44,49 +45,49 @@ def this_machine() -> dict[str, str]:
     return {"platform": machine, "python": python, "glibc": glibc}
 
 
-def misfits(manifest: dict[str, Any], machine: dict[str, str]) -> list[str]:
-    """A sentence for each way in which the machine is not the one that the bundle is for."""
-    found = []
+def mismatches(manifest: dict[str, Any], machine: dict[str, str]) -> list[str]:
+    """Return a message for each way in which the machine differs from what the bundle needs."""
+    problems = []
     if machine["platform"] != manifest["platform"]:
-        found.append(
+        problems.append(
             f"The bundle is for {manifest['platform']} Linux, and this machine is "
             f"{machine['platform']}. Build it again with this machine's --platform."
         )
     if machine["python"] != manifest["python"]:
-        found.append(
+        problems.append(
             f"The bundle is for Python {manifest['python']}, and this is {machine['python']}. "
             "Name that Python in KJBERT_PYTHON, or build the bundle again with this one's "
             "--python_version, or with --python_archive."
         )
-    if _numbers(machine["glibc"]) < _numbers(manifest["glibc"]):
-        found.append(
+    if _version_numbers(machine["glibc"]) < _version_numbers(manifest["glibc"]):
+        problems.append(
             f"The wheels need glibc {manifest['glibc']} or newer, and this machine has "
             f"{machine['glibc'] or 'no glibc'}. Install on a newer system, or in a container."
         )
-    return found
+    return problems
 
 
-def _numbers(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(part) for part in version.split(".") if part.isdigit()]
 
 
 def verify(root: Path) -> list[str]:
-    """Return the names of the bundle's files, once each has been checked."""
+    """Check every file against its checksum, and return the files' names."""
     *lines, unfinished = (root / CHECKSUMS).read_text("utf-8", errors="replace").split("\n")
     sums = {line[66:].rstrip("\r"): line[:64] for line in lines}
-    # The last in order is a wheel, so a list that is cut short leaves one out.
+    # The wheels are listed last, so a truncated list lacks at least one of them.
     wheels = {f"wheels/{wheel.name}" for wheel in root.glob("wheels/[!.]*.whl")}
-    wrong = [f"{CHECKSUMS} is cut short"] if unfinished or MANIFEST not in sums else []
-    wrong += [f"{name} is not in {CHECKSUMS}" for name in sorted(wheels - sums.keys())]
+    faults = [f"{CHECKSUMS} is cut short"] if unfinished or MANIFEST not in sums else []
+    faults += [f"{name} is not in {CHECKSUMS}" for name in sorted(wheels - sums.keys())]
     for name, expected in sums.items():
         if not (root / name).is_file():
-            wrong.append(f"{name} is missing")
+            faults.append(f"{name} is missing")
         elif sha256(root / name) != expected:
-            wrong.append(f"{name} has changed")
-    if wrong:
-        more = f"; and {len(wrong) - 5} more" if len(wrong) > 5 else ""
-        raise Refusal(
-            f"The bundle is not as it was built: {'; '.join(wrong[:5])}{more}. "
+            faults.append(f"{name} has changed")
+    if faults:
+        more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+        raise InstallError(
+            f"The bundle is not as it was built: {'; '.join(faults[:5])}{more}. "
             "Copy it again, in binary mode, into an empty folder."
         )
     return list(sums)
@@ -94,7 +95,6 @@ def verify(root: Path) -> list[str]:
 
 def unpack_wheel(wheel: Path, environment: Path, site: Path) -> None:
     """Install as pip would, apart from the packages' own commands, which kjbert never runs."""
-    import shutil
     import zipfile
 
     places = {"purelib": site, "platlib": site, "data": environment}
@@ -106,11 +106,9 @@ def unpack_wheel(wheel: Path, environment: Path, site: Path) -> None:
             if parts[0].endswith(".data"):
                 folder, parts = places[parts[1]], parts[2:]
             if ".." in parts:
-                raise Refusal(f"{wheel.name} has a file outside its folder: {member.filename}")
-            path = folder.joinpath(*parts)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with archive.open(member) as packed, open(path, "wb") as file:
-                shutil.copyfileobj(packed, file, 1 << 20)
+                raise InstallError(f"{wheel.name} has a file outside its folder: {member.filename}")
+            member.filename = "/".join(parts)
+            path = Path(archive.extract(member, folder))
             if member.external_attr >> 16 & 0o111:
                 _make_executable(path)
 
@@ -121,13 +119,14 @@ def _make_executable(path: Path) -> None:
 
 
 def install(root: Path, compile_bytecode: bool) -> None:
+    """Verify the bundle at `root`, and make its .venv anew from its wheels."""
     import subprocess
     import venv
 
-    _say("Checking the files.")
+    _log("Checking the files.")
     names = verify(root)
     environment = root / ".venv"
-    _say(f"Installing into {environment}.")
+    _log(f"Installing into {environment}.")
     (root / _STAMP).unlink(missing_ok=True)  # first, in case this is cut short
     venv.EnvBuilder(clear=True, symlinks=True).create(environment)
     site = environment / "lib" / f"python3.{sys.version_info[1]}" / "site-packages"
@@ -144,13 +143,13 @@ def install(root: Path, compile_bytecode: bool) -> None:
         command = [sys.executable, "-I", "-W", "ignore", "-m", "compileall", "-qq", "-j", "0"]
         subprocess.run([*command, site, root / "kjbert"])
     (root / _STAMP).write_bytes(_stamp(root))
-    _say(f"Installed. The program is {environment / 'bin' / 'kjbert'}.")
+    _log(f"Installed. The program is {environment / 'bin' / 'kjbert'}.")
 
 
 def _stamp(root: Path) -> bytes:
-    """Changes with the bundle's content, its place and its Python."""
-    facts = [FORMAT_VERSION, sha256(root / CHECKSUMS), str(root), os.path.realpath(sys.executable)]
-    return json.dumps(facts).encode()
+    """Return bytes that change with the bundle's content, its location and its Python."""
+    state = [FORMAT_VERSION, sha256(root / CHECKSUMS), str(root), os.path.realpath(sys.executable)]
+    return json.dumps(state).encode()
 
 
 def _is_installed(root: Path) -> bool:
@@ -163,22 +162,25 @@ def _read_manifest(root: Path, extras: list[str]) -> dict[str, Any]:
     try:
         manifest = dict(json.loads((root / MANIFEST).read_bytes()))
     except (ValueError, TypeError):
-        raise Refusal(f"{root / MANIFEST} is damaged. Copy the bundle again.") from None
+        raise InstallError(f"{root / MANIFEST} is damaged. Copy the bundle again.") from None
     if manifest.get("format_version") != FORMAT_VERSION:
-        raise Refusal(
+        raise InstallError(
             f"The bundle has format {manifest.get('format_version')}, and this installer reads "
             f"format {FORMAT_VERSION}. Copy the bundle again, into an empty folder."
         )
     if lacking := sorted(set(extras) - set(manifest["extras"])):
-        raise Refusal(f"The bundle lacks an extra. Build it with --extras={','.join(lacking)}.")
+        raise InstallError(
+            f"The bundle lacks an extra. Build it with --extras={','.join(lacking)}."
+        )
     return manifest
 
 
-def _say(line: str) -> None:
+def _log(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
 def main(argv: list[str]) -> int:
+    """Install the bundle that holds this file if that is needed, and return the exit status."""
     import fcntl
 
     parser = argparse.ArgumentParser("install.sh", description="Install this bundle of kjbert.")
@@ -189,8 +191,8 @@ def main(argv: list[str]) -> int:
     extras = options.extras + os.environ.get("KJBERT_EXTRAS", "").replace(",", " ").split()
     root = Path(__file__).resolve().parents[2]
     try:
-        if problems := misfits(_read_manifest(root, extras), this_machine()):
-            raise Refusal("\nerror: ".join(problems))
+        if problems := mismatches(_read_manifest(root, extras), this_machine()):
+            raise InstallError("\nerror: ".join(problems))
         if options.check:
             return 0 if _is_installed(root) else 1
         # Jobs of an array start at the same moment, and some network file systems have no locks.
@@ -198,14 +200,14 @@ def main(argv: list[str]) -> int:
             with contextlib.suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             if _is_installed(root):
-                _say(f"Installed already. To install again, delete {root / '.venv'}.")
+                _log(f"Installed already. To install again, delete {root / '.venv'}.")
             else:
                 install(root, not options.nocompile)
-    except Refusal as refusal:
-        _say(f"error: {refusal}")
+    except InstallError as refusal:
+        _log(f"error: {refusal}")
         return 2
     except OSError as error:
-        _say(f"error: The bundle could not be installed: {error}")
+        _log(f"error: The bundle could not be installed: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

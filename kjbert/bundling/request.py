@@ -1,4 +1,4 @@
-"""The flags of `bundle`: its own, and those of the job or sweep that it packs."""
+"""Parses the flags of `bundle`: its own, and those of the job or sweep that it packs."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -40,89 +40,91 @@ FLAGS = tuple(replace(flag, topic="bundle") for flag in (
 
 
 @dataclass(frozen=True)
-class Work:
-    """What is to run on the server. It may be incomplete, or nothing."""
+class Workload:
+    """Describes the job or sweep that is to run on the server. Its flags may be incomplete."""
 
     flags: dict[str, Given]  # of train, and of sweep apart from --sweep itself
     axes: dict[str, list[Given]]  # the values of each swept flag
-    jobs: list[JobSettings]  # every setting, with one seed
-    command: str
+    jobs: list[JobSettings]  # one job for each combination of swept values, with one seed
+    command: str  # "train" or "sweep"
 
 
 @dataclass(frozen=True)
-class Order:
+class BundleRequest:
+    """Holds the checked flags of `kjbert bundle`."""
+
     output: Path
     machine: str
     python: tuple[int, int] | None
     python_archive: str | None
     glibc: int  # the N of 2.N
     extras: tuple[str, ...]
-    work: Work
+    workload: Workload
 
 
-def parse_request(argv: Sequence[str]) -> Order:
-    others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
-    every = [*FLAGS, *TRAIN_FLAGS.values(), *sweep.FLAGS, *others]
-    answer_help(argv, "bundle", _SUMMARY, every)
-    reader = FlagReader(every)
+def parse_request(argv: Sequence[str]) -> BundleRequest:
+    """Parse and check the command line of `kjbert bundle`."""
+    foreign_flags = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
+    all_flags = [*FLAGS, *TRAIN_FLAGS.values(), *sweep.FLAGS, *foreign_flags]
+    answer_help(argv, "bundle", _SUMMARY, all_flags)
+    reader = FlagReader(all_flags)
     reader.read_words(argv)
     last = {name: items[-1] for name, items in reader.result().items()}
-    own = {f.name: last[f.name].value if f.name in last else f.default for f in FLAGS}
+    values = {f.name: last[f.name].value if f.name in last else f.default for f in FLAGS}
     for flag in FLAGS:
-        if flag.required and own[flag.name] is None:
+        if flag.required and values[flag.name] is None:
             raise InputError(f"{flag.option} is required. {flag.help}")
-    if "://" in own["output"]:
+    if "://" in values["output"]:
         raise InputError(f"{last['output']} must be a folder on this machine.")
-    python = None
-    if own["python_version"]:
-        python = (3, _minor("python_version", own["python_version"], major=3, least=11))
-    glibc = _minor("glibc_version", own["glibc_version"], major=2, least=17)
+    version = values["python_version"]
+    python = (3, _minor_version("python_version", version, 3, minimum=11)) if version else None
+    glibc = _minor_version("glibc_version", values["glibc_version"], 2, minimum=17)
 
     given = drop_overridden({name: last[name] for name in last if name in TRAIN_FLAGS})
     if any(flag.name in last for flag in sweep.FLAGS):
-        work = _sweep(argv, last, given)
+        workload = _parse_sweep(argv, last, given)
     else:
-        foreign.check_foreign({flag.name: last[flag.name] for flag in others if flag.name in last})
-        work = Work(given, {}, [build_settings(given)], "train")
-    output, archive = Path(own["output"]), own["python_archive"]
-    return Order(output, own["platform"], python, archive, glibc, own["extras"], work)
+        foreign.check_foreign({f.name: last[f.name] for f in foreign_flags if f.name in last})
+        workload = Workload(given, {}, [build_settings(given)], "train")
+    output, archive, extras = Path(values["output"]), values["python_archive"], values["extras"]
+    return BundleRequest(output, values["platform"], python, archive, glibc, extras, workload)
 
 
-def _minor(name: str, text: str, major: int, least: int) -> int:
+def _minor_version(name: str, text: str, major: int, minimum: int) -> int:
     version = re.fullmatch(rf"{major}\.(\d\d?)(\.\d+)?", text.strip())
-    if not version or int(version[1]) < least:
+    if not version or int(version[1]) < minimum:
         remedy = " For a server with an older one, see --python_archive." if major == 3 else ""
-        raise InputError(f"--{name}={text} must be a version from {major}.{least} up.{remedy}")
+        raise InputError(f"--{name}={text} must be a version from {major}.{minimum} up.{remedy}")
     return int(version[1])
 
 
-def _sweep(argv: Sequence[str], last: Mapping[str, Given], flags: dict[str, Given]) -> Work:
-    """Let `sweep` read its own flags, so that both agree on which of them win."""
-    own = {flag.name for flag in FLAGS}
-    for name in own & last.keys():
+def _parse_sweep(argv: Sequence[str], last: dict[str, Given], flags: dict[str, Given]) -> Workload:
+    """Parse the flags as `sweep` does, so that both commands agree on which flags win."""
+    bundle_flags = {flag.name for flag in FLAGS}
+    for name in bundle_flags & last.keys():
         if last[name].where:
             raise InputError(f"{last[name]}: with a sweep, give this flag on the command line.")
-    words, rest = [] if "job_dir" in last else ["--job-dir=unused"], iter(argv)
-    for word in rest:
+    words, remaining = [] if "job_dir" in last else ["--job-dir=unused"], iter(argv)
+    for word in remaining:
         name, sign, _ = word.lstrip("-").partition("=")
-        if not (word.startswith("-") and name.replace("-", "_") in own):
+        if not (word.startswith("-") and name.replace("-", "_") in bundle_flags):
             words.append(word)
         elif not sign:
-            next(rest)  # its value
+            next(remaining)  # its value
     request = sweep.parse_request(words)
     jobs = [setting.jobs[0] for group in expand(request) for setting in group.settings]
 
     flags |= {f.name: last[f.name] for f in sweep.FLAGS if f.name in last and f.name != "sweep"}
     # The seeds may come from --seed, --num_seeds or --sweep=seed. Only one way is kept.
     axes, seeds = dict(request.axes), [item.value for item in request.seeds]
-    if "num_seeds" in flags and seeds == _counted(flags):
-        return Work(flags, axes, jobs, "sweep")
+    if "num_seeds" in flags and seeds == _consecutive_seeds(flags):
+        return Workload(flags, axes, jobs, "sweep")
     flags.pop("num_seeds", None)
-    if seeds != _counted(flags) or not axes:
+    if seeds != _consecutive_seeds(flags) or not axes:
         axes["seed"] = request.seeds
-    return Work(flags, axes, jobs, "sweep")
+    return Workload(flags, axes, jobs, "sweep")
 
 
-def _counted(flags: Mapping[str, Given]) -> list[int]:
+def _consecutive_seeds(flags: Mapping[str, Given]) -> list[int]:
     first = flags["seed"].value if "seed" in flags else TRAIN_FLAGS["seed"].default
     return list(range(first, first + (flags["num_seeds"].value if "num_seeds" in flags else 1)))

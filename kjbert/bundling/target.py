@@ -1,4 +1,4 @@
-"""The machine that a bundle is for: which pinned packages and which wheels belong on it."""
+"""Describes the server that a bundle is for, and which packages and wheels suit it."""
 
 import re
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ _OLD_TAGS = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}  # glibc
 
 @dataclass(frozen=True)
 class Target:
+    """Holds the server's processor and its versions of Python and glibc."""
+
     machine: str
     python: tuple[int, int]
     glibc: int  # the N of 2.N
@@ -23,11 +25,12 @@ class Target:
 
     @property
     def python_version(self) -> str:
+        """The version of Python as text, such as "3.11"."""
         return f"{self.python[0]}.{self.python[1]}"
 
     @property
     def markers(self) -> dict[str, str]:
-        """Every variable is set: one left out would take the desktop's value."""
+        """All environment markers, since an omitted one would take this machine's value."""
         return {
             "implementation_name": "cpython",
             "implementation_version": f"{self.python_version}.0",
@@ -44,13 +47,14 @@ class Target:
 
     @property
     def platforms(self) -> list[str]:
-        """The platform tags that it runs, best first."""
+        """The platform tags of the wheels that the server can run, best first."""
         names = []
         for minor in range(self.glibc, 4, -1):
             names += [f"manylinux_2_{minor}", *(old for old, n in _OLD_TAGS.items() if n == minor)]
         return [f"{name}_{self.machine}" for name in names]
 
     def wheel_tags(self) -> list[tags.Tag]:
+        """Return the full tags of the wheels that the server can run, best first."""
         name = f"cp{self.python[0]}{self.python[1]}"
         return [
             *tags.cpython_tags(self.python, [name], self.platforms),
@@ -58,33 +62,34 @@ class Target:
         ]
 
     def pins(self, lists: Iterable[Path]) -> dict[str, str]:
-        """Return the version of each package of the pinned `lists` that belongs here."""
-        found: dict[str, str] = {}
+        """Return the version of each package in the pinned `lists` that the server needs."""
+        versions: dict[str, str] = {}
         for path in lists:
             for line in path.read_text(encoding="utf-8").splitlines():
                 if line.strip() and not line.startswith("#"):
                     pin = Requirement(line)
                     if pin.marker is None or pin.marker.evaluate(self.markers):
-                        found[canonicalize_name(pin.name)] = next(iter(pin.specifier)).version
-        return found
+                        versions[canonicalize_name(pin.name)] = next(iter(pin.specifier)).version
+        return versions
 
 
 def oldest_glibc(wheels: Iterable[Path]) -> int:
-    """The N of the oldest glibc 2.N that runs all these wheels."""
+    """Return the N of the oldest glibc 2.N that runs all these wheels."""
 
     def needed(tag: tags.Tag) -> int:
         named = re.match(r"manylinux_2_(\d+)_", tag.platform)
         return int(named[1]) if named else _OLD_TAGS.get(tag.platform.partition("_")[0], 0)
 
-    each = (min(map(needed, parse_wheel_filename(wheel.name)[3])) for wheel in wheels)
-    return max(each, default=0)
+    minimums = (min(map(needed, parse_wheel_filename(wheel.name)[3])) for wheel in wheels)
+    return max(minimums, default=0)
 
 
 def shipped(name: str) -> Path:
-    """`flags` or `launch`: in the package once that is installed, else beside it."""
+    """Return the folder `flags` or `launch`, from an installed package or from a checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
 
 
 def pinned_lists(extras: Iterable[str]) -> list[Path]:
+    """Return the paths of the pinned lists for the base install and for `extras`."""
     return [shipped("launch") / "pins" / f"{name}.txt" for name in ("base", *extras)]

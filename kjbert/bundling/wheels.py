@@ -1,4 +1,4 @@
-"""Gets a wheel of each pinned package for the target, through pip and its usual settings."""
+"""Gets a wheel of each pinned package for the server, through pip and its usual settings."""
 
 import importlib.util
 import logging
@@ -31,27 +31,27 @@ _NO_NETWORK = re.compile(r"Retrying \(Retry|Could not fetch URL|Max retries exce
 def gather_wheels(pins: Pins, target: Target) -> list[Path]:
     """Return a wheel for each pin. They are cached, so only the first bundle needs the network."""
     cache = cache_dir("wheels")
-    found, wanted = _choose(pins, target, cache)
-    if wanted:
-        log.info("Downloading %d packages for %s.", len(wanted), target)
+    wheels, missing = _choose(pins, target, cache)
+    if missing:
+        log.info("Downloading %d packages for %s.", len(missing), target)
         with scratch.temporary_folder(cache, "wheels") as work:
-            _download({n: v for n, v in wanted.items() if n not in SOURCE_ONLY}, target, str(work))
-            for name in wanted.keys() & SOURCE_ONLY:
-                done = _pip("wheel", f"--wheel-dir={work}", f"{name}=={wanted[name]}")
-                if done.returncode:
-                    raise _failure(done.stdout)
+            _download({n: v for n, v in missing.items() if n not in SOURCE_ONLY}, target, str(work))
+            for name in missing.keys() & SOURCE_ONLY:
+                result = _pip("wheel", f"--wheel-dir={work}", f"{name}=={missing[name]}")
+                if result.returncode:
+                    raise _failure(result.stdout)
             for wheel in work.glob("*.whl"):
                 os.replace(wheel, cache / wheel.name)
-        found, wanted = _choose(pins, target, cache)
-    if wanted:
+        wheels, missing = _choose(pins, target, cache)
+    if missing:
         raise InputError(
             f"There is no wheel for {target} of: "
-            f"{', '.join(f'{name} {version}' for name, version in wanted.items())}. "
+            f"{', '.join(f'{name} {version}' for name, version in missing.items())}. "
             "Try another --python_version, fewer --extras, or a higher --glibc_version if the "
             "server has it. Or build the wheels on such a machine, and name their folder in "
             "PIP_FIND_LINKS."
         )
-    return found
+    return wheels
 
 
 def _choose(pins: Pins, target: Target, folder: Path) -> tuple[list[Path], Pins]:
@@ -67,21 +67,21 @@ def _choose(pins: Pins, target: Target, folder: Path) -> tuple[list[Path], Pins]
 
 
 def _download(pins: Pins, target: Target, folder: str) -> None:
-    """pip stops at the first package without a wheel. Go on without it, so that all are named."""
+    """Download the wheels that exist. pip stops at a missing one, so retry without that one."""
     options = [f"--dest={folder}", "--only-binary=:all:", "--implementation=cp"]
     options += [f"--python-version={target.python_version}"]
     options += [f"--abi=cp{target.python[0]}{target.python[1]}"]
     options += [f"--platform={name}" for name in target.platforms]
-    left = dict(pins)
-    while left:
-        done = _pip("download", *options, *(f"{name}=={pin}" for name, pin in left.items()))
-        if not done.returncode:
+    remaining = dict(pins)
+    while remaining:
+        result = _pip("download", *options, *(f"{name}=={pin}" for name, pin in remaining.items()))
+        if not result.returncode:
             return
-        unmatched = _NO_MATCH.search(done.stdout)
+        unmatched = _NO_MATCH.search(result.stdout)
         name = canonicalize_name(unmatched[1]) if unmatched else ""
-        if name not in left or _NO_NETWORK.search(done.stdout):
-            raise _failure(done.stdout)
-        del left[name]
+        if name not in remaining or _NO_NETWORK.search(result.stdout):
+            raise _failure(result.stdout)
+        del remaining[name]
 
 
 def _pip(command: str, *arguments: str) -> subprocess.CompletedProcess[str]:

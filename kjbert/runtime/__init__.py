@@ -1,1 +1,1 @@
-"""Cores, devices, threads and compiled programs."""
+"""Sets up the process: its cores, devices, memory, signals and child processes."""

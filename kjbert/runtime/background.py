@@ -1,4 +1,4 @@
-"""Work in a thread that never holds up the end of the process."""
+"""Runs work in a daemon thread, which unlike an executor's thread never delays the exit."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def background(work: Callable[[], T]) -> Future[T]:
-    """Start `work`. The future's `result()` waits for it, and raises what it raised."""
+    """Start `work` in a thread, and return a future with its result or its exception."""
     future: Future[T] = Future()
 
     def run() -> None:

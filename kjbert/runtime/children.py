@@ -1,4 +1,4 @@
-"""Starts, pins, signals and ends child processes. None outlives this one, however that ends."""
+"""Starts, pins, signals and ends child processes, none of which outlives this process."""
 
 import functools
 import os
@@ -12,15 +12,15 @@ from typing import IO, Self
 
 from kjbert.errors import InputError, RunError
 
-# It forks, so that nobody need wait for it, and outlasts a signal to all of a job's processes.
+# A detached script forks, so that nobody has to wait for it, and survives a SIGTERM to the job.
 _DETACH = """
 import os, signal, sys
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 if os.fork():
     os._exit(0)
 """
-# Reads lines of a target and its signal, where 0 forgets it. The input ends when the parent does,
-# by SIGKILL too. Linux's PR_SET_PDEATHSIG would reach neither a whole group nor other systems.
+# The guard reads lines of "PID SIGNAL", where signal 0 cancels the entry. When the parent dies, the
+# input ends and the guard sends the signals. PR_SET_PDEATHSIG is Linux-only and reaches no group.
 _GUARD = """
 import contextlib
 signals = dict(map(int, line.split()) for line in sys.stdin)
@@ -32,10 +32,10 @@ for target, number in signals.items():
 
 
 class Child:
-    """A running command, which is killed at the end of a `with` block.
+    """Starts a command as a child process, and kills it at the end of a `with` block.
 
-    Its output is added to `log`, a file open for reading too; without one it shares our terminal.
-    With `own_group`, Ctrl-C and Ctrl-Z do not reach it, and our signals reach all that it starts.
+    Its output is appended to `log`, which must also be readable, or else goes to the terminal.
+    With `own_group`, Ctrl-C and Ctrl-Z do not reach it, and `send` also reaches its descendants.
     `when_orphaned` is the signal that it gets if this process dies.
     """
 
@@ -80,37 +80,42 @@ class Child:
         self.kill()
 
     def poll(self) -> int | None:
-        """Its exit status, negative after a signal; None while it runs."""
+        """Return the exit status, which is negative after a signal, or None while it runs."""
         return self._reap(os.WNOHANG)
 
     def wait(self) -> int:
-        status = self._reap(0)
-        assert status is not None
-        return status
+        """Wait for the child to end, and return its exit status."""
+        self._reap(0)
+        return self._process.returncode
 
     def send(self, number: int) -> None:
+        """Send a signal to the child, unless it has ended."""
         if self._process.returncode is None:
             self._send(number)
 
     def kill(self) -> None:
+        """Kill the child and wait for it to end."""
         self.send(signal.SIGKILL)
         self.wait()
 
     def output(self) -> str:
+        """Return what the child has written to its log."""
         assert self._log is not None
         self._log.seek(self._log_start)
         return self._log.read().decode(errors="replace").strip()
 
     def failure(self) -> InputError | RunError:
-        """Wait for the process to end, and return an error that says why it did."""
+        """Return an error that says why it ended. With a `name`, it quotes the output's end."""
         status, output = self.wait(), self.output()
-        kind = InputError if status == 2 else RunError
+        error_type = InputError if status == 2 else RunError
         if status < 0:
             hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-            return kind(f"It was killed by signal {-status}{hint}.")
-        _, said, message = f"\n{output}".rpartition("\nerror: ")
-        last = output.rpartition("\n")[2]
-        return kind(message if said else f"It ended with status {status}. {last}".strip())
+            return error_type(f"It was killed by signal {-status}{hint}.")
+        _, marker, message = f"\n{output}".rpartition("\nerror: ")
+        last_line = output.rpartition("\n")[2]
+        return error_type(
+            message if marker else f"It ended with status {status}. {last_line}".strip()
+        )
 
     def _reap(self, options: int) -> int | None:
         if self._process.returncode is None:
@@ -140,7 +145,7 @@ class Child:
 
 
 def stop_all(children: Sequence[Child], grace_seconds: float) -> None:
-    """Ask them to end, suspended ones too, and wait for at most that long."""
+    """Send SIGTERM to the children, waking suspended ones, and wait up to `grace_seconds`."""
     for child in children:
         child.send(signal.SIGTERM)
         child.send(signal.SIGCONT)
@@ -150,24 +155,25 @@ def stop_all(children: Sequence[Child], grace_seconds: float) -> None:
 
 
 def peak_bytes(ru_maxrss: int) -> int:
+    """Convert `ru_maxrss`, whose unit depends on the system, to bytes."""
     return ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def start_detached(script: str, *arguments: object, speaks: bool = False) -> int:
-    """Return the pipe to the script's input, which ends when this process does."""
-    theirs, ours = os.pipe()
+def start_detached(script: str, *arguments: object, keep_stderr: bool = False) -> int:
+    """Start a Python script, and return the pipe to its input, which closes when we exit."""
+    read_end, write_end = os.pipe()
     subprocess.run(
         [sys.executable, "-I", "-S", "-c", _DETACH + script, *map(str, arguments)],
-        stdin=theirs,
+        stdin=read_end,
         stdout=subprocess.DEVNULL,
-        stderr=None if speaks else subprocess.DEVNULL,
+        stderr=None if keep_stderr else subprocess.DEVNULL,
         start_new_session=True,
     )
-    os.close(theirs)
-    return ours
+    os.close(read_end)
+    return write_end
 
 
 @functools.cache
 def _guard() -> int:
-    """The pipe to the one guard of this process."""
+    """Start the one guard of this process, and return the pipe to it."""
     return start_detached(_GUARD)

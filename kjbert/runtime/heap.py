@@ -1,4 +1,4 @@
-"""Spares a process page faults, by reusing the memory that it frees. It needs glibc."""
+"""Tunes glibc's allocator to avoid page faults."""
 
 import ctypes
 import mmap
@@ -11,32 +11,25 @@ from kjbert.runtime.planning.memory import process_limits
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from malloc.h
 _RESERVE = 4 << 30
 
-_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-if _glibc:
-    _glibc.malloc.restype = c_void_p
-
 
 def keep_heap() -> None:
-    """Reuse all that is freed, and ask for huge pages.
+    """Make glibc reuse freed memory instead of returning it, and ask for huge pages.
 
-    Call it before threads start. Each would leave a heap of its own to later threads, and there a
-    large block gets new pages every time.
+    Call it before any thread starts. Each thread would leave its own arena to later threads, and
+    in such an arena a large block gets new pages every time.
     """
-    if _glibc:
-        _glibc.mallopt(_TRIM_THRESHOLD, -1)  # never
-        _glibc.mallopt(_MMAP_MAX, 0)
-        _glibc.mallopt(_ARENA_MAX, 1)
-        release_free_pages()
-
-
-def release_free_pages() -> None:
-    if not _glibc:
+    if platform.libc_ver()[0] != "glibc":
         return
-    _glibc.malloc_trim(c_size_t(0))
-    if process_limits():  # the addresses would be lost to libraries and threads
+    glibc = ctypes.CDLL(None)
+    glibc.malloc.restype = c_void_p
+    glibc.mallopt(_TRIM_THRESHOLD, -1)  # never trim
+    glibc.mallopt(_MMAP_MAX, 0)
+    glibc.mallopt(_ARENA_MAX, 1)
+    glibc.malloc_trim(c_size_t(0))
+    if process_limits():  # Under a `ulimit`, libraries and threads need the address space.
         return
-    # Huge pages are granted by address, so the heap gets addresses to grow into.
+    # Huge pages are granted for a range of addresses, so reserve one for the heap to grow into.
     size = min(_RESERVE, os.sysconf("SC_PHYS_PAGES") // 4 * mmap.PAGESIZE)
-    if block := _glibc.malloc(c_size_t(size)):
-        _glibc.madvise(c_void_p(block - block % mmap.PAGESIZE), c_size_t(size), mmap.MADV_HUGEPAGE)
-        _glibc.free(c_void_p(block))
+    if block := glibc.malloc(c_size_t(size)):
+        glibc.madvise(c_void_p(block - block % mmap.PAGESIZE), c_size_t(size), mmap.MADV_HUGEPAGE)
+        glibc.free(c_void_p(block))

@@ -1,4 +1,4 @@
-"""The one place where Keras and KerasNLP are first imported."""
+"""Imports Keras and KerasNLP on JAX, without the slow optional packages that they would load."""
 
 import functools
 import importlib
@@ -11,26 +11,23 @@ from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
 from kjbert.runtime.planning.memory import process_limits, reserve_blas_buffer
 
-_BLAS_BYTES = 96 << 20  # less than Keras takes in all
+_BLAS_BYTES = 96 << 20  # less than importing Keras takes, so the test refuses no job that fits
 # Keras and KerasNLP load these wherever they find them, though BERT needs none.
-_unwanted = ["tensorflow"]
+_optional = ["tensorflow"]
 
 
 def skip_optional_imports() -> None:
-    """Also keep pandas and scikit-learn from Keras, which then lacks its adapters for them.
-
-    That is only for a command, in whose process no code of the user's runs.
-    """
-    _unwanted.extend(["pandas", "sklearn"])
+    """Also hide pandas and scikit-learn from Keras. Call it only where no user code will run."""
+    _optional.extend(["pandas", "sklearn"])
 
 
 def import_keras() -> ModuleType:
-    """Import Keras on JAX."""
+    """Import and return Keras on the JAX backend."""
     with IMPORT_LOCK:
         if "keras" not in sys.modules:
             os.environ["KERAS_BACKEND"] = "jax"
             _load_blas()
-        keras = _import_sparingly("keras")
+        keras = _import_without_optional("keras")
     if keras.backend.backend() != "jax":
         raise InputError(
             f"Keras is already running on {keras.backend.backend()}, and kjbert needs JAX. "
@@ -40,22 +37,22 @@ def import_keras() -> ModuleType:
 
 
 def import_keras_nlp() -> ModuleType:
-    """Import KerasNLP on JAX."""
+    """Import and return KerasNLP on the JAX backend."""
     import_keras()
     with IMPORT_LOCK:
-        return _import_sparingly("keras_nlp")
+        return _import_without_optional("keras_nlp")
 
 
 def _load_blas() -> None:
-    """Keras loads SciPy's OpenBLAS, which hangs where it gets no buffer. This fails instead."""
+    """Load SciPy's OpenBLAS now, to get an error where Keras's import would hang for memory."""
     if process_limits():
         mmap.mmap(-1, _BLAS_BYTES, mmap.MAP_PRIVATE).close()
         blas = importlib.import_module("scipy.linalg.blas")
         reserve_blas_buffer(functools.partial(blas.dgemm, 1.0))
 
 
-def _import_sparingly(name: str) -> ModuleType:
-    hidden = [] if name in sys.modules else [n for n in _unwanted if n not in sys.modules]
+def _import_without_optional(name: str) -> ModuleType:
+    hidden = [] if name in sys.modules else [n for n in _optional if n not in sys.modules]
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     try:
         return importlib.import_module(name)

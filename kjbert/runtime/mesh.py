@@ -1,4 +1,4 @@
-"""The mesh of XLA's host devices, and arrays on it."""
+"""Builds the mesh of XLA's CPU devices, and places NumPy arrays on it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,23 +8,21 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 AXIS = "devices"
-SHARDED, REPLICATED = (
-    PartitionSpec(AXIS),
-    PartitionSpec(),
-)  # along the first axis, or a replica each
+SHARDED, REPLICATED = PartitionSpec(AXIS), PartitionSpec()  # sharded along the first axis
 
 
 def local_mesh(devices: int) -> Mesh:
+    """Return a one-dimensional mesh of this process's first `devices` CPU devices."""
     return Mesh(np.array(jax.local_devices(backend="cpu")[:devices]), (AXIS,))
 
 
-def on_each_device(function: Callable[..., Any], mesh: Mesh, given: Any, returned: Any) -> Any:
-    """`shard_map`. Unchecked, JAX adds no sum over devices to the gradient of a replica."""
-    return jax.shard_map(function, mesh=mesh, in_specs=given, out_specs=returned, check_vma=False)
+def on_each_device(function: Callable[..., Any], mesh: Mesh, inputs: Any, outputs: Any) -> Any:
+    """Return `shard_map` of `function` with these specs. It sums no gradient over the devices."""
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
 def place(array: np.ndarray, mesh: Mesh, spec: PartitionSpec, writable: bool) -> jax.Array:
-    """Unless they are to be written, all replicas are one copy in memory."""
+    """Put `array` on the mesh. Unless it is `writable`, all replicas share one copy in memory."""
     sharding = NamedSharding(mesh, spec)
     array = array if writable else aligned(array)
     parts = sharding.addressable_devices_indices_map(array.shape).items()
@@ -33,7 +31,7 @@ def place(array: np.ndarray, mesh: Mesh, spec: PartitionSpec, writable: bool) ->
 
 
 def share(array: np.ndarray, mesh: Mesh) -> jax.Array:
-    """A replicated array whose replicas all are the memory of `array`, which must be `aligned`."""
+    """Return a replicated array that uses the memory of `array`, which must be `aligned`."""
     shared = place(array, mesh, REPLICATED, writable=False)
     addresses = {shard.data.unsafe_buffer_pointer() for shard in shared.addressable_shards}
     assert addresses == {array.ctypes.data}, "JAX copied an array that the devices must share"
@@ -41,7 +39,7 @@ def share(array: np.ndarray, mesh: Mesh) -> jax.Array:
 
 
 def aligned(array: np.ndarray, copy: bool = False) -> np.ndarray:
-    """The array in memory that XLA reads in place: for that it must start at a multiple of 64."""
+    """Return `array`, or a copy of it, aligned to 64 bytes so that XLA can read it in place."""
     if not copy and array.flags.c_contiguous and not array.ctypes.data % 64:
         return array
     memory = np.empty(array.nbytes + 64, np.uint8)

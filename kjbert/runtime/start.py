@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 _DEVICE_COUNT = "--xla_force_host_platform_device_count"
 # XLA ends the process when a device has waited 40 s for another, as it may after Ctrl-Z.
-_PATIENCE = [
+_COLLECTIVE_TIMEOUTS = [
     f"--xla_cpu_collective_call_{name}_seconds={7 * 24 * 3600}"
     for name in ("terminate_timeout", "warn_stuck_timeout")
 ]
-_started: list[CorePlan] = []
-_automatic: list[CorePlan] = []  # the same, if nobody asked for its number of devices
+_started: list[CorePlan] = []  # the plan of this process, once it has one
+_automatic: list[CorePlan] = []  # the same plan, if kjbert chose its number of devices
 
 
 def start_runtime(
@@ -40,15 +40,16 @@ def start_runtime(
     process_counts: ProcessCounts = ALONE,
     training: TrainingSettings | None = None,
 ) -> CorePlan:
-    """Choose and apply a plan, or check the settings against a JAX that is already running.
+    """Choose, apply and return the numbers of cores, devices and threads for this process.
 
-    The memory must do for the `training` that will follow, or else for predicting.
+    If JAX is already running, only check the settings against it. `batch_size` is None for a job
+    that does not train. The memory is checked for `training` if given, and else for predicting.
     """
     if _started or _jax_is_running():
-        return _logged(_check_running(settings), settings, batch_size)
+        return _log_placement(_check_running(settings), settings, batch_size)
     flags = os.environ.get("XLA_FLAGS", "")
-    if not settings.num_devices and (given := re.findall(rf"{_DEVICE_COUNT}=(\d+)", flags)):
-        settings = dataclasses.replace(settings, num_devices=int(given[-1]))
+    if not settings.num_devices and (counts := re.findall(rf"{_DEVICE_COUNT}=(\d+)", flags)):
+        settings = dataclasses.replace(settings, num_devices=int(counts[-1]))
     replicated = parameter_count(architecture) if training and training.has_replicas else 0
     plan = plan_process(read_machine(), settings, replicated, batch_size, process_counts)
     _check_memory(plan, architecture, training)
@@ -62,26 +63,27 @@ def start_runtime(
             plan.threads,
             settings.intra_op_parallelism_threads,
         )
+    ours = (_DEVICE_COUNT, *_COLLECTIVE_TIMEOUTS)
+    user_flags = [word for word in flags.split() if not word.startswith(ours)]
     os.environ.update(
         KERAS_BACKEND="jax",
         JAX_PLATFORMS="cpu",
         # XLA drops all that follows a word that is not one of its flags, so ours goes first.
-        XLA_FLAGS=" ".join([f"{_DEVICE_COUNT}={plan.devices}", *_PATIENCE, *_users_xla_flags()]),
+        XLA_FLAGS=" ".join([f"{_DEVICE_COUNT}={plan.devices}", *_COLLECTIVE_TIMEOUTS, *user_flags]),
         PJRT_NPROC=str(plan.threads),
     )
     os.environ.setdefault("RAYON_NUM_THREADS", str(plan.cores))
     if len(nodes := {cpu.node for cpu in read_machine().cpus}) > 1 and interleave(nodes):
         log.info("The memory is spread over %d NUMA nodes.", len(nodes))
     keep_heap()
-    # The main thread needs the interpreter for a moment between steps, and would otherwise wait
-    # 5 ms each time that the packer has it.
+    # Between steps the main thread would otherwise wait 5 ms for the packing thread's GIL.
     sys.setswitchinterval(0.0002)
     _started[:], _automatic[:] = [plan], [] if settings.num_devices else [plan]
-    return _logged(plan, settings, batch_size)
+    return _log_placement(plan, settings, batch_size)
 
 
-def _logged(plan: CorePlan, settings: CoreSettings, batch_size: int | None) -> CorePlan:
-    """Honour --log_device_placement where nothing trains. Training logs each device's share."""
+def _log_placement(plan: CorePlan, settings: CoreSettings, batch_size: int | None) -> CorePlan:
+    """Honour --log_device_placement outside training, which logs it itself. Return the plan."""
     if settings.log_device_placement and batch_size is None:
         log.info(
             "Placement: %s on the CPUs %s, with one copy of the weights for all. The native "
@@ -94,12 +96,12 @@ def _logged(plan: CorePlan, settings: CoreSettings, batch_size: int | None) -> C
 
 
 def is_automatic(plan: CorePlan) -> bool:
-    """Whether no flag, no XLA_FLAGS and no earlier use of JAX decided its devices."""
+    """Return whether kjbert chose the plan's devices, and not a flag or an earlier use of JAX."""
     return plan in _automatic
 
 
 def running_plan() -> CorePlan:
-    """The plan that was applied, or what a JAX that others started amounts to."""
+    """Return the plan that was applied, or that of a JAX which other code has started."""
     if not _started:
         import jax
 
@@ -117,36 +119,32 @@ def _check_memory(
         return
     # Of the embeddings, only the words that occur may be trained.
     frozen = max(1, training.frozen_blocks(architecture))
-    idle = family_of(architecture).frozen_weights(architecture, frozen)
+    frozen_names = family_of(architecture).frozen_weights(architecture, frozen)
     shapes = weight_shapes(architecture)
-    trained = sum(math.prod(shapes[name]) for name in shapes.keys() - idle)
-    held = step_parameter_count(architecture) if training.pack else parameters
-    most = 4 * (parameters - held) + memory_needed(
-        held,
-        replicas := plan.devices * training.has_replicas,
-        frozen=held - trained if training.freeze_layers else 0,
+    trained = sum(math.prod(shapes[name]) for name in shapes.keys() - frozen_names)
+    in_step = step_parameter_count(architecture) if training.pack else parameters
+    replicas = plan.devices if training.has_replicas else 0
+    peak = 4 * (parameters - in_step) + memory_needed(
+        in_step,
+        replicas,
+        frozen=in_step - trained if training.freeze_layers else 0,
         activations=min(ACTIVATION_BYTES, 32 * parameters),
         others=0,
     )
-    check_memory(plan, True, least_memory(parameters, trained, replicas), most)
+    check_memory(plan, True, least_memory(parameters, trained, replicas), peak)
 
 
 def _warn_of_idle_devices(plan: CorePlan, examples: int | None) -> None:
     if plan.devices > 4 * plan.cores:
-        few = count(plan.cores, "core")
+        resource = count(plan.cores, "core")
     elif examples and plan.devices > 2 * examples:
-        few = f"a batch of {count(examples, 'example')}"
+        resource = f"a batch of {count(examples, 'example')}"
     else:
         return
     log.warning(
         "%d devices are far too many for %s: each takes memory and time. Give --num_devices=%d.",
-        *(plan.devices, few, min(plan.cores, examples or plan.cores)),
+        *(plan.devices, resource, min(plan.cores, examples or plan.cores)),
     )
-
-
-def _users_xla_flags() -> list[str]:
-    words = os.environ.get("XLA_FLAGS", "").split()
-    return [word for word in words if not word.startswith((_DEVICE_COUNT, *_PATIENCE))]
 
 
 def _jax_is_running() -> bool:

@@ -1,1 +1,1 @@
-"""The prediction server: its protocol, its batches and its process."""
+"""Serves predictions over HTTP, for `kjbert serve`."""

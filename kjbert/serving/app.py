@@ -1,6 +1,7 @@
-"""AI Platform's prediction protocol, as an ASGI application."""
+"""Implements AI Platform's prediction protocol as an ASGI application."""
 
 import asyncio
+import functools
 import hmac
 import json
 import logging
@@ -9,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -17,7 +19,6 @@ from kjbert.errors import InputError, RunError
 from kjbert.serving import options as limits
 from kjbert.serving.batcher import Answer, Batcher
 from kjbert.serving.instances import Prediction, Service
-from kjbert.serving.metrics import Metrics
 from kjbert.serving.openapi import describe
 from kjbert.serving.options import Options
 from kjbert.wording import listing, shorten
@@ -26,23 +27,50 @@ log = logging.getLogger(__name__)
 
 _Handler = Callable[[Request], Awaitable[Response]]
 _RETRY = {"retry-after": "1"}
-_CLIENT_GONE = 499  # as nginx counts it
-# Beside "instances", the protocol's other fields, each with the values that ask for nothing.
-_IDLE_FIELDS = {"parameters": (None, {}), "signature_name": (None, "serving_default")}
+_CLIENT_GONE = 499  # nginx's status for a client that has disconnected
+# The protocol's fields other than "instances" are accepted only with these default values.
+_DEFAULT_FIELDS = {"parameters": (None, {}), "signature_name": (None, "serving_default")}
 
 
-class Refusal(Exception):
+class HttpError(Exception):
+    """Ends a request with this status and the body {"error": message}."""
+
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.status, self.headers = status, headers
 
 
+class _Metrics:
+    def __init__(self, queued: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        requests = Counter(
+            "kjbert_requests", "Prediction requests, by status.", ["status"], registry=registry
+        )
+        self.requests = functools.cache(requests.labels)
+        self.seconds = Histogram(
+            "kjbert_request_seconds",
+            "From a prediction request's headers to its answer.",
+            buckets=[scale * 10.0**power for power in range(-3, 2) for scale in (1, 2.5, 5)],
+            registry=registry,
+        )
+        self.batches = Histogram(
+            "kjbert_batch_instances",
+            "The instances in each run of the model.",
+            buckets=[2**power for power in range(10)],
+            registry=registry,
+        )
+        Gauge(
+            "kjbert_queued_instances", "Instances of unanswered requests.", registry=registry
+        ).set_function(queued)
+
+
 class App:
-    """It has no middleware, since beside a small model each request's own cost counts."""
+    """Routes and answers requests. It has no middleware, which would slow a small model down."""
 
     def __init__(self, service: Service, options: Options) -> None:
         self._service, self._options = service, options
-        self._metrics = Metrics(lambda: self._queued)
+        self._metrics = _Metrics(lambda: self._queued)
         self._batcher = Batcher(service, self._metrics.batches.observe)
         self._warm = False
         self._queued = self._queued_bytes = 0
@@ -50,7 +78,7 @@ class App:
         self._routes: dict[tuple[str, str], _Handler] = {
             ("POST", Options.predict_route): self._predict,
             ("POST", options.predict_route): self._predict,
-            ("GET", limits.METRICS_ROUTE): self._expose,
+            ("GET", limits.METRICS_ROUTE): self._prometheus_metrics,
             ("GET", limits.OPENAPI_ROUTE): self._describe,
         }
         for route in self._health_routes:
@@ -58,18 +86,18 @@ class App:
         self._example: list[Prediction] = []
 
     async def warm_up(self) -> None:
-        """Compile, and only then admit requests."""
+        """Run the model once. Until that has ended, requests get status 503."""
         self._example = await self._batcher.submit(self._service.rows([self._service.example]), 1)
         self._warm = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, request = time.perf_counter(), Request(scope, receive)
-        handler = self._routes.get((scope["method"], scope["path"]), self._unknown)
+        handler = self._routes.get((scope["method"], scope["path"]), self._unknown_route)
         try:
             if self._options.token and handler != self._health:
                 _check_token(request, self._options.token)
             response = await handler(request)
-        except Refusal as refusal:
+        except HttpError as refusal:
             response = _json({"error": str(refusal)}, refusal.status, refusal.headers)
         except InputError as error:
             response = _json({"error": str(error)}, 400)
@@ -88,7 +116,7 @@ class App:
         self._check_warm()
         options = self._options
         body = await _read_body(request, options.max_request_bytes)
-        size, instances = len(body), _instances(body, options.max_instances)
+        size, instances = len(body), _parse_instances(body, options.max_instances)
         rows = self._service.rows(instances)
         if not rows:
             return _json({"predictions": []})
@@ -98,21 +126,21 @@ class App:
             or self._queued_bytes + size > limits.QUEUED_BODIES * options.max_request_bytes
         ):
             message = f"The queue is full, with {self._queued:,} instances. Try again."
-            raise Refusal(503, message, _RETRY)
+            raise HttpError(503, message, _RETRY)
         self._queued += len(rows)
         self._queued_bytes += size
         try:
-            lines = await _unless_client_leaves(request, self._batcher.submit(rows, size))
+            predictions = await _unless_client_leaves(request, self._batcher.submit(rows, size))
         finally:
             self._queued -= len(rows)
             self._queued_bytes -= size
-        return _json({"predictions": self._service.with_ids(instances, lines)})
+        return _json({"predictions": self._service.with_ids(instances, predictions)})
 
     async def _health(self, request: Request) -> Response:
         self._check_warm()
         return _json({"status": "ok"})
 
-    async def _expose(self, request: Request) -> Response:
+    async def _prometheus_metrics(self, request: Request) -> Response:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
@@ -120,16 +148,18 @@ class App:
         self._check_warm()
         return _json(describe(self._service, self._options, self._example))
 
-    async def _unknown(self, request: Request) -> Response:
+    async def _unknown_route(self, request: Request) -> Response:
         path = request.scope["path"]
         if allowed := ", ".join(method for method, route in self._routes if route == path):
-            raise Refusal(405, f"{path} takes {allowed}, not {request.method}.", {"allow": allowed})
+            raise HttpError(
+                405, f"{path} takes {allowed}, not {request.method}.", {"allow": allowed}
+            )
         known = listing(sorted({route for _, route in self._routes}), quote=False)
-        raise Refusal(404, f"There is no route {shorten(path)}. The routes are {known}.")
+        raise HttpError(404, f"There is no route {shorten(path)}. The routes are {known}.")
 
     def _check_warm(self) -> None:
         if not self._warm:
-            raise Refusal(503, "The model is warming up. Try again.", _RETRY)
+            raise HttpError(503, "The model is warming up. Try again.", _RETRY)
 
 
 async def _unless_client_leaves(request: Request, answer: Answer) -> list[Prediction]:
@@ -146,7 +176,7 @@ async def _unless_client_leaves(request: Request, answer: Answer) -> list[Predic
     except asyncio.CancelledError:
         if watcher.done():
             raise ClientDisconnect from None
-        raise Refusal(503, "The server is stopping. Try again.", _RETRY) from None
+        raise HttpError(503, "The server is stopping. Try again.", _RETRY) from None
     finally:
         watcher.cancel()
 
@@ -157,20 +187,19 @@ def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None
 
 
 def _check_token(request: Request, token: str) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer" or not hmac.compare_digest(
-        given.strip().encode(), token.encode()
-    ):
+    scheme, _, sent = request.headers.get("authorization", "").partition(" ")
+    matches = hmac.compare_digest(sent.strip().encode(), token.encode())
+    if scheme.lower() != "bearer" or not matches:
         message = "The token is missing or wrong. Send the header `Authorization: Bearer TOKEN`."
-        raise Refusal(401, message, {"www-authenticate": "Bearer"})
+        raise HttpError(401, message, {"www-authenticate": "Bearer"})
 
 
-async def _read_body(request: Request, most: int) -> bytearray:
+async def _read_body(request: Request, limit: int) -> bytearray:
     body, size = bytearray(), int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             more = True
-            while more and size <= most:
+            while more and size <= limit:
                 message = await request.receive()
                 if message["type"] == "http.disconnect":
                     raise ClientDisconnect
@@ -178,15 +207,14 @@ async def _read_body(request: Request, most: int) -> bytearray:
                 size, more = len(body), message.get("more_body", False)
     except TimeoutError:
         reason = f"The body did not arrive within {limits.BODY_SECONDS} s."
-        raise Refusal(408, reason, {"connection": "close"}) from None
-    if size > most:
-        raise Refusal(
-            413, f"The body is over {most:,} bytes (--max_request_bytes). Send fewer instances."
-        )
+        raise HttpError(408, reason, {"connection": "close"}) from None
+    if size > limit:
+        reason = f"The body is over {limit:,} bytes (--max_request_bytes). Send fewer instances."
+        raise HttpError(413, reason)
     return body
 
 
-def _instances(body: bytearray, most: int) -> list[Any]:
+def _parse_instances(body: bytearray, limit: int) -> list[Any]:
     try:
         content = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -195,11 +223,9 @@ def _instances(body: bytearray, most: int) -> list[Any]:
     if not isinstance(instances, list):
         raise InputError('The body must be an object with a list, as in {"instances": ["a text"]}.')
     for name, value in content.items():
-        if value not in _IDLE_FIELDS.get(name, ()):
+        if value not in _DEFAULT_FIELDS.get(name, ()):
             raise InputError(f"This server has no use for {shorten(name)!r}. Leave it out.")
-    if len(instances) > most:
-        raise Refusal(
-            413,
-            f"{len(instances):,} instances are over the {most:,} of --max_instances. Send fewer.",
-        )
+    if len(instances) > limit:
+        message = f"{len(instances):,} instances are over the {limit:,} of --max_instances."
+        raise HttpError(413, f"{message} Send fewer.")
     return instances

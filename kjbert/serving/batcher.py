@@ -1,12 +1,11 @@
-"""Decides when the model works on which request.
+"""Joins concurrent requests into batches, and schedules them on the model.
 
-Small requests are joined into batches, of which two run at a time. No request waits for
-process_counts: a batch is whatever came while those before it ran. Each of two batches has half of
-the threads, so that one's Python runs beside the other's kernels. A request that is alone has all
-the threads.
+Small requests are joined into batches, of which two run at a time. No request waits for a batch to
+fill: a batch is whatever arrived while the earlier ones ran. Each of the two has half of the
+threads, so that one's Python code overlaps the other's kernels. A lone request has all the threads.
 
-A large request never holds up those batches. Its work is divided into steps, which take turns with
-the steps of other large requests on two threads of their own.
+A large request never delays those batches. Its work is divided into steps, which take turns with
+the steps of other large requests on two separate threads.
 """
 
 import asyncio
@@ -19,13 +18,13 @@ from typing import Any, NamedTuple
 from kjbert.serving.instances import Prediction, Service
 from kjbert.serving.options import QUEUED_BODIES
 
-BATCH_ROWS, BATCH_BYTES = 256, 32 << 10  # a batch is closed at either
+BATCH_ROWS, BATCH_BYTES = 256, 32 << 10  # a batch is full at either limit
 SMALL_BYTES = 8 << 10  # a request with a larger body, or with more rows than a batch, is large
 
 Answer = asyncio.Future[list[Prediction]]
 
 
-class _Request(NamedTuple):
+class _QueuedRequest(NamedTuple):
     rows: Sequence[Any]
     size: int
     answer: Answer
@@ -34,29 +33,29 @@ class _Request(NamedTuple):
 class Batcher:
     """Runs a service's model for concurrent requests. Only the event loop's thread may call it.
 
-    `on_batch` is told the number of rows in each batch, and in each large request.
+    `on_batch` is called with the number of rows in each batch, and in each large request.
     """
 
     def __init__(self, service: Service, on_batch: Callable[[int], None]) -> None:
         self._service, self._on_batch = service, on_batch
-        self._waiting: deque[_Request] = deque()
+        self._waiting: deque[_QueuedRequest] = deque()
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="predict")
-        self._lanes: set[asyncio.Task[Any] | None] = set()
-        self._running = 0  # batches
+        self._workers: set[asyncio.Task[Any] | None] = set()
+        self._running = 0  # the number of batches that the model is working on
         self._large: set[Answer] = set()
         # Each large request has a thread that only waits for its steps, one after another.
         self._large_threads = ThreadPoolExecutor(QUEUED_BODIES, thread_name_prefix="request")
         self._step_threads = ThreadPoolExecutor(2, thread_name_prefix="step")
 
     def submit(self, rows: Sequence[Any], size: int) -> Answer:
-        """Start on the rows of a body of `size` bytes. Cancelling the answer drops their work."""
+        """Queue the rows of a body of `size` bytes. Cancelling the future drops their work."""
         if size > SMALL_BYTES or len(rows) > BATCH_ROWS:
             return self._submit_large(rows)
         loop = asyncio.get_running_loop()
-        request = _Request(rows, size, loop.create_future())
+        request = _QueuedRequest(rows, size, loop.create_future())
         self._waiting.append(request)
-        if len(self._lanes) < 2:
-            self._lanes.add(loop.create_task(self._drain()))
+        if len(self._workers) < 2:
+            self._workers.add(loop.create_task(self._drain()))
         return request.answer
 
     def _submit_large(self, rows: Sequence[Any]) -> Answer:
@@ -85,8 +84,9 @@ class Batcher:
     async def _drain(self) -> None:
         while self._waiting:
             batch, rows, size = [], 0, 0
-            left = 0 if self._running or len(self._lanes) < 2 else len(self._waiting) // 2
-            while len(self._waiting) > left and rows < BATCH_ROWS and size < BATCH_BYTES:
+            # If both workers are free, leave half of the requests to the other one.
+            reserved = 0 if self._running or len(self._workers) < 2 else len(self._waiting) // 2
+            while len(self._waiting) > reserved and rows < BATCH_ROWS and size < BATCH_BYTES:
                 if not (request := self._waiting.popleft()).answer.cancelled():
                     batch.append(request)
                     rows, size = rows + len(request.rows), size + request.size
@@ -95,9 +95,9 @@ class Batcher:
                 self._running += 1
                 await self._run(batch, not is_alone)
                 self._running -= 1
-        self._lanes.remove(asyncio.current_task())
+        self._workers.remove(asyncio.current_task())
 
-    async def _run(self, batch: list[_Request], halved: bool) -> None:
+    async def _run(self, batch: list[_QueuedRequest], halved: bool) -> None:
         rows = [row for request in batch for row in request.rows]
         self._on_batch(len(rows))
         loop = asyncio.get_running_loop()

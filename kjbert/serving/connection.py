@@ -1,4 +1,4 @@
-"""One client's HTTP connection: uvicorn's, with three of its gaps closed."""
+"""Extends uvicorn's handling of one client's HTTP connection."""
 
 import asyncio
 
@@ -48,8 +48,8 @@ class Connection(HttpToolsProtocol):
             data, self._to_parse_again = self._to_parse_again + self.parser.unparsed, b""
             self._reset_parser()
             super().data_received(data)
-        if (self._header_bytes or 0) > options.MOST_HEADER_BYTES:
-            self.send_400_response(f"The headers are over {options.MOST_HEADER_BYTES:,} bytes.")
+        if (self._header_bytes or 0) > options.MAX_HEADER_BYTES:
+            self.send_400_response(f"The headers are over {options.MAX_HEADER_BYTES:,} bytes.")
 
     def on_message_begin(self) -> None:
         self._header_bytes = 0
@@ -60,13 +60,10 @@ class Connection(HttpToolsProtocol):
         if not (parser.should_upgrade() and b"upgrade" in dict(self.headers)):
             super().on_headers_complete()
             return
-        first = b"%s %s HTTP/%s" % (
-            parser.get_method(),
-            self.url,
-            parser.get_http_version().encode(),
-        )
+        version = parser.get_http_version().encode()
+        request_line = b"%s %s HTTP/%s" % (parser.get_method(), self.url, version)
         headers = (b"%s: %s" % header for header in self.headers if header[0] != b"upgrade")
-        self._to_parse_again = b"\r\n".join([first, *headers, b"\r\n"])
+        self._to_parse_again = b"\r\n".join([request_line, *headers, b"\r\n"])
 
     def on_message_complete(self) -> None:
         if not self._to_parse_again:
@@ -77,7 +74,7 @@ class Connection(HttpToolsProtocol):
         self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
     def _abort_if_stalled(self, request_at_last_check: object) -> None:
-        """uvicorn waits for ever on a client that ends no request, or that reads no answer."""
+        """Drop a client that finishes no request or reads no answer. uvicorn never would."""
         request = self.cycle
         is_working = request and not (request.response_complete or self.flow.write_paused)
         if request is request_at_last_check and not is_working:

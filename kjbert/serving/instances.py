@@ -1,4 +1,4 @@
-"""A model as the server sees it: JSON's instances in, and lines of `predict` out."""
+"""Turns the JSON instances of a request into rows of text, and those into predictions."""
 
 import math
 from collections.abc import Sequence
@@ -15,19 +15,21 @@ from kjbert.wording import listing
 
 Prediction = dict[str, Any]
 
-_PAIRS = (*names.PAIRS, *((query, "text") for query in sorted(names.QUERY)))
+_PAIR_COLUMNS = (*names.PAIRS, *((query, "text") for query in sorted(names.QUERY)))
 
 
 class Service:
+    """Wraps a model for the server. It predicts the same records as `kjbert predict`."""
+
     def __init__(self, model: Predictor, selection: Selection) -> None:
         self._model, self._selection, self.task = model, selection, selection.task
-        _ = model.tokenizer  # now, to refuse a model that has none
+        _ = model.tokenizer  # Load it now, to refuse a model that has none.
         glue = lookup_task(self.task.name)
         self.columns = tuple(glue.splits["train"].layout.texts) if glue else self.task.text_columns
         self.example = ["a text"] * 2 if self.task.num_texts == 2 else "a text"
 
     def rows(self, instances: list[Any]) -> list[Any]:
-        """Check the instances of one request, before they meet those of another."""
+        """Return the texts of a request's instances, or raise InputError for a malformed one."""
         items = [self._texts(item) if isinstance(item, dict) else item for item in instances]
         try:
             return text_rows(items, self.task, "instances")
@@ -37,6 +39,7 @@ class Service:
             raise InputError(f"{error} An object needs text in {listing(self.columns)}.") from None
 
     def predict(self, rows: Sequence[Any], halved: bool = False) -> list[Prediction]:
+        """Return a prediction for each row. With `halved`, use only half of the threads."""
         return self._selection.predict(self._model, rows, halved)
 
     def predict_in_steps(self, rows: Sequence[Any], schedule: Scheduler) -> list[Prediction]:
@@ -46,31 +49,32 @@ class Service:
         return schedule(lambda _: self._selection.records(logits, encoded))
 
     def with_ids(self, instances: list[Any], predictions: list[Prediction]) -> list[Prediction]:
+        """Return the predictions, each with the id of its instance if that has one."""
         name = self.task.id_column or "id"
         return [
-            {"id": item[name], **line}
+            {"id": item[name], **prediction}
             if isinstance(item, dict) and _is_id(item.get(name))
-            else line
-            for item, line in zip(instances, predictions, strict=True)
+            else prediction
+            for item, prediction in zip(instances, predictions, strict=True)
         ]
 
     def _texts(self, item: dict[str, Any]) -> Any:
-        """An object that has neither the job's columns nor "text" is left to `text_rows`."""
+        """Return the text or texts of an object, or the object itself if it has none."""
         if not self.columns and self.task.num_texts != 1:  # such as a published cross-encoder
             keys = {names.name_key(key): key for key in item}
-            if pair := next((pair for pair in _PAIRS if keys.keys() >= set(pair)), None):
+            if pair := next((pair for pair in _PAIR_COLUMNS if keys.keys() >= set(pair)), None):
                 return [item[keys[key]] for key in pair]
-        texts = [_cell(item, name) for name in self.columns]
-        if len(texts) == 1:  # which a tagger may have as a list of words
+        texts = [_column_value(item, name) for name in self.columns]
+        if len(texts) == 1:  # For a tagger, it may also be a list of words.
             return item.get("text", item) if texts[0] is None else texts[0]
         if not texts or not all(isinstance(text, str) for text in texts):
             return item.get("text", item)
-        # As a table's row is read.
+        # Three or more text columns are joined into one text, as they are in training.
         return texts if len(texts) <= 2 else " ".join(text for text in texts if text.strip())
 
 
-def _cell(item: Any, column: str) -> Any:
-    """A job that read nested JSON has columns such as "data.text"."""
+def _column_value(item: Any, column: str) -> Any:
+    """Look a column up in an object. A dotted name such as "data.text" may be nested."""
     while isinstance(item, dict):
         if column in item:
             return item[column]

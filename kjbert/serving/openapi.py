@@ -1,4 +1,4 @@
-"""The OpenAPI description of one served model."""
+"""Builds the OpenAPI description of one served model."""
 
 from typing import Any
 
@@ -12,10 +12,14 @@ _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 
 
 def describe(service: Service, options: Options, predictions: list[Prediction]) -> dict[str, Any]:
-    """`predictions` are the model's own, of the service's example."""
-    instances = {"type": "array", "maxItems": options.max_instances, "items": _instance(service)}
-    lines = {"type": "array", "items": _line(predictions[0])}
-    refusals = {
+    """Return the OpenAPI document. `predictions` is the model's answer to `service.example`."""
+    instances = {
+        "type": "array",
+        "maxItems": options.max_instances,
+        "items": _instance_schema(service),
+    }
+    outputs = {"type": "array", "items": _prediction_schema(predictions[0])}
+    errors = {
         400: "The body is not JSON, or an instance has the wrong shape.",
         **({401: "The token is missing or wrong."} if options.token else {}),
         408: f"The body did not arrive within {BODY_SECONDS} s.",
@@ -25,20 +29,20 @@ def describe(service: Service, options: Options, predictions: list[Prediction]) 
     }
     predict = {
         "operationId": "predict",
-        "requestBody": {"required": True, **_body("instances", instances, [service.example])},
+        "requestBody": {"required": True, **_json_body("instances", instances, [service.example])},
         "responses": {
             "200": {
                 "description": "A prediction for each instance, in order.",
-                **_body("predictions", lines, predictions),
+                **_json_body("predictions", outputs, predictions),
             },
-            **{str(status): _error(text) for status, text in refusals.items()},
+            **{str(status): _error(text) for status, text in errors.items()},
         },
     }
     health = {
         "operationId": "health",
         "security": [],
         "responses": {
-            "200": {"description": "The model is warm.", **_body("status", _TEXT, "ok")},
+            "200": {"description": "The model is warm.", **_json_body("status", _TEXT, "ok")},
             "503": _error("The model is warming up."),
         },
     }
@@ -62,29 +66,29 @@ def describe(service: Service, options: Options, predictions: list[Prediction]) 
     return document
 
 
-def _instance(service: Service) -> dict[str, Any]:
+def _instance_schema(service: Service) -> dict[str, Any]:
     texts = service.task.num_texts
     forms: list[dict[str, Any]] = [] if texts == 2 else [_TEXT]
     sizes = {"minItems": texts or 1, "maxItems": texts or 2}
-    of_words = line_is(service.task.problem_type) == "word"
-    forms.append({"type": "array", "items": _TEXT, **({} if of_words else sizes)})
+    takes_words = line_is(service.task.problem_type) == "word"
+    forms.append({"type": "array", "items": _TEXT, **({} if takes_words else sizes)})
     forms.append({"type": "object", "properties": dict.fromkeys(service.columns, _TEXT)})
     return {"anyOf": forms}
 
 
-def _line(example: Prediction) -> dict[str, Any]:
-    """Any field may be null, as the label is where the model abstains."""
-    kinds = {name: _TYPES.get(type(value), "object") for name, value in example.items() if value}
-    fields = {name: {"type": [kinds[name], "null"]} if name in kinds else {} for name in example}
+def _prediction_schema(example: Prediction) -> dict[str, Any]:
+    """Infer the schema from an example. Any field may be null, as when the model abstains."""
+    types = {name: _TYPES.get(type(value), "object") for name, value in example.items() if value}
+    fields = {name: {"type": [types[name], "null"]} if name in types else {} for name in example}
     optional = {"id": {"type": ["string", "integer"]}, "truncated": {"type": "boolean"}}
     return {"type": "object", "properties": {**fields, **optional}}
 
 
-def _body(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any]:
-    """JSON with one field."""
-    whole = {"type": "object", "required": [name], "properties": {name: schema}}
-    return {"content": {"application/json": {"schema": whole, "example": {name: example}}}}
+def _json_body(name: str, schema: dict[str, Any], example: Any) -> dict[str, Any]:
+    """Describe a JSON object that has one field."""
+    body = {"type": "object", "required": [name], "properties": {name: schema}}
+    return {"content": {"application/json": {"schema": body, "example": {name: example}}}}
 
 
 def _error(description: str) -> dict[str, Any]:
-    return {"description": description, **_body("error", _TEXT, description)}
+    return {"description": description, **_json_body("error", _TEXT, description)}

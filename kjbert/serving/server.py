@@ -1,4 +1,4 @@
-"""The server's process: its socket, its start and its end."""
+"""Opens the server's socket, and runs uvicorn on it until a signal stops it."""
 
 import asyncio
 import ipaddress
@@ -13,17 +13,18 @@ from kjbert.errors import InputError
 from kjbert.serving.app import App
 from kjbert.serving.connection import Connection
 from kjbert.serving.instances import Service
-from kjbert.serving.options import IDLE_SECONDS, MOST_CONNECTIONS, Options
+from kjbert.serving.options import IDLE_SECONDS, MAX_CONNECTIONS, Options
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a listening socket, or raise InputError if the address cannot be used."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # the latter for a name that no host can have
+    except (OSError, TypeError) as error:  # TypeError means an invalid host name.
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InputError(
             f"Cannot listen on port {port} of {host}: {reason}. Give another --port or --host."
@@ -43,7 +44,7 @@ def serve(service: Service, options: Options, listener: socket.socket) -> None:
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        limit_concurrency=MOST_CONNECTIONS + 1,
+        limit_concurrency=MAX_CONNECTIONS + 1,
         timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=options.shutdown_seconds,
     )

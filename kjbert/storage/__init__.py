@@ -1,1 +1,1 @@
-"""Paths on a disk or in a bucket, the job directory and its checkpoints."""
+"""Reads and writes files on a disk or in a bucket, and keeps a job's lock and checkpoints."""

@@ -1,4 +1,4 @@
-"""Named arrays in one self-checking file, written and read without copies.
+"""Writes and reads named arrays as one checksummed file, without copying them.
 
 The file is valid safetensors. Its metadata holds the format version and a JSON manifest, and its
 last tensor is the XXH3-128 hash of every byte before it. The safetensors library is not used
@@ -21,8 +21,7 @@ from kjbert.storage.folder import Folder
 _CHECKSUM = "__checksum__"
 _CHECKSUM_BYTES = 16
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
-# Small enough to be still in the processor's cache when written after hashing, and large enough
-# that waiting for the GIL between pieces does not count.
+# A piece is still in the CPU's cache after hashing, yet so large that waits for the GIL are rare.
 _PIECE_BYTES = 8 * 2**20
 _CODES = {
     "bool": "BOOL",
@@ -35,11 +34,13 @@ _DTYPES = {code: name for name, code in _CODES.items()}
 
 
 class DamagedError(Exception):
-    """A file is missing, cut or changed."""
+    """A file is missing, truncated or corrupted."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Contents:
+class ArrayFile:
+    """Holds the verified contents of one file."""
+
     manifest: dict[str, Any]
     arrays: dict[str, np.ndarray]
     checksum: str
@@ -54,18 +55,18 @@ def write(
 ) -> str:
     """Replace the file `name` atomically and durably, and return its checksum.
 
-    `on_taken` is called when the arrays have been handed over, before the wait for the disk.
+    `on_taken` is called once the caller may change the arrays again, before the wait for the disk.
     """
-    given = {key: np.asarray(array) for key, array in arrays.items()}
+    arrays = {key: np.asarray(array) for key, array in arrays.items()}
     # Widest items first, so that every array is aligned though the format allows no gaps.
-    order = sorted(given, key=lambda key: -given[key].itemsize)
-    header = _header(given, order, manifest)
+    order = sorted(arrays, key=lambda key: -arrays[key].itemsize)
+    header = _header(arrays, order, manifest)
     digest = xxhash.xxh3_128(header)
 
     def pieces() -> Iterator[bytes | memoryview]:
         yield header
         for key in order:
-            for piece in _pieces(np.ascontiguousarray(given[key])):
+            for piece in _pieces(np.ascontiguousarray(arrays[key])):
                 digest.update(piece)
                 yield piece
         on_taken()
@@ -75,8 +76,8 @@ def write(
     return digest.hexdigest()
 
 
-def read(folder: Folder, name: str, *, keep_arrays: bool = True) -> Contents:
-    """Verify the whole file. Without `keep_arrays` that takes next to no memory."""
+def read(folder: Folder, name: str, *, keep_arrays: bool = True) -> ArrayFile:
+    """Read and verify a file, or raise DamagedError. Without `keep_arrays`, only verify it."""
     url = folder.url(name)
     try:
         with folder.reading(name) as file:
@@ -107,25 +108,25 @@ def _header(
         "format_version": str(formats.ARRAYS.version),
         "manifest": json.dumps(manifest),
     }
-    text = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header
 
 
 def _entry(code: str, shape: tuple[int, ...], start: int, size: int) -> dict[str, Any]:
     return {"dtype": code, "shape": shape, "data_offsets": (start, start + size)}
 
 
-def _read(file: IO[bytes], url: str, keep_arrays: bool) -> Contents:
+def _read(file: IO[bytes], url: str, keep_arrays: bool) -> ArrayFile:
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    head = file.read(8)
-    length = int.from_bytes(head, "little")
-    if len(head) < 8 or length > min(size - 8, _MAX_HEADER_BYTES):
+    prefix = file.read(8)
+    length = int.from_bytes(prefix, "little")
+    if len(prefix) < 8 or length > min(size - 8, _MAX_HEADER_BYTES):
         raise DamagedError(f"{url} is cut short or has a damaged header")
-    text = file.read(length)
+    header = file.read(length)
     try:
-        entries = json.loads(text)
+        entries = json.loads(header)
         metadata = entries.pop("__metadata__")
         if metadata["format"] == f"kjbert-{metadata['format_version']}":
             formats.ARRAYS.check(int(metadata["format_version"]), url)
@@ -150,13 +151,13 @@ def _read(file: IO[bytes], url: str, keep_arrays: bool) -> Contents:
     else:
         buffer = memoryview(bytearray(min(data_bytes, _PIECE_BYTES)))
         pieces = [buffer[: data_bytes - start] for start in range(0, data_bytes, _PIECE_BYTES)]
-    digest = xxhash.xxh3_128(head + text)
+    digest = xxhash.xxh3_128(prefix + header)
     for piece in pieces:
         file.readinto(piece)  # type: ignore[attr-defined]
         digest.update(piece)
     if file.read(_CHECKSUM_BYTES) != digest.digest():
         raise DamagedError(f"{url} does not match its checksum")
-    return Contents(manifest, arrays, digest.hexdigest())
+    return ArrayFile(manifest, arrays, digest.hexdigest())
 
 
 def _dtype(code: str) -> np.dtype:

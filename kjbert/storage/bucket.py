@@ -1,11 +1,11 @@
-"""Files and folders in a bucket, where only the write of one object is atomic.
+"""Reads and writes files and folders in a bucket, where only the write of one object is atomic.
 
-The functions that `disk` has too do the same here. All take whole gs:// URLs.
+Every function takes whole gs:// URLs. A function that `disk` also has keeps the contract that is
+documented there.
 """
 
 import contextlib
 import functools
-import hashlib
 import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,9 +19,9 @@ BLOCK_BYTES = 32 * 2**20
 
 
 class Listing(NamedTuple):
-    """What lies under a URL, by relative name."""
+    """Holds the relative names of the files and folders under a URL."""
 
-    files: dict[str, str]  # each with its `version`
+    files: dict[str, str]  # name -> the result of `version`
     folders: list[str]
 
 
@@ -34,21 +34,21 @@ def listing(url: str, *, recursive: bool = False, first_only: bool = False) -> L
     bucket, key = gcs.split(url)
     prefix = f"{key}/" if key else ""
     query = {"prefix": prefix or None, "delimiter": None if recursive else "/"}
-    found = Listing({}, [])
+    contents = Listing({}, [])
     while True:
         with gcs.client(url, "list") as client:
             page = client.call("GET", "b/{}/o", bucket, json_out=True, **query)
         for item in page.get("items", []):
             if not item["name"].endswith("/"):  # Some tools mark a folder with such an object.
-                found.files[item["name"][len(prefix) :]] = _version(item)
-        found.folders.extend(name[len(prefix) : -1] for name in page.get("prefixes", []))
+                contents.files[item["name"][len(prefix) :]] = _version(item)
+        contents.folders.extend(name[len(prefix) : -1] for name in page.get("prefixes", []))
         query["pageToken"] = page.get("nextPageToken")
-        if not query["pageToken"] or (first_only and any(found)):
-            return found
+        if not query["pageToken"] or (first_only and any(contents)):
+            return contents
 
 
 def version(url: str) -> str | None:
-    """Return a mark of the object's present content, or None if there is no such object."""
+    """Return a string that changes with the content of the object, or None if it is absent."""
     bucket, key = gcs.split(url)
     with contextlib.suppress(FileNotFoundError), gcs.client(url, "read") as client:
         if key:
@@ -65,8 +65,8 @@ def is_dir(url: str) -> bool:
 
 
 def children(url: str) -> list[str]:
-    found = listing(url)
-    return list({*found.files, *found.folders})
+    files, subfolders = listing(url)
+    return list({*files, *subfolders})
 
 
 def folders(url: str) -> list[str]:
@@ -89,15 +89,15 @@ def read(url: str) -> bytes:
 def reading(url: str) -> Iterator[IO[bytes]]:
     with gcs.client(url, "read") as client:
         file = client.open(url, "rb", block_size=BLOCK_BYTES, cache_type="readahead")
-    # Explains the failures of reads, and leaves alone those of the code between them.
+    # Translate the errors of each read, but not those of the caller's code between the reads.
     file.read = gcs.client(url, "read")(file.read)
     with file:
-        # An object with this encoding arrives unpacked: its size and ranges are the packed one's.
+        # A gzip-encoded object arrives decompressed, so its stored size and ranges do not apply.
         yield io.BytesIO(read(url)) if file.details.get("contentEncoding") == "gzip" else file
 
 
 def download(url: str, target: Path) -> None:
-    """In one request, read to its end. Without the header, gcsfs would trust the stored size."""
+    """Copy an object to a local file. Without the header, gcsfs would trust the stored size."""
     with gcs.client(url, "read") as client:
         client.get_file(url, str(target), headers={"Accept-Encoding": "gzip"})
 
@@ -116,7 +116,7 @@ def write(url: str, chunks: Iterable[bytes | memoryview], durable: bool = True) 
             else:  # Nothing was sent yet, and closing would take two requests.
                 _write_small(client, url, file.buffer.getvalue())
     finally:
-        file.closed = True  # After a failure, collecting an open file would commit the cut object.
+        file.closed = True  # Otherwise garbage collection would commit a truncated object.
 
 
 def remove(url: str) -> None:
@@ -126,7 +126,6 @@ def remove(url: str) -> None:
 
 
 def staging(url: str) -> contextlib.AbstractContextManager[Path]:
-    """Give an empty local folder in which to build `url`."""
     return scratch.temporary_folder(cache_dir("uploads"), "upload")
 
 
@@ -138,32 +137,27 @@ def clear_staging() -> None:
 def publish(source: Path, url: str) -> None:
     """Upload beside the target, commit with one marker, and only then copy into place."""
     settle(url)
-    new = scratch.beside(url, "new")
+    staged = scratch.beside(url, "new")
     names = sorted(str(f.relative_to(source)) for f in source.rglob("*") if f.is_file())
     for name in names:
         with open(source / name, "rb") as file:
-            write(f"{new}/{name}", iter(functools.partial(file.read, BLOCK_BYTES), b""))
+            write(f"{staged}/{name}", iter(functools.partial(file.read, BLOCK_BYTES), b""))
     write(scratch.beside(url, "ready"), [_marker(names)])
     settle(url)
 
 
 def settle(url: str) -> None:
     """Finish a committed replacement, or drop one that was not. Safe to repeat after a kill."""
-    new, ready = scratch.beside(url, "new"), scratch.beside(url, "ready")
-    if version(ready) is not None:
-        names = listing(new, recursive=True).files
-        if read(ready) == _marker(names):  # Else someone has deleted some of them.
+    staged, marker = scratch.beside(url, "new"), scratch.beside(url, "ready")
+    if version(marker) is not None:
+        names = listing(staged, recursive=True).files
+        if read(marker) == _marker(names):  # Otherwise someone has deleted some of the files.
             # The old files go first: other programs may find some missing, but never a mix.
             remove(url)
             for name in names:
-                _copy(f"{new}/{name}", f"{url}/{name}")
-        _delete(ready)
-    remove(new)
-
-
-def digest(text: str) -> str:
-    """Return a name in the cache for a URL, or any other text."""
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+                _copy(f"{staged}/{name}", f"{url}/{name}")
+        _delete(marker)
+    remove(staged)
 
 
 def _write_small(client: Any, url: str, data: bytes) -> None:

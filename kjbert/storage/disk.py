@@ -1,4 +1,4 @@
-"""Files and folders on a local or shared file system, replaced atomically and durably."""
+"""Reads and writes files and folders on a local or shared disk, atomically and durably."""
 
 import contextlib
 import ctypes
@@ -23,6 +23,7 @@ is_dir = os.path.isdir
 
 
 def children(path: str) -> list[str]:
+    """Return the names of the files and folders in `path`, or none if it is not a folder."""
     try:
         return os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -30,10 +31,12 @@ def children(path: str) -> list[str]:
 
 
 def folders(path: str) -> list[str]:
+    """Return the names of the subfolders of `path`."""
     return [name for name in children(path) if is_dir(os.path.join(path, name))]
 
 
 def check_writable(path: str) -> None:
+    """Create the folder, and raise InputError unless files can be written and deleted in it."""
     try:
         with reporting_full_disk(path):
             os.makedirs(path, exist_ok=True)
@@ -48,11 +51,13 @@ def check_writable(path: str) -> None:
 
 
 def read(path: str) -> bytes:
+    """Return the content of a file."""
     with reading(path) as file:
         return file.read()
 
 
 def reading(path: str) -> IO[bytes]:
+    """Open a file for reading bytes."""
     try:
         return open(path, "rb")
     except PermissionError as error:
@@ -61,21 +66,23 @@ def reading(path: str) -> IO[bytes]:
 
 
 def write(path: str, chunks: Iterable[bytes | memoryview], durable: bool = True) -> None:
+    """Replace a file atomically. With `durable`, wait until it would survive a power cut."""
     with writing(path), _folder_beside(path) as folder:
-        work = folder / "file"
-        with open(work, "wb") as file:
+        staged = folder / "file"
+        with open(staged, "wb") as file:
             file.writelines(chunks)
             file.flush()
             if durable:
                 os.fsync(file.fileno())
-        os.replace(work, path)
+        os.replace(staged, path)
         if durable:
             _sync_folder(os.path.dirname(path))
 
 
 def remove(path: str) -> None:
+    """Remove a file or a folder with its contents, if it exists."""
     if is_dir(path):
-        # Out of sight first, so that a kill leaves no half of it. A full disk may refuse.
+        # Rename first, so that a kill leaves no partial folder. A full disk may refuse that.
         with contextlib.suppress(OSError):
             os.rename(path, hidden := scratch.temporary(path))
             path = hidden
@@ -86,14 +93,15 @@ def remove(path: str) -> None:
 
 @contextlib.contextmanager
 def staging(path: str) -> Iterator[Path]:
-    """Give an empty folder in which to build `path`."""
+    """Yield an empty local folder in which to build what `publish` will move to `path`."""
     with contextlib.ExitStack() as stack:
         with writing(path):
-            work = stack.enter_context(_folder_beside(path))
-        yield work
+            staged = stack.enter_context(_folder_beside(path))
+        yield staged
 
 
 def publish(source: Path, path: str) -> None:
+    """Replace the folder `path` with the folder `source`, completely or not at all."""
     with writing(path):
         for folder, _, files in os.walk(source):
             for name in files:
@@ -112,7 +120,7 @@ def publish(source: Path, path: str) -> None:
 
 
 def settle(path: str) -> None:
-    """Undo a replacement that stopped between its two renames, or tidy up a whole one."""
+    """Clean up after `publish`, and restore the old folder if it stopped between its renames."""
     old = scratch.beside(path, "old")
     if os.path.lexists(old) and not os.path.lexists(path):
         os.rename(old, path)
@@ -130,7 +138,7 @@ def sync(path: str | Path) -> None:
 
 @contextlib.contextmanager
 def writing(path: str) -> Iterator[None]:
-    """Explain the block's failure to write `path`."""
+    """Turn an OSError in the block into a RunError that names `path` and the remedy."""
     try:
         with reporting_full_disk(path):
             yield
@@ -142,16 +150,16 @@ def writing(path: str) -> Iterator[None]:
 
 
 def full_disk_reason(error: BaseException | None) -> str | None:
-    """Return the system's words if `error`, or one that led to it, means a lack of space."""
+    """Return the system's message if `error` or one of its causes means a lack of space."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         for code in _FULL_DISK_ERRORS:
             # h5py, safetensors and TensorFlow keep the cause only in their own errors' text.
-            words = os.strerror(code)
-            in_text = words in str(error) or re.search(rf"errno = {code}\b", str(error))
+            reason = os.strerror(code)
+            in_text = reason in str(error) or re.search(rf"errno = {code}\b", str(error))
             if in_text or (isinstance(error, OSError) and error.errno == code):
-                return words
+                return reason
         error = error.__cause__ or error.__context__
     return None
 
@@ -200,7 +208,7 @@ def _sync_folder(path: str) -> None:
 
 
 def _exchange(first: str, second: str) -> bool:
-    """Swap two paths in one atomic step. Linux can, on local file systems."""
+    """Swap two paths atomically. Return False where the system or the file system cannot."""
     renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
     if renameat2 is None:
         return False

@@ -1,6 +1,7 @@
-"""The cache of files and folders downloaded from buckets."""
+"""Downloads files and folders from buckets into a local cache."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import shutil
@@ -12,7 +13,6 @@ from kjbert import scratch
 from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
 from kjbert.storage import bucket, disk
-from kjbert.storage.disk import reporting_full_disk
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def fetch(url: str) -> Path:
     version = bucket.version(url)
     if version is not None:
         return _cached(url, folder, {name: version}) / name
-    # While a folder is being replaced, its whole new content is the one beside it.
+    # While a folder is being replaced, its complete new content is in the staging folder.
     in_bucket = url.count("/") > 2
     replacing = in_bucket and bucket.version(scratch.beside(url, "ready")) is not None
     source = scratch.beside(url, "new") if replacing else url
@@ -36,8 +36,8 @@ def fetch(url: str) -> Path:
     return _cached(url, source, files, inside=name) / name
 
 
-def fetch_some(folder: str, names: Sequence[str]) -> Path:
-    """Return a folder with up-to-date copies of just these files of `folder`."""
+def fetch_files(folder: str, names: Sequence[str]) -> Path:
+    """Return a local folder with up-to-date copies of only the named files of `folder`."""
     files = {}
     for name in names:
         version = bucket.version(f"{folder}/{name}")
@@ -48,17 +48,20 @@ def fetch_some(folder: str, names: Sequence[str]) -> Path:
 
 
 def _cached(label: str, source: str, files: Mapping[str, str], inside: str = "") -> Path:
-    versions = cache_dir("buckets") / bucket.digest(label)
-    entry = versions / bucket.digest(repr(sorted(files.items())))
+    versions = cache_dir("buckets") / _digest(label)
+    entry = versions / _digest(repr(sorted(files.items())))
     if not all((entry / inside / name).is_file() for name in files):
         logger.info("Downloading %s.", label)
-        with reporting_full_disk(f"a copy of {label} to {versions.parent}"):
+        with disk.reporting_full_disk(f"a copy of {label} to {versions.parent}"):
             versions.mkdir(exist_ok=True)
             _remove_unused(versions)
             with scratch.temporary_folder(versions, "download") as work:
                 for name, version in files.items():
                     _download(f"{source}/{name}", version, work, os.path.join(inside, name))
-                _move_in(work, entry)
+                try:
+                    work.rename(entry)
+                except OSError:  # Another process was quicker, or the entry has lost some files.
+                    shutil.copytree(work, entry, copy_function=os.replace, dirs_exist_ok=True)
     os.utime(entry)
     return entry
 
@@ -76,15 +79,8 @@ def _download(url: str, version: str, folder: Path, name: str) -> None:
     raise RunError(f"{url} changed while it was being downloaded. Run the same command again.")
 
 
-def _move_in(work: Path, entry: Path) -> None:
-    try:
-        work.rename(entry)
-    except OSError:
-        # Another process was quicker, or a cleaner of caches took some of the entry's files.
-        for file in [path for path in work.rglob("*") if path.is_file()]:
-            target = entry / file.relative_to(work)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
 
 
 def _remove_unused(versions: Path) -> None:

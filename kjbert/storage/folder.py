@@ -1,4 +1,4 @@
-"""One interface to a job directory, on a disk or in a bucket."""
+"""Gives one interface to a job directory, whether it is on a disk or in a bucket."""
 
 import contextlib
 import os
@@ -9,7 +9,6 @@ from typing import IO
 
 from kjbert import scratch
 from kjbert.storage import bucket, disk, paths
-from kjbert.storage.disk import reporting_full_disk
 from kjbert.storage.logs import BucketLog, DiskLog
 
 LOCK_PREFIX = ".lock-"
@@ -18,12 +17,11 @@ _RECOVERY_DEPTH = 2
 
 
 class Folder:
-    """A folder whose files are replaced whole or not at all. Safe to use from several threads.
+    """A folder whose files are replaced atomically. Several threads may use it at once.
 
     Names are relative and use "/". Reading an absent file raises FileNotFoundError.
 
     >>> job = Folder("gs://my-bucket/runs/rte")
-    >>> job.write_text("run.flags", "--seed=1")
     >>> with job.publishing("model") as local_dir:
     ...     model.save_to_preset(local_dir)
     """
@@ -35,7 +33,7 @@ class Folder:
         self._replacing = threading.Lock()
 
     def url(self, name: str) -> str:
-        """Return the whole path of `name`."""
+        """Return the full path or URL of `name`."""
         if name.startswith("/") or ".." in name.split("/"):
             raise ValueError(f"{name!r} is not a name inside {self.path}")
         return paths.join(self.path, name.rstrip("/")) if name else self.path
@@ -45,7 +43,7 @@ class Folder:
         self._backend.check_writable(self.path)
 
     def exists(self, name: str) -> bool:
-        """Whether `name` is a file or a folder."""
+        """Return whether `name` is a file or a folder."""
         return self._backend.exists(self.url(name))
 
     def list(self, name: str = "") -> list[str]:
@@ -54,13 +52,15 @@ class Folder:
         return sorted(child for child in children if not scratch.parse(child))
 
     def read_bytes(self, name: str) -> bytes:
+        """Return the content of a file."""
         return self._backend.read(self.url(name))
 
     def read_text(self, name: str) -> str:
+        """Return the content of a UTF-8 file."""
         return self.read_bytes(name).decode()
 
     def reading(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-        """Open a file that is too large to hold twice in memory."""
+        """Open a file for reading bytes, which spares a large file a second copy in memory."""
         return self._backend.reading(self.url(name))
 
     def write_bytes(self, name: str, data: bytes, *, durable: bool = True) -> None:
@@ -68,15 +68,16 @@ class Folder:
         self._backend.write(self.url(name), [data], durable)
 
     def write_text(self, name: str, data: str) -> None:
+        """Replace a file atomically with UTF-8 text."""
         self.write_bytes(name, data.encode())
 
     def write_chunks(self, name: str, chunks: Iterable[bytes | memoryview]) -> None:
-        """Like `write_bytes`, piece by piece."""
+        """Replace a file atomically with the concatenation of `chunks`."""
         self._backend.write(self.url(name), chunks)
 
     def remove(self, name: str) -> None:
         """Remove a file or a tree, if it is there."""
-        self._backend.remove(self._inner(name))
+        self._backend.remove(self._child_url(name))
 
     def open_log(self, name: str, initial: bytes = b"") -> DiskLog | BucketLog:
         """Replace a file atomically with `initial`, and keep it open for appending."""
@@ -85,10 +86,10 @@ class Folder:
 
     @contextlib.contextmanager
     def publishing(self, name: str) -> Iterator[Path]:
-        """Give an empty local folder, which replaces `name` whole if the block ends normally."""
-        target = self._inner(name)
+        """Yield an empty local folder, which replaces `name` if the block ends normally."""
+        target = self._child_url(name)
         place = f"the local copy of {target} in kjbert's cache" if self.is_remote else target
-        with reporting_full_disk(place), self._backend.staging(target) as work:
+        with disk.reporting_full_disk(place), self._backend.staging(target) as work:
             yield work
             with self._replacing:
                 self._backend.publish(work, target)
@@ -128,7 +129,7 @@ class Folder:
             if (parsed := scratch.parse(child)) and parsed[0] == name:
                 self.remove(child)
 
-    def _inner(self, name: str) -> str:
+    def _child_url(self, name: str) -> str:
         if not name.strip("./"):
             raise ValueError(f"{self.path} itself cannot be removed or replaced")
         return self.url(name)

@@ -1,4 +1,4 @@
-"""The client for Google Cloud Storage, and its failures as messages that are ready to show."""
+"""Connects to Google Cloud Storage, and turns its failures into messages for the user."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ _SIGN_IN = (
 
 @contextlib.contextmanager
 def client(url: str, action: str) -> Iterator[Any]:
-    """Give gcsfs's file system, to `action` the object or folder at `url`.
+    """Yield gcsfs's file system. `action` is the verb for error messages, as in "Cannot read URL".
 
     A missing object raises FileNotFoundError; every other failure an InputError or a RunError.
     """
@@ -40,11 +40,13 @@ def client(url: str, action: str) -> Iterator[Any]:
     except Exception as error:
         if isinstance(error, MemoryError) or (action == "read" and full_disk_reason(error)):
             raise
-        raise _explanation(error, url, "sign in for" if filesystem is None else action) from error
+        raise _translate_error(
+            error, url, "sign in for" if filesystem is None else action
+        ) from error
 
 
 def split(url: str) -> tuple[str, str]:
-    """Return the names of the bucket and of the object."""
+    """Return the bucket name and the object name of a gs:// URL."""
     bucket, _, key = url.removeprefix(SCHEME).partition("/")
     if not bucket:
         raise InputError(f"{url} names no bucket. Write it as gs://BUCKET/PATH.")
@@ -66,23 +68,23 @@ def _connect(host: str) -> Any:
     return gcsfs.core.GCSFileSystem(token=token, use_listings_cache=False, skip_instance_cache=True)
 
 
-def _explanation(error: Exception, url: str, action: str) -> Exception:
+def _translate_error(error: Exception, url: str, action: str) -> Exception:
     from google.auth import exceptions as auth
 
     reason = " ".join(str(error).split()) or type(error).__name__
-    start = f"Cannot {action} {url}"
+    prefix = f"Cannot {action} {url}"
     if isinstance(error, auth.DefaultCredentialsError):
-        return InputError(f"{start}: no usable Google Cloud credentials were found. {_SIGN_IN}")
+        return InputError(f"{prefix}: no usable Google Cloud credentials were found. {_SIGN_IN}")
     if isinstance(error, auth.RefreshError) or getattr(error, "code", None) == 401:
-        return InputError(f"{start}: the credentials were refused ({reason}). {_SIGN_IN}")
+        return InputError(f"{prefix}: the credentials were refused ({reason}). {_SIGN_IN}")
     if reason.startswith("Forbidden") and "quota" in reason.lower():
-        return RunError(f"{start}: {reason}. Raise the quota, then run the same command again.")
+        return RunError(f"{prefix}: {reason}. Raise the quota, then run the same command again.")
     if reason.startswith("Forbidden"):
         role = "objectViewer" if action in ("read", "list") else "objectUser"
         return InputError(
-            f"{start}: permission denied ({reason}). Your account needs the role "
+            f"{prefix}: permission denied ({reason}). Your account needs the role "
             f"roles/storage.{role} on the bucket."
         )
     if isinstance(error, ValueError) or getattr(error, "code", None) == 400:
-        return InputError(f"{start}: {reason}. Check the path and the bucket's settings.")
-    return RunError(f"{start}: {reason}. Check the network, then run the same command again.")
+        return InputError(f"{prefix}: {reason}. Check the path and the bucket's settings.")
+    return RunError(f"{prefix}: {reason}. Check the network, then run the same command again.")

@@ -1,4 +1,4 @@
-"""Makes other libraries' downloads give up soon on a machine without a network."""
+"""Makes the downloads of TensorFlow Datasets and Kaggle, which set no timeout, give up soon."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _TIMEOUTS = (5, 120)  # seconds to connect, and to wait for more of an answer
 
 @contextlib.contextmanager
 def short_http_timeouts() -> Iterator[None]:
-    """TensorFlow Datasets would retry for minutes, and neither it nor Kaggle sets a time-out."""
+    """Give every call of `requests` in the block a timeout and at most one retry to connect."""
     from requests import adapters
 
     adapter: Any = adapters.HTTPAdapter
@@ -17,9 +17,8 @@ def short_http_timeouts() -> Iterator[None]:
 
     def send(self: Any, request: Any, **options: Any) -> Any:
         self.max_retries = self.max_retries.new(connect=1, other=1)
-        return original(
-            self, request, **{**options, "timeout": options.get("timeout") or _TIMEOUTS}
-        )
+        options["timeout"] = options.get("timeout") or _TIMEOUTS
+        return original(self, request, **options)
 
     adapter.send = send
     try:

@@ -1,4 +1,4 @@
-"""Names a process so that another one can tell whether it still lives."""
+"""Identifies a process so that another one can tell whether it is still alive."""
 
 import getpass
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def identity() -> dict[str, Any]:
-    """Describe this process."""
+    """Return the user, host, pid and start time of this process, as values for JSON."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
@@ -18,17 +18,20 @@ def identity() -> dict[str, Any]:
     return {
         "user": user,
         "host": socket.gethostname(),
-        "pid_space": _pid_space(),
+        "pid_space": _pid_namespace(),
         "pid": os.getpid(),
         "started": status and status[1],
     }
 
 
 def is_alive(process: Mapping[str, Any]) -> bool | None:
-    """Whether the process with that identity runs or is suspended; None if that cannot be seen."""
+    """Return whether the process with this `identity` is alive, or None if that is unknown."""
     pid = process.get("pid")
-    here = (process.get("host"), process.get("pid_space")) == (socket.gethostname(), _pid_space())
-    if not here or not isinstance(pid, int) or not 0 < pid < 2**31:
+    is_local = (process.get("host"), process.get("pid_space")) == (
+        socket.gethostname(),
+        _pid_namespace(),
+    )
+    if not is_local or not isinstance(pid, int) or not 0 < pid < 2**31:
         return None
     try:
         os.kill(pid, 0)
@@ -44,8 +47,8 @@ def is_alive(process: Mapping[str, Any]) -> bool | None:
     return state not in "ZX" and started == process.get("started")
 
 
-def _pid_space() -> str | None:
-    """What a pid is relative to: this boot of this machine, and this container."""
+def _pid_namespace() -> str | None:
+    """Identify the scope of a pid: this boot of this machine, and this container."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"

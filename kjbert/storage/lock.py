@@ -1,8 +1,8 @@
 """Keeps a second process out of a live job directory.
 
-Each starter writes a claim of its own, then lists the others, and wins only if none is alive. Of
-two simultaneous starters at least one sees the other, so both cannot win. That needs neither file
-locks, which shared file systems often lack, nor conditional writes.
+Each process writes a claim file, lists the other claims, and takes the lock only if their owners
+are dead. Of two that start together at least one sees the other, so both cannot win. That needs
+neither file locks, which shared file systems often lack, nor conditional writes.
 """
 
 import contextlib
@@ -27,10 +27,10 @@ Claim = dict[str, Any]
 
 
 class JobLock:
-    """Holds `folder` for the length of a `with` block.
+    """Locks `folder` for the length of a `with` block.
 
-    A holder rewrites its claim every `heartbeat` seconds. One that cannot be seen in this machine's
-    process table is dead once its claim has stayed the same for `silence` seconds of our own clock.
+    The holder rewrites its claim every `heartbeat` seconds. A holder on another machine counts as
+    dead once its claim has stayed the same for `silence` seconds, measured on this machine's clock.
     """
 
     def __init__(
@@ -51,24 +51,25 @@ class JobLock:
         self._claim: Claim = {
             "format_version": formats.LOCK.version,
             **liveness.identity(),
-            "place": self._place(),
+            "place": self._folder_id(),
             "since": time.strftime("%Y-%m-%d %H:%M:%S %Z"),
             "held": False,
             "replaces": [],
             "beat": 0,
         }
-        self._lost: str | None = None
-        self._confirmed = 0.0
+        self._lost: str | None = None  # why the lock was lost
+        self._confirmed_at = 0.0
         self._done = threading.Event()
-        self._thread = threading.Thread(target=self._keep_beating, name="kjbert-lock", daemon=True)
+        self._thread = threading.Thread(target=self._keep_alive, name="kjbert-lock", daemon=True)
         self._thread.start()
         try:
             self._write()
-            dead = self._outlast_others()
+            dead = self._wait_for_others()
             self._write(held=True, replaces=dead)
-            # Had we been suspended while waiting, another starter could have taken us for dead.
-            if any(c.get("held") for name, c in self._others().items() if name not in dead):
-                self._outlast_others()
+            # If this process was suspended while waiting, another may have taken it for dead.
+            claims = self._other_claims()
+            if any(claims[name].get("held") for name in claims.keys() - dead):
+                self._wait_for_others()
             for name in dead:
                 self._folder.remove(name)
                 self._folder.remove_leftovers(name)
@@ -84,9 +85,9 @@ class JobLock:
             self._folder.remove(self._name)
 
     def check(self) -> None:
-        """Raise RunError if the lock is no longer ours. Cheap enough to call at every step."""
-        # In a bucket the heartbeat's last look stands in, unless we were suspended since.
-        recent = abs(time.time() - self._confirmed) < self._silence / 2
+        """Raise RunError if the lock has been lost. It is cheap enough to call at every step."""
+        # Listing a bucket is slow, so the heartbeat's last check counts if it is recent.
+        recent = abs(time.time() - self._confirmed_at) < self._silence / 2
         if not (self._folder.is_remote and recent):
             self._confirm()
         if self._lost:
@@ -95,32 +96,32 @@ class JobLock:
                 "It stops here. Once no other process works there, run the same command again."
             )
 
-    def _outlast_others(self) -> list[str]:
-        """Return the names of the dead claims once no other is left; refuse if one is alive."""
+    def _wait_for_others(self) -> list[str]:
+        """Wait until all other claims are dead and return their names, or raise InputError."""
         first_seen: dict[str, tuple[Claim, float]] = {}
-        told = False
+        logged = False
         while True:
             dead = []
             now = time.monotonic()  # Before reading, so that a slow read is not taken for silence.
-            others = self._others()
+            others = self._other_claims()
             for name, claim in others.items():
                 first, since = first_seen.setdefault(name, (claim, time.monotonic()))
                 overdue = now - since >= self._silence
                 alive = self._is_alive(claim)
-                if alive is None and claim and claim != first:  # Empty: it may just have gone.
+                if alive is None and claim and claim != first:  # An empty one may be gone.
                     alive = True
                 if alive is False or (alive is None and overdue):
                     dead.append(name)
-                # Of two starters the one with the lower name stays, and waits for the other to go.
+                # If two start together, the one with the lower name waits for the other to leave.
                 elif alive and (claim.get("held", True) or name < self._name or overdue):
                     raise InputError(
-                        f"The job directory {self._folder.path} is in use by {_who(claim)}. "
+                        f"The job directory {self._folder.path} is in use by {_owner(claim)}. "
                         "Wait for it to end, stop it, or choose another --job-dir."
                     )
-                elif alive is None and not told:
-                    told = True
+                elif alive is None and not logged:
+                    logged = True
                     message = "Waiting up to %g seconds to see whether %s is still alive."
-                    logger.info(message, self._silence, _who(claim))
+                    logger.info(message, self._silence, _owner(claim))
             if len(dead) == len(others):
                 return dead
             time.sleep(self._heartbeat / 8)
@@ -130,12 +131,12 @@ class JobLock:
             return None
         alive = liveness.is_alive(claim)
         # A claim that was copied along with a running job's directory has no heartbeat here.
-        return None if alive and claim.get("place") != self._place() else alive
+        return None if alive and claim.get("place") != self._folder_id() else alive
 
-    def _place(self) -> str | int:
+    def _folder_id(self) -> str | int:
         return self._folder.path if self._folder.is_remote else os.stat(self._folder.path).st_ino
 
-    def _others(self, names: list[str] | None = None) -> dict[str, Claim]:
+    def _other_claims(self, names: list[str] | None = None) -> dict[str, Claim]:
         claims = {}
         for name in self._folder.list() if names is None else names:
             if name.startswith(LOCK_PREFIX) and name != self._name:
@@ -149,21 +150,21 @@ class JobLock:
     def _write(self, **changes: object) -> None:
         with self._mutex:
             self._claim.update(changes, beat=self._claim["beat"] + 1)
-            # A sync could queue behind a checkpoint's gigabyte, and silence the heartbeat.
+            # A sync could queue behind a large checkpoint, and delay the heartbeat.
             self._folder.write_bytes(self._name, json.dumps(self._claim).encode(), durable=False)
 
     def _confirm(self) -> None:
         now = time.time()  # Unlike the monotonic clock, this one runs while the machine sleeps.
         # A listing may miss a file that is being renamed over, so ask for it by name as well.
         names = self._folder.list()
-        for claim in self._others(names).values():
+        for claim in self._other_claims(names).values():
             if self._name in claim.get("replaces", ()):
-                self._lost = f"it was taken over by {_who(claim)} while this one was silent"
+                self._lost = f"it was taken over by {_owner(claim)} while this one was silent"
         if not (self._lost or self._name in names or self._folder.exists(self._name)):
             self._lost = "its lock was taken over or deleted"
-        self._confirmed = now
+        self._confirmed_at = now
 
-    def _keep_beating(self) -> None:
+    def _keep_alive(self) -> None:
         pause = self._heartbeat
         while not self._done.wait(pause):
             began = time.monotonic()
@@ -178,7 +179,7 @@ class JobLock:
             pause = max(self._heartbeat - (time.monotonic() - began), self._heartbeat / 2)
 
 
-def _who(claim: Claim) -> str:
+def _owner(claim: Claim) -> str:
     if not {"pid", "user", "host", "since"} <= claim.keys():
         return "another process"
     return f"process {claim['pid']} of {claim['user']} on {claim['host']} (since {claim['since']})"

@@ -1,7 +1,7 @@
-"""Files that only grow.
+"""Append-only files, on a disk or in a bucket. Both classes have the same three methods.
 
 `append` waits neither for the disk nor for the network. `flush` waits until everything appended
-would survive the loss of this machine. `close` hands over what is left, and may be called twice.
+would survive the loss of this machine. `close` writes what is left, and may be called twice.
 """
 
 import logging
@@ -19,7 +19,7 @@ _LOG_BYTES_PER_SECOND = 100_000
 
 
 class DiskLog:
-    """A growing file. Readers see each piece at once, and never half of one after a failure."""
+    """Appends to a file. Readers see each piece at once, and never half of one after a failure."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -50,14 +50,14 @@ class DiskLog:
 
 
 class BucketLog:
-    """A growing object, kept in memory and uploaded in the background."""
+    """Appends to a buffer in memory, which a background thread uploads as one object."""
 
     def __init__(self, url: str, initial: bytes) -> None:
         self._url = url
         self._data = bytearray(initial)
         self._sent = len(initial)
         self._mutex = threading.Lock()
-        self._uploading = threading.Lock()  # Apart from the mutex: append never waits for a server.
+        self._uploading = threading.Lock()  # Separate, so that `append` never waits for a server.
         self._closed = threading.Event()
         threading.Thread(target=self._keep_uploading, name="kjbert-log", daemon=True).start()
 

@@ -1,4 +1,4 @@
-"""Input paths, which may be on a disk or in a Google Cloud Storage bucket."""
+"""Works with paths that may be on a disk or in a Google Cloud Storage bucket."""
 
 import fnmatch
 import glob as disk_glob
@@ -18,7 +18,7 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 
 def is_remote(path: AnyPath) -> bool:
-    """Whether `path` is a gs:// URL. Any other kind of URL is refused."""
+    """Return whether `path` is a gs:// URL. Any other kind of URL raises InputError."""
     url = _URL.match(os.fspath(path))
     if url and url[0] != gcs.SCHEME:
         raise InputError(
@@ -29,7 +29,7 @@ def is_remote(path: AnyPath) -> bool:
 
 
 def names_memory(path: str) -> bool:
-    """Whether `path` is what a job's flags say of a table that was passed in Python."""
+    """Return whether `path` is the placeholder that a job stores for a table passed in Python."""
     return path in ("<train_data>", "<eval_data>")
 
 
@@ -39,12 +39,12 @@ def backend(path: AnyPath) -> ModuleType:
 
 
 def exists(path: AnyPath) -> bool:
-    """Whether `path` is a file or a folder."""
+    """Return whether `path` is a file or a folder."""
     return backend(path).exists(os.fspath(path))
 
 
 def is_dir(path: AnyPath) -> bool:
-    """Whether `path` is a folder; in a bucket, whether any object lies under it."""
+    """Return whether `path` is a folder. In a bucket, that means some object lies under it."""
     return backend(path).is_dir(os.fspath(path))
 
 
@@ -58,19 +58,21 @@ def join(path: AnyPath, *parts: str) -> str:
 def parent(path: AnyPath) -> str:
     """Return the folder that holds `path`. A bucket is its own parent."""
     if not is_remote(path):
-        given = Path(path)
-        return str(given.parent if given.name not in ("", "..") else given.resolve().parent)
+        local_path = Path(path)
+        return str(
+            local_path.parent if local_path.name not in ("", "..") else local_path.resolve().parent
+        )
     inner = str(path)[len(gcs.SCHEME) :].rstrip("/")
     return gcs.SCHEME + inner.rsplit("/", 1)[0]
 
 
 def absolute(path: AnyPath) -> str:
-    """Return one spelling for all that name the same place."""
+    """Return the canonical form of `path`, with symbolic links resolved."""
     return str(path).rstrip("/") if _URL.match(str(path)) else os.path.realpath(path)
 
 
 def contains(folder: AnyPath, path: AnyPath) -> bool:
-    """Whether `path` is `folder` or lies under it."""
+    """Return whether `path` is `folder` or lies under it."""
     return f"{absolute(path)}/".startswith(absolute(folder).rstrip("/") + "/")
 
 
@@ -88,16 +90,16 @@ def glob(pattern: AnyPath) -> list[str]:
 
 
 def local(path: AnyPath) -> Path:
-    """Return `path` itself on a disk, else a cached download of that file or folder."""
+    """Return a local path for a file or folder, downloading it first if it is in a bucket."""
     return downloads.fetch(str(path).rstrip("/")) if is_remote(path) else Path(path)
 
 
 def local_files(files: Sequence[str]) -> list[Path]:
-    """Like `local`, for files of one folder that must stay side by side, such as a checkpoint's."""
+    """Return local paths for files that must stay in one folder, such as a checkpoint's shards."""
     if not files or not is_remote(files[0]):
         return [Path(file) for file in files]
     names = [file.rsplit("/", 1)[1] for file in files]
-    folder = downloads.fetch_some(parent(files[0]), names)
+    folder = downloads.fetch_files(parent(files[0]), names)
     return [folder / name for name in names]
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kjbert import __version__
-from kjbert.bundling.installer import misfits
+from kjbert.bundling.installer import mismatches
 from kjbert.errors import InputError
 from tests.bundling.conftest import PYTHON
 
@@ -98,7 +98,7 @@ def test_a_wrong_machine_and_a_wrong_python_are_told(desk):
 )
 def test_each_misfit_has_its_sentence(change, words):
     manifest = {"platform": "aarch64", "python": "3.11", "glibc": "2.28"}
-    found = misfits(manifest, manifest | change)
+    found = mismatches(manifest, manifest | change)
     assert all(word in sentence for word, sentence in zip(words, found, strict=True))
 
 

@@ -10,9 +10,9 @@ PRELUDE = """
 import ctypes, operator, signal, time
 from functools import partial
 from kjbert import cli
-from kjbert.runtime import watchdog
+from kjbert.runtime import signals as handling
 from kjbert.runtime.signals import Stop
-watchdog.SHORT_SECONDS, watchdog.LONG_SECONDS = {}
+handling.SHORT_SECONDS, handling.LONG_SECONDS = {}
 
 def stick(*signals):
     "No bytecode runs between these calls, and the last one never gives the interpreter back."

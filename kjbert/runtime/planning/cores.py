@@ -1,4 +1,4 @@
-"""What the machine lets this process use."""
+"""Finds out which CPUs and how much memory this process may use, and pins it to CPUs."""
 
 import math
 import os
@@ -9,54 +9,55 @@ from pathlib import Path
 
 
 def allowed_cpus() -> list[int]:
+    """Return the numbers of the CPUs in this process's affinity mask."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def usable_cores() -> int:
-    """The cores that the affinity mask, the cgroup's quota and Slurm's allocation all allow."""
-    quota = cpu_quota()
-    cores = min(len(allowed_cpus()), slurm_cores() or len(allowed_cpus()))
+    """Count the cores that the affinity mask, the cgroup's quota and Slurm all allow."""
+    quota, allowed = cpu_quota(), len(allowed_cpus())
+    cores = min(allowed, slurm_cores() or allowed)
     return cores if quota is None else max(1, min(cores, math.ceil(quota)))
 
 
 def slurm_cores(environment: Mapping[str, str] = os.environ) -> int | None:
-    """Slurm enforces its allocation only where it is set up to."""
-    on_node = _number(environment, "SLURM_CPUS_ON_NODE")
-    return on_node and (_number(environment, "SLURM_CPUS_PER_TASK") or on_node)
+    """Return how many cores Slurm has allocated to this task, which it may not enforce itself."""
+    on_node = _env_number(environment, "SLURM_CPUS_ON_NODE")
+    return on_node and (_env_number(environment, "SLURM_CPUS_PER_TASK") or on_node)
 
 
-def _number(environment: Mapping[str, str], name: str) -> int | None:
+def _env_number(environment: Mapping[str, str], name: str) -> int | None:
     text = environment.get(name, "")
     return (text.isdecimal() and int(text)) or None
 
 
 def cpu_quota(root: Path = Path("/")) -> float | None:
-    """The tightest CPU quota of this process's cgroup and those above it, in cores."""
+    """Return the tightest CPU quota, in cores, of this process's cgroup and its ancestors."""
     quotas = []
     for folder in _cgroups(root, "cpu"):
         with suppress(OSError, ValueError):  # "max" means no limit
             quota, period = (folder / "cpu.max").read_text().split()
             quotas.append(int(quota) / int(period))
-        with suppress(OSError, ValueError):
-            old = [int((folder / f"cpu.cfs_{name}_us").read_text()) for name in ("quota", "period")]
-            quotas += [old[0] / old[1]] if old[0] > 0 else []
-    return min(quotas, default=None)
+        with suppress(OSError, ValueError):  # In cgroup version 1, -1 means no limit.
+            quota = (folder / "cpu.cfs_quota_us").read_text()
+            quotas.append(int(quota) / int((folder / "cpu.cfs_period_us").read_text()))
+    return min((cores for cores in quotas if cores > 0), default=None)
 
 
 def memory_limit(root: Path = Path("/"), environment: Mapping[str, str] = os.environ) -> int:
-    """The machine's memory in bytes, or the cgroup's or Slurm's limit if that is lower."""
+    """Return the machine's memory in bytes, or the cgroup's or Slurm's limit if that is lower."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    if cpus := _number(environment, "SLURM_CPUS_ON_NODE"):
-        by_cpu = cpus * (_number(environment, "SLURM_MEM_PER_CPU") or 0)
-        if megabytes := _number(environment, "SLURM_MEM_PER_NODE") or by_cpu:
+    if cpus := _env_number(environment, "SLURM_CPUS_ON_NODE"):
+        by_cpu = cpus * (_env_number(environment, "SLURM_MEM_PER_CPU") or 0)
+        if megabytes := _env_number(environment, "SLURM_MEM_PER_NODE") or by_cpu:
             limits.append(megabytes << 20)
     return min([*limits, cgroup_memory(root) or limits[0]])
 
 
 def cgroup_memory(root: Path = Path("/")) -> int | None:
-    """The tightest limit of this process's cgroup and those above it."""
+    """Return the tightest memory limit, in bytes, of this process's cgroup and its ancestors."""
     limits = []
     for folder in _cgroups(root, "memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -82,7 +83,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 
 def processor_features() -> str:
-    """The processor's name, family and instruction sets, as far as the system tells them."""
+    """Return the lines of /proc/cpuinfo with the processor's name and instruction sets."""
     wanted = ("model name", "cpu family", "flags", "Features")
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
@@ -91,13 +92,13 @@ def processor_features() -> str:
 
 
 def restrict_to(count: int) -> bool:
-    """Confine the process to `count` cores. False where the system has no way to."""
+    """Pin the process to `count` cores. Return False where the system cannot."""
     cpus = allowed_cpus()
     return count >= len(cpus) or pin(best_cpus(cpus, count))
 
 
 def pin(cpus: Sequence[int]) -> bool:
-    """Confine every thread of the process to `cpus`. False where the system has no way to."""
+    """Pin every thread of the process to `cpus`. Return False where the system cannot."""
     if not hasattr(os, "sched_setaffinity"):
         return False
     for thread in os.listdir("/proc/self/task"):
@@ -107,13 +108,13 @@ def pin(cpus: Sequence[int]) -> bool:
 
 
 def best_cpus(cpus: list[int], count: int) -> list[int]:
-    """Idle cores before busy ones, so that two jobs keep apart; whole cores before hyperthreads."""
+    """Choose `count` of the `cpus`, preferring idle ones and then separate physical cores."""
     idle = idle_shares(cpus, 0.05)
     return sorted(cpus, key=lambda cpu: (idle[cpu] < 0.5, core_of(cpu) != cpu, cpu))[:count]
 
 
 def idle_shares(cpus: Sequence[int], seconds: float) -> dict[int, float]:
-    """For how much of the next `seconds` each CPU has nothing to do."""
+    """Measure for `seconds`, and return the fraction of that time that each CPU was idle."""
     import psutil
 
     busy = dict(enumerate(psutil.cpu_percent(seconds, percpu=True)))
@@ -121,18 +122,19 @@ def idle_shares(cpus: Sequence[int], seconds: float) -> dict[int, float]:
 
 
 def core_of(cpu: int, root: Path = Path("/")) -> int:
-    """The lowest number among the hyperthreads that share the CPU's core."""
+    """Return the lowest number among the hyperthreads that share the CPU's physical core."""
     siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
     return min(read_cpu_list(siblings), default=cpu)
 
 
 def parse_cpu_list(text: str) -> list[int]:
-    """As Linux writes them: 0-3,8."""
+    """Return the numbers in a Linux CPU list such as "0-3,8"."""
     spans = [[int(end) for end in span.split("-")] for span in text.split(",")]
     return [number for span in spans for number in range(span[0], span[-1] + 1)]
 
 
 def read_cpu_list(path: Path) -> list[int]:
+    """Return the numbers in a file that holds a CPU list, or none if it cannot be read."""
     with suppress(OSError, ValueError):  # a node may have no CPUs, and a package the id -1
         return parse_cpu_list(path.read_text())
     return []

@@ -1,4 +1,4 @@
-"""A description of the machine, and the processes, devices and threads that follow from it."""
+"""Describes the machine's CPUs and memory, and plans one process's share of them."""
 
 import itertools
 import math
@@ -14,37 +14,41 @@ from kjbert.runtime.planning.plan import CorePlan, plan_cores
 
 
 class Cpu(NamedTuple):
-    """One hardware thread. Tuples sort neighbours together."""
+    """Locates one hardware thread. Sorting puts neighbouring threads together."""
 
     socket: int
-    node: int  # NUMA
+    node: int  # the NUMA node
     core: int  # the lowest number among the hyperthreads that share it
     number: int
 
 
 @dataclass(frozen=True)
 class Machine:
-    cpus: tuple[Cpu, ...]  # that the affinity mask allows
+    """Describes the CPUs and the memory that this process may use."""
+
+    cpus: tuple[Cpu, ...]  # those that the affinity mask allows
     memory: int  # bytes, within the cgroup's and Slurm's limits
-    quota: float | None = None  # the cgroup's, in cores
+    quota: float | None = None  # the cgroup's CPU quota, in cores
     allocated: int | None = None  # cores that Slurm gives this task
 
     @property
     def whole_cores(self) -> int:
+        """The number of physical cores."""
         return len({cpu.core for cpu in self.cpus})
 
     @property
     def nodes(self) -> list[tuple[Cpu, ...]]:
+        """The CPUs, grouped by NUMA node."""
         groups = itertools.groupby(sorted(self.cpus), key=lambda cpu: cpu[:2])
         return [tuple(cpus) for _, cpus in groups]
 
 
 class ProcessCounts(NamedTuple):
-    """Numbers of a job's processes, this one included."""
+    """Counts the processes of a job, including this one."""
 
     in_job: int = 1
-    on_host: int = 1  # they share its memory and its quota
-    on_cpus: int = 1  # they may run on all of this one's CPUs
+    on_host: int = 1  # those that share this host's memory and CPU quota
+    on_cpus: int = 1  # those that may run on the same CPUs as this process
 
 
 ALONE = ProcessCounts()
@@ -57,7 +61,7 @@ def plan_process(
     batch_size: int | None,
     process_counts: ProcessCounts = ALONE,
 ) -> CorePlan:
-    """The plan of one process, which takes its part of what it shares with others of the job."""
+    """Call `plan_cores` with this process's share of the machine and of the global batch."""
     _, on_host, on_cpus = ALONE if settings.num_cores else process_counts
     available = min(len(machine.cpus) // on_cpus, machine.allocated or len(machine.cpus))
     if machine.quota is not None:
@@ -77,7 +81,7 @@ def read_machine(
     allowed: Iterable[int] | None = None,
     environment: Mapping[str, str] = os.environ,
 ) -> Machine:
-    """Where the system does not tell, as on macOS: one socket, one node and no hyperthreads."""
+    """Describe this machine. Without /sys, as on macOS, assume one node and no hyperthreads."""
     system = root / "sys/devices/system"
     node_of = {
         number: int(folder.name[4:])
@@ -89,7 +93,7 @@ def read_machine(
         package = cores.read_cpu_list(system / f"cpu/cpu{number}/topology/physical_package_id")
         core = cores.core_of(number, root)
         cpus.append(Cpu(min(package, default=0), node_of.get(number, 0), core, number))
-    # Some Arm firmware calls every cluster of cores a package: a node lies on its first CPU's.
+    # Some Arm firmware calls each cluster of cores a package, so go by a node's first CPU.
     socket_of = {cpu.node: cpu.socket for cpu in reversed(cpus)}
     return Machine(
         tuple(cpu._replace(socket=socket_of[cpu.node]) for cpu in cpus),

@@ -1,4 +1,4 @@
-"""Too little memory: found before a job starts where that can be, and else explained."""
+"""Refuses a job that cannot fit in memory, and explains the errors that a shortage causes."""
 
 import errno
 import logging
@@ -17,9 +17,9 @@ from kjbert.runtime.planning.plan import CorePlan
 log = logging.getLogger(__name__)
 
 _MB = 1 << 20
-# Less than any process was measured to take, by whether it trains and so loads Keras.
-_LEAST_WRITTEN = {False: 60 * _MB, True: 160 * _MB}
-_LEAST_MAPPED = {False: 370 * _MB, True: 560 * _MB}  # with the libraries' code, on x86
+# Lower bounds for the memory of a process. The key says whether it trains, and so loads Keras.
+_MIN_WRITTEN = {False: 60 * _MB, True: 160 * _MB}
+_MIN_MAPPED = {False: 370 * _MB, True: 560 * _MB}  # with the libraries' code, on x86
 _LIBRARIES = 400 * _MB  # more than a toy job keeps in memory; it takes twice that in addresses
 _BLAS_BUFFER = 40 * _MB  # a little more than OpenBLAS maps
 _SYMPTOMS = re.compile(
@@ -38,11 +38,11 @@ class _Limit(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"{self.name} allows {_size(self.size)}"
+        return f"{self.name} allows {_as_mb(self.size)}"
 
 
 def process_limits() -> dict[int, _Limit]:
-    """Those that are set. They count addresses, whether or not these are ever used."""
+    """Return the `ulimit` memory limits that are set. They count addresses, used or not."""
     try:
         import resource
     except ImportError:  # `bundle` also runs on Windows
@@ -55,7 +55,7 @@ def process_limits() -> dict[int, _Limit]:
 
 
 def limit_blas_threads() -> None:
-    """Before NumPy loads: its OpenBLAS and SciPy's each reserve 40 MB for every core."""
+    """Under a `ulimit`, keep OpenBLAS from reserving 40 MB a core. Call it before NumPy loads."""
     if process_limits():
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
@@ -74,19 +74,19 @@ def reserve_blas_buffer(matmul: Callable[[Any, Any], Any]) -> None:
         matmul(square, square)
 
 
-def check_memory(plan: CorePlan, trains: bool, least: int, most: int) -> None:
+def check_memory(plan: CorePlan, trains: bool, minimum: int, peak: int) -> None:
     """Refuse a job that cannot fit, and warn of one that may not.
 
-    `least` is the bytes of the arrays that it surely holds, and `most` an estimate of their peak.
+    `minimum` is the bytes of the arrays that it surely holds, and `peak` an estimate of the most.
     """
     import resource
 
     stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
-    stack = 2 * _MB if stack < 0 else min(stack, 8 * _MB)  # a thread's
-    written, stacks = least + _LEAST_WRITTEN[trains], stack * (12 + plan.threads + plan.devices)
-    mapped = least + _LEAST_MAPPED[trains] if platform.machine() == "x86_64" else written
-    tightest = _tightest()
-    most += _LIBRARIES + (_LIBRARIES + stacks if tightest in process_limits().values() else 0)
+    stack = 2 * _MB if stack < 0 else min(stack, 8 * _MB)  # for each thread
+    written, stacks = minimum + _MIN_WRITTEN[trains], stack * (12 + plan.threads + plan.devices)
+    mapped = minimum + _MIN_MAPPED[trains] if platform.machine() == "x86_64" else written
+    tightest = _tightest_limit()
+    peak += _LIBRARIES + (_LIBRARIES + stacks if tightest in process_limits().values() else 0)
     needs = [
         (limit, stacks + (mapped if kind == resource.RLIMIT_AS else written))
         for kind, limit in process_limits().items()
@@ -98,37 +98,37 @@ def check_memory(plan: CorePlan, trains: bool, least: int, most: int) -> None:
     for limit, need in needs:
         if need > limit.size:
             raise InputError(
-                f"This job needs at least {_size(need)} of memory and may need "
-                f"{_size(max(need, most))}, but {limit}. {_REMEDY}"
+                f"This job needs at least {_as_mb(need)} of memory and may need "
+                f"{_as_mb(max(need, peak))}, but {limit}. {_REMEDY}"
             )
-    if most > tightest.size:
+    if peak > tightest.size:
         log.warning(
             "This job may need up to %s of memory, and %s. If it is killed or aborts, that is "
             "why. %s",
-            *(_size(most), tightest, _REMEDY),
+            *(_as_mb(peak), tightest, _REMEDY),
         )
 
 
 def explain_shortage(cause: BaseException | None) -> str | None:
-    """The message for an error that a lack of memory has caused, however a library words it."""
+    """Return a message for the user if a lack of memory caused the error, and else None."""
     while cause is not None:
         # Some of CPython's own code, when it gets no memory, fails without saying so.
         silent = isinstance(cause, SystemError) and process_limits()
-        plain = isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM
+        explicit = isinstance(cause, MemoryError) or getattr(cause, "errno", None) == errno.ENOMEM
         symptom = _SYMPTOMS.search(str(cause))
-        if plain or silent or symptom:
-            said = f" ({symptom[0]})" if symptom else ""
-            also = " A low `ulimit -u` has the same effect." if "thread" in said else ""
-            return f"The process ran out of memory{said}; {_tightest()}. {_REMEDY}{also}"
+        if explicit or silent or symptom:
+            detail = f" ({symptom[0]})" if symptom else ""
+            hint = " A low `ulimit -u` has the same effect." if "thread" in detail else ""
+            return f"The process ran out of memory{detail}; {_tightest_limit()}. {_REMEDY}{hint}"
         cause = cause.__context__
     return None
 
 
-def _tightest() -> _Limit:
+def _tightest_limit() -> _Limit:
     return min(
         [_Limit(memory_limit(), "the machine or its allocation"), *process_limits().values()]
     )
 
 
-def _size(size: int) -> str:
+def _as_mb(size: int) -> str:
     return f"{size / 1e6:,.0f} MB"

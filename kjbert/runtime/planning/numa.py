@@ -1,4 +1,4 @@
-"""Shares a machine's NUMA nodes out among the devices, and places memory on them."""
+"""Assigns a machine's NUMA nodes to the devices, and spreads memory over the nodes."""
 
 import ctypes
 import logging
@@ -12,55 +12,45 @@ from kjbert.runtime.planning.plan import CorePlan
 
 log = logging.getLogger(__name__)
 
-MOST_CPUS = 1024  # in a mask of kernels/c/threads.c
-_CALLS = {
-    "x86_64": {"set_mempolicy": 238, "get_mempolicy": 239},
-    "aarch64": {"set_mempolicy": 237, "get_mempolicy": 236},
-}
+_MAX_CPUS = 1024  # the size of the affinity masks in kernels/c/threads.c
+_SYSCALLS = {"x86_64": (239, 238), "aarch64": (236, 237)}  # get_mempolicy and set_mempolicy
 _DEFAULT, _INTERLEAVE = 0, 3  # from mempolicy.h
 
 
 def device_cpus(machine: Machine, plan: CorePlan) -> list[tuple[Cpu, ...]]:
-    """Each device's CPUs: a node that it may share, or several. None unless they divide evenly."""
+    """Return the CPUs of each device, or an empty list unless devices and nodes divide evenly."""
     nodes, devices = machine.nodes, plan.devices
     if 1 in (len(nodes), devices) or max(len(nodes), devices) % min(len(nodes), devices):
         return []
-    each, sharing = -(-len(nodes) // devices), -(-devices // len(nodes))
-    found = [sum(nodes[device // sharing * each :][:each], ()) for device in range(devices)]
-    return found if min(map(len, found)) >= sharing * plan.threads_per_device else []
+    span = -(-len(nodes) // devices)  # nodes for each device
+    sharing = -(-devices // len(nodes))  # devices on each node
+    groups = [sum(nodes[device // sharing * span :][:span], ()) for device in range(devices)]
+    return groups if min(map(len, groups)) >= sharing * plan.threads_per_device else []
 
 
 def bind_to_nodes(bind: Callable[[int, list[int]], None], machine: Machine, plan: CorePlan) -> None:
-    """Call `bind` with each device's number and CPUs, if the devices can have nodes of their
-    own."""
-    if max(cpu.number for cpu in machine.cpus) < MOST_CPUS and (
-        found := device_cpus(machine, plan)
-    ):
-        for device, cpus in enumerate(found):
+    """Call `bind` with each device's index and CPU numbers, if the nodes divide evenly."""
+    groups = device_cpus(machine, plan)
+    if groups and max(cpu.number for cpu in machine.cpus) < _MAX_CPUS:
+        for device, cpus in enumerate(groups):
             bind(device, [cpu.number for cpu in cpus])
-        log.info("The %d devices are bound to %d NUMA nodes.", len(found), len(machine.nodes))
+        log.info("The %d devices are bound to %d NUMA nodes.", len(groups), len(machine.nodes))
 
 
 def interleave(nodes: Collection[int]) -> bool:
-    """Have this thread and those that it starts take new pages from the `nodes` in turn.
+    """Interleave this thread's and its children's new pages over `nodes`, and return whether it
+    did.
 
     Otherwise the one thread that loads the weights would put them all on its node. A policy that
-    the user set, as with numactl, stays.
+    the user has set, as with numactl, is left alone.
     """
-    return _policy() == _DEFAULT and _call("set_mempolicy", _INTERLEAVE, *_mask(nodes))
-
-
-def _policy() -> int | None:
-    mode = ctypes.c_int()
-    known = _call("get_mempolicy", ctypes.byref(mode), None, c_size_t(0), None, c_size_t(0))
-    return mode.value if known else None
-
-
-def _mask(nodes: Collection[int]) -> tuple[bytes, c_size_t]:
+    if sys.platform != "linux" or platform.machine() not in _SYSCALLS:
+        return False
+    get_mempolicy, set_mempolicy = _SYSCALLS[platform.machine()]
+    syscall, policy = ctypes.CDLL(None).syscall, ctypes.c_int()
+    failed = syscall(get_mempolicy, ctypes.byref(policy), None, c_size_t(0), None, c_size_t(0))
+    if failed or policy.value != _DEFAULT:
+        return False
     bits = 64 * (max(nodes) // 64 + 1)
-    return sum(1 << node for node in set(nodes)).to_bytes(bits // 8, "little"), c_size_t(bits + 1)
-
-
-def _call(name: str, *arguments: object) -> bool:
-    calls = _CALLS.get(platform.machine()) if sys.platform == "linux" else None
-    return calls is not None and not ctypes.CDLL(None).syscall(calls[name], *arguments)
+    mask = sum(1 << node for node in set(nodes)).to_bytes(bits // 8, "little")
+    return not syscall(set_mempolicy, _INTERLEAVE, mask, c_size_t(bits + 1))
