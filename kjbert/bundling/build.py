@@ -29,9 +29,7 @@ def build_bundle(request: BundleRequest) -> None:
     output = Path(os.path.realpath(request.output))
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output={request.output} exists already. Give a new folder.")
-    if any(
-        output.is_relative_to(folder) for folder in (_PACKAGE, shipped("flags"), shipped("launch"))
-    ):
+    if any(map(output.is_relative_to, (_PACKAGE, shipped("flags"), shipped("launch")))):
         raise InputError(f"--output={request.output} lies in kjbert's own files. Give another.")
     _require_kernels(request.machine)
     python = None
@@ -47,7 +45,7 @@ def build_bundle(request: BundleRequest) -> None:
         raise InputError(f"--output={request.output} cannot be made: {error.strerror}.") from None
     try:
         with cleanup:
-            _write_contents(root, request, target, python)
+            _fill(root, request, target, python)
             size = _write_checksums(root)
             if output.exists():
                 output.rmdir()
@@ -68,9 +66,7 @@ def _require_kernels(machine: str) -> None:
         )
 
 
-def _write_contents(
-    root: Path, request: BundleRequest, target: Target, python: PythonArchive | None
-) -> None:
+def _fill(root: Path, request: BundleRequest, target: Target, python: PythonArchive | None) -> None:
     inputs = InputPacker(root)
     for job in request.workload.jobs:
         inputs.add(job)

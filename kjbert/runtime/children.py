@@ -105,7 +105,7 @@ class Child:
         return self._log.read().decode(errors="replace").strip()
 
     def failure(self) -> InputError | RunError:
-        """Return an error that says why it ended. With a `name`, it quotes the output's end."""
+        """Wait for the child to end, and return an error that says why it did."""
         status, output = self.wait(), self.output()
         error_type = InputError if status == 2 else RunError
         if status < 0:

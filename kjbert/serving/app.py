@@ -151,9 +151,8 @@ class App:
     async def _unknown_route(self, request: Request) -> Response:
         path = request.scope["path"]
         if allowed := ", ".join(method for method, route in self._routes if route == path):
-            raise HttpError(
-                405, f"{path} takes {allowed}, not {request.method}.", {"allow": allowed}
-            )
+            message = f"{path} takes {allowed}, not {request.method}."
+            raise HttpError(405, message, {"allow": allowed})
         known = listing(sorted({route for _, route in self._routes}), quote=False)
         raise HttpError(404, f"There is no route {shorten(path)}. The routes are {known}.")
 

@@ -13,11 +13,7 @@ _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list:
 
 def describe(service: Service, options: Options, predictions: list[Prediction]) -> dict[str, Any]:
     """Return the OpenAPI document. `predictions` is the model's answer to `service.example`."""
-    instances = {
-        "type": "array",
-        "maxItems": options.max_instances,
-        "items": _instance_schema(service),
-    }
+    inputs = dict(type="array", maxItems=options.max_instances, items=_instance_schema(service))
     outputs = {"type": "array", "items": _prediction_schema(predictions[0])}
     errors = {
         400: "The body is not JSON, or an instance has the wrong shape.",
@@ -29,7 +25,7 @@ def describe(service: Service, options: Options, predictions: list[Prediction]) 
     }
     predict = {
         "operationId": "predict",
-        "requestBody": {"required": True, **_json_body("instances", instances, [service.example])},
+        "requestBody": {"required": True, **_json_body("instances", inputs, [service.example])},
         "responses": {
             "200": {
                 "description": "A prediction for each instance, in order.",

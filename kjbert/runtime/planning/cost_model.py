@@ -3,7 +3,7 @@
 docs/scaling.md gives the formula and its assumptions.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -166,18 +166,14 @@ def fastest_plan(
     """
     if settings.num_devices:
         return largest
-    fixed = settings.num_cores or settings.intra_op_parallelism_threads
-    fewest = min(2, largest.devices)
-    plans = [
-        replace(largest, devices=devices)
-        if threads == largest.threads
-        else CorePlan(min(threads, largest.cores), devices, threads)
-        for threads in ([largest.threads] if fixed else powers_of_two_up_to(largest.threads))
-        for devices in sorted(
-            {*powers_of_two_up_to(largest.devices), min(threads, largest.devices)}
-        )
-        if fewest <= devices <= threads
-    ]
+    is_fixed = settings.num_cores or settings.intra_op_parallelism_threads
+    plans = []
+    for threads in [largest.threads] if is_fixed else powers_of_two_up_to(largest.threads):
+        cores = largest.cores if threads == largest.threads else min(threads, largest.cores)
+        counts = {*powers_of_two_up_to(largest.devices), min(threads, largest.devices)}
+        for devices in sorted(counts):
+            if min(2, largest.devices) <= devices <= threads:
+                plans.append(CorePlan(cores, devices, threads))
     seconds = [sum(step_seconds(work, rates, plan, topology).values()) for plan in plans]
     return next(p for p, s in zip(plans, seconds, strict=True) if s <= _MIN_SPEEDUP * min(seconds))
 
