@@ -1,7 +1,7 @@
-"""Tokenized data that the trials of a sweep share, keyed by the content of all that it came from.
+"""A cache of tokenized data that the trials of a sweep share, keyed by the content of its inputs.
 
-A lone job never comes here to read or write: it would pay for an entry that nobody uses. The
-passages of a task that reads tokens are no arrays, so its trials each read their data.
+A job outside a sweep does not use it, since nobody would read the entry. Token-level tasks are not
+cached either, because their labels are objects and not arrays.
 """
 
 import json
@@ -35,53 +35,55 @@ from kjbert.storage.folder import Folder
 SHARING = "KJBERT_SHARE_DATA"  # set in the environment of a trial
 MOST_BYTES = 2 << 30
 
-Line = tuple[str, int, str]  # of the log: the logger's name, the level, the text
+LogLine = tuple[str, int, str]  # the logger's name, the level, the message
 
 
 def load_training_data(settings: DataSettings, stages: Stages, **model: Any) -> JobData:
-    """`load_job_data`, through the cache if this process is a trial."""
+    """Call `load_job_data`, through the cache if this process is a trial of a sweep."""
     load = load_shared_data if os.environ.get(SHARING) else load_job_data
     return load(settings, stages, **model)
 
 
 def load_shared_data(settings: DataSettings, stages: Stages, **model: Any) -> JobData:
-    """`load_job_data` for a job that trains, with the same result and the same log."""
-    key = _key(settings, stages, model)
-    if key and (entry := _read(cache_dir("data") / key)):
+    """Return the result of `load_job_data` from the cache, and repeat its log, or else store it."""
+    key, folder = _key(settings, stages, model), cache_dir("data")
+    if key and (entry := _read(folder / key)):
         for name, level, text in entry[1]:
             logging.getLogger(name).log(level, "%s", text)
         return entry[0]
-    with _overheard() as lines:
+    with _recording_log() as lines:
         data = load_job_data(settings, stages, **model)
     # A file that changed while it was read must not be stored under its old content.
     if key and not data.task.per_token and key == _key(settings, stages, model):
         # A cache that cannot be written only costs time.
         with suppress(OSError, InputError, RunError):
-            _write(cache_dir("data") / key, data, lines)
+            _write(folder / key, data, lines)
             # A trial's flags spell out what the recipe chose, for the same data.
             length = data.task.max_seq_length if data.recipe == "auto" else settings.max_seq_length
-            spelt = replace(settings, recipe=data.recipe, max_seq_length=length)
+            explicit = replace(settings, recipe=data.recipe, max_seq_length=length)
             with suppress(OSError):  # as when it is there already
-                os.link(
-                    cache_dir("data") / key, cache_dir("data") / str(_key(spelt, stages, model))
-                )
-            _trim(cache_dir("data"))
+                os.link(folder / key, folder / str(_key(explicit, stages, model)))
+            _trim(folder)
     return data
 
 
 def seed_matters(settings: DataSettings) -> bool:
-    """Whether validation rows may be held out, which is all that the data uses the seed for."""
+    """Return whether validation rows may be held out, which is the data's only use of the seed."""
     return not (settings.task_name or settings.eval_dataset_path)
 
 
 def _key(settings: DataSettings, stages: Stages, model: dict[str, Any]) -> str | None:
-    """None where the content cannot be told, as for a pipe, or a path that the reader refuses."""
+    """Hash all that the data depends on. Return None if that is impossible, as for a pipe."""
     if not stages.train or model.keys() & {"replay", "history"}:  # another job's rows
         return None
-    facts = {**model, "seed": model["seed"] if seed_matters(settings) else None}
+    arguments = {**model, "seed": model["seed"] if seed_matters(settings) else None}
     # Python's version stands for its Unicode tables, and the readers' source for their rules.
-    digest = xxhash.xxh3_128(ascii((settings, stages, facts, sys.version, np.__version__)).encode())
-    code = sorted(py for own in (__file__, tasks.__file__) for py in Path(own).parent.rglob("*.py"))
+    digest = xxhash.xxh3_128(
+        ascii((settings, stages, arguments, sys.version, np.__version__)).encode()
+    )
+    code = sorted(
+        py for source in (__file__, tasks.__file__) for py in Path(source).parent.rglob("*.py")
+    )
     try:
         for name in [*map(str, code), *_files(settings, stages)]:
             if name == "-" or not (file := paths.local(name)).is_file():
@@ -96,7 +98,7 @@ def _key(settings: DataSettings, stages: Stages, model: dict[str, Any]) -> str |
 
 
 def _files(settings: DataSettings, stages: Stages) -> Iterator[str]:
-    """Every file that a reader may open."""
+    """Yield every file that a reader may open."""
     used = {"train": True, "eval": stages.evaluate or stages.predict, "test": stages.predict}
     used["unlabelled"] = True
     given = {key: getattr(settings, f"{key}_dataset_path") for key in used}
@@ -125,8 +127,8 @@ def _files(settings: DataSettings, stages: Stages) -> Iterator[str]:
 
 
 @contextmanager
-def _overheard() -> Iterator[list[Line]]:
-    lines: list[Line] = []
+def _recording_log() -> Iterator[list[LogLine]]:
+    lines: list[LogLine] = []
 
     class Listener(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -140,7 +142,7 @@ def _overheard() -> Iterator[list[Line]]:
         logger.removeHandler(listener)
 
 
-def _write(path: Path, data: JobData, lines: list[Line]) -> None:
+def _write(path: Path, data: JobData, lines: list[LogLine]) -> None:
     arrays = {
         f"{key}/{field}": array
         for key, split in data.splits.items()
@@ -148,7 +150,7 @@ def _write(path: Path, data: JobData, lines: list[Line]) -> None:
         if array is not None
     }
     # As an array, since the size of a manifest is limited.
-    rows = {key: list(map(list, own.columns)) for key, own in data.rows.items()}
+    rows = {key: list(map(list, source.columns)) for key, source in data.rows.items()}
     arrays["rows"] = np.frombuffer(json.dumps(rows).encode(), np.uint8)
     if sum(array.nbytes for array in arrays.values()) <= MOST_BYTES:
         manifest = {"task": data.task.to_json(), "log": lines}
@@ -156,8 +158,8 @@ def _write(path: Path, data: JobData, lines: list[Line]) -> None:
         array_file.write(Folder(path.parent), path.name, arrays, manifest)
 
 
-def _read(path: Path) -> tuple[JobData, list[Line]] | None:
-    """None if the entry is missing or damaged."""
+def _read(path: Path) -> tuple[JobData, list[LogLine]] | None:
+    """Return a cache entry's data and log, or None if the entry is missing or damaged."""
     try:
         os.utime(path)
         entry = array_file.read(Folder(path.parent), path.name)
@@ -170,12 +172,11 @@ def _read(path: Path) -> tuple[JobData, list[Line]] | None:
         key, field = name.split("/")
         fields.setdefault(key, {})[field] = array
     splits = {key: Examples(**arrays) for key, arrays in fields.items()}
-    known = entry.manifest
-    findings = tuple(map(Finding._make, known["findings"]))
-    data = JobData(
-        tasks.stored(known["task"]), rows=rows, recipe=known["recipe"], findings=findings
-    )
-    return data.with_splits(splits), known["log"]
+    manifest = entry.manifest
+    findings = tuple(map(Finding._make, manifest["findings"]))
+    task = tasks.stored(manifest["task"])
+    data = JobData(task, rows=rows, recipe=manifest["recipe"], findings=findings)
+    return data.with_splits(splits), manifest["log"]
 
 
 def _trim(folder: Path) -> None:

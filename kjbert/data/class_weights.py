@@ -36,8 +36,10 @@ def apply_class_weights(examples: Examples, task: Task, spec: str) -> Examples:
         weights = weights * examples.weights
     if not weights.any():
         raise InputError("--class_weights gives every example the weight 0. Raise one above 0.")
-    shown = [f"{name} {weight:.3g}" for name, weight in zip(task.labels, by_class, strict=True)]
-    log.info("Class weights: %s.", listing(shown, quote=False))
+    descriptions = [
+        f"{name} {weight:.3g}" for name, weight in zip(task.labels, by_class, strict=True)
+    ]
+    log.info("Class weights: %s.", listing(descriptions, quote=False))
     return dataclasses.replace(examples, weights=weights.astype(np.float32))
 
 

@@ -1,4 +1,4 @@
-"""The types that every reader yields."""
+"""`Examples`, the tokenized form of any data, and `JobData`, which holds all of a job's splits."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,10 +14,10 @@ from kjbert.tasks import Task
 
 @dataclass(frozen=True)
 class Examples:
-    """Tokenized examples, end to end and without padding.
+    """Tokenized examples, concatenated without padding.
 
-    Example i is `token_ids[offsets[i]:offsets[i + 1]]`, from [CLS] to its last [SEP]. One
-    that is read in windows has several such runs, each but the last of `max_seq_length` tokens.
+    Example i is `token_ids[offsets[i]:offsets[i + 1]]`, from [CLS] to its last [SEP]. An example
+    that is read in windows has several such sequences, all but the last of `max_seq_length` tokens.
     """
 
     token_ids: np.ndarray  # int32 [tokens]
@@ -34,52 +34,54 @@ class Examples:
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of tokens in each example."""
         return np.diff(self.offsets)
 
     @property
     def truth(self) -> np.ndarray:
-        """The labels, of examples that must have them."""
+        """The labels, for callers that know the examples to be labelled."""
         assert self.labels is not None
         return self.labels
 
     def take(self, indices: np.ndarray) -> "Examples":
+        """Return the examples at `indices`, in that order."""
         starts, lengths = self.offsets[indices], self.lengths[indices]
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         tokens = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-        by_row = (None if part is None else part[indices] for part in (self.labels, self.weights))
-        labels, weights = by_row
+        labels = None if self.labels is None else self.labels[indices]
+        weights = None if self.weights is None else self.weights[indices]
         targets = None if self.targets is None else self.targets[tokens]
         ids, segments = self.token_ids[tokens], self.segment_ids[tokens]
         return Examples(ids, segments, offsets, labels, weights, targets)
 
     def followed_by(self, other: "Examples") -> "Examples":
-        """The tokens of both."""
-        return Examples(
-            np.concatenate([self.token_ids, other.token_ids]),
-            np.concatenate([self.segment_ids, other.segment_ids]),
-            np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]]),
-            weights=None
-            if self.weights is None
-            else np.pad(self.weights, (0, len(other)), constant_values=1),
-        )
+        """Append the tokens of `other`, whose examples get the weight 1. Labels are dropped."""
+        ids = np.concatenate([self.token_ids, other.token_ids])
+        segments = np.concatenate([self.segment_ids, other.segment_ids])
+        offsets = np.concatenate([self.offsets, self.offsets[-1] + other.offsets[1:]])
+        weights = self.weights
+        if weights is not None:
+            weights = np.pad(weights, (0, len(other)), constant_values=1)
+        return Examples(ids, segments, offsets, weights=weights)
 
     def in_windows(self, task: Task) -> tuple["Examples", np.ndarray]:
-        """As the encoder is shown them, and where each one's begin there, with their end.
-
-        The windows of a `TokenTask` become examples of their own.
-        """
+        """Like `split` for a token-level task. For any other, each example stays whole."""
         if self.targets is None:
             return self, np.arange(len(self) + 1)
         return self.split(task.max_seq_length)
 
     def split(self, length: int) -> tuple["Examples", np.ndarray]:
-        """Cut into windows of `length` tokens. Also each example's first window, and their
-        number."""
+        """Make an unlabelled example of each window of `length` tokens.
+
+        Also return the index of each example's first window, followed by the number of windows.
+        """
         counts = -(-self.lengths // length)
-        firsts = np.concatenate([[0], np.cumsum(counts)])
-        numbers = np.arange(firsts[-1]) - np.repeat(firsts[:-1], counts)
+        first_windows = np.concatenate([[0], np.cumsum(counts)])
+        numbers = np.arange(first_windows[-1]) - np.repeat(first_windows[:-1], counts)
         starts = np.repeat(self.offsets[:-1], counts) + numbers * length
-        return replace(self, offsets=np.append(starts, self.offsets[-1]), labels=None), firsts
+        return replace(
+            self, offsets=np.append(starts, self.offsets[-1]), labels=None
+        ), first_windows
 
 
 @dataclass(frozen=True)
@@ -93,20 +95,18 @@ class JobData:
     test: Examples | None = None
     tuning: Examples | None = None  # held out of training, to choose the model and thresholds
     unlabelled: Examples | None = None
-    teacher: str | None = None  # its fingerprint
-    soft_targets: np.ndarray | None = (
-        None  # what it makes of `training_examples`, as `PooledTask.soft_labels`
-    )
-    rows: dict[str, TextRows] = field(default_factory=dict)  # of the splits whose texts are kept
+    teacher: str | None = None  # the teacher model's fingerprint
+    soft_targets: np.ndarray | None = None  # the teacher's targets for `training_examples`
+    rows: dict[str, TextRows] = field(default_factory=dict)  # by split, where the texts are kept
     recipe: str = "classic"
     findings: tuple[Finding, ...] = ()
     # For a job that trains on from another: see `kjbert.data.replay.old_classes`.
     keeps_classes: bool = False
-    replayed: int = 0  # the last rows of `train`, which are the other job's
-    replay_is_sample: bool = False  # whether that job had many more
+    replayed: int = 0  # how many rows at the end of `train` are the other job's
+    replay_is_sample: bool = False  # whether that job had many more rows
     old_eval: Examples | None = None  # the other job's validation rows
     history: RowHistory = field(default_factory=RowHistory)  # of the starting model and the teacher
-    split_by_history: bool = False  # whether that decided which rows were held out
+    split_by_history: bool = False  # whether `history` decided which rows were held out
 
     @property
     def probes(self) -> bool:
@@ -115,25 +115,26 @@ class JobData:
 
     @cached_property
     def training_examples(self) -> Examples:
-        """What the steps draw their batches from."""
+        """The examples that batches are drawn from: windows, unlabelled rows and soft targets."""
         assert self.train is not None
-        shown = self.train.in_windows(self.task)[0]
-        shown = shown.followed_by(self.unlabelled) if self.unlabelled else shown
-        return shown if self.soft_targets is None else replace(shown, labels=self.soft_targets)
+        pool = self.train.in_windows(self.task)[0]
+        pool = pool.followed_by(self.unlabelled) if self.unlabelled else pool
+        return pool if self.soft_targets is None else replace(pool, labels=self.soft_targets)
 
     @property
     def splits(self) -> dict[str, Examples]:
-        """Those that are there, by the keys of `evals` and the names of the other fields."""
+        """The splits that are present, by the keys of `evals` and the names of the other fields."""
         every = {"train": self.train, **self.evals, "test": self.test, "tuning": self.tuning}
         every |= {"unlabelled": self.unlabelled, "old_eval": self.old_eval}
-        return {key: found for key, found in every.items() if found is not None}
+        return {key: examples for key, examples in every.items() if examples is not None}
 
     def scores(self, outcomes: Mapping[str, np.ndarray]) -> dict[str, dict[str, float]]:
-        """Of each validation set."""
+        """Return the metrics of each validation set, given the model's `outcomes` on it."""
         return {n: self.task.score(outcomes[n], e.truth, e.weights) for n, e in self.evals.items()}
 
     def with_splits(self, splits: Mapping[str, Examples]) -> "JobData":
-        evals = {key: found for key, found in splits.items() if key.startswith("eval")}
+        """Return a copy that has exactly these splits, which are keyed as in `splits`."""
+        evals = {key: examples for key, examples in splits.items() if key.startswith("eval")}
         names = "train", "test", "tuning", "unlabelled", "old_eval"
         others: dict[str, Any] = {name: splits.get(name) for name in names}
         return replace(self, evals=evals, **others)

@@ -13,20 +13,20 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-# For a multi-label task's thresholds. Fewer rows than the least would tune them to chance.
-_TUNING_SHARE, _FEWEST_TUNING, _MOST_TUNING = 0.1, 30, 4000
+# For a multi-label task's thresholds. Below the minimum, they would be tuned to noise.
+_TUNING_SHARE, _FEWEST_TUNING, _MAX_TUNING_ROWS = 0.1, 30, 4000
 # For choosing the model to export alone. On less data, training on these rows is worth as much.
 _SELECTION_SHARE, _FEWEST_SELECTION = 0.05, 750
 
 
 def hold_out(
-    split: Split, task: Task, fraction: float, seed: int, whole_copies: bool
+    split: Split, task: Task, fraction: float, seed: int, keep_copies: bool
 ) -> dict[str, Split]:
-    """Divide labelled texts into "train" and "eval"."""
+    """Split labelled rows into "train" and "eval". With `keep_copies`, duplicates stay together."""
     assert split.labels is not None
-    mask = _with_copies(split, task, fraction, seed) if whole_copies else np.zeros(1, bool)
+    mask = _mask_keeping_copies(split, task, fraction, seed) if keep_copies else np.zeros(1, bool)
     if not mask.any():
-        mask = held_out(task, split.labels, fraction, seed)
+        mask = _stratified_mask(task, split.labels, fraction, seed)
     if not mask.any():
         raise InputError(
             f"{split.name} has too few rows to hold any out for validation. Add rows, give "
@@ -38,30 +38,28 @@ def hold_out(
 def hold_out_by_history(
     split: Split, task: Task, fraction: float, seed: int, history: RowHistory
 ) -> dict[str, Split]:
-    """Divide rows that a model has met before, so that none it was trained on is validated on.
+    """Split rows that a model has seen before, so that it is not validated on its training rows.
 
-    Each such row keeps its side, and `fraction` of the others is held out. Returns nothing if the
-    model has met none of the rows, or if either side would be empty.
+    Each such row keeps its side, and `fraction` of the others is held out. The result is empty if
+    the model has seen none of the rows, or if either side would be empty.
     """
     assert split.labels is not None
-    mask, trained = (
-        np.isin(split.rows.keys, keys) for keys in (history.validated, history.trained)
-    )
-    new = np.flatnonzero(~(mask | trained))
+    mask = np.isin(split.rows.keys, history.validated)
+    new = np.flatnonzero(~(mask | np.isin(split.rows.keys, history.trained)))
     if len(new) == len(mask):
         return {}
     if len(new):
         others = replace(split, labels=split.labels[new], rows=split.rows.take(new))
-        mask[new] = _with_copies(others, task, fraction, seed)
+        mask[new] = _mask_keeping_copies(others, task, fraction, seed)
     if mask.all() or not mask.any():
         return {}
     return _divided(split, mask, "eval", "validation, none of which the model was trained on")
 
 
 def hold_out_for_thresholds(split: Split, task: Task) -> dict[str, Split]:
-    """Into "train" and "tuning". Validation's rows would flatter their own score."""
+    """Split into "train" and "tuning". Tuning on the validation rows would inflate their score."""
     rows = len(split.rows.texts)
-    mask = _with_copies(split, task, min(_TUNING_SHARE, _MOST_TUNING / rows), 0)
+    mask = _mask_keeping_copies(split, task, min(_TUNING_SHARE, _MAX_TUNING_ROWS / rows), 0)
     if mask.sum() < _FEWEST_TUNING:
         return {}
     return _divided(split, mask, "tuning", "the labels' thresholds")
@@ -72,12 +70,12 @@ def hold_out_for_selection(split: Split, task: Task) -> dict[str, Split]:
     rows = len(split.rows.texts)
     if rows * _SELECTION_SHARE < _FEWEST_SELECTION:
         return {}
-    mask = _with_copies(split, task, min(_SELECTION_SHARE, _MOST_TUNING / rows), 0)
+    mask = _mask_keeping_copies(split, task, min(_SELECTION_SHARE, _MAX_TUNING_ROWS / rows), 0)
     return _divided(split, mask, "tuning", "choosing the model") if mask.any() else {}
 
 
 def deal_folds(task: Task, labels: np.ndarray, rows: TextRows, folds: int, seed: int) -> np.ndarray:
-    """Each row's fold. The folds are alike in their labels, and copies share one."""
+    """Return each row's fold. Folds are stratified by label, and duplicates share a fold."""
     originals = rows.originals() if rows.texts else np.arange(len(labels))
     distinct = np.unique(originals)
     if len(distinct) < folds:
@@ -85,47 +83,45 @@ def deal_folds(task: Task, labels: np.ndarray, rows: TextRows, folds: int, seed:
             f"--num_folds={folds}, but there are only {len(distinct)} different rows. Lower it."
         )
     fold = np.zeros(len(labels), int)
-    order = _by_label(task, labels[distinct], np.random.default_rng(seed))
+    order = _shuffled_by_label(task, labels[distinct], np.random.default_rng(seed))
     fold[distinct[order]] = np.arange(len(distinct)) % folds
     return fold[originals]
 
 
-def _with_copies(split: Split, task: Task, fraction: float, seed: int) -> np.ndarray:
-    """`held_out`, with all copies of a row on one side."""
+def _mask_keeping_copies(split: Split, task: Task, fraction: float, seed: int) -> np.ndarray:
+    """Like `_stratified_mask`, but with all copies of a row on the same side."""
     assert split.labels is not None
     originals = split.rows.originals()
     distinct = np.flatnonzero(originals == np.arange(len(originals)))
     mask = np.zeros(len(originals), bool)
-    mask[distinct] = held_out(task, split.labels[distinct], fraction, seed)
+    mask[distinct] = _stratified_mask(task, split.labels[distinct], fraction, seed)
     return mask[originals]
 
 
 def _divided(split: Split, mask: np.ndarray, key: str, purpose: str) -> dict[str, Split]:
     assert split.labels is not None
     kept, held = np.flatnonzero(~mask), np.flatnonzero(mask)
-    log.info(
-        "Held out %s for %s, which leaves %s to train on.",
-        *(count(len(held), "row"), purpose, f"{len(kept):,}"),
-    )
+    size = count(len(held), "row")
+    log.info("Held out %s for %s, which leaves %s to train on.", size, purpose, f"{len(kept):,}")
     return {
         "train": replace(split, labels=split.labels[kept], rows=split.rows.take(kept)),
         key: Split(f"{split.name} (held out)", split.labels[held], split.rows.take(held)),
     }
 
 
-def _by_label(task: Task, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def _shuffled_by_label(task: Task, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.lexsort((rng.permutation(len(labels)), task.strata(labels)))
 
 
-def held_out(task: Task, labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask of about `fraction` of the rows, alike in its labels to the whole.
+def _stratified_mask(task: Task, labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """Return a mask of about `fraction` of the rows, with the same mix of labels as the whole.
 
     The rows are ordered by label, at random within one, and taken at even steps. That gives each
-    class, set of labels or range of scores its share. No class leaves training altogether.
+    class, set of labels or range of scores its share. Every class keeps a training row.
     """
     rows = len(labels)
     rng = np.random.default_rng(seed % 2**64)
-    order = _by_label(task, labels, rng)
+    order = _shuffled_by_label(task, labels, rng)
     size = min(max(round(rows * fraction), 1), rows - 1)
     mask = np.zeros(rows, bool)
     if size:

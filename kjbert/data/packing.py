@@ -1,4 +1,4 @@
-"""Lays examples end to end, without padding, in the arrays that the encoder reads."""
+"""Packs examples end to end, without padding, into the arrays that the encoder reads."""
 
 import itertools
 import math
@@ -14,18 +14,18 @@ from kjbert.tasks.tokens import UNREAD
 
 
 class Tile(NamedTuple):
-    """The examples that one device runs at a time. A *pick* is a token that the head reads."""
+    """The examples that one device runs at a time. The head reads only the *selected* tokens."""
 
-    # int32 [3, 4]. For the tokens, the examples and the selected: where this tile's start and stop
-    # among those of its micro-batch, and where those of its process do.
+    # int32 [3, 4]. A row each for the tokens, the examples and the selected tokens: the start and
+    # stop of this tile's within the micro-batch, then the start and stop of its process's.
     extents: Any
-    starts: Any  # int32 [examples + 1]: each example's first token, and then their number
+    starts: Any  # int32 [examples + 1]: each example's first token, then the number of tokens
     token_ids: Any  # int32 [tokens]
     positions: Any  # int32 [tokens]
     segments: Any  # int32 [tokens]
-    keys: Any  # uint32 [tokens]: what dropout and sampling hash
-    selected_starts: Any  # int32 [examples + 1]: like `starts`, for the selected
-    selected: Any  # int32 [selected]: the token of each
+    keys: Any  # uint32 [tokens]: the random keys for dropout and sampling
+    selected_starts: Any  # int32 [examples + 1]: like `starts`, for the selected tokens
+    selected: Any  # int32 [selected]: their indexes among the tokens
     selected_keys: Any  # uint32 [selected]
     targets: Any  # int32 [selected]: the labels of a task that reads single tokens
 
@@ -41,7 +41,7 @@ class Tile(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """The most rows of each kind that some tiles have. XLA compiles for one capacity."""
+    """The largest sizes that a tile may have. XLA compiles one program for each capacity."""
 
     tokens: int
     examples: int
@@ -49,25 +49,21 @@ class Capacity(NamedTuple):
 
     @classmethod
     def of(cls, tokens: int, examples: int, selected_share: float) -> "Capacity":
-        """Each example has one pick, and at most `selected_share` of its tokens more."""
+        """Allow one selected token for each example, plus `selected_share` of all tokens."""
         return cls(tokens, examples, min(tokens, math.ceil(selected_share * tokens) + examples))
 
     def places(self) -> Tile:
-        """Where each field lies when a tile is one vector of int32, which is quicker to hand to
-        JAX."""
-        tokens, starts, selected = self.tokens, self.examples + 1, self.selected
-        sizes = Tile(
-            12, starts, tokens, tokens, tokens, tokens, starts, selected, selected, selected
-        )
-        ends = itertools.accumulate(sizes)
-        return Tile._make(slice(end - size, end) for end, size in zip(ends, sizes, strict=True))
+        """Return each field's slice of a tile that is stored as one int32 vector, for speed."""
+        by_token, starts, by_selected = [self.tokens] * 4, self.examples + 1, [self.selected] * 3
+        ends = itertools.accumulate([12, starts, *by_token, starts, *by_selected], initial=0)
+        return Tile._make(slice(start, stop) for start, stop in itertools.pairwise(ends))
 
     def empty_vectors(self, *outer: int) -> np.ndarray:
-        """Tiles without examples, each as one vector."""
+        """Return an array of shape [*outer, size] of empty tiles, each stored as one vector."""
         return np.zeros((*outer, self.places()[-1].stop), np.int32)
 
     def tile_of(self, vectors: Any) -> Tile:
-        """The fields of such vectors, from NumPy or JAX. In NumPy they are views."""
+        """Split such vectors, from NumPy or JAX, into a tile's fields. In NumPy they are views."""
         tile = Tile._make(vectors[..., place] for place in self.places())
         extents = tile.extents.reshape(*vectors.shape[:-1], 3, 4)
         keys, selected_keys = tile.keys.view(np.uint32), tile.selected_keys.view(np.uint32)
@@ -81,10 +77,11 @@ def lay_out(
     seed: int | None = None,
     step: int = 0,
 ) -> tuple[Tile, np.ndarray]:
-    """The tile of these examples, and for each pick the place of its example in `indices`.
+    """Pack the examples at `indices` into a tile.
 
-    With a `window`, a longer example becomes several of the tile's. The keys follow from `seed`,
-    `step`, the example's index and the position. Without a seed they are arbitrary.
+    Also return, for each selected token, its example's position in `indices`. With a `window`, a
+    longer example becomes several of the tile's. The random keys depend on `seed`, `step`, the
+    example's index and the token's position. Without a seed they are arbitrary.
     """
     first = examples.offsets[indices]
     lengths = examples.offsets[indices + 1] - first
@@ -100,14 +97,11 @@ def lay_out(
         targets = examples.targets[source[selected]]
     extents = [[0, count] * 2 for count in (len(owners), len(starts) - 1, len(selected))]
     by_token = examples.token_ids[source], positions, examples.segment_ids[source]
-    first_fields = (np.asarray(each, np.int32) for each in (extents, starts, *by_token))
-    keys, by_selected = keys.astype(np.uint32), (selected.searchsorted(starts), selected)
-    last_fields = (
-        *(each.astype(np.int32) for each in by_selected),
-        keys[selected],
-        targets.astype("i4"),
-    )
-    return Tile._make([*first_fields, keys, *last_fields]), owners[selected]
+    by_selected = selected.searchsorted(starts), selected
+    keys = keys.astype(np.uint32)
+    fields = [np.asarray(array, np.int32) for array in (extents, starts, *by_token)]
+    fields += [keys, *(array.astype(np.int32) for array in by_selected), keys[selected]]
+    return Tile._make([*fields, targets.astype(np.int32)]), owners[selected]
 
 
 def split_tile(whole: Tile, cuts: np.ndarray, parts: Tile) -> None:
@@ -135,30 +129,30 @@ _BY_SELECTED = ("selected", "selected_keys", "targets")
 
 
 def even_cuts(lengths: np.ndarray, parts: int) -> np.ndarray:
-    """Where to cut some examples, in their order, into runs of about equally many tokens.
+    """Return `parts + 1` indexes that cut examples into runs of about equally many tokens.
 
-    There are `parts + 1` cuts. No run exceeds the mean by more than the longest example.
+    No run exceeds the mean by more than the longest example.
     """
     ends = lengths.cumsum()
     return np.searchsorted(ends - lengths / 2, np.arange(parts + 1) * (lengths.sum() / parts))
 
 
 def balance(indices: np.ndarray, lengths: np.ndarray, parts: int) -> list[np.ndarray]:
-    """Deal some examples into shares of equally many, each in the examples' own order.
+    """Divide `indices` into `parts` shares with equally many examples, keeping their order.
 
     No share exceeds another by more tokens than the longest example has.
     """
     loads, owner = np.zeros(parts, int), np.empty(len(indices), int)
     order = np.argsort(-lengths, kind="stable")
     for start in range(0, len(order), parts):
-        dealt = order[start : start + parts]
-        owner[dealt] = np.argsort(loads, kind="stable")[: len(dealt)]
-        loads[owner[dealt]] += lengths[dealt]
+        next_longest = order[start : start + parts]
+        owner[next_longest] = np.argsort(loads, kind="stable")[: len(next_longest)]
+        loads[owner[next_longest]] += lengths[next_longest]
     return [indices[owner == part] for part in range(parts)]
 
 
 def fill(indices: np.ndarray, lengths: np.ndarray, tokens: int, examples: int) -> list[np.ndarray]:
-    """Cut the examples, in their order, into the longest runs within both limits."""
+    """Cut `indices` into the longest runs of at most `tokens` tokens and `examples` examples."""
     ends, runs, start = np.cumsum(lengths), [], 0
     while start < len(indices):
         fitting = np.searchsorted(ends, ends[start] - lengths[start] + tokens, "right")

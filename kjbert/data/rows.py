@@ -1,6 +1,5 @@
-"""Rows of text, with the place that each came from."""
+"""Rows of text with their origins, and the record of which rows a model has seen."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -15,45 +14,44 @@ _BYTES = operator.methodcaller("encode", "utf-8", "surrogatepass")
 
 @dataclass(frozen=True)
 class TextRows:
-    """Each field has an item for every row, or none where the source does not tell."""
+    """The texts of a split, and their origins. A field is empty if the source does not give it."""
 
-    texts: Sequence[tuple[str, ...]] = ()  # one or two
+    texts: Sequence[tuple[str, ...]] = ()  # one or two texts in each row
     files: Sequence[str] = ()
     lines: Sequence[int] = ()  # from 1; where a file has no lines, its rows or records
     ids: Sequence[str] = ()
 
     def take(self, indices: np.ndarray) -> "TextRows":
+        """Return the rows at `indices`, in that order."""
         wanted = indices.tolist()
-        taken = TextRows(
-            *(list(map(each.__getitem__, wanted)) if each else () for each in self.columns)
-        )
-        if "keys" in vars(self):  # a million take a second to find again
+        taken = TextRows(*(list(map(c.__getitem__, wanted)) if c else () for c in self.columns))
+        if "keys" in vars(self):  # keep the cached hashes: a million take a second
             vars(taken)["keys"] = self.keys[indices]
         return taken
 
     @property
     def columns(self) -> list[Sequence[Any]]:
-        return [getattr(self, column.name) for column in dataclasses.fields(self)]
+        """The four fields, in order."""
+        return [self.texts, self.files, self.lines, self.ids]
 
     @functools.cached_property
     def keys(self) -> np.ndarray:
-        """Equal for copies of a row, whatever their case and spacing. Jobs store them."""
+        """A uint64 hash of each row's texts that ignores case and spaces. Jobs store these."""
         lowered = map(str.lower, map("\t".join, self.texts))
         plain = map(operator.methodcaller("translate", None, b" "), map(_BYTES, lowered))
         return np.fromiter(map(xxhash.xxh3_64_intdigest, plain), np.uint64, len(self.texts))
 
     def originals(self) -> np.ndarray:
-        """For each row, the first of its copies."""
+        """Return, for each row, the index of the first row with the same key."""
         _, first, group = np.unique(self.keys, return_index=True, return_inverse=True)
         return first[group]
 
-    def place(self, index: int) -> str:
-        return (
-            f"{self.files[index]}, line {self.lines[index]}" if self.files else f"row {index + 1}"
-        )
+    def place(self, i: int) -> str:
+        """Describe row `i` for a message, as in "train.csv, line 7"."""
+        return f"{self.files[i]}, line {self.lines[i]}" if self.files else f"row {i + 1}"
 
     def origin(self, index: int) -> tuple[str, str, int | str]:
-        """A row's id, file and line, each empty if it is unknown."""
+        """Return a row's id, file and line. Each is "" if it is unknown."""
         id_, file = (column[index] if column else "" for column in (self.ids, self.files))
         return id_, file, self.lines[index] if self.lines else ""
 
@@ -71,6 +69,5 @@ class RowHistory:
     def joined(self, other: "RowHistory") -> "RowHistory":
         """Return the history of a model that has learnt from both."""
         trained = np.union1d(self.trained, other.trained)
-        return RowHistory(
-            trained, np.setdiff1d(np.union1d(self.validated, other.validated), trained)
-        )
+        validated = np.union1d(self.validated, other.validated)
+        return RowHistory(trained, np.setdiff1d(validated, trained))

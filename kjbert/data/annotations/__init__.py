@@ -1,4 +1,4 @@
-"""The rows of each task that reads tokens. Each has the `FORM` of a file of its name here."""
+"""Reads the annotations of token-level tasks. Each task has a `FORM` in the file of its name."""
 
 import pkgutil
 
@@ -16,14 +16,14 @@ FORMS: dict[str, type[AnnotationFormat]] = {
 
 
 def line_is(problem_type: str | None) -> str | None:
-    """For `Hints`."""
+    """Return what a task expects on a line of plain text, for `Hints.line_is`."""
     return FORMS[problem_type].line_is if problem_type in FORMS else problem_type and "row"
 
 
 def form_of(
     table: Table, flags: ColumnFlags, problem_type: str | None
 ) -> type[AnnotationFormat] | None:
-    """None for a table with a label a row."""
+    """Return the format of a token-level task that `table` has, or None for one label in a row."""
     if problem_type:
         return FORMS.get(problem_type)
     return next((form for form in FORMS.values() if form.fits(table, flags)), None)
@@ -32,6 +32,7 @@ def form_of(
 def rows_to_predict(
     table: Table, flags: ColumnFlags, task: Task, skip_bad_rows: bool | None
 ) -> RowChecker:
+    """Choose the columns of a table to predict on, and return the extractor of its texts."""
     if form := FORMS.get(task.problem_type):
         return form(table, flags, task, False, skip_bad_rows)
     return RowChecker(table, choose_columns(table, flags, task, needs_label=False), skip_bad_rows)

@@ -1,4 +1,4 @@
-"""How a table's rows become those of a task that reads tokens."""
+"""The interface that turns a table's rows into the passages of a token-level task."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from kjbert.tasks.tokens import Passage
 
 
 class BadPart(BadLabel):
-    """A label's problem on a later line than its row's first."""
+    """A bad label on line `number`, which may be later than its row's first line."""
 
     def __init__(self, problem: str, number: int) -> None:
         super().__init__(problem)
@@ -23,7 +23,7 @@ class BadPart(BadLabel):
 
 
 class AnnotationFormat(RowChecker, ABC):
-    """For one table. `task` is the model's or the training file's, once that is known."""
+    """Reads one table's rows. `task` is the model's or the training file's, once it is known."""
 
     kind: ClassVar[type[TokenTask]]
     line_is: ClassVar[str] = "row"  # see `Hints`
@@ -41,22 +41,23 @@ class AnnotationFormat(RowChecker, ABC):
 
     @classmethod
     def fits(cls, table: Table, flags: ColumnFlags) -> bool:
-        """Whether the table shows by itself that it is of this form."""
+        """Return whether the table's content shows that it has this format."""
         return False
 
     @classmethod
     @abstractmethod
     def choose_columns(
         cls, table: Table, flags: ColumnFlags, task: Task | None, labelled: bool
-    ) -> Columns: ...
+    ) -> Columns:
+        """Choose the columns of the texts and annotations. This may reshape the table."""
 
     @abstractmethod
     def passage(self, row: Row, texts: tuple[str, ...], labelled: bool) -> Passage | None:
-        """With its label if `labelled`, which may raise `BadLabel`."""
+        """Return the row's passage, with its annotations if `labelled`. May raise `BadLabel`."""
 
 
 def named_column(table: Table, given: str | None, flag: str, usual: Iterable[str]) -> int | None:
-    """The one that the flag names, or else the first of the `usual` names."""
+    """Return the column that `flag` has `given`, or else the first with a `usual` name."""
     if given:
         return require_column(table, given, flag)
     found = (find_column(table, name, by_position=False) for name in usual)
@@ -64,7 +65,7 @@ def named_column(table: Table, given: str | None, flag: str, usual: Iterable[str
 
 
 def has_classes(table: Table, used: Iterable[int | None]) -> bool:
-    """Whether another column gives whole rows a label, which is then what is to be learnt."""
+    """Return whether another column labels whole rows, in which case that is the task."""
     others = set(range(len(table.columns))).difference(used)
     named = (i for i in others if names.name_key(table.columns[i]) in names.LABEL - names.SUBJECT)
     return any(isinstance(cells[i], str) and cells[i] for i in named for cells in table.sample)

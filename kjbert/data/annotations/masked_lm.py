@@ -1,4 +1,4 @@
-"""Plain text: a line or a file each, or a table's column."""
+"""Reads plain text for masked language modelling: lines, files, or a table's column."""
 
 from kjbert.data.annotations.format import AnnotationFormat
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns, choose_columns
@@ -9,6 +9,8 @@ from kjbert.tasks.masked_lm import MaskedLm
 
 
 class TextForm(AnnotationFormat):
+    """Unlabelled texts. Several text columns are joined into one text."""
+
     kind, line_is = MaskedLm, "text"
 
     @classmethod

@@ -1,4 +1,4 @@
-"""SQuAD's JSON, or flat rows of a question, its context and its answers."""
+"""Reads SQuAD's JSON, or flat rows of a question, its context and its answers."""
 
 import ast
 import contextlib
@@ -28,6 +28,8 @@ Answer = tuple[str, int | None]  # with its offset, where that is given
 
 
 class QuestionForm(AnnotationFormat):
+    """Questions whose answers are spans of their contexts."""
+
     kind = QuestionAnswering
 
     def __init__(self, table: Table, flags: ColumnFlags, *others: Any) -> None:
@@ -96,7 +98,7 @@ class QuestionForm(AnnotationFormat):
                 raise BadLabel("lacks its answers. Give them, or an empty list if it has none")
             answers = _placed(context, _answers(cell, starts), self._find)
         except BadLabel as problem:
-            named = f"{shorten(id_)} " * bool(id_) + repr(shorten(question))
+            named = f"{shorten(id_)} {shorten(question)!r}".lstrip()
             raise BadLabel(f"the question {named} {problem}") from None
         start = answers[0][1] if answers else 0
         return Question(question, context, id_, tuple(text for text, _ in answers), start)
@@ -107,7 +109,7 @@ def _is_squad(table: Table) -> bool:
 
 
 def _spread(table: Table) -> None:
-    """From a row for each article or paragraph to one for each question."""
+    """Reshape a table with a row for each article or paragraph into one for each question."""
     columns = table.columns
 
     def questions(row: Row) -> Iterator[Row]:
@@ -116,12 +118,12 @@ def _spread(table: Table) -> None:
             paragraphs = [(p["context"], p["qas"]) for p in map(json.loads, cells["paragraphs"])]
         else:
             paragraphs = [(cells["context"], map(json.loads, cells["qas"]))]
-        for context, asked in paragraphs:
-            for each in asked:
+        for context, items in paragraphs:
+            for each in items:
                 is_impossible = str(each.get("is_impossible")).lower() == "true"
                 answers = [] if is_impossible else each.get("answers")
-                own = map(scalar_text, (each.get("id"), each["question"], context))
-                yield Row(row.number, [*own, None if answers is None else json.dumps(answers)])
+                fields = map(scalar_text, (each.get("id"), each["question"], context))
+                yield Row(row.number, [*fields, None if answers is None else json.dumps(answers)])
 
     def checked(row: Row) -> list[Row]:
         try:
@@ -138,7 +140,7 @@ def _spread(table: Table) -> None:
 
 
 def _answers(cell: Cell, starts: Cell) -> list[Answer]:
-    """From a text, a list of texts or of objects, or an object of lists."""
+    """Parse a text, a list of texts or of objects, or an object of lists."""
     value, offsets = _value(cell), _value(starts)
     if isinstance(value, dict):
         value, offsets = value.get("text", ()), value.get("answer_start")
@@ -158,7 +160,7 @@ def _answers(cell: Cell, starts: Cell) -> list[Answer]:
 
 
 def _value(cell: Cell) -> Any:
-    """In CSV, a list or an object is spelt as in JSON or as in Python."""
+    """Parse a list or an object that a cell spells as in JSON or Python."""
     if isinstance(cell, tuple):
         return [_value(item) if item.startswith('{"') else item for item in cell]
     if cell and re.fullmatch(r"""\s*(\[\s*(\]|['"{]|[\d, ]+\]).*|\{\s*['"].*)""", cell, re.DOTALL):
@@ -179,7 +181,7 @@ def _find_whole_words(context: str, answer: str) -> int:
 def _placed(
     context: str, answers: list[Answer], find: Callable[[str, str], int]
 ) -> list[tuple[str, int]]:
-    """One that the context has comes first. Others without an offset count only in the scores."""
+    """Give each answer its offset. Those that the context lacks come last, and are only scored."""
     placed = []
     for text, start in answers:
         if start is not None and (start < 0 or not context.startswith(text, start)):

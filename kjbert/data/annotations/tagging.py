@@ -1,4 +1,4 @@
-"""Lists of words and of tags, or a text with the character spans of its entities."""
+"""Reads lists of words and tags, or texts with the character spans of their entities."""
 
 import dataclasses
 import json
@@ -32,6 +32,8 @@ Span = tuple[int, int, str]
 
 
 class TaggedForm(AnnotationFormat):
+    """Sentences with a tag for each word, or with spans that are converted to such tags."""
+
     kind, line_is = Tagging, "word"
     task: Tagging | None
     _widened = _first_widened = 0
@@ -157,7 +159,7 @@ def _is_list(table: Table, column: int | None) -> bool:
 
 
 def _span_column(table: Table, flags: ColumnFlags) -> int | None:
-    """The first one in which a row has spans."""
+    """Return the first column in which a row has spans."""
     keys = [names.name_key(name) for name in table.columns]
     for key in map(names.name_key, [flags.label_column] if flags.label_column else _SPANS):
         for cells in table.sample if key in keys else ():
@@ -181,7 +183,7 @@ def _tags(cell: Cell, words: int) -> tuple[str, ...]:
 
 
 def _spans(cell: Cell) -> list[Span]:
-    """A list's items are JSON in a table's cell, and in CSV the whole list is."""
+    """Parse a list cell whose items are JSON, or a CSV cell that is a JSON list."""
     try:
         items = map(json.loads, cell) if isinstance(cell, tuple) else json.loads(cell or "[]")
         return [_span(item) for item in items]

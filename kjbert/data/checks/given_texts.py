@@ -12,9 +12,9 @@ _KINDS = {1: "a string", 2: "a pair of strings", None: "a string or a pair of st
 
 
 def text_rows(texts: Any, task: Task | None, function: str) -> list[tuple[str, ...]]:
-    """A tuple for each item, of as many texts as the task takes, or else of one or two."""
-    wanted = task.num_texts if task else None
-    of_words = task is not None and line_is(task.problem_type) == "word"
+    """Return each item of `texts` as a tuple of the strings that `task` takes, or raise."""
+    num_texts = task.num_texts if task else None
+    takes_words = task is not None and line_is(task.problem_type) == "word"
     if isinstance(texts, str | bytes):
         raise InputError(f"{function} takes a list of texts. For one text, pass [text].")
     # Looping over a dict or a data frame would give its keys.
@@ -26,11 +26,11 @@ def text_rows(texts: Any, task: Task | None, function: str) -> list[tuple[str, .
     rows = []
     for index, item in enumerate(texts):
         row = (item,) if isinstance(item, str) or not _is_ordered(item) else tuple(item)
-        fits = of_words or len(row) in ((wanted,) if wanted else (1, 2))
+        fits = takes_words or len(row) in ((num_texts,) if num_texts else (1, 2))
         if not (fits and all(isinstance(text, str) for text in row)):
-            kind = "a string or a list of words" if of_words else _KINDS[wanted]
+            kind = "a string or a list of words" if takes_words else _KINDS[num_texts]
             raise InputError(f"Item {index} is {repr(item)[:60]}, but this model takes {kind}.")
-        rows.append((Words(row),) if of_words and not isinstance(item, str) else row)
+        rows.append((Words(row),) if takes_words and not isinstance(item, str) else row)
     return rows
 
 

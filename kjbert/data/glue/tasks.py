@@ -86,6 +86,7 @@ _NLI = ("contradiction", "entailment", "neutral")
 _PAIR = TsvLayout({"sentence1": 1, "sentence2": 2}, ("label", 3))
 _MNLI = TsvLayout({"sentence1": 8, "sentence2": 9}, ("gold_label", -1))
 _XNLI = TsvLayout({"sentence1": 6, "sentence2": 7}, ("gold_label", 1), language="zh")
+_XNLI_TRAIN = TsvLayout({"premise": 0, "hypo": 1}, ("label", 2))
 
 _TASKS = (
     _usual_task(
@@ -150,11 +151,7 @@ _TASKS = (
         _NLI,
         ("accuracy",),
         {
-            "train": GlueSplit(
-                "multinli/multinli.train.zh.tsv",
-                "",
-                TsvLayout({"premise": 0, "hypo": 1}, ("label", 2)),
-            ),
+            "train": GlueSplit("multinli/multinli.train.zh.tsv", "", _XNLI_TRAIN),
             "eval": GlueSplit("xnli.dev.tsv", "", _XNLI),
             "test": GlueSplit("xnli.test.tsv", "", TsvLayout(_XNLI.texts, language="zh")),
         },

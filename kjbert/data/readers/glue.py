@@ -1,4 +1,4 @@
-"""A GLUE task, from TSV files or from TensorFlow Datasets."""
+"""Reads a GLUE task, from TSV files or from TensorFlow Datasets."""
 
 import functools
 import logging
@@ -18,11 +18,11 @@ from kjbert.tasks import PooledTask
 
 log = logging.getLogger(__name__)
 
-Unread = tuple[str, Iterator[Row]]  # a name for their source, and the rows, which are not read yet
+LazyRows = tuple[str, Iterator[Row]]  # the name of their source, and the rows, not yet read
 
 
 class GlueReader(Reader):
-    """A split's own path flag replaces the task's file."""
+    """Reads the splits of --task_name. A split's own path flag replaces the task's file."""
 
     reads = "a GLUE task"
     unused_flags = (*TABLE_FLAGS, "tfds_name", "input_meta_data_path")
@@ -41,7 +41,7 @@ class GlueReader(Reader):
         rows = self._rows(key, skip=self._settings.skip_bad_rows and key != "test")
         return functools.partial(self._read, key, *rows)
 
-    def _rows(self, key: str, skip: bool) -> Unread:
+    def _rows(self, key: str, skip: bool) -> LazyRows:
         settings, glue, split = self._settings, self._glue, self._glue.splits[key]
 
         def tsv(files: list[str]) -> Iterator[Row]:
@@ -63,7 +63,7 @@ class GlueReader(Reader):
         log.info("There is no test set, so the predictions are for %s.", origin)
         return origin, rows
 
-    def _tfds_rows(self, key: str) -> Unread:
+    def _tfds_rows(self, key: str) -> LazyRows:
         glue, folder = self._glue, self._settings.tfds_data_dir
         if not glue.tfds_texts:
             raise InputError(
@@ -87,7 +87,7 @@ class GlueReader(Reader):
         return origin, rows()
 
     def _read(self, key: str, origin: str, rows: Iterator[Row], labelled: bool) -> Split:
-        """Rows are tokenized as they come, so only the texts that a report shows are held."""
+        """Tokenize rows as a stream, keeping only the validation texts, which the report shows."""
         labels, kept, blank = [], [], []
 
         def texts() -> Iterator[tuple[str, ...]]:
@@ -104,15 +104,13 @@ class GlueReader(Reader):
             raise InputError(f"{origin} has no examples. Check --data_dir and the file.")
         share = f"{encoded.truncated / len(labels):.1%}"
         cut = f"{encoded.truncated:,} ({share})" if encoded.truncated else "none"
-        log.info(
-            "Read %s examples from %s; %s cut to %d tokens.",
-            *(f"{len(labels):,}", origin, cut, self.tokenizer.max_seq_length),
-        )
+        size, length = f"{len(labels):,}", self.tokenizer.max_seq_length
+        log.info("Read %s examples from %s; %s cut to %d tokens.", size, origin, cut, length)
         if blank:
-            log.warning(
-                "%d of them have an empty text, and are kept. The first is example %d.",
-                *(len(blank), blank[0]),
-            )
-        found: np.ndarray | None = np.array(labels, self.task().label_dtype) if labelled else None
+            message = "%d of them have an empty text, and are kept. The first is example %d."
+            log.warning(message, len(blank), blank[0])
+        label_array: np.ndarray | None = (
+            np.array(labels, self.task().label_dtype) if labelled else None
+        )
         findings = token_findings(origin, encoded, self.tokenizer)
-        return Split(origin, found, TextRows(kept), encoded.examples, findings)
+        return Split(origin, label_array, TextRows(kept), encoded.examples, findings)

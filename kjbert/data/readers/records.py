@@ -1,4 +1,4 @@
-"""TFRecords: what the flags, the metadata and the files must agree on."""
+"""Reads TFRecords, and checks that the flags, the metadata and the files agree."""
 
 import dataclasses
 import functools
@@ -16,12 +16,14 @@ from kjbert.data.tfrecord.metadata import Metadata, read_metadata
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _TFDS_NLI_ORDER = ("entailment", "neutral", "contradiction")
 
 
 class RecordReader(Reader):
+    """Reads the splits that the path flags name, all of which are TFRecord files."""
+
     reads = "TFRecords"
     unused_flags = (
         *TABLE_FLAGS,
@@ -33,7 +35,7 @@ class RecordReader(Reader):
         path = self._settings.input_meta_data_path
         self._meta = read_metadata(path) if path else None
         self._glue = _named_task(self._settings, self._meta)
-        self._expected = _expect(request, self._meta, self._glue)
+        self._expected = _record_spec(request, self._meta, self._glue)
         self._labels: list[np.ndarray] = []  # of each labelled split that was read
 
     def find(self, key: str) -> Source | None:
@@ -70,15 +72,15 @@ class RecordReader(Reader):
         meta, glue, inherited = self._meta, self._glue, self._inherited
         count = self._expected.num_labels or _count_labels(self._labels, self._settings)
         named = glue or inherited
-        like = meta if meta and (meta.labels or meta.num_texts) else inherited
+        tokenized_as = meta if meta and (meta.labels or meta.num_texts) else inherited
         task = tasks.numbered(
             count,
             labels=_label_names(count, meta, glue, inherited),
             name=named.name if named else None,
             metrics=named.metrics if named else (),
             max_seq_length=self._expected.length,
-            truncation=like.truncation if like else "head",
-            num_texts=glue.num_texts if glue else like.num_texts if like else None,
+            truncation=tokenized_as.truncation if tokenized_as else "head",
+            num_texts=glue.num_texts if glue else tokenized_as.num_texts if tokenized_as else None,
         )
         # Records cannot hold several labels, but a model of several can predict on them.
         if inherited and inherited.several_labels and not self._labels:
@@ -101,7 +103,7 @@ def _named_task(settings: DataSettings, meta: Metadata | None) -> GlueTask | Non
     return glue
 
 
-def _expect(request: ReadRequest, meta: Metadata | None, glue: GlueTask | None) -> RecordSpec:
+def _record_spec(request: ReadRequest, meta: Metadata | None, glue: GlueTask | None) -> RecordSpec:
     settings, architecture, inherited = request.settings, request.architecture, request.inherited
     length, length_source = settings.max_seq_length, "--max_seq_length is"
     if meta:
@@ -138,25 +140,25 @@ def _check_against_metadata(records: Records, origin: str, split: str, meta: Met
     labels = records.examples.labels
     if labels is None:
         return
-    found = "float" if labels.dtype.kind == "f" else "int"
-    if meta.label_type not in (None, found):
+    label_type = "float" if labels.dtype.kind == "f" else "int"
+    if meta.label_type not in (None, label_type):
         raise InputError(
-            f"{origin} has {found} labels, but label_type in {meta.path} is {meta.label_type}. "
+            f"{origin} has {label_type} labels, but label_type in {meta.path} is {meta.label_type}. "
             "Correct the metadata."
         )
-    if meta.num_labels == 1 and found == "int":
-        logger.warning(
+    if meta.num_labels == 1 and label_type == "int":
+        log.warning(
             "%s gives no num_labels above 1, so the labels of %s are taken as scores (regression).",
             *(meta.path, origin),
         )
     if records.has_weights and not meta.has_sample_weights:
-        logger.warning(
+        log.warning(
             "The weights in %s are not used, since %s lacks has_sample_weights.", origin, meta.path
         )
 
 
 def _count_labels(labels: list[np.ndarray], settings: DataSettings) -> int:
-    """Without metadata: floats mean regression, and integers count from 0 to the largest."""
+    """Count labels without metadata: floats mean regression, and integers run from 0."""
     if not labels:
         raise InputError(
             "The number of labels is not known from the test records or the model. "
@@ -197,9 +199,8 @@ def _label_names(
 
 def _log_records(records: Records, origin: str) -> None:
     count = len(records.examples)
-    filler = f", and dropped {records.count - count} filler records" * (records.count > count)
+    dropped = records.count - count
+    filler = f", and dropped {dropped} filler records" if dropped else ""
     full = np.mean(records.examples.lengths == records.length)
-    logger.info(
-        "Read %s examples from %s%s; %.1f%% fill all %d tokens.",
-        *(f"{count:,}", origin, filler, 100 * full, records.length),
-    )
+    message = "Read %s examples from %s%s; %.1f%% fill all %d tokens."
+    log.info(message, f"{count:,}", origin, filler, 100 * full, records.length)

@@ -1,4 +1,4 @@
-"""A text set of TensorFlow Datasets, each split of which is read as a table."""
+"""Reads a text data set of TensorFlow Datasets (TFDS), each split as a table."""
 
 from functools import cached_property
 
@@ -14,7 +14,7 @@ _PREFIXES = {"train": ("train",), "eval": ("validation", "dev", "val"), "test": 
 
 
 class TfdsReader(TableReader):
-    """A split's own path flag replaces the set's split."""
+    """Reads --tfds_name. A split's own path flag replaces the data set's split."""
 
     reads = "--tfds_name"
     unused_flags = ("train_dataset_path", "input_meta_data_path", "data_dir")
@@ -37,16 +37,17 @@ class TfdsReader(TableReader):
         return sorted(tfds.tfds_splits(name, self._settings.tfds_data_dir))
 
     def _split(self, key: str) -> str | None:
-        found = [s for prefix in _PREFIXES[key] for s in self._splits if s.startswith(prefix)]
-        if not found and key == "train":
+        matches = [s for prefix in _PREFIXES[key] for s in self._splits if s.startswith(prefix)]
+        if not matches and key == "train":
             raise InputError(
                 f"--tfds_name={self._settings.tfds_name} has no training split, only "
                 f"{listing(self._splits)}. Choose another set."
             )
-        return found[0] if found else None
+        return matches[0] if matches else None
 
 
 def tfds_table(name: str, folder: str | None, split: str) -> Table:
+    """Open one split of a TFDS data set as a table."""
     rows = enumerate(tfds.read_tfds_rows(name, folder, split), 1)
     records = ((number, row, None) for number, row in rows)
     return table_from_records(f"{name} ({split})", records, "record")

@@ -89,7 +89,7 @@ def task_with_old_classes(
 
 
 def renumbered(split: Split, task: Task, joined: Task) -> Split:
-    """Return rows of `task` with their labels as the `joined` task has them."""
+    """Return a split of `task` with its labels numbered as in the `joined` task."""
     assert split.labels is not None
     labels = list(named_labels(task, split.labels))
     return dataclasses.replace(split, labels=label_array(joined, labels, split.rows.texts))
@@ -98,27 +98,29 @@ def renumbered(split: Split, task: Task, joined: Task) -> Split:
 def with_replay(
     splits: Mapping[str, Split], task: Task, old: Task, replay: Replay
 ) -> tuple[dict[str, Split], int]:
-    """Add the stored rows to the splits. Returns them, and the number added to "train".
+    """Add the stored rows to the splits. Return them, and the number of rows added to "train".
 
-    The stored validation rows become the split "old_eval". A stored row gives way to a new one
-    with the same text, unless it is annotated for classes that the new one is not.
+    The stored validation rows become the split "old_eval". A stored row gives way to a new one with
+    the same text, unless it is annotated for classes that the new one is not.
     """
-    own = {key: split for key, split in splits.items() if split.labels is not None}
-    own.pop("test", None)
-    present = {key: _classes_with_rows(task, split) for key, split in own.items()}
+    labelled = {key: split for key, split in splits.items() if split.labels is not None}
+    labelled.pop("test", None)
+    present = {key: _classes_with_rows(task, split) for key, split in labelled.items()}
     lacking = [name for name in classes_of(old) if name not in present["train"]]
     is_partial = can_be_unannotated(task)
     new = tuple(name for name in classes_of(task) if is_partial and name not in classes_of(old))
 
     joined, added = dict(splits), {}
-    for key, split in own.items():
+    for key, split in labelled.items():
         assert split.labels is not None
         unannotated = tuple(name for name in lacking if is_partial and name not in present[key])
         labels = _marked(named_labels(task, split.labels), unannotated)
         joined[key] = dataclasses.replace(split, labels=label_array(task, labels, split.rows.texts))
     for key, stored in replay.rows.items():
-        rivals = [s.rows.keys for k, s in own.items() if k != key or not (is_partial and lacking)]
-        is_free = ~np.isin(_rows(stored).keys, np.concatenate(rivals or [np.zeros(0, np.uint64)]))
+        new_keys = [
+            s.rows.keys for k, s in labelled.items() if k != key or not (is_partial and lacking)
+        ]
+        is_free = ~np.isin(_rows(stored).keys, np.concatenate(new_keys or [np.zeros(0, np.uint64)]))
         kept = added[key] = [row for row, free in zip(stored, is_free, strict=True) if free]
         if kept:
             rows, name = _rows(kept), "old_eval" if key == "eval" else key
@@ -133,9 +135,8 @@ def with_replay(
             f"so the model would forget these classes. Add rows of them; or, {_DROP}."
         )
     if added["train"]:
-        which = f", of which the new rows lack {listing(lacking, quote=False, most=5)}" * bool(
-            lacking
-        )
+        names = listing(lacking, quote=False, most=5)
+        which = f", of which the new rows lack {names}" if lacking else ""
         size = count(len(added["train"]), "row")
         log.info("Replaying %s of the model's job, to keep its classes%s.", size, which)
     if is_partial and lacking:
@@ -156,7 +157,7 @@ def with_partial_tags(data: JobData) -> JobData:
 def _obstacle(
     settings: DataSettings, task: Task, present: set[str], old: Task, replay: Replay | None
 ) -> str | None:
-    """Why the old model's rows cannot be trained on beside the new ones, if so."""
+    """Return why the old model's rows cannot be trained on beside the new ones, or None."""
     if replay is None:
         return "the model is not that of a job directory"
     if not replay.rows:
@@ -192,7 +193,7 @@ def _followed_by(first: Split | None, second: Split) -> Split:
         return second
     assert first.labels is not None and second.labels is not None
     size, pairs = len(first.labels), zip(first.rows.columns, second.rows.columns, strict=True)
-    rows = TextRows(*([*(own or [""] * size), *more] for own, more in pairs))
+    rows = TextRows(*([*(column or [""] * size), *more] for column, more in pairs))
     return dataclasses.replace(
         first, labels=np.concatenate([first.labels, second.labels]), rows=rows
     )

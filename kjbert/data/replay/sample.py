@@ -17,12 +17,14 @@ from kjbert.data.rows import RowHistory, TextRows
 from kjbert.tasks import Task
 from kjbert.tasks.named_labels import NamedLabel, classes_in, classes_of, named_labels
 
-_MOST_ROWS = {"train": 10_000, "tuning": 3000, "eval": 3000}
-_MOST_CHARACTERS = 10_000_000  # of a split's sample
-_FEWEST_OF_A_CLASS = 50  # training rows, which may come on top of the sample
+_MAX_ROWS = {"train": 10_000, "tuning": 3000, "eval": 3000}
+_MAX_CHARACTERS = 10_000_000  # of a split's sample
+_MIN_CLASS_ROWS = 50  # training rows, which may come on top of the sample
 
 
 class StoredRow(NamedTuple):
+    """One row in replay.json, with its label by name and its origin."""
+
     texts: tuple[str, ...]
     label: NamedLabel
     id: str
@@ -50,7 +52,7 @@ class Replay:
         rows: dict[str, list[StoredRow]] = {}
         history = data.history
         for key, split in data.splits.items():
-            if (name := key.removeprefix("old_")) in _MOST_ROWS:
+            if (name := key.removeprefix("old_")) in _MAX_ROWS:
                 side = "validated" if name == "eval" else "trained"
                 history = history.joined(RowHistory(**{side: data.rows[key].keys}))
                 if classes_of(data.task):
@@ -59,15 +61,15 @@ class Replay:
         return cls(rows, history, data.split_by_history)
 
     def to_json(self) -> str:
-        """Each row is a list: its texts, labels, unannotated classes, words, id, file and line."""
-        # TextRows share a few sets of unannotated classes, so each holds only its set's index.
+        """Serialize each row as [texts, labels, unannotated classes, words, id, file, line]."""
+        # Rows share a few sets of unannotated classes, so each holds only its set's index.
         sets: dict[tuple[str, ...], int] = {}
 
         def cells(row: StoredRow) -> list[Any]:
             names, unannotated, words = row.label
             return [row.texts, names, sets.setdefault(unannotated, len(sets)), words, *row[2:]]
 
-        rows = {key: list(map(cells, own)) for key, own in self.rows.items()}
+        rows = {key: list(map(cells, split_rows)) for key, split_rows in self.rows.items()}
         keys = {name: a.astype(">u8").tobytes().hex() for name, a in vars(self.history).items()}
         content = {"format_version": formats.REPLAY.version, "rows": rows, "history": keys}
         content |= {"unannotated": list(sets), "split_by_history": self.split_by_history}
@@ -75,14 +77,14 @@ class Replay:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> Self:
-        """From the parsed text of `to_json`. Other content raises one of Python's own errors."""
+        """Rebuild from the parsed `to_json`. Other content raises one of Python's own errors."""
         sets = [tuple(classes) for classes in content["unannotated"]]
         rows = {
             key: [
                 StoredRow(tuple(texts), NamedLabel(names, sets[unannotated], words), *origin)
-                for texts, names, unannotated, words, *origin in own
+                for texts, names, unannotated, words, *origin in split_rows
             ]
-            for key, own in content["rows"].items()
+            for key, split_rows in content["rows"].items()
         }
         keys = {
             name: np.frombuffer(bytes.fromhex(text), ">u8").astype(np.uint64)
@@ -94,8 +96,8 @@ class Replay:
 def _sample(task: Task, rows: TextRows, labels: np.ndarray, name: str) -> list[StoredRow]:
     """Draw rows at random, so that the classes keep their shares, and add some of rare classes."""
     order = np.random.default_rng(0).permutation(len(labels))
-    sizes = np.cumsum([sum(map(len, rows.texts[i])) for i in order[: _MOST_ROWS[name]].tolist()])
-    size, counts = np.searchsorted(sizes, _MOST_CHARACTERS), Counter[str]()
+    sizes = np.cumsum([sum(map(len, rows.texts[i])) for i in order[: _MAX_ROWS[name]].tolist()])
+    size, counts = np.searchsorted(sizes, _MAX_CHARACTERS), Counter[str]()
     sample: list[StoredRow] = []
     rare = set(classes_of(task) if name == "train" else ())
     for index, label in zip(order.tolist(), named_labels(task, labels[order]), strict=True):
@@ -106,5 +108,5 @@ def _sample(task: Task, rows: TextRows, labels: np.ndarray, name: str) -> list[S
             id_, file, line = rows.origin(index)
             sample.append(StoredRow(rows.texts[index], label, id_, file, int(line or 0)))
             counts.update(classes)
-            rare -= {each for each in classes if counts[each] >= _FEWEST_OF_A_CLASS}
+            rare -= {each for each in classes if counts[each] >= _MIN_CLASS_ROWS}
     return sample

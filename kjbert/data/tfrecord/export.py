@@ -14,7 +14,6 @@ from kjbert.data.tfrecord.metadata import describe
 from kjbert.data.tfrecord.tf_example import encode_example
 from kjbert.errors import InputError
 from kjbert.storage.folder import Folder
-from kjbert.tasks import PooledTask
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ def check_output(output_dir: str, overwrite: bool) -> None:
 
 def write_job_records(data: JobData, output_dir: str) -> None:
     """Write a file for each split. The metadata comes last, so it marks a complete set."""
-    if not isinstance(data.task, PooledTask):
+    if data.task.per_token:
         raise InputError(
             f"Model Garden's records hold one label a row, and the data is {data.task.problem_type}"
             ". Give `kjbert train` the files themselves."

@@ -34,7 +34,7 @@ def guess_texts(
     wordy = [p for p in free if p.key not in names.LABEL and p.is_wordy]
     prose = [p for p in wordy if p.is_prose]
     texts = _by_name(table, free, prose, count)
-    has_head = task is None or bool(task.labels) or task.num_outputs == 1  # unlike in `embed`
+    has_head = task is None or task.has_head
     if count != 1 and len(texts) < 2 and has_head and not legacy:
         texts = _with_query(table, free, prose, count) or texts
     if not texts and not strict:
