@@ -140,13 +140,13 @@ def _check_against_metadata(records: Records, origin: str, split: str, meta: Met
     labels = records.examples.labels
     if labels is None:
         return
-    label_type = "float" if labels.dtype.kind == "f" else "int"
-    if meta.label_type not in (None, label_type):
+    stored = "float" if labels.dtype.kind == "f" else "int"
+    if meta.label_type not in (None, stored):
         raise InputError(
-            f"{origin} has {label_type} labels, but label_type in {meta.path} is {meta.label_type}. "
+            f"{origin} has {stored} labels, but label_type in {meta.path} is {meta.label_type}. "
             "Correct the metadata."
         )
-    if meta.num_labels == 1 and label_type == "int":
+    if meta.num_labels == 1 and stored == "int":
         log.warning(
             "%s gives no num_labels above 1, so the labels of %s are taken as scores (regression).",
             *(meta.path, origin),
