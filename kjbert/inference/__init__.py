@@ -1,1 +1,1 @@
-"""Scoring, metrics and prediction."""
+"""Runs a trained model: on examples in memory, or on whole files of rows."""

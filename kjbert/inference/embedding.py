@@ -1,4 +1,4 @@
-"""Texts to vectors, with any model."""
+"""Turns texts into vectors, with any model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ class _LowerCasing(Tokenizer):
 
 
 class Embedder:
-    """A `Model` whose outputs are the vectors, and their `Layout`."""
+    """Computes one kind of embedding. It is also the `OutputLayout` of a file of vectors."""
 
     keys = columns = ("embedding", TRUNCATED)
 
@@ -38,16 +38,18 @@ class Embedder:
         )
 
     def embed(self, texts: Sequence[tuple[str, ...]]) -> np.ndarray:
+        """Return the vectors of texts or pairs of texts, as float32 [texts, width]."""
         return self.vectors(self.tokenizer.encode(texts).examples)
 
     def vectors(self, examples: Examples) -> np.ndarray:
+        """Return the vectors of tokenized examples, as float32 [examples, width]."""
         vectors = finite(self._predictor.embeddings(examples, self._embedding.pooling))
         if self._embedding.normalize:
             vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         return vectors.astype(np.float32)
 
-    def records(self, logits: np.ndarray, encoded: Encoded) -> list[Record]:
-        return mark_truncated([{"embedding": vector} for vector in logits], encoded)
+    def records(self, outputs: np.ndarray, encoded: Encoded) -> list[Record]:
+        return mark_truncated([{"embedding": vector} for vector in outputs], encoded)
 
     def cells(self, record: Record) -> list[Any]:
         return [record["embedding"], TRUNCATED in record]

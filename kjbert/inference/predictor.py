@@ -1,4 +1,4 @@
-"""A trained model, ready to score."""
+"""Loads a trained model and runs it on tokenized examples."""
 
 import logging
 import os
@@ -42,9 +42,10 @@ Scheduler = Callable[[Callable[[bool], Any]], Any]
 
 
 class Predictor:
-    """The first call packs the weights, or without native kernels compiles. Threads may share one.
+    """Runs a trained model, on the native kernels if they are built. Threads may share one.
 
-    Of `settings`, only `kernels` and `pack` count. `precision` is that of the large matmuls.
+    The first call packs the weights, or compiles the model with XLA. Only `kernels` and `pack` are
+    read from `settings`. `precision` applies to the encoder's dense layers.
     """
 
     def __init__(
@@ -58,11 +59,8 @@ class Predictor:
         self.task: Task = model.task
         self.architecture, self.cores = model.architecture, cores
         self._model, self._batch_size = model, batch_size
-        self._instruction_set, self._pack = (
-            choose_instruction_set(settings.kernels, settings.pack),
-            settings.pack,
-        )
-        self.precision = precision
+        self._instruction_set = choose_instruction_set(settings.kernels, settings.pack)
+        self._pack, self.precision = settings.pack, precision
         if precision not in PRECISIONS:
             raise InputError(
                 f"Prediction has no precision {precision!r}. Choose from {', '.join(PRECISIONS)}."
@@ -104,7 +102,7 @@ class Predictor:
     def of(
         cls, source: Source, task: Task, cores: CoreSettings | None, precision: str
     ) -> "Predictor":
-        """With the stored head, if any."""
+        """Start the runtime, and load the weights of `source` with its stored head, if any."""
         check_length(task.max_seq_length, source.architecture)
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
         warn_of_unused_devices(cores or CoreSettings())
@@ -113,6 +111,7 @@ class Predictor:
 
     @property
     def vocabulary(self) -> Vocabulary:
+        """The model's vocabulary. A model without one raises an InputError."""
         if self._model.vocabulary is None:
             raise InputError(
                 "The model has no vocabulary, so it cannot read text. Export it again with "
@@ -122,6 +121,7 @@ class Predictor:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The tokenizer that cuts texts as the model's task says."""
         if self._tokenizer is None:
             task = self.task
             self._tokenizer = Tokenizer(self.vocabulary, task.max_seq_length, task.truncation)
@@ -129,19 +129,19 @@ class Predictor:
 
     @property
     def model(self) -> TrainedModel:
-        """It has its weights only until the first call."""
+        """The model. Its weights are dropped at the first call, to free their memory."""
         return self._model
 
     def encode(self, texts: Sequence[tuple[str, ...]], passages: Any = None) -> Encoded:
-        """See `encode_rows`."""
+        """Tokenize rows of one or two texts. A per-token task may be given their `passages`."""
         return encode_rows(self.task, self.tokenizer, texts, passages)
 
     def predict(self, examples: Examples) -> list[dict[str, Any]]:
-        """For each example, what a line of JSON Lines holds."""
+        """Return each example's prediction as a JSON object."""
         return self.task.predictions(self.logits(examples), examples.labels)
 
     def logits(self, examples: Examples, halved: bool = False) -> np.ndarray:
-        """A row for each example: see `Task`. If `halved`, on half of the threads."""
+        """Return a row of logits for each example. With `halved`, use half of the threads."""
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
         return gather(self.task, self._runner(None, halved), examples)
@@ -158,20 +158,20 @@ class Predictor:
 
         def run(windows: Examples, indices: np.ndarray) -> Parts:
             numbers = windows.lengths[indices].cumsum() // (_SLICE_TOKENS * self.cores.threads)
-            for some in np.split(indices, np.flatnonzero(np.diff(numbers)) + 1):
-                yield from schedule(partial(run_slice, windows, some))
+            for part in np.split(indices, np.flatnonzero(np.diff(numbers)) + 1):
+                yield from schedule(partial(run_slice, windows, part))
 
         return gather(self.task, over_windows(run, self.task.window), examples)
 
     def outcomes(self, examples: Examples) -> np.ndarray:
-        """Of labelled examples: see `Task`."""
+        """Return the outcomes of labelled examples, which `Task.score` takes."""
         return gather(self.task, self._runner(None), examples, judged=True)
 
     def embeddings(self, examples: Examples, pooling: str) -> np.ndarray:
-        """[examples, hidden size], for examples without targets: see `ForwardPass.vectors`."""
+        """Return the last layer's pooled vectors, as [examples, hidden size]."""
         result = np.zeros((len(examples), self._model.architecture.hidden_size), np.float32)
-        for share, vectors in self._runner(pooling)(examples, np.arange(len(examples))):
-            result[share] = vectors
+        for indices, vectors in self._runner(pooling)(examples, np.arange(len(examples))):
+            result[indices] = vectors
         return result
 
     def _runner(self, pooling: str | None, halved: bool = False) -> Runner:
@@ -199,7 +199,7 @@ def warn_of_unused_devices(cores: CoreSettings) -> None:
 
 
 def open_model(settings: ModelSettings) -> Source:
-    """For a command's --model."""
+    """Open the model that a command's --model names."""
     path = settings.initial_checkpoint or ""
     # A mistyped folder is not worth a question to Hugging Face, whose names are OWNER/MODEL.
     owner, _, name = path.partition("/")

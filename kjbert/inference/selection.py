@@ -1,7 +1,8 @@
-"""What is kept of each prediction, for the command, the Python API and the server."""
+"""Applies --top_k and --min_confidence, for the command, the Python API and the server."""
 
 import functools
 import heapq
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -19,7 +20,7 @@ from kjbert.tasks import Task
 
 @dataclass(frozen=True)
 class Selection:
-    """A `Layout` of predictions."""
+    """The `OutputLayout` of predictions, which keeps what the caller has asked for."""
 
     task: Task
     top_k: int | None = None
@@ -29,30 +30,31 @@ class Selection:
     def of(
         cls, task: Task, top_k: int | None, min_confidence: float | None, flags: Mapping[str, Any]
     ) -> "Selection":
-        """Refuses what does not fit the task. `flags` replace its own."""
+        """Check the options against the task. `flags` override the task's `own_flags`."""
         task.check_predicts()
-        k, least = top_k, min_confidence
+        k, minimum = top_k, min_confidence
         if k is not None and not (isinstance(k, Integral) and k >= 1):
             raise InputError(f"top_k={k!r}, but it must be a whole number, 1 or more.")
-        if least is not None and not (isinstance(least, Real) and 0 <= least <= 1):
-            raise InputError(f"min_confidence={least!r}, but it must be a number from 0 to 1.")
-        unfit = [*flags.keys() - task.own_flags]
+        if minimum is not None and not (isinstance(minimum, Real) and 0 <= minimum <= 1):
+            raise InputError(f"min_confidence={minimum!r}, but it must be a number from 0 to 1.")
+        unsupported = [*flags.keys() - task.own_flags]
         if k is not None and not task.has_probabilities:
-            unfit.append("top_k")
-        if least is not None and not task.has_confidence:
-            unfit.append("min_confidence")
-        if unfit:
+            unsupported.append("top_k")
+        if minimum is not None and not task.has_confidence:
+            unsupported.append("min_confidence")
+        if unsupported:
             raise InputError(
-                f"{unfit[0]} has no meaning for a model that predicts {task.description}. "
+                f"{unsupported[0]} has no meaning for a model that predicts {task.description}. "
                 "Leave it out."
             )
         if flags:
             task = task.fitted("", (), flags)
-        return cls(task, k and min(k, len(task.labels)), least)
+        return cls(task, k and min(k, len(task.labels)), minimum)
 
     def predict(
         self, model: Predictor, texts: Sequence[tuple[str, ...]], halved: bool = False
     ) -> list[Record]:
+        """Tokenize and run rows of one or two texts, and return a record for each."""
         encoded = encode_rows(self.task, model.tokenizer, texts)
         return self.records(model.logits(encoded.examples, halved), encoded)
 
@@ -65,31 +67,27 @@ class Selection:
         return [
             *self.task.prediction_fields,
             *["probabilities"] * self.task.has_probabilities,
-            *self._added,
+            *self._extra_keys,
         ]
 
     @functools.cached_property
     def columns(self) -> list[str]:
-        shares = [f"probability_{name}" for name in self.task.labels if self.task.has_probabilities]
+        probabilities = [
+            f"probability_{name}" for name in self.task.labels if self.task.has_probabilities
+        ]
         if self.top_k:
             ranks = range(1, self.top_k + 1)
-            shares = [f"top_{rank}{part}" for rank in ranks for part in ("", "_probability")]
-        return [*self.task.prediction_fields, *shares, *self._added]
+            probabilities = [f"top_{rank}{part}" for rank in ranks for part in ("", "_probability")]
+        return [*self.task.prediction_fields, *probabilities, *self._extra_keys]
 
     def cells(self, record: Record) -> list[Any]:
-        shares = record.get("probabilities", {})
-        return [
-            *(record[key] for key in self.task.prediction_fields),
-            *(
-                (cell for pair in shares.items() for cell in pair)
-                if self.top_k
-                else shares.values()
-            ),
-            *(record.get(key, False) for key in self._added),
-        ]
+        by_label = record.get("probabilities", {})
+        middle = itertools.chain(*by_label.items()) if self.top_k else by_label.values()
+        answer = (record[key] for key in self.task.prediction_fields)
+        return [*answer, *middle, *(record.get(key, False) for key in self._extra_keys)]
 
     @functools.cached_property
-    def _added(self) -> list[str]:
+    def _extra_keys(self) -> list[str]:
         added = ["confidence"] * self.task.has_probabilities
         if not self.task.abstains:  # a tagger reads every word, and never abstains
             return added
@@ -97,9 +95,9 @@ class Selection:
 
     def _selected(self, record: Record) -> Record:
         if self.top_k:
-            shares = record["probabilities"]
-            best = heapq.nlargest(self.top_k, shares, key=shares.__getitem__)
-            record["probabilities"] = {name: shares[name] for name in best}
+            probabilities = record["probabilities"]
+            best = heapq.nlargest(self.top_k, probabilities, key=probabilities.__getitem__)
+            record["probabilities"] = {name: probabilities[name] for name in best}
         if self.min_confidence is None:
             return record
         return self.task.if_confident(record, self.min_confidence)

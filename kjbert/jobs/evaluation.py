@@ -1,19 +1,16 @@
-"""`evaluate`: a model's scores on other data. Nothing is written to the model's job."""
+"""`kjbert evaluate`: scores a model on other data, and writes nothing to the model's job."""
 
 import logging
 from typing import Any
 
-import numpy as np
-
 from kjbert.config.render import render_flags
 from kjbert.config.resolve import MODES
 from kjbert.config.settings import DataSettings, JobSettings
-from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor, open_model, warn_of_unused_devices
 from kjbert.jobs.files import results
-from kjbert.jobs.files.directory import FLAGS, PREDICTIONS, REPORT, SCORES, JobDirectory, Metrics
+from kjbert.jobs.files.directory import FLAGS, PREDICTIONS, REPORT, SCORES, JobDirectory
 from kjbert.jobs.scoring import ready_to_score
 from kjbert.tasks import statistics
 
@@ -21,11 +18,11 @@ log = logging.getLogger(__name__)
 
 
 def evaluation(settings: JobSettings, precision: str) -> dict[str, Any]:
-    """The fields of `eval`. A `job_dir` gets the report and the mistakes."""
+    """Return the fields of `eval` in metrics.json. A `job_dir` gets the report and the mistakes."""
     output = settings.output
     directory = JobDirectory(output.job_dir) if output.job_dir else None
     if directory:
-        _results_in(directory, output.overwrite)
+        _results_to_replace(directory, output.overwrite)
     source = open_model(settings.model)
     if not source.can_score(settings.data.problem_type):
         raise InputError(
@@ -45,15 +42,21 @@ def evaluation(settings: JobSettings, precision: str) -> dict[str, Any]:
     metrics = results.with_findings(metrics, data, outcomes["eval"], data.findings)
     results.log_summary(data.task, metrics)
     if directory:
-        _write(directory, settings, metrics, data, outcomes["eval"])
+        with directory.locked():
+            for name in _results_to_replace(directory, output.overwrite):
+                directory.remove(name)
+            directory.write_text(FLAGS, render_flags(settings))
+            directory.write_metrics(metrics)
+            results.write_report(directory, metrics, data, outcomes["eval"], trained=False)
+        log.info("See %s", directory.url(REPORT))
     return metrics["eval"]
 
 
-def scores_of(predictor: Predictor, given: DataSettings) -> dict[str, Any]:
-    """The same fields, for a model that is open."""
+def scores_of(predictor: Predictor, settings: DataSettings) -> dict[str, Any]:
+    """Return the same fields as `evaluation`, for a model that is already loaded."""
     task = predictor.task
     data = load_job_data(
-        given,
+        settings,
         MODES["eval"],
         architecture=predictor.architecture,
         vocabulary=predictor.vocabulary,
@@ -69,24 +72,8 @@ def scores_of(predictor: Predictor, given: DataSettings) -> dict[str, Any]:
     return scores | statistics.details(data.task, outcomes, examples.truth)
 
 
-def _write(
-    directory: JobDirectory,
-    settings: JobSettings,
-    metrics: Metrics,
-    data: JobData,
-    outcomes: np.ndarray,
-) -> None:
-    with directory.locked():
-        for name in _results_in(directory, settings.output.overwrite):
-            directory.remove(name)
-        directory.write_text(FLAGS, render_flags(settings))
-        directory.write_metrics(metrics)
-        results.write_report(directory, metrics, data, outcomes, trained=False)
-    log.info("See %s", directory.url(REPORT))
-
-
-def _results_in(directory: JobDirectory, overwrite: bool) -> list[str]:
-    """Those that new ones replace. A job's own are never among them."""
+def _results_to_replace(directory: JobDirectory, overwrite: bool) -> list[str]:
+    """Return the earlier results in a folder. Refuse a job's, and others without `overwrite`."""
     if directory.record() or directory.has_model():
         raise InputError(
             f"--output_dir={directory.path} holds a job, whose scores would be lost. Choose "

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kjbert import tasks
 from kjbert.config.render import render_flags
-from kjbert.config.settings import JobSettings
+from kjbert.config.settings import DataSettings, JobSettings
 from kjbert.data.checks.model import check_length
 from kjbert.data.glue.tasks import find_task
 from kjbert.data.tfrecord.metadata import read_metadata
@@ -41,10 +41,11 @@ log = logging.getLogger(__name__)
 
 
 def export_job(settings: JobSettings, stop: Stop) -> None:
+    """Write `model/` and the exports. Replacing another model needs --overwrite."""
     directory, output = JobDirectory(settings.output.job_dir), settings.output
     source, flags = _open(settings, directory)
     exports = wanted_exports(output, source.kind, source.architecture)
-    task, seed = _task(settings, source), settings.training.seed
+    task, seed = _task(settings.data, source), settings.training.seed
     if not (source.head_trained and source.head_fits(task)):
         log.warning("The exported head is not trained, so its predictions are random.")
         task = dataclasses.replace(task, trained=False)
@@ -53,12 +54,12 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
 
     def score(graph: Path) -> None:
         given = settings.model.initial_checkpoint
-        job = job_of(given) if given and not (same and record) else directory
+        job = job_of(given) if given and not (is_same and record) else directory
         report_onnx(model, start_runtime(settings.cores, model.architecture, None), job, graph)
 
     with directory.locked():
-        record, same = directory.record(), directory.holds(weights)
-        replaced = [] if same else _of_another_model(directory, flags, record is not None)
+        record, is_same = directory.record(), directory.holds(weights)
+        replaced = [] if is_same else _files_of_another_model(directory, flags, record is not None)
         if replaced and not output.overwrite:
             raise InputError(
                 f"{directory.path} holds another model or run ({', '.join(replaced)}). Choose "
@@ -67,7 +68,7 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
             )
         check_export_path(exports, [], output.overwrite, model)
         stop.respond("raise")
-        kept = ["saved_model"] if same and is_written(directory, "saved_model", ()) else []
+        kept = ["saved_model"] if is_same and is_written(directory, "saved_model", ()) else []
         if RECORD in replaced:
             directory.remove(RECORD)  # first, so that the new model is never taken for that run's
         write_model(directory, model, [*exports, *kept])
@@ -77,7 +78,7 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
         if not directory.exists(FLAGS):
             directory.write_text(FLAGS, flags)
         refused = write_exports(directory, model, exports, score)
-        if record and same:
+        if record and is_same:
             written = list(dict.fromkeys([*record.written, *exports]))
             directory.write_record(dataclasses.replace(record, written=written))
     if refused:
@@ -85,12 +86,12 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
 
 
 def _open(settings: JobSettings, directory: JobDirectory) -> tuple[Source, str]:
-    """The model to export, and the flags that name it."""
+    """Open the model to export, and return it with the text of its run.flags."""
     which, latest = "the given model", None
     if settings.model.initial_checkpoint:
         source = open_source(settings.model)
-    elif found := directory.open_model(settings.model):
-        source, latest = found
+    elif opened := directory.open_model(settings.model):
+        source, latest = opened
         which = "the job's latest checkpoint" if latest else "the job's own model"
     else:
         raise InputError(
@@ -101,17 +102,17 @@ def _open(settings: JobSettings, directory: JobDirectory) -> tuple[Source, str]:
     return source, render_flags(settings, {"initial_checkpoint": latest} if latest else {})
 
 
-def _of_another_model(directory: JobDirectory, flags: str, has_record: bool) -> list[str]:
-    """What must go before a new model is written. The summaries of Google's tools may stay."""
+def _files_of_another_model(directory: JobDirectory, flags: str, has_record: bool) -> list[str]:
+    """Return what a new model replaces. The summaries of Google's tools are not among it."""
     names = list(OUTPUTS) if has_record else [MODEL, EXPORTS]
     if not has_record and directory.names_another_model(flags):
         names += [FLAGS, *SCORES, PREDICTIONS]
     return list(filter(directory.exists, names))
 
 
-def _task(settings: JobSettings, source: Source) -> Task:
-    """The model's own task, or else what the flags tell of it."""
-    data, architecture = settings.data, source.architecture
+def _task(data: DataSettings, source: Source) -> Task:
+    """Return the task that the model was trained for, or else the one that the flags describe."""
+    architecture = source.architecture
     task = stored_task(source.task, source.head_outputs, architecture)
     length = min(128, architecture.max_position_embeddings)
     if source.task and source.task.trained:

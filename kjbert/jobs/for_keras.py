@@ -20,6 +20,7 @@ _SHORTEST = 5  # as for --max_seq_length
 
 
 def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
+    """Return a Keras classifier with the pretrained weights, and with a `tokenize` method."""
     training, source = settings.training, open_source(settings.model)
     choose_arithmetic(training)  # to refuse early
     task = source.task
@@ -46,7 +47,7 @@ class _Tokenize:
     def __call__(
         self, texts: Iterable[str | Sequence[str]], max_seq_length: int | None = None
     ) -> dict[str, np.ndarray]:
-        """The model's input for texts or pairs of texts, padded to the longest."""
+        """Return the model's inputs for texts or pairs of texts, padded to the longest."""
         if self._vocabulary is None:
             raise InputError(
                 "The model has no vocabulary. Open one that has its tokenizer's files."
@@ -59,8 +60,8 @@ class _Tokenize:
         if not self._tokenizer or self._tokenizer.max_seq_length != length:
             self._tokenizer = Tokenizer(self._vocabulary, length, "head")
         examples = self._tokenizer.encode(rows).examples
-        real = np.arange(examples.lengths.max(initial=1)) < examples.lengths[:, None]
-        ids, segments = np.zeros((2, *real.shape), np.int32)
-        ids[real], segments[real] = examples.token_ids, examples.segment_ids
+        is_real = np.arange(examples.lengths.max(initial=1)) < examples.lengths[:, None]
+        ids, segments = np.zeros((2, *is_real.shape), np.int32)
+        ids[is_real], segments[is_real] = examples.token_ids, examples.segment_ids
         pairs = {"segment_ids": segments} if self._architecture.type_vocab_size else {}
-        return {"token_ids": ids, **pairs, "padding_mask": real.astype(np.int32)}
+        return {"token_ids": ids, **pairs, "padding_mask": is_real.astype(np.int32)}

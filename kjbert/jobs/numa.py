@@ -1,4 +1,4 @@
-"""What launch/numa.sh runs: `train`, as a pinned process for each of $KJBERT_NUMA_NODES."""
+"""Runs `train` as one pinned process for each of $KJBERT_NUMA_NODES, for launch/numa.sh."""
 
 import logging
 import os
@@ -21,6 +21,7 @@ _TRAIN = (sys.executable, "-P", "-m", "kjbert.train")
 
 
 def main(argv: list[str]) -> None:
+    """Start the processes with the flags `argv`, pass signals on, and exit with their status."""
     settings = parse_train(argv)
     if settings.hosts.num_processes > 1:
         raise InputError(

@@ -17,9 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def run_job(settings: JobSettings, command: bool = False) -> Metrics:
-    """Return the content of metrics.json, which is empty for a job that scores nothing.
+    """Run a job, and return the content of metrics.json, which is empty if it scores nothing.
 
-    With `command` the process is the job's own: its start counts, and a signal may end it at once.
+    `command` says that the process exists only for this job. Its start-up time then counts, and a
+    signal may end it at once.
     """
     training = settings.training
     if settings.validation.predict_batch_size and training.pack and training.kernels != "xla":

@@ -3,10 +3,8 @@
 import logging
 from dataclasses import replace
 
-from kjbert.config.parse import settings_from_values
 from kjbert.config.render import flag_values, render_flags
-from kjbert.config.settings import DataSettings, JobSettings
-from kjbert.config.table import SECTION_OF
+from kjbert.config.settings import DataSettings, JobSettings, Stages
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.data.rows import RowHistory
@@ -14,58 +12,54 @@ from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files import results
-from kjbert.jobs.files.directory import (
-    FLAGS,
-    METRICS,
-    MODEL,
-    PREDICTIONS,
-    SCORES,
-    JobDirectory,
-    Metrics,
-)
+from kjbert.jobs.files.directory import FLAGS, METRICS, MODEL, SCORES, JobDirectory, Metrics
 from kjbert.jobs.files.record import VALIDATION, JobRecord, fingerprint, validation_fingerprint
+from kjbert.jobs.files.replay import as_trained
 from kjbert.jobs.quality.verdict import SCORE_FINDINGS
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.storage import paths
 from kjbert.tasks import Task
+from kjbert.tasks.task import TEST_RESULTS
 from kjbert.training.hooks.clock import Clock
 from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
-_BESIDE = ("majority", "baseline", "teacher")  # other models' scores on the job's own rows
-_SOURCES = ("task_name", "tfds_name", *(f"{s}_dataset_path" for s in ("train", "eval", "test")))
+_OTHER_MODELS = ("majority", "baseline", "teacher")  # other models' scores on the job's own rows
 
 
 def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
+    """Score or predict with a trained model, write the results, and return metrics.json."""
     directory = JobDirectory(settings.output.job_dir)
     record = directory.record()
-    source, latest, own = _trained_source(settings, directory, record)
+    source, latest, is_own = _trained_source(settings, directory, record)
     flags = render_flags(settings, {"initial_checkpoint": latest} if latest else {})
-    wanted, seed, history = settings.data, settings.training.seed, None
-    if own and record:
-        wanted, seed = as_trained(settings.data, record)
+    data_settings, seed, history = settings.data, settings.training.seed, None
+    if is_own and record:
+        data_settings, seed = as_trained(settings.data, record)
         history = directory.split_history()
-    log.info("Scoring %s: %s", "the job's own model" if own else "the model", source.description)
-    model, data, cores = ready_to_score(settings, source, wanted, seed, history)
-    task, checks = data.task, settings.validation
-    batch_size = (data.test is not None and checks.predict_batch_size) or checks.eval_batch_size
+    log.info("Scoring %s: %s", "the job's own model" if is_own else "the model", source.description)
+    model, data, cores = ready_to_score(settings, source, data_settings, seed, history)
+    task, validation = data.task, settings.validation
+    batch_size = (
+        data.test is not None and validation.predict_batch_size
+    ) or validation.eval_batch_size
     predictor = Predictor(model, cores, batch_size, settings.training)
 
     with directory.locked():
         if directory.record() != record:
             raise InputError(f"Another job has just changed {directory.path}. Run this one again.")
         overwrite = settings.output.overwrite
-        if not (own or directory.holds(model.weights)) and (record or directory.has_model()):
+        if not (is_own or directory.holds(model.weights)) and (record or directory.has_model()):
             raise InputError(
                 f"{directory.path} holds another model than --initial_checkpoint, and their "
                 "results would be mixed. Choose another --job-dir."
             )
         if record is None:
-            _make_room(settings, directory, flags)
+            _clear_other_results(directory, flags, settings.stages, overwrite)
         metrics = directory.metrics() if directory.exists(METRICS) else {}
         scored = False
         if record and not overwrite:
@@ -84,7 +78,7 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
             if scored:
                 log.info("The job has scored these rows already. --overwrite scores them again.")
             else:
-                metrics = evaluate(directory, predictor, data, wanted, metrics, clock)
+                metrics = evaluate(directory, predictor, data, data_settings, metrics, clock)
             results.log_summary(task, {k: v for k, v in metrics.items() if k != "train"})
         return metrics
 
@@ -92,9 +86,9 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
 def has_scores_of(
     directory: JobDirectory, record: JobRecord, metrics: Metrics, data: JobData, task: Task | None
 ) -> bool:
-    """Whether the job's `metrics` are the scores of `data`, for its model with that `task`.
+    """Return whether the job's `metrics` are already the scores of `data` under `task`.
 
-    Scores of other rows are refused, since new ones would replace them.
+    Scores of other rows raise an InputError, since new ones would replace them.
     """
     if not data.evals or "eval" not in metrics:
         return False
@@ -113,7 +107,7 @@ def has_scores_of(
 
 def check_predictions_stay(directory: JobDirectory, record: JobRecord, data: JobData) -> None:
     """Refuse to replace the job's predictions for other rows than those of `data.test`."""
-    name = (*data.task.own_files, PREDICTIONS)[0]
+    name = (*data.task.own_files, TEST_RESULTS)[0]
     if data.test is None or record.predicted in (None, fingerprint([data.test])):
         return
     if directory.exists(name):
@@ -127,18 +121,18 @@ def check_predictions_stay(directory: JobDirectory, record: JobRecord, data: Job
 def ready_to_score(
     settings: JobSettings,
     source: Source,
-    wanted: DataSettings,
+    data_settings: DataSettings,
     seed: int,
     history: RowHistory | None = None,
 ) -> tuple[TrainedModel, JobData, CorePlan]:
-    """The weights are read last, once the data is known to fit them."""
+    """Start the runtime, read the data, and load the weights once the data is known to fit."""
     cores = start_runtime(settings.cores, source.architecture, None)
     log.info("Using %s.", cores)
     trained_task = source.task
     if not settings.stages.evaluate:  # no labels are read, so a bare head's size must tell them
         trained_task = stored_task(source.task, source.head_outputs, source.architecture)
     data = load_job_data(
-        wanted,
+        data_settings,
         settings.stages,
         architecture=source.architecture,
         vocabulary=source.vocabulary,
@@ -160,26 +154,28 @@ def evaluate(
     directory: JobDirectory,
     predictor: Predictor,
     data: JobData,
-    given: DataSettings,
+    data_settings: DataSettings,
     metrics: Metrics,
     clock: Clock,
 ) -> Metrics:
     """Score `data.evals`, and write the scores in place of those in `metrics`."""
     outcomes = {name: predictor.outcomes(split) for name, split in data.evals.items()}
     fresh = results.validation_metrics(data, data.scores(outcomes), outcomes["eval"])
-    record, scored = directory.record(), validation_fingerprint(data.evals)
+    record, checksum = directory.record(), validation_fingerprint(data.evals)
     findings = list(data.findings)
     if record and not record.validated:
-        record = replace(record, content=record.content | {VALIDATION: scored})
-    elif record and record.content[VALIDATION] != scored:
-        fresh["scored_on"] = given.eval_dataset_path or given.data_dir or "other data"
-        fresh["scored_checksum"] = scored
+        record = replace(record, content=record.content | {VALIDATION: checksum})
+    elif record and record.content[VALIDATION] != checksum:
+        fresh["scored_on"] = (
+            data_settings.eval_dataset_path or data_settings.data_dir or "other data"
+        )
+        fresh["scored_checksum"] = checksum
     elif record and "eval" in metrics and "scored_on" not in metrics:
         # Its baselines knew the training set.
-        fresh |= {k: v for k, v in metrics.items() if k.startswith(_BESIDE)}
+        fresh |= {k: v for k, v in metrics.items() if k.startswith(_OTHER_MODELS)}
         stored = (Finding(**each) for each in metrics.get("findings", ()))
         findings = [each for each in stored if each.kind not in SCORE_FINDINGS]
-    stale = ("eval", *_BESIDE, "scored_", "out_of_fold", "halves")
+    stale = ("eval", *_OTHER_MODELS, "scored_", "out_of_fold", "halves")
     kept = {key: value for key, value in metrics.items() if not key.startswith(stale)}
     base = results.base_metrics(data.task, directory.url(MODEL), predictor.cores)
     metrics = {**base, "time": clock.report(predictor.cores.cores), **kept, **fresh}
@@ -194,10 +190,10 @@ def evaluate(
 def _trained_source(
     settings: JobSettings, directory: JobDirectory, record: JobRecord | None
 ) -> tuple[Source, str | None, bool]:
-    """The model to score, its path if Google's tools left it, and whether it is the job's own.
+    """Return the model to score, its path if it is TensorFlow's, and whether it is the job's own.
 
-    It is `initial_checkpoint`, unless the job was trained from that, or that has no head:
-    google-research/bert's users score with the flags that they trained with.
+    It is --initial_checkpoint, unless the job was trained from that, or that has no head. Users of
+    google-research/bert score with the same flags that they trained with.
     """
     given = settings.model.initial_checkpoint
     started_from = record and record.started_from(flag_values(settings)["initial_checkpoint"])
@@ -212,44 +208,30 @@ def _trained_source(
         raise InputError(
             f"The job in {directory.path} has not finished. Finish its training first."
         )
-    found = directory.open_model(settings.model)
-    if found is None:
+    opened = directory.open_model(settings.model)
+    if opened is None:
         headless = f"{given} has no trained head, and " if given and not names_own else ""
         raise InputError(
             f"{headless}{directory.path} holds no model. "
             "Train first, or give a fine-tuned model as --initial_checkpoint."
         )
-    source, latest = found
+    source, latest = opened
     if not source.head_trained:
         raise InputError(f"The model in {directory.path} has no trained head. Train it first.")
     return source, latest, latest is None
 
 
-def as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int]:
-    """The job's own data if none is named, and its seed, to hold out the very same rows."""
-    defaults = DataSettings()
-    names = ["validation_fraction", "recipe"] if not data.eval_dataset_path else []
-    if not any(getattr(data, name) for name in _SOURCES):
-        names = [name for name in vars(defaults) if name in SECTION_OF]
-    elif not data.train_dataset_path and not data.tfds_name:
-        names = []
-    stored = {name: record.flags.get(name) or None for name in (*names, "seed")}
-    then = settings_from_values({**stored, "job_dir": ".", "mode": "eval"})
-    unset = [name for name in names if getattr(data, name) == getattr(defaults, name)]
-    values = {name: getattr(then.data, name) for name in unset}
-    return replace(data, **values, legacy=record.legacy), then.training.seed
-
-
-def _make_room(settings: JobSettings, directory: JobDirectory, flags: str) -> None:
-    """In a directory that holds no job, refuse to replace another command's results unasked."""
+def _clear_other_results(
+    directory: JobDirectory, flags: str, stages: Stages, overwrite: bool
+) -> None:
+    """Remove another command's results from a directory without a job, or refuse to."""
     if directory.flags() == flags:
         return
     other = not directory.has_model() and directory.names_another_model(flags)
-    stages = settings.stages
     in_the_way = [*SCORES] * (stages.evaluate or other)
-    in_the_way += [PREDICTIONS] * (stages.predict or other)
+    in_the_way += [TEST_RESULTS] * (stages.predict or other)
     for name in filter(directory.exists, [*in_the_way, *directory.task_files()]):
-        if not settings.output.overwrite:
+        if not overwrite:
             raise InputError(
                 f"{directory.url(name)} holds another run's results. Choose another --job-dir, or "
                 "pass --overwrite to replace them."

@@ -1,1 +1,1 @@
-"""What people read: console output, summaries, plots and HTML."""
+"""What people read: progress in the console, summaries, plots and HTML reports."""

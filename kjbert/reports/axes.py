@@ -12,6 +12,8 @@ from kjbert.wording import elide
 
 @dataclass(frozen=True)
 class Axis:
+    """The range of one axis, and its ticks as pairs of a value and a label."""
+
     low: float
     high: float
     ticks: tuple[tuple[float, str], ...]
@@ -34,11 +36,11 @@ def linear_axis(
     """
     low, high = (float(values.min()), float(values.max())) if len(values) else (0.0, 1.0)
     if high - low <= 1e-9 * abs(high):
-        room = 1.0 if whole or not high else abs(high) / 10
-        low, high = low and low - room, high + room
-    room = (high - low) * margin
-    low = low - room if low < 0 else max(low - room, 0.0)
-    high = high + room if high > 1 else min(high + room, 1.0)
+        padding = 1.0 if whole or not high else abs(high) / 10
+        low, high = low and low - padding, high + padding
+    padding = (high - low) * margin
+    low = low - padding if low < 0 else max(low - padding, 0.0)
+    high = high + padding if high > 1 else min(high + padding, 1.0)
     rough = max((high - low) / 6, 1.0 if whole else 0.0)
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * k for k in (1, 2, 5, 10) if power * k >= rough * (1 - 1e-9))
@@ -76,7 +78,7 @@ def category_axis(names: Iterable[str]) -> Axis:
 
 
 def _tick(value: float, step: float, size: float) -> str:
-    """Every tick of an axis gets the same notation, and the digits that its step needs."""
+    """Format a tick. All ticks of an axis get one notation, and the digits that its step needs."""
     if size < 2e-3 or size >= 1e7:
         if not value:
             return "0"

@@ -32,6 +32,7 @@ def element(tag: str, *children: "Markup | str", **attributes: Attribute) -> Mar
 
 
 def escape(text: str) -> str:
+    """Escape text for HTML and XML, and replace the characters that they cannot hold."""
     return html.escape(_UNWRITABLE.sub("\ufffd", text))
 
 

@@ -23,17 +23,20 @@ Texts = Sequence[tuple[str, ...]] | None
 def mistake_sections(
     task: Task, labels: np.ndarray, outcomes: np.ndarray, texts: Texts
 ) -> list[Markup]:
+    """Return the sections that apply to the task. `texts` are the examples' texts, if known."""
     review = task.review(labels, outcomes)
     names = [elide(name, _MAX_LABEL) for name in review.kinds or task.labels]
     sections = []
     if review.values is not None:
         sections.append(_against_true(labels, review.values))
     if review.class_counts:
-        hits, claimed, actual = review.class_counts
+        correct, predicted, actual = review.class_counts
         if review.classes is not None:
-            sections.append(_confusion(names, labels, review.classes, claimed + actual - 2 * hits))
+            sections.append(
+                _confusion(names, labels, review.classes, predicted + actual - 2 * correct)
+            )
         noun = "type" if review.kinds else "label" if task.several_labels else "class"
-        sections.append(_by_class(noun, names, hits, claimed, actual))
+        sections.append(_by_class(noun, names, correct, predicted, actual))
     if review.right is None:
         return [*sections, page.section("Largest errors", *_examples(review, texts))]
     listed = _share_wrong(len(review.worst), len(labels)), *_examples(review, texts)
@@ -57,31 +60,31 @@ def _against_true(labels: np.ndarray, values: np.ndarray) -> Markup:
 
 
 def _confusion(
-    names: Sequence[str], labels: np.ndarray, chosen: np.ndarray, errors: np.ndarray
+    names: Sequence[str], labels: np.ndarray, predicted: np.ndarray, errors: np.ndarray
 ) -> Markup:
-    """`errors` [classes] counts the mistakes that each class is part of."""
+    """Draw the confusion matrix. `errors` [classes] counts the mistakes that involve each class."""
     shown = np.sort(top_indices(errors, MAX_CLASSES))
     titles = [elide(names[k], _MAX_HEADING) for k in shown]
     text = "Rows are true classes and columns predicted ones. Shading is the share of the row."
-    cut = len(shown) < len(names)
-    if cut:
+    is_cut = len(shown) < len(names)
+    if is_cut:
         titles.append("(all others)")
         text += f" Of {len(names):,} classes, these {len(shown)} are part of the most mistakes."
-    place = np.full(len(names), len(shown))
-    place[shown] = range(len(shown))
+    position = np.full(len(names), len(shown))
+    position[shown] = range(len(shown))
     counts = np.zeros((len(titles), len(titles)), int)
-    np.add.at(counts, (place[labels], place[chosen]), 1)
+    np.add.at(counts, (position[labels], position[predicted]), 1)
     zero = "" if len(titles) > 8 else 0
     rows: list[list[page.Value]] = []
     for i, row in enumerate(counts.tolist()):
         total = max(sum(row), 1)
         cells = (Cell(n or zero, strong=i == k, shade=n / total) for k, n in enumerate(row))
         rows.append([titles[i], *cells])
-    if cut:
+    if is_cut:
         rows[-1][-1] = Cell(None)  # it would mix right answers with wrong ones
     blocks = [page.paragraph(text), page.matrix(["", *titles], rows)]
     if len(names) > 8 and errors.any():
-        pairs = np.column_stack([labels, chosen])[labels != chosen]
+        pairs = np.column_stack([labels, predicted])[labels != predicted]
         pairs, times = np.unique(pairs, axis=0, return_counts=True)
         common = [(*(names[k] for k in pairs[i]), int(times[i])) for i in top_indices(times, 10)]
         caption = "The most frequent confusions"
@@ -90,12 +93,14 @@ def _confusion(
 
 
 def _by_class(
-    noun: str, names: Sequence[str], hits: np.ndarray, claimed: np.ndarray, actual: np.ndarray
+    noun: str, names: Sequence[str], correct: np.ndarray, predicted: np.ndarray, actual: np.ndarray
 ) -> Markup:
     with np.errstate(invalid="ignore"):  # 0 / 0 is shown as a dash
-        scores = np.column_stack([hits / claimed, hits / actual, 2 * hits / (claimed + actual)])
+        scores = np.column_stack(
+            [correct / predicted, correct / actual, 2 * correct / (predicted + actual)]
+        )
     header = [noun.title(), "Precision", "Recall", "F1", "Examples", "Missed", "Wrongly chosen"]
-    counts = np.column_stack([actual, actual - hits, claimed - hits]).tolist()
+    counts = np.column_stack([actual, actual - correct, predicted - correct]).tolist()
     rows: list[list[page.Value]] = [
         [name, *(Cell(value, 3) for value in values), *count]
         for name, values, count in zip(names, scores.tolist(), counts, strict=True)
@@ -133,8 +138,8 @@ def _examples(review: Review, texts: Texts) -> list[Markup]:
         return Cell(value, review.digits) if isinstance(value, float) else value
 
     rows = [list(map(cell, row)) for row in zip(*review.columns.values(), strict=True)]
-    has_own = any(isinstance(column[0], HighlightedText) for column in review.columns.values())
-    shown = [() if texts is None or has_own else texts[int(i)] for i in indices]
+    shows_texts = any(isinstance(column[0], HighlightedText) for column in review.columns.values())
+    shown = [() if texts is None or shows_texts else texts[int(i)] for i in indices]
     columns = [[], ["Text"], ["First text", "Second text"]][len(shown[0])]
     lines = [
         [i + 1, *(elide(" ".join(text.split()), _MAX_TEXT) for text in pair), *row]

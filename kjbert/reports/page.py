@@ -74,23 +74,27 @@ def render_page(title: str, *blocks: Markup) -> str:
 
 
 def section(title: str, *blocks: Markup) -> Markup:
+    """Return blocks under a heading."""
     return element("section", element("h2", title), *blocks)
 
 
 def paragraph(text: str) -> Markup:
+    """Return a paragraph of plain text."""
     return element("p", text)
 
 
 def warning(text: str) -> Markup:
+    """Return a paragraph that stands out as a warning."""
     return element("p", element("strong", "Warning: "), text, class_="warning")
 
 
 def preformatted(text: str) -> Markup:
+    """Return text in a fixed-width font, with its line breaks kept."""
     return element("pre", text)
 
 
 def marked(parts: Iterable[tuple[str, str]]) -> Cell:
-    """A text in parts, each with the name that it is marked as, if any."""
+    """Return a cell of text from pairs of a part and the name to highlight it with, if any."""
     shown = (
         element("mark", text, " ", element("small", name)) if name else text for text, name in parts
     )
@@ -108,7 +112,7 @@ def plots(*figures: Markup) -> Markup:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Value]], *, caption: str = "") -> Markup:
-    """Numbers are set to the right, and None is a dash. An empty `header` gives no header row."""
+    """Return a table. Numbers align right, None is a dash, and `header` may be empty."""
     return _table(header, rows, caption, None)
 
 

@@ -12,27 +12,29 @@ from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
 
-_SILENCE = 30.0  # seconds without a plain line, at most
+_SECONDS_BETWEEN_LINES = 30.0  # at most, where there is no bar
 
 
 def _on_a_terminal() -> bool:
-    """One that tells its size: some containers' do not, and a bar would have no room."""
+    """Return whether stderr is a terminal with a size. Some containers' terminals have none."""
     try:
         return min(os.get_terminal_size(sys.stderr.fileno())) > 0
     except (AttributeError, OSError, ValueError):
         return False
 
 
-class Progress:
+class ProgressDisplay:
+    """Shows the progress towards `total` steps while it is open as a context manager."""
+
     def __init__(self, total: int, done: int) -> None:
         self._total, self._done = total, done
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=50)
         self._first = done + 1
-        self._said_at = time.monotonic() - _SILENCE + 3
+        self._logged_at = time.monotonic() - _SECONDS_BETWEEN_LINES + 3
         self._bar: Any = None
         self._stack = ExitStack()
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressDisplay":
         # Jupyter, Colab and VS Code all run ipykernel, and nobody turns the log on there.
         if "ipykernel" in sys.modules or (_on_a_terminal() and log.isEnabledFor(logging.INFO)):
             from tqdm import tqdm
@@ -59,9 +61,9 @@ class Progress:
         if self._bar is not None:
             self._bar.set_description_str(self._status(None), refresh=False)
             self._bar.update()
-        elif loop_loss is not None or time.monotonic() - self._said_at >= _SILENCE:
+        elif loop_loss is not None or time.monotonic() - self._logged_at >= _SECONDS_BETWEEN_LINES:
             log.info("Step %d/%d: %s", self._done, self._total, self._status(loop_loss))
-            self._said_at = time.monotonic()
+            self._logged_at = time.monotonic()
 
     def _status(self, loss: float | None) -> str:
         losses, tokens, seconds = map(sum, zip(*self._recent, strict=True))

@@ -123,8 +123,8 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
         rows = f"It scored {count(teacher['unlabelled_rows'], 'unlabelled row')}"
         parts = teacher["model"], rows, teacher_speeds(metrics)
         facts.append(("Teacher", ". ".join(filter(None, parts))))
-    if kept := old_class_scores(metrics):
-        facts.append(("Old classes", kept))
+    if scores := old_class_scores(metrics):
+        facts.append(("Old classes", scores))
     if recipe := metrics.get("recipe"):
         chosen = [f"{k}={v}" for k, v in recipe.items() if k != "name" and not isinstance(v, dict)]
         facts.append(("Recipe", ", ".join([recipe["name"], *chosen])))
@@ -135,8 +135,8 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
         facts.append(("Training", text + ("; stopped early" if train.get("stopped_early") else "")))
         if metrics.get("exported_step") is not None:
             facts.append(("Exported", f"The weights after step {metrics['exported_step']:,}"))
-    if seen := metrics.get("baseline_trained_on"):
-        facts.append(("Bag of words", f"Words and character n-grams of {count(seen, 'row')}"))
+    if trained_on := metrics.get("baseline_trained_on"):
+        facts.append(("Bag of words", f"Words and character n-grams of {count(trained_on, 'row')}"))
     if cores := metrics.get("cores"):
         counts = (count(cores[f"{noun}s"], noun) for noun in ("core", "device", "thread"))
         facts.append(("Processor", ", ".join(counts)))

@@ -10,6 +10,7 @@ NO_FINDINGS = "The checks of the model and its data found nothing wrong."
 
 
 def describe_scores(task: Task, scores: Mapping[str, float]) -> str:
+    """Return the task's leading metrics and its loss as one line."""
     return ", ".join(f"{name} {scores[name]:.4f}" for name in (*task.headline, "loss"))
 
 
@@ -19,12 +20,12 @@ def verdict(metrics: Mapping[str, Any]) -> list[str]:
 
 
 def chose_the_model(metrics: Mapping[str, Any]) -> bool:
-    """Whether the rows that `eval` scores are those by which the exported model was chosen."""
+    """Return whether the validation rows were also used to choose the exported model."""
     return "selected" in metrics and "scored_on" not in metrics
 
 
 def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
-    """From the content of metrics.json."""
+    """Return the lines that end a job's log, given the content of metrics.json."""
     lines = []
     if train := metrics.get("train"):
         early = ", then stopped early" if train["stopped_early"] else ""
@@ -48,21 +49,22 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
     for split in filter(lambda key: key.startswith("eval"), metrics):
         title = "Cross-validation" if metrics.get("out_of_fold") else "Validation"
         title += split.removeprefix("eval").replace("_", ", ")
-        title += ", which chose the model" * (split == "eval" and chose_the_model(metrics))
-        scores = [_in_context(task, metrics, split, name) for name in task.headline]
+        if split == "eval" and chose_the_model(metrics):
+            title += ", which chose the model"
+        scores = [_score_with_baselines(task, metrics, split, name) for name in task.headline]
         lines.append(
             f"{title} ({metrics[split]['examples']:,} examples): {', '.join(scores)}, "
             f"loss {metrics[split]['loss']:.4f}"
         )
-    if kept := old_class_scores(metrics):
-        lines.append(f"The old classes: {kept}.")
+    if old_scores := old_class_scores(metrics):
+        lines.append(f"The old classes: {old_scores}.")
     if speeds := teacher_speeds(metrics):
         lines.append(f"The teacher has {describe_scores(task, metrics['teacher'])}. {speeds}.")
     return lines
 
 
 def old_class_scores(metrics: Mapping[str, Any]) -> str | None:
-    """How a model that was trained on from a job scores on that job's validation rows."""
+    """Describe the model's score on the rows of the job that it started from, if there is one."""
     old = metrics.get("old_classes", {})
     if "metric" not in old:
         return "not checked, for lack of the earlier job's validation rows" if old else None
@@ -73,22 +75,21 @@ def old_class_scores(metrics: Mapping[str, Any]) -> str | None:
 
 
 def teacher_speeds(metrics: Mapping[str, Any]) -> str | None:
+    """Return a sentence that compares the speeds of teacher and student, if they were measured."""
     teacher = metrics.get("teacher", {})
     if "rows_per_second" not in teacher:
         return None
-    slow, own = teacher["rows_per_second"], teacher["student_rows_per_second"]
-    return f"It predicts {slow:,.0f} rows a second, and this model {own:,.0f}"
+    teacher_speed, student_speed = teacher["rows_per_second"], teacher["student_rows_per_second"]
+    return f"It predicts {teacher_speed:,.0f} rows a second, and this model {student_speed:,.0f}"
 
 
-def _in_context(task: Task, metrics: Mapping[str, Any], split: str, name: str) -> str:
-    beside = []
-    # Of a head on tokens, it is mostly 0, and says nothing.
-    if (majority := metrics.get(split.replace("eval", "majority"))) and (
-        not task.per_token or majority[name]
-    ):
-        beside.append(f"{task.baseline.replace('the majority', 'majority')}: {majority[name]:.4f}")
+def _score_with_baselines(task: Task, metrics: Mapping[str, Any], split: str, name: str) -> str:
+    notes = []
+    majority = metrics.get(split.replace("eval", "majority"))
+    if majority and (majority[name] or not task.per_token):  # A tagger's 0 would say nothing.
+        notes.append(f"{task.baseline.replace('the majority', 'majority')}: {majority[name]:.4f}")
     if split == "eval" and "baseline" in metrics:
-        beside.append(f"bag of words: {metrics['baseline'][name]:.4f}")
+        notes.append(f"bag of words: {metrics['baseline'][name]:.4f}")
     if split == "eval" and "intervals" in metrics:
-        beside.append("95% interval: {:.3f} to {:.3f}".format(*metrics["intervals"][name]))
-    return f"{name} {metrics[split][name]:.4f}" + (f" ({'; '.join(beside)})" if beside else "")
+        notes.append("95% interval: {:.3f} to {:.3f}".format(*metrics["intervals"][name]))
+    return f"{name} {metrics[split][name]:.4f}" + (f" ({'; '.join(notes)})" if notes else "")

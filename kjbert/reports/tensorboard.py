@@ -55,6 +55,7 @@ class EventWriter:
         self._log.flush()
 
     def close(self) -> None:
+        """Write the remaining events, and close the file."""
         self._log.close()
 
 

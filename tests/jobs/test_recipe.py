@@ -185,7 +185,7 @@ def test_large_scores_are_learnt_and_come_out_in_their_own_units(model, tmp_path
 def test_folds_score_every_row_once_and_are_kept_over_a_stop(flags, tmp_path, monkeypatch):
     flags, job = [*flags, "--num_folds=2", "--max_steps=30"], tmp_path / "job"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("kjbert.jobs.train.journal.Journal.open", lambda _: interrupt())
+        patch.setattr("kjbert.jobs.train.training_log.TrainingLog.open", lambda _: interrupt())
         train_here(job, *flags)
     monkeypatch.setattr("kjbert.jobs.train.folds._run", lambda *_: pytest.fail("A fold ran again."))
     found = metrics(train_here(job, *flags))

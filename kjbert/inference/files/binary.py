@@ -1,4 +1,4 @@
-"""Parquet and .npy files, as pieces to be written in turn, from any number of rows."""
+"""Encodes any number of rows as a Parquet or .npy file, a piece of bytes at a time."""
 
 import io
 import tempfile
@@ -13,14 +13,16 @@ _PIECE_BYTES = 16 << 20  # of a row group, or of what is copied at a time
 
 
 def parquet_pieces(
-    columns: Sequence[str], own: Sequence[str], chunks: Iterable[Sequence[Sequence[Any]]]
+    columns: Sequence[str],
+    prediction_columns: Sequence[str],
+    chunks: Iterable[Sequence[Sequence[Any]]],
 ) -> Iterator[bytes]:
-    """The `own` columns have the types of their names. The others are text."""
+    """Yield a Parquet file. `prediction_columns` get types by their names, and others are text."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    text, number, place = pa.string(), pa.float64(), pa.int64()
-    entity = {"label": text, "start": place, "end": place, "text": text, "confidence": number}
+    text, number, integer = pa.string(), pa.float64(), pa.int64()
+    entity = {"label": text, "start": integer, "end": integer, "text": text, "confidence": number}
     types = entity | {
         "score": number,
         "abstained": pa.bool_(),
@@ -29,9 +31,12 @@ def parquet_pieces(
         "entities": pa.list_(pa.struct(entity)),
         "embedding": pa.list_(pa.float32()),
     }
-    typed = {name: number if "probability" in name else types.get(name, text) for name in own}
-    schema = pa.schema({name: typed.get(name, text) for name in columns})
-    sink, held, size = io.BytesIO(), [], 0
+    by_name = {
+        name: number if "probability" in name else types.get(name, text)
+        for name in prediction_columns
+    }
+    schema = pa.schema({name: by_name.get(name, text) for name in columns})
+    sink, batches, size = io.BytesIO(), [], 0
 
     def written() -> bytes:
         piece = sink.getvalue()
@@ -40,25 +45,26 @@ def parquet_pieces(
 
     with pq.ParquetWriter(sink, schema) as writer:
         for rows in chunks:
-            held.append(pa.record_batch(list(zip(*rows, strict=True)), schema=schema))
-            if (size := size + held[-1].nbytes) >= _PIECE_BYTES:
-                writer.write_table(pa.Table.from_batches(held))
-                held, size = [], 0
+            batches.append(pa.record_batch(list(zip(*rows, strict=True)), schema=schema))
+            if (size := size + batches[-1].nbytes) >= _PIECE_BYTES:
+                writer.write_table(pa.Table.from_batches(batches))
+                batches, size = [], 0
                 yield written()
-        if held:
-            writer.write_table(pa.Table.from_batches(held))
+        if batches:
+            writer.write_table(pa.Table.from_batches(batches))
     yield written()
 
 
 def npy_pieces(chunks: Iterable[Sequence[np.ndarray | None]], width: int) -> Iterator[bytes]:
-    """A row that is None is all NaN. The rows wait on disk, since their number comes first."""
+    """Yield an .npy file of float32 [rows, width], with NaN in place of a row that is None."""
     missing, total, header = np.full(width, np.nan), 0, io.BytesIO()
-    with reporting_full_disk(tempfile.gettempdir()), tempfile.TemporaryFile() as waiting:
+    # The header holds the number of rows, so they wait on disk until it is known.
+    with reporting_full_disk(tempfile.gettempdir()), tempfile.TemporaryFile() as spool:
         for rows in chunks:
-            waiting.write(np.array([missing if row is None else row for row in rows], "<f4").data)
+            spool.write(np.array([missing if row is None else row for row in rows], "<f4").data)
             total += len(rows)
         layout = {"descr": "<f4", "fortran_order": False, "shape": (total, width)}
         np.lib.format.write_array_header_1_0(header, layout)
         yield header.getvalue()
-        waiting.seek(0)
-        yield from iter(lambda: waiting.read(_PIECE_BYTES), b"")
+        spool.seek(0)
+        yield from iter(lambda: spool.read(_PIECE_BYTES), b"")

@@ -1,4 +1,4 @@
-"""Where predictions go: a file that appears whole or not at all, or a stream."""
+"""Checks and writes --output: a file that appears whole or not at all, or a stream."""
 
 import os
 import sys
@@ -13,12 +13,13 @@ from kjbert.storage.folder import Folder
 
 
 def output_format(output: str, chosen: str | None, formats: Sequence[str]) -> str:
+    """Return the format that was `chosen`, or else the one that the output's ending shows."""
     ending = PurePosixPath(output).suffix.lower().replace(".ndjson", ".jsonl")[1:]
     by_ending = ending if ending in formats else None
     if chosen and by_ending not in (None, "tsv" if chosen == "glue" else chosen):
         raise InputError(f"--output={output} has the ending of another format. Change the ending.")
-    if found := chosen or by_ending or ("jsonl" if _is_stream(output) else None):
-        return found
+    if name := chosen or by_ending or ("jsonl" if _is_stream(output) else None):
+        return name
     raise InputError(
         f"--output={output} does not show a format. End it in .{', .'.join(formats[:-1])} or "
         f".{formats[-1]}, or set --output_format."
@@ -26,7 +27,7 @@ def output_format(output: str, chosen: str | None, formats: Sequence[str]) -> st
 
 
 def check_output(output: str, source: str | None, overwrite: bool) -> None:
-    """Refuse an output that would destroy the input `source`, or a file unasked."""
+    """Refuse an output that is the input `source`, or that exists without `overwrite`."""
     if output in (STANDARD_STREAM, "/dev/stdout") and sys.stdout is None:
         raise InputError("Standard output is closed. Name a file with --output.")
     if source and _is_same_file(source, output):
@@ -40,7 +41,7 @@ def check_output(output: str, source: str | None, overwrite: bool) -> None:
 
 
 def write_output(output: str, chunks: Iterable[bytes]) -> None:
-    """`chunks` is not started until the output is known to be writable."""
+    """Write `chunks` to a file or a stream. None is computed until the output is writable."""
     if not _is_stream(output):
         target = output if paths.is_remote(output) else os.path.realpath(output)
         folder = Folder(paths.parent(target))

@@ -21,14 +21,13 @@ from kjbert.data.tables.columns.lookup import find_column, require_column
 from kjbert.data.tables.formats.folders import open_tables
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
 from kjbert.data.tables.formats.workbook import NO_WORKBOOK
-from kjbert.data.tables.hints import Hints
 from kjbert.data.tables.labels.parser import BadLabel
-from kjbert.data.tables.table import Cell, Row, Table
+from kjbert.data.tables.table import Cell, Hints, Row, Table
 from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.files.output import check_output, output_format, write_output
 from kjbert.inference.files.scores import FileScores
-from kjbert.inference.files.writers import Layout, OutputRow, Writer
+from kjbert.inference.files.writers import OutputLayout, OutputRow, Writer
 from kjbert.inference.selection import Selection
 from kjbert.storage import paths
 from kjbert.tasks import Task
@@ -43,7 +42,9 @@ _PROGRESS_SECONDS = 30
 Forward = Callable[[Examples], np.ndarray]  # returns a row of logits, or a vector, for each example
 
 
-class Model(Protocol):
+class PredictingModel(Protocol):
+    """What `predict_file` needs from a `Predictor`."""
+
     @property
     def task(self) -> Task: ...
 
@@ -55,7 +56,7 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class PredictRequest:
-    """Each field has the name of its flag."""
+    """What to read and what to write. Each field has the name of its flag."""
 
     input: str | None
     output: str
@@ -77,14 +78,16 @@ class PredictRequest:
 
 
 @dataclass(frozen=True)
-class Summary:
+class FileSummary:
+    """How many rows of a file were written, how many were bad, and their scores."""
+
     rows: int
     bad_rows: int
     scores: dict[str, float]  # empty where the input has no labels
 
 
 def check_request(request: PredictRequest, formats: Sequence[str] = PREDICTION_FORMATS) -> str:
-    """Refuse what is wrong whatever the model, and return the output's format."""
+    """Refuse a request that is wrong for any model, and return the output's format."""
     if bool(request.input) == bool(request.tfds_name):
         raise InputError("Give either --input (a file, or - for standard input) or --tfds_name.")
     if not request.tfds_name and (request.tfds_data_dir or request.tfds_split):
@@ -103,28 +106,34 @@ def check_request(request: PredictRequest, formats: Sequence[str] = PREDICTION_F
     return output_format(request.output, chosen, formats)
 
 
-def predict_file(model: Model, request: PredictRequest) -> Summary:
-    """Write one row for each row read, in order. The first chunk is read before the model runs."""
-    form = check_request(request)
+def predict_file(model: PredictingModel, request: PredictRequest) -> FileSummary:
+    """Write a prediction for each row of the input, in order."""
+    file_format = check_request(request)
     if request.glue_submission and lookup_task(model.task.name) is None:
         raise InputError(
             "--glue_submission needs a model that was trained with --task_name. Leave it out."
         )
     task = model.task.with_separator(request.label_separator)
     selection = Selection.of(task, request.top_k, request.min_confidence, request.task_flags)
-    return stream(model.tokenizer, model.logits, selection, request, form)
+    return stream(model.tokenizer, model.logits, selection, request, file_format)
 
 
 def stream(
-    tokenizer: Tokenizer, forward: Forward, layout: Layout, request: PredictRequest, form: str
-) -> Summary:
-    """From the input to an output of that format. Predictions are scored, if there are labels."""
+    tokenizer: Tokenizer,
+    forward: Forward,
+    layout: OutputLayout,
+    request: PredictRequest,
+    file_format: str,
+) -> FileSummary:
+    """Pass each chunk of the input through `forward`, write it, and score it if it has labels."""
     with _open_input(request, layout.task) as table:
         if request.sheet and not table.is_sheet:
             raise InputError(NO_WORKBOOK)
-        run = _Run(tokenizer, forward, layout, table, request)
+        run = _FileRun(tokenizer, forward, layout, table, request)
         kept = tuple(table.columns[index] for index in run.kept)
-        writer = Writer(form, layout, run.columns.id is not None, kept, request.skip_bad_rows)
+        writer = Writer(
+            file_format, layout, run.columns.id is not None, kept, request.skip_bad_rows
+        )
         write_output(request.output, writer.pieces(run.outputs()))
     run.checker.report()
     tokenizer.report_truncation(table.name, run.truncated, run.rows)
@@ -133,7 +142,7 @@ def stream(
     log.log(level, "Wrote %s to %s.", count(run.rows, "row"), place)
     if run.abstained:
         log.info("Abstained on %s (%.1f%%).", f"{run.abstained:,}", 100 * run.abstained / run.rows)
-    return Summary(run.rows, run.checker.bad, run.scores.report() if run.scores else {})
+    return FileSummary(run.rows, run.checker.bad, run.scores.report() if run.scores else {})
 
 
 def _open_input(request: PredictRequest, task: Task) -> AbstractContextManager[Table]:
@@ -164,8 +173,8 @@ def _with_glue_columns(task: Task, table: Table) -> Task:
     for split in glue.splits.values() if glue else ():
         texts, label = tuple(split.layout.texts), split.layout.label
         if all(find_column(table, name) is not None for name in texts):
-            found = label[0] if label and find_column(table, label[0]) is not None else None
-            return dataclasses.replace(task, text_columns=texts, label_column=found)
+            label_column = label[0] if label and find_column(table, label[0]) is not None else None
+            return dataclasses.replace(task, text_columns=texts, label_column=label_column)
     return task
 
 
@@ -173,26 +182,22 @@ def _with_glue_columns(task: Task, table: Table) -> Task:
 class _Chunk:
     rows: list[OutputRow] = field(default_factory=list)  # still without their predictions
     texts: list[tuple[str, ...]] = field(default_factory=list)  # of the good rows
-    # By the index of their texts, the number and the label of the rows to score.
+    # The rows to score: for each index into `texts`, the row's number and its label cell.
     labelled: dict[int, tuple[int, Cell]] = field(default_factory=dict)
     passages: Any = field(default_factory=list)  # of the good rows, for a task that reads tokens
 
 
-class _Run:
+class _FileRun:
     def __init__(
         self,
         tokenizer: Tokenizer,
         forward: Forward,
-        layout: Layout,
+        layout: OutputLayout,
         table: Table,
         request: PredictRequest,
     ) -> None:
-        self._tokenizer, self._forward, self._layout, self._table = (
-            tokenizer,
-            forward,
-            layout,
-            table,
-        )
+        self._tokenizer, self._forward = tokenizer, forward
+        self._layout, self._table = layout, table
         self._task = task = layout.task
         self._numbers_rows = request.glue_submission
         known = _with_glue_columns(task, table)
@@ -207,7 +212,7 @@ class _Run:
         log.info("Reading %s: %s.", table.name, self.columns.describe(table, self.kept))
 
     def outputs(self) -> Iterator[list[OutputRow]]:
-        """The model works on one chunk while the next is read."""
+        """Yield chunks of output rows. The model works on one chunk while the next is read."""
         pool = ThreadPoolExecutor(1, thread_name_prefix="predict")
         running: tuple[_Chunk, Encoded, Future[np.ndarray]] | None = None
         reported = time.monotonic()
@@ -215,17 +220,17 @@ class _Run:
             for chunk in self._chunks():
                 encoded = encode_rows(self._task, self._tokenizer, chunk.texts, chunk.passages)
                 self.truncated += encoded.truncated
-                logits = pool.submit(self._logits, encoded.examples)
-                before, running = running, (chunk, encoded, logits)
-                if before:
-                    yield self._finished(*before)
+                future = pool.submit(self._logits, encoded.examples)
+                previous, running = running, (chunk, encoded, future)
+                if previous:
+                    yield self._finished(*previous)
                 if time.monotonic() > reported + _PROGRESS_SECONDS:
                     log.info("Predicted %s.", count(self.rows, "row"))
                     reported = time.monotonic()
             if running:
                 yield self._finished(*running)
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)  # a mistake waits for no compilation
+            pool.shutdown(wait=False, cancel_futures=True)  # Bad input is reported at once.
 
     def _logits(self, examples: Examples) -> np.ndarray:
         if not len(examples):
@@ -257,14 +262,14 @@ class _Run:
             yield chunk
 
     def _passage(
-        self, form: AnnotationFormat, row: Row, texts: tuple[str, ...], labelled: bool
+        self, annotations: AnnotationFormat, row: Row, texts: tuple[str, ...], labelled: bool
     ) -> Any:
         if labelled and self.scores:
             try:
-                return form.passage(row, texts, True)
+                return annotations.passage(row, texts, True)
             except BadLabel as problem:
                 self.scores.leave_out(row.number, problem)
-        return form.passage(row, texts, False)
+        return annotations.passage(row, texts, False)
 
     def _finished(
         self, chunk: _Chunk, encoded: Encoded, future: Future[np.ndarray]
@@ -278,5 +283,5 @@ class _Run:
         elif self.scores:
             self.scores.add([*chunk.labelled.values()], logits[[*chunk.labelled]])
         self.rows += len(chunk.rows)
-        each = iter(records)
-        return [row if row.error else row._replace(record=next(each)) for row in chunk.rows]
+        remaining = iter(records)
+        return [row if row.error else row._replace(record=next(remaining)) for row in chunk.rows]

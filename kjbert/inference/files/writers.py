@@ -1,4 +1,4 @@
-"""Rows of output as JSON Lines, CSV, TSV, a GLUE submission, Parquet or NumPy's format."""
+"""Encodes output rows as JSON Lines, CSV, TSV, a GLUE submission, Parquet or .npy."""
 
 import csv
 import io
@@ -23,15 +23,15 @@ Record = dict[str, Any]
 TRUNCATED = "truncated"  # a record has this key only if its text was cut
 
 
-class Layout(Protocol):
-    """What is written of a model's outputs."""
+class OutputLayout(Protocol):
+    """Turns a model's outputs into records for JSON, and into cells for a table."""
 
     @property
     def task(self) -> Task: ...
 
     @property
     def keys(self) -> Sequence[str]:
-        """Of a record. The first is that of its answer."""
+        """The keys that a record may have, beginning with that of its answer."""
 
     @property
     def columns(self) -> Sequence[str]: ...
@@ -40,7 +40,7 @@ class Layout(Protocol):
         """Return a record for each encoded row, given the model's outputs for them."""
 
     def cells(self, record: Record) -> list[Any]:
-        """For the `columns`."""
+        """Return a record's value for each of `columns`."""
 
 
 def mark_truncated(records: list[Record], encoded: Encoded) -> list[Record]:
@@ -51,6 +51,8 @@ def mark_truncated(records: list[Record], encoded: Encoded) -> list[Record]:
 
 
 class OutputRow(NamedTuple):
+    """One row of the output: the cells copied from the input, and its prediction or its error."""
+
     id: Cell
     kept: Sequence[Cell]
     record: Record | None  # None for a bad row
@@ -59,21 +61,23 @@ class OutputRow(NamedTuple):
 
 @dataclass(frozen=True)
 class Writer:
+    """Encodes output rows in one format."""
+
     format: str  # the ending without its dot, or "glue"
-    layout: Layout
+    layout: OutputLayout
     has_id: bool = False
     kept_columns: tuple[str, ...] = ()
     has_errors: bool = False  # whether bad rows are let through
 
     def pieces(self, chunks: Iterable[Sequence[OutputRow]]) -> Iterator[bytes]:
-        """The output. Not even its header comes before the first chunk."""
-        own, names = self.layout.columns, self._kept_names()
-        columns = [*self._own_columns(), *names]
+        """Yield the file's bytes. Even the header waits until the first chunk has been computed."""
+        predicted, names = self.layout.columns, self._kept_names()
+        columns = [*self._fixed_columns(), *names]
         if self.format == "npy":
-            rows = ([(row.record or {}).get(own[0]) for row in chunk] for chunk in chunks)
+            rows = ([(row.record or {}).get(predicted[0]) for row in chunk] for chunk in chunks)
             yield from npy_pieces(rows, self.layout.task.num_outputs)
         elif self.format == "parquet":
-            yield from parquet_pieces(columns, own, ([*map(self._cells, c)] for c in chunks))
+            yield from parquet_pieces(columns, predicted, ([*map(self._cells, c)] for c in chunks))
         elif self.format == "jsonl":
             for chunk in chunks:
                 yield "".join(self._json_line(row, names) for row in chunk).encode()
@@ -81,17 +85,17 @@ class Writer:
             is_glue = self.format == "glue"
             header = [["index", "prediction"] if is_glue else columns]
             for chunk in itertools.chain(chunks, [()]):
-                lines = map(self._submitted if is_glue else self._texts, chunk)
+                lines = map(self._glue_cells if is_glue else self._texts, chunk)
                 yield delimited([*header, *lines], "," if self.format == "csv" else "\t").encode()
                 header = []
 
-    def _own_columns(self) -> list[str]:
-        own = self.layout.keys if self.format == "jsonl" else self.layout.columns
-        return [*["id"] * self.has_id, *own, *["error"] * self.has_errors]
+    def _fixed_columns(self) -> list[str]:
+        predicted = self.layout.keys if self.format == "jsonl" else self.layout.columns
+        return [*["id"] * self.has_id, *predicted, *["error"] * self.has_errors]
 
     def _kept_names(self) -> list[str]:
-        """A kept column such as the true "label" must not pass for the prediction."""
-        taken = {name.casefold() for name in self._own_columns()}
+        """Rename kept columns, so that the true "label" is not mistaken for the predicted one."""
+        taken = {name.casefold() for name in self._fixed_columns()}
         names = []
         for name in self.kept_columns:
             while name.casefold() in taken:
@@ -101,46 +105,51 @@ class Writer:
         return names
 
     def _json_line(self, row: OutputRow, kept_names: Sequence[str]) -> str:
-        line = {"id": _typed(row.id)} if self.has_id else {}
+        line = {"id": _json_value(row.id)} if self.has_id else {}
         line.update(row.record or {self.layout.keys[0]: None, "error": row.error})
-        line.update(zip(kept_names, map(_typed, row.kept), strict=True))
+        line.update(zip(kept_names, map(_json_value, row.kept), strict=True))
         text = json.dumps(line, ensure_ascii=False, default=_shortest)
         # Some readers of lines also break at these.
-        return re.sub("[\x85\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"
+        return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
     def _cells(self, row: OutputRow) -> list[Any]:
-        own = self.layout.cells(row.record) if row.record else [None] * len(self.layout.columns)
+        predicted = (
+            self.layout.cells(row.record) if row.record else [None] * len(self.layout.columns)
+        )
         id_, *kept = (None if cell is None else cell_text(cell) for cell in (row.id, *row.kept))
-        return [*[id_] * self.has_id, *own, *[row.error] * self.has_errors, *kept]
+        return [*[id_] * self.has_id, *predicted, *[row.error] * self.has_errors, *kept]
 
     def _texts(self, row: OutputRow) -> list[str]:
         task, cells = self.layout.task, self._cells(row)
         if task.several_labels and (chosen := cells[self.has_id]) is not None:
             separator = task.label_separator or ";"
-            clear = not any(separator in name for name in task.labels)
-            cells[self.has_id] = separator.join(chosen) if clear else cell_text(tuple(chosen))
+            is_unambiguous = not any(separator in name for name in task.labels)
+            cells[self.has_id] = (
+                separator.join(chosen) if is_unambiguous else cell_text(tuple(chosen))
+            )
         return list(map(scalar_text, cells))
 
-    def _submitted(self, row: OutputRow) -> list[str]:
+    def _glue_cells(self, row: OutputRow) -> list[str]:
         task = self.layout.task
         assert row.record is not None
         return [cell_text(row.id), task.glue_answer(row.record[task.prediction_key])]
 
 
 def delimited(rows: Iterable[Sequence[str]], delimiter: str) -> str:
+    """Return rows as CSV or TSV, with any cell that a spreadsheet would run made into text."""
     lines = []
     for cells in rows:
-        # Only with both characters as its line end does the csv module quote either.
+        # The csv module quotes both \r and \n only if its line terminator is \r\n.
         line = io.StringIO()
         csv.writer(line, delimiter=delimiter).writerow(map(as_text, cells))
         lines.append(line.getvalue().removesuffix("\r\n") + "\n")
     return "".join(lines)
 
 
-def _typed(cell: Cell) -> Any:
-    """A cell as the JSON value that its file held."""
+def _json_value(cell: Cell) -> Any:
+    """Return a cell as the JSON value that its file held."""
     if isinstance(cell, tuple):
-        return [_typed(item) for item in cell]
+        return [_json_value(item) for item in cell]
     if isinstance(cell, JsonLiteral) and len(cell) < 100:
         value = json.loads(cell)
         return value if abs(value) != float("inf") else cell
@@ -148,5 +157,5 @@ def _typed(cell: Cell) -> Any:
 
 
 def _shortest(vector: np.ndarray) -> list[float]:
-    """With the fewest digits that give the same float32."""
+    """Return a vector's values with the fewest digits that read back as the same float32."""
     return list(map(float, vector.astype(str)))

@@ -1,4 +1,4 @@
-"""The model as a program of native kernels: nothing to compile, no fixed shapes, and no JAX."""
+"""Runs the model on the native kernels, which need no compilation, no fixed shapes and no JAX."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,24 +17,24 @@ from kjbert.model.families import family_of
 from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import TrainedModel
 
-# Of a tile. With fewer the weights are read too often, and with more its rows leave the caches.
+# A smaller tile reads the weights too often, and a larger one does not fit the caches.
 TILE_TOKENS = 384
-_WEIGHTS_A_THREAD = 1 << 17  # of a layer: with less, handing work over costs more than it saves
+_WEIGHTS_PER_THREAD = 1 << 17  # With less of a layer, a thread costs more than it saves.
 
 
 class NativeModel:
-    """No bit of a result depends on the other examples or on the number of threads."""
+    """A model with packed weights. No result depends on other examples or on the threads."""
 
     def __init__(self, model: TrainedModel, library: Path, precision: str, threads: int) -> None:
         arch, self._task, self._threads = model.architecture, model.task, threads
         layer = family_of(arch).layer_cost(arch).weights
-        self._largest_team = -(-layer // _WEIGHTS_A_THREAD)
+        self._largest_team = -(-layer // _WEIGHTS_PER_THREAD)
         self._ops = InferenceOps(library, model.weights, precision, threads)
         names = {name: name for name in model.weights}
         self._forward = ForwardPass(arch, self._ops, names, recorded_inputs())
 
     def runner(self, pooling: str | None, halved: bool = False) -> Runner:
-        """For the `vectors` of a pooling, or the logits. All runners share the packed weights."""
+        """Return a runner for the vectors of a `pooling`, or without one for the logits."""
         output = partial(ForwardPass.vectors, pooling=pooling) if pooling else ForwardPass.logits
         threads = -(-self._threads // 2) if halved else self._threads
         return over_windows(self.runner_of(output, threads=threads), self._task.window)
@@ -46,9 +46,9 @@ class NativeModel:
         frozen: int = 0,
         threads: int = 0,
     ) -> Runner:
-        """For any `output` of the forward pass, on examples that each fit the encoder.
+        """Return a runner for any `output` of the forward pass, on examples that fit the encoder.
 
-        With a `dropout_seed` it has dropout, apart from its `frozen` blocks.
+        With a `dropout_seed` it applies dropout, except in the first `frozen` blocks.
         """
         result = output(replace(self._forward, training=dropout_seed is not None, frozen=frozen))
         program = self._ops.program(result)
@@ -63,28 +63,28 @@ class NativeModel:
         examples: Examples,
         indices: np.ndarray,
     ) -> Parts:
-        """Tiles run side by side, in lanes. Only where they are too few do threads share one."""
+        """Run tiles in parallel. Threads share a tile only if there are too few tiles."""
         if not len(indices):
             return
         lengths = examples.offsets[indices + 1] - examples.offsets[indices]
         total = int(lengths.sum())
         tiles = min(-(-total // TILE_TOKENS), len(indices))
-        even = min(tiles, total // int(lengths.max()))  # lanes that would have as much to do
-        lanes = threads // min(-(-threads // even), self._largest_team)
-        lanes, team = min(tiles, lanes), min(threads // lanes, self._largest_team)
-        cuts = even_cuts(lengths, tiles + -tiles % lanes)[1:-1]
-        shares = [share for share in np.split(indices, cuts) if len(share)]
+        balanced = min(tiles, total // int(lengths.max()))  # workers that can get equal loads
+        workers = threads // min(-(-threads // balanced), self._largest_team)
+        workers, team = min(tiles, workers), min(threads // workers, self._largest_team)
+        cuts = even_cuts(lengths, tiles + -tiles % workers)[1:-1]
+        batches = [batch for batch in np.split(indices, cuts) if len(batch)]
 
-        def run_tile(share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            tile, _ = lay_out(examples, share, seed=dropout_seed)
+        def run_tile(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            tile, _ = lay_out(examples, batch, seed=dropout_seed)
             rows = program.run(tile._asdict(), team)[program.plan.slots[result]]
-            return share, rows.reshape(-1, result.width).copy()
+            return batch, rows.reshape(-1, result.width).copy()
 
-        if lanes == 1:
-            yield from map(run_tile, shares)
+        if workers == 1:
+            yield from map(run_tile, batches)
             return
-        pool = ThreadPoolExecutor(lanes)
+        pool = ThreadPoolExecutor(workers)
         try:
-            yield from pool.map(run_tile, shares)
+            yield from pool.map(run_tile, batches)
         finally:
             pool.shutdown(cancel_futures=True)

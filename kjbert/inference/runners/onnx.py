@@ -57,9 +57,9 @@ def batch_logits(session: Session, task: Task, examples: Examples, batch: np.nda
     return task.of_exported_logits(examples.targets[source][selected], logits[selected])
 
 
-def padded_batch(examples: Examples, share: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """The graph's inputs for some examples, and where in `examples` each of their tokens lies."""
-    first, stop = examples.offsets[share, None], examples.offsets[share + 1, None]
+def padded_batch(examples: Examples, batch: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return the graph's padded inputs for some examples, and each token's index in `examples`."""
+    first, stop = examples.offsets[batch, None], examples.offsets[batch + 1, None]
     source = first + np.arange((stop - first).max())
     real, source = source < stop, np.minimum(source, stop - 1)
     arrays = examples.token_ids[source], real, examples.segment_ids[source]

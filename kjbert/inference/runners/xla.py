@@ -1,4 +1,4 @@
-"""The model as XLA compiles it, for where a program of native kernels cannot run."""
+"""Runs the model as XLA compiles it, where the native kernels cannot be used."""
 
 import copy
 from collections.abc import Callable
@@ -20,14 +20,14 @@ from kjbert.model.spec import TrainedModel, Weights
 from kjbert.runtime.mesh import REPLICATED, SHARDED, local_mesh, on_each_device, place
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a packed tile
-_TOKENS_AN_EXAMPLE = 32
+_TOKENS_PER_EXAMPLE = 32
 
 
 class CompiledModel:
-    """Has the methods of `NativeModel`. It uses no collective, so it can run beside a step.
+    """The counterpart of `NativeModel`. It uses no collective, so it can run beside training.
 
-    Unless it may `pack`, the logits are those of the stock backbone. `longest` is the longest
-    example that it will see, where that is known.
+    Without `pack`, the logits come from KerasNLP's own layers. `longest` is the length of the
+    longest example that it will see, if that is known.
     """
 
     def __init__(
@@ -40,13 +40,13 @@ class CompiledModel:
         self._weights = self._placed(model.weights)
 
     def with_weights(self, weights: Weights) -> "CompiledModel":
-        """The same model with other weights, which compiles nothing that this one has compiled."""
+        """Return this model with other weights. The two share their compiled functions."""
         other = copy.copy(self)
         other._weights = self._placed(weights)
         return other
 
     def runner(self, pooling: str | None, halved: bool = False) -> Runner:
-        """XLA shares its threads out by itself, so `halved` has no use here."""
+        """See `NativeModel.runner`. XLA manages its own threads, so `halved` has no effect."""
         output = partial(ForwardPass.vectors, pooling=pooling) if pooling else ForwardPass.logits
         return over_windows(self.runner_of(output), self._task.window)
 
@@ -56,19 +56,20 @@ class CompiledModel:
         dropout_seed: int | None = None,
         frozen: int = 0,
     ) -> Runner:
+        """See `NativeModel.runner_of`. Each kind of output is compiled once."""
         key = output, dropout_seed is not None, frozen
         if key not in self._compiled:
             self._compiled[key] = self._compile(*key)
         by_token = output is ForwardPass.frozen_features
-        function, room = self._compiled[key]
-        return partial(self._run, function, room, dropout_seed, by_token)
+        function, capacity = self._compiled[key]
+        return partial(self._run, function, capacity, dropout_seed, by_token)
 
     def _compile(
         self, output: Callable[[ForwardPass], Array], training: bool, frozen: int
     ) -> tuple[Any, Capacity]:
         arch, longest = self._architecture, self._longest
         examples = min(max(self._batch_size, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
-        tokens = examples * _TOKENS_AN_EXAMPLE + longest
+        tokens = examples * _TOKENS_PER_EXAMPLE + longest
 
         def function(weights: NamedArrays, tile: Tile) -> Array:
             inputs = tile.model_inputs(longest)
@@ -84,32 +85,39 @@ class CompiledModel:
                 Classifier.without_values(arch, self._task.num_outputs), longest
             ).logits
 
-        room = Capacity.of(tokens, examples, self._task.selected_share)
+        capacity = Capacity.of(tokens, examples, self._task.selected_share)
 
         def on_device(weights: NamedArrays, vectors: Array) -> Array:
-            return run(weights, room.tile_of(vectors[0]))[None]
+            return run(weights, capacity.tile_of(vectors[0]))[None]
 
-        return jax.jit(on_each_device(on_device, self._mesh, (REPLICATED, SHARDED), SHARDED)), room
+        return jax.jit(
+            on_each_device(on_device, self._mesh, (REPLICATED, SHARDED), SHARDED)
+        ), capacity
 
     def _run(
         self,
         function: Any,
-        room: Capacity,
+        capacity: Capacity,
         dropout_seed: int | None,
         by_token: bool,
         examples: Examples,
         indices: np.ndarray,
     ) -> Parts:
         devices, lengths = self._mesh.size, examples.lengths
-        tokens = max(self._longest, devices * (room.tokens - self._longest))
-        for part in fill(indices, lengths[indices], tokens, devices * room.examples):
-            shares, vectors = balance(part, lengths[part], devices), room.empty_vectors(devices)
-            whole, _ = lay_out(examples, np.concatenate(shares), seed=dropout_seed)
-            split_tile(whole, np.cumsum([0, *map(len, shares)]), tiles := room.tile_of(vectors))
+        tokens = max(self._longest, devices * (capacity.tokens - self._longest))
+        for part in fill(indices, lengths[indices], tokens, devices * capacity.examples):
+            batches, vectors = (
+                balance(part, lengths[part], devices),
+                capacity.empty_vectors(devices),
+            )
+            whole, _ = lay_out(examples, np.concatenate(batches), seed=dropout_seed)
+            split_tile(
+                whole, np.cumsum([0, *map(len, batches)]), tiles := capacity.tile_of(vectors)
+            )
             counts = (tiles.starts if by_token else tiles.selected_starts)[:, -1]
             results = np.asarray(function(self._weights, vectors))
-            for share, rows, count in zip(shares, results, counts, strict=True):
-                yield share, rows[:count]
+            for batch, rows, count in zip(batches, results, counts, strict=True):
+                yield batch, rows[:count]
 
     def _placed(self, weights: Weights) -> NamedArrays:
         return {

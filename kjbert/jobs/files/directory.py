@@ -1,4 +1,4 @@
-"""The job directory: the name of all that a job stores, and what the directory holds now."""
+"""The job directory: the names of the files that a job stores, and how to read and write them."""
 
 import dataclasses
 import json
@@ -30,7 +30,7 @@ METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
 FOLDS, SUSPECTS, TEACHER = "fold_scores", "suspects.csv", "teacher_scores.safetensors"
 REPLAY = "replay.json"
 # Any other file is the user's, and is left alone. The record is first, so that it is removed
-# first: what a kill leaves is then taken for no run's.
+# first: whatever a killed process leaves behind is then not mistaken for a whole run.
 OUTPUTS = (
     *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
     *(SUSPECTS, TEACHER, REPLAY, *SCORES),
@@ -40,33 +40,38 @@ Metrics = dict[str, Any]
 
 
 def plain_scores(scores: dict[str, Any]) -> dict[str, float]:
-    """The task's own metrics, of all that metrics.json says of a validation set."""
+    """Return a validation set's metrics without its counts, classes and calibration."""
     others = ("examples", "entities", "per_class", "calibration_error")
     return {name: value for name, value in scores.items() if name not in others}
 
 
 class JobDirectory(Folder):
+    """The folder that --job-dir names, on a disk or in a bucket."""
+
     @contextmanager
     def locked(self) -> Iterator[JobLock]:
-        """Every write needs this. It first mends what a killed process left."""
+        """Hold the lock that every write needs, and first repair what a killed process left."""
         with JobLock(self) as lock:
             self.recover()
             yield lock
 
     def holds_outputs(self) -> bool:
+        """Return whether any file has a name that a job would write."""
         return not set(self.list()).isdisjoint(OUTPUTS)
 
     def clear(self, keep: tuple[str, ...] = ()) -> None:
+        """Remove all that a job has written, except the names in `keep`."""
         for name in (*OUTPUTS, *self.task_files()):
             if name not in keep:
                 self.remove(name)
 
     def task_files(self) -> list[str]:
-        """Those that only some tasks write. Unless a task's first two are there, none is ours."""
-        whole = (t.own_files for t in TASKS.values() if all(map(self.exists, t.own_files[:2])))
-        return [name for names in whole for name in names]
+        """Return the names of a task's `own_files`, if at least its first two exist."""
+        present = (t.own_files for t in TASKS.values() if all(map(self.exists, t.own_files[:2])))
+        return [name for names in present for name in names]
 
     def record(self) -> JobRecord | None:
+        """Read job.json, or return None if there is none."""
         if not self.exists(RECORD):
             return None
         try:
@@ -80,9 +85,11 @@ class JobDirectory(Folder):
             ) from error
 
     def write_record(self, record: JobRecord) -> None:
+        """Write job.json."""
         self._write_json(RECORD, {"format_version": formats.JOB.version, **vars(record)}, True)
 
     def metrics(self) -> Metrics:
+        """Read metrics.json, which must exist."""
         try:
             metrics = json.loads(self.read_bytes(METRICS))
             formats.METRICS.check(metrics["format_version"], self.url(METRICS))
@@ -96,7 +103,7 @@ class JobDirectory(Folder):
         return metrics
 
     def write_metrics(self, metrics: Metrics) -> None:
-        """Also eval_results.txt, as google-research/bert writes it."""
+        """Write metrics.json, and eval_results.txt in the format of google-research/bert."""
         self._write_json(METRICS, metrics, False)
         if scores := metrics.get("eval"):
             results = {f"eval_{name}": value for name, value in plain_scores(scores).items()}
@@ -123,22 +130,24 @@ class JobDirectory(Folder):
         return replay.history if replay and replay.split_by_history else None
 
     def flags(self) -> str | None:
+        """Read run.flags, or return None if there is none."""
         return self.read_text(FLAGS) if self.exists(FLAGS) else None
 
     def names_another_model(self, flags: str) -> bool:
-        """Whether its flags, and so its results, are of another `initial_checkpoint` than these."""
+        """Return whether run.flags has another --initial_checkpoint than the text `flags`."""
 
         def model_lines(text: str) -> list[str]:
             return [line for line in text.splitlines() if line.startswith("--initial_checkpoint=")]
 
-        own = self.flags()
-        return own is not None and model_lines(own) != model_lines(flags)
+        stored = self.flags()
+        return stored is not None and model_lines(stored) != model_lines(flags)
 
     def has_model(self) -> bool:
+        """Return whether `model/` holds a model."""
         return self.exists(f"{MODEL}/config.json")
 
     def holds(self, weights: Weights) -> bool:
-        """Whether `model/` has these very weights."""
+        """Return whether `model/` has exactly these weights."""
         if not self.has_model():
             return False
         try:
@@ -150,13 +159,13 @@ class JobDirectory(Folder):
         )
 
     def open_model(self, settings: ModelSettings) -> tuple[Source, str | None] | None:
-        """`model/`, or else the latest checkpoint of Google's tools, which comes with its path."""
+        """Open `model/`, or else the latest TensorFlow checkpoint, whose path is returned too."""
         if not self.has_model() and paths.is_dir(self.path):
             with self.locked():  # a killed export may have moved it aside
                 pass
         if self.has_model():  # it has its own config, whatever the job was trained from
-            own: Any = {"initial_checkpoint": self.url(MODEL), "bert_config_file": None}
-            return open_source(dataclasses.replace(settings, **own)), None
+            changes: Any = {"initial_checkpoint": self.url(MODEL), "bert_config_file": None}
+            return open_source(dataclasses.replace(settings, **changes)), None
         if paths.is_dir(self.path) and (latest := tf_checkpoint.find_in_folder(self.path)):
             return open_source(dataclasses.replace(settings, initial_checkpoint=latest)), latest
         return None
@@ -166,9 +175,9 @@ class JobDirectory(Folder):
 
 
 def job_of(model: str) -> JobDirectory | None:
-    """The job directory that a command's --model is, or is the `model/` of."""
+    """Return the job directory that `model` is, or whose `model/` it is, or else None."""
     if model.startswith(("hf://", "kaggle://")) or not paths.is_dir(model):
         return None
     is_inner = paths.absolute(model).endswith(f"/{MODEL}")
-    places = map(JobDirectory, [model, *[paths.parent(model)] * is_inner])
+    places = map(JobDirectory, [model, paths.parent(model)] if is_inner else [model])
     return next((job for job in places if job.exists(FLAGS) or job.exists(RECORD)), None)

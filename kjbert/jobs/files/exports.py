@@ -19,7 +19,7 @@ from kjbert.weights.export import check_formats, write_format, write_own_format
 
 log = logging.getLogger(__name__)
 
-_ELSEWHERE = "saved_model at "
+_EXTERNAL_PREFIX = "saved_model at "  # With a path, it names an export to --model_export_path.
 # In --model_export_path, so that exporting the same model there again needs no --overwrite.
 _CHECKSUM_FILE = "weights.xxh128"
 
@@ -27,50 +27,51 @@ _CHECKSUM_FILE = "weights.xxh128"
 def wanted_exports(
     settings: OutputSettings, source_kind: str, architecture: Architecture
 ) -> list[str]:
-    """The exports that the flags ask for, as `write_exports` takes them. Checks the extras."""
+    """Return the names of the exports that the flags ask for. Refuse any that cannot be written."""
     formats = settings.export_formats
     if formats is None:
         formats = ("saved_model",) if source_kind == "tensorflow" else ()
-    check_formats(
-        [*formats, *(["saved_model"] if settings.model_export_path else [])], architecture
-    )
-    elsewhere = settings.model_export_path
-    if not elsewhere:
+    export_path = settings.model_export_path
+    check_formats([*formats, "saved_model"] if export_path else list(formats), architecture)
+    if not export_path:
         return list(formats)
-    if paths.absolute(elsewhere) == paths.absolute(paths.join(settings.job_dir, MODEL)):
+    if paths.absolute(export_path) == paths.absolute(paths.join(settings.job_dir, MODEL)):
         return list(dict.fromkeys([*formats, "saved_model"]))
-    if paths.contains(elsewhere, settings.job_dir):
+    if paths.contains(export_path, settings.job_dir):
         raise InputError(
-            f"--model_export_path={elsewhere} holds the job directory, and an export replaces its "
-            "folder. Give a folder of its own."
+            f"--model_export_path={export_path} holds the job directory, and an export replaces "
+            "its folder. Give a folder of its own."
         )
     taken = [name for name in OUTPUTS if name != EXPORTS]
     taken += [f"{EXPORTS}/{name}" for name in formats if name != "saved_model"]
     for place in (paths.join(settings.job_dir, name) for name in taken):
-        if paths.contains(place, elsewhere) or paths.contains(elsewhere, place):
+        if paths.contains(place, export_path) or paths.contains(export_path, place):
             raise InputError(
-                f"--model_export_path={elsewhere} overlaps {place}, which the job writes too. "
+                f"--model_export_path={export_path} overlaps {place}, which the job writes too. "
                 "Give a folder of its own."
             )
-    return [*formats, _ELSEWHERE + paths.absolute(elsewhere)]
+    return [*formats, _EXTERNAL_PREFIX + paths.absolute(export_path)]
 
 
 def check_export_path(
-    exports: Iterable[str], own: Iterable[str], overwrite: bool, model: TrainedModel | None = None
+    exports: Iterable[str],
+    recorded: Iterable[str],
+    overwrite: bool,
+    model: TrainedModel | None = None,
 ) -> None:
-    """Refuse a --model_export_path that holds anything but this run's `own` export, or `model`."""
+    """Refuse a --model_export_path that holds anything but a `recorded` export, or `model`."""
     for name in exports:
-        if name.startswith(_ELSEWHERE):
-            target = Folder(name.removeprefix(_ELSEWHERE))
-            found = target.list()
-            if found and "saved_model.pb" not in found:
+        if name.startswith(_EXTERNAL_PREFIX):
+            target = Folder(name.removeprefix(_EXTERNAL_PREFIX))
+            files = target.list()
+            if files and "saved_model.pb" not in files:
                 raise InputError(
                     f"--model_export_path: {target.path} holds other files, and an export "
                     "replaces its folder. Give a new or empty one."
                 )
-            stored = target.read_bytes(_CHECKSUM_FILE) if _CHECKSUM_FILE in found else None
-            is_own = name in own or (model and stored == _checksum(model))
-            if found and not (is_own or overwrite):
+            stored = target.read_bytes(_CHECKSUM_FILE) if _CHECKSUM_FILE in files else None
+            is_own = name in recorded or (model and stored == _checksum(model))
+            if files and not (is_own or overwrite):
                 raise InputError(
                     f"--model_export_path: {target.path} holds another model. Give a new folder, "
                     "or pass --overwrite to replace it."
@@ -79,7 +80,8 @@ def check_export_path(
 
 
 def is_written(folder: Folder, export: str, recorded: Iterable[str]) -> bool:
-    if export.startswith(_ELSEWHERE):
+    """Return whether an export exists. One outside the job counts only if it is `recorded`."""
+    if export.startswith(_EXTERNAL_PREFIX):
         return export in recorded
     return folder.exists(
         f"{MODEL}/saved_model.pb" if export == "saved_model" else f"{EXPORTS}/{export}"
@@ -87,7 +89,7 @@ def is_written(folder: Folder, export: str, recorded: Iterable[str]) -> bool:
 
 
 def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> None:
-    """`model/`: the preset, and the SavedModel beside it if that is among the exports."""
+    """Write `model/`, with a SavedModel in it if that is among the exports."""
     with folder.publishing(MODEL) as place:
         kind = write_own_format(model, place)
         if "saved_model" in exports:
@@ -108,8 +110,8 @@ def write_exports(
     """
     refused = []
     for name in exports:
-        if name.startswith(_ELSEWHERE):
-            path = name.removeprefix(_ELSEWHERE)
+        if name.startswith(_EXTERNAL_PREFIX):
+            path = name.removeprefix(_EXTERNAL_PREFIX)
             parent = paths.parent(path)
             target, child, name = Folder(parent), path[len(parent) :].strip("/"), "saved_model"
         elif name != "saved_model":

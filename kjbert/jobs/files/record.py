@@ -25,10 +25,9 @@ DECIDING = (
     *("optimizer", "weight_decay", "max_grad_norm", "dropout_rate", "freeze_layers", "seed"),
     *("pack", "precision", "gradients", "scale_loss", "recipe", "pooling", "num_folds"),
 )
-# A resume keeps what `auto` first chose for these, whatever the processor. run.flags spells that
-# out.
+# A resume keeps what `auto` first chose for these flags, on whatever processor it runs.
 ARITHMETIC = ("precision", "gradients")
-# These count by what they lead to, so that files may move.
+# These flags are compared by the content that they lead to, so that files may move.
 _INPUTS = [n for n, of in SECTION_OF.items() if of in ("data", "model") and n not in DECIDING]
 
 # What the fingerprints hash, in order. Stored jobs and the names of trials depend on it, so
@@ -52,9 +51,11 @@ _POOLER = ("pooler/kernel", "pooler/bias")
 
 @dataclass(frozen=True)
 class JobRecord:
+    """The content of job.json, which identifies a run by its flags and its inputs."""
+
     flags: dict[str, str]
     content: dict[str, str]  # fingerprints of the data and of the starting model
-    precision: str = ""  # as it runs: see ARITHMETIC
+    precision: str = ""  # with `auto` resolved: see ARITHMETIC
     gradients: str = "exact"
     finished: bool = False
     predicted: str | None = None  # fingerprint of the data behind test_results.tsv
@@ -69,12 +70,17 @@ class JobRecord:
     def of(
         cls, settings: JobSettings, architecture: Architecture, weights: Weights, data: JobData
     ) -> "JobRecord":
+        """Return the record of a run that has not begun, given its initial `weights`."""
         values, task = flag_values(settings), data.task
-        own = [getattr(task, flag) for flag in task.own_flags] + [data.teacher] * bool(data.teacher)
-        body = [f"embeddings/{name}" for name in _EMBEDDINGS]
-        body += [f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER]
-        body += _POOLER
-        body += sorted(weights.keys() - {*body, *output_layer.WEIGHTS})
+        task_values = [getattr(task, flag) for flag in task.own_flags] + [data.teacher] * bool(
+            data.teacher
+        )
+        encoder_names = [f"embeddings/{name}" for name in _EMBEDDINGS]
+        encoder_names += [
+            f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER
+        ]
+        encoder_names += _POOLER
+        encoder_names += sorted(weights.keys() - {*encoder_names, *output_layer.WEIGHTS})
         config = [getattr(architecture, name) for name in _ARCHITECTURE]
         config += [architecture.pooling] * (architecture.pooling != "cls")
         if architecture.family != Architecture.family:
@@ -84,9 +90,11 @@ class JobRecord:
         content = {
             "the training data": fingerprint([data.train, data.tuning, data.unlabelled]),
             VALIDATION: validation_fingerprint(data.evals),
-            "the labels": _checksum([_text(task.problem_type, *task.labels, *own)]),
+            "the labels": _checksum([_text(task.problem_type, *task.labels, *task_values)]),
             "the model's config": _checksum([_text(*config)]),
-            "the initial weights": _checksum(weights[name] for name in body if name in weights),
+            "the initial weights": _checksum(
+                weights[name] for name in encoder_names if name in weights
+            ),
             "the initial head": _checksum(
                 weights[name] for name in output_layer.WEIGHTS if name in weights
             ),
@@ -96,7 +104,7 @@ class JobRecord:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "JobRecord":
-        """A flag that an older kjbert lacked had the effect of its first default."""
+        """Read a stored record. A flag that an older kjbert lacked gets its first default."""
         first = {n: text for n, text in FIRST_DEFAULTS.items() if n in (*DECIDING, *_INPUTS)}
         flags, defaults = first | stored["flags"], FIRST_DEFAULTS | stored.get("defaults", {})
         legacy = stored.get("legacy", True)
@@ -104,19 +112,21 @@ class JobRecord:
 
     @property
     def arithmetic(self) -> dict[str, str]:
+        """The values that the flags in `ARITHMETIC` were resolved to."""
         return {name: getattr(self, name) for name in ARITHMETIC}
 
     @property
     def validated(self) -> bool:
+        """Whether the run has validation data."""
         return self.content[VALIDATION] != fingerprint([])
 
     def started_from(self, checkpoint: str) -> bool:
-        """Whether that `--initial_checkpoint` names the model that the run began with."""
+        """Return whether this --initial_checkpoint names the model that the run began with."""
         pinned = [self.pinned, self.pinned.partition("@")[0]] if self.pinned else []
         return checkpoint in (self.flags.get("initial_checkpoint"), *pinned)
 
     def differences(self, earlier: "JobRecord", validates: bool = True) -> list[str]:
-        """What would make this run's result differ from the earlier one's."""
+        """Describe each change that would make this run's result differ from the earlier one's."""
 
         def changed(names: Iterable[str]) -> list[str]:
             pairs = {name: (earlier.flags.get(name, ""), self.flags[name]) for name in names}
@@ -126,10 +136,12 @@ class JobRecord:
                 if old != new
             ]
 
-        spelt_out = {name for name, text in earlier.arithmetic.items() if self.flags[name] == text}
-        flags = changed(name for name in DECIDING if name not in spelt_out)
+        explicit = {name for name, text in earlier.arithmetic.items() if self.flags[name] == text}
+        flags = changed(name for name in DECIDING if name not in explicit)
         content = [
-            n for n, print_ in self.content.items() if earlier.content.get(n, print_) != print_
+            n
+            for n, checksum in self.content.items()
+            if earlier.content.get(n, checksum) != checksum
         ]
         if VALIDATION in content and earlier.finished and not (validates and earlier.validated):
             content.remove(VALIDATION)
@@ -141,18 +153,20 @@ class JobRecord:
 
 
 def fingerprint(splits: Iterable[Examples | None]) -> str:
+    """Return a checksum of the tokens, labels and weights of the splits that are not None."""
     arrays = [getattr(split, name) for split in splits if split is not None for name in _EXAMPLES]
     present = (array for array in arrays if array is not None)
     return _checksum(_text(*(p.truth for p in a)) if a.dtype == object else a for a in present)
 
 
 def model_fingerprint(model: TrainedModel) -> str:
+    """Return a checksum of a model's weights, its labels and how it cuts texts."""
     task, weights = model.task, (model.weights[name] for name in sorted(model.weights))
     return _checksum([_text(task.labels, task.max_seq_length, task.truncation), *weights])
 
 
 def validation_fingerprint(evals: Mapping[str, Examples]) -> str:
-    """It is the same whether or not some labels of a multi-label task count as unannotated."""
+    """Return a checksum of the validation sets, in which unannotated labels count as absent."""
     splits = (evals[name] for name in sorted(evals))
     return fingerprint(
         replace(each, labels=each.truth.clip(0)) if each.truth.ndim == 2 else each

@@ -1,11 +1,14 @@
-"""Reads and writes a job's replay.json: see `kjbert.data.replay.sample`."""
+"""The rows of an earlier job: its replay.json, or its data files read again."""
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from kjbert.config.parse import settings_from_values
 from kjbert.config.settings import DataSettings, JobSettings, Stages
+from kjbert.config.table import SECTION_OF
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.data.replay.sample import Replay
@@ -14,10 +17,11 @@ from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.jobs.files.directory import REPLAY, JobDirectory, job_of
 from kjbert.jobs.files.record import JobRecord, fingerprint
-from kjbert.jobs.scoring import as_trained
 from kjbert.storage import paths
 from kjbert.tasks.named_labels import classes_of
 from kjbert.weights.source import Source
+
+_SOURCES = ("task_name", "tfds_name", *(f"{s}_dataset_path" for s in ("train", "eval", "test")))
 
 
 def write_replay(directory: JobDirectory, data: JobData) -> None:
@@ -37,16 +41,16 @@ def earlier_rows(settings: JobSettings, source: Source) -> dict[str, Any]:
     )
     replay, record = (job.replay(), job.record()) if job else (None, None)
     if record and replay is None and settings.data.old_classes != "drop":
-        replay = _read_again(record, source)
+        replay = _rebuild_replay(record, source)
     history = RowHistory()
     for each in filter(None, (replay, teacher.replay() if teacher else None)):
         history = history.joined(each.history)
-    found = {"replay": replay, "history": history}
-    return {name: value for name, value in found.items() if value}
+    keywords = {"replay": replay, "history": history}
+    return {name: value for name, value in keywords.items() if value}
 
 
-def _read_again(record: JobRecord, source: Source) -> Replay:
-    """For a job without the file: from its own data, if that is still there and unchanged."""
+def _rebuild_replay(record: JobRecord, source: Source) -> Replay:
+    """Make the replay of a job that stored none, if its data is still there and unchanged."""
     settings, seed = as_trained(DataSettings(), record)
     path = settings.train_dataset_path
     has_classes = source.task and classes_of(source.task)
@@ -54,14 +58,9 @@ def _read_again(record: JobRecord, source: Source) -> Replay:
         return Replay()
     flags = record.flags
     is_patient = flags["early_stopping_patience"] != "0"
-    quiet = logging.getLogger("kjbert.data")
-    level = quiet.level
-    try:
-        files = expand_paths(path, "train_dataset_path")
-        if any(os.path.exists(f) and not (os.path.isfile(f) or os.path.isdir(f)) for f in files):
-            return Replay()  # a pipe would be waited for
-        quiet.setLevel(logging.ERROR)  # that job has said it all
-        data = load_job_data(
+    with suppress(InputError):
+        data = read_again(
+            path,
             replace(settings, test_dataset_path=None),
             Stages(evaluate=record.validated),
             architecture=source.architecture,
@@ -70,10 +69,36 @@ def _read_again(record: JobRecord, source: Source) -> Replay:
             seed=seed,
             selects=not (record.legacy or flags["best_metric"] or is_patient),
         )
-    except InputError:
-        return Replay()
+        checksum = fingerprint([data.train, data.tuning, data.unlabelled])
+        if checksum == record.content["the training data"] and "train" in data.rows:
+            return Replay.of(data)
+    return Replay()
+
+
+def as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int]:
+    """Fill in the data flags that `data` leaves unset from a job's record, and add its seed."""
+    defaults = DataSettings()
+    names = ["validation_fraction", "recipe"] if not data.eval_dataset_path else []
+    if not any(getattr(data, name) for name in _SOURCES):
+        names = [name for name in vars(defaults) if name in SECTION_OF]
+    elif not data.train_dataset_path and not data.tfds_name:
+        names = []
+    stored = {name: record.flags.get(name) or None for name in (*names, "seed")}
+    recorded = settings_from_values({**stored, "job_dir": ".", "mode": "eval"})
+    unset = [name for name in names if getattr(data, name) == getattr(defaults, name)]
+    values = {name: getattr(recorded.data, name) for name in unset}
+    return replace(data, **values, legacy=record.legacy), recorded.training.seed
+
+
+def read_again(path: str, settings: DataSettings, stages: Stages, **keywords: Any) -> JobData:
+    """Call `load_job_data` without its log, unless `path` is a pipe, which would be waited for."""
+    local = filter(os.path.exists, expand_paths(path, ""))
+    if not all(os.path.isfile(file) or os.path.isdir(file) for file in local):
+        raise InputError(f"{path} is neither a file nor a folder.")
+    logger = logging.getLogger("kjbert.data")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        return load_job_data(settings, stages, **keywords)
     finally:
-        quiet.setLevel(level)
-    found = fingerprint([data.train, data.tuning, data.unlabelled])
-    is_same = found == record.content["the training data"] and "train" in data.rows
-    return Replay.of(data) if is_same else Replay()
+        logger.setLevel(level)

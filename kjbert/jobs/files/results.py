@@ -1,37 +1,35 @@
-"""Writes a job's scores and predictions."""
+"""Builds metrics.json, and writes a job's report, its predictions and its lists of rows."""
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from kjbert import formats
 from kjbert.data.examples import Examples, JobData
+from kjbert.data.rows import TextRows
 from kjbert.findings import Finding
+from kjbert.inference.files.writers import delimited
 from kjbert.inference.predictor import Predictor
-from kjbert.jobs.files.directory import (
-    HISTORY,
-    MISTAKES,
-    REPORT,
-    SUMMARIES,
-    JobDirectory,
-    Metrics,
-)
-from kjbert.jobs.files.row_lists import mistakes_csv
+from kjbert.jobs.files.directory import HISTORY, MISTAKES, REPORT, SUMMARIES, JobDirectory, Metrics
 from kjbert.jobs.quality.baseline import Baseline
 from kjbert.jobs.quality.verdict import score_findings
 from kjbert.reports.run_report import render_report
 from kjbert.reports.summary import NO_FINDINGS, summary_lines, verdict
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import Task, statistics
+from kjbert.tasks.review import top_indices
+from kjbert.tasks.task import CONFIDENCE
 from kjbert.training.hooks.history import History
 
 log = logging.getLogger(__name__)
+_SUSPECTED_SHARE, _FEWEST_SUSPECTS, _MOST_SUSPECTS = 0.05, 10, 200
 
 
 def base_metrics(task: Task, model: str, cores: CorePlan) -> Metrics:
+    """Return the fields of metrics.json that every job has."""
     return {
         "format_version": formats.METRICS.version,
         "task": task.name,
@@ -42,16 +40,16 @@ def base_metrics(task: Task, model: str, cores: CorePlan) -> Metrics:
 
 
 def validation_metrics(data: JobData, scores: Mapping[str, Any], outcomes: np.ndarray) -> Metrics:
-    """The scores with all that stands beside them. `outcomes` are on the first validation set."""
-    task, first, found = data.task, data.evals["eval"], dict(scores)
-    found["eval"] = scores["eval"] | statistics.details(task, outcomes, first.truth)
+    """Return the scores with their baselines and statistics. `outcomes` are those of "eval"."""
+    task, examples, metrics = data.task, data.evals["eval"], dict(scores)
+    metrics["eval"] = scores["eval"] | statistics.details(task, outcomes, examples.truth)
     for name, split in data.evals.items():
         known = split if data.train is None else data.train
         majority = task.baseline_scores(known.truth, split.truth, split.weights)
-        found[name.replace("eval", "majority")] = majority
-    return found | {
-        "intervals": statistics.intervals(task, outcomes, first.truth, first.weights),
-        "calibration": statistics.coverage(task, outcomes, first.truth),
+        metrics[name.replace("eval", "majority")] = majority
+    return metrics | {
+        "intervals": statistics.intervals(task, outcomes, examples.truth, examples.weights),
+        "calibration": statistics.coverage(task, outcomes, examples.truth),
     }
 
 
@@ -65,17 +63,18 @@ def selection_metrics(
     """
     if metric and len(history.validations) > 1:
         return {"selected": {"metric": metric, "among": len(history.validations)}}
-    first, half = data.evals["eval"], np.arange(len(outcomes)) % 2
+    examples, half = data.evals["eval"], np.arange(len(outcomes)) % 2
     if rows := data.rows.get("eval"):  # by its text, a row is in the same half under every seed
         half = rows.keys % 2
     if half.min() == half.max():
         return {}
     parts = (np.flatnonzero(half == side) for side in (0, 1))
-    weights = np.ones(len(half)) if first.weights is None else first.weights
-    return {"halves": [data.task.score(outcomes[p], first.truth[p], weights[p]) for p in parts]}
+    weights = np.ones(len(half)) if examples.weights is None else examples.weights
+    return {"halves": [data.task.score(outcomes[p], examples.truth[p], weights[p]) for p in parts]}
 
 
 def baseline_metrics(data: JobData, baseline: Baseline | None) -> Metrics:
+    """Return the fields of metrics.json for the bag-of-words baseline, if there is one."""
     if baseline is None:
         return {}
     task, labels, outcomes = data.task, data.evals["eval"].truth, baseline.outcomes
@@ -94,13 +93,13 @@ def with_findings(
 
 
 def write_training_summary(
-    directory: JobDirectory, task: Task, metrics: Metrics, last: float
+    directory: JobDirectory, task: Task, metrics: Metrics, last_metric: float
 ) -> None:
-    """As Model Garden writes it. `last` is the metric over the last loop's batches."""
+    """Write Model Garden's summary. `last_metric` is the batch metric of the last loop."""
     summary = {
         "total_training_steps": metrics["train"]["steps"],
         "train_loss": metrics["train"]["loss"],
-        "last_train_metrics": last,
+        "last_train_metrics": last_metric,
     }
     if scores := metrics.get("eval"):
         summary["eval_metrics"] = scores[task.batch_metric]
@@ -114,10 +113,9 @@ def write_report(
     outcomes: np.ndarray | None,
     trained: bool = True,
 ) -> None:
-    """Also mistakes.csv. Unless the model was `trained` there, a history is not its own."""
-    lines = (
-        directory.read_text(HISTORY).splitlines() if trained and directory.exists(HISTORY) else []
-    )
+    """Write report.html and mistakes.csv. Curves are drawn only if the model was `trained` here."""
+    has_history = trained and directory.exists(HISTORY)
+    lines = directory.read_text(HISTORY).splitlines() if has_history else []
     page = render_report(
         metrics=metrics,
         history=list(map(json.loads, lines)),
@@ -136,6 +134,7 @@ def write_report(
 
 
 def write_predictions(directory: JobDirectory, predictor: Predictor, test: Examples) -> None:
+    """Predict the test set, and write the task's files of predictions."""
     files = predictor.task.test_files(predictor.logits(test), test.labels)
     _write_predictions(directory, files, len(test))
 
@@ -148,6 +147,7 @@ def _write_predictions(directory: JobDirectory, files: dict[str, str], rows: int
 
 
 def log_summary(task: Task, metrics: Metrics) -> None:
+    """Log the scores and the findings of metrics.json."""
     for line in summary_lines(task, metrics):
         log.info("%s", line)
     if "scored_on" in metrics:
@@ -158,3 +158,51 @@ def log_summary(task: Task, metrics: Metrics) -> None:
         log.warning("%s", sentence)
     if metrics.get("findings") == [] and "eval" in metrics:
         log.info("%s", NO_FINDINGS)
+
+
+def mistakes_csv(data: JobData, outcomes: np.ndarray) -> str:
+    """Return the text of mistakes.csv: every wrong validation row, the worst first."""
+    labels = data.evals["eval"].truth
+    worst = data.task.review(labels, outcomes).worst
+    return _csv(
+        data.task, data.rows.get("eval", TextRows()), worst, labels[worst], outcomes[worst], {}
+    )
+
+
+def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Examples], Any]) -> str:
+    """Return the text of suspects.csv: the training rows with the highest mean loss.
+
+    `losses` [training examples, 2] holds the sum and the count of each example's losses. A model
+    learns a wrong label late, if at all, because similar rows contradict it.
+    """
+    assert data.train is not None
+    _, first_windows = data.train.in_windows(data.task)
+    means = np.add.reduceat(
+        (losses[:, 0] / np.maximum(losses[:, 1], 1))[: first_windows[-1]], first_windows[:-1]
+    )
+    size = int(np.clip(_SUSPECTED_SHARE * len(means), _FEWEST_SUSPECTS, _MOST_SUSPECTS))
+    worst = top_indices(means, min(size, max(1, int(np.count_nonzero(means)))))
+    examples = data.train.take(worst)
+    outcomes = data.task.outcomes(examples.truth, logits_of(examples))
+    more = {"mean_loss": means[worst]}
+    return _csv(data.task, data.rows["train"], worst, examples.truth, outcomes, more)
+
+
+def _csv(
+    task: Task,
+    rows: TextRows,
+    indices: np.ndarray,
+    labels: np.ndarray,
+    outcomes: np.ndarray,
+    numbers: dict[str, np.ndarray],
+) -> str:
+    """Format the rows `indices`. The other arrays have one entry for each of them."""
+    if task.labels:
+        numbers = {"confidence": outcomes[:, CONFIDENCE], **numbers}
+    texts = ("text", "second_text")[: len(rows.texts[0]) if rows.texts else 0]
+    lines = [["row", "id", "file", "line", *texts, "label", "predicted", *numbers]]
+    answers = task.answer_texts(labels, outcomes)
+    for i, pair, *values in zip(indices.tolist(), answers, *numbers.values(), strict=True):
+        cells = [i + 1, *rows.origin(i), *(rows.texts[i] if texts else ())]
+        lines.append([*map(str, cells), *pair, *(f"{v:.4f}" for v in values)])
+    return delimited(lines, ",")

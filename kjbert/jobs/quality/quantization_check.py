@@ -1,8 +1,7 @@
-"""Scores a model's lossy form beside float32 on its job's validation rows, and logs the change."""
+"""Scores a quantized model beside float32 on its job's validation rows, and logs the change."""
 
 import json
 import logging
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -26,10 +25,10 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-MOST_TOKENS = 100_000  # that are scored: a minute or two for BERT-base on two cores
-_NOTABLE = 0.005  # of the leading metric
+MOST_TOKENS = 100_000  # the limit on scored tokens: a minute or two for BERT-base on two cores
+_NOTABLE = 0.005  # A loss of this much in the leading metric is logged as a warning.
 # An export is refused if it loses more of its leading metric, or has a larger `relative_error`.
-_MOST_LOSS, _MOST_LOGIT_ERROR = 0.01, 0.1
+_MAX_LOSS, _MAX_LOGIT_ERROR = 0.01, 0.1
 
 
 class InaccurateExportError(RunError):
@@ -61,70 +60,70 @@ def report_onnx(
     else:
         loss, text = _change("onnx_int8", outcomes, model, cores, examples)
         one_row = 1 / len(examples)
-        if round(loss - max(_MOST_LOSS, one_row), 9) > 0:
+        if round(loss - max(_MAX_LOSS, one_row), 9) > 0:
             raise InaccurateExportError(f"{text} That loses more than a point.")
         log.log(_level(loss), "%s", text)
-        if one_row <= _MOST_LOSS:
+        if one_row <= _MAX_LOSS:
             return
     share = relative_error(model, path, cores.threads)
     text = f"On made-up rows, the logits of onnx_int8 differ from float32's by {share:.1%}."
-    if not share <= _MOST_LOGIT_ERROR:
-        raise InaccurateExportError(f"{text} The limit is {_MOST_LOGIT_ERROR:.0%}.")
+    if not share <= _MAX_LOGIT_ERROR:
+        raise InaccurateExportError(f"{text} The limit is {_MAX_LOGIT_ERROR:.0%}.")
     log.info("%s", text)
 
 
 def report_precision(path: str, predictor: Predictor) -> None:
-    """For an unused predictor of the model at `path`. The cache spares later runs the scoring."""
-    form, job = predictor.precision, None
-    if form == "float32":
+    """Log what the precision of a still unused `predictor` costs. The result is cached."""
+    precision, job = predictor.precision, None
+    if precision == "float32":
         return
     with suppress(InputError):
         job = job_of(path)
-    known = None
+    cache_file = None
     if job and job.exists(RECORD) and job.exists(METRICS):
         key = xxhash.xxh3_128_hexdigest(job.read_bytes(RECORD) + job.read_bytes(METRICS))
-        known = cache_dir("lossy") / f"{key}-{form}.json"
+        cache_file = cache_dir("lossy") / f"{key}-{precision}.json"
         with suppress(OSError, ValueError, TypeError):
-            level, text = json.loads(known.read_bytes())
+            level, text = json.loads(cache_file.read_bytes())
             return log.log(level, "%s", text)
     model = predictor.model
     try:
         examples = _validation_rows(job, model)
     except InputError as error:
-        remedy = f"`kjbert evaluate --precision={form}` scores a file."
-        return log.info("The accuracy of %s is not measured. %s %s", form, error, remedy)
-    log.info("Scoring %s beside float32, once for this model.", form)
-    loss, text = _change(form, predictor.outcomes, model, predictor.cores, examples)
+        remedy = f"`kjbert evaluate --precision={precision}` scores a file."
+        return log.info("The accuracy of %s is not measured. %s %s", precision, error, remedy)
+    log.info("Scoring %s beside float32, once for this model.", precision)
+    loss, text = _change(precision, predictor.outcomes, model, predictor.cores, examples)
     log.log(_level(loss), "%s", text)
-    if known:
+    if cache_file:
         with suppress(OSError):
-            known.write_text(json.dumps([_level(loss), text]))
+            cache_file.write_text(json.dumps([_level(loss), text]))
 
 
 def _change(
-    form: str,
+    precision: str,
     outcomes: Callable[[Examples], np.ndarray],
     model: TrainedModel,
     cores: CorePlan,
-    every: Examples,
+    all_rows: Examples,
 ) -> tuple[float, str]:
-    """Return what the lossy form loses of the leading metric, and a sentence with the scores."""
-    task, kept = model.task, max(1, len(every) * MOST_TOKENS // len(every.token_ids))
-    examples, rows = every, count(len(every), "validation row")
-    if kept < len(every):
-        chosen = np.random.default_rng(0).permutation(len(every))[:kept]
-        examples, rows = every.take(chosen), f"{kept:,} of {rows}"
-    exact, lossy = (
-        task.score(judge(examples), examples.truth, examples.weights)
-        for judge in (Predictor(model, cores).outcomes, outcomes)
+    """Return the leading metric's loss by quantization, and a sentence with the scores."""
+    task, kept = model.task, max(1, len(all_rows) * MOST_TOKENS // len(all_rows.token_ids))
+    examples, rows = all_rows, count(len(all_rows), "validation row")
+    if kept < len(all_rows):
+        chosen = np.random.default_rng(0).permutation(len(all_rows))[:kept]
+        examples, rows = all_rows.take(chosen), f"{kept:,} of {rows}"
+    exact, quantized = (
+        task.score(run(examples), examples.truth, examples.weights)
+        for run in (Predictor(model, cores).outcomes, outcomes)
     )
     changes = ", ".join(
-        f"{name} {lossy[name]:.4f} ({lossy[name] - exact[name]:+.4f})"
+        f"{name} {quantized[name]:.4f} ({quantized[name] - exact[name]:+.4f})"
         for name in dict.fromkeys([*task.headline, "loss"])
     )
     lead = task.headline[0]
-    loss = -gain(lead, exact[lead], lossy[lead]) / max(1, abs(exact[lead]))
-    return loss, f"{form} on {rows}, with the change from float32: {changes}."
+    loss = -gain(lead, exact[lead], quantized[lead]) / max(1, abs(exact[lead]))
+    return loss, f"{precision} on {rows}, with the change from float32: {changes}."
 
 
 def _level(loss: float) -> int:
@@ -132,11 +131,9 @@ def _level(loss: float) -> int:
 
 
 def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
-    """Read again, but never from a network or a pipe: the caller asked for no data."""
-    # Only now, so that predicting in float32 starts no later.
-    from kjbert.data.load import load_job_data
-    from kjbert.data.tfrecord.file import expand_paths
-    from kjbert.jobs.scoring import as_trained
+    """Read a job's validation rows again, but never from the network or from a pipe."""
+    # Imported here, so that predicting in float32 does not wait for it.
+    from kjbert.jobs.files.replay import as_trained, read_again
 
     record = job and job.record()
     if not job or not record or not record.validated:
@@ -145,13 +142,9 @@ def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
     given = settings.eval_dataset_path or settings.train_dataset_path or settings.data_dir
     if not given or settings.tfds_name or "://" in given or paths.names_memory(given):
         raise InputError("The job's validation rows are not in files on this machine.")
-    quiet = logging.getLogger("kjbert.data")
-    level = quiet.level
     try:
-        if not all(os.path.isfile(p) or os.path.isdir(p) for p in expand_paths(given, "")):
-            raise InputError("no file")
-        quiet.setLevel(logging.ERROR)  # the job has said it all
-        data = load_job_data(
+        data = read_again(
+            given,
             settings,
             MODES["eval"],
             architecture=model.architecture,
@@ -162,6 +155,4 @@ def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
         )
     except InputError:
         raise InputError(f"The job's validation rows can no longer be read from {given}.") from None
-    finally:
-        quiet.setLevel(level)
     return data.evals["eval"]

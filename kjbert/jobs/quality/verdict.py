@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.config.settings import JobSettings
+from kjbert.config.settings import TrainingSettings
 from kjbert.findings import Finding
 from kjbert.reports.summary import chose_the_model
 from kjbert.tasks import Task
@@ -14,8 +14,8 @@ from kjbert.tasks.task import gain
 from kjbert.training.hooks.history import History
 
 SCORE_FINDINGS = ("not_learnt", "below_baseline", "selected")
-_MUCH_GAIN = 0.01  # in the leading metric
-_MUCH_FALL = 0.1  # as a share of the loss
+_LARGE_GAIN = 0.01  # in the leading metric
+_LARGE_FALL = 0.1  # as a share of the loss
 _NEARLY_PERFECT = 0.98
 _FEWEST_STEPS = 20  # in which the training loss can show a trend
 
@@ -23,7 +23,7 @@ _FEWEST_STEPS = 20  # in which the training loss can show a trend
 def score_findings(
     task: Task, metrics: Mapping[str, Any], outcomes: np.ndarray, labels: np.ndarray
 ) -> list[Finding]:
-    """From the scores in metrics.json."""
+    """Return what the scores in `metrics`, and the validation set's `outcomes`, show is wrong."""
     recipe = metrics.get("recipe", {})
     remedy = "Leave the rate and the number of epochs or steps to --recipe=auto."
     if {"learning_rate", "num_train_epochs"} <= recipe.keys():
@@ -32,17 +32,21 @@ def score_findings(
             "rows a sentence encoder, such as sentence-transformers/all-MiniLM-L6-v2, and on many "
             "a larger one."
         )
-    found = []
+    findings = []
     if signs := task.signs_of_no_learning(outcomes, labels, metrics["majority"]):
-        found.append(Finding("not_learnt", " ".join([*signs, remedy])))
+        findings.append(Finding("not_learnt", " ".join([*signs, remedy])))
     name = task.headline[0]
     if "baseline" in metrics:
-        own, plain = metrics["eval"][name], metrics["baseline"][name]
-        if gain(name, plain, own) < 0:
+        score, baseline = metrics["eval"][name], metrics["baseline"][name]
+        if gain(name, baseline, score) < 0:
             low, high = metrics["intervals"][name]
-            chance = ", though by so little that it may be chance" * (low <= plain <= high)
-            message = f"A bag of words does better: {name} {plain:.4f} against {own:.4f}{chance}."
-            found.append(Finding("below_baseline", f"{message} {remedy}"))
+            chance = (
+                ", though by so little that it may be chance" if low <= baseline <= high else ""
+            )
+            message = (
+                f"A bag of words does better: {name} {baseline:.4f} against {score:.4f}{chance}."
+            )
+            findings.append(Finding("below_baseline", f"{message} {remedy}"))
     if chose_the_model(metrics):
         selected = metrics["selected"]
         message = (
@@ -50,12 +54,14 @@ def score_findings(
             f"{selected['among']} by {selected['metric']}. For an unbiased score, run `kjbert "
             "evaluate` on other rows, or train with neither --best_metric nor early stopping."
         )
-        found.append(Finding("selected", message))
-    return found
+        findings.append(Finding("selected", message))
+    return findings
 
 
-def training_findings(task: Task, settings: JobSettings, history: History) -> list[Finding]:
-    """By the last two validations, or else by the training loss."""
+def training_findings(
+    task: Task, training: TrainingSettings, recipe: str | None, history: History
+) -> list[Finding]:
+    """Report a model that was still improving, by its validations or else its training loss."""
     name, steps = task.headline[0], len(history)
     scores = [history.validations[step]["eval"] for step in sorted(history.validations)]
     if steps < history.schedule.total or (scores and scores[-1][name] >= _NEARLY_PERFECT):
@@ -64,8 +70,8 @@ def training_findings(task: Task, settings: JobSettings, history: History) -> li
         before, after = scores[-2:]
         fall = 1 - after["loss"] / max(before["loss"], 1e-9)
         rise = gain(name, before[name], after[name])
-        improving = (fall > 0 and rise > _MUCH_GAIN) or (fall > _MUCH_FALL and rise >= 0)
-        sign = (
+        improving = (fall > 0 and rise > _LARGE_GAIN) or (fall > _LARGE_FALL and rise >= 0)
+        evidence = (
             f"between the last two validations {name} went from {before[name]:.4f} to "
             f"{after[name]:.4f}, and the loss from {before['loss']:.4f} to {after['loss']:.4f}"
         )
@@ -74,16 +80,15 @@ def training_findings(task: Task, settings: JobSettings, history: History) -> li
         if not _FEWEST_STEPS <= steps <= history.schedule.steps_per_epoch:
             return []
         *_, earlier, later = (part.mean() for part in np.array_split(history.steps()[:, 1], 4))
-        improving = later < (1 - _MUCH_FALL) * earlier
-        sign = f"in the last quarter the training loss fell from {earlier:.4f} to {later:.4f}"
+        improving = later < (1 - _LARGE_FALL) * earlier
+        evidence = f"in the last quarter the training loss fell from {earlier:.4f} to {later:.4f}"
     if not improving:
         return []
-    training = settings.training
     longer = f"--num_train_epochs={math.ceil(2 * training.num_train_epochs)}"
     longer = f"--max_steps={2 * steps}" if training.max_steps else longer
-    other = ", or leave the rate and the epochs to --recipe=auto" * (settings.data.recipe != "auto")
+    other = "" if recipe == "auto" else ", or leave the rate and the epochs to --recipe=auto"
     message = (
-        f"The model was still improving at the last step: {sign}. "
+        f"The model was still improving at the last step: {evidence}. "
         f"Train again in another --job-dir with {longer}{other}."
     )
     return [Finding("undertrained", message)]

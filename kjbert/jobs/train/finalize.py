@@ -12,15 +12,13 @@ from kjbert.errors import RunError
 from kjbert.jobs.files import results
 from kjbert.jobs.files.directory import REPORT, SUSPECTS, Metrics
 from kjbert.jobs.files.exports import write_exports, write_model
-from kjbert.jobs.files.record import JobRecord
+from kjbert.jobs.files.record import JobRecord, fingerprint
 from kjbert.jobs.files.replay import write_replay
-from kjbert.jobs.files.row_lists import suspects_csv
 from kjbert.jobs.quality.baseline import baseline_outcomes
 from kjbert.jobs.quality.forgetting import check_old_classes
 from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.jobs.quality.verdict import training_findings
 from kjbert.jobs.train import fitting
-from kjbert.jobs.train.finished import predict_test_set
 from kjbert.jobs.train.folds import Folds
 from kjbert.jobs.train.inputs import Job
 from kjbert.jobs.train.teacher import student_speed
@@ -36,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def conclude(
+def finalize(
     job: Job,
     record: JobRecord,
     trainer: "Trainer",
@@ -44,13 +42,17 @@ def conclude(
     teacher: Metrics,
     clock: Clock,
 ) -> Metrics:
+    """Write all results of a run whose last step is done, and return metrics.json."""
     clock.enter("export")
     directory, history = job.directory, trainer.history
     baseline = background(lambda: baseline_outcomes(job.data, job.architecture, history.tokens))
     fitted = fitting.finish(job, trainer)
     data, task = replace(job.data, task=fitted.task), fitted.task
     model = TrainedModel(job.architecture, fitted.weights, task, job.source.vocabulary)
-    old_classes, forgetting = check_old_classes(job, model)
+    accepts_loss = job.settings.data.old_classes == "keep"
+    old_classes, forgetting = check_old_classes(
+        job.data, job.source, model, job.predictor, accepts_loss
+    )
     write_model(directory, model, job.exports)
     write_replay(directory, data)
     score = partial(report_onnx, model, job.cores, data.evals.get("eval"))
@@ -60,7 +62,7 @@ def conclude(
     clock.enter("verdict")
     if "train" in data.rows:
         logits_of = partial(trainer.learner.scorer.logits, model.weights)
-        suspects = suspects_csv(data, trainer.state.example_losses, logits_of)
+        suspects = results.suspects_csv(data, trainer.state.example_losses, logits_of)
         directory.write_bytes(SUSPECTS, suspects.encode(errors="replace"))
     metrics, outcomes = _training_metrics(job, record, trainer), fitted.outcomes.get("eval")
     metrics["recipe"] |= fitting.threshold_metrics(fitted.task)
@@ -75,10 +77,11 @@ def conclude(
         metrics |= results.baseline_metrics(data, folds.baseline) | {"out_of_fold": True}
     metrics |= {"folds": folds.summary} if folds else {}
     if "rows_per_second" in teacher:
-        teacher["student_rows_per_second"] = student_speed(job.settings, data, job.cores, model)
+        teacher["student_rows_per_second"] = student_speed(job.predictor(model), data)
     metrics |= {"teacher": teacher} if teacher else {}
     metrics |= {"old_classes": old_classes} if old_classes else {}
-    findings = [*forgetting, *training_findings(task, job.settings, history), *data.findings]
+    undertrained = training_findings(task, job.settings.training, job.settings.data.recipe, history)
+    findings = [*forgetting, *undertrained, *data.findings]
     metrics = results.with_findings(metrics, data, outcomes, findings)
     metrics["time"] = clock.report(job.cores.cores)
 
@@ -118,7 +121,19 @@ def _training_metrics(job: Job, record: JobRecord, trainer: "Trainer") -> Metric
 
 
 def _with_training_rows_scored(data: JobData) -> JobData:
+    """Return `data` with its own training rows as the validation set, for cross-validation."""
     assert data.train is not None
-    own = np.arange(len(data.train) - data.replayed)
-    rows = {"eval": data.rows["train"].take(own)} if "train" in data.rows else {}
-    return replace(data, evals={"eval": replace(data.train.take(own), weights=None)}, rows=rows)
+    new_rows = np.arange(len(data.train) - data.replayed)
+    rows = {"eval": data.rows["train"].take(new_rows)} if "train" in data.rows else {}
+    return replace(
+        data, evals={"eval": replace(data.train.take(new_rows), weights=None)}, rows=rows
+    )
+
+
+def predict_test_set(job: Job, model: TrainedModel) -> str | None:
+    """Write the predictions for the test set and return its fingerprint, if there is one."""
+    if (test := job.data.test) is None:
+        return None
+    predictor = job.predictor(model, job.settings.validation.predict_batch_size)
+    results.write_predictions(job.directory, predictor, test)
+    return fingerprint([test])

@@ -1,4 +1,4 @@
-"""One model, from its initial weights to those that are kept: a job's own, or one of its folds'."""
+"""Trains one model, from its initial weights to those that are kept: a job's own, or a fold's."""
 
 import dataclasses
 import functools
@@ -23,7 +23,9 @@ if TYPE_CHECKING:  # it imports JAX, which must wait until the devices are chose
 log = logging.getLogger(__name__)
 
 
-class Fitted(NamedTuple):
+class FittedModel(NamedTuple):
+    """The weights that training has produced, with their validation results."""
+
     weights: Weights
     outcomes: dict[str, np.ndarray]  # by validation set; at least the first one's, if there is one
     scores: dict[str, dict[str, float]]
@@ -31,32 +33,33 @@ class Fitted(NamedTuple):
 
 
 def start(job: Job, process: Process, weights: Weights, checkpoint: Checkpoint | None) -> "Trainer":
+    """Compile the step, and return a trainer that begins at `checkpoint`, or else at `weights`."""
     from kjbert.training.learner import Learner
     from kjbert.training.trainer import Trainer
 
-    training, checks = job.settings.training, job.settings.validation
+    training, validation = job.settings.training, job.settings.validation
     data = job.data
     if data.tuning is not None and selects_on_tuning_rows(job):
         data = dataclasses.replace(data, evals=data.evals | {"tuning": data.tuning})
-        checks = dataclasses.replace(checks, best_metric=data.task.selection_metric)
-    schedule = Schedule(training, len(data.training_examples), checks.num_eval_per_epoch)
+        validation = dataclasses.replace(validation, best_metric=data.task.selection_metric)
+    schedule = Schedule(training, len(data.training_examples), validation.num_eval_per_epoch)
     with process.clock.phase("compilation"):
         learner = Learner(
-            schedule, job.architecture, data, job.cores, checks.eval_batch_size, process.group
+            schedule, job.architecture, data, job.cores, validation.eval_batch_size, process.group
         )
     if job.settings.cores.log_device_placement:
         learner.log_placement()
-    trainer = Trainer(learner, checks, process)
+    trainer = Trainer(learner, validation, process)
     if job.data.probes and checkpoint is None:
         with process.clock.phase("head"):
-            changed = _first_head(job, trainer, weights) if process.group.leads else {}
+            changed = _initial_head(job, trainer, weights) if process.group.leads else {}
             weights = weights | process.group.arrays_from_leader(changed)
     trainer.load(weights, checkpoint)
     return trainer
 
 
 def selects_on_tuning_rows(job: Job) -> bool:
-    """Whether the model to export is chosen on the training rows that were set aside.
+    """Return whether the model to export is chosen on training rows that were set aside.
 
     On many rows with noisy labels, the last epochs often cost a few points.
     """
@@ -65,6 +68,7 @@ def selects_on_tuning_rows(job: Job) -> bool:
 
 
 def loop_of(job: Job) -> Callable[["Trainer"], None]:
+    """Return the function that runs the steps: kjbert's own loop, or Keras's `fit`."""
     if job.settings.training.use_keras_compile_fit:
         from kjbert.training.keras_fit.loop import fit_loop
 
@@ -74,8 +78,8 @@ def loop_of(job: Job) -> Callable[["Trainer"], None]:
     return custom_loop
 
 
-def finish(job: Job, trainer: "Trainer") -> Fitted:
-    """The best model, or else the last. Frees the trainer's state."""
+def finish(job: Job, trainer: "Trainer") -> FittedModel:
+    """Return the best model, or else the last, with tuned thresholds. Free the trainer's state."""
     learner, chosen, data = trainer.learner, trainer.validation.chosen, trainer.learner.data
     weights = chosen.weights if chosen and chosen.weights else trainer.state.snapshot(copy=False)
     learner.end_training()
@@ -85,7 +89,7 @@ def finish(job: Job, trainer: "Trainer") -> Fitted:
     task = data.task.linear_task
     if data.tuning is None or task is None or task.decision_thresholds is None:
         scores = {name: chosen.scores[name] for name in data.evals} if chosen else {}
-        return Fitted(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
+        return FittedModel(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
     logits = learner.scorer.logits(weights, data.tuning)
     if not job.settings.data.legacy:  # an older job ends with the decisions that it would have had
         from kjbert.training.linear.head import platt_scaling  # SciPy is slow to import
@@ -97,7 +101,7 @@ def finish(job: Job, trainer: "Trainer") -> Fitted:
         name: task.outcomes_in_parts(split.truth, learner.scorer.logits(weights, split).__getitem__)
         for name, split in data.evals.items()
     }
-    return Fitted(weights, outcomes, data.scores(outcomes), task)
+    return FittedModel(weights, outcomes, data.scores(outcomes), task)
 
 
 def threshold_metrics(task: Task) -> dict[str, Any]:
@@ -108,17 +112,18 @@ def threshold_metrics(task: Task) -> dict[str, Any]:
 
 
 def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float]) -> dict[str, Any]:
-    """`recipe` of metrics.json."""
+    """Return `recipe` of metrics.json. `scale` is the mean and the deviation of the targets."""
     if job.data.recipe != "auto":
         return {"name": job.data.recipe}
     if not job.data.probes:
         return {"name": "auto", **chosen}
     known, outputs = len(job.source.known_outputs(job.data.task)), job.data.task.num_outputs
-    found = {"name": "auto", **chosen, "head": {"kept": known, "fitted": outputs - known}}
-    return found | ({} if scale == (0, 1) else {"target_mean": scale[0], "target_std": scale[1]})
+    recipe = {"name": "auto", **chosen, "head": {"kept": known, "fitted": outputs - known}}
+    return recipe | ({} if scale == (0, 1) else {"target_mean": scale[0], "target_std": scale[1]})
 
 
-def _first_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
+def _initial_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
+    """Fit the outputs that the checkpoint lacks on the frozen encoder, and return new weights."""
     from kjbert.training.linear.head import fit_head
 
     task, train, learner = job.data.task.linear_task, job.data.train, trainer.learner

@@ -20,22 +20,25 @@ log = logging.getLogger(__name__)
 
 
 class Folds(NamedTuple):
+    """The results of cross-validation, with outcomes in the order of the training rows."""
+
     summary: dict[str, dict[str, float]]  # by metric, the mean and std over the folds
     outcomes: np.ndarray  # of all rows
     baseline: Baseline | None
 
 
 def cross_validate(job: Job, process: Process, weights: Weights) -> Folds:
-    """A fold is stored when it ends, so a stopped job repeats only the one that it was in."""
+    """Train and score a model for each fold. Each is stored, so a resume skips finished ones."""
     assert job.data.train is not None
-    task, labels, fold = job.data.task, job.data.train.truth, fold_of_rows(job.settings, job.data)
+    count, seed = job.settings.validation.num_folds or 0, job.settings.training.seed
+    task, labels, fold = job.data.task, job.data.train.truth, fold_of_rows(job.data, count, seed)
     labels, parts, scores = labels[: len(fold)], [], []
     for number in range(fold.max() + 1):
         name = f"{FOLDS}/fold-{number + 1}.safetensors"
         try:
             arrays = array_file.read(job.directory, name).arrays
         except array_file.DamagedError:
-            arrays = _run(_of_fold(job, fold == number), process, weights)
+            arrays = _run(_fold_job(job, fold == number), process, weights)
             array_file.write(job.directory, name, arrays, {})
         parts.append(arrays)
         scores.append(task.score(arrays["model"], labels[fold == number]))
@@ -46,33 +49,34 @@ def cross_validate(job: Job, process: Process, weights: Weights) -> Folds:
     }
     order = np.argsort(np.argsort(fold, kind="stable"))
     whole = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    plain = (
+    baseline = (
         Baseline(whole["baseline"][order], int(whole["rows"].min())) if "rows" in whole else None
     )
-    return Folds(summary, whole["model"][order], plain)
+    return Folds(summary, whole["model"][order], baseline)
 
 
-def _of_fold(job: Job, held: np.ndarray) -> Job:
-    """It is scored once, at its end: choosing among its models would flatter the score."""
+def _fold_job(job: Job, is_held_out: np.ndarray) -> Job:
+    """Return one fold's job. It validates only at its end, so that no choice flatters its score."""
     assert job.data.train is not None
-    held = np.pad(held, (0, job.data.replayed))
-    data, rows = job.data, {"train": np.flatnonzero(~held), "eval": np.flatnonzero(held)}
+    is_held_out = np.pad(is_held_out, (0, job.data.replayed))
+    data, rows = (
+        job.data,
+        {"train": np.flatnonzero(~is_held_out), "eval": np.flatnonzero(is_held_out)},
+    )
     train, scored = map(job.data.train.take, rows.values())
     data = replace(data, train=train, evals={"eval": replace(scored, weights=None)})
     if "train" in data.rows:
         data = replace(data, rows=data.rows | {k: data.rows["train"].take(rows[k]) for k in rows})
-    checks = ValidationSettings(job.settings.validation.eval_batch_size, num_eval_per_epoch=0)
-    return replace(job, data=data, settings=replace(job.settings, validation=checks))
+    validation = ValidationSettings(job.settings.validation.eval_batch_size, num_eval_per_epoch=0)
+    return replace(job, data=data, settings=replace(job.settings, validation=validation))
 
 
 def _run(job: Job, process: Process, weights: Weights) -> dict[str, np.ndarray]:
     trainer = fitting.start(job, process, weights, None)
     trainer.run(fitting.loop_of(job), [trainer.validation])
-    found = {"model": fitting.finish(job, trainer).outcomes["eval"]}
+    arrays = {"model": fitting.finish(job, trainer).outcomes["eval"]}
     with process.clock.phase("verdict"):
         baseline = baseline_outcomes(job.data, job.architecture, trainer.history.tokens)
-    return (
-        found
-        if baseline is None
-        else found | {"baseline": baseline.outcomes, "rows": np.array([baseline.trained_on])}
-    )
+    if baseline:
+        arrays |= {"baseline": baseline.outcomes, "rows": np.array([baseline.trained_on])}
+    return arrays

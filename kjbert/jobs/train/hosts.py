@@ -13,7 +13,7 @@ from kjbert.storage.checkpoints import Checkpoint
 
 
 def check_same_job(group: ProcessGroup, settings: JobSettings, record: JobRecord) -> None:
-    """Files count by their content, so they may lie elsewhere on each host. Cores may differ."""
+    """Refuse processes whose flags, versions or data differ. Their paths and cores may differ."""
     if group.size == 1:
         return
     values = {
@@ -25,11 +25,11 @@ def check_same_job(group: ProcessGroup, settings: JobSettings, record: JobRecord
     values |= {name: importlib.metadata.version(name) for name in ("jax", "keras")}
     values["kjbert"] = __version__
     (first, first_content), *others = group.exchange([values, record.content])
-    for process, (theirs, content) in enumerate(others, 1):
+    for process, (other, content) in enumerate(others, 1):
         differences = [
-            f"{name} is {theirs.get(name) or 'not set'}, not {first.get(name) or 'not set'}"
-            for name in {**first, **theirs}
-            if theirs.get(name) != first.get(name)
+            f"{name} is {other.get(name) or 'not set'}, not {first.get(name) or 'not set'}"
+            for name in {**first, **other}
+            if other.get(name) != first.get(name)
         ]
         # Other flags often lead to other content, and are the thing to mend.
         differences = differences or [
@@ -43,7 +43,7 @@ def check_same_job(group: ProcessGroup, settings: JobSettings, record: JobRecord
 
 
 def share_checkpoint(group: ProcessGroup, checkpoint: Checkpoint | None) -> Checkpoint | None:
-    """Process 0's checkpoint, so that the hosts need no file system in common."""
+    """Send process 0's checkpoint to all, so that the hosts need no shared file system."""
     outline = group.from_leader(
         checkpoint and [checkpoint.step, checkpoint.meta, list(checkpoint.attachments)]
     )

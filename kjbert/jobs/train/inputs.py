@@ -16,6 +16,7 @@ from kjbert.data.rows import TextRows
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
+from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files.directory import OUTPUTS, JobDirectory
 from kjbert.jobs.files.exports import wanted_exports
 from kjbert.jobs.files.record import DECIDING, JobRecord
@@ -25,7 +26,7 @@ from kjbert.jobs.train.planning import Planner
 from kjbert.jobs.train.recipe import Facts, as_texts, settle
 from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
-from kjbert.model.spec import Architecture, Weights
+from kjbert.model.spec import Architecture, TrainedModel, Weights
 from kjbert.runtime.background import background
 from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.planning.plan import CorePlan
@@ -36,7 +37,7 @@ from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
-# What a resume need not repeat. It names its own data and model, since files may move.
+# The flags that a resume need not repeat. It must name the data and the model, which may move.
 _REMEMBERED = (
     *DECIDING,
     *("max_seq_length", "text_columns", "label_column", "id_column", "problem_type"),
@@ -47,7 +48,7 @@ _REMEMBERED = (
 
 @dataclass(frozen=True)
 class Job:
-    """A job's settings, with all that they name read."""
+    """A training job's settings, with the model and the data that they name."""
 
     settings: JobSettings
     source: Source
@@ -58,20 +59,25 @@ class Job:
     record: JobRecord  # of a run that has not begun
     directory: JobDirectory
 
+    def predictor(self, model: TrainedModel, batch_size: int | None = None) -> Predictor:
+        """Return a predictor with this job's cores and kernels."""
+        batch_size = batch_size or self.settings.validation.eval_batch_size
+        return Predictor(model, self.cores, batch_size, self.settings.training)
 
-def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
-    """The initial weights come apart, so that their memory can be freed."""
-    directory = JobDirectory(asked.output.job_dir)
-    _refuse_own_outputs(asked)
+
+def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
+    """Return the job and its initial weights, which are separate so that they can be freed."""
+    directory = JobDirectory(given.output.job_dir)
+    _refuse_own_outputs(given)
     earlier = directory.record() if group.leads else None
     kept, legacy = {}, False
     if earlier and not earlier.diverged:
-        kept, legacy = _kept_values(asked, earlier), earlier.legacy and _goes_on(asked, earlier)
+        kept, legacy = _kept_values(given, earlier), earlier.legacy and _continues(given, earlier)
     kept, legacy = group.from_leader([kept, legacy])
-    now = flag_values(asked) | {"recipe": kept.get("recipe")}
+    now = flag_values(given) | {"recipe": kept.get("recipe")}
     if flags := _as_flags({name: text for name, text in kept.items() if text != now[name]}):
         log.info("Not given, and so as the job in %s has them: %s", directory.path, flags)
-    settings = as_given(asked, kept).as_legacy(legacy)
+    settings = as_given(given, kept).as_legacy(legacy)
     training = settings.training
     choose_arithmetic(training)  # to refuse early
     if training.scale_loss:
@@ -91,18 +97,18 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     log.info("Model: %s", source.description)
     _log_freezing(training, architecture)
 
-    # Mostly outside the interpreter, so JAX loads meanwhile.
+    # Reading mostly releases the GIL, so JAX can load meanwhile.
     reading = background(lambda: _read(settings, source, architecture))
     # While TensorFlow Datasets loads, it replaces the import function of every thread.
     with IMPORT_LOCK:
         importlib.import_module("kjbert.training.trainer")
     settings, data, weights, record = reading.result()
-    if (kept or legacy) and asked.output.overwrite:
+    if (kept or legacy) and given.output.overwrite:
         replaces = earlier and record.differences(earlier, settings.stages.evaluate)
         if group.from_leader(replaces):
             log.info("The data or the model has changed, so a new run begins, with the defaults.")
-            source = open_source(asked.model) if legacy else source
-            settings, architecture = asked, asked.training.applied_to(source.architecture)
+            source = open_source(given.model) if legacy else source
+            settings, architecture = given, given.training.applied_to(source.architecture)
             del data, weights
             settings, data, weights, record = _read(settings, source, architecture)
     if record.chosen:
@@ -116,35 +122,37 @@ def read_inputs(asked: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 
 
-def _goes_on(asked: JobSettings, earlier: JobRecord) -> bool:
-    """Whether the command is meant for the earlier run, as far as its flags tell.
+def _continues(given: JobSettings, earlier: JobRecord) -> bool:
+    """Return whether the command is meant for the earlier run, as far as its flags show.
 
-    Under --overwrite, that is only the command that began a run which has not finished.
+    Under --overwrite, only the command that began a still unfinished run is.
     """
-    if not asked.output.overwrite:
+    if not given.output.overwrite:
         return True
-    then = _flags_then(asked, earlier)
-    return not earlier.finished and all(then[name] == earlier.flags.get(name) for name in DECIDING)
+    original = _with_recorded_defaults(given, earlier)
+    return not earlier.finished and all(
+        original[name] == earlier.flags.get(name) for name in DECIDING
+    )
 
 
-def _flags_then(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
-    """What the command meant with the defaults that the earlier run began with."""
-    then = flag_values(with_defaults(asked, earlier.defaults))
-    spelt_out = (name for name, text in earlier.arithmetic.items() if then[name] == text)
-    return then | {name: earlier.flags[name] for name in spelt_out}
+def _with_recorded_defaults(given: JobSettings, earlier: JobRecord) -> dict[str, str]:
+    """Return the command's flags, with the defaults that the earlier run began with."""
+    original = flag_values(with_defaults(given, earlier.defaults))
+    explicit = (name for name, text in earlier.arithmetic.items() if original[name] == text)
+    return original | {name: earlier.flags[name] for name in explicit}
 
 
-def _kept_values(asked: JobSettings, earlier: JobRecord) -> dict[str, str]:
-    """The earlier run's value of each flag that is unset."""
-    if not _goes_on(asked, earlier):
+def _kept_values(given: JobSettings, earlier: JobRecord) -> dict[str, str]:
+    """Return the earlier run's value of each flag that the command leaves unset."""
+    if not _continues(given, earlier):
         return {}
     stored = {name: earlier.flags[name] for name in _REMEMBERED if name in earlier.flags}
-    if asked.output.overwrite:
-        then = _flags_then(asked, earlier)
-        stored = {name: then[name] for name in stored}
-    elif not asked.stages.evaluate:  # these need validation
+    if given.output.overwrite:
+        original = _with_recorded_defaults(given, earlier)
+        stored = {name: original[name] for name in stored}
+    elif not given.stages.evaluate:  # these need validation
         del stored["best_metric"], stored["early_stopping_patience"]
-    return {name: text for name, text in stored.items() if name in asked.origin.unset}
+    return {name: text for name, text in stored.items() if name in given.origin.unset}
 
 
 def _as_flags(texts: dict[str, str]) -> str:
@@ -170,27 +178,24 @@ def _read(
         raise InputError(
             f"--best_metric={metric} is not a metric of this task. Choose from {', '.join(known)}."
         )
-    if settings.training.pooling == "mean" and data.task.per_token:
+    if settings.training.pooling not in (None, "cls") and data.task.per_token:
         raise InputError(f"--pooling has no effect on {data.task.problem_type}. Leave it out.")
     settings, chosen = settle(settings, architecture, Facts.of(data))
-    if settings.validation.num_folds:
-        fold_of_rows(settings, data)  # to refuse too many now
+    if folds := settings.validation.num_folds:
+        fold_of_rows(data, folds, settings.training.seed)  # This refuses too many folds early.
     keeps_outputs = data.probes or data.keeps_classes
     weights = source.load(data.task, settings.training.seed, to_probe=keeps_outputs)
     record = JobRecord.of(settings, architecture, weights, data)
-    # They are what the unset flags meant to this run.
+    # For this run, the choices of the recipe take the place of the defaults.
     defaults = record.defaults | as_texts(chosen) | {"recipe": data.recipe}
     return settings, data, weights, replace(record, defaults=defaults, chosen=chosen)
 
 
-def fold_of_rows(settings: JobSettings, data: JobData) -> np.ndarray:
+def fold_of_rows(data: JobData, folds: int, seed: int) -> np.ndarray:
     """Return each row's fold, apart from the replayed rows: the starting model has seen those."""
-    assert data.train is not None and settings.validation.num_folds
-    rows, folds = data.rows.get("train", TextRows()), settings.validation.num_folds
-    own = np.arange(len(data.train) - data.replayed)
-    return deal_folds(
-        data.task, data.train.truth[own], rows.take(own), folds, settings.training.seed
-    )
+    assert data.train is not None
+    rows, new = data.rows.get("train", TextRows()), np.arange(len(data.train) - data.replayed)
+    return deal_folds(data.task, data.train.truth[new], rows.take(new), folds, seed)
 
 
 def _log_freezing(training: TrainingSettings, architecture: Architecture) -> None:
@@ -204,8 +209,8 @@ def _log_freezing(training: TrainingSettings, architecture: Architecture) -> Non
 
 def _refuse_own_outputs(settings: JobSettings) -> None:
     job_dir = settings.output.job_dir
-    given = {"initial_checkpoint": settings.model.initial_checkpoint}
-    for flag, model in (given | {"teacher": settings.data.teacher}).items():
+    models = {"initial_checkpoint": settings.model.initial_checkpoint}
+    for flag, model in (models | {"teacher": settings.data.teacher}).items():
         if model and (
             paths.absolute(model) == paths.absolute(job_dir)
             or any(paths.contains(paths.join(job_dir, name), model) for name in OUTPUTS)

@@ -11,13 +11,12 @@ from kjbert.errors import DivergedError
 from kjbert.jobs.files.directory import Metrics
 from kjbert.jobs.files.record import JobRecord
 from kjbert.jobs.train import fitting, hosts
-from kjbert.jobs.train.finalize import conclude
-from kjbert.jobs.train.finished import revisit
+from kjbert.jobs.train.finalize import finalize
 from kjbert.jobs.train.folds import cross_validate
 from kjbert.jobs.train.inputs import Job, read_inputs
-from kjbert.jobs.train.journal import Journal
-from kjbert.jobs.train.resume import take_over
-from kjbert.jobs.train.teacher import teaching_of
+from kjbert.jobs.train.resume import complete_finished_job, start_or_resume
+from kjbert.jobs.train.teacher import load_or_teach
+from kjbert.jobs.train.training_log import TrainingLog
 from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set, describe
 from kjbert.storage.checkpoints import CheckpointStore
 from kjbert.training.hooks.hook import Process
@@ -26,17 +25,18 @@ log = logging.getLogger(__name__)
 
 
 def training_job(settings: JobSettings, process: Process) -> Metrics:
+    """Run this process's part of a training job. Process 0 returns metrics.json."""
     if not process.group.leads:
         return _follow(settings, process)
     job, weights = read_inputs(settings, process.group)
     output, clock = job.settings.output, process.clock
     with job.directory.locked() as lock:
         store = CheckpointStore(job.directory, output.keep_checkpoints)
-        record, checkpoint = take_over(job, store)
+        record, checkpoint = start_or_resume(job, store)
         process.group.from_leader([record.finished, record.arithmetic])
         if record.finished:
             process.stop.respond("raise")
-            return revisit(job, record, clock)
+            return complete_finished_job(job, record, clock)
 
         from kjbert.training.hooks.checkpointing import Checkpointing
 
@@ -49,11 +49,13 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
             checkpoint = hosts.share_checkpoint(process.group, checkpoint)
             trainer = fitting.start(job, process, weights, checkpoint)
             del weights, checkpoint  # their memory serves the steps
-            journal = Journal(trainer.history, job.data.task, job.directory, lock)
-            saves = Checkpointing(trainer, store, output.save_checkpoints_steps, lock, clock)
-            trainer.run(fitting.loop_of(job), [journal, trainer.validation, saves])
-        journal.tidy()
-        return conclude(job, record, trainer, folds, teacher, clock)
+            training_log = TrainingLog(trainer.history, job.data.task, job.directory, lock)
+            checkpointing = Checkpointing(
+                trainer, store, output.save_checkpoints_steps, lock, clock
+            )
+            trainer.run(fitting.loop_of(job), [training_log, trainer.validation, checkpointing])
+        training_log.tidy()
+        return finalize(job, record, trainer, folds, teacher, clock)
 
 
 def _follow(settings: JobSettings, process: Process) -> Metrics:
@@ -70,13 +72,15 @@ def _follow(settings: JobSettings, process: Process) -> Metrics:
 
 
 def _with_teacher(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
-    """With the teacher's targets, if there is one, and its part of metrics.json."""
+    """Return the job with its teacher's soft targets, if any, and `teacher` of metrics.json."""
     arrays, metrics = {}, dict[str, Any]()
     if not job.data.teacher:
         return job, metrics
     if process.group.leads:
-        found = teaching_of(job.settings, job.data, job.cores, job.record, job.directory)
-        arrays["targets"], metrics = found
+        batch_size = job.settings.validation.eval_batch_size
+        arrays["targets"], metrics = load_or_teach(
+            job.directory, job.record.content, job.settings.data, job.data, job.cores, batch_size
+        )
     data = dataclasses.replace(
         job.data, soft_targets=process.group.arrays_from_leader(arrays)["targets"]
     )
@@ -84,15 +88,11 @@ def _with_teacher(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
 
 
 def _with_arithmetic(job: Job, arithmetic: dict[str, Any]) -> Job:
-    """The job with the precision and the gradients that its record names."""
+    """Return the job with the precision and the gradients that its record names."""
     training = choose_arithmetic(dataclasses.replace(job.settings.training, **arithmetic))
     kernels = describe(choose_instruction_set(training.kernels, training.pack), training.pack)
-    log.info(
-        "Kernels: %s. Precision: %s. Gradients: %s.",
-        kernels,
-        training.precision,
-        training.gradients,
-    )
+    precision, gradients = training.precision, training.gradients
+    log.info("Kernels: %s. Precision: %s. Gradients: %s.", kernels, precision, gradients)
     return dataclasses.replace(job, settings=dataclasses.replace(job.settings, training=training))
 
 

@@ -29,7 +29,7 @@ _SAMPLED_BATCHES = 8
 
 
 class Planner:
-    """The cost model, for one job on one machine."""
+    """Estimates how long one job's steps take on one machine, for any plan of cores."""
 
     def __init__(
         self, settings: JobSettings, architecture: Architecture, data: JobData, machine: Machine
@@ -37,50 +37,47 @@ class Planner:
         training = choose_arithmetic(settings.training)
         instruction_set = choose_instruction_set(training.kernels, training.pack)
         self._work = step_work(architecture, data, training)
-        self._site = Topology(len(machine.nodes), settings.hosts.num_processes)
+        self._topology = Topology(len(machine.nodes), settings.hosts.num_processes)
         self._rates: Rates | None = instruction_set and typical_rates(training.precision)
         self._given = settings.cores
 
     def seconds(self, plan: CorePlan) -> float | None:
-        """Of a step. The model knows only the native kernels."""
+        """Return the estimated time of a step, or None without the native kernels."""
         rates = self._rates
-        return sum(step_seconds(self._work, rates, plan, self._site).values()) if rates else None
+        return (
+            sum(step_seconds(self._work, rates, plan, self._topology).values()) if rates else None
+        )
 
-    def narrowed(self, most: CorePlan, given: CoreSettings) -> CorePlan:
+    def narrowed(self, largest: CorePlan, given: CoreSettings) -> CorePlan:
+        """Return the fastest plan within `largest` that keeps the `given` core flags."""
         if self._rates is None:
-            return most
-        return fastest_plan(self._work, self._rates, most, given, self._site)
+            return largest
+        return fastest_plan(self._work, self._rates, largest, given, self._topology)
 
-    def announce(self, most: CorePlan) -> CorePlan:
-        """`narrowed`, with a line in the log if that differs."""
-        if (plan := self.narrowed(most, self._given)) != most:
+    def announce(self, largest: CorePlan) -> CorePlan:
+        """Return the `narrowed` plan, and log it if it differs from `largest`."""
+        if (plan := self.narrowed(largest, self._given)) != largest:
             log.info(
                 "A step has about %s, so training takes %s: more would be no faster, by estimate.",
                 *(count(round(self._work.tokens), "token"), plan),
             )
-        if plan.cores < most.cores:
+        if plan.cores < largest.cores:
             log.info(
                 "That leaves %s idle. A larger --train_batch_size would use more, and so would "
                 "`kjbert sweep`. `kjbert tune` measures what is fastest here.",
-                count(most.cores - plan.cores, "core"),
+                count(largest.cores - plan.cores, "core"),
             )
         return plan
 
 
 def step_work(architecture: Architecture, data: JobData, training: TrainingSettings) -> StepWork:
-    """Describe a job's step for the cost model. `training` must name its precision and
-    gradients."""
+    """Describe a step for the cost model. `training` must have no `auto` left in its arithmetic."""
     arch, examples = architecture.for_task(data.task), data.training_examples
     frozen, size = training.frozen_blocks(arch), min(training.train_batch_size, len(examples))
     batches = np.random.default_rng(0).integers(len(examples), size=(_SAMPLED_BATCHES, size))
-    trained_words, batch_words = (
-        0
-        if frozen
-        else arch.vocab_size
-        if head_of(arch).ties_word_embeddings
-        else _count_words(each)
-        for each in (examples, examples.take(batches[0]))
-    )
+    trained_words, batch_words = _count_words(examples), _count_words(examples.take(batches[0]))
+    if frozen or head_of(arch).ties_word_embeddings:  # No embedding is trained, or all are.
+        trained_words = batch_words = 0 if frozen else arch.vocab_size
     layers = arch.num_hidden_layers - max(frozen - 1, 0)
     kept = TYPICAL_KEPT_SHARES if training.gradients == "sampled" else KeptShares()
     lengths = examples.lengths[batches]

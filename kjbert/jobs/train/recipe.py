@@ -24,7 +24,7 @@ _REPLAY_RATE_FACTOR, _REPLAY_EPOCHS = 0.4, 2
 
 
 class Facts(NamedTuple):
-    """All that the rules know of a job's data."""
+    """The properties of a job's data that the recipe's rules depend on."""
 
     recipe: str
     task: Task
@@ -34,6 +34,7 @@ class Facts(NamedTuple):
 
     @classmethod
     def of(cls, data: JobData) -> "Facts":
+        """Summarize a job's data."""
         sizes = len(data.training_examples), len(data.training_examples.token_ids)
         is_sample = data.replay_is_sample and 2 * data.replayed > len(data.train or ())
         return cls(data.recipe, data.task, *sizes, is_sample)
@@ -42,13 +43,14 @@ class Facts(NamedTuple):
 def settle(
     settings: JobSettings, architecture: Architecture, data: Facts
 ) -> tuple[JobSettings, dict[str, Any]]:
-    """The settings with nothing left to the recipe, and the flags that it chose."""
+    """Apply the recipe to the unset flags. Return the new settings and the values that it chose."""
     rules = _rules(settings, architecture, data) if data.recipe == "auto" else {}
     chosen = {name: value for name, value in rules.items() if name in settings.origin.unset}
     return as_given(settings, as_texts(chosen) | {"recipe": data.recipe}), chosen
 
 
 def as_texts(values: dict[str, Any]) -> dict[str, str]:
+    """Return flag values as they would be written on the command line."""
     return {name: TRAIN_FLAGS[name].write(value) for name, value in values.items()}
 
 

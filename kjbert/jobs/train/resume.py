@@ -1,34 +1,50 @@
-"""Decides whether a training job starts, resumes, or has finished already."""
+"""Decides whether a training job starts, resumes or has finished, and completes a finished one."""
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from kjbert.config.render import render_flags
-from kjbert.errors import InputError
-from kjbert.jobs.files.directory import FLAGS, FOLDS, RECORD, TEACHER
-from kjbert.jobs.files.exports import check_export_path
-from kjbert.jobs.files.record import ARITHMETIC, JobRecord
-from kjbert.jobs.train.finished import is_intact
+from kjbert.config.settings import ModelSettings
+from kjbert.errors import InputError, RunError
+from kjbert.jobs.files import results
+from kjbert.jobs.files.directory import (
+    CHECKPOINTS,
+    FLAGS,
+    FOLDS,
+    METRICS,
+    MODEL,
+    PREDICTIONS,
+    RECORD,
+    TEACHER,
+    JobDirectory,
+    Metrics,
+)
+from kjbert.jobs.files.exports import check_export_path, is_written, write_exports, write_model
+from kjbert.jobs.files.record import ARITHMETIC, JobRecord, fingerprint
+from kjbert.jobs.quality.quantization_check import report_onnx
+from kjbert.jobs.scoring import check_predictions_stay, evaluate, has_scores_of
+from kjbert.jobs.train.finalize import predict_test_set
 from kjbert.jobs.train.inputs import Job
 from kjbert.kernels.choice import choose_arithmetic
+from kjbert.model.spec import TrainedModel
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
+from kjbert.training.hooks.clock import Clock
+from kjbert.weights.source import open_source
 
 log = logging.getLogger(__name__)
 
 
-def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint | None]:
-    """Go on with the run that the directory holds if it is this one, or else start a new one."""
-    directory, overwrite, training = (
-        job.directory,
-        job.settings.output.overwrite,
-        job.settings.training,
-    )
+def start_or_resume(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint | None]:
+    """Record this run in its directory. Return the record, and any checkpoint to resume from."""
+    directory, overwrite = job.directory, job.settings.output.overwrite
+    training = job.settings.training
     same = _same_run(job)
     check_export_path(job.exports, same.written if same else [], overwrite)
 
     record, checkpoint = job.record, None
     if same and same.finished and not overwrite:
-        if is_intact(directory):
+        if _is_intact(directory):
             return same, None
         record = same = replace(same, finished=False)
     # A finished job may be given other validation data, which its checkpoints do not fit.
@@ -51,12 +67,12 @@ def take_over(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkpoint |
     # Exports are recorded before they are written, so that a run killed meanwhile knows its own.
     record = replace(record, written=job.exports, pinned=job.source.pinned)
     directory.write_record(record)
-    directory.write_text(FLAGS, render_flags(job.settings, _learnt(job, record)))
+    directory.write_text(FLAGS, render_flags(job.settings, _resolved_flags(job, record)))
     return record, checkpoint
 
 
 def _same_run(job: Job) -> JobRecord | None:
-    """The directory's record if it is this run's. Another run there needs --overwrite."""
+    """Return the directory's record if it is of this run. Another run there needs --overwrite."""
     earlier = job.directory.record()
     differences = earlier and job.record.differences(earlier, job.settings.stages.evaluate)
     if earlier and not differences:
@@ -65,16 +81,71 @@ def _same_run(job: Job) -> JobRecord | None:
         log.info("The run in %s had diverged, so this one replaces it.", job.directory.path)
     elif not job.settings.output.overwrite and job.directory.holds_outputs():
         listed = "".join(f"\n  {difference}" for difference in differences or ())
+        details = f":{listed}\n" if listed else ". "
         raise InputError(
-            f"{job.directory.path} holds another run{':' + listed + chr(10) if listed else '. '}"
+            f"{job.directory.path} holds another run{details}"
             "Choose another --job-dir, or pass --overwrite to replace it."
         )
     return None
 
 
-def _learnt(job: Job, record: JobRecord) -> dict[str, object]:
-    """The values that flags left to the data, the model and the processor."""
+def _resolved_flags(job: Job, record: JobRecord) -> dict[str, object]:
+    """Return the values of the flags that were left to the data, the model and the processor."""
     values = {"max_seq_length": job.data.task.max_seq_length, **record.arithmetic}
     values |= {"initial_checkpoint": job.source.pinned} if job.source.pinned else {}
     vocabulary = job.source.vocabulary
     return values | ({"do_lower_case": vocabulary.lower_case} if vocabulary else {})
+
+
+def _is_intact(directory: JobDirectory) -> bool:
+    """Return whether a finished job's model opens, so that it need not be finalized again.
+
+    Lost scores are made again from the last checkpoint. Without one, the model is only scored.
+    """
+    lacks_scores = not directory.exists(METRICS) and directory.exists(CHECKPOINTS)
+    if lacks_scores or not directory.exists(MODEL):
+        return False
+    try:
+        open_source(ModelSettings(directory.url(MODEL)))
+    except InputError:
+        log.warning("%s is damaged, so it is made again.", directory.url(MODEL))
+        return False
+    return True
+
+
+def complete_finished_job(job: Job, record: JobRecord, clock: Clock) -> Metrics:
+    """Write the exports, predictions and scores that are asked for and that the job lacks."""
+    directory, test, settings = job.directory, job.data.test, job.settings
+    log.info("The job in %s has finished already.", directory.path)
+    metrics = directory.metrics() if directory.exists(METRICS) else {}
+    missing = [name for name in job.exports if not is_written(directory, name, record.written)]
+    predicts = test is not None and not (
+        record.predicted == fingerprint([test])
+        and directory.exists((*job.data.task.own_files, PREDICTIONS)[0])
+    )
+    scores = bool(job.data.evals) and "eval" not in metrics
+    check_predictions_stay(directory, record, job.data)
+    if job.data.evals and metrics.get("out_of_fold"):
+        has_scores_of(directory, record, metrics, job.data, job.data.task)  # which refuses
+    refused = []
+    if missing or predicts or scores:
+        source = open_source(ModelSettings(directory.url(MODEL)))
+        data = replace(
+            job.data, task=job.data.task.with_thresholds_of(source.task or job.data.task)
+        )
+        model = TrainedModel(
+            source.architecture, source.load(None, 0), data.task, source.vocabulary
+        )
+        if "saved_model" in missing:
+            write_model(directory, model, missing)
+        score = partial(report_onnx, model, job.cores, job.data.evals.get("eval", directory))
+        refused = write_exports(directory, model, missing, score)
+        predicted = predict_test_set(job, model) if predicts else record.predicted
+        record = replace(record, predicted=predicted, written=[*record.written, *missing])
+        directory.write_record(record)
+        if scores:
+            metrics = evaluate(directory, job.predictor(model), data, settings.data, metrics, clock)
+    results.log_summary(job.data.task, metrics)
+    if refused:
+        raise RunError(" ".join(refused))
+    return metrics

@@ -1,8 +1,9 @@
-"""Distillation: a trained model's answers become what the job's own model learns."""
+"""Distillation: a trained model's probabilities become the targets of the job's own model."""
 
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from kjbert.data.examples import JobData
 from kjbert.errors import InputError
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files.directory import TEACHER, JobDirectory
-from kjbert.jobs.files.record import JobRecord, model_fingerprint
+from kjbert.jobs.files.record import model_fingerprint
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.storage import array_file
@@ -27,13 +28,15 @@ log = logging.getLogger(__name__)
 _ROWS_AT_A_TIME = 4096
 
 
-class Teaching(NamedTuple):
+class SoftTargets(NamedTuple):
+    """What a teacher has made of the training rows and the unlabelled ones."""
+
     targets: np.ndarray  # for `JobData.soft_targets`
     metrics: dict[str, Any]  # `teacher` of metrics.json
 
 
 class Teacher:
-    """Making one refuses a model that cannot teach `data`."""
+    """The model that --teacher names. One that does not fit `data` raises an InputError."""
 
     def __init__(self, settings: DataSettings, data: JobData) -> None:
         name = settings.teacher
@@ -58,17 +61,19 @@ class Teacher:
             )
         self._task, self._columns, self._data = task, columns, data
 
-    def students_task(self) -> Task:
-        """The data's task with the teacher's thresholds, which suit the probabilities it learns."""
+    def student_task(self) -> Task:
+        """Return the data's task with the teacher's thresholds, which suit its probabilities."""
         return self._data.task.with_thresholds_of(self._task, self._columns)
 
     def fingerprint(self) -> str:
+        """Return a checksum of the teacher, by which a resume recognizes it."""
         return model_fingerprint(self._model())
 
-    def teach(self, settings: JobSettings, cores: CorePlan) -> Teaching:
+    def teach(self, cores: CorePlan, batch_size: int) -> SoftTargets:
+        """Run the teacher on all training texts, and score it on the validation set."""
         data, task, name = self._data, self._data.task, self._source.description
         assert data.train is not None
-        predictor = Predictor(self._model(), cores, settings.validation.eval_batch_size)
+        predictor = Predictor(self._model(), cores, batch_size)
 
         def logits(texts: Any) -> np.ndarray:
             return predictor.logits(predictor.encode(texts).examples)[:, self._columns]
@@ -81,10 +86,12 @@ class Teacher:
         targets = task.soft_targets(data.train.truth, chunks)
         metrics = {"model": name, "unlabelled_rows": len(texts) - len(data.train)}
         if scored := data.evals.get("eval"):
-            found, speed = _timed(logits, data)
-            metrics |= task.score(task.outcomes(scored.truth, found), scored.truth, scored.weights)
+            eval_logits, speed = _timed(logits, data)
+            metrics |= task.score(
+                task.outcomes(scored.truth, eval_logits), scored.truth, scored.weights
+            )
             metrics["rows_per_second"] = speed
-        return Teaching(targets, metrics)
+        return SoftTargets(targets, metrics)
 
     def _model(self) -> TrainedModel:
         source = self._source
@@ -94,40 +101,40 @@ class Teacher:
 
 
 def with_teacher(settings: JobSettings, data: JobData) -> JobData:
-    """Checks it, and notes which it is. It has scored nothing yet."""
+    """Check the teacher, if there is one, and note it in `data`. It is not run yet."""
     if not settings.data.teacher:
         return data
     teacher = Teacher(settings.data, data)
-    return replace(data, task=teacher.students_task(), teacher=teacher.fingerprint())
+    return replace(data, task=teacher.student_task(), teacher=teacher.fingerprint())
 
 
-def teaching_of(
-    settings: JobSettings, data: JobData, cores: CorePlan, record: JobRecord, folder: JobDirectory
-) -> Teaching:
-    """It is stored, so that a resume neither waits for it nor differs by its rounding."""
-    try:
+def load_or_teach(
+    folder: JobDirectory,
+    content: dict[str, str],
+    settings: DataSettings,
+    data: JobData,
+    cores: CorePlan,
+    batch_size: int,
+) -> SoftTargets:
+    """Return the soft targets. They are stored under the job's `content`, for a resume to reuse."""
+    with suppress(array_file.DamagedError):
         stored = array_file.read(folder, TEACHER)
-        if stored.manifest.get("content") == record.content:
-            return Teaching(stored.arrays["targets"], stored.manifest["metrics"])
-    except array_file.DamagedError:
-        pass
-    found = Teacher(settings.data, data).teach(settings, cores)
-    manifest = {"content": record.content, "metrics": found.metrics}
-    array_file.write(folder, TEACHER, {"targets": found.targets}, manifest)
-    return found
+        if stored.manifest.get("content") == content:
+            return SoftTargets(stored.arrays["targets"], stored.manifest["metrics"])
+    result = Teacher(settings, data).teach(cores, batch_size)
+    manifest = {"content": content, "metrics": result.metrics}
+    array_file.write(folder, TEACHER, {"targets": result.targets}, manifest)
+    return result
 
 
-def student_speed(
-    settings: JobSettings, data: JobData, cores: CorePlan, model: TrainedModel
-) -> float:
-    """Measured as the teacher's is."""
-    predictor = Predictor(model, cores, settings.validation.eval_batch_size)
+def student_speed(predictor: Predictor, data: JobData) -> float:
+    """Return the validation rows that the student predicts a second, timed as the teacher is."""
     predictor.logits(data.evals["eval"].take(np.arange(1)))  # compiles
     return _timed(lambda texts: predictor.logits(predictor.encode(texts).examples), data)[1]
 
 
 def _timed(logits: Callable[[Any], np.ndarray], data: JobData) -> tuple[np.ndarray, float]:
-    """The logits of the validation texts, and their rows a second."""
+    """Return the logits of the validation texts, and how many rows were predicted a second."""
     started = time.perf_counter()
-    found = logits(data.rows["eval"].texts)
-    return found, round(len(found) / (time.perf_counter() - started), 1)
+    result = logits(data.rows["eval"].texts)
+    return result, round(len(result) / (time.perf_counter() - started), 1)

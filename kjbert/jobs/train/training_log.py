@@ -1,4 +1,4 @@
-"""Tells of a run while it goes on: in the log, in history.jsonl and in TensorBoard's events."""
+"""Reports on a run while it trains: in the log, in history.jsonl and in TensorBoard's events."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 from kjbert.jobs.files.directory import HISTORY, SUMMARIES, JobDirectory
-from kjbert.reports.progress import Progress
+from kjbert.reports.progress import ProgressDisplay
 from kjbert.reports.summary import describe_scores
 from kjbert.reports.tensorboard import EventWriter
 from kjbert.storage.lock import JobLock
@@ -18,8 +18,8 @@ from kjbert.training.hooks.hook import Hook
 log = logging.getLogger(__name__)
 
 
-class Journal(Hook):
-    """A resume writes the files anew from the history, so that each step stands once."""
+class TrainingLog(Hook):
+    """The hook that logs steps and validations. A resume rewrites its files from the history."""
 
     def __init__(
         self, history: History, task: Task, directory: JobDirectory, lock: JobLock
@@ -32,7 +32,7 @@ class Journal(Hook):
         self._lines = keep(closing(directory.open_log(HISTORY, _encoded(history.lines()))))
         self._train_events = keep(closing(EventWriter(directory, f"{SUMMARIES}/train")))
         self._eval_events = keep(closing(EventWriter(directory, f"{SUMMARIES}/eval")))
-        self._progress = keep(Progress(self._schedule.total, len(history)))
+        self._progress = keep(ProgressDisplay(self._schedule.total, len(history)))
         for step in range(1, len(history) + 1):
             self._end_loop(step)
         for step, scores in history.validations.items():
@@ -53,7 +53,7 @@ class Journal(Hook):
         self._opened.close()
 
     def tidy(self) -> None:
-        """Put each validation's line after its step's: overlapped, it was written later."""
+        """Rewrite history.jsonl with each validation after its step. Overlapped ones came late."""
         self._directory.write_bytes(HISTORY, _encoded(self._history.lines()))
 
     def _end_loop(self, step: int) -> float | None:

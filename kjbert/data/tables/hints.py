@@ -1,1 +1,0 @@
-from kjbert.data.tables.table import Hints as Hints
