@@ -44,6 +44,7 @@ _JOB_DIR = re.compile(r"--?(job|model|output)[-_]dir(=|$)")
 
 
 def main(argv: list[str]) -> None:
+    """Time the job that the flags `argv` describe, and write the results."""
     started = time.monotonic()
     flags = [replace(flag, topic="tuning") for flag in _FLAGS]
     parsed = parse_command(argv, name="tune", summary=_SUMMARY, flags=flags, train_flags=True)

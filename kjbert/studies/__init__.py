@@ -1,1 +1,1 @@
-"""Benchmarks and other studies that run many jobs."""
+"""The commands that run many jobs: `sweep` compares their scores, and `tune` their speed."""

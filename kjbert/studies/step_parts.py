@@ -1,5 +1,4 @@
-"""Divides a step's time among the parts of the model: by the native kernels' own clocks, or else by
-JAX's profile of it."""
+"""Divides a step's time among the parts of the model, by kernel timings or by JAX's profile."""
 
 import re
 import time
@@ -23,7 +22,7 @@ _PATTERNS = {
 
 
 class Operation(NamedTuple):
-    """One device's run of one instruction."""
+    """One device's run of one XLA instruction."""
 
     name: str
     run: int  # of the program
@@ -32,15 +31,15 @@ class Operation(NamedTuple):
 
 
 def divide_kernels(spent: Mapping[tuple[str, str], float], seconds: float) -> dict[str, float]:
-    """The shares of `seconds`, by PARTS, from each kernel's time in each scope."""
+    """Return each part's share of `seconds`, given the seconds by (kernel, scope)."""
     shares = dict.fromkeys(PARTS, 0.0)
-    for (_, scope), own in spent.items():
-        shares[scope or "attention"] += own / seconds
+    for (_, scope), duration in spent.items():
+        shares[scope or "attention"] += duration / seconds
     return shares | {"other": max(0.0, 1 - sum(shares.values()))}
 
 
 def profile(work: Callable[[], object], program: str) -> dict[str, float]:
-    """The shares of the time of `work`, by PARTS. It runs the compiled `program`, given as text."""
+    """Profile `work`, which runs the XLA `program` (as text), and return each part's share."""
     import jax  # not above: a timer imports this file before it has chosen its devices
 
     options = jax.profiler.ProfileOptions()
@@ -56,9 +55,11 @@ def profile(work: Callable[[], object], program: str) -> dict[str, float]:
 
 
 def divide(operations: Iterable[Operation], program: str, seconds: float) -> dict[str, float]:
-    """The shares of `seconds`, by PARTS."""
+    """Return each part's share of `seconds`, given the profiled operations of `program`."""
     kinds = {
-        name: next((kind for kind, says in _PATTERNS.items() if re.search(says, line)), "attention")
+        name: next(
+            (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, line)), "attention"
+        )
         for name, line in re.findall(r"^\s*(?:ROOT )?%(\S+) =(.*)", program, re.MULTILINE)
     }
     durations: dict[tuple[int, str], list[float]] = defaultdict(list)
@@ -72,13 +73,13 @@ def divide(operations: Iterable[Operation], program: str, seconds: float) -> dic
         kind = kinds.get(name, "attention")
         if kind == "summing":  # the last device to arrive does not wait
             busy[kind] += min(each) * len(each)
-            busy["waiting"] += sum(own - min(each) for own in each)
+            busy["waiting"] += sum(duration - min(each) for duration in each)
         elif kind != "nested":
             busy[kind] += sum(each)
     # Operations overlap, so their times only say in which proportion to divide the program's.
     inside, total = sum(last - first for first, last in spans.values()), sum(busy.values())
     inside = min(1.0, inside / seconds)
-    return {part: own and inside * own / total for part, own in busy.items()} | {
+    return {part: duration and inside * duration / total for part, duration in busy.items()} | {
         "other": 1 - inside
     }
 

@@ -21,26 +21,27 @@ from kjbert.studies.worker import Worker
 from kjbert.training.schedule import Schedule
 from kjbert.weights.source import Source, open_source
 
-PROFILED_STEPS = 2  # unless they are quick
+PROFILED_STEPS = 2  # A model with quick steps gets `_BATCHES` of them.
 _BATCHES = 6
 
 
 @dataclass(frozen=True)
 class TimedJob:
-    """The user's job, with its precision decided, read and tokenized once for all timers."""
+    """A job whose precision is decided and whose data is tokenized, once for all timers."""
 
     settings: JobSettings
-    model: str  # in words
+    model: str  # a description for reports
     architecture: Architecture
     data: JobData
 
     @property
     def train(self) -> Examples:
+        """The training examples."""
         return self.data.training_examples
 
     @property
     def replicated(self) -> int:
-        """The weights of which each device holds a copy."""
+        """The number of weights of which each device holds a copy."""
         return parameter_count(self.architecture) * self.settings.training.has_replicas
 
     @property
@@ -49,7 +50,7 @@ class TimedJob:
         return min(_BATCHES, max(1, len(self.train) // self.settings.training.train_batch_size))
 
     def start_timer(self, cores: CoreSettings) -> Worker:
-        """A `StepTimer` in a process of its own."""
+        """Start a `StepTimer` for this job in a process of its own."""
         return Worker(f"{__name__}:StepTimer", self, cores)
 
 
@@ -77,6 +78,8 @@ def read_job(settings: JobSettings) -> TimedJob:
 
 @dataclass(frozen=True)
 class WarmUp:
+    """What a timer measured in its first steps."""
+
     step_seconds: float
     peak_bytes: int
     loss: float  # of one batch: the same for all settings, up to rounding
@@ -86,6 +89,8 @@ class WarmUp:
 
 @dataclass(frozen=True)
 class Turn:
+    """The steps that a timer ran in one go, and how long they took."""
+
     steps: int
     tokens: int
     seconds: float
@@ -93,7 +98,7 @@ class Turn:
 
 
 class StepTimer:
-    """Trains at a rate of 0, which does the same work and keeps the weights equal in all timers."""
+    """Trains at a learning rate of 0, which is the same work and leaves the weights unchanged."""
 
     _group = ProcessGroup()  # this process alone
 
@@ -121,7 +126,7 @@ class StepTimer:
         self._batches = [learner.batches.make(step + 1) for step in range(job.batch_count)]
 
     def warm_up(self) -> WarmUp:
-        """Run the largest batch, so that the memory of a step has been touched. Then profile."""
+        """Train on the largest batch, which touches all of a step's memory, then profile a step."""
         restrict_to(self._cores)
         batch = max(self._batches, key=lambda each: each.totals[2])
         times: list[float] = []
@@ -140,6 +145,7 @@ class StepTimer:
         return WarmUp(min(times), peak, record.loss, tuple(allowed_cpus()), shares)
 
     def turn(self, first: int, steps: int) -> Turn:
+        """Time `steps` training steps, starting at batch number `first`."""
         batches = [self._batches[i % len(self._batches)] for i in range(first, first + steps)]
         started = time.perf_counter()
         records = [self._learner.train(batch, 0.0) for batch in batches]
@@ -147,8 +153,7 @@ class StepTimer:
         return Turn(steps, sum(record.tokens for record in records), seconds, records[-1].loss)
 
     def timed_kernels(self, first: int, steps: int) -> tuple[Turn, dict[tuple[str, str], float]]:
-        """A `turn` on the native kernels, and the seconds that all devices together spent in each
-        kernel, by its name and its part of the model."""
+        """Run a `turn`, and also return the seconds by (kernel, scope), summed over devices."""
         before = [program.seconds() for program in self._programs]
         turn, spent = self.turn(first, steps), defaultdict[tuple[str, str], float](float)
         for program, earlier in zip(self._programs, before, strict=True):

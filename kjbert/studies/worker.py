@@ -1,4 +1,4 @@
-"""Calls in another process: devices and threads are fixed when JAX loads, so each needs its own."""
+"""Runs a function or an object in another process, since JAX fixes its devices when it loads."""
 
 import multiprocessing
 import os
@@ -50,10 +50,12 @@ class Worker(Child):
         self.request(target, arguments)
 
     def ask(self, method: str, *arguments: object, deadline: float | None = None) -> Any:
+        """Call a method of the worker's object, and return its result."""
         self.request(method, arguments)
         return self.answer(deadline)
 
     def answer(self, deadline: float | None = None) -> Any:
+        """Wait for the next result. Raise `OutOfTime` at `deadline`, a `time.monotonic` value."""
         try:
             if deadline is not None and not self.pipe.poll(max(0.0, deadline - time.monotonic())):
                 raise OutOfTime
@@ -67,7 +69,7 @@ class Worker(Child):
         self._file.close()
 
     def request(self, name: str, arguments: Sequence[object]) -> None:
-        """`ask`, without waiting for the `answer`."""
+        """Call a method of the worker's object without waiting. `answer` gives its result."""
         with suppress(OSError):  # it has died, and `answer` says why
             self.pipe.send((name, arguments))
 

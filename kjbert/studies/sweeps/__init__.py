@@ -1,1 +1,1 @@
-"""Sweeps: from flags to a design, its trials as processes, and their results."""
+"""`kjbert sweep`: turns flags into trials, runs them as processes, and compares their scores."""

@@ -1,4 +1,4 @@
-"""One attempt at a trial: a `kjbert.train` process, and the cores that it holds."""
+"""Starts a trial as a `kjbert.train` process, on cores of its own."""
 
 import fcntl
 import hashlib
@@ -26,7 +26,7 @@ _LOG = "log.txt"
 
 
 class CorePool:
-    """Hands out CPUs. File locks keep apart the processes of one sweep on one host."""
+    """Hands out CPUs. File locks keep two processes of one sweep from taking the same CPU."""
 
     def __init__(self, sweep: str) -> None:
         cpus = allowed_cpus()
@@ -36,7 +36,7 @@ class CorePool:
         self._prefix = cache_dir("cores") / hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
 
     def take(self, count: int, holder: ExitStack) -> list[int] | None:
-        """The CPUs are held until `holder` closes. None if too few are free."""
+        """Reserve `count` CPUs until `holder` closes. Return None if too few are free."""
         taken = []
         with ExitStack() as files:
             for cpu in self._cpus:
@@ -59,7 +59,7 @@ class CorePool:
 
 
 def start_trial(trial: Trial, folder: Folder, cpus: list[int], holder: ExitStack) -> Child:
-    """The process is killed when `holder` closes."""
+    """Start training `trial` in `folder` on `cpus`. The process is killed when `holder` closes."""
     job = replace(
         trial.job,
         cores=replace(trial.job.cores, num_cores=len(cpus)),

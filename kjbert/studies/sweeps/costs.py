@@ -1,4 +1,4 @@
-"""How many cores each trial gets, and rough estimates of time, memory and disk."""
+"""Decides how many cores each trial gets, and roughly estimates its time, memory and disk."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from kjbert.runtime.planning.plan import (
     memory_needed,
     plan_cores,
 )
-from kjbert.studies.sweeps.request import CROSSED, MOST_SEARCHED, Request
+from kjbert.studies.sweeps.request import CROSSED, MAX_SEARCH_TRIALS, Request
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.training.schedule import Schedule
@@ -28,16 +28,18 @@ _SMALL_FILES_BYTES = 300_000
 
 @dataclass(frozen=True)
 class Cost:
+    """The cores, bytes of memory and seconds that one trial is expected to need."""
+
     cores: int
     memory: int
     seconds: float  # the first guess
 
 
 class Budget:
-    """The cores and memory of a sweep's process, and each trial's cost by its name.
+    """Holds the cores and memory of a sweep's process, and each trial's cost by its name.
 
-    All trials count, finished or not: a rerun must give the rest the same cores as before. So
-    cores follow from the machine's `memory` alone; how many trials start, also from what is `free`.
+    A rerun must give a trial the same cores as before. So the cores depend on all trials, finished
+    or not, and on the machine's `memory`. Only how many trials start depends on `free` memory.
     """
 
     def __init__(
@@ -51,20 +53,22 @@ class Budget:
             )
         # Devices and threads can only be compared where each has a core.
         parallel = ("num_devices", "intra_op_parallelism_threads")
-        least = max([1, *(item.value for name in parallel for item in request.axes.get(name, ()))])
-        most = len(trials)
+        min_cores = max(
+            [1, *(item.value for name in parallel for item in request.axes.get(name, ()))]
+        )
+        max_at_once = len(trials)
         if request.is_search:  # its later trials should learn from earlier ones, so half must wait
             groups = math.prod(len(request.axes[name]) for name in CROSSED if name in request.axes)
-            most = groups * math.ceil((request.max_trials or MOST_SEARCHED) / 2)
+            max_at_once = groups * math.ceil((request.max_trials or MAX_SEARCH_TRIALS) / 2)
 
         def cost(trial: Trial) -> Cost:
-            if asked := trial.job.cores.num_cores or request.cores_per_trial:
-                return _cost(trial, asked, cores, memory)
-            for at_once in range(min(cores // min(least, cores), most), 0, -1):
-                found = _cost(trial, cores // at_once, cores, memory)
-                if found.memory * at_once <= STUDY_MEMORY_SHARE * memory:
+            if requested := trial.job.cores.num_cores or request.cores_per_trial:
+                return _cost(trial, requested, cores, memory)
+            for at_once in range(min(cores // min(min_cores, cores), max_at_once), 0, -1):
+                estimate = _cost(trial, cores // at_once, cores, memory)
+                if estimate.memory * at_once <= STUDY_MEMORY_SHARE * memory:
                     break
-            return found
+            return estimate
 
         self._cost = cost
         self.costs: dict[str, Cost] = {}
@@ -72,22 +76,25 @@ class Budget:
         self.cores, self.memory = cores, int(min(STUDY_MEMORY_SHARE * memory, free))
 
     def cover(self, trials: Sequence[Trial]) -> None:
+        """Make `trials` the sweep's trials, and estimate the costs of the new ones."""
         self.trials = trials
         self.costs |= {t.name: self._cost(t) for t in trials if t.name not in self.costs}
 
     def cores_of(self, names: Iterable[str]) -> int:
+        """Return the cores that the named trials need together."""
         return sum(self.costs[name].cores for name in names)
 
     def fits(self, names: Sequence[str]) -> bool:
+        """Return whether the named trials can run at the same time."""
         memory = sum(self.costs[name].memory for name in names)
         return self.cores_of(names) <= self.cores and memory <= self.memory
 
     def at_once(self, cores: int, memory: int) -> int:
-        """How many trials of that size run side by side."""
+        """Return how many trials with these `cores` and this `memory` can run side by side."""
         return max(1, min(self.cores // cores, self.memory // memory))
 
     def seconds_left(self, finished: Mapping[str, Record], spent: Mapping[str, float]) -> float:
-        """For this process alone. `spent` has the seconds so far of each trial still to do."""
+        """Estimate this process's time left. `spent` has each unfinished trial's seconds so far."""
         taken: dict[object, float] = defaultdict(float)
         guessed: dict[object, float] = defaultdict(float)
         for trial in self.trials:
@@ -111,15 +118,15 @@ class Budget:
 
 
 def _kinds(trial: Trial) -> tuple[object, ...]:
-    """What it may share with a finished trial, the most telling first."""
+    """Return keys that group a trial with similar finished ones, the closest match first."""
     return (trial.inputs.architecture, trial.inputs.examples), trial.inputs.architecture, None
 
 
-def _cost(trial: Trial, width: int, cores: int, memory: int) -> Cost:
+def _cost(trial: Trial, trial_cores: int, cores: int, memory: int) -> Cost:
     job, inputs = trial.job, trial.inputs
     weights, batch = inputs.parameters, job.training.train_batch_size
     replicated = weights * job.training.has_replicas
-    plan = plan_cores(replace(job.cores, num_cores=width), cores, memory, replicated, batch)
+    plan = plan_cores(replace(job.cores, num_cores=trial_cores), cores, memory, replicated, batch)
     arch = inputs.architecture
     hidden = arch.hidden_size
     dense = arch.num_hidden_layers * family_of(arch).layer_cost(arch).weights
@@ -142,11 +149,11 @@ def _cost(trial: Trial, width: int, cores: int, memory: int) -> Cost:
         others += min(4 * hidden * (trained + scored), int(job.training.frozen_cache_gb * 1e9))
     replicas = plan.devices * job.training.has_replicas
     size = memory_needed(weights, replicas, frozen=fixed, activations=activations, others=others)
-    return Cost(width, size, _START_SECONDS + work / width)
+    return Cost(trial_cores, size, _START_SECONDS + work / trial_cores)
 
 
 def disk_bytes(trials: Sequence[Trial], running: int, kept: int) -> int:
-    """At the peak: the running trials' checkpoints and models, and the models that are kept."""
+    """Estimate the peak disk use: the running trials' files, plus the `kept` models."""
     models = [
         4 * t.inputs.parameters * (1 + len(t.job.output.export_formats or ())) for t in trials
     ]

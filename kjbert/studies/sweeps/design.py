@@ -1,4 +1,4 @@
-"""Which settings a request stands for. Nothing is read here."""
+"""Expands a sweep's request into the settings to train. It reads no model and no data."""
 
 import itertools
 import logging
@@ -18,20 +18,22 @@ from kjbert.studies.sweeps.request import CROSSED, Range, Request, swept
 
 log = logging.getLogger(__name__)
 
-MOST_TRIALS = 20_000
+MAX_TRIALS = 20_000
 MARKER = "sweep.json"
 OUTPUTS = {"trials", "state", "plots", "results.csv", "summary.csv", "best.flags", "report.html"}
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One combination of the swept flags' values."""
+
     values: dict[str, str]  # of every flag that the design varies
     jobs: list[JobSettings]  # one for each seed
 
 
 @dataclass(frozen=True)
 class Group:
-    """One task and model. Its settings are compared with each other, and with no others."""
+    """The settings of one task and model, which are compared only with each other."""
 
     values: dict[str, str]  # of the crossed flags that are swept
     flags: dict[str, Given]  # the same, as given
@@ -40,15 +42,15 @@ class Group:
 
 
 def expand(request: Request) -> list[Group]:
-    """For a search, these are only the settings to check: each value, and each end of a range."""
+    """Return the groups of settings. A search gets only those to check: values and range ends."""
     crossed = {name: request.axes[name] for name in CROSSED if name in request.axes}
     varied = {name: _ends(items) for name, items in request.axes.items() if name not in CROSSED}
     sizes = [len(values) for values in varied.values()]
     count = math.prod(sizes) if request.design == "grid" else sum(sizes) + 1
     count *= math.prod(map(len, crossed.values())) * len(request.seeds)
-    if count > MOST_TRIALS:
+    if count > MAX_TRIALS:
         raise InputError(
-            f"The sweep has {count:,} trials, and {MOST_TRIALS:,} is the most. Give --sweep fewer "
+            f"The sweep has {count:,} trials, and {MAX_TRIALS:,} is the most. Give --sweep fewer "
             "values, or try --design=one_at_a_time."
         )
     if request.design == "grid":
@@ -69,8 +71,8 @@ def expand(request: Request) -> list[Group]:
             key = (*values.values(), *(name for name in varied if is_open and name in flags))
             settings.setdefault(key, Setting(values, jobs))
         names = {name: item.flag.write(item.value) for name, item in fixed.items()}
-        telling = [text for name, text in names.items() if len(crossed[name]) > 1]
-        folder = _folder(telling, [group.folder for group in groups]) if telling else ""
+        distinct = [text for name, text in names.items() if len(crossed[name]) > 1]
+        folder = _folder(distinct, [group.folder for group in groups]) if distinct else ""
         groups.append(Group(names, fixed, folder, list(settings.values())))
     steps = [job.training.max_steps for each in groups[0].settings for job in each.jobs]
     if "num_train_epochs" in varied and all(steps):
@@ -79,11 +81,12 @@ def expand(request: Request) -> list[Group]:
 
 
 def describe(values: Mapping[str, str]) -> str:
+    """Return flag values as text, such as "learning_rate=2e-05, optimizer=adam"."""
     return ", ".join(f"{name}={text or '(not set)'}" for name, text in values.items())
 
 
 def jobs_of(request: Request, changes: Mapping[str, Given]) -> list[JobSettings]:
-    """One for each seed."""
+    """Return a job for each seed, with `changes` applied to the request's flags."""
     flags = {**request.base, **changes}
     return [_job({**flags, "seed": seed}, request.defaults) for seed in request.seeds]
 
@@ -111,7 +114,7 @@ def _job(flags: Mapping[str, Given], defaults: Mapping[str, str]) -> JobSettings
 
 
 def _text(name: str, flags: Mapping[str, Given], job: JobSettings) -> str:
-    """A flag's value in one spelling, whether it was given or is the default."""
+    """Return a flag's value in one spelling, whether it was given or is the default."""
     if name in flags:
         value = flags[name].value
     elif name in SECTION_OF:
@@ -122,6 +125,7 @@ def _text(name: str, flags: Mapping[str, Given], job: JobSettings) -> str:
 
 
 def value_text(name: str, value: object) -> str:
+    """Return the value of the flag `name` as the sweep's tables show it."""
     flag = TRAIN_FLAGS[name]
     text = flag.write(value)
     return text.removesuffix(".0") if flag.kind == "float" else text

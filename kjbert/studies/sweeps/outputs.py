@@ -1,4 +1,4 @@
-"""Writes the results as they stand, and deletes the models that are not wanted."""
+"""Writes a sweep's results so far, and deletes the models that are not to be kept."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,8 +10,8 @@ from kjbert.jobs.files.directory import EXPORTS, MODEL, REPLAY
 from kjbert.studies.sweeps import report
 from kjbert.studies.sweeps.design import describe
 from kjbert.studies.sweeps.pruning import QUARTERS
+from kjbert.studies.sweeps.ranking import Ranking, as_loss, within_spread
 from kjbert.studies.sweeps.request import Request
-from kjbert.studies.sweeps.standings import Ranking, badness, within_spread
 from kjbert.studies.sweeps.store import Record, Store
 from kjbert.studies.sweeps.trials import Comparison, Trial, in_order
 from kjbert.studies.tables import csv_text
@@ -23,17 +23,19 @@ Row = dict[str, Any]
 
 
 class Outputs:
+    """Writes results.csv, summary.csv, best.flags, the report and its plots."""
+
     def __init__(self, store: Store, request: Request, comparisons: list[Comparison]) -> None:
         self._store, self._request, self._comparisons = store, request, comparisons
         self._rankings: list[Ranking] = []
         self._written: dict[str, str] = {}
-        # The trials whose models need no more looking at. An earlier run may have been asked to
+        # The trials whose models are dealt with. An earlier run may have been asked to
         # keep its own, so only an explicit --keep_models deletes those.
         self._settled = set() if request.keep_models else set(store.finished)
         self._kept: dict[str, Trial] = {}  # by the group's folder
 
     def write(self, final: bool = False) -> None:
-        """The `final` time every file is written: another process may have left older results."""
+        """Write the files that changed, or all if `final`: another process may have older ones."""
         store = self._store
         rankings = [Ranking(each, store, self._request) for each in self._comparisons]
         self._rankings = rankings
@@ -56,7 +58,7 @@ class Outputs:
         self._written = files
 
     def conclusions(self) -> Iterator[str]:
-        """Of the results that were last written."""
+        """Yield log lines about the best settings, as of the last `write`."""
         for each in self._rankings:
             if each.order:
                 yield f"{each.comparison.title}: {report.findings(each)}"
@@ -65,9 +67,10 @@ class Outputs:
                 yield f"  The best trial's model ({trial}): {self._store.job(trial).url('model')}"
 
     def warnings(self) -> Iterator[str]:
+        """Yield a warning for each flag whose best value lies at the edge of those tried."""
         for each in self._rankings:
             where = f"{each.comparison.title}: " if len(self._rankings) > 1 else ""
-            yield from (where + text for text in each.edges())
+            yield from (where + text for text in each.edge_warnings())
 
     def _delete_models(self) -> None:
         """Keep the best single trial's model: the best mean may yet pass to any setting."""
@@ -106,7 +109,7 @@ class Outputs:
             }
 
     def _pruning(self, record: Record | None) -> Row:
-        """Columns of their own, since such a score is no rival of a finished trial's."""
+        """A pruned trial's score gets its own columns, as it is not comparable to a final one."""
         if not self._request.is_search:
             return {}
         return {
@@ -116,9 +119,9 @@ class Outputs:
         }
 
     def _best_flags(self, ranking: Ranking) -> str:
-        """With the setting's best seed, and a job directory of its own beside the file."""
+        """Return the best setting's flag file, with its best seed and a new job directory."""
         metric, best = ranking.metric, ranking.order[0]
-        scores = [badness(metric, score) for score in best.samples(metric)]
+        scores = [as_loss(metric, score) for score in best.samples(metric)]
         job = best.trials[scores.index(min(scores))].job
         place = self._store.folder.url(ranking.path("best"))
         text = render_flags(replace(job, output=replace(job.output, job_dir=place)))

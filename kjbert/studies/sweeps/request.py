@@ -1,4 +1,4 @@
-"""The flags of `sweep`, read into what is to be varied around what."""
+"""Parses the flags of `sweep` into a base job and the values to vary."""
 
 import csv
 import logging
@@ -22,7 +22,7 @@ _SUMMARY = (
     "takes the flags of train, as in --flagfile=rte.flags --sweep=learning_rate=2e-5,5e-5. Here "
     "--num_cores is for all trials together."
 )
-MOST_SEARCHED, _USUAL_TRIALS = 1000, 20
+MAX_SEARCH_TRIALS, _DEFAULT_TRIALS = 1000, 20
 NUMERIC = ("integer", "float", "number")
 # fmt: off
 FLAGS = tuple(replace(flag, topic="sweep") for flag in (
@@ -34,8 +34,8 @@ FLAGS = tuple(replace(flag, topic="sweep") for flag in (
          "is of the rate, batch size and epochs. Tasks and models are always crossed with it.",
          default="grid", choices=("grid", "one_at_a_time", "adaptive")),
     Flag("max_trials", "integer", "The settings that an adaptive search tries for each task and "
-         "model.", minimum=1, maximum=MOST_SEARCHED,
-         default_text=f"{_USUAL_TRIALS}, unless max_minutes is given"),
+         "model.", minimum=1, maximum=MAX_SEARCH_TRIALS,
+         default_text=f"{_DEFAULT_TRIALS}, unless max_minutes is given"),
     Flag("max_minutes", "float", "An adaptive search tries no new setting after this time, which "
          "counts its earlier runs too.", above=0),
     Flag("num_seeds", "integer", "Trials of each setting, with seeds from --seed up. An adaptive "
@@ -53,7 +53,7 @@ FLAGS = tuple(replace(flag, topic="sweep") for flag in (
 ))
 # fmt: on
 
-# Scores under different values of these are not rivals: they are of another task or model.
+# Scores under different values of these are not comparable: the task or the model differs.
 CROSSED = (
     *("task_name", "tfds_name", "data_dir", "tfds_data_dir", "train_dataset_path"),
     *("eval_dataset_path", "label_column", "problem_type"),
@@ -68,12 +68,12 @@ _REFUSED = {
         "a trial is one process. Start the same sweep on each host",
     ),
 }
-_SWEPT = -1  # as a source of flags: one of its own, so that it overrides a rival flag
+_SWEPT = -1  # the source of swept values, which override a conflicting flag from any other source
 
 
 @dataclass(frozen=True)
 class Range:
-    """The one value of a flag that is swept as LOW..HIGH."""
+    """The value of a flag that is swept as LOW..HIGH."""
 
     low: float
     high: float
@@ -84,6 +84,8 @@ class Range:
 
 @dataclass(frozen=True)
 class Request:
+    """What the user asked of a sweep. The fields from `design` to `dry_run` are its flags."""
+
     base: dict[str, Given]  # the flags of train
     axes: dict[str, list[Given]]  # the values of each swept flag, apart from the seed
     seeds: list[Given]
@@ -100,20 +102,21 @@ class Request:
 
     @property
     def is_search(self) -> bool:
+        """Whether the design is the adaptive search."""
         return self.design == "adaptive"
 
 
 def parse_request(argv: Sequence[str]) -> Request:
-    """Not through `parse_command`: without their swept values the flags need not make a job."""
+    """Parse the command line. It need not describe a whole job until swept values are added."""
     others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
     shown = [flag for name, flag in TRAIN_FLAGS.items() if name not in _REFUSED]
     answer_help(argv, "sweep", _SUMMARY, [*FLAGS, *shown, *others])
     reader = FlagReader([*TRAIN_FLAGS.values(), *others, *FLAGS])
     reader.read_words(argv)
-    found = reader.result()
-    last = {name: items[-1] for name, items in found.items()}
+    occurrences = reader.result()
+    last = {name: items[-1] for name, items in occurrences.items()}
     foreign.check_foreign({flag.name: last[flag.name] for flag in others if flag.name in last})
-    own: dict[str, Any] = {
+    options: dict[str, Any] = {
         f.name: last[f.name].value if f.name in last else f.default for f in FLAGS
     }
     base = {name: item for name, item in last.items() if name in TRAIN_FLAGS}
@@ -123,23 +126,28 @@ def parse_request(argv: Sequence[str]) -> Request:
     if "job_dir" not in base or not base["job_dir"].value:
         raise InputError("--job-dir is required: it names the folder for the trials and results.")
 
-    axes = _axes(found.get("sweep", []), base, own["design"])
+    axes = _axes(occurrences.get("sweep", []), base, options["design"])
     seeds = _seeds(axes.pop("seed", None), last)
-    budgets = [last[name] for name in ("max_trials", "max_minutes") if own[name]]
-    if own["design"] == "adaptive":
-        own["max_trials"] = own["max_trials"] if budgets else _USUAL_TRIALS
+    budgets = [last[name] for name in ("max_trials", "max_minutes") if options[name]]
+    if options["design"] == "adaptive":
+        options["max_trials"] = options["max_trials"] if budgets else _DEFAULT_TRIALS
     elif budgets:
         raise InputError(f"{budgets[0]} is the budget of a search. Add --design=adaptive.")
-    elif not axes and len(seeds) == 1 and "sweep" not in found and "num_seeds" not in found:
+    elif (
+        not axes
+        and len(seeds) == 1
+        and "sweep" not in occurrences
+        and "num_seeds" not in occurrences
+    ):
         raise InputError(
             "There is nothing to vary. Give --sweep=FLAG=V1,V2, such as "
             "--sweep=learning_rate=2e-5,5e-5, or --num_seeds, or --design=adaptive."
         )
-    if "num_cores" in axes and own["cores_per_trial"]:
+    if "num_cores" in axes and options["cores_per_trial"]:
         raise InputError("--sweep=num_cores and --cores_per_trial disagree. Remove one.")
     cores = base.pop("num_cores").value if "num_cores" in base else 0
-    del own["sweep"], own["num_seeds"]
-    return Request(base, axes, seeds, base["job_dir"].value, cores, **own)
+    del options["sweep"], options["num_seeds"]
+    return Request(base, axes, seeds, base["job_dir"].value, cores, **options)
 
 
 def _axes(
@@ -151,8 +159,16 @@ def _axes(
         is_range = flag.kind in NUMERIC and ".." in item.text
         values = [_range(flag, item)] if is_range else _values(flag, item)
         # Otherwise the plain flag has a use beside the sweep: the centre, or the sweep's cores.
-        rival = name != "num_cores" and (design != "one_at_a_time" or name in (*CROSSED, "seed"))
-        if values and rival and plain and plain.order > item.order and plain.source != item.source:
+        conflicts = name != "num_cores" and (
+            design != "one_at_a_time" or name in (*CROSSED, "seed")
+        )
+        if (
+            values
+            and conflicts
+            and plain
+            and plain.order > item.order
+            and plain.source != item.source
+        ):
             log.info("%s replaces %s.", plain, item)
         elif is_range and design != "adaptive":
             raise InputError(f"{item} is a range. Add --design=adaptive, or list the values.")
@@ -210,7 +226,7 @@ _LAST = 10**9
 
 
 def swept(flag: Flag, text: str) -> Given:
-    """A value of a sweep, which wins over every plain flag."""
+    """Return `text` as a swept value of `flag`, which overrides every plain flag."""
     return Given(flag, f"sweep={flag.name}", text, flag.read(text), "", _SWEPT, _LAST)
 
 

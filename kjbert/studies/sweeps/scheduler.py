@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -12,10 +12,9 @@ from kjbert.runtime.signals import Stop
 from kjbert.storage.lock import JobLock
 from kjbert.studies.sweeps.attempt import CorePool, start_trial
 from kjbert.studies.sweeps.costs import Budget
-from kjbert.studies.sweeps.plan import Plan
 from kjbert.studies.sweeps.report import pruning_text
-from kjbert.studies.sweeps.store import Record
-from kjbert.studies.sweeps.trials import Trial
+from kjbert.studies.sweeps.store import Record, Store
+from kjbert.studies.sweeps.trials import Comparison, Trial, in_order
 from kjbert.wording import duration
 
 log = logging.getLogger(__name__)
@@ -24,6 +23,43 @@ _POLL_SECONDS = 0.05
 _LOOK_SECONDS = 2.0  # between looks at what other processes have done
 _REPORT_SECONDS = 60.0
 _GRACE_SECONDS = 120.0  # for a stopped trial to save its state
+
+
+class Plan:
+    """A fixed list of trials that each run to their end. Its subclass `Search` adds and prunes."""
+
+    is_open = False  # whether more trials may come
+
+    def __init__(self, store: Store, comparisons: list[Comparison]) -> None:
+        self.store, self.comparisons, self.trials = store, comparisons, in_order(comparisons)
+
+    @property
+    def size(self) -> int | None:
+        """The final number of trials, or None if it is not known yet."""
+        return len(self.trials)
+
+    def metric(self, trial: Trial) -> str:
+        """Return the metric by which `trial` is ranked."""
+        return next(
+            each.metric
+            for each in self.comparisons
+            if any(trial.name == member.name for member in each.trials)
+        )
+
+    def refresh(self) -> None:
+        """Read what other processes of the sweep have recorded."""
+        self.store.refresh(self.trials)
+
+    def extend(self) -> bool:
+        """Add a trial if the design allows another, and return whether `trials` has grown."""
+        return False
+
+    def to_prune(self, names: Iterable[str]) -> dict[str, Record]:
+        """Return those of the named running trials that should stop early, with their records."""
+        return {}
+
+    def close(self) -> None:
+        """Store what a later run needs in order to resume."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +71,8 @@ class _Running:
 
 
 class Scheduler:
+    """Runs the trials of a plan, as many at a time as the budget allows."""
+
     def __init__(self, plan: Plan, budget: Budget) -> None:
         self._plan, self._store, self._budget = plan, plan.store, budget
         self._pool = CorePool(self._store.folder.path)
@@ -42,7 +80,7 @@ class Scheduler:
         self._to_retry = dict(self._store.failed)
 
     def run(self, stop: Stop, publish: Callable[[], None]) -> None:
-        """`publish` is called whenever there are new results. No process outlives this call."""
+        """Run until all trials have ended, and call `publish` whenever there are new results."""
         try:
             self._loop(stop, publish)
         finally:
@@ -57,10 +95,10 @@ class Scheduler:
             stop.check()
             for running in ended:
                 self._settle(running)
-            behind = self._plan.behind(self._running)
-            for name, record in behind.items():
+            to_prune = self._plan.to_prune(self._running)
+            for name, record in to_prune.items():
                 self._prune(self._running.pop(name), record)
-            if ended or behind or time.monotonic() - looked > _LOOK_SECONDS:
+            if ended or to_prune or time.monotonic() - looked > _LOOK_SECONDS:
                 is_full = self._budget.cores_of(self._running) >= self._budget.cores
                 if self._plan.is_open or not is_full:
                     self._plan.refresh()
@@ -174,7 +212,7 @@ def _is_ours(running: _Running) -> bool:
 
 
 def _failure(process: Child) -> str:
-    """Why the process, which has ended, left no result."""
+    """Return why an ended process left no result."""
     if process.wait() == 0:
         return "Its data changed while the sweep ran."
     return str(process.failure()).partition("\n")[0][:500]

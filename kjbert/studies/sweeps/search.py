@@ -12,32 +12,32 @@ from dataclasses import dataclass, field, replace
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.errors import InputError
 from kjbert.studies.sweeps.design import Setting, jobs_of
-from kjbert.studies.sweeps.plan import Plan
 from kjbert.studies.sweeps.pruning import Pruner, validating_each_quarter
-from kjbert.studies.sweeps.request import MOST_SEARCHED, Request, swept
+from kjbert.studies.sweeps.ranking import as_loss
+from kjbert.studies.sweeps.request import MAX_SEARCH_TRIALS, Request, swept
+from kjbert.studies.sweeps.scheduler import Plan
 from kjbert.studies.sweeps.space import (
-    Outcome,
+    Interval,
     Space,
-    Span,
+    TrialOutcome,
     Values,
     first_values,
     space_of,
     suggestions,
 )
-from kjbert.studies.sweeps.standings import badness
 from kjbert.studies.sweeps.store import Record, Store
-from kjbert.studies.sweeps.trials import Checker, Comparison, Trial, in_order
+from kjbert.studies.sweeps.trials import Comparison, Trial, TrialBuilder, in_order
 
 log = logging.getLogger(__name__)
 
 FINALISTS = 3  # settings that get the further seeds
-_HOPELESS = 5  # failed trials, with none that got anywhere
+_MAX_FAILURES = 5  # a search gives up when this many trials have failed, and no others exist
 
 Row = tuple[Setting, list[Trial]]
 
 
 @dataclass
-class _Part:
+class _GroupSearch:
     """The search for one task and model."""
 
     comparison: Comparison  # its rows grow
@@ -48,21 +48,23 @@ class _Part:
 
 
 class Search(Plan):
+    """A plan that proposes each new trial from the scores so far, and prunes bad trials."""
+
     def __init__(
-        self, store: Store, request: Request, checked: list[Comparison], checker: Checker
+        self, store: Store, request: Request, checked: list[Comparison], builder: TrialBuilder
     ) -> None:
         """`checked` holds each value of each flag, or the ends of its range."""
-        self._request, self._checker, self.is_open = request, checker, True
-        self._most = request.max_trials or MOST_SEARCHED
+        self._request, self._builder, self.is_open = request, builder, True
+        self._max_trials = request.max_trials or MAX_SEARCH_TRIALS
         self._parts = []
         for each in checked:
             trial, task = each.trials[0], each.task
             # The task knows if its leading metric says little before the end.
             early = task.selection_metric if each.metric == task.headline[0] else each.metric
             space = space_of(request, trial.job, trial.inputs)
-            ranges = frozenset(name for name in space if isinstance(space[name], Span))
-            own = replace(each, rows=[], ranges=ranges)
-            self._parts.append(_Part(own, space, Pruner(store, early)))
+            ranges = frozenset(name for name in space if isinstance(space[name], Interval))
+            comparison = replace(each, rows=[], ranges=ranges)
+            self._parts.append(_GroupSearch(comparison, space, Pruner(store, early)))
         super().__init__(store, [part.comparison for part in self._parts])
         self.spaces = [part.space for part in self._parts]
         self._seen: set[int] = set()
@@ -76,12 +78,12 @@ class Search(Plan):
             return len(self.trials)
         if self._request.max_minutes:
             return None
-        further = min(FINALISTS, self._most) * (len(self._request.seeds) - 1)
-        return sum(max(self._most, len(part.trials)) + further for part in self._parts)
+        further = min(FINALISTS, self._max_trials) * (len(self._request.seeds) - 1)
+        return sum(max(self._max_trials, len(part.trials)) + further for part in self._parts)
 
     @property
     def seconds(self) -> float:
-        """For which some process has run the search, in this run and earlier ones."""
+        """The time for which any process has run the search, including earlier runs."""
         return time.monotonic() - self._began
 
     def refresh(self) -> None:
@@ -92,7 +94,11 @@ class Search(Plan):
                 self._began = min(self._began, time.monotonic() - proposal["seconds"])
         self.trials = in_order(self.comparisons)
         super().refresh()
-        if self.is_open and not self._wanting() and all(map(self.store.has_ended, self.trials)):
+        if (
+            self.is_open
+            and not self._open_searches()
+            and all(map(self.store.has_ended, self.trials))
+        ):
             self.is_open = False
             for part in self._parts:
                 self._add_seeds(part)
@@ -101,42 +107,42 @@ class Search(Plan):
     def extend(self) -> bool:
         known = len(self.trials)
         # One process proposes at a time, so that none repeats another or overdraws the budget.
-        if self._wanting() and (claim := self.store.claim_proposals()):
+        if self._open_searches() and (claim := self.store.claim_proposals()):
             try:
                 self.refresh()
-                while (parts := self._wanting()) and not self._propose(parts[0]):
+                while (parts := self._open_searches()) and not self._propose(parts[0]):
                     parts[0].exhausted = True
             finally:
                 claim.__exit__()
             self.refresh()
         return len(self.trials) > known
 
-    def behind(self, names: Iterable[str]) -> dict[str, Record]:
-        found: dict[str, Record] = {}
+    def to_prune(self, names: Iterable[str]) -> dict[str, Record]:
+        selected: dict[str, Record] = {}
         for part in self._parts:
-            found |= part.pruner.behind(list(part.trials.values()))
-        return {name: found[name] for name in names if name in found}
+            selected |= part.pruner.to_prune(list(part.trials.values()))
+        return {name: selected[name] for name in names if name in selected}
 
     def close(self) -> None:
         if self._latest:
             number, proposal = self._latest
             self.store.propose(number, proposal | {"seconds": self.seconds})
 
-    def _wanting(self) -> list[_Part]:
-        """The parts that the budget allows another trial, the one with the fewest first."""
+    def _open_searches(self) -> list[_GroupSearch]:
+        """Return the searches that may have another trial, those with the fewest first."""
         limit, store = self._request.max_minutes, self.store
         late = limit is not None and self.seconds >= 60 * limit
 
-        def wants(part: _Part) -> bool:
+        def wants(part: _GroupSearch) -> bool:
             failed = sum(name in store.failed for name in part.trials)
-            hopeless = failed >= _HOPELESS and failed == len(part.trials)
-            spent = len(part.trials) >= self._most or (late and bool(part.trials))
+            hopeless = failed >= _MAX_FAILURES and failed == len(part.trials)
+            spent = len(part.trials) >= self._max_trials or (late and bool(part.trials))
             return not (part.exhausted or hopeless or spent)
 
         return sorted(filter(wants, self._parts), key=lambda part: len(part.trials))
 
-    def _propose(self, part: _Part) -> bool:
-        """False if the space has no new setting left."""
+    def _propose(self, part: _GroupSearch) -> bool:
+        """Store a proposal for a new trial. Return False if no untried setting is left."""
         number, refusal = max(self._seen, default=0) + 1, None
         seed = (self._request.seeds[0].value * 100_003 + number) % 2**32
         outcomes = [self._outcome(part, row) for row in part.comparison.rows]
@@ -160,14 +166,14 @@ class Search(Plan):
         log.info("%s: the search finds no setting that it has not tried.", part.comparison.title)
         return False
 
-    def _outcome(self, part: _Part, row: Row) -> Outcome:
+    def _outcome(self, part: _GroupSearch, row: Row) -> TrialOutcome:
         (setting, (trial, *_)), metric = row, part.comparison.metric
         record = self.store.finished.get(trial.name)
-        score = badness(metric, record["scores"][metric]) if record else None
+        score = as_loss(metric, record["scores"][metric]) if record else None
         ended = self.store.has_ended(trial)
-        return Outcome(setting.values, ended, score, part.pruner.early_scores(trial))
+        return TrialOutcome(setting.values, ended, score, part.pruner.early_scores(trial))
 
-    def _adopt(self, part: _Part, proposal: Record) -> bool:
+    def _adopt(self, part: _GroupSearch, proposal: Record) -> bool:
         """It is this part's if it lies in the space and gives the same trial under these flags.
 
         So a search builds on its trials after a range was widened, but not after the data changed.
@@ -185,15 +191,15 @@ class Search(Plan):
         part.comparison.rows.append((setting, [trial]))
         return True
 
-    def _row(self, part: _Part, values: Values, seeds: int = 1) -> Row:
+    def _row(self, part: _GroupSearch, values: Values, seeds: int = 1) -> Row:
         group, request = part.comparison.group, self._request
         flags = group.flags | {name: swept(TRAIN_FLAGS[name], values[name]) for name in values}
         jobs = jobs_of(replace(request, seeds=request.seeds[:seeds]), flags)
-        shown, make = group.values | values, self._checker.trial
+        shown, make = group.values | values, self._builder.trial
         trials = [make(validating_each_quarter(job, make(job, shown)), shown) for job in jobs]
         return Setting(values, jobs), trials
 
-    def _add_seeds(self, part: _Part) -> None:
+    def _add_seeds(self, part: _GroupSearch) -> None:
         rows = part.comparison.rows
         scores = [(self._outcome(part, row).score, place) for place, row in enumerate(rows)]
         for _, place in sorted(pair for pair in scores if pair[0] is not None)[:FINALISTS]:

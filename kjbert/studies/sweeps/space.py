@@ -1,4 +1,4 @@
-"""The values that a search may give each flag, and Optuna's choice of the next ones."""
+"""Defines the values that a search may give each flag, and asks Optuna for the next ones."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from kjbert.config.table import TRAIN_FLAGS
 from kjbert.jobs.train.recipe import settle
 from kjbert.studies.sweeps.design import value_text
 from kjbert.studies.sweeps.request import CROSSED, NUMERIC, Range, Request
-from kjbert.studies.sweeps.trials import Inputs
+from kjbert.studies.sweeps.trials import TrialInputs
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
@@ -23,8 +23,8 @@ _GUIDED_DRAWS, _RANDOM_DRAWS = 20, 300  # to find a setting that is new
 
 
 @dataclass(frozen=True)
-class Span:
-    """A range. Optuna sees the values themselves."""
+class Interval:
+    """A numeric flag's range, which is sampled on a log scale if it starts above 0."""
 
     name: str
     low: float
@@ -39,9 +39,11 @@ class Span:
 
     @property
     def middle(self) -> str:
+        """The value in the middle of the range, as text."""
         return self.text(math.sqrt(self.low * self.high) if self.low > 0 else self.high / 2)
 
     def text(self, drawn: float) -> str:
+        """Round a value that Optuna drew, and return it as text."""
         if TRAIN_FLAGS[self.name].kind == "integer":
             return str(round(drawn))
         # Two digits, or more in a narrow range: nearer values are not worth a trial each.
@@ -50,9 +52,11 @@ class Span:
         return value_text(self.name, min(max(short, self.low), self.high))
 
     def drawn(self, text: str) -> float:
+        """Return a flag's `text` as the value that Optuna works with."""
         return float(text)
 
     def distribution(self) -> "BaseDistribution":
+        """Return the range as an Optuna distribution."""
         from optuna.distributions import FloatDistribution, IntDistribution
 
         if TRAIN_FLAGS[self.name].kind == "integer":
@@ -61,14 +65,15 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """A list. Optuna sees places in it, and takes neighbouring numbers to be alike."""
+class ValueList:
+    """A flag's listed values. It has `Interval`'s methods, and Optuna draws list positions."""
 
     texts: list[str]
     ordered: bool
 
     @classmethod
-    def of(cls, name: str, values: Sequence[Any]) -> "Choice":
+    def of(cls, name: str, values: Sequence[Any]) -> "ValueList":
+        """Build the list for the flag `name`. Numbers are sorted, so that neighbours are alike."""
         ordered = TRAIN_FLAGS[name].kind in NUMERIC and None not in values
         return cls(
             [value_text(name, v) for v in (sorted({*values}) if ordered else values)], ordered
@@ -99,11 +104,11 @@ class Choice:
         )
 
 
-Space = Mapping[str, Span | Choice]
+Space = Mapping[str, Interval | ValueList]
 
 
-class Outcome(NamedTuple):
-    """What the sampler learns of a trial. In every score, lower is better."""
+class TrialOutcome(NamedTuple):
+    """What the sampler learns about a trial. Scores are signed so that lower is better."""
 
     values: Values
     ended: bool
@@ -111,18 +116,19 @@ class Outcome(NamedTuple):
     early_scores: Mapping[int, float]  # by the quarter of its steps
 
 
-def space_of(request: Request, job: JobSettings, inputs: Inputs) -> Space:
-    space: dict[str, Span | Choice] = {}
+def space_of(request: Request, job: JobSettings, inputs: TrialInputs) -> Space:
+    """Return the search space: the swept flags, or else a default space around the recipe."""
+    space: dict[str, Interval | ValueList] = {}
     for name, items in request.axes.items():
         if isinstance(first := items[0].value, Range):
-            space[name] = Span(name, first.low, first.high)
+            space[name] = Interval(name, first.low, first.high)
         elif name not in CROSSED:
-            space[name] = Choice.of(name, [item.value for item in items])
+            space[name] = ValueList.of(name, [item.value for item in items])
     return space or _default_space(request, job, inputs)
 
 
-def _default_space(request: Request, job: JobSettings, inputs: Inputs) -> Space:
-    """Around what the recipe would choose for this model and data, and with the values given."""
+def _default_space(request: Request, job: JobSettings, inputs: TrialInputs) -> Space:
+    """Return a space around the recipe's choices, widened to hold the values that were given."""
     rate, epochs, batch = "learning_rate", "num_train_epochs", "train_batch_size"
     left_open = replace(job, origin=Origin(frozenset({rate, epochs})))
     _, chosen = settle(left_open, inputs.architecture, inputs.facts._replace(recipe="auto"))
@@ -131,20 +137,20 @@ def _default_space(request: Request, job: JobSettings, inputs: Inputs) -> Space:
         return [request.base[name].value] if name in request.base else []
 
     rates = [chosen[rate] / _RATE_FACTOR, chosen[rate] * _RATE_FACTOR, *given(rate)]
-    space: dict[str, Span | Choice] = {
-        rate: Span(rate, max(min(rates), job.training.end_lr), max(rates))
+    space: dict[str, Interval | ValueList] = {
+        rate: Interval(rate, max(min(rates), job.training.end_lr), max(rates))
     }
     if not any(given("per_device_batch_size")):
         size = job.training.train_batch_size
-        space[batch] = Choice.of(batch, [math.ceil(size / 2), size, 2 * size])
+        space[batch] = ValueList.of(batch, [math.ceil(size / 2), size, 2 * size])
     if usual := chosen.get(epochs):  # not under --max_steps
         counts = [float(math.ceil(usual / 2)), usual, 2 * usual, *given(epochs)]
-        space[epochs] = Choice.of(epochs, counts)
+        space[epochs] = ValueList.of(epochs, counts)
     return space
 
 
 def first_values(request: Request, space: Space) -> Values:
-    """The flags as given where they lie in the space, and else its middle."""
+    """Return the first trial's values: as given if they lie in the space, or else its middle."""
     given = {name: value_text(name, item.value) for name, item in request.base.items()}
     return {
         name: given[name] if given.get(name) and given[name] in axis else axis.middle
@@ -152,8 +158,8 @@ def first_values(request: Request, space: Space) -> Values:
     }
 
 
-def suggestions(space: Space, outcomes: Sequence[Outcome], seed: int) -> Iterator[Values]:
-    """The most promising first; they may repeat. The study is made anew, so Optuna stores none."""
+def suggestions(space: Space, outcomes: Sequence[TrialOutcome], seed: int) -> Iterator[Values]:
+    """Yield values to try, the most promising first. They may repeat. Optuna stores nothing."""
     import optuna
     from optuna.trial import TrialState
 

@@ -31,6 +31,8 @@ _SEARCH = "state/search"
 
 
 class Store:
+    """Reads and writes a sweep's directory. `finished`, `failed` and `pruned` go by trial name."""
+
     def __init__(self, path: str, prunes: bool = False) -> None:
         """Refuse a directory that is not a sweep's. Nothing is written yet.
 
@@ -65,15 +67,17 @@ class Store:
         self.auto_keeps_best = bool(marker.get("auto_keeps_best", True))
 
     def create(self) -> None:
+        """Mark the directory as a sweep's, and store the defaults that the sweep begins with."""
         self.folder.check_writable()
         if not self.folder.exists(MARKER):
             self._write(MARKER, {"defaults": self.defaults, "auto_keeps_best": False})
 
     def job(self, trial: Trial) -> Folder:
+        """Return the job directory of `trial`."""
         return Folder(self.folder.url(f"trials/{trial.name}"))
 
     def refresh(self, trials: Sequence[Trial]) -> None:
-        """Learn what other processes have recorded. A damaged record counts as none."""
+        """Read what other processes have recorded. A damaged record counts as missing."""
         files = set(self.folder.list("state"))
         for name in (trial.name for trial in trials if not self.is_settled(trial)):
             self.failed.pop(name, None)
@@ -84,14 +88,15 @@ class Store:
                     break
 
     def is_settled(self, trial: Trial) -> bool:
-        """No run will try it again."""
+        """Return whether `trial` has finished or was pruned, so that no rerun tries it again."""
         return trial.name in self.finished or trial.name in self.pruned
 
     def has_ended(self, trial: Trial) -> bool:
+        """Return whether `trial` has finished, was pruned or has failed."""
         return self.is_settled(trial) or trial.name in self.failed
 
     def proposals(self, known: Container[int]) -> Iterator[tuple[int, Record | None]]:
-        """The others, by their numbers. A damaged one is None."""
+        """Yield a search's numbered proposals, except the `known`. A damaged one is None."""
         names = (re.fullmatch(r"([1-9][0-9]*)\.json", name) for name in self.folder.list(_SEARCH))
         for number in sorted(int(name[1]) for name in names if name and int(name[1]) not in known):
             match record := self._read(f"{_SEARCH}/{number}.json"):
@@ -101,13 +106,15 @@ class Store:
                     yield number, None
 
     def propose(self, number: int, proposal: Record) -> None:
+        """Store a search's proposal under `number`."""
         self._write(f"{_SEARCH}/{number}.json", proposal)
 
     def claim(self, trial: Trial) -> JobLock | None:
-        """The trial's lock, already entered; None while another live process has it."""
+        """Acquire the trial's lock and return it, or None if another live process holds it."""
         return self._claim(f"state/{trial.name}")
 
     def claim_proposals(self) -> JobLock | None:
+        """Acquire the lock for adding a proposal, as `claim` does for a trial."""
         return self._claim(_SEARCH)
 
     def _claim(self, name: str) -> JobLock | None:
@@ -121,7 +128,7 @@ class Store:
             return None
 
     def _seems_held(self, place: Folder) -> bool:
-        """JobLock would wait for a heartbeat of each claim from another host. This does not."""
+        """Check the lock without waiting for another host's heartbeat, as `JobLock` would."""
         try:
             names = [name for name in place.list() if name.startswith(LOCK_PREFIX)]
             claims = [place.read_bytes(name) for name in names]
@@ -137,7 +144,7 @@ class Store:
         return time.monotonic() - since < 3 * HEARTBEAT_SECONDS
 
     def collect(self, trial: Trial) -> bool:
-        """Record the trial as finished if its job is, and on the data that was checked."""
+        """Record the trial's results if its job finished on the checked data. Return if it did."""
         folder = self.job(trial)
         job = JobDirectory(folder.path).record()
         if not (job and job.finished and folder.exists("metrics.json")):
@@ -171,18 +178,20 @@ class Store:
         return True
 
     def record_pruning(self, trial: Trial, record: Record) -> None:
-        """Its process must have ended. Its log and history stay."""
+        """Record a pruned trial whose process has ended, and delete its models and checkpoints."""
         self._write(f"state/{trial.name}.pruned.json", record)
         self.pruned[trial.name] = record
         for name in ("checkpoints", "model", "export"):
             self.job(trial).remove(name)
 
     def record_failure(self, trial: Trial, error: str) -> None:
+        """Record that `trial` failed with the message `error`."""
         # The attempt's name tells a new failure from the one that a rerun is there to retry.
         self.failed[trial.name] = {"error": error, "attempt": os.urandom(8).hex()}
         self._write(f"state/{trial.name}.failed.json", self.failed[trial.name])
 
     def forget_failure(self, trial: Trial) -> None:
+        """Remove the record of the trial's failure, if it has one."""
         self.failed.pop(trial.name, None)
         self.folder.remove(f"state/{trial.name}.failed.json")
 

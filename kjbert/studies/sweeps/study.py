@@ -1,4 +1,4 @@
-"""A sweep from its request to its results."""
+"""Runs a sweep from its request to its results, and logs its plan and its estimated cost."""
 
 import logging
 import shutil
@@ -17,12 +17,11 @@ from kjbert.runtime.signals import Stop
 from kjbert.studies.sweeps.costs import Budget, disk_bytes
 from kjbert.studies.sweeps.design import Group, describe, expand
 from kjbert.studies.sweeps.outputs import Outputs
-from kjbert.studies.sweeps.plan import Plan
-from kjbert.studies.sweeps.request import MOST_SEARCHED, Request
-from kjbert.studies.sweeps.scheduler import Scheduler
+from kjbert.studies.sweeps.request import MAX_SEARCH_TRIALS, Request
+from kjbert.studies.sweeps.scheduler import Plan, Scheduler
 from kjbert.studies.sweeps.search import FINALISTS, Search
 from kjbert.studies.sweeps.store import Store
-from kjbert.studies.sweeps.trials import Checker, Comparison, Trial, check_groups, in_order
+from kjbert.studies.sweeps.trials import Comparison, Trial, TrialBuilder, check_groups, in_order
 from kjbert.wording import count, duration
 
 log = logging.getLogger(__name__)
@@ -31,6 +30,7 @@ _LISTED = 40  # settings of a group, unless it is a dry run
 
 
 def run_sweep(request: Request) -> None:
+    """Check and run the missing trials of `request`. Raise `RunError` if any of them failed."""
     with Stop("raise", command=True) as stop:
         store = Store(request.job_dir, prunes=request.is_search)
         request = replace(request, defaults=store.defaults)
@@ -72,10 +72,10 @@ def run_sweep(request: Request) -> None:
 
 
 def _plan(request: Request, groups: list[Group], store: Store) -> tuple[Plan, list[Trial]]:
-    """With the trials that were checked."""
-    checker = Checker(request.defaults, store.auto_keeps_best)
-    checked = check_groups(request, groups, checker)
-    plan = Search(store, request, checked, checker) if request.is_search else Plan(store, checked)
+    """Return the plan, and the trials that were checked to make it."""
+    builder = TrialBuilder(request.defaults, store.auto_keeps_best)
+    checked = check_groups(request, groups, builder)
+    plan = Search(store, request, checked, builder) if request.is_search else Plan(store, checked)
     return plan, in_order(checked)
 
 
@@ -96,9 +96,9 @@ def _show_trials(
     for each in comparisons:
         log.info("%s, ranked by %s:", each.title, each.metric)
         shown = each.rows if request.dry_run else each.rows[:_LISTED]
-        for setting, own in shown:
-            done = sum(trial.name in store.finished for trial in own)
-            note = f" ({done} of {len(own)} finished)" if done else ""
+        for setting, seed_trials in shown:
+            done = sum(trial.name in store.finished for trial in seed_trials)
+            note = f" ({done} of {len(seed_trials)} finished)" if done else ""
             log.info("  %s%s", describe(setting.values) or "the flags as given", note)
         if more := len(each.rows) - len(shown):
             log.info("  and %d more, which --dry_run lists", more)
@@ -138,7 +138,7 @@ def _show_others(plan: Plan) -> None:
 def _show_costs(request: Request, plan: Plan, budget: Budget) -> None:
     store, groups = plan.store, len(plan.comparisons)
     if plan.is_open:  # the trials that were checked stand for those to come
-        left = (plan.size or groups * (request.max_trials or MOST_SEARCHED)) - len(store.pruned)
+        left = (plan.size or groups * (request.max_trials or MAX_SEARCH_TRIALS)) - len(store.pruned)
         missing = list(islice(cycle(budget.trials), left - len(store.finished)))
     else:
         budget.cover(plan.trials)

@@ -32,7 +32,7 @@ from kjbert.weights.source import Source, open_source
 _CONTENT = ("the training data", "the validation data")
 # What a trial's name hashes. Stored sweeps depend on it, so anything new may be hashed only where
 # it differs from what earlier trials had.
-_NAMING = (*_CONTENT, "the labels", "the model's config", "the initial weights", "the initial head")
+_HASHED = (*_CONTENT, "the labels", "the model's config", "the initial weights", "the initial head")
 _TASK = (
     *("problem_type", "labels", "name", "metrics", "max_seq_length", "truncation", "num_texts"),
     *("text_columns", "label_column", "id_column", "label_separator", "trained"),
@@ -40,8 +40,8 @@ _TASK = (
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """What is remembered of a model and its data."""
+class TrialInputs:
+    """The sizes and fingerprints of a trial's model and data."""
 
     task: Task
     architecture: Architecture
@@ -55,14 +55,17 @@ class Inputs:
 
     @property
     def parameters(self) -> int:
+        """The number of the model's weights."""
         return parameter_count(self.architecture)
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One training job of a sweep. Its name is a hash of all that decides its result."""
+
     name: str
     job: JobSettings
-    inputs: Inputs
+    inputs: TrialInputs
     values: dict[str, str]  # of the swept flags, crossed ones first
 
     def __str__(self) -> str:
@@ -71,7 +74,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Comparison:
-    """A group with its trials."""
+    """The settings of one task and model with their trials, and the metric that ranks them."""
 
     group: Group
     title: str
@@ -82,13 +85,15 @@ class Comparison:
 
     @property
     def trials(self) -> list[Trial]:
+        """The trials of all settings, each once."""
         return list({trial.name: trial for _, trials in self.rows for trial in trials}.values())
 
 
 def check_groups(
-    request: Request, groups: list[Group], checker: "Checker | None" = None
+    request: Request, groups: list[Group], builder: "TrialBuilder | None" = None
 ) -> list[Comparison]:
-    checker = checker or Checker(request.defaults)
+    """Check the model and data of every job in `groups`, and return a comparison for each group."""
+    builder = builder or TrialBuilder(request.defaults)
     known: dict[str, Trial] = {}
     comparisons = []
     for group in groups:
@@ -96,7 +101,7 @@ def check_groups(
         for setting in group.settings:
             values = {**group.values, **setting.values}
             try:
-                made = [checker.trial(job, values) for job in setting.jobs]
+                made = [builder.trial(job, values) for job in setting.jobs]
             except InputError as error:
                 raise InputError(f"With {describe(values)}: {error}" if values else error) from None
             # A flag that was left to the recipe is shown with the value that it got.
@@ -107,8 +112,8 @@ def check_groups(
                 continue
             rows.append((setting, [known.setdefault(trial.name, trial) for trial in made]))
         job, task = group.settings[0].jobs[0], rows[0][1][0].inputs.task
-        usual = None if "best_metric" in request.axes else job.validation.best_metric
-        metric = request.rank_by or usual or task.headline[0]
+        best_metric = None if "best_metric" in request.axes else job.validation.best_metric
+        metric = request.rank_by or best_metric or task.headline[0]
         for _, trials in rows:
             _check_metric("rank_by", metric, trials[0].inputs.task)
         data, model = job.data, job.model
@@ -123,13 +128,13 @@ def check_groups(
 
 
 def in_order(comparisons: list[Comparison]) -> list[Trial]:
-    """Each trial once. Every setting has its first seed before any has its second."""
+    """Return each trial once, with every setting's first seed before any setting's second."""
     seeds = itertools.zip_longest(*(trials for each in comparisons for _, trials in each.rows))
     return list({trial.name: trial for trials in seeds for trial in trials if trial}.values())
 
 
-class Checker:
-    """Opens each model, and reads each set of data, once.
+class TrialBuilder:
+    """Turns jobs into trials. It opens each model and reads each data set only once.
 
     `auto_keeps_best` is for a stored sweep that began when --recipe=auto exported the best model.
     --precision=auto then meant int16 where it now means int8.
@@ -137,12 +142,13 @@ class Checker:
 
     def __init__(self, defaults: Mapping[str, str], auto_keeps_best: bool = False) -> None:
         self._auto_keeps_best = auto_keeps_best
-        self._usual = {**flag_values(JobSettings()), **defaults}
+        self._defaults = {**flag_values(JobSettings()), **defaults}
         self._sources: dict[ModelSettings, Source] = {}
-        self._inputs: dict[object, Inputs] = {}
+        self._inputs: dict[object, TrialInputs] = {}
         self._weights: dict[ModelSettings, dict[str, np.ndarray]] = {}
 
     def trial(self, job: JobSettings, values: dict[str, str]) -> Trial:
+        """Check `job`, apply the recipe to it, and name it. `values` are its swept flags."""
         if job.model not in self._sources:
             self._sources[job.model] = open_source(job.model)
         source = self._sources[job.model]
@@ -164,7 +170,7 @@ class Checker:
             name: text
             for name, text in flag_values(job).items()
             if TRAIN_FLAGS[name].kind not in ("path", "paths", "source")
-            and text != self._usual.get(name)
+            and text != self._defaults.get(name)
             and name != "max_seq_length"  # the task holds it, resolved
             and not (name == "num_train_epochs" and job.training.max_steps)
         }
@@ -179,7 +185,7 @@ class Checker:
             job = replace(job, training=replace(training, precision="int16"))
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 
-    def _read(self, job: JobSettings, source: Source, selects: bool) -> Inputs:
+    def _read(self, job: JobSettings, source: Source, selects: bool) -> TrialInputs:
         for name in (f"{key}_dataset_path" for key in ("train", "eval", "test", "unlabelled")):
             path = getattr(job.data, name) or ""
             if path == "-" or (
@@ -206,8 +212,8 @@ class Checker:
             self._weights = {job.model: source.load(None, 0)}  # only the latest, to save memory
         content = JobRecord.of(job, source.architecture, self._weights[job.model], data).content
         task = {name: getattr(data.task, name) for name in _TASK}
-        parts = [{name: content[name] for name in _NAMING}, fingerprint([data.test]), task]
-        return Inputs(
+        parts = [{name: content[name] for name in _HASHED}, fingerprint([data.test]), task]
+        return TrialInputs(
             data.task,
             source.architecture,
             examples=len(data.training_examples),

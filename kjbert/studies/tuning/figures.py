@@ -1,4 +1,4 @@
-"""From the turns' times to each setting's speed, and to the setting that is recommended."""
+"""Works out each setting's speed from the times of its turns, and recommends a setting."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kjbert.studies.step_timer import WarmUp
-from kjbert.studies.tuning.candidates import ONE_CORE, Candidate
+from kjbert.studies.tuning.candidates import ONE_CORE, CoreCandidate
 from kjbert.studies.tuning.turns import Timings
 
 # Student's t for a two-sided 95% interval, by degrees of freedom.
@@ -17,8 +17,10 @@ _LEAST_GAIN = 1.02
 
 
 @dataclass(frozen=True)
-class Result:
-    candidate: Candidate
+class SettingSpeed:
+    """The measured speed of one setting."""
+
+    candidate: CoreCandidate
     rounds: int
     relative: float  # its speed over the default's
     low: float  # the 95% interval of that; from 0 to infinity after a single round
@@ -31,15 +33,17 @@ class Result:
 
     @property
     def efficiency(self) -> float | None:
+        """The speed-up for each core."""
         return None if self.speed_up is None else self.speed_up / self.candidate.plan.cores
 
     @property
     def beats_default(self) -> bool:
+        """Whether the setting is faster than the default by more than the noise."""
         return self.low > 1 and self.relative >= _LEAST_GAIN
 
 
 def estimate_ratio(ratios: Sequence[float]) -> tuple[float, float, float]:
-    """The geometric mean without the highest and lowest fifth, and its 95% interval (Yuen's)."""
+    """Return the geometric mean, trimmed by a fifth at each end, and Yuen's 95% interval."""
     logs = np.sort(np.log(ratios))
     count, cut = len(logs), len(logs) // 5
     kept = logs[cut : count - cut]
@@ -52,37 +56,43 @@ def estimate_ratio(ratios: Sequence[float]) -> tuple[float, float, float]:
     return math.exp(mean), math.exp(mean - margin), math.exp(mean + margin)
 
 
-def summarize(timings: Timings) -> list[Result]:
-    """The default first. A turn is only ever compared with the default's in the same round."""
+def summarize(timings: Timings) -> list[SettingSpeed]:
+    """Return the speeds, the default's first. Turns are compared only within their own round."""
     default = timings.default
-    own = [turns[default] for turns in timings.rounds]
-    seconds = sum(turn.seconds for turn in own)
-    steps, tokens = sum(turn.steps for turn in own), sum(turn.tokens for turn in own)
+    reference = [turns[default] for turns in timings.rounds]
+    seconds = sum(turn.seconds for turn in reference)
+    steps, tokens = sum(turn.steps for turn in reference), sum(turn.tokens for turn in reference)
     speeds = {default: (1.0, 1.0, 1.0)}
-    for one in timings.warm_ups:
-        ratios = [r[default].seconds / r[one].seconds for r in timings.rounds if one in r]
-        if ratios and one != default:
-            speeds[one] = estimate_ratio(ratios)
-    single = next((speed[0] for one, speed in speeds.items() if one.plan == ONE_CORE), None)
+    for candidate in timings.warm_ups:
+        ratios = [
+            r[default].seconds / r[candidate].seconds for r in timings.rounds if candidate in r
+        ]
+        if ratios and candidate != default:
+            speeds[candidate] = estimate_ratio(ratios)
+    single = next(
+        (speed[0] for candidate, speed in speeds.items() if candidate.plan == ONE_CORE), None
+    )
     return [
-        Result(
-            one,
-            sum(one in turns for turns in timings.rounds),
+        SettingSpeed(
+            candidate,
+            sum(candidate in turns for turns in timings.rounds),
             relative,
             low,
             high,
             step_seconds=seconds / steps / relative,
             tokens_per_second=tokens / seconds * relative,
             speed_up=None if single is None else relative / single,
-            warm_up=timings.warm_ups[one],
-            predicted=default.predicted and one.predicted and default.predicted / one.predicted,
+            warm_up=timings.warm_ups[candidate],
+            predicted=default.predicted
+            and candidate.predicted
+            and default.predicted / candidate.predicted,
         )
-        for one, (relative, low, high) in speeds.items()
+        for candidate, (relative, low, high) in speeds.items()
     ]
 
 
-def recommend(results: Sequence[Result]) -> tuple[Result, str]:
-    """The fastest setting that beats the default by more than the noise, and why in words."""
+def recommend(results: Sequence[SettingSpeed]) -> tuple[SettingSpeed, str]:
+    """Return the fastest setting that clearly beats the default, or the default, and the reason."""
     default = results[0]
     fastest = max(results, key=lambda result: result.relative)
     if clear := [result for result in results if result.beats_default]:
@@ -99,7 +109,7 @@ def recommend(results: Sequence[Result]) -> tuple[Result, str]:
     )
 
 
-def _gain(result: Result) -> str:
+def _gain(result: SettingSpeed) -> str:
     spread = f"95% interval {result.low - 1:+.1%} to {result.high - 1:+.1%}"
     if result.rounds < 2:
         spread = "in a single round"

@@ -1,4 +1,4 @@
-"""Where the results go, and the content of scaling.csv and tuned.flags."""
+"""Chooses the folder for `tune`'s results, and renders scaling.csv and tuned.flags."""
 
 import math
 import textwrap
@@ -13,13 +13,13 @@ from kjbert.errors import InputError
 from kjbert.jobs.files.directory import OUTPUTS, REPORT
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 from kjbert.studies.tables import csv_text
-from kjbert.studies.tuning.candidates import Candidate
-from kjbert.studies.tuning.figures import Result
+from kjbert.studies.tuning.candidates import CoreCandidate
+from kjbert.studies.tuning.figures import SettingSpeed
 from kjbert.studies.tuning.turns import Timings
 
 
 def results_folder(job_dir: str, own_folder: bool) -> Folder:
-    """The job directory if it was named for `tune` and no job uses it, else tune/ inside it."""
+    """Return `job_dir` if it was named for `tune` and no job uses it, or else tune/ inside it."""
     folder = Folder(job_dir)
     if own_folder and not _taken(folder):
         return folder
@@ -35,8 +35,8 @@ def _taken(folder: Folder) -> bool:
     return any(name.startswith(LOCK_PREFIX) or name in OUTPUTS for name in names)
 
 
-def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> str:
-    """A row for each setting, those that were left out too."""
+def scaling_csv(results: Sequence[SettingSpeed], chosen: SettingSpeed, timings: Timings) -> str:
+    """Return scaling.csv, with a row for each setting, including those that were left out."""
     rows = [_setting(one.candidate, "timed", one is chosen) | _figures(one) for one in results]
     rows += [_setting(one, reason, False) for one, reason in timings.left_out.items()]
     version, guesses = formats.SCALING.version, [one.predicted for one in results]
@@ -48,7 +48,7 @@ def scaling_csv(results: Sequence[Result], chosen: Result, timings: Timings) -> 
     )
 
 
-def _setting(candidate: Candidate, status: str, recommended: bool) -> dict[str, object]:
+def _setting(candidate: CoreCandidate, status: str, recommended: bool) -> dict[str, object]:
     return {
         **asdict(candidate.plan),
         "roles": "; ".join(candidate.roles),
@@ -57,7 +57,7 @@ def _setting(candidate: Candidate, status: str, recommended: bool) -> dict[str, 
     }
 
 
-def _figures(result: Result) -> dict[str, object]:
+def _figures(result: SettingSpeed) -> dict[str, object]:
     def rounded(value: object) -> object:
         if not isinstance(value, float):
             return value
@@ -81,8 +81,8 @@ def _figures(result: Result) -> dict[str, object]:
     return {name: rounded(value) for name, value in figures.items()}
 
 
-def tuned_flags(chosen: Candidate, verdict: str, settings: JobSettings) -> str:
-    """A flag file to follow the job's own. It sets all three, so that no earlier value stays."""
+def tuned_flags(chosen: CoreCandidate, verdict: str, settings: JobSettings) -> str:
+    """Return the flag file of `chosen`. It sets every core flag, so that no earlier value stays."""
     flags = chosen.flags
     notes = [*textwrap.wrap(verdict, 96), "Give this file after the job's own flags. 0: automatic."]
     lines = [

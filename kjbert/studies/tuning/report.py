@@ -1,4 +1,4 @@
-"""The study as a page."""
+"""Renders the results of `tune` as scaling.html."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from kjbert.reports.page import Cell
 from kjbert.reports.plots import Series, bar_plot, line_plot
 from kjbert.studies.step_parts import PARTS
 from kjbert.studies.tuning import candidates
-from kjbert.studies.tuning.figures import Result, recommend
+from kjbert.studies.tuning.figures import SettingSpeed, recommend
 from kjbert.studies.tuning.turns import Timings
 
 _SETTING = ("Cores", "Devices", "Threads")
@@ -32,8 +32,9 @@ _SPLIT = (
 
 
 def render_report(
-    results: Sequence[Result], timings: Timings, facts: Mapping[str, str], flags: str
+    results: Sequence[SettingSpeed], timings: Timings, facts: Mapping[str, str], flags: str
 ) -> str:
+    """Return the page. `facts` describes the job and the machine, and `flags` is tuned.flags."""
     chosen, verdict = recommend(results)
     ranked = sorted(results, key=lambda result: -result.relative)
     summary = page.paragraph(verdict), page.table((), facts.items()), page.preformatted(flags)
@@ -53,9 +54,13 @@ def render_report(
 
 
 def _series(
-    results: Sequence[Result], role: str, count: str, base: Result, per_core: bool = False
+    results: Sequence[SettingSpeed],
+    role: str,
+    count: str,
+    base: SettingSpeed,
+    per_core: bool = False,
 ) -> Series:
-    """The speeds of one role's settings over that of `base`, against `count`."""
+    """Plot the speed of one role's settings relative to `base`, against the plan's `count`."""
     members = [result for result in results if role in result.candidate.roles]
     members.sort(key=lambda result: getattr(result.candidate.plan, count))
     x = [getattr(result.candidate.plan, count) for result in members]
@@ -66,11 +71,11 @@ def _series(
     return Series(role if members else "", x, y, y / factors, y * factors, line=len(members) > 1)
 
 
-def _margin(result: Result) -> float:
+def _margin(result: SettingSpeed) -> float:
     return math.log(result.high / result.relative)
 
 
-def _scaling(results: Sequence[Result]) -> list[Markup]:
+def _scaling(results: Sequence[SettingSpeed]) -> list[Markup]:
     figures, notes = [], []
     single = next(
         (result for result in results if result.candidate.plan == candidates.ONE_CORE), None
@@ -119,7 +124,7 @@ def _scaling(results: Sequence[Result]) -> list[Markup]:
     return [*notes, page.plots(*figures)]
 
 
-def _speeds(ranked: Sequence[Result], chosen: Result) -> Markup:
+def _speeds(ranked: Sequence[SettingSpeed], chosen: SettingSpeed) -> Markup:
     header = (
         "Step (ms)",
         "Tokens/s",
@@ -148,7 +153,7 @@ def _speeds(ranked: Sequence[Result], chosen: Result) -> Markup:
     return page.table((*_SETTING, *header, "Turns", "Role"), rows, caption=caption)
 
 
-def _split(default: Result) -> Markup:
+def _split(default: SettingSpeed) -> Markup:
     shares = {_title(part): share for part, share in default.warm_up.shares.items()}
     shares["communication"] = shares.pop("summing") + shares.pop("waiting")
     shares["other"] = shares.pop("other")  # last
@@ -163,7 +168,7 @@ def _title(part: str) -> str:
     return part.replace("_", "-")
 
 
-def _parts(ranked: Sequence[Result]) -> Markup:
+def _parts(ranked: Sequence[SettingSpeed]) -> Markup:
     rows = (
         [
             *astuple(result.candidate.plan),

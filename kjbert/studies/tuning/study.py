@@ -1,4 +1,4 @@
-"""The whole study: read the job, time the candidates, write the results."""
+"""Runs `kjbert tune`: reads the job, times the candidate settings, and writes the results."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from kjbert.runtime.planning.plan import STUDY_MEMORY_SHARE, cores_to_use
 from kjbert.runtime.signals import Stop
 from kjbert.studies.step_timer import read_job
 from kjbert.studies.tuning.candidates import choose_candidates
-from kjbert.studies.tuning.figures import Result, recommend, summarize
+from kjbert.studies.tuning.figures import SettingSpeed, recommend, summarize
 from kjbert.studies.tuning.files import results_folder, scaling_csv, tuned_flags
 from kjbert.studies.tuning.report import render_report
 from kjbert.studies.tuning.turns import Limits, Timings, time_candidates
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
-    """`own_folder`: the job directory was named for this study, rather than by a flag file."""
+    """Tune the job. `own_folder` says that --job-dir was typed, and is not from a flag file."""
     with Stop("raise", command=True):
         job, batch = read_job(settings), settings.training.train_batch_size
         cores = cores_to_use(settings.cores.num_cores, usable_cores())
@@ -83,7 +83,7 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
 
 
 def _other_work(cores: int) -> str | None:
-    """Turns cancel drift, but not a rival: it slows most the settings that need every core."""
+    """Return a warning if other programs use the machine, which taking turns cannot cancel out."""
     idle = sum(idle_shares(allowed_cpus(), 0.5).values())
     if idle >= 0.8 * cores:
         return None
@@ -93,12 +93,14 @@ def _other_work(cores: int) -> str | None:
     )
 
 
-def _log_results(results: list[Result], timings: Timings) -> None:
+def _log_results(results: list[SettingSpeed], timings: Timings) -> None:
     for result in sorted(results, key=lambda result: -result.relative):
         speed_up = "" if result.speed_up is None else f", {result.speed_up:.2f} of one core's"
         predicted = f" (predicted: {result.predicted:.2f})" if result.predicted else ""
         speed = f"{result.relative:.2f} of the default's speed{predicted}{speed_up}"
         log.info("%s: %.3g s a step, %s.", result.candidate.plan, result.step_seconds, speed)
     for reason in dict.fromkeys(timings.left_out.values()):
-        plans = "; ".join(str(one.plan) for one, why in timings.left_out.items() if why == reason)
+        plans = "; ".join(
+            str(candidate.plan) for candidate, why in timings.left_out.items() if why == reason
+        )
         log.info("Left out, %s: %s.", reason.rstrip("."), plans)

@@ -15,7 +15,7 @@ from kjbert.studies.sweeps.design import expand
 from kjbert.studies.sweeps.outputs import Outputs
 from kjbert.studies.sweeps.request import parse_request
 from kjbert.studies.sweeps.store import Store
-from kjbert.studies.sweeps.trials import Checker, check_groups
+from kjbert.studies.sweeps.trials import TrialBuilder, check_groups
 from kjbert.training.schedule import Schedule
 from tests import browser
 from tests.commands import write_toy_task
@@ -27,10 +27,10 @@ RATES = "--sweep=learning_rate=1e-5..1e-1"
 
 def opened(folder, *flags):
     request = parse_request([*flags, "--design=adaptive", f"--job-dir={folder}"])
-    store, checker = Store(str(folder), prunes=True), Checker(request.defaults)
+    store, builder = Store(str(folder), prunes=True), TrialBuilder(request.defaults)
     store.create()
     search = searches.Search(
-        store, request, check_groups(request, expand(request), checker), checker
+        store, request, check_groups(request, expand(request), builder), builder
     )
     return search, Outputs(store, request, search.comparisons)
 
@@ -54,7 +54,7 @@ def validate(search, trial, quarters):
 def play(search, trial):
     for quarter in (1, 2):
         validate(search, trial, quarter)
-        if record := search.behind([trial.name]).get(trial.name):
+        if record := search.to_prune([trial.name]).get(trial.name):
             return search.store.record_pruning(trial, record | {"seconds": 1})
     validate(search, trial, 4)
     record = {"scores": scores(trial), "majority": {"accuracy": 0.5, "loss": 0.7}}
@@ -128,9 +128,9 @@ def test_processes_share_the_budget_and_each_others_scores(toy, tmp_path):
     for trial in one.trials:
         validate(one, trial, 1)
     worst = max(one.trials, key=lambda trial: scores(trial)["loss"])
-    assert list(other.behind(names)) == [worst.name]
+    assert list(other.to_prune(names)) == [worst.name]
     validate(other, worst, 3)  # too late to be worth it
-    assert not other.behind(names)
+    assert not other.to_prune(names)
 
 
 def test_the_time_counts_earlier_runs(toy, tmp_path):

@@ -1,4 +1,4 @@
-"""Each setting's mean and spread over its seeds, and which differences exceed that spread."""
+"""Ranks settings by their mean over seeds, and says which differences exceed the spread."""
 
 import math
 import statistics
@@ -17,8 +17,8 @@ _LEAST_DRIFT = 1.25  # a shared machine's speed changes by that within minutes, 
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One setting."""
+class SettingScores:
+    """The results of one setting's trials so far."""
 
     values: dict[str, str]
     trials: list[Trial]  # those that have finished
@@ -27,22 +27,24 @@ class Standing:
     pruned: Record | None  # where a search stopped it early
 
     def without(self, flag: str) -> dict[str, str]:
+        """Return the setting's values for all flags except `flag`."""
         return {name: text for name, text in self.values.items() if name != flag}
 
     def samples(self, name: str) -> list[float]:
-        """A validation metric, or another figure of the record, for each finished seed."""
+        """Return the validation metric or recorded figure `name` for each finished seed."""
         return [r["scores"][name] if name in r["scores"] else r[name] for r in self.records]
 
     def mean(self, name: str) -> float | None:
+        """Return the mean of `samples`, or None if no trial has finished."""
         return statistics.fmean(self.samples(name)) if self.records else None
 
     def spread(self, name: str) -> float | None:
-        """The sample's standard deviation."""
+        """Return the standard deviation of `samples`, or None with fewer than two."""
         return statistics.stdev(self.samples(name)) if len(self.records) > 1 else None
 
 
 class Ranking:
-    """The settings of one comparison as they stand."""
+    """The settings of one task and model: `rows` in the design's order, and `order` best first."""
 
     def __init__(self, comparison: Comparison, store: Store, request: Request) -> None:
         self.comparison, self.metric, self._request = comparison, comparison.metric, request
@@ -53,22 +55,24 @@ class Ranking:
             records = [finished[trial.name] for trial in done]
             failures = sum(trial.name in failed for trial in trials)
             pruned = store.pruned.get(trials[0].name)
-            self.rows.append(Standing(setting.values, done, records, failures, pruned))
+            self.rows.append(SettingScores(setting.values, done, records, failures, pruned))
         self.order = ranked(self.rows, self.metric)
         if request.is_search:  # one lucky seed must not pass the means of the settings that beat it
             self.order.sort(key=lambda row: (row.failed > 0, -len(row.records)))
         # A mean, since rows that are held out differ from seed to seed.
-        levels = [record["majority"][self.metric] for row in self.rows for record in row.records]
-        self.majority = statistics.fmean(levels) if levels else None
+        majority_scores = [
+            record["majority"][self.metric] for row in self.rows for record in row.records
+        ]
+        self.majority = statistics.fmean(majority_scores) if majority_scores else None
 
     def path(self, name: str) -> str:
-        """Of one of this comparison's own files."""
+        """Return the path, within the sweep, of this comparison's file `name`."""
         return paths.join(self.comparison.group.folder, name)
 
     def best_trials(self) -> list[Trial]:
-        """The best first. Ties go by name, so that all processes agree."""
+        """Return the finished trials, best first. Ties go by name, so all processes agree."""
         scored = [
-            (badness(self.metric, score), trial)
+            (as_loss(self.metric, score), trial)
             for row in self.rows
             for trial, score in zip(row.trials, row.samples(self.metric), strict=True)
         ]
@@ -88,27 +92,27 @@ class Ranking:
             [statistics.fmean(r["halves"][k][self.metric] for r in row.records) for k in (0, 1)]
             for row in rows
         ]
-        winners = [min(means, key=lambda pair: badness(self.metric, pair[k])) for k in (0, 1)]
+        winners = [min(means, key=lambda pair: as_loss(self.metric, pair[k])) for k in (0, 1)]
         return (winners[0][1] + winners[1][0]) / 2
 
-    def rivals(self, flag: str) -> list[Standing]:
-        """The settings by which a flag is judged."""
+    def compared_along(self, flag: str) -> list[SettingScores]:
+        """Return the settings that are compared in order to judge `flag`."""
         if self._request.is_search:
             return self.rows
         return along(self.rows, flag, self.anchor)
 
     @property
-    def anchor(self) -> Standing:
-        """It holds the other flags still while one is judged."""
+    def anchor(self) -> SettingScores:
+        """The setting at whose values the other flags are held while one flag is judged."""
         return self.rows[0] if self._request.design == "one_at_a_time" else self.order[0]
 
-    def edges(self) -> Iterator[str]:
-        """A warning for each flag whose best value may lie beyond those that were tried."""
+    def edge_warnings(self) -> Iterator[str]:
+        """Yield a warning for each flag whose best value may lie beyond those that were tried."""
         for name in self.anchor.values if self.order else ():
-            flag, rivals = TRAIN_FLAGS[name], self.rivals(name)
-            tried = [r for r in rivals if r.values[name] and (r.records or r.failed or r.pruned)]
+            flag, compared = TRAIN_FLAGS[name], self.compared_along(name)
+            tried = [r for r in compared if r.values[name] and (r.records or r.failed or r.pruned)]
             texts = sorted({row.values[name] for row in tried})
-            ids = {id(row) for row in rivals}
+            ids = {id(row) for row in compared}
             order = [row for row in self.order if id(row) in ids]
             if flag.kind not in NUMERIC or flag.topic == "cores" or len(texts) < 2 or not order:
                 continue
@@ -134,20 +138,21 @@ class Ranking:
         return abs(value - edge) <= (high - low) / 10
 
 
-def badness(name: str, value: float) -> float:
+def as_loss(name: str, value: float) -> float:
+    """Return a `value` of the metric `name` with the sign that makes lower better."""
     return value if name == TIME or not higher_is_better(name) else -value
 
 
-def ranked(rows: Sequence[Standing], name: str) -> list[Standing]:
-    """The best mean first. A setting with a failed seed goes last: its mean is of survivors."""
+def ranked(rows: Sequence[SettingScores], name: str) -> list[SettingScores]:
+    """Sort settings by mean, best first. A failed seed biases a mean, so those go last."""
     return sorted(
         (row for row in rows if row.records),
-        key=lambda row: (row.failed > 0, badness(name, statistics.fmean(row.samples(name)))),
+        key=lambda row: (row.failed > 0, as_loss(name, statistics.fmean(row.samples(name)))),
     )
 
 
-def within_spread(one: Standing, other: Standing, name: str) -> bool | None:
-    """Whether bars of one standard deviation touch. None unless both have two seeds."""
+def within_spread(one: SettingScores, other: SettingScores, name: str) -> bool | None:
+    """Return whether the bars of one standard deviation touch. None without two seeds each."""
     spreads = one.spread(name), other.spread(name)
     if spreads[0] is None or spreads[1] is None:
         return None
@@ -155,17 +160,14 @@ def within_spread(one: Standing, other: Standing, name: str) -> bool | None:
     return abs(gap) <= spreads[0] + spreads[1] + 1e-12
 
 
-def drift(rows: Sequence[Standing]) -> float:
-    """A ratio of two times that says nothing of their settings, since trials do not take turns.
-
-    It is at least the largest between the seeds of any one setting.
-    """
+def drift(rows: Sequence[SettingScores]) -> float:
+    """Return the largest ratio of two training times that the machine's drift could explain."""
     times = [row.samples(TIME) for row in rows if row.records]
     return max([_LEAST_DRIFT, *(max(each) / min(each) for each in times if min(each) > 0)])
 
 
-def along(rows: Sequence[Standing], flag: str, anchor: Standing) -> list[Standing]:
-    """The settings that differ from `anchor` in `flag` alone; numbers in rising order."""
+def along(rows: Sequence[SettingScores], flag: str, anchor: SettingScores) -> list[SettingScores]:
+    """Return the settings that differ from `anchor` only in `flag`, numbers in rising order."""
     others = anchor.without(flag).items()
     line = [row for row in rows if others <= row.values.items()]
     try:
