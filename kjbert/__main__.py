@@ -1,4 +1,4 @@
-"""`python -m kjbert COMMAND`."""
+"""Runs `python -m kjbert COMMAND`."""
 
 from kjbert.cli import console
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from kjbert.config import model_flags
 from kjbert.config.parse import settings_from_values
-from kjbert.config.settings import CoreSettings, DataSettings, ModelSettings
+from kjbert.config.settings import CoreSettings, DataSettings, DataSource, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.annotations import line_is
 from kjbert.data.checks.given_texts import text_rows
-from kjbert.data.tables.formats.in_memory import InMemory, is_table, table_texts
+from kjbert.data.tables.formats.in_memory import in_memory_table, is_table, table_texts
 from kjbert.errors import InputError, renaming
 from kjbert.inference.embedding import Embedder, embedding_task
 from kjbert.inference.predictor import Predictor, open_model
@@ -26,7 +26,9 @@ from kjbert.weights.sentence_encoder import Embedding, own_embedding
 from kjbert.wording import listing
 
 _Path = str | os.PathLike[str]
-_TABLES = {f"{split}_data": f"{split}_dataset_path" for split in ("train", "eval", "unlabelled")}
+_DATA_FLAGS = {
+    f"{split}_data": f"{split}_dataset_path" for split in ("train", "eval", "unlabelled")
+}
 
 
 def fine_tune(
@@ -52,7 +54,7 @@ def fine_tune(
     max_steps: int | None = None,
     train_batch_size: int | None = None,
     learning_rate: float | None = None,
-    pooling: Literal["cls", "mean"] | None = None,
+    pooling: str | None = None,
     freeze_layers: float | None = None,
     seed: int | None = None,
     num_folds: int | None = None,
@@ -76,29 +78,27 @@ def fine_tune(
     """
     named = {k: v for k, v in locals().items() if k != "flags" and v is not None}
     tables = {}
-    for keyword, flag in _TABLES.items():
+    for keyword, flag in _DATA_FLAGS.items():
         if is_table(flags.get(flag)):
             raise InputError(f"{flag} takes a path. Pass a table as {keyword}.")
         if keyword in named:
-            for rival in (flag, *TRAIN_FLAGS[flag].aliases):
-                if flags.pop(rival, None) is not None:
-                    raise InputError(f"{keyword} and {rival} name the same data. Leave one out.")
-            tables[flag] = _as_path(keyword, named.pop(keyword))
+            for alias in (flag, *TRAIN_FLAGS[flag].aliases):
+                if flags.pop(alias, None) is not None:
+                    raise InputError(f"{keyword} and {alias} name the same data. Leave one out.")
+            tables[flag] = _data_source(keyword, named.pop(keyword))
     settings = settings_from_values(named | flags | tables)
-    in_memory: Any = {flag: path for flag, path in tables.items() if isinstance(path, InMemory)}
     from kjbert.jobs.run import run_job
 
-    return run_job(replace(settings, data=replace(settings.data, **in_memory)))
+    return run_job(settings)
 
 
 def _data_settings(flags: Mapping[str, Any]) -> DataSettings:
-    # A job's flags are checked together, so these name a job that is never run.
-    return settings_from_values({**flags, "job_dir": ".", "mode": "eval"}).data
+    return settings_from_values({**flags, "mode": "eval"}, complete=False).data
 
 
-def _as_path(keyword: str, data: Any) -> str:
+def _data_source(keyword: str, data: Any) -> DataSource:
     is_path = isinstance(data, str | os.PathLike)
-    return os.path.expanduser(data) if is_path else InMemory.of(keyword, data)
+    return os.path.expanduser(data) if is_path else in_memory_table(keyword, data)
 
 
 def _check_keywords(function: str, given: Iterable[str], known: Sequence[str]) -> None:
@@ -108,14 +108,14 @@ def _check_keywords(function: str, given: Iterable[str], known: Sequence[str]) -
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: _Path,
     *,
     num_cores: int = 0,
     num_devices: int = 0,
     precision: Literal["float32", "int16", "int8"] = "float32",
     max_seq_length: int | None = None,
 ) -> "Model":
-    """Open a job directory, a model's folder or a hub's name.
+    """Open a job directory, a model's folder or a Hugging Face name as a `Model`.
 
     With `num_cores` or `num_devices` at 0, kjbert chooses that number. Texts are cut at
     `max_seq_length` tokens, or by default at the model's own length.
@@ -126,17 +126,16 @@ def load(
             raise InputError(f"{name}={value!r}, but it must be a whole number, 0 or more.")
     cores = CoreSettings(num_cores=num_cores, num_devices=num_devices)
     path = os.path.expanduser(path)
-    source = open_model(ModelSettings(initial_checkpoint=path))
+    with renaming({"initial_checkpoint": "path"}):
+        source = open_model(ModelSettings(initial_checkpoint=path))
     embedding, architecture = own_embedding(source, path), source.architecture
     task = stored_task(source.task, source.head_outputs, architecture)
     if task is None or not source.head_trained:
         task = embedding_task(None, embedding, architecture.hidden_size)
     if length:
-        task, embedding = (
-            replace(task, max_seq_length=length),
-            replace(embedding, max_seq_length=length),
-        )
-    with renaming({"--max_seq_length": "max_seq_length"}):
+        task = replace(task, max_seq_length=length)
+        embedding = replace(embedding, max_seq_length=length)
+    with renaming({"max_seq_length": "max_seq_length"}):
         predictor = Predictor.of(source, task, cores, precision)
     if source.head_trained:
         report_precision(path, predictor)
@@ -144,7 +143,7 @@ def load(
 
 
 def keras_model(
-    initial_checkpoint: str | os.PathLike[str],
+    initial_checkpoint: _Path,
     num_labels: int,
     *,
     seed: int = 0,
@@ -154,7 +153,7 @@ def keras_model(
     num_cores: int = 0,
     num_devices: int = 0,
 ) -> Any:
-    """The `keras.Model` that kjbert trains, with its KerasNLP backbone as `.backbone`.
+    """Return the `keras.Model` that kjbert trains, with its KerasNLP backbone as `.backbone`.
 
     >>> model = kjbert.keras_model("google/bert_uncased_L-2_H-128_A-2", num_labels=2)
     >>> model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -162,18 +161,17 @@ def keras_model(
     """
     if not isinstance(num_labels, Integral) or num_labels < 1:
         raise InputError(f"num_labels={num_labels!r}, but it must be a whole number, 1 or more.")
-    flags = {"seed": seed, "precision": precision, "gradients": gradients, "kernels": kernels}
-    flags |= {"num_cores": num_cores, "num_devices": num_devices}
-    # A job's flags are checked together, so this one names a job that is never run.
-    unused = {"job_dir": ".", "mode": "export_only"}
-    settings = settings_from_values({"initial_checkpoint": initial_checkpoint, **flags, **unused})
+    flags: dict[str, Any] = {"precision": precision, "gradients": gradients, "kernels": kernels}
+    flags |= {"seed": seed, "num_cores": num_cores, "num_devices": num_devices}
+    flags |= {"initial_checkpoint": initial_checkpoint, "mode": "export_only"}
+    settings = settings_from_values(flags, complete=False)
     from kjbert.jobs.for_keras import open_keras_model
 
     return open_keras_model(settings, int(num_labels))
 
 
 class Model:
-    """A model, from `kjbert.load`. Threads may share one."""
+    """A model from `kjbert.load`, to predict, evaluate and embed with. Threads may share it."""
 
     def __init__(self, predictor: Predictor, embedding: Embedding) -> None:
         self._predictor, self._embedding = predictor, embedding
@@ -181,7 +179,7 @@ class Model:
 
     @property
     def labels(self) -> list[str]:
-        """The label names; none for a regression."""
+        """The label names in the order of the logits. A regression has none."""
         return list(self._predictor.task.labels)
 
     @property
@@ -208,19 +206,21 @@ class Model:
         min_confidence: float | None = None,
         **flags: Any,
     ) -> list[dict[str, Any]]:
-        """For each text or pair of texts, what `kjbert predict` writes as a JSONL line.
+        """Return a dict for each text or pair: the line that `kjbert predict` writes as JSONL.
 
         Other keywords are the task's own flags, such as `max_answer_length`.
         """
-        predictor, own = self._predictor, self._predictor.task.own_flags
+        predictor = self._predictor
         if flags:
-            _check_keywords("predict", flags, ("top_k", "min_confidence", *own))
-            flags = model_flags.of_task(_data_settings(flags))
+            _check_keywords(
+                "predict", flags, ("top_k", "min_confidence", *predictor.task.own_flags)
+            )
+            flags = dict(_data_settings(flags).task_flags)
         selection = Selection.of(predictor.task, top_k, min_confidence, flags)
-        return selection.predict(predictor, _rows(texts, predictor.task, "predict"))
+        return selection.predict(predictor, _text_rows(texts, predictor.task, "predict"))
 
     def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:
-        """The probabilities, as [texts, labels] in the order of `labels`."""
+        """Return the probabilities as [texts, labels], in the order of `labels`."""
         predictor, task = self._predictor, self._predictor.task
         task.check_predicts()
         if not task.has_probabilities:
@@ -228,18 +228,18 @@ class Model:
                 f"This model predicts {task.description}, which has no probability for each "
                 "label. Call predict."
             )
-        examples = predictor.tokenizer.encode(_rows(texts, task, "predict_proba")).examples
+        examples = predictor.tokenizer.encode(_text_rows(texts, task, "predict_proba")).examples
         return task.probabilities(predictor.logits(examples))
 
     def evaluate(self, data: Any, labels: Any = None, **flags: Any) -> dict[str, Any]:
-        """The fields of `eval` in metrics.json, for a table, a path, or texts and their `labels`.
+        """Score a table, a path, or texts and their `labels`, and return the metrics by name.
 
         The keywords are the flags that say how a table is read, such as `label_column`.
         """
         task = self._predictor.task
         if not task.has_head:
             task.check_predicts()
-        _check_keywords("evaluate", flags, (*model_flags.OF_READING, *task.own_flags))
+        _check_keywords("evaluate", flags, (*model_flags.TABLE_READING, *task.own_flags))
         if isinstance(labels, str):
             raise InputError(
                 f"labels is one string. To name a column, pass label_column={labels!r}."
@@ -247,7 +247,7 @@ class Model:
         if labels is not None:
             for name in flags.keys() & {"text_columns", "label_column"}:
                 raise InputError(f"{name} has no use beside labels. Leave one out.")
-            texts = zip(*_rows(data, task, "evaluate"), strict=False)
+            texts = zip(*_text_rows(data, task, "evaluate"), strict=False)
             columns = dict(zip(("text", "text_pair"), texts, strict=False))
             data = columns | {"label": labels}
             flags |= {"text_columns": list(columns), "label_column": "label"}
@@ -256,11 +256,11 @@ class Model:
                 raise InputError("evaluate takes a table with labels, a path, or texts and labels.")
             data = {"text": [text for text, *_ in text_rows(data, task, "evaluate")]}
         given = replace(
-            _data_settings(flags), eval_dataset_path=_as_path("data", data), data_dir=None
+            _data_settings(flags), eval_dataset_path=_data_source("data", data), data_dir=None
         )
         from kjbert.jobs.evaluation import scores_of
 
-        with renaming({"--eval_dataset_path": "data"}):
+        with renaming({"eval_dataset_path": "data"}):
             return scores_of(self._predictor, given)
 
     def embed(
@@ -270,15 +270,15 @@ class Model:
         pooling: Literal["mean", "cls"] | None = None,
         normalize: bool | None = None,
     ) -> np.ndarray:
-        """The vectors of `kjbert embed`, as float32 [texts, width]. None is the model's own way."""
+        """Return float32 vectors as [texts, width]. An option left None is the model's own."""
         embedding = self._embedding.changed(pooling=pooling, normalize=normalize)
         if embedding not in self._embedders:
             self._embedders[embedding] = Embedder(self._predictor, embedding)
         embedder = self._embedders[embedding]
-        return embedder.embed(_rows(texts, embedder.task, "embed"))
+        return embedder.embed(_text_rows(texts, embedder.task, "embed"))
 
 
-def _rows(texts: Any, task: Task, function: str) -> list[tuple[str, ...]]:
+def _text_rows(texts: Any, task: Task, function: str) -> list[tuple[str, ...]]:
     if is_table(texts):
         return table_texts(texts, task)
     return text_rows(texts, task, function)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from kjbert import cli
 from kjbert.benchmark.suites import SUITES
-from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
+from kjbert.flag import Flag
 
 SUMMARY = (
     "Time kjbert beside stock KerasNLP and the Hugging Face Trainer, all taking short turns. "

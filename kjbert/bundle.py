@@ -5,11 +5,11 @@ from kjbert.bundling.request import parse_request
 
 
 def main(argv: list[str]) -> None:
-    order = parse_request(argv)
-    # Only now, so that --help and flag mistakes answer at once.
+    """Run the command with the arguments that follow its name."""
+    request = parse_request(argv)
     from kjbert.bundling.build import build_bundle
 
-    build_bundle(order)
+    build_bundle(request)
 
 
 if __name__ == "__main__":

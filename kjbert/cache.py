@@ -1,4 +1,4 @@
-"""The user's private cache folder."""
+"""Finds the user's private cache folder."""
 
 import atexit
 import contextlib

@@ -1,4 +1,8 @@
-"""What every command shares: its log, its exit status, and the choice of command."""
+"""Chooses the command to run, sets up its log, and turns its outcome into an exit status.
+
+A command is a module with a function `main(argv)`. That parses the flags first and imports the
+rest of kjbert afterwards, so that `--help` and a mistyped flag are answered at once.
+"""
 
 import atexit
 import contextlib
@@ -18,7 +22,6 @@ from kjbert.errors import InputError, RunError
 from kjbert.runtime.keras_import import skip_optional_imports
 from kjbert.runtime.planning.memory import explain_shortage, limit_blas_threads, process_limits
 
-# Each is a module of kjbert with a function `main(argv)`.
 COMMANDS = {
     "train": "fine-tune, validate and export a model",
     "predict": "label the rows of a file with a trained model",
@@ -33,7 +36,7 @@ COMMANDS = {
     "bundle": "pack a job for a server that has no network",
 }
 
-# Read when the libraries load. A value that the user has set stays.
+# The libraries read these when they load. A value that the user has set stays.
 _QUIET_ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "GLOG_minloglevel": "2",
@@ -50,10 +53,10 @@ class _StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        _say(prefix + self.format(record))
+        _print_stderr(prefix + self.format(record))
 
 
-def set_up_logging() -> None:
+def _set_up_logging() -> None:
     """Send kjbert's log to standard error as plain lines, and silence the libraries."""
     logger = logging.getLogger("kjbert")
     logger.handlers = [_StderrHandler()]
@@ -71,12 +74,12 @@ def set_up_logging() -> None:
 
 def run(main: Callable[[list[str]], None], argv: Sequence[str] | None = None) -> NoReturn:
     """Call `main` with the arguments after the program's name, and end the process."""
-    set_up_logging()
+    _set_up_logging()
     limit_blas_threads()
     skip_optional_imports()
-    gc.set_threshold(100_000)  # at Python's 700, a quarter of the start-up goes to collections
+    gc.set_threshold(100_000)  # at the default, garbage collection is a quarter of start-up
     sys.setswitchinterval(0.0005)  # at 5 ms, a thread that imports holds up the steps and loading
-    status = _status_of(main, list(sys.argv[1:] if argv is None else argv))
+    status = _exit_status(main, list(sys.argv[1:] if argv is None else argv))
     # The usual exit joins every thread, and a compilation in one cannot be interrupted.
     try:
         atexit._run_exitfuncs()
@@ -109,11 +112,11 @@ def dispatch(argv: list[str]) -> None:
 
 
 def console() -> NoReturn:
-    """The `kjbert` program."""
+    """Run the `kjbert` program. This is the installed script's entry point."""
     run(dispatch)
 
 
-def _status_of(main: Callable[[list[str]], None], argv: list[str]) -> int:
+def _exit_status(main: Callable[[list[str]], None], argv: list[str]) -> int:
     try:
         try:
             main(argv)
@@ -123,32 +126,32 @@ def _status_of(main: Callable[[list[str]], None], argv: list[str]) -> int:
         if sys.stdout:
             sys.stdout.flush()  # here, so that output lost to a full disk is a failure
     except InputError as error:
-        # A reader may take a failure of its library for damage to the file.
+        # A file reader may have mistaken its library's lack of memory for a damaged file.
         shortage = process_limits() and explain_shortage(error.__context__)
-        _say(f"error: {shortage or error}")
+        _print_stderr(f"error: {shortage or error}")
         return 1 if shortage else 2
     except RunError as error:
-        _say(f"error: {error}")
+        _print_stderr(f"error: {error}")
         return 1
     except KeyboardInterrupt:
-        _say("Interrupted.")
+        _print_stderr("Interrupted.")
         return 130
     except BrokenPipeError:
         return _BROKEN_PIPE
     except SystemExit as request:
         if isinstance(request.code, int):
             return request.code
-        _say(str(request.code))
+        _print_stderr(str(request.code))
         return 1
     except Exception as error:
         traceback.clear_frames(error.__traceback__)  # their arrays may hold the last of the memory
         shortage = explain_shortage(error)
-        _say(f"error: {shortage}" if shortage else traceback.format_exc().rstrip())
+        _print_stderr(f"error: {shortage}" if shortage else traceback.format_exc().rstrip())
         return 1
     return 0
 
 
-def _say(line: str) -> None:
+def _print_stderr(line: str) -> None:
     # A closed terminal must not end a run of hours.
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(line + "\n")

@@ -5,37 +5,37 @@ from dataclasses import replace
 
 from kjbert import cli
 from kjbert.config import model_flags
-from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
 from kjbert.config.settings import ModelSettings
-from kjbert.config.table import TRAIN_FLAGS
-from kjbert.errors import InputError
+from kjbert.errors import InputError, renaming
+from kjbert.flag import Flag
 
 log = logging.getLogger("kjbert.embed")
 
 _SUMMARY = "Turn the rows of a file into vectors: one row out for each row in, in order."
 _FORMATS = ("jsonl", "parquet", "npy")
 # fmt: off
-_VECTORS = (
-    Flag("pooling", "choice", "Of the last layer: the mean of all tokens, or the first token.",
+_VECTOR_FLAGS = (
+    Flag("pooling", "choice", "Take the mean of the last layer's tokens, or its first token.",
          choices=("mean", "cls"), default_text="the model's own, else mean", topic="vectors"),
     Flag("normalize", "boolean", "Scale each vector to length 1.",
          default_text="the model's own, else false", topic="vectors"),
-    *(replace(TRAIN_FLAGS[name], default_text="the model's own", topic="vectors")
-      for name in ("max_seq_length", "truncation")),
+    model_flags.from_train("max_seq_length", "vectors", default_text="the model's own"),
+    model_flags.from_train("truncation", "vectors", default_text="the model's own"),
 )
 _FLAGS = (
-    model_flags.MODEL, model_flags.PRECISION, replace(model_flags.INPUT[0], required=True),
-    *model_flags.INPUT[1:], *model_flags.output(_FORMATS), *_VECTORS,
+    model_flags.MODEL, model_flags.PRECISION, replace(model_flags.INPUT, required=True),
+    *model_flags.INPUT_OPTIONS, *model_flags.output(_FORMATS), *_VECTOR_FLAGS,
 )
 # fmt: on
 
 
+@renaming(model_flags.RENAMED)
 def main(argv: list[str]) -> None:
+    """Run the command with the arguments that follow its name."""
     parsed = parse_command(
         argv, name="embed", summary=_SUMMARY, flags=_FLAGS, train_flags=model_flags.CORES
     )
-    # Only now, so that --help and flag mistakes answer at once.
     from kjbert.data.tables.columns.choice import ColumnFlags
     from kjbert.inference.embedding import Embedder, embedding_task
     from kjbert.inference.files.predict import PredictRequest, check_request, stream
@@ -45,22 +45,22 @@ def main(argv: list[str]) -> None:
 
     values = dict(parsed.values)
     model, precision = values.pop("model"), values.pop("precision")
-    given = {flag.name: values.pop(flag.name) for flag in _VECTORS}
+    overrides = {flag.name: values.pop(flag.name) for flag in _VECTOR_FLAGS}
     columns = ColumnFlags(values.pop("text_columns"), id_column=values.pop("id_column"))
     request = PredictRequest(columns=columns, **values)
-    form = check_request(request, _FORMATS)
-    if form == "npy" and (columns.id_column or request.keep_columns):
+    file_format = check_request(request, _FORMATS)
+    if file_format == "npy" and (columns.id_column or request.keep_columns):
         raise InputError(
             "An .npy file holds only the vectors. Leave --id_column and --keep_columns out, or "
             "write .parquet or .jsonl."
         )
     with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
         source = open_model(ModelSettings(initial_checkpoint=model))
-        embedding = own_embedding(source, model).changed(**given)
+        embedding = own_embedding(source, model).changed(**overrides)
         task = embedding_task(source.task, embedding, source.architecture.hidden_size)
         embedder = Embedder(Predictor.of(source, task, parsed.settings.cores, precision), embedding)
         log.info("Each vector has %s numbers: %s.", task.num_outputs, embedding)
-        stream(embedder.tokenizer, embedder.vectors, embedder, request, form)
+        stream(embedder.tokenizer, embedder.vectors, embedder, request, file_format)
 
 
 if __name__ == "__main__":

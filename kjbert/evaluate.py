@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from kjbert import cli
 from kjbert.config import model_flags
-from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
 from kjbert.config.resolve import MODES
 from kjbert.errors import InputError, renaming
+from kjbert.flag import Flag
+from kjbert.task_flags import TASK_FLAGS
 
 _SUMMARY = "Score a trained model on labelled data, and print the scores as one JSON object."
 # fmt: off
@@ -18,25 +19,21 @@ _FLAGS = (
     model_flags.PRECISION,
     Flag("input", "paths", "Labelled data in any format of train; - is standard input.",
          topic="files"),
-    Flag("output_dir", "path", "Gets metrics.json, report.html and mistakes.csv.", topic="files"),
-    Flag("overwrite", "boolean", "Replace the scores that output_dir holds.", default=False,
+    Flag("output_dir", "path", "The folder for metrics.json, report.html and mistakes.csv.",
          topic="files"),
+    model_flags.from_train("overwrite", "files", help="Replace the scores that output_dir holds."),
 )
 _TRAIN_FLAGS = (
     "bert_config_file", "vocab_file", "do_lower_case", "task_name", "data_dir", "tfds_name",
     "tfds_data_dir", "input_meta_data_path", "max_seq_length", "truncation", "problem_type",
-    *model_flags.OF_READING, *model_flags.OF_TASKS, *model_flags.CORES,
+    *model_flags.TABLE_READING, *TASK_FLAGS, *model_flags.CORES,
 )
 # fmt: on
-_NAMES = {
-    "--initial_checkpoint": "--model",
-    "--job-dir": "--output_dir",
-    "--train_dataset_path or --eval_dataset_path": "--input",
-    "--eval_dataset_path": "--input",
-}
+_RENAMED = model_flags.RENAMED | {"job-dir": "--output_dir", "eval_dataset_path": "--input"}
 
 
 def main(argv: list[str]) -> None:
+    """Run the command with the arguments that follow its name."""
     parsed = parse_command(
         argv, name="evaluate", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
     )
@@ -54,11 +51,10 @@ def main(argv: list[str]) -> None:
             given.output, job_dir=values["output_dir"] or "", overwrite=values["overwrite"]
         ),
     )
-    # Only now, so that --help and flag mistakes answer at once.
     from kjbert.jobs.evaluation import evaluation
     from kjbert.runtime.signals import Stop
 
-    with Stop("raise", command=True), renaming(_NAMES):
+    with Stop("raise", command=True), renaming(_RENAMED):
         scores = evaluation(settings, values["precision"])
     sys.stdout.write(json.dumps(scores) + "\n")
 

@@ -1,4 +1,4 @@
-"""Checks for optional packages."""
+"""Checks that the optional package which a feature needs is installed."""
 
 import importlib.util
 import sys
@@ -13,7 +13,7 @@ IMPORT_LOCK = threading.RLock()
 
 
 def require(module: str, extra: str, purpose: str) -> None:
-    """Refuse to go on without `module`, which the extra of that name installs. Imports nothing."""
+    """Raise an InputError unless `module`, from the pip extra `extra`, could be imported."""
     with IMPORT_LOCK:  # TensorFlow is hidden while Keras is imported
         missing = sys.modules.get(module) is None and importlib.util.find_spec(module) is None
     if not missing:

@@ -1,6 +1,6 @@
-"""Every stored format with its version, and the one check for a newer one.
+"""Lists every stored format with its version, and refuses files from a newer kjbert.
 
-`bundling/installer.py` runs where kjbert is not installed yet, and so has its own.
+`bundling/installer.py` runs where kjbert is not installed yet, and so has its own check.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +9,13 @@ from kjbert.errors import InputError
 
 
 class Format(NamedTuple):
+    """A stored format and the version that is written. Every older version is read too."""
+
     name: str
-    version: int  # that is written. Every older one is read.
+    version: int
 
     def check(self, found: Any, place: object) -> None:
-        """Refuse a newer version. What is no whole number is left to the reader's own checks."""
+        """Refuse the file at `place` if its version, `found`, is a higher whole number."""
         if isinstance(found, int) and found > self.version:
             raise InputError(
                 f"{place} was written by a newer kjbert: it has format version {found}, and this "
@@ -21,9 +23,10 @@ class Format(NamedTuple):
             )
 
 
+# The comments say how the older versions differ.
 FLAG_FILE = Format("flag files", 3)  # 1 implies --recipe=classic, and 1 and 2 exact gradients
 JOB = Format("job.json", 3)  # 1 has no `defaults`, and 2 no `legacy`
-METRICS = Format("metrics.json", 2)  # history.jsonl goes by it
+METRICS = Format("metrics.json", 2)  # history.jsonl has the same version
 ARRAYS = Format("checkpoints", 2)  # 1 has the best model whole, and logits for its outcomes
 LOCK = Format("locks", 1)
 # 1 has no `pooling`, windows or `checksums`. 2 has no `thresholds`: they are in the head's bias.

@@ -5,13 +5,13 @@ import sys
 from typing import TYPE_CHECKING
 
 from kjbert import cli
-from kjbert.config.flag import Flag
+from kjbert.config import model_flags
 from kjbert.config.parse import parse_command
-from kjbert.config.settings import JobSettings, ModelSettings, Stages
+from kjbert.config.settings import ModelSettings, Stages
 from kjbert.errors import InputError
+from kjbert.flag import Flag
 
 if TYPE_CHECKING:
-    from kjbert.data.examples import JobData
     from kjbert.model.spec import Architecture, Vocabulary
 
 _SUMMARY = (
@@ -19,7 +19,7 @@ _SUMMARY = (
 )
 _FLAGS = (
     Flag("output_dir", "path", "Where the files are written.", topic="output", required=True),
-    Flag("overwrite", "boolean", "Replace files of those names.", default=False, topic="output"),
+    model_flags.from_train("overwrite", "output", help="Replace files of those names."),
 )
 _TRAIN_FLAGS = (
     *("initial_checkpoint", "bert_config_file", "vocab_file", "do_lower_case"),
@@ -28,26 +28,22 @@ _TRAIN_FLAGS = (
 
 
 def main(argv: list[str]) -> None:
+    """Run the command with the arguments that follow its name."""
     parsed = parse_command(
         argv, name="prepare", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
     )
-    # Only now, so that --help and flag mistakes answer at once.
+    from kjbert.data.load import load_job_data
     from kjbert.data.tfrecord.export import check_output, write_job_records
 
-    check_output(parsed.values["output_dir"], parsed.values["overwrite"])
-    write_job_records(_load(parsed.settings), parsed.values["output_dir"])
-
-
-def _load(settings: JobSettings) -> "JobData":
-    from kjbert.data.load import load_job_data
-
+    settings, folder = parsed.settings, parsed.values["output_dir"]
+    check_output(folder, parsed.values["overwrite"])
     flags = dataclasses.replace(settings.data, recipe="classic")
     if flags.truncation == "windows":
         raise InputError("A record cannot hold --truncation=windows. Train on the table itself.")
     has_train = bool(flags.task_name or flags.tfds_name or flags.train_dataset_path)
     stages = Stages(train=has_train, predict=bool(flags.test_dataset_path))
     architecture, vocabulary = _open_model(settings.model)
-    return load_job_data(
+    data = load_job_data(
         flags,
         stages,
         architecture=architecture,
@@ -55,6 +51,7 @@ def _load(settings: JobSettings) -> "JobData":
         trained_task=None,
         seed=settings.training.seed,
     )
+    write_job_records(data, folder)
 
 
 def _open_model(model: ModelSettings) -> "tuple[Architecture, Vocabulary | None]":

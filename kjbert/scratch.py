@@ -1,4 +1,4 @@
-"""Hidden files and folders for unfinished work, and their removal after a process was killed."""
+"""Names hidden files and folders for unfinished work, and removes those of killed processes."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 _NAME = re.compile(r"\.(?P<target>.+)\.kjbert-(?P<role>new|old|ready|tmp[0-9a-f]+)")
-_ABANDONED_SECONDS = 24 * 3600  # without a change, where no lock can tell
+_ABANDONED_SECONDS = 24 * 3600  # how long a folder without a usable lock must be unchanged
 
 
 def beside(path: str, role: str) -> str:
@@ -62,25 +62,29 @@ def remove_abandoned(parent: Path) -> None:
 
 
 def _remove_if_abandoned(path: Path) -> None:
-    """The kernel frees a lock when its process dies.
+    """Delete `path` if no process holds its lock, which the kernel frees when the owner dies.
 
     Some shared file systems do not show one machine's locks to another. So a free lock is proof
     only on the machine that took it, and other folders must also have stopped changing.
     """
     with contextlib.suppress(OSError):  # It is gone already, or it is another user's.
-        for lock in path.glob("lock-*"):
+        locks = list(path.glob("lock-*"))  # once, since the owner may be renaming its lock now
+        for lock in locks:
             with open(lock, "r+b") as file:
                 if not _try_lock(file):
                     return
-        if not (path / _lock_name()).exists():
+        if path / _lock_name() not in locks:
             changed = max(each.lstat().st_mtime for each in (path, *path.rglob("*")))
             if time.time() - changed < _ABANDONED_SECONDS:
                 return
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def _lock_name() -> str:
-    """It names the running kernel, which the containers of one machine share."""
+    """Return a lock name that identifies the running kernel, which containers share."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"lock-{boot.read_text().strip() if boot.exists() else socket.gethostname()}"
 

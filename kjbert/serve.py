@@ -7,62 +7,52 @@ from typing import Any
 
 from kjbert import cli
 from kjbert.config import model_flags
-from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
-from kjbert.errors import InputError
+from kjbert.errors import InputError, renaming
+from kjbert.flag import Flag, flags_of
 from kjbert.serving.options import OWN_ROUTES, Options
+from kjbert.task_flags import TASK_FLAGS
 
 _SUMMARY = (
     'Serve a trained model over HTTP: POST /predict takes {"instances": [...]} and gives '
     '{"predictions": [...]}. AIP_PREDICT_ROUTE and AIP_HEALTH_ROUTE add routes.'
 )
-_TOKEN = "KJBERT_SERVE_TOKEN"
+_TOKEN_VARIABLE = "KJBERT_SERVE_TOKEN"
 # fmt: off
 _MODEL = replace(model_flags.MODEL, required=False, default_text="$AIP_STORAGE_URI")
 _PORT = Flag("port", "integer", "The port; 0 takes a free one.", minimum=0, maximum=65535,
              default_text="$AIP_HTTP_PORT, or 8080", topic="network")
 _FLAGS = (
-    _MODEL,
-    model_flags.PRECISION,
-    model_flags.MAX_SEQ_LENGTH,
-    *model_flags.SELECTION,
+    _MODEL, model_flags.PRECISION, model_flags.MAX_SEQ_LENGTH, *model_flags.SELECTION,
     Flag("host", "string", "The address to listen on. A container needs 0.0.0.0.",
          default="127.0.0.1", topic="network"),
     _PORT,
     Flag("token_file", "path", "A local file with the bearer token that requests must carry.",
-         default_text=f"the token in ${_TOKEN}, or none", topic="network"),
-    Flag("max_request_bytes", "integer", "The largest body.", minimum=1,
-         default=Options.max_request_bytes, topic="limits"),
-    Flag("max_instances", "integer", "The most instances in a request.", minimum=1,
-         default=Options.max_instances, topic="limits"),
-    Flag("max_queue", "integer", "The most instances that may wait, before requests get a 503.",
-         minimum=1, default=Options.max_queue, topic="limits"),
-    Flag("shutdown_seconds", "integer", "How long begun requests may take after SIGTERM or Ctrl-C.",
-         minimum=0, default=Options.shutdown_seconds, topic="limits"),
+         default_text=f"the token in ${_TOKEN_VARIABLE}, or none", topic="network"),
+    *flags_of(Options()),
 )
 # fmt: on
-_TRAIN_FLAGS = (*model_flags.OF_TASKS, *model_flags.CORES)
+_TRAIN_FLAGS = (*TASK_FLAGS, *model_flags.CORES)
 
 
+@renaming(model_flags.RENAMED)
 def main(argv: list[str]) -> None:
+    """Run the command with the arguments that follow its name."""
     parsed = parse_command(
         argv, name="serve", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
     )
     values = parsed.values
-    model = values["model"] or _variable("AIP_STORAGE_URI", _MODEL)
+    model = values["model"] or _from_environment("AIP_STORAGE_URI", _MODEL)
     if not model:
         raise InputError(f"--model is required. {_MODEL.help}")
-    port = _variable("AIP_HTTP_PORT", _PORT, 8080) if values["port"] is None else values["port"]
+    if (port := values["port"]) is None:
+        port = _from_environment("AIP_HTTP_PORT", _PORT, 8080)
     options = Options(
         predict_route=_route("AIP_PREDICT_ROUTE", Options.predict_route),
         health_route=_route("AIP_HEALTH_ROUTE", Options.health_route),
         token=_token(values["token_file"]),
-        max_request_bytes=values["max_request_bytes"],
-        max_instances=values["max_instances"],
-        max_queue=values["max_queue"],
-        shutdown_seconds=values["shutdown_seconds"],
+        **{flag.name: values[flag.name] for flag in flags_of(Options())},
     )
-    # Only now, so that --help and flag mistakes answer at once.
     from kjbert.inference.predictor import Predictor
     from kjbert.inference.selection import Selection
     from kjbert.jobs.quality.quantization_check import report_precision
@@ -73,14 +63,14 @@ def main(argv: list[str]) -> None:
         predictor = Predictor.load(
             model, parsed.settings.cores, values["precision"], values["max_seq_length"]
         )
-        flags = model_flags.of_task(parsed.settings.data)
+        flags = parsed.settings.data.task_flags
         selection = Selection.of(predictor.task, values["top_k"], values["min_confidence"], flags)
         report_precision(model, predictor)
         serve(Service(predictor, selection), options, listener)
 
 
-def _variable(name: str, flag: Flag, default: Any = None) -> Any:
-    """The environment's value for a flag."""
+def _from_environment(name: str, flag: Flag, default: Any = None) -> Any:
+    """Return the value of `flag` that the environment variable `name` gives, or `default`."""
     text = os.environ.get(name)
     try:
         return flag.read(text) if text else default
@@ -101,21 +91,22 @@ def _route(name: str, default: str) -> str:
 
 
 def _token(path: str | None) -> str | None:
-    """It is no flag's value, since every user of the machine can read those in `ps`."""
+    """Return the bearer token, or None. It is no flag, since other users see flags in `ps`."""
     if path:
         try:
             with open(path, encoding="utf-8-sig", errors="replace") as file:
                 token = file.read(4096)
         except OSError as error:
             raise InputError(f"--token_file={path} cannot be read: {error.strerror}.") from None
-    elif _TOKEN in os.environ:  # even if empty: a secret that failed to load must not open the door
-        token = os.environ[_TOKEN]
+    elif _TOKEN_VARIABLE in os.environ:  # an empty one is refused: the secret failed to load
+        token = os.environ[_TOKEN_VARIABLE]
     else:
         return None
     if not re.fullmatch(r"[!-~]{1,1024}", token.strip()):
+        origin = f"--token_file={path}" if path else _TOKEN_VARIABLE
         raise InputError(
-            f"{f'--token_file={path}' if path else _TOKEN} must hold one word of 1 to 1,024 ASCII "
-            "characters. Make one with `openssl rand -hex 32`."
+            f"{origin} must hold one word of 1 to 1,024 ASCII characters. Make one with "
+            "`openssl rand -hex 32`."
         )
     return token.strip()
 

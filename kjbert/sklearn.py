@@ -4,7 +4,6 @@
 >>> cross_val_score(classifier, texts, labels)
 """
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
@@ -27,28 +26,20 @@ from sklearn.utils import Tags, multiclass, validation  # noqa: E402
 
 __all__ = ["TextClassifier", "TextRegressor"]
 
-# X and y stand for the flags that say where the data is and how to read it.
-_OF_DATA = {"max_seq_length", "validation_fraction", "class_weights", "truncation"}
-_OF_OTHER_JOBS = {"mode", "do_train", "do_eval", "do_predict", "predict_checkpoint_path"}
+# X and y replace the flags that say where the data is and how to read it, except for these.
+_DATA_PARAMETERS = {"max_seq_length", "validation_fraction", "class_weights", "truncation"}
+_MODE_FLAGS = {"mode", "do_train", "do_eval", "do_predict", "predict_checkpoint_path"}
 _PARAMETERS = ["flagfile"] + [
     name
     for flag in TRAIN_FLAGS.values()
-    if flag.name in _OF_DATA
-    or not (flag.topic in ("data", "tables", "hosts") or flag.name in _OF_OTHER_JOBS)
+    if flag.name in _DATA_PARAMETERS
+    or not (flag.topic in ("data", "tables", "hosts") or flag.name in _MODE_FLAGS)
     for name in (flag.name, *flag.aliases)
 ]
 
 
 class _BadValueError(InputError, ValueError):
     """scikit-learn and its users expect a ValueError."""
-
-
-@contextlib.contextmanager
-def _as_value_error() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise _BadValueError(str(error)) from None
 
 
 class _StoredModel:
@@ -93,7 +84,7 @@ class _TextEstimator(BaseEstimator):
     )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(dict.fromkeys(_PARAMETERS) | state)  # flags that are new since
+        super().__setstate__(dict.fromkeys(_PARAMETERS) | state)  # an old pickle lacks newer flags
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -103,14 +94,14 @@ class _TextEstimator(BaseEstimator):
         return tags
 
     def _texts(self, X: Any, *, reset: bool) -> np.ndarray:
-        """[rows, 1 or 2]. More columns are joined, as those of a table are."""
+        """Check X, and return it as [rows, 1 or 2] texts. More than two columns are joined."""
         if not reset:
             validation.check_is_fitted(self)
         texts = np.asarray(list(X) if isinstance(X, Iterator) else X, dtype=object)
         if texts.ndim not in (1, 2) or not texts.size:
-            found = f"has the shape {texts.shape}" if texts.ndim else f"is a {type(X).__name__}"
+            problem = f"has the shape {texts.shape}" if texts.ndim else f"is a {type(X).__name__}"
             raise _BadValueError(
-                f"X {found}. Give a list of texts or of pairs, or a table of text columns."
+                f"X {problem}. Give a list of texts or of pairs, or a table of text columns."
             )
         texts = texts.reshape(len(texts), -1)
         for index, row in enumerate(texts):
@@ -126,29 +117,29 @@ class _TextEstimator(BaseEstimator):
             return np.array([[" ".join(filter(str.strip, row))] for row in texts], object)
         return texts
 
-    def _train(self, texts: np.ndarray, labels: dict[str, Any], **settled: Any) -> None:
+    def _train(self, texts: np.ndarray, labels: dict[str, Any], **fixed_flags: Any) -> None:
         columns = dict(zip(("text", "text_pair"), texts.T.tolist(), strict=False))
-        flags = {name: v for name, v in self.get_params().items() if v is not None} | settled
+        flags = {name: v for name, v in self.get_params().items() if v is not None} | fixed_flags
+        flags |= {"text_columns": list(columns), "label_column": ",".join(labels)}
         if flags.get("old_classes") == "keep":
             raise _BadValueError(
                 "An estimator predicts only the classes of y, so old_classes cannot be keep. "
                 "Call kjbert.fine_tune to keep them."
             )
         named = ("job_dir", *TRAIN_FLAGS["job_dir"].aliases)
-        kept = next((flags.pop(name) for name in named if name in flags), None)
-        if kept is None and flags.setdefault("export_formats", "none") != "none":
+        job_dir = next((flags.pop(name) for name in named if name in flags), None)
+        if job_dir is None and flags.setdefault("export_formats", "none") != "none":
             raise _BadValueError("export_formats needs a job_dir to write to. Give one.")
-        if "://" in str(kept):
-            raise _BadValueError(f"job_dir is {kept}, but an estimator's must be a local folder.")
-        with scratch.temporary_folder(None, "job") as temporary, _as_value_error():
-            job = Path(kept or temporary).expanduser()
-            self.metrics_ = kjbert.fine_tune(
-                train_data=columns | labels,
-                text_columns=list(columns),
-                label_column=",".join(labels),
-                job_dir=job,
-                **flags,
+        if "://" in str(job_dir):
+            raise _BadValueError(
+                f"job_dir is {job_dir}, but an estimator's must be a local folder."
             )
+        with scratch.temporary_folder(None, "job") as temporary:
+            job = Path(job_dir or temporary).expanduser()
+            try:
+                self.metrics_ = kjbert.fine_tune(train_data=columns | labels, job_dir=job, **flags)
+            except InputError as error:
+                raise _BadValueError(str(error)) from None
             self._stored = _StoredModel.read(job / "model")
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -159,19 +150,20 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
     """Fine-tunes a model on texts or pairs. y has a label for each, or a row of 0s and 1s."""
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fine-tune on the texts X and the targets y, and return the estimator."""
         self.__dict__.pop("_stored", None)
         texts = self._texts(X, reset=True)
         y = _targets(self, texts, y)
         multiclass.check_classification_targets(y)
         self._several = multiclass.type_of_target(y) == "multilabel-indicator"
-        # The job knows a class by its position: a table's reader would tidy names, and merge some.
+        # Classes are named by position, since the table reader would tidy and merge their names.
         if self._several:
             self.classes_ = np.arange(y.shape[1])
-            labels = {self._name(k): y[:, k].astype(int).tolist() for k in self.classes_}
+            labels = {self._class_name(k): y[:, k].astype(int).tolist() for k in self.classes_}
         else:
             y = validation.column_or_1d(y, warn=True)
             self.classes_, positions = np.unique(y, return_inverse=True)
-            labels = {"label": list(map(self._name, positions))}
+            labels = {"label": list(map(self._class_name, positions))}
             if len(self.classes_) < 2:
                 raise _BadValueError(f"y has one class, {y[0]}. A classifier needs two or more.")
         problem = "multi_label" if self._several else "single_label"
@@ -179,21 +171,21 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """[rows, classes], in the order of `classes_`."""
+        """Return the probabilities as [rows, classes], in the order of `classes_`."""
         texts, model = self._texts(X, reset=False), self._stored.opened
         # The model lacks a label that no row of a multi-label y had.
-        shares = np.zeros((len(texts), len(self.classes_)))
+        probabilities = np.zeros((len(texts), len(self.classes_)))
         known = [int(name.removeprefix("class_")) for name in model.labels]
-        shares[:, known] = model.predict_proba(texts.tolist())
-        return shares
+        probabilities[:, known] = model.predict_proba(texts.tolist())
+        return probabilities
 
     def predict(self, X: Any) -> np.ndarray:
-        """A class for each row, or for a multi-label y a row of 0s and 1s by tuned thresholds."""
+        """Return a class for each row or, after a multi-label fit, a row of 0s and 1s."""
         validation.check_is_fitted(self)
         if not self._several:
             return self.classes_[self.predict_proba(X).argmax(1)]
         lines = self._stored.opened.predict(self._texts(X, reset=False).tolist())
-        names = list(map(self._name, self.classes_))
+        names = list(map(self._class_name, self.classes_))
         return np.array([[name in line["labels"] for name in names] for line in lines], int)
 
     def __sklearn_tags__(self) -> Tags:
@@ -201,14 +193,14 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _name(self, position: int) -> str:
+    def _class_name(self, position: int) -> str:
         return f"class_{position:0{len(str(len(self.classes_) - 1))}}"
 
     def _weights(self) -> Any:
         weights = self.get_params()["class_weights"]
         if not isinstance(weights, Mapping):
             return weights
-        names = {label: self._name(k) for k, label in enumerate(self.classes_.tolist())}
+        names = {label: self._class_name(k) for k, label in enumerate(self.classes_.tolist())}
         for label in weights.keys() - names:
             raise _BadValueError(f"class_weights has {label!r}, which y lacks. Leave it out.")
         return {names[label]: weight for label, weight in weights.items()}
@@ -218,6 +210,7 @@ class TextRegressor(RegressorMixin, _TextEstimator):
     """Fine-tunes a model on texts or pairs. y has a number for each."""
 
     def fit(self, X: Any, y: Any) -> Self:
+        """Fine-tune on the texts X and the targets y, and return the estimator."""
         self.__dict__.pop("_stored", None)
         texts = self._texts(X, reset=True)
         scores = validation.column_or_1d(_targets(self, texts, y), dtype=np.float64, warn=True)
@@ -225,6 +218,7 @@ class TextRegressor(RegressorMixin, _TextEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """Return the predicted number for each row."""
         texts = self._texts(X, reset=False)
         return np.array([line["score"] for line in self._stored.opened.predict(texts.tolist())])
 

@@ -5,8 +5,8 @@ from kjbert.config.parse import parse_train
 
 
 def main(argv: list[str]) -> None:
+    """Run the command with the arguments that follow its name."""
     settings = parse_train(argv)
-    # Only now, so that --help and flag mistakes answer at once.
     from kjbert.jobs.run import run_job
 
     run_job(settings, command=True)

@@ -5,10 +5,10 @@ import time
 from dataclasses import replace
 
 from kjbert import cli
-from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command
 from kjbert.config.resolve import check_complete
 from kjbert.errors import InputError
+from kjbert.flag import Flag
 
 _SUMMARY = (
     "Time a job's real training step with different numbers of cores, devices and threads, and "

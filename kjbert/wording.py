@@ -1,13 +1,15 @@
-"""Numbers, lists and times as messages and reports give them."""
+"""Formats numbers, lists and times for messages and reports."""
 
 from collections.abc import Iterable
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Return a number with its noun, such as "1 row" or "2,000 rows"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def shorten(text: str, size: int = 60) -> str:
+    """Cut `text` to `size` characters, ending it with "..." if it was longer."""
     return text if len(text) <= size else text[: size - 3] + "..."
 
 
@@ -20,7 +22,7 @@ def elide(text: str, limit: int) -> str:
 
 
 def listing(items: Iterable[str], *, quote: bool = True, most: int = 20) -> str:
-    """The first few of `items`."""
+    """Join the first `most` of `items` with commas, and say how many more there are."""
     items = list(items)
     shown = [repr(shorten(item)) if quote else item for item in items[:most]]
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
@@ -28,6 +30,7 @@ def listing(items: Iterable[str], *, quote: bool = True, most: int = 20) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Return a time in its two largest units, such as "3 min 20 s"."""
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:

@@ -14,8 +14,8 @@ import pytest
 
 import kjbert
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.data.tables.formats.in_memory import InMemory
-from kjbert.reports.progress import Progress
+from kjbert.data.tables.formats.in_memory import in_memory_table, read_in_memory
+from kjbert.reports.progress import ProgressDisplay
 from tests.commands import metrics, scores, toy_rows, train_here, weights
 
 ROWS = [
@@ -60,7 +60,7 @@ def model(job):
 
 
 def cells(data):
-    table = InMemory.of("data", data).open()
+    table = read_in_memory(in_memory_table("data", data))
     return table.columns, [list(row.cells) for row in table.rows]
 
 
@@ -112,6 +112,7 @@ def test_a_teacher_labels_rows_in_memory(job, flags, tmp_path):
         kjbert.fine_tune(**given, unlabelled_data=FRAME[["review"]])
     taught, alone = kjbert.fine_tune(**given, unlabelled_data=more), metrics(job)
     assert taught["train"]["examples"] == alone["train"]["examples"] + 7
+    assert "--unlabelled_dataset_path=<unlabelled_data>\n" in (tmp_path / "run.flags").read_text()
 
 
 def test_a_later_job_is_told_that_the_rows_were_not_stored(job):
@@ -147,6 +148,7 @@ def test_class_labels_keep_their_names_and_order(flags, tmp_path):
         ({"train_data": pl.LazyFrame(ROWS)}, "collect()"),
         ({"train_data": 3}, "Give a DataFrame"),
         ({"train_data_path": "a.csv"}, "train_data and train_data_path name the same"),
+        ({"task_name": "sst2"}, "train_data is a table in memory"),
         ({"label_column": "stars"}, "no column 'stars'"),
     ],
 )
@@ -177,7 +179,7 @@ def test_the_signature_agrees_with_the_flags():
 
 def test_a_notebook_gets_a_bar(monkeypatch, capsys):
     for shown in (False, True):
-        with Progress(2, 0) as progress:
+        with ProgressDisplay(2, 0) as progress:
             progress.update(0.5, 10, 1.0, None)
         assert ("1/2 |" in capsys.readouterr().err) == shown
         monkeypatch.setitem(sys.modules, "ipykernel", SimpleNamespace())

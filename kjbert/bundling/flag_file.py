@@ -5,9 +5,9 @@ from pathlib import PureWindowsPath
 
 from kjbert.bundling.request import Workload
 from kjbert.config import flagfile
-from kjbert.config.flag import Flag
 from kjbert.config.reader import Given
 from kjbert.errors import InputError
+from kjbert.flag import Flag
 
 Places = Mapping[tuple[str, str | None], str]
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kjbert.config import foreign
-from kjbert.config.flag import Flag
 from kjbert.config.reader import FlagReader, Given
 from kjbert.config.resolve import build_settings, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
+from kjbert.flag import Flag
 from kjbert.studies.sweeps import request as sweep
 from kjbert.studies.sweeps.design import expand
 

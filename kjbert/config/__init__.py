@@ -1,1 +1,1 @@
-"""Flags, aliases and flag files, resolved into frozen settings."""
+"""Parses flags, aliases and flag files into the frozen settings that the other packages read."""

@@ -1,14 +1,14 @@
-"""Defaults change between versions. A stored job or sweep keeps those that it began with."""
+"""Lets a stored job or sweep keep the defaults that it began with, whatever today's are."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from kjbert.config.settings import JobSettings, Origin
-from kjbert.config.table import SECTION_OF, TRAIN_FLAGS
+from kjbert.config.table import SECTION_OF, TRAIN_FLAGS, get_flag, with_flag
 from kjbert.errors import InputError
 
-# Format version 1 stored no defaults, so these stand for them. Never change a value. A new flag
-# that decides the result gets the value that does what kjbert did without it.
+# The defaults of a job that recorded none for a flag. Never change a value. A new flag that affects
+# the result gets the value that does what kjbert did before the flag existed.
 # fmt: off
 FIRST_DEFAULTS = {
     "do_lower_case": "", "task_name": "", "tfds_name": "", "max_seq_length": "",
@@ -30,7 +30,7 @@ FIRST_DEFAULTS = {
 
 
 def current_defaults() -> dict[str, str]:
-    """The text of each default that a job or sweep stores when it begins."""
+    """Return, as text by flag name, the defaults that a job or sweep records when it begins."""
     return {
         name: flag.write(flag.default)
         for name, flag in TRAIN_FLAGS.items()
@@ -39,10 +39,10 @@ def current_defaults() -> dict[str, str]:
 
 
 def with_values(settings: JobSettings, stored: Mapping[str, str]) -> JobSettings:
-    """The settings with the `stored` value of each flag that the user left unset."""
+    """Return `settings` with the `stored` text applied to each flag that the user left unset."""
     for name in settings.origin.unset.intersection(stored):
-        flag, section = TRAIN_FLAGS[name], getattr(settings, SECTION_OF[name])
-        if stored[name] == flag.write(getattr(section, name)):
+        flag = TRAIN_FLAGS[name]
+        if stored[name] == flag.write(get_flag(settings, name)):
             continue
         try:
             value = flag.read(stored[name]) if stored[name] or flag.kind == "list" else None
@@ -51,17 +51,17 @@ def with_values(settings: JobSettings, stored: Mapping[str, str]) -> JobSettings
                 f"{settings.output.job_dir} holds a run with --{name}={stored[name]}, but {error}. "
                 "Upgrade kjbert, or choose another --job-dir."
             ) from None
-        settings = replace(settings, **{SECTION_OF[name]: replace(section, **{name: value})})
+        settings = with_flag(settings, name, value)
     return settings
 
 
 def as_given(settings: JobSettings, values: Mapping[str, str]) -> JobSettings:
-    """Like `with_values`, and no recipe will choose these flags any more."""
+    """Apply `values` to the unset flags, and mark them as set so that no recipe changes them."""
     return replace(with_values(settings, values), origin=Origin(settings.origin.unset - {*values}))
 
 
 def with_defaults(settings: JobSettings, defaults: Mapping[str, str]) -> JobSettings:
-    """What the same command meant to a kjbert with these defaults."""
+    """Return the settings that the same command gave in a kjbert with these `defaults`."""
     settings = with_values(settings, defaults)
     if settings.training.optimizer != "adamw":  # weight_decay's default is adamw's alone
         settings = with_values(settings, {"weight_decay": "0.0"})

@@ -1,4 +1,4 @@
-"""Flag files: where they are found, and how their lines are read and written."""
+"""Finds flag files, and reads and writes their lines."""
 
 import json
 import os
@@ -17,8 +17,8 @@ MAX_BYTES = 1 << 20
 
 _VERSION = re.compile(r"#\s*kjbert flags, format (\d{1,9})")
 _LINE = re.compile(r"--?([\w-]+)(?:(:?=)(.*))?", re.DOTALL)
-# What absl would keep in a value, although the writer hardly meant it.
-_SLIPS = (
+# Shell habits that would silently become part of a value, each with its message.
+_MISTAKES = (
     (re.compile(r"^\s*[\"'“”‘’]"), "the quotes would be part of the value. Remove them"),
     (re.compile(r"\s(#|//)"), "the comment would be part of the value. Give it its own line"),
     (re.compile(r"\s\\$"), "the backslash would be part of the value. Remove it"),
@@ -28,19 +28,22 @@ _SLIPS = (
 )
 
 
-def shipped_folder() -> Path:
-    """The folder of shipped flag files: in the package once installed, else in the checkout."""
+def _shipped_folder() -> Path:
+    """Return the folder of shipped flag files, in the installed package or in the checkout."""
     package = Path(__file__).resolve().parent.parent
     return package / "flags" if (package / "flags").is_dir() else package.parent / "flags"
 
 
 def find(name: str, beside: str | None, where: str) -> str:
-    """Look for a flag file as given, then beside the file that names it, then among the shipped."""
+    """Return the path of the flag file `name`; `where` starts the message if there is none.
+
+    It is looked for as given, then beside the file `beside`, then among the shipped files.
+    """
     name = os.path.expanduser(name)
     if "://" in name:
         candidates = [name]
     else:
-        folders = ["", *([os.path.dirname(beside)] if beside else []), str(shipped_folder())]
+        folders = ["", *([os.path.dirname(beside)] if beside else []), str(_shipped_folder())]
         candidates = [os.path.join(folder, name) for folder in folders]
     for path in candidates:
         if "://" in path:
@@ -50,7 +53,7 @@ def find(name: str, beside: str | None, where: str) -> str:
                 return path
         elif os.path.exists(path) and not os.path.isdir(path):
             return path
-    shipped = sorted(path.name for path in shipped_folder().glob("*.flags"))
+    shipped = sorted(path.name for path in _shipped_folder().glob("*.flags"))
     close = get_close_matches(Path(name).stem, [Path(file).stem for file in shipped], n=1)
     hint = f" Did you mean {close[0]}.flags?" if close else ""
     raise InputError(
@@ -60,29 +63,30 @@ def find(name: str, beside: str | None, where: str) -> str:
 
 
 def read_lines(path: str) -> Iterator[tuple[str, str | None, str]]:
-    """Yield each flag's name, its text (None if it has no `=`), and the place for messages."""
+    """Yield each flag's name, its text (None if it has no `=`), and "FILE, line N: "."""
     folder = os.path.dirname(path if "://" in path else os.path.abspath(path))
-    written_in = formats.FLAG_FILE.version
+    file_version = formats.FLAG_FILE.version
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), start=1):
         line, where = line.strip(), f"{path}, line {number}: "
         if version := _VERSION.match(line):
             formats.FLAG_FILE.check(int(version[1]), f"{where}the file")
-            written_in = int(version[1])
+            file_version = int(version[1])
         if not line or line.startswith(("#", "//")):
             continue
         match = _LINE.fullmatch(line)
         if not match:
             raise InputError(f"{where}{_not_a_flag(line)}")
         name, sign, text = match.groups()
-        if written_in == 1 and name == "learning_rate":  # the file describes a training
+        # An older file that describes a training run also implies the defaults of its time.
+        if file_version == 1 and name == "learning_rate":
             yield "recipe", "classic", where
-        if written_in <= 2 and name == "precision" and text != "auto":  # as a job's run.flags does
+        if file_version <= 2 and name == "precision" and text != "auto":
             yield "gradients", "exact", where
         if sign == ":=":
-            yield name, _exact(name, text, where), where
+            yield name, _json_string(name, text, where), where
             continue
         if text is not None:
-            for pattern, complaint in _SLIPS:
+            for pattern, complaint in _MISTAKES:
                 if pattern.search(text.replace(FOLDER_MARK, ".")):
                     raise InputError(
                         f"{where}{line}: {complaint}. For exactly this value, write "
@@ -93,14 +97,14 @@ def read_lines(path: str) -> Iterator[tuple[str, str | None, str]]:
 
 
 def write_line(option: str, text: str) -> str:
-    """Write a flag so that `read_lines` gives back exactly `text`."""
+    """Return the line of a flag file from which `read_lines` gives back exactly `text`."""
     awkward = text != text.strip() or not text.isprintable()
-    if awkward or any(pattern.search(text) for pattern, _ in _SLIPS):
+    if awkward or any(pattern.search(text) for pattern, _ in _MISTAKES):
         return f"{option}:={json.dumps(text, ensure_ascii=not text.isprintable())}"
     return f"{option}={text}"
 
 
-def _exact(name: str, text: str, where: str) -> str:
+def _json_string(name: str, text: str, where: str) -> str:
     if text.startswith('"'):
         try:
             return json.loads(text)

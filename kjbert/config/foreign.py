@@ -1,17 +1,18 @@
-"""Flags of Model Garden and google-research/bert that have nothing to act on here."""
+"""Accepts the flags of Model Garden and google-research/bert that kjbert has no use for."""
 
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kjbert.config.flag import Flag, Kind
 from kjbert.config.reader import Given
 from kjbert.errors import InputError
+from kjbert.flag import Flag, Kind
 
 logger = logging.getLogger(__name__)
 
 TOPIC = "foreign"
+_TPU_ADDRESS = ("tpu", "tpu_name", "tpu_zone", "gcp_project", "master")
 _CPUS = "kjbert runs on CPUs, as --num_cores and --num_devices say"
 _FLOAT = "kjbert has no GPU number formats"
 _HUB = "kjbert does not read TF Hub modules; give the weights with --initial_checkpoint"
@@ -20,28 +21,25 @@ _GIN = "kjbert does not read gin; use its flags"
 
 @dataclass(frozen=True)
 class ForeignFlag:
+    """A flag of another tool, the values that kjbert may ignore, and why it refuses others."""
+
     name: str
     kind: Kind
-    harmless: tuple[Any, ...] | None  # besides no value at all; None: every value is
+    harmless: tuple[Any, ...] | None  # an empty value always is; None means that all are
     reason: str = _CPUS
 
     @property
     def flag(self) -> Flag:
-        if self.harmless is None:
-            return Flag(self.name, self.kind, "any value", topic=TOPIC)
-        shown = ", ".join(str(value).lower() for value in self.harmless)
-        return Flag(self.name, self.kind, shown or "empty", topic=TOPIC)
+        """The flag to parse. Its help lists the harmless values."""
+        values = ("any value",) if self.harmless is None else self.harmless or ("empty",)
+        return Flag(self.name, self.kind, ", ".join(map(str, values)).lower(), topic=TOPIC)
 
 
 FOREIGN_FLAGS = {
     entry.name: entry
     for entry in (
         ForeignFlag("use_tpu", "boolean", (False,)),
-        ForeignFlag("tpu", "string", ()),
-        ForeignFlag("tpu_name", "string", ()),
-        ForeignFlag("tpu_zone", "string", ()),
-        ForeignFlag("gcp_project", "string", ()),
-        ForeignFlag("master", "string", ()),
+        *(ForeignFlag(name, "string", ()) for name in _TPU_ADDRESS),
         ForeignFlag("num_tpu_cores", "integer", (0, 1, 8)),
         ForeignFlag("distribution_strategy", "string", ("mirrored", "one_device", "off")),
         ForeignFlag("num_gpus", "integer", (0, 1)),

@@ -1,4 +1,4 @@
-"""Reads command lines, flag files and Python values into checked values. Aliases end here."""
+"""Reads command lines, flag files and Python values into checked values, and resolves aliases."""
 
 import itertools
 import os
@@ -6,29 +6,28 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from absl import flags as absl_flags
-
 from kjbert.config import flagfile
-from kjbert.config.flag import Flag
+from kjbert.config.settings import InMemoryTable
 from kjbert.config.suggestions import suggest
 from kjbert.errors import InputError
+from kjbert.flag import Flag
 
 _MAX_FILES = 100
-_TRUTHS = ("true", "false", "t", "f", "1", "0")
-_DATA, _TABLES = "train_dataset_path", (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
+_BOOLEAN_WORDS = ("true", "false", "t", "f", "1", "0")
+_TABLE_ENDINGS = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 
 
 @dataclass(frozen=True)
 class Given:
-    """One flag, as the user gave it."""
+    """One occurrence of a flag: its value, and where and how the user wrote it."""
 
     flag: Flag
-    spelling: str
+    spelling: str  # the name or alias that was typed
     text: str
     value: Any
     where: str  # "FILE, line N: ", or empty on the command line
     source: int  # the same for all flags of one file, or of the command line
-    order: int
+    order: int  # its position among all flags; a later one wins
 
     def __str__(self) -> str:
         return f"{self.where}--{self.spelling}={self.text}"
@@ -44,18 +43,16 @@ class FlagReader:
     def __init__(self, flags: Iterable[Flag]) -> None:
         by_name = {flag.name: flag for flag in flags}
         self._flags = {alias: flag for flag in by_name.values() for alias in flag.aliases} | by_name
-        self._registry = absl_flags.FlagValues()
-        for flag in by_name.values():
-            flag.define(self._registry)
         self._given: list[Given] = []
         self._sources = itertools.count(1)
 
     def read_words(self, argv: Sequence[str]) -> None:
+        """Read the words of a command line, and the flag files that they name."""
         words = [word for word in argv if word != "--"]  # gcloud's separator
         while words:
             word = words.pop(0)
             if not word.startswith("-") or not word.strip("-"):
-                self._stray(word)
+                self._refuse_stray_word(word)
             name, sign, text = word.lstrip("-").partition("=")
             flag = self._find(name)
             if not sign and (name == "flagfile" or (flag and flag.kind != "boolean")):
@@ -65,21 +62,23 @@ class FlagReader:
             self._add(name, text if sign else None, "", 0, ())
 
     def read_values(self, values: Mapping[str, object]) -> None:
-        """Read Python values, which win over `flagfile` wherever that stands. None is not given."""
+        """Read Python values by flag name. They win over "flagfile", and None is skipped."""
         files = values.get("flagfile") or ()
         for file in files if isinstance(files, list | tuple) else [files]:
             self._add("flagfile", str(file), "", 0, ())
         for name, value in values.items():
             if name == "flagfile":
                 continue
-            flag = self._find(name) or self._unknown(name, "")
+            flag = self._find(name) or self._refuse_unknown(name, "")
             if isinstance(value, Mapping):
                 value = ",".join(f"{key}={item}" for key, item in value.items())
-            if value is not None:
+            if isinstance(value, InMemoryTable):
+                self._given.append(Given(flag, name, str(value), value, "", 0, len(self._given)))
+            elif value is not None:
                 self._add(name, flag.write(value), "", 0, ())
 
     def result(self) -> dict[str, list[Given]]:
-        """Return all that was given for each flag, in order."""
+        """Return every occurrence of each flag in order, or refuse two aliases that disagree."""
         by_flag: dict[str, list[Given]] = {}
         for item in self._given:
             by_flag.setdefault(item.flag.name, []).append(item)
@@ -99,6 +98,7 @@ class FlagReader:
     def _add(
         self, name: str, text: str | None, where: str, source: int, files: tuple[str, ...]
     ) -> None:
+        """Record one flag. `files` are the flag files that are being read, outermost first."""
         if name == "flagfile":
             self._include(text, where, files)
             return
@@ -107,7 +107,7 @@ class FlagReader:
             positive = name.removeprefix("no").lstrip("-_")
             flag = self._find(positive) if name.startswith("no") else None
             if flag is None or flag.kind != "boolean":
-                self._unknown(name, where)
+                self._refuse_unknown(name, where)
             if text is not None:
                 raise InputError(
                     f"{where}--{name} takes no value. Write --{name} or --{positive}={text}."
@@ -118,7 +118,7 @@ class FlagReader:
                 raise InputError(f"{where}--{name} needs a value. Write --{name}=VALUE.")
             text = "true"
         try:
-            value = flag.read(text, self._registry)
+            value = flag.read(text)
         except ValueError as error:
             raise InputError(f"{where}--{name}={text} is not allowed: {error}.") from None
         self._given.append(Given(flag, name, text, value, where, source, len(self._given)))
@@ -136,15 +136,16 @@ class FlagReader:
         for flag_name, text, place in flagfile.read_lines(path):
             self._add(flag_name, text, place, source, (*files, path))
 
-    def _unknown(self, name: str, where: str) -> NoReturn:
+    def _refuse_unknown(self, name: str, where: str) -> NoReturn:
         useful = [known for known, flag in self._flags.items() if flag.topic != "foreign"]
         hint = suggest(name, [*useful, "flagfile"])
         raise InputError(f"{where}--{name} is an unknown flag. {hint}")
 
-    def _stray(self, word: str) -> NoReturn:
+    def _refuse_stray_word(self, word: str) -> NoReturn:
         last = self._given[-1] if self._given and self._given[-1].source == 0 else None
         name = word.lstrip("–—").partition("=")[0]
-        if last and last.flag.kind == "boolean" and word.lower() in _TRUTHS:
+        data_flag = self._find("input") or self._find("train_dataset_path")
+        if last and last.flag.kind == "boolean" and word.lower() in _BOOLEAN_WORDS:
             hint = f"Write --{last.spelling}={word.lower()}, with an equals sign."
         elif self._find(name) or name == "flagfile":
             hint = f"Write --{word.lstrip('–—')}, with two hyphens."
@@ -152,8 +153,8 @@ class FlagReader:
             hint = f"Write --flagfile={word}."
         elif last and last.flag.kind == "paths":
             hint = f"For several files, give --{last.spelling} a comma list or a quoted glob."
-        elif word.lower().endswith(_TABLES) and (table := self._find("input") or self._find(_DATA)):
-            hint = f"Write {table.option}={word}."
+        elif data_flag and word.lower().endswith(_TABLE_ENDINGS):
+            hint = f"Write {data_flag.option}={word}."
         else:
             hint = "Write flags as --name=value, and quote a value that has spaces."
         raise InputError(f"The word {word!r} belongs to no flag. {hint}")

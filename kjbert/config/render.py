@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kjbert.config import flagfile
-from kjbert.config.flag import Flag
 from kjbert.config.resolve import MODES, STAGE_FLAGS
-from kjbert.config.settings import JobSettings
-from kjbert.config.table import SECTION_OF, TRAIN_FLAGS
-from kjbert.storage import paths
+from kjbert.config.settings import JobSettings, is_path
+from kjbert.config.table import SECTION_OF, TRAIN_FLAGS, get_flag
+from kjbert.flag import Flag
 
 
 def flag_values(settings: JobSettings) -> dict[str, str]:
-    """Return the text of each flag that repeats the run from any folder, by its field's name.
+    """Return the text of each flag that repeats the run from any folder, by the flag's name.
 
     A flag that is not set has an empty text. Automatic core settings, the hosts flags and
     `overwrite` are left out.
@@ -23,18 +22,18 @@ def flag_values(settings: JobSettings) -> dict[str, str]:
     for name, flag in TRAIN_FLAGS.items():
         if name not in SECTION_OF or name == "overwrite" or flag.topic == "hosts":
             continue
-        value = getattr(getattr(settings, SECTION_OF[name]), name)
+        value = get_flag(settings, name)
         automatic = flag.topic == "cores" and flag.kind == "integer" and value == 0
         if not automatic:
-            values[name] = _anchored(flag, flag.write(value))
+            values[name] = _with_absolute_paths(flag, flag.write(value))
     return values
 
 
-def render_flags(settings: JobSettings, learnt: Mapping[str, object] | None = None) -> str:
-    """The text of a flag file that repeats the job. `learnt` has values for automatic flags."""
+def render_flags(settings: JobSettings, resolved: Mapping[str, object] | None = None) -> str:
+    """Return a flag file that repeats the job, with the `resolved` values of automatic flags."""
     values = flag_values(settings)
-    for name, value in (learnt or {}).items():
-        values[name] = _anchored(TRAIN_FLAGS[name], TRAIN_FLAGS[name].write(value))
+    for name, value in (resolved or {}).items():
+        values[name] = _with_absolute_paths(TRAIN_FLAGS[name], TRAIN_FLAGS[name].write(value))
     lines, topic = [flagfile.HEADER], None
     for name, flag in TRAIN_FLAGS.items():
         if name in values:
@@ -46,6 +45,7 @@ def render_flags(settings: JobSettings, learnt: Mapping[str, object] | None = No
 
 
 def _stage_values(settings: JobSettings) -> dict[str, str]:
+    """Return the `mode` that gives the job's stages, or the `do_*` flags if none does."""
     for mode, stages in MODES.items():
         if settings.data.test_dataset_path and not stages.export_only:
             stages = replace(stages, predict=True)
@@ -56,8 +56,8 @@ def _stage_values(settings: JobSettings) -> dict[str, str]:
     }
 
 
-def _anchored(flag: Flag, text: str) -> str:
-    if not text or paths.names_memory(text):
+def _with_absolute_paths(flag: Flag, text: str) -> str:
+    if not is_path(text):
         return text
     if flag.kind == "path":
         return _absolute(text)

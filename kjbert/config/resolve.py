@@ -1,4 +1,4 @@
-"""From the flags that were given to a job's settings, refusing those that contradict."""
+"""Turns the given flags into a job's settings, and refuses flags that contradict each other."""
 
 import os
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from kjbert.config.reader import Given
-from kjbert.config.settings import JobSettings, Origin, Stages
-from kjbert.config.table import GLUE_TASKS, SECTION_OF
+from kjbert.config.settings import GLUE_TASKS, JobSettings, Origin, Stages
+from kjbert.config.table import SECTION_OF, with_flag
 from kjbert.errors import InputError
 
 MODES = {
@@ -18,8 +18,8 @@ MODES = {
 }
 STAGE_FLAGS = {"do_train": "train", "do_eval": "evaluate", "do_predict": "predict"}
 
-# Flags that set the same thing in different ways.
-_RIVALS = (
+# Pairs of flags that set the same thing in different ways.
+_ALTERNATIVES = (
     *(("mode", name) for name in STAGE_FLAGS),
     ("train_batch_size", "per_device_batch_size"),
     ("steps_per_loop", "log_steps"),
@@ -27,12 +27,12 @@ _RIVALS = (
 
 
 def drop_overridden(given: Mapping[str, Given]) -> dict[str, Given]:
-    """Of two rival flags from different files, or a file and the command line, keep the later."""
+    """Return `given` without the flags that an alternative from a later source overrides."""
     dropped = set()
-    for pair in _RIVALS:
-        rivals = [given[name] for name in pair if name in given and _is_set(given[name])]
-        if len(rivals) == 2 and rivals[0].source != rivals[1].source:
-            dropped.add(min(rivals, key=lambda item: item.order).flag.name)
+    for pair in _ALTERNATIVES:
+        both = [given[name] for name in pair if name in given and _is_set(given[name])]
+        if len(both) == 2 and both[0].source != both[1].source:
+            dropped.add(min(both, key=lambda item: item.order).flag.name)
     kept = {name: item for name, item in given.items() if name not in dropped}
     stage_flags = [given[name] for name in STAGE_FLAGS if name in kept]
     if "mode" in dropped and not any(item.value for item in stage_flags):
@@ -48,6 +48,7 @@ def drop_overridden(given: Mapping[str, Given]) -> dict[str, Given]:
 
 
 def build_settings(given: Mapping[str, Given]) -> JobSettings:
+    """Return the settings for the `given` flags of `train`, or refuse a contradiction."""
     values = {name: item.value for name, item in given.items() if item.value is not None}
     stages = _stages(given, values)
     if values.get("per_device_batch_size"):
@@ -74,9 +75,8 @@ def build_settings(given: Mapping[str, Given]) -> JobSettings:
 
     settings = JobSettings(stages=stages, origin=Origin(unset))
     for name, value in values.items():
-        if section := SECTION_OF.get(name):
-            changed = replace(getattr(settings, section), **{name: value})
-            settings = replace(settings, **{section: changed})
+        if name in SECTION_OF:
+            settings = with_flag(settings, name, value)
     _check_together(settings, given)
     _check_hosts(settings, given)
     return settings
@@ -108,17 +108,17 @@ def _is_set(item: Given) -> bool:
 
 
 def _stages(given: Mapping[str, Given], values: Mapping[str, Any]) -> Stages:
-    asked = {stage: values[name] for name, stage in STAGE_FLAGS.items() if name in values}
+    requested = {stage: values[name] for name, stage in STAGE_FLAGS.items() if name in values}
     stages = MODES[values.get("mode", "train_and_eval")]
     if "mode" in values:
         for name, stage in STAGE_FLAGS.items():
-            adds = stage == "predict" and asked.get(stage) and not stages.export_only
-            if stage in asked and asked[stage] != getattr(stages, stage) and not adds:
+            adds = stage == "predict" and requested.get(stage) and not stages.export_only
+            if stage in requested and requested[stage] != getattr(stages, stage) and not adds:
                 raise InputError(f"{given['mode']} and {given[name]} disagree. Remove one.")
-    elif any(asked.values()):
+    elif any(requested.values()):
         stages = Stages(train=False, evaluate=False)  # as in google-research/bert
-    stages = replace(stages, **asked)
-    if "test_dataset_path" in values and "predict" not in asked and not stages.export_only:
+    stages = replace(stages, **requested)
+    if "test_dataset_path" in values and "predict" not in requested and not stages.export_only:
         stages = replace(stages, predict=True)
     if stages == Stages(train=False, evaluate=False):
         raise InputError("There is nothing to do. Set --do_train, --do_eval or --do_predict.")
@@ -126,23 +126,24 @@ def _stages(given: Mapping[str, Given], values: Mapping[str, Any]) -> Stages:
 
 
 def _global_batch(given: Mapping[str, Given], values: Mapping[str, Any]) -> int:
-    each = given["per_device_batch_size"]
+    per_device = given["per_device_batch_size"]
     if not values.get("num_devices"):
         raise InputError(
-            f"{each} needs --num_devices, or the global batch would depend on the machine. "
+            f"{per_device} needs --num_devices, or the global batch would depend on the machine. "
             "Add it, or give --train_batch_size instead."
         )
     devices = values["num_devices"] * values.get("num_processes", 1)
-    total = each.value * devices
+    total = per_device.value * devices
     if values.get("train_batch_size", total) != total:
         raise InputError(
-            f"{given['train_batch_size']} and {each} disagree: {devices} devices "
+            f"{given['train_batch_size']} and {per_device} disagree: {devices} devices "
             f"make a global batch of {total}. Remove one."
         )
     return total
 
 
 def _reads_glue(stages: Stages, values: Mapping[str, Any]) -> bool:
+    """Return whether the job may need a GLUE split that no path flag gives."""
     sources = ("task_name", "tfds_name", "train_dataset_path", "eval_dataset_path")
     from_model = not stages.train and not any(name in values for name in sources)
     if not (values.get("task_name") in GLUE_TASKS or from_model) or "tfds_data_dir" in values:
@@ -178,12 +179,6 @@ def _check_hosts(settings: JobSettings, given: Mapping[str, Given]) -> None:
             )
 
 
-def _stated_task(name: str) -> Any:
-    from kjbert.tasks import TASKS  # it loads NumPy, which --help does without
-
-    return TASKS[name]
-
-
 def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
     data, training, stages = settings.data, settings.training, settings.stages
     for one, other in (
@@ -198,58 +193,37 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
                 f"Remove one, or clear it with an empty value, as in --{one}="
             )
 
-    stated = _stated_task(data.problem_type) if data.problem_type else None
-    named = data.task_name or data.tfds_name
+    task = None
+    if data.problem_type:
+        from kjbert.tasks import TASKS  # it loads NumPy, which --help must not wait for
+
+        task = TASKS[data.problem_type]
+    public_set = data.task_name or data.tfds_name
     unvalidated = stages.train and not stages.evaluate
+    is_regression = task and not task.per_token and not task.fewest_labels
+    on_xla, padded = training.kernels == "xla", not training.pack
+    # fmt: off
     for name, wrong, complaint in (
         ("data_dir", stages.train and not data.task_name, "needs --task_name, such as rte"),
-        ("tfds_data_dir", stages.train and not named, "needs --task_name or --tfds_name"),
-        (
-            "label_column",
-            data.label_column in data.text_columns,
-            "is also in --text_columns. Remove it from there",
-        ),
-        (
-            "class_weights",
-            (stated and not stated.per_token and not stated.fewest_labels)
-            or data.task_name == "stsb",
-            "does not apply to regression. Remove it",
-        ),
-        (
-            "label_separator",
-            stated and not stated.several_labels,
-            f"does not apply to --problem_type={data.problem_type}. Remove one",
-        ),
-        (
-            "end_lr",
-            training.end_lr > training.learning_rate,
-            f"is above the peak, --learning_rate={training.learning_rate}. Lower it",
-        ),
-        (
-            "precision",
-            training.precision not in ("auto", "float32") and not training.pack,
-            "does not apply to --nopack, which is float32. Remove one",
-        ),
-        (
-            "precision",
-            training.precision in ("int16", "int8") and training.kernels == "xla",
-            "needs the native kernels, not --kernels=xla. Remove one",
-        ),
-        (
-            "gradients",
-            training.gradients == "sampled" and (training.kernels == "xla" or not training.pack),
-            "needs the native kernels, not --kernels=xla or --nopack. Remove one",
-        ),
-        (
-            "kernels",
-            training.kernels == "native" and not training.pack,
-            "does not apply to --nopack, which is the stock backbone. Remove one",
-        ),
-        (
-            "freeze_layers",
-            training.freeze_layers > 1 and training.freeze_layers % 1,
-            "must be a whole number of layers, or a share below 1",
-        ),
+        ("tfds_data_dir", stages.train and not public_set, "needs --task_name or --tfds_name"),
+        ("label_column", data.label_column in data.text_columns,
+         "is also in --text_columns. Remove it from there"),
+        ("class_weights", is_regression or data.task_name == "stsb",
+         "does not apply to regression. Remove it"),
+        ("label_separator", task and not task.several_labels,
+         f"does not apply to --problem_type={data.problem_type}. Remove one"),
+        ("end_lr", training.end_lr > training.learning_rate,
+         f"is above the peak, --learning_rate={training.learning_rate}. Lower it"),
+        ("precision", training.precision not in ("auto", "float32") and padded,
+         "does not apply to --nopack, which is float32. Remove one"),
+        ("precision", training.precision in ("int16", "int8") and on_xla,
+         "needs the native kernels, not --kernels=xla. Remove one"),
+        ("gradients", training.gradients == "sampled" and (on_xla or padded),
+         "needs the native kernels, not --kernels=xla or --nopack. Remove one"),
+        ("kernels", training.kernels == "native" and padded,
+         "does not apply to --nopack, which is the stock backbone. Remove one"),
+        ("freeze_layers", training.freeze_layers > 1 and training.freeze_layers % 1,
+         "must be a whole number of layers, or a share below 1"),
         ("num_folds", settings.hosts.num_processes > 1, "needs a single process. Remove it"),
         ("num_folds", data.teacher, "cannot hide a fold from --teacher. Remove one"),
         ("unlabelled_dataset_path", not data.teacher, "needs --teacher, to label its rows"),
@@ -258,3 +232,4 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
     ):
         if wrong and name in given and given[name].value:
             raise InputError(f"{given[name]} {complaint}.")
+    # fmt: on

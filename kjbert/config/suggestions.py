@@ -1,4 +1,4 @@
-"""Which flag an unknown name may have meant. No suggestion is better than a wrong one."""
+"""Suggests the flag that an unknown name may have meant, but only where the guess is safe."""
 
 from collections.abc import Collection
 from difflib import SequenceMatcher
@@ -55,38 +55,38 @@ _USUAL_NAMES = {
     "do_predict": "do_test",
 }
 # fmt: on
-# Those that a job does without.
-_NEEDLESS = {
+# Flags of other tools that kjbert needs no counterpart for.
+_NOT_NEEDED = {
     "gradient_accumulation_steps": "Give the whole batch as --train_batch_size: a large one is "
     "split by itself.",
-    "num_labels": "Leave it out: the labels are found in the data.",
+    "num_labels": "Leave it out: the labels are candidates in the data.",
     "resume_from_checkpoint": "Leave it out: the same command goes on from the last checkpoint.",
 }
 
 
 def suggest(name: str, known: Collection[str], prefix: str = "--") -> str:
-    """A sentence about a `name` that is none of a command's `known` ones."""
+    """Return a sentence of advice about a `name` that is none of a command's `known` flags."""
     name = name.lower().replace("-", "_")
-    if name in _NEEDLESS and "train_batch_size" in known:
-        return _NEEDLESS[name]
+    if name in _NOT_NEEDED and "train_batch_size" in known:
+        return _NOT_NEEDED[name]
     meanings: dict[str, list[str]] = {}
     for flags, names in _USUAL_NAMES.items():
         for usual in names.split():
             meanings.setdefault(usual, []).extend(flag for flag in flags.split() if flag in known)
     meanings |= {flag: [flag] for flag in known}
-    slips, nearest = min((_slips(name, each), each) for each in meanings)
-    if not slips or (slips <= 1 and len(name) > 2):
-        found = meanings[nearest][:1]
+    typos, nearest = min((_typos(name, each), each) for each in meanings)
+    if not typos or (typos <= 1 and len(name) > 2):
+        candidates = meanings[nearest][:1]
     else:
-        found = [flag for flag in known if set(name.split("_")) <= set(flag.split("_"))]
-    if not 0 < len(found) <= 3:
+        candidates = [flag for flag in known if set(name.split("_")) <= set(flag.split("_"))]
+    if not 0 < len(candidates) <= 3:
         return "--help lists the flags."
-    return f"Did you mean {' or '.join(prefix + flag for flag in found)}?"
+    return f"Did you mean {' or '.join(prefix + flag for flag in candidates)}?"
 
 
-def _slips(typed: str, name: str) -> float:
-    """Letters that are missing, added or wrong. Two that changed places are the likeliest slip."""
+def _typos(typed: str, name: str) -> float:
+    """Count the letters that are missing, added or wrong. Swapped letters count half."""
     typed, name = typed.replace("_", ""), name.replace("_", "")
     shared = sum(block.size for block in SequenceMatcher(None, typed, name).get_matching_blocks())
-    slips = max(len(typed), len(name)) - shared
-    return slips / 2 if sorted(typed) == sorted(name) else slips
+    typos = max(len(typed), len(name)) - shared
+    return typos / 2 if sorted(typed) == sorted(name) else typos

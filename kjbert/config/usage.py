@@ -1,4 +1,4 @@
-"""The tables of flags as `--help` and as the reference in docs/flags.md."""
+"""Formats flags for `--help`. Run as a module, it rewrites the reference in docs/flags.md."""
 
 import sys
 import textwrap
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kjbert.config import foreign
-from kjbert.config.flag import Flag
 from kjbert.config.table import TOPICS, TRAIN_FLAGS
+from kjbert.flag import NUMERIC, Flag
 
 REFERENCE_HEADING = "## The flags of `train`"
 _TITLES = {"tables": "Your own tables"}
@@ -34,11 +34,11 @@ With no data at hand, try --flagfile=quickstart.flags. All flags follow.
 def answer_help(argv: Sequence[str], command: str, summary: str, flags: Sequence[Flag]) -> None:
     """If `argv` asks for help, print it and raise SystemExit."""
     if {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}.intersection(argv):
-        sys.stdout.write(help_text(command, summary, flags))
+        sys.stdout.write(_help_text(command, summary, flags))
         raise SystemExit(0)
 
 
-def help_text(command: str, summary: str, flags: Sequence[Flag]) -> str:
+def _help_text(command: str, summary: str, flags: Sequence[Flag]) -> str:
     lines = [f"usage: kjbert {command} [--flagfile=FILE] [--name=value ...]", ""]
     lines += [textwrap.fill(summary, 100), "", *([_FIRST_FLAGS] if command == "train" else [])]
     lines += ["  --flagfile=FILE", _indented(_FLAGFILE)]
@@ -60,7 +60,7 @@ def help_text(command: str, summary: str, flags: Sequence[Flag]) -> str:
 
 
 def reference() -> str:
-    """Return the last part of docs/flags.md."""
+    """Return the tables of the flags of `train`, in Markdown, that end docs/flags.md."""
     lines = [REFERENCE_HEADING]
     for topic in TOPICS:
         lines += ["", f"### {_title(topic)}", "", "| flag | default | meaning |", "|---|---|---|"]
@@ -68,7 +68,7 @@ def reference() -> str:
             if flag.topic != topic:
                 continue
             meaning = flag.help.replace("*", r"\*")
-            if flag.choices or flag.kind in ("integer", "float", "number"):
+            if flag.choices or flag.kind in NUMERIC:
                 expected = flag.expected()
                 meaning += f" {expected[0].upper()}{expected[1:]}."
             if flag.aliases:
@@ -93,8 +93,8 @@ def _synopsis(flag: Flag) -> str:
         return f"--[no]{flag.name}"
     if flag.choices:
         return f"{flag.option}=" + ("," if flag.kind == "list" else "|").join(flag.choices)
-    word = {"integer": "N", "float": "X", "list": "A,B", "string": "TEXT", "source": "NAME|PATH"}
-    return f"{flag.option}={word.get(flag.kind, 'PATH')}"
+    shown = {"integer": "N", "float": "X", "list": "A,B", "string": "TEXT", "source": "NAME|PATH"}
+    return f"{flag.option}={shown.get(flag.kind, 'PATH')}"
 
 
 def _default(flag: Flag) -> str:

@@ -5,7 +5,7 @@ import logging
 
 import numpy as np
 
-from kjbert.config.settings import DataSettings, Stages
+from kjbert.config.settings import DataSettings, DataSource, Stages
 from kjbert.data.checks.model import check_tokenized, follow_trained_task
 from kjbert.data.checks.texts import leak_findings, token_findings
 from kjbert.data.class_weights import apply_class_weights
@@ -33,7 +33,7 @@ from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.model.spec import Architecture, Vocabulary
-from kjbert.tasks import TASK_FLAGS, Task
+from kjbert.tasks import Task
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ def load_job_data(
     return data
 
 
-def _needed_paths(settings: DataSettings, stages: Stages) -> dict[str, str]:
+def _needed_paths(settings: DataSettings, stages: Stages) -> dict[str, DataSource]:
     predicts_eval = stages.predict and not settings.test_dataset_path
     needed = {
         "train_dataset_path": stages.train,
@@ -174,12 +174,12 @@ def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
 
 
 def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
-    unused = [flag for flag in TASK_FLAGS if flag not in task.own_flags]
+    unused = [flag for flag in settings.task_flags if flag not in task.own_flags]
     if task.per_token:
         unused += ["class_weights", "label_separator"]
         unused += ["truncation"] * (settings.truncation != "windows")
     for flag in unused:
-        if getattr(settings, flag) is not None:
+        if flag in settings.task_flags or getattr(settings, flag) is not None:
             raise InputError(f"--{flag} has no effect on {task.problem_type}. Leave it out.")
 
 

@@ -10,10 +10,8 @@ from kjbert.data.annotations import rows_to_predict
 from kjbert.data.readers.reader import Split
 from kjbert.data.rows import TextRows
 from kjbert.data.tables.columns.choice import ColumnFlags
-from kjbert.data.tables.formats.folders import open_tables
-from kjbert.data.tables.formats.sources import STANDARD_STREAM
+from kjbert.data.tables.formats.folders import find_tables
 from kjbert.data.tables.table import Hints
-from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.wording import count
@@ -24,10 +22,10 @@ log = logging.getLogger(__name__)
 def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[TextRows]) -> Split:
     """Without copies of the `labelled` rows: training on a validation row would flatter it."""
     name, flags = settings.unlabelled_dataset_path or "", ColumnFlags(settings.text_columns)
-    files = [name] if name == STANDARD_STREAM else expand_paths(name, "unlabelled_dataset_path")
+    open_tables = find_tables(name, "unlabelled_dataset_path")
     hints = Hints(flags.expected(task), task.labels, False, "train", settings.encoding)
     texts: list[tuple[str, ...]] = []
-    for table in open_tables(files, hints):
+    for table in open_tables(hints):
         checker = rows_to_predict(table, flags, task, settings.skip_bad_rows)
         texts += filter(None, map(checker.texts, table.rows))
         checker.report()
@@ -40,4 +38,4 @@ def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[TextR
         )
     copies = f", without {len(texts) - len(new):,} that are labelled too" * (len(new) < len(texts))
     log.info("Read %s from %s%s.", count(len(new), "unlabelled row"), name, copies)
-    return Split(name, None, rows.take(new))
+    return Split(str(name), None, rows.take(new))

@@ -206,7 +206,4 @@ def open_model(settings: ModelSettings) -> Source:
     is_local = "://" not in path and (not owner or not name or os.path.isdir(owner))
     if is_local and not any(map(os.path.exists, (path, f"{path}.index"))):
         raise InputError(f"{path} does not exist. Give a job directory, or the model folder in it.")
-    try:
-        return open_source(settings)
-    except InputError as error:  # the caller gave no flag of that name
-        raise InputError(str(error).removeprefix("--initial_checkpoint: ")) from None
+    return open_source(settings)

@@ -10,7 +10,7 @@ from kjbert.config.settings import DataSettings, JobSettings
 from kjbert.data.checks.model import check_length
 from kjbert.data.glue.tasks import find_task
 from kjbert.data.tfrecord.metadata import read_metadata
-from kjbert.errors import InputError, RunError
+from kjbert.errors import FlagName, InputError, RunError
 from kjbert.jobs.files.directory import (
     EXPORTS,
     FLAGS,
@@ -63,8 +63,11 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
         if replaced and not output.overwrite:
             raise InputError(
                 f"{directory.path} holds another model or run ({', '.join(replaced)}). Choose "
-                "another --job-dir, or pass --overwrite to replace it. To export its own model, "
-                "leave out --initial_checkpoint and the flags that name a task."
+                "another ",
+                FlagName("job-dir"),
+                ", or pass --overwrite to replace it. To export its own model, leave out ",
+                FlagName("initial_checkpoint"),
+                " and the flags that name a task.",
             )
         check_export_path(exports, [], output.overwrite, model)
         stop.respond("raise")
@@ -95,8 +98,11 @@ def _open(settings: JobSettings, directory: JobDirectory) -> tuple[Source, str]:
         which = "the job's latest checkpoint" if latest else "the job's own model"
     else:
         raise InputError(
-            f"There is nothing to export: {directory.path} holds no model. Give "
-            "--initial_checkpoint, or the --job-dir of a finished job."
+            f"There is nothing to export: {directory.path} holds no model. Give ",
+            FlagName("initial_checkpoint"),
+            ", or the ",
+            FlagName("job-dir"),
+            " of a finished job.",
         )
     log.info("Exporting %s: %s", which, source.description)
     return source, render_flags(settings, {"initial_checkpoint": latest} if latest else {})

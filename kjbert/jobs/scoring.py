@@ -166,7 +166,7 @@ def evaluate(
     if record and not record.validated:
         record = replace(record, content=record.content | {VALIDATION: checksum})
     elif record and record.content[VALIDATION] != checksum:
-        fresh["scored_on"] = (
+        fresh["scored_on"] = str(
             data_settings.eval_dataset_path or data_settings.data_dir or "other data"
         )
         fresh["scored_checksum"] = checksum

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from kjbert.flag import flag_field
+
 METRICS_ROUTE, OPENAPI_ROUTE = OWN_ROUTES = "/metrics", "/openapi.json"
 MAX_HEADER_BYTES = 64 << 10
 MAX_CONNECTIONS = 1000
@@ -10,6 +12,7 @@ IDLE_SECONDS = 620  # Google's load balancers keep a connection for 600 s and mu
 QUEUED_BODIES = 64  # The queue holds at most this many times `max_request_bytes`.
 
 
+# fmt: off
 @dataclass(frozen=True)
 class Options:
     """Holds the settings of the server that its flags and environment variables choose."""
@@ -17,7 +20,12 @@ class Options:
     predict_route: str = "/predict"
     health_route: str = "/health"
     token: str | None = field(default=None, repr=False)
-    max_request_bytes: int = 3 << 19  # AI Platform's 1.5 MB
-    max_instances: int = 1000
-    max_queue: int = 10_000
-    shutdown_seconds: int = 15
+    max_request_bytes: int = flag_field("limits", "integer", 3 << 19,  # AI Platform's 1.5 MB
+        "The largest body of a request.", minimum=1)
+    max_instances: int = flag_field("limits", "integer", 1000,
+        "The most instances in a request.", minimum=1)
+    max_queue: int = flag_field("limits", "integer", 10_000,
+        "The most instances that may wait, before requests get a 503.", minimum=1)
+    shutdown_seconds: int = flag_field("limits", "integer", 15,
+        "How long begun requests may take after SIGTERM or Ctrl-C.", minimum=0)
+# fmt: on

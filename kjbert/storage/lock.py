@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from kjbert import formats
-from kjbert.errors import InputError, RunError
+from kjbert.errors import FlagName, InputError, RunError
 from kjbert.storage import liveness
 from kjbert.storage.folder import LOCK_PREFIX, Folder
 
@@ -116,7 +116,9 @@ class JobLock:
                 elif alive and (claim.get("held", True) or name < self._name or overdue):
                     raise InputError(
                         f"The job directory {self._folder.path} is in use by {_owner(claim)}. "
-                        "Wait for it to end, stop it, or choose another --job-dir."
+                        "Wait for it to end, stop it, or choose another ",
+                        FlagName("job-dir"),
+                        ".",
                     )
                 elif alive is None and not logged:
                     logged = True

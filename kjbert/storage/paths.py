@@ -28,11 +28,6 @@ def is_remote(path: AnyPath) -> bool:
     return url is not None
 
 
-def names_memory(path: str) -> bool:
-    """Return whether `path` is the placeholder that a job stores for a table passed in Python."""
-    return path in ("<train_data>", "<eval_data>")
-
-
 def backend(path: AnyPath) -> ModuleType:
     """Return the module that reads and writes `path`."""
     return bucket if is_remote(path) else disk

@@ -24,7 +24,6 @@ TASKS: dict[str, type[Task]] = {
     task.problem_type: task
     for task in (SingleLabel, MultiLabel, Regression, Tagging, QuestionAnswering, MaskedLm)
 }
-TASK_FLAGS = tuple(flag for task in TASKS.values() for flag in task.own_flags)
 
 
 def numbered(outputs: int, **fields: Any) -> PooledTask:

@@ -59,7 +59,7 @@ class MaskedLm(TokenTask):
         if mask is None:
             raise InputError(
                 "masked_lm needs [MASK] or <mask>, and the vocabulary has neither. Choose another "
-                "--initial_checkpoint or --vocab_file."
+                "model or --vocab_file."
             )
         return cls(mask_id=tokens.index(mask), pieces=len(tokens), **fields)
 

@@ -17,6 +17,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from kjbert.errors import InputError
+from kjbert.flag import flags_of
+from kjbert.task_flags import QuestionAnsweringFlags
 from kjbert.tasks.review import MISTAKES_SHOWN, HighlightedText, Review, top_indices
 from kjbert.tasks.task import CONFIDENCE, Array, finite, log_softmax, rounded
 from kjbert.tasks.tokens import (
@@ -74,7 +76,7 @@ class Question(Passage):
 
 
 @dataclass(frozen=True)
-class QuestionAnswering(TokenTask):
+class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
     """Reads a context in overlapping windows, with the flags of Google's run_squad.py."""
 
     problem_type, prediction_key, baseline = "question_answering", "answer", "no answer"
@@ -84,17 +86,7 @@ class QuestionAnswering(TokenTask):
     batch_metric = "exact_match"
     prediction_fields = ("answer", "start", "end", "confidence")
     own_files = ("predictions.json", "nbest_predictions.json", "null_odds.json")
-    own_flags = (
-        *("doc_stride", "max_query_length", "max_answer_length", "n_best_size"),
-        *("version_2_with_negative", "null_score_diff_threshold"),
-    )
-
-    doc_stride: int = 128
-    max_query_length: int = 64
-    max_answer_length: int = 30
-    n_best_size: int = 20
-    version_2_with_negative: bool = False
-    null_score_diff_threshold: float = 0.0
+    own_flags = tuple(flag.name for flag in flags_of(QuestionAnsweringFlags()))
 
     @classmethod
     def of_head(cls, labels: tuple[str, ...], **fields: Any) -> Self:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from kjbert.errors import InputError
+from kjbert.errors import FlagName, InputError
 from kjbert.tasks.task import LOSS, Task, finite
 from kjbert.tasks.task import UNREAD as UNREAD
 
@@ -125,7 +125,9 @@ class TokenTask(Task):
         """Return how many tokens of text fit in a window beside the tokens of `others`."""
         room = self.max_seq_length - sum(map(len, others))
         if room < 1:
-            raise InputError(f"--max_seq_length={self.max_seq_length} leaves no room. Raise it.")
+            raise InputError(
+                FlagName("max_seq_length"), f"={self.max_seq_length} leaves no room. Raise it."
+            )
         return room
 
 

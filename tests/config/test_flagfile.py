@@ -3,8 +3,7 @@ from pathlib import Path
 import pytest
 
 from kjbert.config.parse import parse_command, parse_train
-from kjbert.config.settings import Stages
-from kjbert.config.table import GLUE_TASKS
+from kjbert.config.settings import GLUE_TASKS, Stages
 from kjbert.errors import InputError
 
 

@@ -2,11 +2,11 @@ import logging
 
 import pytest
 
-from kjbert.config.flag import Flag
 from kjbert.config.parse import parse_command, parse_train, settings_from_values
 from kjbert.config.settings import Stages
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.errors import InputError
+from kjbert.flag import Flag
 
 JOB = ["--job-dir=out", "--initial_checkpoint=bert", "--task_name=rte"]
 

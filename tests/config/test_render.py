@@ -31,6 +31,7 @@ def reread(job, folder):
         "--optimizer=nadam --learning_rate=1.23456789012e-7 --nooverlap_eval --nodo_lower_case",
         "--num_devices=3 --per_device_batch_size=5 --export_formats=onnx,saved_model",
         '--text_columns="a,b",c',
+        "--doc_stride=64 --noversion_2_with_negative",
     ],
 )
 def test_round_trip(tmp_path, words):
@@ -74,7 +75,7 @@ def test_automatic_cores_and_overwrite_are_left_out():
     assert not {"overwrite", "num_devices", "intra_op_parallelism_threads"} & set(values)
 
 
-def test_every_setting_has_a_flag():
+def test_every_declared_flag_has_a_known_topic():
     assert set(SECTION_OF) <= set(TRAIN_FLAGS)
 
 

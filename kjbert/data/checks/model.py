@@ -7,7 +7,7 @@ import numpy as np
 
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue.tasks import lookup_task
-from kjbert.errors import InputError
+from kjbert.errors import FlagName, InputError
 from kjbert.model.spec import Architecture, Vocabulary, special_tokens
 from kjbert.tasks import Task
 
@@ -18,8 +18,9 @@ def check_length(length: int, architecture: Architecture) -> None:
     positions = architecture.max_position_embeddings
     if length > positions:
         raise InputError(
-            f"--max_seq_length={length} is above the {positions} positions that the model has. "
-            f"Use {positions} or less."
+            FlagName("max_seq_length"),
+            f"={length} is above the {positions} positions that the model has. "
+            f"Use {positions} or less.",
         )
 
 
@@ -36,7 +37,7 @@ def check_tokenized(
             raise InputError(
                 f"The {name} data does not start with this model's {start}, so another tokenizer "
                 "wrote it. Train on the texts, or write the TFRecords with `kjbert prepare` and "
-                "this --initial_checkpoint."
+                "this model."
             )
         if examples.token_ids.max() >= architecture.vocab_size:
             raise InputError(
@@ -47,7 +48,7 @@ def check_tokenized(
             raise InputError(
                 f"The {name} data has pairs of texts, but the model has type_vocab_size "
                 f"{architecture.type_vocab_size} and cannot tell them apart. Use one text, or "
-                "another --initial_checkpoint."
+                "another model."
             )
 
 

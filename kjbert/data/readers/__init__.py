@@ -12,7 +12,8 @@ from kjbert.errors import InputError
 
 def _gives_records(request: ReadRequest) -> bool:
     given = request.paths
-    records = [f for f in given if given[f] != "-" and is_tfrecord(expand_paths(given[f], f)[0])]
+    files = {flag: path for flag, path in given.items() if isinstance(path, str) and path != "-"}
+    records = [flag for flag, path in files.items() if is_tfrecord(expand_paths(path, flag)[0])]
     other = next((flag for flag in given if flag not in records), None)
     if other and records:
         raise InputError(

@@ -66,6 +66,6 @@ def read_passages(
         raise InputError(f"No row of {name} has a text that can be used. Check the file.")
     passages, *columns_read = map(list, zip(*read, strict=True))
     task = task or kind.kind.of_data(passages, tokens, **fields)
-    given = {flag: v for flag in task.own_flags if (v := getattr(settings, flag)) is not None}
+    given = {flag: value for flag, value in settings.task_flags.items() if flag in task.own_flags}
     task = task.fitted(name, passages if labelled else (), given)
     return Split(name, object_array(passages), TextRows(*columns_read)), task

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from kjbert.config.settings import DataSettings
+from kjbert.config.settings import DataSettings, DataSource
 from kjbert.data.checks.model import check_length
 from kjbert.data.examples import Examples
 from kjbert.data.rows import TextRows
@@ -26,7 +26,7 @@ TABLE_FLAGS = (
 @dataclass(frozen=True)
 class ReadRequest:
     settings: DataSettings
-    paths: dict[str, str]  # by flag, those of the given paths that the job needs
+    paths: dict[str, DataSource]  # by flag, the given data that the job needs
     task_name: str | None  # the flag's, or the model's own where nothing else names data
     architecture: Architecture
     vocabulary: Vocabulary | None

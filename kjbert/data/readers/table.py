@@ -14,14 +14,13 @@ from kjbert.data.annotations import AnnotationFormat, form_of, line_is
 from kjbert.data.readers.passages import read_passages
 from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
 from kjbert.data.tables.columns.choice import ColumnFlags, choose_columns
-from kjbert.data.tables.formats.folders import open_tables
+from kjbert.data.tables.formats.folders import find_tables
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
 from kjbert.data.tables.formats.workbook import NO_WORKBOOK
 from kjbert.data.tables.labels import parser as labelling
 from kjbert.data.tables.labels.problems import infer_problem
 from kjbert.data.tables.rows import LoadedTable, concatenate_rows
 from kjbert.data.tables.table import Cell, Hints, Table
-from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.tasks import MultiLabel, PooledTask, SingleLabel, Task
@@ -89,11 +88,9 @@ class TableReader(Reader):
 
     def _tables(self, key: str) -> Tables:
         flag = f"{key}_dataset_path"
-        pattern = getattr(self._settings, flag)
-        is_piped = pattern == STANDARD_STREAM
-        files = [pattern] if is_piped else expand_paths(pattern, flag)
-        name = "standard input" if is_piped else pattern
-        return Tables(name, functools.partial(open_tables, files))
+        source = getattr(self._settings, flag)
+        name = "standard input" if source == STANDARD_STREAM else str(source)
+        return Tables(name, find_tables(source, flag))
 
     def _read(self, key: str, tables: Tables, labelled: bool) -> Split:
         known = self.task() if key == "test" else self._task

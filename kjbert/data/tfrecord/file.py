@@ -11,8 +11,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kjbert.data.tables.formats.in_memory import InMemory
-from kjbert.errors import InputError
+from kjbert.config.settings import DataSource, InMemoryTable, is_path
+from kjbert.errors import FlagName, InputError
 from kjbert.storage import paths
 
 _HEADER = struct.Struct("<QI")
@@ -21,12 +21,16 @@ _LARGEST_RECORD = 1 << 28
 _RECORD_NAME = re.compile(r"\.tf_?records?(-\d+-of-\d+)?(\.gz)?$", re.IGNORECASE)
 
 
-def expand_paths(patterns: str, flag: str) -> list[str]:
+def expand_paths(patterns: DataSource, flag: str) -> list[str]:
     """Return the files of a path, a glob, or a list of them with commas between."""
-    # A file's own name may hold a comma or a bracket.
-    if isinstance(patterns, InMemory) or paths.exists(patterns):
+    if isinstance(patterns, InMemoryTable):
+        raise InputError(
+            f"{patterns.keyword} is a table in memory, but a GLUE task and TFRecords are read from "
+            "files. Give a path, or leave task_name out."
+        )
+    if paths.exists(patterns):  # a file's own name may hold a comma or a bracket
         return [patterns]
-    if paths.names_memory(patterns):
+    if patterns and not is_path(patterns):
         raise InputError(
             f"The job's {patterns[1:-1]} was a table in Python's memory, and was not stored. Pass "
             f"it to kjbert.fine_tune again, or give a file as --{flag}."
@@ -35,10 +39,10 @@ def expand_paths(patterns: str, flag: str) -> list[str]:
     for pattern in filter(None, map(str.strip, patterns.split(","))):
         found = [pattern] if paths.exists(pattern) else paths.glob(pattern)
         if not found:
-            raise InputError(f"--{flag}: there is no file {pattern}. Check the path.")
+            raise InputError(FlagName(flag), f": there is no file {pattern}. Check the path.")
         files += found
     if not files:
-        raise InputError(f"--{flag}={patterns} names no file. Check the path.")
+        raise InputError(FlagName(flag), f"={patterns} names no file. Check the path.")
     return files
 
 

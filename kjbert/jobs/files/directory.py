@@ -12,7 +12,7 @@ from kjbert import formats
 from kjbert.config.settings import ModelSettings
 from kjbert.data.replay.sample import Replay
 from kjbert.data.rows import RowHistory
-from kjbert.errors import InputError
+from kjbert.errors import FlagName, InputError
 from kjbert.jobs.files.record import JobRecord
 from kjbert.model.spec import Weights
 from kjbert.storage import paths
@@ -80,8 +80,9 @@ class JobDirectory(Folder):
             return JobRecord.from_json(stored)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
-                f"{self.url(RECORD)} is damaged, or is not kjbert's. Choose another --job-dir, "
-                "or delete that file and pass --overwrite."
+                f"{self.url(RECORD)} is damaged, or is not kjbert's. Choose another ",
+                FlagName("job-dir"),
+                ", or delete that file and pass --overwrite.",
             ) from error
 
     def write_record(self, record: JobRecord) -> None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kjbert.config.parse import settings_from_values
-from kjbert.config.settings import DataSettings, JobSettings, Stages
+from kjbert.config.settings import DataSettings, JobSettings, Stages, is_path
 from kjbert.config.table import SECTION_OF
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
@@ -17,7 +17,6 @@ from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.jobs.files.directory import REPLAY, JobDirectory, job_of
 from kjbert.jobs.files.record import JobRecord, fingerprint
-from kjbert.storage import paths
 from kjbert.tasks.named_labels import classes_of
 from kjbert.weights.source import Source
 
@@ -54,7 +53,7 @@ def _rebuild_replay(record: JobRecord, source: Source) -> Replay:
     settings, seed = as_trained(DataSettings(), record)
     path = settings.train_dataset_path
     has_classes = source.task and classes_of(source.task)
-    if not (has_classes and path) or path == "-" or paths.names_memory(path):
+    if not has_classes or not is_path(path) or path == "-":
         return Replay()
     flags = record.flags
     is_patient = flags["early_stopping_patience"] != "0"
@@ -80,13 +79,14 @@ def as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int
     defaults = DataSettings()
     names = ["validation_fraction", "recipe"] if not data.eval_dataset_path else []
     if not any(getattr(data, name) for name in _SOURCES):
-        names = [name for name in vars(defaults) if name in SECTION_OF]
+        names = [name for name, section in SECTION_OF.items() if section == "data"]
     elif not data.train_dataset_path and not data.tfds_name:
         names = []
     stored = {name: record.flags.get(name) or None for name in (*names, "seed")}
-    recorded = settings_from_values({**stored, "job_dir": ".", "mode": "eval"})
-    unset = [name for name in names if getattr(data, name) == getattr(defaults, name)]
-    values = {name: getattr(recorded.data, name) for name in unset}
+    recorded = settings_from_values({**stored, "mode": "eval"}, complete=False)
+    unset = [name for name, default in vars(defaults).items() if getattr(data, name) == default]
+    values = {name: getattr(recorded.data, name) for name in unset if name in names}
+    values["task_flags"] = {**recorded.data.task_flags, **data.task_flags}
     return replace(data, **values, legacy=record.legacy), recorded.training.seed
 
 

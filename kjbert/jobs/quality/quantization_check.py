@@ -11,7 +11,7 @@ import xxhash
 
 from kjbert.cache import cache_dir
 from kjbert.config.resolve import MODES
-from kjbert.config.settings import DataSettings
+from kjbert.config.settings import DataSettings, is_path
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError, RunError
 from kjbert.inference.predictor import Predictor
@@ -19,7 +19,6 @@ from kjbert.inference.runners.gathering import gather
 from kjbert.jobs.files.directory import METRICS, RECORD, JobDirectory, job_of
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.storage import paths
 from kjbert.tasks.task import gain
 from kjbert.wording import count
 
@@ -140,7 +139,7 @@ def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
         raise InputError("The model has no job with validation rows.")
     settings, seed = as_trained(DataSettings(), record)
     given = settings.eval_dataset_path or settings.train_dataset_path or settings.data_dir
-    if not given or settings.tfds_name or "://" in given or paths.names_memory(given):
+    if not is_path(given) or settings.tfds_name or "://" in given:
         raise InputError("The job's validation rows are not in files on this machine.")
     try:
         data = read_again(

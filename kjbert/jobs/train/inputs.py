@@ -32,7 +32,7 @@ from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import is_automatic, start_runtime
 from kjbert.storage import paths
-from kjbert.tasks import TASK_FLAGS
+from kjbert.task_flags import TASK_FLAGS
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)

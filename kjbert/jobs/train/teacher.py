@@ -11,7 +11,7 @@ import numpy as np
 
 from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
 from kjbert.data.examples import JobData
-from kjbert.errors import InputError
+from kjbert.errors import InputError, renaming
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files.directory import TEACHER, JobDirectory
 from kjbert.jobs.files.record import model_fingerprint
@@ -40,10 +40,8 @@ class Teacher:
 
     def __init__(self, settings: DataSettings, data: JobData) -> None:
         name = settings.teacher
-        try:
+        with renaming({"initial_checkpoint": "--teacher"}):
             self._source = source = open_source(ModelSettings(name, legacy=settings.legacy))
-        except InputError as error:
-            raise InputError(str(error).replace("--initial_checkpoint", "--teacher")) from None
         task = stored_task(source.task, source.head_outputs, source.architecture)
         if task is None or not source.head_trained or source.vocabulary is None:
             raise InputError(

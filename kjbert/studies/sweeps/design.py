@@ -12,7 +12,7 @@ from kjbert.config.defaults import with_defaults
 from kjbert.config.reader import Given
 from kjbert.config.resolve import build_settings, check_complete, drop_overridden
 from kjbert.config.settings import JobSettings
-from kjbert.config.table import SECTION_OF, TRAIN_FLAGS
+from kjbert.config.table import SECTION_OF, TRAIN_FLAGS, get_flag
 from kjbert.errors import InputError
 from kjbert.studies.sweeps.request import CROSSED, Range, Request, swept
 
@@ -118,7 +118,7 @@ def _text(name: str, flags: Mapping[str, Given], job: JobSettings) -> str:
     if name in flags:
         value = flags[name].value
     elif name in SECTION_OF:
-        value = getattr(getattr(job, SECTION_OF[name]), name)
+        value = get_flag(job, name)
     else:
         value = None
     return value_text(name, value)

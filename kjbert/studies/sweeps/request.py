@@ -8,12 +8,12 @@ from typing import Any
 
 from kjbert.config import foreign
 from kjbert.config.defaults import current_defaults
-from kjbert.config.flag import Flag
 from kjbert.config.reader import FlagReader, Given
 from kjbert.config.suggestions import suggest
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
+from kjbert.flag import Flag
 
 log = logging.getLogger(__name__)
 

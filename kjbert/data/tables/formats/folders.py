@@ -1,19 +1,23 @@
 """Opens several files as one split: shards of a table, or a file or a folder for each class."""
 
 import dataclasses
+import functools
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from kjbert.config.settings import DataSource, InMemoryTable
 from kjbert.data.tables import limits
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.profiles import ColumnProfile
 from kjbert.data.tables.formats import text_stream
+from kjbert.data.tables.formats.in_memory import read_in_memory
 from kjbert.data.tables.formats.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.formats.splits import SPLIT_WORD, parts_of_split
 from kjbert.data.tables.table import Hints, Row, Table
+from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.storage import paths
 from kjbert.wording import listing
@@ -42,6 +46,20 @@ def files_under(folder: str) -> list[str]:
         inner = Path(parent).relative_to(root)
         relative_paths += [(inner / file).as_posix() for file in visible(files)]
     return sorted(relative_paths)
+
+
+def find_tables(source: DataSource, flag: str) -> Callable[[Hints], Iterator[Table]]:
+    """Check that the data given as `flag` exists, and return a function that opens its tables."""
+    if isinstance(source, InMemoryTable):
+        return functools.partial(_open_in_memory, source)
+    files = [STANDARD_STREAM] if source == STANDARD_STREAM else expand_paths(source, flag)
+    return functools.partial(open_tables, files)
+
+
+def _open_in_memory(source: InMemoryTable, hints: Hints) -> Iterator[Table]:
+    if hints.encoding:
+        log.warning("--encoding does not apply to %s, which is not a file.", source)
+    yield read_in_memory(source)
 
 
 def open_tables(given: Sequence[str], hints: Hints) -> Iterator[Table]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kjbert.config.settings import InMemoryTable
 from kjbert.data.annotations import rows_to_predict
 from kjbert.data.tables.columns.choice import ColumnFlags
 from kjbert.data.tables.formats.parquet import class_names
@@ -20,29 +21,21 @@ from kjbert.wording import listing
 _FORMS = "a DataFrame, a Hugging Face dataset, a list of dicts or a dict of columns"
 
 
-class InMemory(str):
-    """Stands where a path would. As text, and so in run.flags, it is `<keyword>`."""
+def in_memory_table(keyword: str, data: Any) -> InMemoryTable:
+    """Wrap the argument `keyword`. An iterator becomes a list, since a job may read it twice."""
+    return InMemoryTable(keyword, list(data) if isinstance(data, Iterator) else data)
 
-    _keyword: str
-    _data: Any
 
-    @classmethod
-    def of(cls, keyword: str, data: Any) -> "InMemory":
-        made = cls(f"<{keyword}>")
-        # A job may read its data twice.
-        made._keyword, made._data = keyword, list(data) if isinstance(data, Iterator) else data
-        return made
-
-    def open(self) -> Table:
-        name, data = self._keyword, self._data
-        index, rows = _index_and_rows(name, data)
-        records = ((number, _plain(row), None) for number, row in enumerate(rows, 1))
-        table = table_from_records(name, records, "row")
-        table.index = index
-        if isinstance(features := getattr(data, "features", None), dict):
-            notes = {"info": {"features": features.to_dict()}}  # type: ignore[attr-defined]
-            table.classes = class_names({b"huggingface": json.dumps(notes, default=str).encode()})
-        return table
+def read_in_memory(source: InMemoryTable) -> Table:
+    """Return the rows of `source` as a `Table`, like those of a JSON Lines file."""
+    index, rows = _index_and_rows(source.keyword, source.rows)
+    records = ((number, _plain(row), None) for number, row in enumerate(rows, 1))
+    table = table_from_records(source.keyword, records, "row")
+    table.index = index
+    if isinstance(features := getattr(source.rows, "features", None), dict):
+        notes = {"info": {"features": features.to_dict()}}  # type: ignore[attr-defined]
+        table.classes = class_names({b"huggingface": json.dumps(notes, default=str).encode()})
+    return table
 
 
 def is_table(data: Any) -> bool:
@@ -60,7 +53,7 @@ def table_texts(data: Any, task: Task) -> list[tuple[str, ...]]:
     """Each row's texts, from the columns that `task` was trained on."""
     if isinstance(data, Sized) and not len(data):
         return []
-    table = InMemory.of("texts", data).open()
+    table = read_in_memory(in_memory_table("texts", data))
     checker = rows_to_predict(table, ColumnFlags(), task, None)
     rows = [checker.texts(row) or () for row in table.rows]
     checker.report()

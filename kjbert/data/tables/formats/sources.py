@@ -14,7 +14,6 @@ from typing import IO
 from kjbert.data.tables.formats import text_stream
 from kjbert.data.tables.formats.conll import read_conll
 from kjbert.data.tables.formats.delimited import read_delimited, read_lines
-from kjbert.data.tables.formats.in_memory import InMemory
 from kjbert.data.tables.formats.json_rows import looks_like_json, read_json
 from kjbert.data.tables.formats.parquet import read_parquet
 from kjbert.data.tables.formats.workbook import read_workbook
@@ -44,11 +43,6 @@ _NOT_READ = (
 @contextmanager
 def open_table(path: str, hints: Hints) -> Iterator[Table]:
     """Open a file, or standard input for "-"."""
-    if isinstance(path, InMemory):
-        if hints.encoding:
-            log.warning("--encoding does not apply to %s, which is not a file.", path)
-        yield path.open()
-        return
     with ExitStack() as stack:
         if path == STANDARD_STREAM:
             if sys.stdin is None:

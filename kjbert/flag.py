@@ -1,26 +1,34 @@
-"""The description of one flag, and its values to and from text."""
+"""Declares a command-line flag, and converts its values to and from text."""
 
 import csv
 import io
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from absl import flags as absl_flags
 
-# "paths" is a file, a glob or a comma list of them; "source" is a model's name or its path.
+# "paths" is a file, a glob or a comma list of them. "source" is a model's name or its path.
 # A "number" is a float that is written without a point where it is whole.
 Kind = Literal[
     "string", "path", "paths", "source", "integer", "float", "number", "boolean", "choice", "list"
 ]
-_NUMERIC = ("integer", "float", "number")
+NUMERIC = ("integer", "float", "number")
+_PARSERS: dict[Kind, Any] = {
+    "integer": absl_flags.IntegerParser(),
+    "float": absl_flags.FloatParser(),
+    "number": absl_flags.FloatParser(),
+    "boolean": absl_flags.BooleanParser(),
+    "list": absl_flags.ListParser(),
+}
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Flag:
-    """An entry in a table of flags.
+    """A flag's name, type, allowed values and help.
 
     >>> Flag("num_seeds", "integer", "Trials for each setting.", default=1, minimum=1).read("3")
     3
@@ -30,17 +38,17 @@ class Flag:
     kind: Kind
     help: str
     default: Any = None
-    topic: str = "options"
+    topic: str = "options"  # the heading that --help lists it under
     aliases: tuple[str, ...] = ()
-    choices: tuple[str, ...] = ()  # of a choice, or of a list's items
-    minimum: float | None = None
+    choices: tuple[str, ...] = ()  # the allowed values of a choice, or of a list's items
+    minimum: float | None = None  # inclusive bounds
     maximum: float | None = None
-    above: float | None = None  # bounds that are not themselves allowed
+    above: float | None = None  # exclusive bounds
     below: float | None = None
-    repeatable: bool = False  # its value is the tuple of all that were given
+    repeatable: bool = False  # if so, its value is the tuple of all that were given
     required: bool = False
-    default_text: str | None = None  # for the help, where the default is not one value
-    spelling: str | None = None  # for the help and flag files, where it is not the name
+    default_text: str | None = None  # describes a default that is not one fixed value
+    spelling: str | None = None  # replaces the name in the help and in flag files
 
     def __post_init__(self) -> None:
         if self.kind != "list" and bool(self.choices) != (self.kind == "choice"):
@@ -48,46 +56,32 @@ class Flag:
 
     @property
     def option(self) -> str:
+        """The flag as it is typed, such as `--job-dir`."""
         return f"--{self.spelling or self.name}"
 
-    def define(self, registry: absl_flags.FlagValues) -> None:
-        """Add this flag to absl's `registry`, which then parses its values."""
-        define: Any = {
-            "integer": absl_flags.DEFINE_integer,
-            "float": absl_flags.DEFINE_float,
-            "number": absl_flags.DEFINE_float,
-            "boolean": absl_flags.DEFINE_boolean,
-            "list": absl_flags.DEFINE_list,
-        }.get(self.kind, absl_flags.DEFINE_string)
-        define(self.name, None, self.help, flag_values=registry, module_name=__name__)
-
-    def read(self, text: str, registry: absl_flags.FlagValues | None = None) -> Any:
-        """Return the value that `text` stands for; a ValueError says what is expected."""
-        if registry is None:
-            registry = absl_flags.FlagValues()
-            self.define(registry)
+    def read(self, text: str) -> Any:
+        """Return the value that `text` stands for, or raise a ValueError that says what would."""
         if "\0" in text:
             raise ValueError("it must not hold a NUL character")
+        not_allowed = ValueError(f"it must be {self.expected()}")
         if not text and self.kind != "list":
             if self.default in (None, "") and not self.repeatable:
                 return None
-            raise ValueError(f"it must be {self.expected()}")
+            raise not_allowed
         try:
-            registry[self.name].parse(text)
-        except absl_flags.IllegalFlagValueError:
-            raise ValueError(f"it must be {self.expected()}") from None
-        value: Any = registry[self.name].value
-        if self.kind in _NUMERIC and not self._in_range(value):
-            raise ValueError(f"it must be {self.expected()}")
-        if self.kind == "number" and value.is_integer():
+            value: Any = _PARSERS[self.kind].parse(text) if self.kind in _PARSERS else text
+        except ValueError:
+            raise not_allowed from None
+        if self.kind in NUMERIC and not self._in_range(value):
+            raise not_allowed
+        if self.kind == "number" and float(value).is_integer():
             return int(value)
         if self.kind == "choice":
-            return self._choose(value)
+            return self._match_choice(text)
         if self.kind == "list":
-            return self._items(value)
+            return self._list_value([item for item in value if item])
         if self.kind in ("path", "paths", "source"):
-            # A shell leaves the tilde of --flag=~/x alone.
-            return os.path.expanduser(value)
+            return os.path.expanduser(text)  # a shell leaves the tilde of --flag=~/x alone
         return value
 
     def write(self, value: Any) -> str:
@@ -111,17 +105,12 @@ class Flag:
         if self.kind == "boolean":
             return "true or false"
         if self.choices:
-            return ("a comma list of " if self.kind == "list" else "one of ") + ", ".join(
-                self.choices
-            )
-        if self.kind not in _NUMERIC:
+            lead = "a comma list of" if self.kind == "list" else "one of"
+            return f"{lead} {', '.join(self.choices)}"
+        if self.kind not in NUMERIC:
             return "a comma list" if self.kind == "list" else "given a value"
-        bounds = (
-            ("at least", self.minimum),
-            ("above", self.above),
-            ("at most", self.maximum),
-            ("below", self.below),
-        )
+        words = ("at least", "above", "at most", "below")
+        bounds = zip(words, (self.minimum, self.above, self.maximum, self.below), strict=True)
         limits = " and ".join(f"{word} {bound}" for word, bound in bounds if bound is not None)
         noun = "a whole number" if self.kind == "integer" else "a number"
         return f"{noun}, {limits}" if limits else noun
@@ -135,25 +124,38 @@ class Flag:
             and (self.below is None or value < self.below)
         )
 
-    def _choose(self, text: str) -> str:
-        # So that SST-2 is sst2, and LazyAdam is lazy_adam.
-        by_key = {_letters(choice): choice for choice in self.choices}
-        if _letters(text) in by_key:
-            return by_key[_letters(text)]
+    def _match_choice(self, text: str) -> str:
+        for choice in self.choices:
+            if _normalized(choice) == _normalized(text):
+                return choice
         close = get_close_matches(text.lower(), self.choices, n=1)
         hint = f" (did you mean {close[0]}?)" if close else ""
         raise ValueError(f"it must be {self.expected()}{hint}")
 
-    def _items(self, items: list[str]) -> tuple[str, ...] | None:
-        items = [item for item in items if item]
+    def _list_value(self, items: list[str]) -> tuple[str, ...] | None:
         if not self.choices:
             return tuple(items)
         if items == ["auto"]:
             return self.default
         if items == ["none"]:
             return ()
-        return tuple(dict.fromkeys(self._choose(item) for item in items))
+        return tuple(dict.fromkeys(map(self._match_choice, items)))
 
 
-def _letters(text: str) -> str:
+def flag_field(topic: str, kind: Kind, default: _T, help: str, **options: Any) -> _T:
+    """Declare a dataclass field that is also a flag of the same name. `options` are `Flag`'s."""
+    return field(default=default, metadata={"flag": Flag("", kind, help, topic=topic, **options)})
+
+
+def flags_of(settings: Any) -> list[Flag]:
+    """Return the flags that a dataclass instance declares, with its values as their defaults."""
+    return [
+        replace(each.metadata["flag"], name=each.name, default=getattr(settings, each.name))
+        for each in fields(settings)
+        if "flag" in each.metadata
+    ]
+
+
+def _normalized(text: str) -> str:
+    """Drop case and separators, so that SST-2 is sst2 and LazyAdam is lazy_adam."""
     return text.strip().lower().replace("-", "").replace("_", "")
