@@ -1,1 +1,1 @@
-"""The model as a `keras.Model`, and the path that runs its own layers."""
+"""The model as a `keras.Model`, and the forward pass that `--nopack` runs through it."""

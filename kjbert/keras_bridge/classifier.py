@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from kjbert.keras_bridge.own_layers import OwnLayers
+from kjbert.keras_bridge.forward_layer import ForwardLayer
 from kjbert.model.families import family_of, family_of_backbone
 from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture, Weights
@@ -23,7 +23,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
     """Maps token ids, segments and a padding mask to logits.
 
     It has the layers of KerasNLP's text classifier, whose own `fit` would need TensorFlow or grain.
-    Where KerasNLP lacks the family, the `backbone` is kjbert's `OwnLayers`, which includes the
+    Where KerasNLP lacks the family, the `backbone` is kjbert's `ForwardLayer`, which includes the
     head. The other arguments are fields of `Architecture` that a KerasNLP backbone does not hold.
     """
 
@@ -36,9 +36,9 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         pooling: str = "cls",
         head_dropout: float | None = None,
         head: str = "pooled",
-        **more: Any,
+        **kwargs: Any,
     ) -> None:
-        if isinstance(backbone, OwnLayers):
+        if isinstance(backbone, ForwardLayer):
             arch, inputs = backbone.architecture, backbone.new_inputs()
             logits = backbone(inputs)
         else:
@@ -52,7 +52,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             )
             inputs = backbone.input
             logits = head_of(arch).keras_logits(keras, arch, backbone, num_outputs)
-        super().__init__(inputs, logits, **more)
+        super().__init__(inputs, logits, **kwargs)
         self.backbone, self.head = backbone, self.layers[-1]
         self.architecture, self.num_outputs = arch, num_outputs
         self.set_dropout(frozen=0)
@@ -70,7 +70,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
                 arguments = family.backbone_arguments(architecture)
                 backbone = kind(**arguments | {"dropout": hidden or attention}, dtype="float32")
             else:
-                backbone = OwnLayers(dataclasses.asdict(architecture), num_outputs)
+                backbone = ForwardLayer(dataclasses.asdict(architecture), num_outputs)
             head = architecture.pooling, architecture.classifier_dropout, architecture.head
             return cls(backbone, num_outputs, attention, hidden, *head)
 
@@ -87,7 +87,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
 
     def variables_by_name(self) -> dict[str, Any]:
         """Return the variables under the names of `weight_shapes`, each in its `keras_shape`."""
-        if isinstance(self.backbone, OwnLayers):
+        if isinstance(self.backbone, ForwardLayer):
             return self.backbone.variables_by_name()
         return variables_by_name(self, self.architecture)
 
@@ -95,9 +95,9 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         """Give the layers the architecture's rates, and none to the first `frozen` blocks.
 
         A KerasNLP backbone takes one rate where a config has two, and no public attribute leads to
-        these layers. Only the model's own call reads the rates.
+        these layers. Only a call of the Keras model reads the rates.
         """
-        if isinstance(self.backbone, OwnLayers):
+        if isinstance(self.backbone, ForwardLayer):
             self.backbone.frozen = frozen
             return
         hidden = self.architecture.hidden_dropout_prob
@@ -131,11 +131,11 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
 def variables_by_name(model: Any, architecture: Architecture) -> dict[str, Any]:
     """Return the variables of any classifier on a KerasNLP backbone, under kjbert's names."""
     named = {}
-    owned = {layer.name: layer.weights for layer in (*model.backbone.layers, *model.layers)}
+    by_layer = {layer.name: layer.weights for layer in (*model.backbone.layers, *model.layers)}
     for name in weight_shapes(architecture, 1):
-        place, part = name_in_format(architecture, name, "keras")
-        layer, _, inner = place.partition("/")
-        named[name] = next(v for v in owned[layer] if v.path.endswith(f"{inner}/{part}"))
+        path, part = name_in_format(architecture, name, "keras")
+        layer, _, inner = path.partition("/")
+        named[name] = next(v for v in by_layer[layer] if v.path.endswith(f"{inner}/{part}"))
     return named
 
 
@@ -154,9 +154,9 @@ def uninitialized(build: Callable[[], T]) -> T:
 
 
 def _architecture_of(backbone: Any) -> Architecture:
+    """Read a KerasNLP backbone's attributes. Its `get_config` would load TensorFlow."""
     family = family_of_backbone(type(backbone).__name__, "The Keras model")
     assert family.keras_nlp
-    # The backbone's `get_config` would load TensorFlow.
     names = (*family.keras_nlp.arguments.values(), *family.keras_nlp.fixed_arguments)
     arguments = {name: getattr(backbone, name) for name in names}
     return family.parse_backbone_arguments(arguments, {}, "The Keras model")

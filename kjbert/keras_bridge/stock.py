@@ -1,4 +1,4 @@
-"""The plain path: the Keras model's own call, on padded examples."""
+"""The forward pass of `--nopack`, which calls the Keras model on padded examples."""
 
 from typing import Any
 
@@ -12,12 +12,11 @@ from kjbert.model.context import NamedArrays
 from kjbert.model.dropout import Array, mix
 from kjbert.model.heads import head_of
 
-STOCK_TILE_TOKENS = 512  # with padding, that a device runs at a time
+STOCK_TILE_TOKENS = 512  # how many tokens, padding included, a device runs at a time
 
 
 class StockEncoder:
-    """Computes `ForwardPass.logits`. It has no way in but its first layer, so frozen ones always
-    run."""
+    """Runs a `Classifier` on the examples of a tile, each padded to `longest` tokens."""
 
     def __init__(self, classifier: Any, longest: int) -> None:
         self._classifier, self._longest = classifier, longest
@@ -25,11 +24,13 @@ class StockEncoder:
     def logits(
         self, weights: NamedArrays, tile: Tile, training: bool = False, features: None = None
     ) -> Array:
-        classifier, places = self._classifier, tile.starts[:-1, None] + np.arange(self._longest)
-        real = places < tile.starts[1:, None]
+        """Compute `ForwardPass.logits`. Frozen layers always run: there are no cached features."""
+        classifier = self._classifier
+        indices = tile.starts[:-1, None] + np.arange(self._longest)  # [examples, longest]
+        is_real = indices < tile.starts[1:, None]
         inputs = {"token_ids": tile.token_ids, "segment_ids": tile.segments}
-        inputs = {name: jnp.where(real, ids[places], 0) for name, ids in inputs.items()}
-        inputs["padding_mask"] = real
+        inputs = {name: jnp.where(is_real, ids[indices], 0) for name, ids in inputs.items()}
+        inputs["padding_mask"] = is_real
         inputs = {name: inputs[name][:, None].astype(np.int32) for name in classifier.input}
         named = classifier.variables_by_name()
         values = {id(v): weights[name].reshape(v.shape) for name, v in named.items()}
@@ -37,16 +38,16 @@ class StockEncoder:
 
         # Keras draws a mask for a whole batch. Mapping over examples, each with seeds from its own
         # key, makes the masks independent of how the batch is shared out.
-        def one(example: dict[str, Array], key: Array) -> Array:
-            own = values | {
+        def one_example(example: dict[str, Array], key: Array) -> Array:
+            state = values | {
                 id(v): jnp.stack([mix(key + np.uint32(i)), key]).astype(v.dtype)
                 for i, v in enumerate(generators)
             }
-            trainable = [own[id(v)] for v in classifier.trainable_variables]
-            others = [own[id(v)] for v in classifier.non_trainable_variables]
+            trainable = [state[id(v)] for v in classifier.trainable_variables]
+            others = [state[id(v)] for v in classifier.non_trainable_variables]
             return classifier.stateless_call(trainable, others, example, training=training)[0][0]
 
-        logits = jax.vmap(one)(inputs, jnp.take(tile.keys, tile.starts[:-1], mode="clip"))
+        logits = jax.vmap(one_example)(inputs, jnp.take(tile.keys, tile.starts[:-1], mode="clip"))
         head = head_of(classifier.architecture)
         if head.per_token:
             examples = (tile.selected[:, None] >= tile.starts[1:]).sum(1)

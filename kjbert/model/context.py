@@ -33,15 +33,13 @@ class Queries(NamedTuple):
     """
 
     rows: Any  # their layout
-    select: Callable[[Array], Array] = lambda tokens: (
-        tokens
-    )  # takes their rows from [tokens, width]
+    select: Callable[[Array], Array]  # takes their rows from [tokens, width]
 
 
 class DropoutSite(IntEnum):
     """The places where Google's BERT applies dropout. The numbers are hashed into its masks."""
 
-    EMBEDDINGS = 0  # these count as layer -1
+    EMBEDDINGS = 0  # The embeddings count as layer -1.
     ATTENTION_PROBABILITIES = 1
     ATTENTION_OUTPUT = 2
     FEED_FORWARD = 3
@@ -62,7 +60,7 @@ class ForwardContext:
     @property
     def all_tokens(self) -> Queries:
         """The queries of a layer whose output is needed at every token."""
-        return Queries(self.inputs.rows)
+        return Queries(self.inputs.rows, lambda tokens: tokens)
 
     @property
     def cached_layers(self) -> int:
@@ -82,8 +80,7 @@ class ForwardContext:
         return self.ops.dense(rows, x, *self.dense_weights(name))
 
     def dropout_at(self, layer: int, site: DropoutSite) -> Dropout:
-        """Return the dropout of one site. It drops nothing outside training or in a frozen
-        layer."""
+        """Return the dropout at one site. It is off outside training and in a frozen layer."""
         if not self.training or (layer + 1 < self.frozen and site != DropoutSite.HEAD):
             return Dropout()
         rates = {

@@ -6,48 +6,36 @@ has no part: `embeddings/word`. A dense layer's kernel is [inputs, outputs].
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 Shapes = dict[str, tuple[int, ...]]
+# For each format, what it calls each layer or embedding table. The formats are:
+# - "huggingface": a module of transformers' model;
+# - "keras": a layer of the Keras model, followed by its inner layers;
+# - "preset": a group in a KerasNLP preset's .weights.h5 file;
+# - "tf1" and "tf2": a scope in a checkpoint of google-research/bert, and of Model Garden.
+# "layer" is the prefix for all that lies in a transformer layer, with {} for the layer's number.
+Names = Mapping[str, Mapping[str, str]]
 
 WORD_EMBEDDINGS = "embeddings/word"
 
 
-class Names(NamedTuple):
-    """What each format calls one layer that has weights. An empty name means that it has none."""
+def renamed(names: Names, prefix: str, **changes: Mapping[str, str]) -> Names:
+    """Derive a variant's names from BERT's, with `changes` for each format.
 
-    huggingface: str
-    keras: str = (
-        ""  # a layer of the model, and the end of its variables' paths if it has inner layers
-    )
-    preset: str = ""  # the group in a KerasNLP preset's .weights.h5 file
-    tf1: str = ""  # in a checkpoint of google-research/bert
-    tf2: str = ""  # in a checkpoint of Model Garden
-
-
-def renamed(names: Mapping[str, Names], column: str, **changes: str) -> dict[str, Names]:
-    """Return the table with other names in one column. Give `embeddings/word` as `word`."""
-    return {
-        key: row._replace(**{column: changes.get(key.split("/")[-1], getattr(row, column))})
-        for key, row in names.items()
-    }
-
-
-def prefixed(names: Mapping[str, Names], prefix: str) -> dict[str, Names]:
-    """Return BERT's table for a model of transformers that calls its encoder `prefix`."""
-    return {
-        key: row._replace(huggingface=re.sub(r"^bert\.", f"{prefix}.", row.huggingface))
-        for key, row in names.items()
-    }
+    `prefix` is what transformers calls the encoder. TensorFlow's formats are left out.
+    """
+    huggingface = {k: re.sub(r"^bert\.", f"{prefix}.", v) for k, v in names["huggingface"].items()}
+    tables = {"huggingface": huggingface, "keras": names["keras"], "preset": names["preset"]}
+    return {name: {**table, **changes.get(name, {})} for name, table in tables.items()}
 
 
 def dense_shapes(name: str, inputs: int, outputs: int) -> Shapes:
-    """Return the weights of a dense layer."""
+    """Return the shapes of the weights of a dense layer."""
     return {f"{name}/kernel": (inputs, outputs), f"{name}/bias": (outputs,)}
 
 
 def norm_shapes(name: str, width: int) -> Shapes:
-    """Return the weights of a LayerNorm."""
+    """Return the shapes of the weights of a LayerNorm."""
     return {f"{name}/gamma": (width,), f"{name}/beta": (width,)}
 
 

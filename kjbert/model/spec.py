@@ -7,7 +7,7 @@ import numpy as np
 
 from kjbert.tasks import Task
 
-# Float32 arrays under the names of `families.weight_shapes`.
+# Float32 arrays under the names of `weight_shapes`.
 Weights = dict[str, np.ndarray]
 
 _SPECIAL_TOKENS = {
@@ -21,7 +21,7 @@ _SPECIAL_TOKENS = {
 
 @dataclass(frozen=True)
 class Architecture:
-    """The sizes of an encoder, under the names of Google's `bert_config.json`."""
+    """A model's family, head and sizes. The sizes have the names of Google's bert_config.json."""
 
     vocab_size: int
     hidden_size: int
@@ -34,50 +34,53 @@ class Architecture:
     attention_probs_dropout_prob: float = 0.1
     initializer_range: float = 0.02
     family: str = "bert"  # a key of `FAMILIES`
-    pooling: str = "cls"  # what the pooler reads: the first token, or the "mean" of all
+    pooling: str = "cls"  # a key of `POOLINGS`: what the pooler reads
     classifier_dropout: float | None = None  # None: hidden_dropout_prob
-    embedding_size: int | None = None  # of embeddings that a projection widens
-    head: str = "pooled"  # a dense layer on the pooler or on single "tokens", or the "words" table
+    embedding_size: int | None = None  # the embeddings' width, if a projection follows them
+    head: str = "pooled"  # a key of `HEADS`, or "pooled" for the head that `pooling` names
 
-    def for_task(self, task: Task) -> "Architecture":
+    def for_task(self, task: Task | type[Task]) -> "Architecture":
+        """Return the same encoder with the head that `task` needs."""
         pooling = "cls" if task.per_token else self.pooling
         return replace(self, head=task.head, pooling=pooling)
 
     @property
     def head_dropout(self) -> float:
-        own = self.classifier_dropout
-        return self.hidden_dropout_prob if own is None else own
+        """The dropout rate of the head."""
+        rate = self.classifier_dropout
+        return self.hidden_dropout_prob if rate is None else rate
 
     def numbers(self) -> dict[str, float]:
-        """What a model's files hold of it. Each format has its own way to name the rest."""
+        """Return the numeric fields, for a config file. Each format states the others itself."""
         return {name: n for name, n in asdict(self).items() if isinstance(n, int | float)}
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A tokenizer. Without `rules` it is Google's WordPiece."""
+    """Defines a tokenizer. Without `rules` it is Google's WordPiece."""
 
     tokens: tuple[str, ...]  # in the order of their ids, without any that were added later
     lower_case: bool
-    rules: str | None = None  # a tokenizer.json, for the tokenizers library
+    rules: str | None = None  # the text of a tokenizer.json, for the tokenizers library
     sentencepiece: bytes | None = None  # the same tokenizer, as KerasNLP reads it
 
 
 def special_tokens(tokens: Collection[str]) -> dict[str, str]:
-    """Those that a vocabulary has, by transformers' names for their roles."""
+    """Return the special tokens among `tokens`, by transformers' names for their roles."""
     return {
-        role: found
+        role: token
         for role, spellings in _SPECIAL_TOKENS.items()
-        if (found := next(filter(tokens.__contains__, spellings), None))
+        for token in reversed(spellings)  # so that the first spelling wins
+        if token in tokens
     }
 
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """All that an export needs."""
+    """Everything that prediction or an export needs. The task decides the architecture's head."""
 
     architecture: Architecture
-    weights: Weights  # with the head
+    weights: Weights  # the head's included
     task: Task
     vocabulary: Vocabulary | None
 

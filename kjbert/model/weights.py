@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+import re
 
 from kjbert.model.families import family_of
 from kjbert.model.heads import PRETRAINED_HEADS, head_of
 from kjbert.model.names import Shapes
 from kjbert.model.spec import Architecture
 
-_MOST_USED_WORDS = 50_000  # Few data sets have more different tokens.
+_MAX_USED_WORDS = 50_000  # Few data sets have more different tokens.
 
 
 def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> Shapes:
@@ -27,14 +28,21 @@ def unused_weights(arch: Architecture) -> Shapes:
     return family.pooler_shapes(arch) if is_unused else {}
 
 
-def name_in_format(arch: Architecture, weight: str, column: str) -> tuple[str, str]:
-    """Return a weight's layer, as one column of `Names` has it, and its part, as Keras calls it."""
-    family, (layer, _, part) = family_of(arch), weight.rpartition("/")
-    for head in (head_of(arch), *PRETRAINED_HEADS):
-        if names := head.names.get(layer):
-            names = names._replace(huggingface=family.head_names.get(layer, names.huggingface))
-            return getattr(names, column), part
-    return family.name_in_format(weight, column)
+def name_in_format(arch: Architecture, weight: str, format_name: str) -> tuple[str, str]:
+    """Return the name of a weight's layer in a format of `Names`, and its part as Keras calls it.
+
+    The first is empty if the format has no such layer. A family's names override its head's.
+    """
+    names: dict[str, str] = {}
+    for head in (*PRETRAINED_HEADS, head_of(arch)):
+        names.update(head.names.get(format_name, {}))
+    names.update(family_of(arch).names.get(format_name, {}))
+    layer, _, part = weight.rpartition("/")
+    if part not in ("kernel", "bias", "gamma", "beta"):
+        layer, part = weight, "embeddings"
+    if (match := re.fullmatch(r"layer_(\d+)/(\w+)", layer)) and match[2] in names:
+        return names["layer"].format(match[1]) + names[match[2]], part
+    return names.get(layer, ""), part
 
 
 def parameter_count(arch: Architecture) -> int:
@@ -44,5 +52,5 @@ def parameter_count(arch: Architecture) -> int:
 
 def step_parameter_count(arch: Architecture) -> int:
     """Estimate the number of weights in a step, which holds only the words that its data uses."""
-    words = min(arch.vocab_size, _MOST_USED_WORDS)
+    words = min(arch.vocab_size, _MAX_USED_WORDS)
     return parameter_count(dataclasses.replace(arch, vocab_size=words))

@@ -1,1 +1,1 @@
-"""Import and export of weights, a file a format."""
+"""Reads and writes models. `source.py` opens one in any format, and `export.py` writes one."""

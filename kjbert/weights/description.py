@@ -1,6 +1,7 @@
 """`kjbert.json`: what kjbert knows about a trained model and other formats have no place for."""
 
 import dataclasses
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,20 @@ from kjbert.tasks import Task
 from kjbert.weights.textfiles import read_json, write_json
 
 DESCRIPTION_FILE = "kjbert.json"
-# Whole files, since damage to HDF5's own structure has all sorts of effects.
-_CHECKED = "*.weights.h5"
 
 
 @dataclasses.dataclass(frozen=True)
 class Description:
+    """The content of a model's kjbert.json."""
+
     task: Task
     lower_case: bool | None
-    config: dict[str, Any]  # `Architecture.numbers`
+    numbers: dict[str, Any]  # see `Architecture.numbers`
     pooling: str
 
 
 def write_description(model: TrainedModel, folder: Path) -> None:
-    """Call it after a preset's weights are written."""
+    """Write kjbert.json into `folder`, with the checksums of the HDF5 files that are there."""
     task, thresholds = model.task.to_json(), model.task.decision_thresholds
     task.pop("thresholds", None)  # they stand beside the labels, for programs without kjbert
     content = {
@@ -38,13 +39,13 @@ def write_description(model: TrainedModel, folder: Path) -> None:
         "do_lower_case": model.vocabulary.lower_case if model.vocabulary else None,
         "architecture": model.architecture.numbers(),
         "pooling": model.architecture.pooling,
-        "checksums": {file.name: _checksum(file) for file in sorted(folder.glob(_CHECKED))},
+        "checksums": {file.name: _checksum(file) for file in sorted(folder.glob("*.weights.h5"))},
     }
     write_json(folder / DESCRIPTION_FILE, content)
 
 
 def read_description(folder: Path) -> Description | None:
-    """Also refuses weights that are not those that it was written for."""
+    """Read the folder's kjbert.json, if it has one. Refuse weights that fail their checksums."""
     path = folder / DESCRIPTION_FILE
     if not path.is_file():
         return None
@@ -75,8 +76,6 @@ def read_description(folder: Path) -> Description | None:
 
 
 def _checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+    """Hash a whole file, since damage to HDF5's structure is as harmful as damage to a weight."""
     with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]

@@ -1,10 +1,10 @@
-"""The formats of `--export_formats`."""
+"""Writes a job's `model/`, and the formats of `--export_formats`."""
 
 import dataclasses
 import json
 import logging
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from kjbert.errors import InputError
@@ -14,19 +14,27 @@ from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.preset import write_preset
-from kjbert.weights.stored import save_safetensors
 from kjbert.weights.tensorflow.process import run_with_tensorflow
+from kjbert.weights.tensors import save_safetensors
 from kjbert.weights.tokenizers.files import write_tokenizer_files
 
 log = logging.getLogger(__name__)
+
+# Each format, with the packages that it needs. The extra that installs them has the first's name.
+_FORMATS = {
+    "huggingface": [],
+    "onnx": ["onnx"],
+    "onnx_int8": ["onnx", "onnxruntime"],
+    "saved_model": ["tensorflow"],
+}
 
 
 def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
     """Refuse, before any training, a format that could not be written."""
     for name in formats:
-        if name not in _WRITERS:
+        if name not in _FORMATS:
             raise InputError(
-                f"--export_formats: there is no format {name!r}. Choose from {', '.join(_WRITERS)}."
+                f"--export_formats: there is no format {name!r}. Choose from {', '.join(_FORMATS)}."
             )
         if name == "huggingface" and not head_of(architecture).in_transformers:
             raise InputError(
@@ -34,16 +42,26 @@ def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
                 "transformers' classifier reads [CLS]. Export to onnx or saved_model, "
                 "or train with --pooling=cls."
             )
-        packages = _PACKAGES.get(name, [])
-        for package in packages:
-            require(package, packages[0], f"The {name} export (--export_formats)")
+        for package in _FORMATS[name]:
+            require(package, _FORMATS[name][0], f"The {name} export (--export_formats)")
 
 
 def write_format(name: str, model: TrainedModel, folder: Path) -> None:
     """Write one export into `folder`. A SavedModel leaves a preset that is there as it is."""
     check_formats([name], model.architecture)
     folder.mkdir(parents=True, exist_ok=True)
-    _WRITERS[name](model, folder)
+    if name == "huggingface":
+        write_huggingface(model, folder)
+    elif name == "saved_model":
+        _write_saved_model(model, folder)
+    elif name == "onnx":
+        from kjbert.weights.onnx.graph import write_onnx
+
+        write_onnx(model, folder)
+    else:
+        from kjbert.weights.onnx.int8 import write_onnx_int8
+
+        write_onnx_int8(model, folder)
 
 
 def write_own_format(model: TrainedModel, folder: Path) -> str:
@@ -63,18 +81,6 @@ def write_own_format(model: TrainedModel, folder: Path) -> str:
     return "a KerasNLP preset"
 
 
-def _write_onnx(model: TrainedModel, folder: Path) -> None:
-    from kjbert.weights.onnx.graph import write_onnx
-
-    write_onnx(model, folder)
-
-
-def _write_onnx_int8(model: TrainedModel, folder: Path) -> None:
-    from kjbert.weights.onnx.int8 import write_onnx_int8
-
-    write_onnx_int8(model, folder)
-
-
 def _write_saved_model(model: TrainedModel, folder: Path) -> None:
     # On the export's own disk: /tmp is often small, or held in memory.
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
@@ -87,13 +93,3 @@ def _write_saved_model(model: TrainedModel, folder: Path) -> None:
     if model.vocabulary:  # in TensorFlow's place for files that a graph does not read
         (folder / "assets.extra").mkdir(exist_ok=True)
         write_tokenizer_files(model, folder / "assets.extra")
-
-
-_WRITERS: dict[str, Callable[[TrainedModel, Path], None]] = {
-    "huggingface": write_huggingface,
-    "onnx": _write_onnx,
-    "onnx_int8": _write_onnx_int8,
-    "saved_model": _write_saved_model,
-}
-# The extra that installs them has the name of the first.
-_PACKAGES = {"onnx": ["onnx"], "onnx_int8": ["onnx", "onnxruntime"], "saved_model": ["tensorflow"]}

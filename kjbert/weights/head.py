@@ -10,7 +10,10 @@ from kjbert.tasks import Task
 
 
 def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[int] | None:
-    """For each of the task's outputs, the stored head's column; None if the head does not fit."""
+    """Return the stored head's column for each output of `task`, or None if it does not fit.
+
+    That head has `outputs` columns, and was trained for the task `stored`, if that is known.
+    """
     if outputs != task.num_outputs:
         return None
     in_order = list(range(task.num_outputs))
@@ -20,15 +23,15 @@ def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[i
         return None
     if stored.name and task.name and stored.name != task.name:
         return None  # CoLA's 0 and 1 are not MRPC's
-    for spelling in (str, str.casefold):
-        have, want = ([spelling(label) for label in t.labels] for t in (stored, task))
-        if task.labels and len(set(have)) == len(have) and set(have) == set(want):
-            return [have.index(label) for label in want]
+    for normalize in (str, str.casefold):
+        old, new = ([normalize(label) for label in t.labels] for t in (stored, task))
+        if task.labels and len(set(old)) == len(old) and set(old) == set(new):
+            return [old.index(label) for label in new]
     return in_order if is_unnamed(stored) or is_unnamed(task) else None
 
 
 def known_columns(stored: Task | None, task: Task) -> dict[int, int]:
-    """For each of the task's labels that the stored head knows by name, its column there."""
+    """Map the index of each label of `task` that the `stored` task has too to its column there."""
     if stored is None or stored.problem_type != task.problem_type:
         return {}
     if stored.name not in (None, task.name):
@@ -38,19 +41,19 @@ def known_columns(stored: Task | None, task: Task) -> dict[int, int]:
 
 
 def stored_task(task: Task | None, outputs: int | None, architecture: Architecture) -> Task | None:
-    """The task recorded with a head, or else what its size implies. None if there is no head."""
+    """Return the task recorded with a head, or else what its size implies. None without a head."""
     if task or outputs is None:
         return task
     return tasks.numbered(outputs, max_seq_length=architecture.max_position_embeddings)
 
 
 def is_unnamed(task: Task | None) -> bool:
-    """Labels 0, 1, 2… only number the outputs, as in TFRecords."""
+    """Return whether a task's labels are only the numbers 0, 1, 2…, as in TFRecords."""
     return task is None or all(label == str(i) for i, label in enumerate(task.labels))
 
 
 def draw(name: str, shape: tuple[int, ...], stddev: float, seed: int) -> np.ndarray:
-    """Initialize one weight as BERT does. It depends on the seed and its name alone."""
+    """Initialize one weight as BERT does. The values depend only on the seed and the name."""
     if name.endswith(("/bias", "/beta", "/gamma")):
         return np.full(shape, name.endswith("/gamma"), np.float32)
     rng = np.random.default_rng([seed % 2**64, zlib.crc32(name.encode())])

@@ -32,19 +32,12 @@ _OFFLINE = (
     "and give that folder as --initial_checkpoint."
 )
 _VOCABULARIES = [f"{place}{file}" for place in ("", f"{ASSETS}/") for file in VOCABULARY_FILES]
-SENTENCE_FILES = (
-    *("modules.json", "sentence_bert_config.json"),
-    *("1_Pooling/config.json", SENTENCE_CONFIG),
-)
-# Few models have these, so they are missed only if the cache lists them among the model's files.
-_RARE_FILES = (
-    *("tokenizer.json", "added_tokens.json"),
-    *("task.json", "task.weights.h5", DESCRIPTION_FILE),
-)
-_SMALL_FILES = (
-    *(*FURTHER_FILES, *SENTENCE_FILES, f"{ASSETS}/merges.txt"),
-    *(INDEX_FILE, "task.json", "task.weights.h5", DESCRIPTION_FILE),
-)
+_MODULE_CONFIGS = ("sentence_bert_config.json", "1_Pooling/config.json")
+SENTENCE_FILES = ("modules.json", *_MODULE_CONFIGS, SENTENCE_CONFIG)
+_TASK_FILES = ("task.json", "task.weights.h5", DESCRIPTION_FILE)
+# Few models have these, so they count as missing only if the cache lists them for the model.
+_RARE_FILES = ("tokenizer.json", "added_tokens.json", *_TASK_FILES)
+_SMALL_FILES = (*FURTHER_FILES, *SENTENCE_FILES, *_TASK_FILES, f"{ASSETS}/merges.txt", INDEX_FILE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w.-]*(/\w[\w.-]*)*)?", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _PRESET_NAME = re.compile(r"[a-z0-9]+(_[a-z0-9.]+)+")
@@ -52,7 +45,7 @@ _FILE_NAME = re.compile(r"(ckpt(-\d+)?|\.(index|json|h5|bin|safetensors))$")
 
 
 def fetch(name: str) -> Path:
-    """The folder of a KerasNLP preset name, a `kaggle://` handle or a Hugging Face name.
+    """Return the folder of a KerasNLP preset name, a `kaggle://` handle or a Hugging Face name.
 
     The last may end in `@` and a branch, a tag or a commit.
     """
@@ -69,7 +62,7 @@ def fetch(name: str) -> Path:
 
 
 def pinned_name(name: str, fetched: Path) -> str | None:
-    """The name that will always give the same files, for a model from Hugging Face."""
+    """Return a Hugging Face name with the commit that `fetch` gave. None for other models."""
     return f"{name.partition('@')[0]}@{fetched.name}" if _COMMIT.fullmatch(fetched.name) else None
 
 
@@ -87,8 +80,8 @@ def fetch_sentence_files(pinned: str) -> Path:
 
 def _fetch_preset(name: str) -> Path:
     # Remembering the folder spares later runs both the network and the import of KerasNLP.
-    note = cache_dir("presets") / f"v1-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
-    if note.is_file() and (known := note.read_text()) and Path(known, "config.json").is_file():
+    record = cache_dir("presets") / f"v1-{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+    if record.is_file() and (known := record.read_text()) and Path(known, "config.json").is_file():
         return Path(known)
     handle = name
     if not name.startswith("kaggle://"):
@@ -97,10 +90,10 @@ def _fetch_preset(name: str) -> Path:
         backbones = [getattr(models, classes.backbone_class) for classes in listed]
         presets = {key: preset for kind in backbones for key, preset in kind.presets.items()}
         if name not in presets:
-            own = tuple(f"{classes.module}_" for classes in listed)
+            prefixes = tuple(f"{classes.module}_" for classes in listed)
             raise InputError(
                 f"--initial_checkpoint: {name} is neither a folder nor one of KerasNLP's "
-                f"presets ({', '.join(key for key in presets if key.startswith(own))})."
+                f"presets ({', '.join(key for key in presets if key.startswith(prefixes))})."
             )
         handle = presets[name]["kaggle_handle"]
     import kagglehub
@@ -110,16 +103,15 @@ def _fetch_preset(name: str) -> Path:
         with short_http_timeouts():
             folder = Path(kagglehub.model_download(handle.removeprefix("kaggle://")))
     except Exception as error:  # kagglehub's errors have no common base
-        raise InputError(f"{name} could not be downloaded ({_brief(error)}). {_OFFLINE}") from None
-    note.write_text(str(folder))
+        raise InputError(f"{name} could not be downloaded ({_reason(error)}). {_OFFLINE}") from None
+    record.write_text(str(folder))
     return folder
 
 
 def _fetch_from_hub(repo: str, revision: str) -> Path:
-    cached = _cached_snapshot(repo, revision)
-    folder = (
-        cached if cached and _knows_vocabulary(cached) else _try_download(repo, revision, cached)
-    )
+    folder = _cached_snapshot(repo, revision)
+    if not (folder and _knows_vocabulary(folder)):
+        folder = _try_download(repo, revision, folder)
     config = read_json(folder / "config.json")
     needed = [] if "class_name" in config else ["tokenizer_config.json"]  # a preset has none
     if isinstance(labels := config.get("id2label"), dict) and len(labels) == 1:
@@ -138,8 +130,8 @@ def _try_download(repo: str, revision: str, cached: Path | None) -> Path:
         if cached:
             return cached
         what = "model" if revision == "main" else f"model with the revision {revision}"
-        reason = f"there is no such {what}, or it needs a token"
-        reason = reason if _is_absent(error) else _brief(error)
+        absent = f"there is no such {what}, or it needs a token"
+        reason = absent if _is_absent(error) else _reason(error)
         raise InputError(
             f"--initial_checkpoint: {repo} is not a folder here, and could not be fetched from "
             f"Hugging Face ({reason}). Check the name. {_OFFLINE}"
@@ -161,7 +153,7 @@ def _cached_snapshot(repo: str, revision: str) -> Path | None:
 
 
 def _knows_vocabulary(snapshot: Path) -> bool:
-    """Whether the cache holds the vocabulary, or a note that the model has none."""
+    """Return whether the cache holds the vocabulary, or a note that the model has none."""
     has_one = any((snapshot / file).is_file() for file in _VOCABULARIES)
     return has_one or _absence_note(snapshot, "vocab.txt").exists()
 
@@ -185,34 +177,33 @@ def _complete(repo: str, snapshot: Path, files: Iterable[str]) -> None:
     Each changes the model's answers, so it is an error if Hugging Face cannot be asked for one.
     """
     listed = _listing(snapshot)
-    for file in files if listed is None else filter(listed.__contains__, files):
+    for file in files:
         note = _absence_note(snapshot, file)
-        if (snapshot / file).is_file() or (listed is None and note.exists()):
+        is_absent = note.exists() if listed is None else file not in listed
+        if is_absent or (snapshot / file).is_file():
             continue
         import huggingface_hub as hub
 
         try:
-            _ask_for(repo, file, snapshot.name)
+            _request_metadata(repo, file, snapshot.name)
             hub.hf_hub_download(repo, file, revision=snapshot.name)
         except Exception as error:  # the HTTP client's own errors pass through huggingface_hub
             # A model that needs a token is "not found" too, and that says nothing of the file.
             is_hidden = isinstance(error, hub.errors.RepositoryNotFoundError)
             if listed or is_hidden or not _is_absent(error):
-                remedy = (
-                    "" if listed else f" If the model has no such file, give {snapshot} instead."
-                )
+                hint = "" if listed else f" If the model has no such file, give {snapshot} instead."
                 raise InputError(
                     f"The cached copy of {repo} lacks {file}, which can change its results, and "
-                    f"Hugging Face could not be asked for it ({_brief(error)}). Run the command "
-                    f"once with a network, or give a whole copy of the model's folder.{remedy}"
+                    f"Hugging Face could not be asked for it ({_reason(error)}). Run the command "
+                    f"once with a network, or give a whole copy of the model's folder.{hint}"
                 ) from None
             with contextlib.suppress(OSError):  # a cache that is read-only only costs a request
                 note.parent.mkdir(parents=True, exist_ok=True)
                 note.touch()
 
 
-def _ask_for(repo: str, file: str, revision: str) -> None:
-    """One short request: a download would retry for minutes on a machine without a network."""
+def _request_metadata(repo: str, file: str, revision: str) -> None:
+    """Make one short request for a file. Without a network, a download would retry for minutes."""
     import huggingface_hub as hub
 
     timeout = min(hub.constants.HF_HUB_ETAG_TIMEOUT, 15)
@@ -222,7 +213,7 @@ def _ask_for(repo: str, file: str, revision: str) -> None:
 def _download(repo: str, revision: str) -> Path:
     import huggingface_hub as hub
 
-    _ask_for(repo, "config.json", revision)
+    _request_metadata(repo, "config.json", revision)
     log.info("Downloading %s from Hugging Face.", repo)
     config_file = Path(hub.hf_hub_download(repo, "config.json", revision=revision))
     commit = config_file.parent.name  # for all other files, since a branch may move meanwhile
@@ -234,7 +225,7 @@ def _download(repo: str, revision: str) -> Path:
 
     config = read_json(config_file)
     is_preset = "class_name" in config
-    # To refuse another kind of model before its weights arrive.
+    # These refuse another kind of model before its weights arrive.
     if is_preset:
         family_of_backbone(config["class_name"], repo)
     else:
@@ -254,7 +245,7 @@ def _download(repo: str, revision: str) -> Path:
 
 
 def _is_absent(error: Exception) -> bool:
-    """Whether the hub said that it lacks the model, as opposed to not answering."""
+    """Return whether the hub said that it lacks the model, as opposed to not answering."""
     from huggingface_hub import errors
 
     # A mirror's 404 lacks the hub's own headers, so the client does not tell what is missing.
@@ -263,5 +254,5 @@ def _is_absent(error: Exception) -> bool:
     )
 
 
-def _brief(error: Exception) -> str:
+def _reason(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")

@@ -12,23 +12,14 @@ import numpy as np
 from kjbert import tasks
 from kjbert.errors import InputError
 from kjbert.model.families import family_of, parse_architecture
-from kjbert.model.heads import HEADS, output_layer
+from kjbert.model.heads import PRETRAINED_HEADS, head_of
 from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.model.spec import Architecture, TrainedModel, special_tokens
 from kjbert.model.weights import name_in_format, unused_weights, weight_shapes
 from kjbert.tasks import Task
+from kjbert.weights import stored
 from kjbert.weights.description import read_description, write_description
-from kjbert.weights.stored import (
-    StoredModel,
-    Tensor,
-    open_safetensors,
-    pretrained_head_weights,
-    read_tensor,
-    save_safetensors,
-    sought_names,
-    transpose,
-    usable_length,
-)
+from kjbert.weights.tensors import Tensor, open_safetensors, save_safetensors, transpose
 from kjbert.weights.textfiles import read_json, read_optional_json, write_json
 from kjbert.weights.tokenizers.files import read_tokenizer_files, write_tokenizer_files
 
@@ -41,7 +32,7 @@ NO_PICKLES = (
 SENTENCE_CONFIG = "config_sentence_transformers.json"
 _ACTIVATIONS = {"identity": "torch.nn.Identity", "sigmoid": "torch.nn.Sigmoid"}
 _POSITION, _SEGMENT = "embeddings/position", "embeddings/segment"
-_UNREAD = {
+_REMEDIES = {  # for the files of the formats that kjbert does not read
     "pytorch_model.bin": NO_PICKLES,
     "pytorch_model.bin.index.json": NO_PICKLES,
     "tf_model.h5": "kjbert does not read its tf_model.h5. Load it in transformers 4 with "
@@ -52,8 +43,8 @@ _UNREAD = {
 
 
 def refuse_other_weights(origin: str, has: Callable[[str], bool]) -> None:
-    """For a model without safetensors: if it has a format that kjbert does not read, say so."""
-    for file, remedy in _UNREAD.items():
+    """Refuse a model without safetensors, with the remedy, if it `has` another format's file."""
+    for file, remedy in _REMEDIES.items():
         if has(file):
             raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
 
@@ -61,13 +52,14 @@ def refuse_other_weights(origin: str, has: Callable[[str], bool]) -> None:
 def tensor_name(arch: Architecture, name: str, task: type[Task] = tasks.SingleLabel) -> str:
     """Return the name of one of kjbert's weights in transformers' model for that task."""
     module, part = name_in_format(arch, name, "huggingface")
-    if name in output_layer.WEIGHTS:
+    assert module, f"Neither the family nor the head has transformers' name for {name}."
+    if name in head_of(arch).label_weights:
         module = task.transformers_head or module
     return f"{module}.{'bias' if part in ('bias', 'beta') else 'weight'}"
 
 
 def shard_names(index: Path) -> list[str]:
-    """The files that a sharded model's index lists, all of them beside it."""
+    """Return the files that a sharded model's index lists, which must all lie beside it."""
     weight_map = read_json(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
@@ -75,53 +67,56 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(names))
 
 
-def read_huggingface(folder: Path, origin: str, config_file: str | None = None) -> StoredModel:
+def read_huggingface(folder: Path, origin: str, config_file: str | None) -> stored.StoredModel:
     """Open a folder of safetensors. `config_file` stands in for a missing config.json."""
-    own_config = folder / "config.json"
-    if own_config.is_file():
-        config_file = str(own_config)
+    if (folder / "config.json").is_file():
+        config_file = str(folder / "config.json")
     elif config_file is None:
         raise InputError(f"{origin} has no config.json. Give one with --bert_config_file.")
     config = read_json(config_file)
-    # Token classifiers and multiple-choice models call their heads "classifier" too.
-    classes = str(config.get("architectures") or [tasks.SingleLabel.transformers_class])
-    known = next((t for t in tasks.TASKS.values() if t.transformers_class in classes), None)
-    # A pretrained model has no task, though it may carry the head that it was pretrained with.
-    described = read_description(folder) if known else None
-    is_pretrained = known and known.head in HEADS and HEADS[known.head].is_pretrained
-    known = None if is_pretrained and not described else known
-    kind, task = known or tasks.SingleLabel, described.task if described else None
-    pooling = described.pooling if described else Architecture.pooling
     arch = parse_architecture(config, config_file)
-    arch = dataclasses.replace(arch, head=kind.head, pooling=pooling)
+    # Only the class tells which task a head is for: several kinds are all called "classifier".
+    classes = str(config.get("architectures") or [tasks.SingleLabel.transformers_class])
+    named = next((t for t in tasks.TASKS.values() if t.transformers_class in classes), None)
+    description = read_description(folder) if named else None
+    if description:
+        arch = dataclasses.replace(arch, pooling=description.pooling)
+    elif named and head_of(arch.for_task(named)).is_pretrained:
+        named = None  # A pretrained model has no task, though it may carry such a head.
+    kind = named or tasks.SingleLabel
+    arch = arch.for_task(kind)
+
+    ignored = set() if named else set(head_of(arch).label_weights)
+    for head in PRETRAINED_HEADS:
+        if head.ties_word_embeddings and not config.get("tie_word_embeddings", True):
+            ignored.update(head.weight_shapes(arch, 0))
     tensors = _find_tensors(folder, origin, arch, kind)
-    if not config.get("tie_word_embeddings", True):  # kjbert's pretrained head always ties them
-        tensors.pop(pretrained_head_weights(arch)[-1], None)
-    bias = tensors.get(output_layer.BIAS)
-    if not known:
-        tensors = {name: each for name, each in tensors.items() if name not in output_layer.WEIGHTS}
-    elif bias and len(bias.shape) == 1:
-        task = task or _task(kind, config, config_file, bias.shape[0], folder, arch)
-    elif not is_pretrained:
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in ignored}
+    task = description.task if description else None
+    if (outputs := head_of(arch).count_outputs(stored.shapes_of(tensors))) is None:
         task = None
-    tokens, lower_case = read_tokenizer_files(folder)
-    spell = functools.partial(tensor_name, arch, task=kind)
-    return StoredModel(
-        *("huggingface", origin, arch, config_file, tensors, spell, task, tokens, lower_case),
-        described=bool(described),
+    elif task is None:
+        task = _read_task(kind, config, config_file, outputs, folder, arch)
+    key_of = functools.partial(tensor_name, arch, task=kind)
+    tokenizer, lower_case = read_tokenizer_files(folder)
+    return stored.StoredModel(
+        *("huggingface", origin, arch, config_file, tensors, key_of, task, tokenizer, lower_case),
+        described=bool(description),
     )
 
 
 def write_huggingface(model: TrainedModel, folder: Path) -> None:
     """Write a folder that transformers' `AutoModel` for the task loads."""
-    arch, task = model.architecture, model.task
+    arch, task, family = model.architecture, model.task, family_of(model.architecture)
     folder.mkdir(parents=True, exist_ok=True)
     weights = {name: model.weights[name] for name in weight_shapes(arch, task.num_outputs)}
-    for name in () if family_of(arch).pretrains_pooler else unused_weights(arch):
-        del weights[name]
-    if unused := family_of(arch).first_position:
+    if not family.pretrains_pooler:
+        for name in unused_weights(arch):
+            del weights[name]
+    if family.has_constant_segment:
         weights[_SEGMENT] = np.zeros_like(weights[_POSITION][:1])
-        weights[_POSITION] = np.pad(weights[_POSITION], ((unused, 0), (0, 0)))
+    if family.first_position:
+        weights[_POSITION] = np.pad(weights[_POSITION], ((family.first_position, 0), (0, 0)))
     tensors = {
         tensor_name(arch, name, type(task)): transpose(value) if name.endswith("/kernel") else value
         for name, value in weights.items()
@@ -131,28 +126,35 @@ def write_huggingface(model: TrainedModel, folder: Path) -> None:
 
 
 def write_all_but_weights(model: TrainedModel, folder: Path) -> None:
-    """config.json with the label names, kjbert.json, and the tokenizer."""
-    family, labels = family_of(model.architecture), model.task.labels
+    """Write config.json with the label names, kjbert.json and the tokenizer into `folder`."""
+    family = family_of(model.architecture)
     tokens = model.vocabulary.tokens if model.vocabulary else ()
     pad = special_tokens(tokens).get("pad_token")
     config = {
         "architectures": [family.class_prefix + model.task.transformers_class],
         "pad_token_id": tokens.index(pad) if pad else 0,
         **family.to_config(model.architecture),
+        **_task_config(model.task),
     }
-    if model.task.in_transformers:
-        config["problem_type"], labels = model.task.in_transformers, labels or ("score",)
-    if activation := model.task.score_activation:
-        if model.task.num_texts == 2:  # or CrossEncoder would put a sigmoid on any score
+    write_json(folder / "config.json", config)
+    write_description(model, folder)
+    write_tokenizer_files(model, folder)
+
+
+def _task_config(task: Task) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    labels = task.labels
+    if task.in_transformers:
+        config["problem_type"], labels = task.in_transformers, labels or ("score",)
+    if activation := task.score_activation:
+        if task.num_texts == 2:  # or CrossEncoder would put a sigmoid on any score
             config["sentence_transformers"] = {"activation_fn": _ACTIVATIONS[activation]}
         if activation == "sigmoid":  # which a pipeline leaves out for a regression
             del config["problem_type"]
     if labels:
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: i for i, label in enumerate(labels)}
-    write_json(folder / "config.json", config)
-    write_description(model, folder)
-    write_tokenizer_files(model, folder)
+    return config
 
 
 def _find_tensors(
@@ -166,46 +168,44 @@ def _find_tensors(
         refuse_other_weights(origin, lambda file: (folder / file).is_file())
         remedy = NO_PICKLES if any(folder.glob("*.pt")) else "Copy the whole model."
         raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
-    found, family = {}, family_of(arch)
+    by_key, family = {}, family_of(arch)
     prefix = tensor_name(arch, WORD_EMBEDDINGS).split(".")[0] + "."
     for file in files:
         for key, tensor in open_safetensors(folder / file).items():
             # A bare encoder has no prefix, and early conversions kept Google's gamma and beta.
             key = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
-            found[key.removeprefix(prefix)] = tensor
+            by_key[key.removeprefix(prefix)] = tensor
+    names = [*stored.names_to_find(arch), *stored.pretrained_head_weights(arch)]
     tensors = {
-        name: dataclasses.replace(found[key], transposed=name.endswith("/kernel"))
-        for name in (
-            *sought_names(arch, 1),
-            *pretrained_head_weights(arch),
-            *[_SEGMENT] * bool(family.first_position),
-        )
-        if (key := tensor_name(arch, name, kind).removeprefix(prefix)) in found
+        name: dataclasses.replace(by_key[key], transposed=name.endswith("/kernel"))
+        for name in ([*names, _SEGMENT] if family.has_constant_segment else names)
+        if (key := tensor_name(arch, name, kind).removeprefix(prefix)) in by_key
     }
-    if family.first_position and _POSITION in tensors:
-        segments = tensors.pop(_SEGMENT, None)
-        tensors[_POSITION] = _folded(tensors[_POSITION], segments, arch, origin)
+    if family.first_position and _POSITION in tensors and len(tensors[_POSITION].shape) == 2:
+        segment = tensors.pop(_SEGMENT, None) if family.has_constant_segment else None
+        tensors[_POSITION] = _positions_from_0(tensors[_POSITION], segment, arch, origin)
     return tensors
 
 
-def _folded(positions: Tensor, segments: Tensor | None, arch: Architecture, origin: str) -> Tensor:
-    """The positions as KerasNLP has them: from 0, and with the one segment added."""
-    family = family_of(arch)
-    if not (segments and len(positions.shape) == 2 and segments.shape[1:] == positions.shape[1:]):
+def _positions_from_0(
+    positions: Tensor, segment: Tensor | None, arch: Architecture, origin: str
+) -> Tensor:
+    """Drop the rows before the family's first position, and add its constant segment, if any."""
+    family, (rows, width) = family_of(arch), positions.shape
+    if family.has_constant_segment and not (segment and segment.shape[1:] == (width,)):
         raise InputError(
             f"{origin} has no tensor {tensor_name(arch, _SEGMENT)} as wide as {positions.key}. "
             f"Use a complete {family.title} checkpoint."
         )
 
     def read() -> np.ndarray:
-        table, segment = (read_tensor(each, each.shape, origin) for each in (positions, segments))
-        return table[family.first_position :] + segment[:1]
+        table = positions.as_float32(origin)[family.first_position :]
+        return table + segment.as_float32(origin)[:1] if segment else table
 
-    rows, width = positions.shape
     return Tensor(positions.key, (rows - family.first_position, width), read)
 
 
-def _task(
+def _read_task(
     kind: type[Task],
     config: dict[str, Any],
     origin: str,
@@ -214,13 +214,14 @@ def _task(
     arch: Architecture,
 ) -> Task:
     """Return the task of a head that transformers or sentence-transformers saved in `folder`."""
-    length = _own_length(folder, arch)
+    tokenizer = read_optional_json(folder / "tokenizer_config.json")  # Its limit may be 1e30.
+    length = stored.usable_length(tokenizer.get("model_max_length", tokenizer.get("max_len")), arch)
     if kind.per_token:
         if not kind.fits_length:  # question answering has the same windows in transformers
             length = min(length, kind.usual_length)
         return kind.of_head(_labels(config, origin, outputs), max_seq_length=length)
-    named = {task.in_transformers: task for task in tasks.TASKS.values()}
-    kind = named.get(str(config.get("problem_type")), tasks.SingleLabel)
+    by_problem_type = {task.in_transformers: task for task in tasks.TASKS.values()}
+    kind = by_problem_type.get(str(config.get("problem_type")), tasks.SingleLabel)
     stated = _stated_activation(config, folder, origin)
     fields: dict[str, Any] = {"max_seq_length": length, "num_texts": 2 if stated else None}
     if outputs == 1 and not kind.several_labels:
@@ -235,15 +236,6 @@ def _task(
             f"Save the model's encoder alone, as a {family_of(arch).class_prefix}Model."
         )
     return kind(_labels(config, origin, outputs), **fields)
-
-
-def _own_length(folder: Path, arch: Architecture) -> int:
-    """Return the most tokens that transformers gives the model in `folder` at a time.
-
-    That is its tokenizer's limit. Many tokenizers state none, or 1e30, and get all the positions.
-    """
-    config = read_optional_json(folder / "tokenizer_config.json")
-    return usable_length(config.get("model_max_length", config.get("max_len")), arch)
 
 
 def _stated_activation(config: dict[str, Any], folder: Path, origin: str) -> str | None:
@@ -262,6 +254,7 @@ def _stated_activation(config: dict[str, Any], folder: Path, origin: str) -> str
 
 
 def _labels(config: dict[str, Any], origin: str, outputs: int) -> tuple[str, ...]:
+    """Return the label names in a config's id2label, in the order of the outputs."""
     numbers = [str(i) for i in range(outputs)]
     names = config.get("id2label") or dict(zip(numbers, numbers, strict=True))
     if not isinstance(names, dict) or set(names) != set(numbers):

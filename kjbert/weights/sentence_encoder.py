@@ -1,18 +1,16 @@
-"""How a model's tokens become one vector: as sentence-transformers' files say, if it has them."""
+"""Finds out how a model embeds a text, from its head or its sentence-transformers files."""
 
-import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kjbert.errors import InputError
 from kjbert.model.heads import head_of
 from kjbert.storage import paths
-from kjbert.weights.head import stored_task
 from kjbert.weights.hubs import SENTENCE_FILES, fetch_sentence_files
 from kjbert.weights.source import Source
-from kjbert.weights.textfiles import read_json, read_text
+from kjbert.weights.textfiles import read_json, read_optional_json, read_text
 
 _MODULES, _TRANSFORMER, _POOLING, _PROMPTS = SENTENCE_FILES
 _OLD_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
@@ -20,6 +18,8 @@ _OLD_MODES = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean
 
 @dataclass(frozen=True)
 class Embedding:
+    """The settings by which a text becomes one vector."""
+
     pooling: str  # of the last layer: "cls" or "mean"
     max_seq_length: int
     truncation: str = "head"
@@ -32,7 +32,7 @@ class Embedding:
         return f"{self.pooling} pooling of up to {self.max_seq_length:,} tokens, {scaled}"
 
     def changed(self, **given: Any) -> "Embedding":
-        """With the values that the user gave, which are None where they gave none."""
+        """Return these settings with the fields that the user gave. None changes nothing."""
         if self.unsupported and not given.get("pooling"):
             raise InputError(
                 f"This sentence encoder has {self.unsupported}, which kjbert lacks. Set pooling "
@@ -41,13 +41,12 @@ class Embedding:
         if given.get("pooling") not in (None, *_OLD_MODES.values()):
             raise InputError(f"pooling={given['pooling']!r}, but it must be 'mean' or 'cls'.")
         given = {name: value for name, value in given.items() if value is not None}
-        return dataclasses.replace(self, **given, unsupported=None)
+        return replace(self, **given, unsupported=None)
 
 
 def own_embedding(source: Source, given: str) -> Embedding:
-    """Of the model that the name or path `given` has opened."""
-    architecture = source.architecture
-    task = stored_task(source.task, source.head_outputs, architecture)
+    """Return a model's default embedding. `given` is the name or path that opened `source`."""
+    architecture, task = source.architecture, source.head_task
     if task and source.head_trained:
         if head_of(architecture.for_task(task)).per_token:
             return Embedding("mean", task.max_seq_length)
@@ -64,22 +63,19 @@ def own_embedding(source: Source, given: str) -> Embedding:
             )
         return plain
     try:
-        return _described(folder, plain)
+        return _read_modules(folder, plain)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"The sentence-transformers files of {given} are damaged ({error}). Copy it again."
         ) from None
 
 
-def _described(folder: Path, plain: Embedding) -> Embedding:
-    def settings(file: str) -> dict[str, Any]:
-        return read_json(folder / file) if (folder / file).is_file() else {}
-
+def _read_modules(folder: Path, plain: Embedding) -> Embedding:
     modules = [each["type"].rpartition(".")[2] for each in json.loads(read_text(folder / _MODULES))]
-    transformer, prompts = settings(_TRANSFORMER), settings(_PROMPTS)
-    length = transformer.get("max_seq_length") or settings("tokenizer_config.json").get(
-        "model_max_length", plain.max_seq_length
-    )
+    transformer, prompts = (read_optional_json(folder / file) for file in (_TRANSFORMER, _PROMPTS))
+    tokenizer = read_optional_json(folder / "tokenizer_config.json")
+    limit = plain.max_seq_length
+    length = transformer.get("max_seq_length") or tokenizer.get("model_max_length", limit)
     mode, unsupported = "mean", None
     if modules not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         unsupported = f"the modules {', '.join(modules)}"
@@ -91,7 +87,7 @@ def _described(folder: Path, plain: Embedding) -> Embedding:
         unsupported = "a truncate_dim"
     return Embedding(
         mode,
-        min(int(length), plain.max_seq_length),
+        min(int(length), limit),
         normalize="Normalize" in modules,
         lower_case=bool(transformer.get("do_lower_case")),
         unsupported=unsupported,
@@ -99,6 +95,7 @@ def _described(folder: Path, plain: Embedding) -> Embedding:
 
 
 def _mode(config: dict[str, Any]) -> str:
+    """Return the mode in a Pooling module's config. Older versions have a switch for each."""
     old = [_OLD_MODES.get(k, k) for k, on in config.items() if k.startswith("pooling_mode_") and on]
     modes = config.get("pooling_mode") or old or "mean"
     return modes if isinstance(modes, str) else " and ".join(modes)

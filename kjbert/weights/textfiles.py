@@ -24,6 +24,7 @@ def read_text(path: str | Path) -> str:
 
 
 def read_json(path: str | Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -42,5 +43,5 @@ def read_optional_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    # ASCII, because KerasNLP and others read these files in the locale's encoding.
+    """Write JSON in ASCII, because KerasNLP and others read it in the locale's encoding."""
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="ascii")

@@ -47,8 +47,8 @@ def test_stock_keras_nlp_loads_the_preset_and_onnx_agrees(name, tmp_path, monkey
         assert np.asarray(stock.preprocessor([text])["token_ids"])[0, : len(ids)].tolist() == ids
     else:
         stock, w = keras_nlp.models.Backbone.from_preset(str(tmp_path)), model.weights
-        first = jax.jit(lambda inputs: stock(inputs))(PADDED)["sequence_output"][:, 0]
-        pooled = family.pooler.function(np.asarray(first) @ w["pooler/kernel"] + w["pooler/bias"])
+        first = np.asarray(jax.jit(lambda inputs: stock(inputs))(PADDED)["sequence_output"][:, 0])
+        pooled = family.pooler_activation.function(first @ w["pooler/kernel"] + w["pooler/bias"])
         expected = pooled @ w["head/kernel"] + w["head/bias"]
     np.testing.assert_allclose(own_logits(model), expected, atol=1e-5)
 

@@ -12,7 +12,7 @@ from kjbert.errors import InputError
 from kjbert.tasks import Regression
 from kjbert.weights.export import write_format
 from kjbert.weights.preset import write_preset
-from kjbert.weights.tokenizers.preset_assets import write_assets
+from kjbert.weights.tokenizers.files import write_assets
 from tests.commands import metrics, run_here, train_here
 from tests.weights.reference import reference_logits, toy_model
 

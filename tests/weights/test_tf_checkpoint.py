@@ -13,9 +13,9 @@ from kjbert.model.spec import Architecture
 from kjbert.model.weights import weight_shapes
 from kjbert.tasks import SingleLabel
 from kjbert.weights.source import open_source
-from kjbert.weights.stored import Tensor
 from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.tensorflow import names as tf_names
+from kjbert.weights.tensors import Tensor
 from tests.weights import tensorflow_side
 from tests.weights.reference import reference_logits, stock_classifier, stock_logits
 

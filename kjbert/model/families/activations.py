@@ -1,4 +1,4 @@
-"""What a family's pooler may end in."""
+"""The activations that a family's pooler may end in."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,9 +7,11 @@ import numpy as np
 
 
 class Activation(NamedTuple):
+    """An activation in NumPy, for fitting a head on the encoder's frozen output."""
+
     name: str  # in Keras
     function: Callable[[np.ndarray], np.ndarray]
-    # The input around which it hardly bends. No higher, since dropout's noise grows with it.
+    # An input around which it is almost linear. It is kept low, as dropout's noise grows with it.
     linear_at: float
 
 

@@ -2,23 +2,7 @@
 
 from kjbert.model.families.bert import BACKBONE_ARGUMENTS, Bert
 from kjbert.model.families.config import KerasNlpClasses
-from kjbert.model.names import prefixed, renamed
-
-_NAMES = renamed(
-    prefixed(Bert.names, "albert"),
-    "huggingface",
-    projection="albert.encoder.embedding_hidden_mapping_in",
-    layer="albert.encoder.albert_layer_groups.{}.albert_layers.0.",
-    query="attention.query",
-    key="attention.key",
-    value="attention.value",
-    attention_output="attention.dense",
-    attention_norm="attention.LayerNorm",
-    intermediate="ffn",
-    output="ffn_output",
-    output_norm="full_layer_layer_norm",
-    pooler="albert.pooler",
-)
+from kjbert.model.names import renamed
 
 
 class Albert(Bert):
@@ -26,13 +10,24 @@ class Albert(Bert):
 
     name, title, class_prefix = "albert", "ALBERT", "Albert"
     names = renamed(
-        _NAMES, "keras", projection="embedding_projection", layer="group_{}_inner_layer_0/"
+        Bert.names,
+        "albert",
+        huggingface={
+            "embeddings/projection": "albert.encoder.embedding_hidden_mapping_in",
+            "layer": "albert.encoder.albert_layer_groups.{}.albert_layers.0.",
+            **{name: f"attention.{name}" for name in ("query", "key", "value")},
+            "attention_output": "attention.dense",
+            "attention_norm": "attention.LayerNorm",
+            "intermediate": "ffn",
+            "output": "ffn_output",
+            "output_norm": "full_layer_layer_norm",
+            "pooler": "albert.pooler",
+            "lm_dense": "predictions.dense",
+            "lm_norm": "predictions.LayerNorm",
+            "lm_output": "predictions",
+        },
+        keras={"embeddings/projection": "embedding_projection", "layer": "group_{}_inner_layer_0/"},
     )
-    head_names = {
-        "lm_dense": "predictions.dense",
-        "lm_norm": "predictions.LayerNorm",
-        "lm_output": "predictions",
-    }
     keras_nlp = KerasNlpClasses(
         "Albert",
         "albert",

@@ -18,96 +18,76 @@ BACKBONE_ARGUMENTS_WITHOUT_SEGMENTS = {
 }
 BACKBONE_ARGUMENTS = BACKBONE_ARGUMENTS_WITHOUT_SEGMENTS | {"type_vocab_size": "num_segments"}
 
-_NAMES = {
-    "embeddings/word": Names(
-        huggingface="bert.embeddings.word_embeddings",
-        keras="token_embedding",
-        preset="reversible_embedding",
-        tf1="bert/embeddings/word_embeddings",
-    ),
-    "embeddings/position": Names(
-        huggingface="bert.embeddings.position_embeddings",
-        keras="position_embedding",
-        preset="position_embedding",
-        tf1="bert/embeddings/position_embeddings",
-    ),
-    "embeddings/segment": Names(
-        huggingface="bert.embeddings.token_type_embeddings",
-        keras="segment_embedding",
-        preset="embedding",
-        tf1="bert/embeddings/token_type_embeddings",
-    ),
-    "embeddings/norm": Names(
-        huggingface="bert.embeddings.LayerNorm",
-        keras="embeddings_layer_norm",
-        preset="layer_normalization",
-        tf1="bert/embeddings/LayerNorm",
-    ),
-    # Not in BERT itself. A preset numbers its dense layers: see `dataset_name`.
-    "embeddings/projection": Names("bert.embeddings_project", "embeddings_projection", "dense"),
-    "layer": Names(
-        huggingface="bert.encoder.layer.{}.",
-        keras="transformer_layer_{}/",
-        preset="transformer_encoder_{}/",
-        tf1="bert/encoder/layer_{}/",
-    ),
-    "query": Names(
-        huggingface="attention.self.query",
-        keras="self_attention_layer/query",
-        preset="_self_attention_layer/query_dense",
-        tf1="attention/self/query",
-        tf2="_attention_layer/_query_dense",
-    ),
-    "key": Names(
-        huggingface="attention.self.key",
-        keras="self_attention_layer/key",
-        preset="_self_attention_layer/key_dense",
-        tf1="attention/self/key",
-        tf2="_attention_layer/_key_dense",
-    ),
-    "value": Names(
-        huggingface="attention.self.value",
-        keras="self_attention_layer/value",
-        preset="_self_attention_layer/value_dense",
-        tf1="attention/self/value",
-        tf2="_attention_layer/_value_dense",
-    ),
-    "attention_output": Names(
-        huggingface="attention.output.dense",
-        keras="self_attention_layer/attention_output",
-        preset="_self_attention_layer/output_dense",
-        tf1="attention/output/dense",
-        tf2="_attention_output_dense",
-    ),
-    "attention_norm": Names(
-        huggingface="attention.output.LayerNorm",
-        keras="self_attention_layer_norm",
-        preset="_self_attention_layer_norm",
-        tf1="attention/output/LayerNorm",
-        tf2="_attention_layer_norm",
-    ),
-    "intermediate": Names(
-        huggingface="intermediate.dense",
-        keras="feedforward_intermediate_dense",
-        preset="_feedforward_intermediate_dense",
-        tf1="intermediate/dense",
-        tf2="_intermediate_dense",
-    ),
-    "output": Names(
-        huggingface="output.dense",
-        keras="feedforward_output_dense",
-        preset="_feedforward_output_dense",
-        tf1="output/dense",
-        tf2="_output_dense",
-    ),
-    "output_norm": Names(
-        huggingface="output.LayerNorm",
-        keras="feedforward_layer_norm",
-        preset="_feedforward_layer_norm",
-        tf1="output/LayerNorm",
-        tf2="_output_layer_norm",
-    ),
-    "pooler": Names("bert.pooler.dense", "pooled_dense", "dense", "bert/pooler/dense"),
+_QKV = ("query", "key", "value")
+# BERT itself has no "embeddings/projection", but some of its variants do.
+_NAMES: Names = {
+    "huggingface": {
+        "embeddings/word": "bert.embeddings.word_embeddings",
+        "embeddings/position": "bert.embeddings.position_embeddings",
+        "embeddings/segment": "bert.embeddings.token_type_embeddings",
+        "embeddings/norm": "bert.embeddings.LayerNorm",
+        "embeddings/projection": "bert.embeddings_project",
+        "layer": "bert.encoder.layer.{}.",
+        **{name: f"attention.self.{name}" for name in _QKV},
+        "attention_output": "attention.output.dense",
+        "attention_norm": "attention.output.LayerNorm",
+        "intermediate": "intermediate.dense",
+        "output": "output.dense",
+        "output_norm": "output.LayerNorm",
+        "pooler": "bert.pooler.dense",
+    },
+    "keras": {
+        "embeddings/word": "token_embedding",
+        "embeddings/position": "position_embedding",
+        "embeddings/segment": "segment_embedding",
+        "embeddings/norm": "embeddings_layer_norm",
+        "embeddings/projection": "embeddings_projection",
+        "layer": "transformer_layer_{}/",
+        **{name: f"self_attention_layer/{name}" for name in (*_QKV, "attention_output")},
+        "attention_norm": "self_attention_layer_norm",
+        "intermediate": "feedforward_intermediate_dense",
+        "output": "feedforward_output_dense",
+        "output_norm": "feedforward_layer_norm",
+        "pooler": "pooled_dense",
+    },
+    "preset": {
+        "embeddings/word": "reversible_embedding",
+        "embeddings/position": "position_embedding",
+        "embeddings/segment": "embedding",
+        "embeddings/norm": "layer_normalization",
+        "embeddings/projection": "dense",  # A preset numbers its dense layers: see `dataset_name`.
+        "layer": "transformer_encoder_{}/",
+        **{name: f"_self_attention_layer/{name}_dense" for name in _QKV},
+        "attention_output": "_self_attention_layer/output_dense",
+        "attention_norm": "_self_attention_layer_norm",
+        "intermediate": "_feedforward_intermediate_dense",
+        "output": "_feedforward_output_dense",
+        "output_norm": "_feedforward_layer_norm",
+        "pooler": "dense",
+    },
+    "tf1": {
+        "embeddings/word": "bert/embeddings/word_embeddings",
+        "embeddings/position": "bert/embeddings/position_embeddings",
+        "embeddings/segment": "bert/embeddings/token_type_embeddings",
+        "embeddings/norm": "bert/embeddings/LayerNorm",
+        "layer": "bert/encoder/layer_{}/",
+        **{name: f"attention/self/{name}" for name in _QKV},
+        "attention_output": "attention/output/dense",
+        "attention_norm": "attention/output/LayerNorm",
+        "intermediate": "intermediate/dense",
+        "output": "output/dense",
+        "output_norm": "output/LayerNorm",
+        "pooler": "bert/pooler/dense",
+    },
+    "tf2": {  # The outer layers have numbers there, and no names.
+        "layer": "",
+        **{name: f"_attention_layer/_{name}_dense" for name in _QKV},
+        "attention_output": "_attention_output_dense",
+        "attention_norm": "_attention_layer_norm",
+        "intermediate": "_intermediate_dense",
+        "output": "_output_dense",
+        "output_norm": "_output_layer_norm",
+    },
 }
 
 
@@ -115,7 +95,8 @@ class Bert(Family):
     """Absolute position embeddings, and a LayerNorm after each residual connection."""
 
     name, title, class_prefix = "bert", "BERT", "Bert"
-    names, encoder_has_pooler = _NAMES, True
+    names = _NAMES
+    encoder_has_pooler = pretrains_pooler = True
     keras_nlp: KerasNlpClasses | None = KerasNlpClasses("Bert", "bert", BACKBONE_ARGUMENTS)
 
     def embedding_shapes(self, arch: Architecture) -> Shapes:
@@ -134,7 +115,7 @@ class Bert(Family):
     def layer_shapes(self, arch: Architecture, number: int) -> Shapes:
         layer, hidden, inner = self.layer_name(number), arch.hidden_size, arch.intermediate_size
         shapes: Shapes = {}
-        for part in ("query", "key", "value", "attention_output"):
+        for part in (*_QKV, "attention_output"):
             shapes |= dense_shapes(f"{layer}/{part}", hidden, hidden)
         shapes |= norm_shapes(f"{layer}/attention_norm", hidden)
         shapes |= dense_shapes(f"{layer}/intermediate", hidden, inner)

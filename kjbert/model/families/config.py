@@ -46,15 +46,15 @@ class FamilyConfig(ABC):
     config_keys: Mapping[str, str] = {}  # Hugging Face's keys, where they differ from BERT's
     config_defaults: Mapping[str, Any] = {}  # by `Architecture`'s fields, where they differ
     fixed_config: Mapping[str, Any] = {}  # keys of which kjbert takes only one value
-    # Hugging Face's row for the first position. If it is not 0, the one segment embedding that
-    # transformers has is added to the positions when they are read.
-    first_position = 0
+    first_position = 0  # the row of transformers' position table that a text starts at
+    # Whether transformers adds one segment embedding to all tokens. kjbert has it in the positions.
+    has_constant_segment = False
 
     def parse(self, config: dict[str, Any], origin: str) -> Architecture:
         """Read Hugging Face's config. Refuse one for which kjbert would compute something else."""
         fixed = {"position_embedding_type": "absolute", "layer_norm_eps": self.epsilon}
         fixed |= {"is_decoder": False, "add_cross_attention": False, **self.fixed_config}
-        self._require(fixed, config, origin)
+        self._require({self.config_keys.get(k, k): v for k, v in fixed.items()}, config, origin)
         key = self.config_keys.get("hidden_act", "hidden_act")
         if config.get(key, "gelu") not in _GELUS:
             raise InputError(
@@ -75,8 +75,8 @@ class FamilyConfig(ABC):
         config: dict[str, Any] = {"model_type": self.name, **self._numbers(arch)}
         config["hidden_act"] = {"tanh": "gelu_new", "erf": "gelu"}[self.gelu]
         config["layer_norm_eps"] = self.epsilon
-        if self.first_position:
-            config["max_position_embeddings"] += self.first_position
+        config["max_position_embeddings"] += self.first_position
+        if self.has_constant_segment:
             config["type_vocab_size"] = 1
         elif not arch.type_vocab_size:
             del config["type_vocab_size"]
@@ -103,17 +103,18 @@ class FamilyConfig(ABC):
 
     def _require(self, fixed: Mapping[str, Any], config: dict[str, Any], origin: str) -> None:
         for key, wanted in fixed.items():
-            found = config.get(key)
+            value = config.get(key)
             # Some configs hold the epsilon after a trip through float32.
-            are_floats = isinstance(found, float) and isinstance(wanted, float)
-            if found in (None, wanted) or (are_floats and abs(config[key] / wanted - 1) < 1e-6):
+            are_floats = isinstance(value, float) and isinstance(wanted, float)
+            if value in (None, wanted) or (are_floats and abs(config[key] / wanted - 1) < 1e-6):
                 continue
             raise InputError(
-                f"{origin}: {key} is {found!r}, but kjbert's {self.title} always has {wanted!r} "
+                f"{origin}: {key} is {value!r}, but kjbert's {self.title} always has {wanted!r} "
                 f"and would compute something else. Choose a plain {self.title} model."
             )
 
     def _read(self, config: dict[str, Any], keys: Mapping[str, str], origin: str) -> Architecture:
+        """Build an `Architecture` from a config whose `keys` for some fields are not BERT's."""
         given = {} if self.has_segments else {"type_vocab_size": 0}
         values: dict[str, Any] = {**self.config_defaults, **given, "family": self.name}
         for field in dataclasses.fields(Architecture):
@@ -139,6 +140,7 @@ class FamilyConfig(ABC):
 
 
 def _number(value: Any, field: dataclasses.Field[Any], place: str) -> Any:
+    """Check a value of a config: a size for an integer field, and otherwise a rate."""
     is_number = type(value) in (int, float) and math.isfinite(value)
     if field.type in (int, int | None):
         if is_number and value >= 1 and value == int(value):

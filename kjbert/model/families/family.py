@@ -1,9 +1,8 @@
 """What every family of encoders provides: its layers, their weights, their cost and their names."""
 
 import math
-import re
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,14 +26,12 @@ class LayerCost(NamedTuple):
 class Family(FamilyConfig):
     """A kind of encoder. Its forward pass is written once, on `Ops`."""
 
-    # By kjbert's name for a layer. Within a transformer layer, the row "layer" is the prefix.
-    names: Mapping[str, Names]
-    head_names: Mapping[str, str] = {}  # transformers' names for a head's layers, if not BERT's
-
+    names: Names  # It may also name a head's layers, where they differ from BERT's.
     shares_layers = False  # whether every layer has the first one's weights
     pooler_activation = TANH
     drops_pooler_input = False  # whether the pooler's input has dropout, like its output
     encoder_has_pooler = False  # whether a model has the pooler's weights whatever its head
+    pretrains_pooler = False  # whether transformers has the pooler in the encoder, not in the head
 
     # The weights
 
@@ -44,7 +41,10 @@ class Family(FamilyConfig):
 
     @abstractmethod
     def layer_shapes(self, arch: Architecture, number: int) -> Shapes:
-        """Return the weights of one transformer layer, under `layer_name(number)`."""
+        """Return the weights of one transformer layer, under `layer_name(number)`.
+
+        Call the dense layer after the activation "output": the int8 export keeps it in float32.
+        """
 
     def encoder_shapes(self, arch: Architecture) -> Shapes:
         """Return all weights below the pooler and the head."""
@@ -58,28 +58,13 @@ class Family(FamilyConfig):
         return dense_shapes("pooler", arch.hidden_size, arch.hidden_size)
 
     def frozen_weights(self, arch: Architecture, blocks: int) -> list[str]:
-        """Return the names of the weights in the first `blocks`: the embeddings, then the
-        layers."""
+        """Name the weights of the first `blocks`. The embeddings are one, and so is each layer."""
         layers = (self.layer_shapes(arch, number) for number in range(arch.num_hidden_layers))
         return [name for block in [self.embedding_shapes(arch), *layers][:blocks] for name in block]
 
     def layer_name(self, number: int) -> str:
         """Return what the names of that transformer layer's weights start with."""
         return f"layer_{0 if self.shares_layers else number}"
-
-    def name_in_format(self, weight: str, column: str) -> tuple[str, str]:
-        """Return a weight's layer, as one column of `Names` has it, and the weight's part."""
-        layer, part = (weight, "embeddings") if weight in self.names else weight.rsplit("/", 1)
-        prefix = ""
-        if match := re.fullmatch(r"layer_(\d+)/(\w+)", layer):
-            prefix, layer = getattr(self.names["layer"], column).format(match[1]), match[2]
-        return prefix + getattr(self.names[layer], column), part
-
-    @property
-    def pretrains_pooler(self) -> bool:
-        """Whether transformers' encoder has the pooler. Otherwise it comes with a classifier."""
-        roots = (self.names[name].huggingface.split(".")[0] for name in ("pooler", "layer"))
-        return len(set(roots)) == 1
 
     # The forward pass
 
@@ -103,9 +88,8 @@ class Family(FamilyConfig):
         if tokens is None:
             tokens, first = self.embed(context), 0
         last = context.architecture.num_hidden_layers - 1
-        return self.layer(
-            context, last, self.run_layers(context, tokens, range(first, last)), queries
-        )
+        tokens = self.run_layers(context, tokens, range(first, last))
+        return self.layer(context, last, tokens, queries)
 
     def pool(self, context: ForwardContext, summary: Array) -> Array:
         """Apply the pooler to one vector for each example: [examples, hidden]."""
@@ -119,11 +103,11 @@ class Family(FamilyConfig):
     # The cost
 
     def layer_cost(self, arch: Architecture) -> LayerCost:
-        """Return the cost of a layer. `saved_floats` sets the micro-batches, and so the bits."""
+        """Return a layer's cost. `saved_floats` sizes the micro-batches, so it affects rounding."""
         shapes, hidden = self.layer_shapes(arch, arch.num_hidden_layers - 1), arch.hidden_size
         weights = sum(math.prod(shapes[name]) for name in shapes if name.endswith("/kernel"))
         return LayerCost(weights, 2 * hidden * hidden, 8 * hidden + arch.intermediate_size)
 
     def attention_pairs(self, arch: Architecture, lengths: np.ndarray) -> np.ndarray:
-        """Return how many pairs of a query and a key a mean layer scores, for each length."""
+        """Return how many pairs of a query and a key an average layer scores, for each length."""
         return lengths**2

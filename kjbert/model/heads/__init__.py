@@ -1,5 +1,4 @@
-"""The heads that turn an encoder's output into logits. A new one is a file here, and a row
-below."""
+"""The heads that turn an encoder's output into logits. A new one is a file and a row here."""
 
 from kjbert.model.heads.head import Head
 from kjbert.model.heads.masked_lm import MaskedLmHead

@@ -14,9 +14,9 @@ from kjbert.model.spec import Architecture
 class Head(ABC):
     """The layers on top of an encoder."""
 
-    # Each of its layers' names in the other formats, as BERT has them: see `Family.head_names`.
-    names: Mapping[str, Names]
+    names: Names  # as on top of BERT. `Family.names` overrides them.
     tf1_variables: Mapping[str, str] = {}  # its weights' names in google-research/bert
+    label_weights: tuple[str, ...] = ()  # the weights whose last axis has an entry for each label
 
     per_token = False  # whether it gives logits for single tokens, and not for each example
     uses_pooler = False  # whether it reads through the family's pooler
@@ -31,6 +31,10 @@ class Head(ABC):
         """Return the shape of each of its weights, by name."""
 
     @abstractmethod
+    def count_outputs(self, shapes: Shapes) -> int | None:
+        """Return the `num_outputs` of stored weights, or None if they do not include this head."""
+
+    @abstractmethod
     def logits(self, context: ForwardContext) -> Array:
         """Run the encoder for the tokens that this head reads, and then the head itself.
 
@@ -43,6 +47,10 @@ class Head(ABC):
 
         `keras` is the module, which this package never imports.
         """
+
+    def logit_count(self, arch: Architecture, num_outputs: int) -> int:
+        """Return the size of the last axis of `logits`."""
+        return num_outputs
 
     def step_output(self, ops: Ops, rows: Any, logits: Array, targets: Array) -> Array:
         """Return what a step hands to the task's loss: the logits, unless they are too large."""

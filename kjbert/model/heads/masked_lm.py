@@ -7,14 +7,17 @@ from kjbert.model.dropout import Array
 from kjbert.model.families import family_of
 from kjbert.model.heads.head import Head, keras_tokens
 from kjbert.model.heads.tokens import encode_selected
-from kjbert.model.names import WORD_EMBEDDINGS, Names, Shapes, dense_shapes, norm_shapes
+from kjbert.model.names import WORD_EMBEDDINGS, Shapes, dense_shapes, norm_shapes
 from kjbert.model.ops import Ops
 from kjbert.model.spec import Architecture
 
 _NAMES = {
-    "lm_dense": Names("cls.predictions.transform.dense", "lm_dense"),
-    "lm_norm": Names("cls.predictions.transform.LayerNorm", "lm_norm"),
-    "lm_output": Names("cls.predictions", "lm_output"),
+    "huggingface": {
+        "lm_dense": "cls.predictions.transform.dense",
+        "lm_norm": "cls.predictions.transform.LayerNorm",
+        "lm_output": "cls.predictions",
+    },
+    "keras": {name: name for name in ("lm_dense", "lm_norm", "lm_output")},
 }
 _TF1_VARIABLES = {
     "lm_dense/kernel": "cls/predictions/transform/dense/kernel",
@@ -35,6 +38,12 @@ class MaskedLmHead(Head):
         width = arch.embedding_size or arch.hidden_size
         shapes = dense_shapes("lm_dense", arch.hidden_size, width) | norm_shapes("lm_norm", width)
         return shapes | {"lm_output/bias": (arch.vocab_size,)}
+
+    def count_outputs(self, shapes: Shapes) -> int:
+        return 0  # It has no labels.
+
+    def logit_count(self, arch: Architecture, num_outputs: int) -> int:
+        return arch.vocab_size
 
     def logits(self, context: ForwardContext) -> Array:
         ops, rows, family = context.ops, context.inputs.head_rows, family_of(context.architecture)

@@ -1,7 +1,7 @@
 """The dense layer that ends most heads, with one output for each label."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,15 @@ KERNEL, BIAS = WEIGHTS = "head/kernel", "head/bias"
 class DenseHead(Head):
     """A head that ends in dropout and the output layer."""
 
+    label_weights = WEIGHTS
+
     def weight_shapes(self, arch: Architecture, num_outputs: int) -> Shapes:
         return dense_shapes("head", arch.hidden_size, num_outputs)
+
+    def count_outputs(self, shapes: Shapes) -> int | None:
+        if KERNEL in shapes:
+            return (shapes[KERNEL] or (1,))[-1]  # A damaged file may hold a scalar.
+        return math.prod(shapes[BIAS]) if BIAS in shapes else None
 
     def output_layer(self, context: ForwardContext, x: Array) -> Array:
         """Turn [selected positions, hidden] into logits."""
@@ -28,16 +35,9 @@ class DenseHead(Head):
         return ops.exact_dense(rows, ops.dropout(rows, x, dropout), *context.dense_weights("head"))
 
     def keras_output_layer(self, keras: Any, arch: Architecture, x: Any, num_outputs: int) -> Any:
-        """Do the same with Keras layers."""
+        """Build the same dropout and output layer from Keras layers, and apply them to `x`."""
         last = keras.layers.Dense(num_outputs, name="logits", dtype="float32")
         return last(keras.layers.Dropout(arch.head_dropout)(x))
-
-
-def count_outputs(shapes: Mapping[str, tuple[int, ...]]) -> int | None:
-    """Return the size of the output layer among some weights, or None if they have none."""
-    if KERNEL in shapes:
-        return (shapes[KERNEL] or (1,))[-1]
-    return math.prod(shapes[BIAS]) if BIAS in shapes else None
 
 
 def scaled(weights: Weights, scale: Any, shift: Any) -> Weights:

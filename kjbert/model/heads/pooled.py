@@ -9,10 +9,13 @@ from kjbert.model.dropout import Array
 from kjbert.model.families import family_of
 from kjbert.model.heads.head import keras_tokens
 from kjbert.model.heads.output_layer import BIAS, KERNEL, DenseHead
-from kjbert.model.names import Names
 from kjbert.model.spec import Architecture
 
-_NAMES = {"head": Names("classifier", "logits", "dense")}
+_NAMES = {
+    "huggingface": {"head": "classifier"},
+    "keras": {"head": "logits"},
+    "preset": {"head": "dense"},
+}
 # Google's classifier has two bare variables. Its kernel is [labels, hidden].
 _TF1_VARIABLES = {KERNEL: "output_weights", BIAS: "output_bias"}
 
@@ -28,7 +31,7 @@ class PooledHead(DenseHead):
 
     @abstractmethod
     def keras_summary(self, keras: Any, tokens: Any, padding_mask: Any) -> Any:
-        """Do the same with Keras's operations, from [batch, tokens, hidden]."""
+        """Compute `summary` with Keras's operations, from [batch, tokens, hidden]."""
 
     def pooled(self, context: ForwardContext) -> Array:
         """Run the encoder and the pooler, and return [examples, hidden]."""
@@ -50,9 +53,9 @@ class PooledHead(DenseHead):
             x = backbone(backbone.input)["pooled_output"]
         else:
             x = self.keras_summary(keras, keras_tokens(backbone), backbone.input["padding_mask"])
-            x = pooler(
-                keras.layers.Dropout(arch.head_dropout)(x) if family.drops_pooler_input else x
-            )
+            if family.drops_pooler_input:
+                x = keras.layers.Dropout(arch.head_dropout)(x)
+            x = pooler(x)
         return self.keras_output_layer(keras, arch, x, num_outputs)
 
 

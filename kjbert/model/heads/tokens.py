@@ -7,10 +7,9 @@ from kjbert.model.dropout import Array
 from kjbert.model.families import family_of
 from kjbert.model.heads.head import keras_tokens
 from kjbert.model.heads.output_layer import DenseHead
-from kjbert.model.names import Names
 from kjbert.model.spec import Architecture
 
-_NAMES = {"head": Names("classifier", "logits")}
+_NAMES = {"huggingface": {"head": "classifier"}, "keras": {"head": "logits"}}
 
 
 class TokenHead(DenseHead):

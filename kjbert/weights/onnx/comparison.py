@@ -1,5 +1,6 @@
 """Runs a model's ONNX graphs on rows of random words, for quantizing and checking without data."""
 
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -11,13 +12,13 @@ from kjbert.model.spec import TrainedModel
 from kjbert.weights.onnx.graph import OnnxOps, write_graph
 
 _ROWS, _LONGEST = 64, 64
-_MOST_VALUES = 100_000  # of one output for one row: a masked language model has millions
+_MAX_VALUES = 100_000  # of one output for one row: a masked language model has millions
 
 Row = tuple[np.ndarray, np.ndarray]  # token ids and segment ids
 
 
 def random_rows(model: TrainedModel, count: int, seed: int) -> list[Row]:
-    """Return `count` rows of random words, with the model's marks if it has a vocabulary."""
+    """Return `count` rows of random words, with special tokens if the model has a vocabulary."""
     rng, vocabulary = np.random.default_rng(seed), model.vocabulary
     lengths = rng.integers(5, max(5, min(_LONGEST, model.task.max_seq_length)) + 1, count)
     if vocabulary is None:
@@ -34,7 +35,7 @@ def random_rows(model: TrainedModel, count: int, seed: int) -> list[Row]:
 def float_outputs(
     model: TrainedModel, rows: list[Row], folder: Path, threads: int, ops: OnnxOps | None = None
 ) -> dict[str, list[np.ndarray]]:
-    """Return each output of the float32 graph, flat, for each row. The graph waits in `folder`."""
+    """Return each output of the float32 graph, flat, for each row. `folder` is scratch space."""
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # /tmp is often small
         write_graph(model, path := Path(scratch, "model.onnx"), ops)
         return _outputs(path, rows, threads)
@@ -46,25 +47,20 @@ def relative_error(model: TrainedModel, path: Path, threads: int) -> float:
     It is a share of the standard deviation of float32's logits, or of 1 if that is less.
     """
     rows = random_rows(model, _ROWS, seed=0)
-    exact, found = (
-        np.concatenate([row for output in outputs.values() for row in output])
-        for outputs in (
-            float_outputs(model, rows, path.parent, threads),
-            _outputs(path, rows, threads),
-        )
-    )
-    return float(np.abs(found - exact).mean() / max(1, exact.std()))
+    runs = float_outputs(model, rows, path.parent, threads), _outputs(path, rows, threads)
+    exact, actual = (np.concatenate([*itertools.chain(*run.values())]) for run in runs)
+    return float(np.abs(actual - exact).mean() / max(1, exact.std()))
 
 
 def _outputs(path: Path, rows: list[Row], threads: int) -> dict[str, list[np.ndarray]]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    inputs = [given.name for given in session.get_inputs()]
-    found: dict[str, list[np.ndarray]] = {output.name: [] for output in session.get_outputs()}
+    inputs = [each.name for each in session.get_inputs()]
+    results: dict[str, list[np.ndarray]] = {output.name: [] for output in session.get_outputs()}
     for ids, segments in rows:
         arrays = (array[None].astype(np.int64) for array in (ids, np.ones_like(ids), segments))
         values = session.run(None, dict(zip(inputs, arrays, strict=False)))
-        for name, value in zip(found, values, strict=True):
-            found[name].append(value.ravel()[:_MOST_VALUES].copy())
-    return found
+        for name, value in zip(results, values, strict=True):
+            results[name].append(value.ravel()[:_MAX_VALUES].copy())
+    return results

@@ -31,9 +31,9 @@ class OnnxOps(Ops):
         self._hidden = hidden_size
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
-        """An input that is no name becomes a constant."""
+        """Add a node and return its output's name. An input that is no name becomes a constant."""
         name = f"{kind}_{len(self.nodes)}"
-        names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
+        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         self.nodes.append(helper.make_node(kind, names, [name], name, **attributes))
         return name
 
@@ -105,23 +105,23 @@ def write_graph(model: TrainedModel, path: Path, ops: OnnxOps | None = None) -> 
 
 
 def is_too_large(model: TrainedModel) -> bool:
-    """For one file."""
+    """Return whether the weights exceed what a single ONNX file can hold."""
     return sum(array.nbytes for array in model.weights.values()) > LARGEST_SINGLE_FILE
 
 
 def onnx_model(model: TrainedModel, ops: OnnxOps | None = None) -> Any:
-    arch, outputs = model.architecture, model.task.num_outputs
+    """Build the model's graph with `ops`, and return it as an `onnx.ModelProto`."""
+    arch, outputs, head = model.architecture, model.task.num_outputs, head_of(model.architecture)
     ops, names = ops or OnnxOps(arch.hidden_size), weight_shapes(arch, outputs)
     logits = ForwardPass(arch, ops, {name: name for name in names}, _inputs(ops)).logits()
-    results, shape = (
-        model.task.output_names,
-        list[Any](["batch", "length", outputs or arch.vocab_size]),
-    )
-    if not head_of(arch).per_token:
-        logits, shape = ops.op("Squeeze", logits, [1]), ["batch", outputs]
+    results = model.task.output_names
+    shape: list[str | int] = ["batch", "length", head.logit_count(arch, outputs)]
+    if not head.per_token:
+        logits = ops.op("Squeeze", logits, [1])
+        shape.remove("length")
     if len(results) == 1:
         ops.nodes[-1].output[0] = results[0]
-    else:
+    else:  # Each column of the logits is an output of its own.
         shape.pop()
         for number, name in enumerate(results):
             ops.op("Gather", logits, number, axis=2)
@@ -141,8 +141,8 @@ def onnx_model(model: TrainedModel, ops: OnnxOps | None = None) -> Any:
         ir_version=IR_VERSION,
         producer_name="kjbert",
     )
-    read = {name for node in ops.nodes for name in node.input}  # a tagger's pooler is not
-    arrays = ops.constants | {name: model.weights[name] for name in names if name in read}
+    used = {name for node in ops.nodes for name in node.input}  # A tagger's pooler is unused.
+    arrays = ops.constants | {name: model.weights[name] for name in names if name in used}
     for name, array in arrays.items():
         proto.graph.initializer.append(numpy_helper.from_array(array, name))
     helper.set_model_props(
@@ -155,5 +155,5 @@ def _inputs(ops: OnnxOps) -> ModelInputs:
     ids, mask, segments = INPUTS
     positions = ops.op("Range", 0, ops.op("Gather", ops.op("Shape", ids), 1), 1)
     padding = ops.op("Sub", 1.0, ops.op("Cast", mask, to=TensorProto.FLOAT))
-    blocked = ops.op("Unsqueeze", ops.op("Mul", padding, -1e9), [1, 2])  # [batch, 1, 1, length]
-    return ModelInputs(ids, positions, segments, blocked)
+    bias = ops.op("Unsqueeze", ops.op("Mul", padding, -1e9), [1, 2])  # [batch, 1, 1, length]
+    return ModelInputs(ids, positions, segments, bias)

@@ -35,7 +35,7 @@ def _smoothing_factors(model: TrainedModel, folder: Path) -> dict[str, np.ndarra
     weights share the range between them.
     """
     ops = _CalibrationOps(model.architecture.hidden_size)
-    rows = random_rows(model, _CALIBRATION_ROWS, seed=1)  # others than those of the check
+    rows = random_rows(model, _CALIBRATION_ROWS, seed=1)  # `relative_error` uses other rows.
     outputs = float_outputs(model, rows, folder, 1, ops)
     largest = {
         kernel: np.max([outputs[name] for name in names], axis=(0, 1))

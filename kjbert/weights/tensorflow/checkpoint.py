@@ -12,13 +12,12 @@ from kjbert.cache import cache_dir
 from kjbert.errors import InputError
 from kjbert.extras import require
 from kjbert.model.families import family_of, parse_architecture
-from kjbert.model.families.bert import Bert
-from kjbert.model.heads import POOLINGS
-from kjbert.model.heads.output_layer import KERNEL
+from kjbert.model.heads import head_of
 from kjbert.storage import paths
-from kjbert.weights.stored import StoredModel, Tensor, open_safetensors
+from kjbert.weights.stored import StoredModel
 from kjbert.weights.tensorflow import names as tf_names
 from kjbert.weights.tensorflow.process import run_with_tensorflow
+from kjbert.weights.tensors import Tensor, open_safetensors
 from kjbert.weights.textfiles import read_json, read_text
 from kjbert.weights.tokenizers.vocabulary import read_tokens
 
@@ -28,13 +27,13 @@ CACHE_VERSION = 2
 
 
 def as_prefix(path: str) -> str | None:
-    """The prefix of the checkpoint that `path` names, itself or by one of its files."""
+    """Return the prefix of the checkpoint that `path` names, itself or by one of its files."""
     prefix = re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", path)
     return prefix if paths.exists(f"{prefix}.index") else None
 
 
 def find_in_folder(folder: str) -> str | None:
-    """The checkpoint that the folder's `checkpoint` file names, else its only or latest one."""
+    """Return the prefix that the folder's `checkpoint` file names, or else the latest one."""
     state = paths.join(folder, "checkpoint")
     if paths.exists(state) and not paths.is_dir(state):
         match = re.search(r'^model_checkpoint_path:\s*"(.+)"', read_text(state), re.MULTILINE)
@@ -52,6 +51,7 @@ def find_in_folder(folder: str) -> str | None:
 
 
 def read_checkpoint(prefix: str, config_file: str | None) -> StoredModel:
+    """Open a checkpoint of BERT, with `config_file` or else the config that lies beside it."""
     folder = paths.parent(prefix)
     config_file = config_file or _beside(folder, "bert_config.json", "config.json")
     if config_file is None:
@@ -61,14 +61,16 @@ def read_checkpoint(prefix: str, config_file: str | None) -> StoredModel:
         )
     config = read_json(config_file)
     arch = parse_architecture(config, config_file)
-    if (family := family_of(arch)).name != Bert.name:
+    if "tf1" not in (family := family_of(arch)).names:
         raise InputError(
             f"{config_file} describes {family.title}, and kjbert reads TensorFlow checkpoints of "
             "BERT only. Give the model's Hugging Face name or folder, or its KerasNLP preset."
         )
-    stored, transposed = _converted(prefix), POOLINGS["cls"].tf1_variables[KERNEL]
+    stored = _converted(prefix)
+    # Google's classifier stores its kernel as [labels, hidden].
+    transposed = [key for name, key in head_of(arch).tf1_variables.items() if "kernel" in name]
     tensors = {
-        name: dataclasses.replace(stored[key], transposed=key == transposed)
+        name: dataclasses.replace(stored[key], transposed=key in transposed)
         for name, key in tf_names.map_names(stored).items()
     }
     # Google's default is 16 and everyone else's 2, so the tensor decides.
@@ -81,8 +83,8 @@ def read_checkpoint(prefix: str, config_file: str | None) -> StoredModel:
         arch,
         config_file,
         tensors,
-        spell=lambda name: tf_names.spell(name, stored, arch.num_hidden_layers),
-        tokens=read_tokens(vocabulary) if vocabulary else None,
+        key_of=lambda name: tf_names.spell(name, stored, arch.num_hidden_layers),
+        tokenizer=read_tokens(vocabulary) if vocabulary else None,
     )
 
 
@@ -91,6 +93,7 @@ def _beside(folder: str, *names: str) -> str | None:
 
 
 def _converted(prefix: str) -> dict[str, Tensor]:
+    """List the tensors of the cached copy, which is made first if there is none."""
     shards = paths.glob(f"{glob.escape(prefix)}.data-?????-of-?????")
     if not shards:
         raise InputError(

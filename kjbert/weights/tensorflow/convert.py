@@ -4,13 +4,13 @@ import sys
 from pathlib import Path
 
 from kjbert.errors import InputError
-from kjbert.weights.stored import save_safetensors
 from kjbert.weights.tensorflow.names import map_names
 from kjbert.weights.tensorflow.process import BAD_INPUT, import_tensorflow
+from kjbert.weights.tensors import save_safetensors
 
 
 def convert(prefix: str, result: Path, origin: str) -> None:
-    """Tensors keep their own names and shapes, so that the result depends on no config."""
+    """Write the tensors to `result` under their own keys and shapes, which need no config."""
     tf = import_tensorflow()
     failures = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
     try:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Collection
 
-from kjbert.model.heads import PRETRAINED_HEADS, head_of
+from kjbert.model.heads import PRETRAINED_HEADS, head_of, output_layer
 from kjbert.model.spec import Architecture
 from kjbert.model.weights import name_in_format, weight_shapes
 
@@ -13,31 +13,33 @@ _NUMBERED = "layer_with_weights-"
 
 
 def map_names(keys: Collection[str]) -> dict[str, str]:
-    """kjbert's name -> the checkpoint's key. Optimizer state and other heads are left out."""
+    """Map kjbert's weight names to a checkpoint's keys. Optimizer state is left out."""
     root = _tf2_root(keys)
-    found = {_usual(key, root): key for key in keys}
-    queries = (_spellings(root, i + 1)[f"layer_{i}/query/kernel"] for i in itertools.count())
-    layers = next(i for i, query in enumerate(queries) if query not in found)
+    by_key = {_normalized(key, root): key for key in keys}
+    queries = (_usual_keys(root, i + 1)[f"layer_{i}/query/kernel"] for i in itertools.count())
+    layers = next(i for i, query in enumerate(queries) if query not in by_key)
     mapped = {
         name: key
-        for name, usual in _spellings(root, layers).items()
-        if (key := found.get(usual) or found.get(name))
+        for name, usual in _usual_keys(root, layers).items()
+        if (key := by_key.get(usual) or by_key.get(name))
     }
     # SQuAD's span head stands where a classifier's would, in a model that has no pooler.
-    return {n: key for n, key in mapped.items() if "pooler/kernel" in mapped or "head/" not in n}
+    ignored = () if "pooler/kernel" in mapped else output_layer.WEIGHTS
+    return {name: key for name, key in mapped.items() if name not in ignored}
 
 
 def spell(name: str, keys: Collection[str], num_layers: int) -> str:
-    """The key that a weight would have in a checkpoint with these keys."""
-    return _spellings(_tf2_root(keys), num_layers)[name]
+    """Return the key that a weight would have in a checkpoint with these keys."""
+    return _usual_keys(_tf2_root(keys), num_layers)[name]
 
 
-def _spellings(root: str | None, num_layers: int) -> dict[str, str]:
-    """The usual key of each weight, whatever the model's sizes."""
+def _usual_keys(root: str | None, num_layers: int) -> dict[str, str]:
+    """Return the usual key of each weight. `root` is that of `_tf2_root`, and None for TF1."""
     arch = Architecture(0, 0, num_layers, 0, 0)
     keys, numbers = dict[str, str](), dict[str, int]()
-    for head in PRETRAINED_HEADS if root is None else ():
-        keys.update(head.tf1_variables)
+    if root is None:
+        for head in PRETRAINED_HEADS:
+            keys.update(head.tf1_variables)
     for name in weight_shapes(arch, 0):
         layer, part = name_in_format(arch, name, "tf1" if root is None else "tf2")
         if variable := head_of(arch).tf1_variables.get(name):
@@ -53,14 +55,14 @@ def _spellings(root: str | None, num_layers: int) -> dict[str, str]:
 
 
 def _tf2_root(keys: Collection[str]) -> str | None:
-    """The encoder's place: model/, encoder/, or model/layer_with_weights-0/ in a classifier."""
+    """Return the encoder's prefix in a TF2 checkpoint, such as model/, or None for TF1."""
     ending = f"{_NUMBERED}3/gamma{_VALUE}"
     roots = [key.removesuffix(ending) for key in keys if key.endswith(ending)]
     return min(roots, key=len, default=None)
 
 
-def _usual(key: str, root: str | None) -> str:
-    """A key as `_spellings` has it, or kjbert's name for a weight outside the encoder's place."""
+def _normalized(key: str, root: str | None) -> str:
+    """Return a key as `_usual_keys` has it, or kjbert's name for a weight outside `root`."""
     if root is None:
         return key
     # Later releases moved the output projection into the attention layer.

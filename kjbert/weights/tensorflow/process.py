@@ -13,7 +13,7 @@ BAD_INPUT = 65
 
 
 def run_with_tensorflow(module: str, *arguments: str) -> None:
-    """Run `kjbert.weights.<module>` as a program and wait for it."""
+    """Run a module of this package as a program, and wait for it."""
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
@@ -39,7 +39,7 @@ def run_with_tensorflow(module: str, *arguments: str) -> None:
 
 
 def import_tensorflow() -> Any:
-    """Only for the child. It hides JAX and Keras, which TensorFlow would spend seconds on."""
+    """Import TensorFlow in the child. JAX and Keras are hidden, or it would load them too."""
     for name in ("jax", "keras"):
         sys.modules[name] = None  # type: ignore[assignment]
     return importlib.import_module("tensorflow")

@@ -15,8 +15,8 @@ from kjbert.model.forward import ForwardPass
 from kjbert.model.heads import head_of
 from kjbert.model.ops import Ops
 from kjbert.model.spec import Architecture
-from kjbert.weights.stored import open_safetensors
 from kjbert.weights.tensorflow.process import import_tensorflow
+from kjbert.weights.tensors import open_safetensors
 
 tf = import_tensorflow()
 
@@ -73,6 +73,7 @@ class TensorFlowOps(Ops):
 
 
 def save(arch: Architecture, weights_file: Path, folder: str, results: list[str]) -> None:
+    """Write the SavedModel into `folder`. `results` names the outputs of a head for tokens."""
     module, tensors = tf.Module(), open_safetensors(weights_file)
     module.weights = {name: tf.Variable(t.read(), name=name) for name, t in tensors.items()}
 
@@ -84,15 +85,14 @@ def save(arch: Architecture, weights_file: Path, folder: str, results: list[str]
         shape = tf.shape(input_word_ids)
         positions = tf.broadcast_to(tf.range(shape[1]), shape)
         segments = tf.broadcast_to(input_type_ids, shape)
-        blocked = (1 - tf.cast(tf.broadcast_to(input_mask, shape), tf.float32)) * -1e9
-        inputs = ModelInputs(input_word_ids, positions, segments, blocked[:, None, None, :])
+        bias = (1 - tf.cast(tf.broadcast_to(input_mask, shape), tf.float32)) * -1e9
+        inputs = ModelInputs(input_word_ids, positions, segments, bias[:, None, None, :])
         logits = ForwardPass(arch, TensorFlowOps(), module.weights, inputs).logits()
         if not head_of(arch).per_token:
             return {"classification": logits}
         logits = tf.reshape(logits, [shape[0], shape[1], logits.shape[1]])
-        return dict(
-            zip(results, tf.unstack(logits, axis=2) if results[1:] else [logits], strict=True)
-        )
+        outputs = tf.unstack(logits, axis=2) if len(results) > 1 else [logits]
+        return dict(zip(results, outputs, strict=True))
 
     module.serve = serve
     tf.saved_model.save(module, folder, signatures={"serving_default": serve})

@@ -1,4 +1,7 @@
-"""The content of a tokenizer.json, spelt out so as not to depend on the installed library."""
+"""Builds and edits the content of a tokenizer.json, which this package calls its "rules".
+
+It is plain JSON, so that the result does not depend on the version of the tokenizers library.
+"""
 
 import base64
 import importlib
@@ -15,11 +18,12 @@ _QUOTES = ("``", "''")
 
 
 def wordpiece_rules(tokens: Sequence[str], lower_case: bool) -> Json:
+    """Return the rules of Google's WordPiece tokenizer."""
     normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
     return {
         "normalizer": normalizer | {"strip_accents": None, "lowercase": lower_case},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": _marks(tokens),
+        "post_processor": _template(tokens),
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
         "model": {
             "type": "WordPiece",
@@ -32,18 +36,18 @@ def wordpiece_rules(tokens: Sequence[str], lower_case: bool) -> Json:
 
 
 def byte_pair_rules(ids: dict[str, int], merges: Sequence[str], prefix_space: bool) -> Json:
-    """RoBERTa's, from its vocab.json and merges.txt."""
+    """Return the rules of RoBERTa's tokenizer, from its vocab.json and merges.txt."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
     return {
         "pre_tokenizer": byte_level,
-        "post_processor": _marks(in_order(ids)),
+        "post_processor": _template(tokens_by_id(ids)),
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": ids, "merges": list(merges)},
     }
 
 
 def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> Json:
-    """ALBERT's or XLM-R's, as transformers converts them. The options are ALBERT's."""
+    """Convert ALBERT's or XLM-R's SentencePiece as transformers does. The options are ALBERT's."""
     messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
     model = messages.ModelProto.FromString(proto)
     if model.trainer_spec.model_type != messages.TrainerSpec.UNIGRAM:
@@ -51,11 +55,11 @@ def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> J
     pieces, steps = [[piece.piece, piece.score] for piece in model.pieces], list[Json]()
     if any(piece == "[CLS]" for piece, _ in pieces):
         steps += [{"type": "Replace", "pattern": {"String": q}, "content": '"'} for q in _QUOTES]
-        kinds = ["NFKD", "StripAccents"] * (not keep_accents) + ["Lowercase"] * lower_case
-        steps += [{"type": kind} for kind in kinds]
-        # ALBERT's own tokenizer parts a number from its comma.
-        pieces = [[p, score - 100 * (p[-1] == "," and p[-2:-1].isdigit())] for p, score in pieces]
-    else:  # fairseq put its own marks around the pieces
+        steps += [] if keep_accents else [{"type": "NFKD"}, {"type": "StripAccents"}]
+        steps += [{"type": "Lowercase"}] if lower_case else []
+        # ALBERT's own tokenizer splits a number from its comma, so such pieces get a low score.
+        pieces = [[p, s - 100 if p[-1] == "," and p[-2:-1].isdigit() else s] for p, s in pieces]
+    else:  # fairseq put its own special tokens around the pieces
         first = [[token, 0.0] for token in ("<s>", "<pad>", "</s>", "<unk>")]
         pieces = [*first, *pieces[3:], ["<mask>", 0.0]]
     if table := model.normalizer_spec.precompiled_charsmap:
@@ -64,8 +68,8 @@ def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> J
     spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
     return {
         "normalizer": {"type": "Sequence", "normalizers": steps},
-        "pre_tokenizer": _in_turn({"type": "WhitespaceSplit"}, spaces),
-        "post_processor": _marks(tokens),
+        "pre_tokenizer": _sequence({"type": "WhitespaceSplit"}, spaces),
+        "post_processor": _template(tokens),
         "decoder": spaces,
         "model": {"type": "Unigram", "unk_id": tokens.index("<unk>"), "vocab": pieces},
     }
@@ -81,8 +85,8 @@ def with_case_folding(proto: bytes) -> bytes:
     messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
     model = messages.ModelProto.FromString(proto)
     folding = sentencepiece.SentencePieceNormalizer(rule_name="nmt_nfkc_cf")
-    own = messages.ModelProto.FromString(folding.serialized_model_proto()).normalizer_spec
-    model.normalizer_spec.precompiled_charsmap = own.precompiled_charsmap
+    spec = messages.ModelProto.FromString(folding.serialized_model_proto()).normalizer_spec
+    model.normalizer_spec.precompiled_charsmap = spec.precompiled_charsmap
     return bytes(model.SerializeToString())
 
 
@@ -92,14 +96,14 @@ def lower_cases(rules: Json) -> bool:
     return '"Lowercase"' in normalizer or '"lowercase": true' in normalizer
 
 
-def kind_of(model: Json) -> str:
-    """Older files do not name it."""
+def model_type(model: Json) -> str:
+    """Return the type of a tokenizer's `model`, which older files do not state."""
     implied = "Unigram" if "unk_id" in model else "BPE" if "merges" in model else "WordPiece"
     return model.get("type", implied)
 
 
-def in_order(vocab: Any) -> tuple[str, ...]:
-    """The tokens of a model's `vocab`, by their ids."""
+def tokens_by_id(vocab: Any) -> tuple[str, ...]:
+    """Return the tokens of a tokenizer model's `vocab`, in the order of their ids."""
     if isinstance(vocab, list):
         return tuple(token for token, _ in vocab)
     if not all(type(i) is int and i >= 0 for i in vocab.values()):
@@ -111,28 +115,29 @@ def in_order(vocab: Any) -> tuple[str, ...]:
 
 
 def for_plain_text(rules: Json, tokens: Sequence[str]) -> Json:
-    """Such that a text always gets the same tokens, and never a mark that it happens to spell."""
+    """Return rules that have no randomness, and never read a special token out of a text."""
     if rules["model"].get("dropout"):
         return rules | {"model": rules["model"] | {"dropout": None}}
-    if kind_of(rules["model"]) != "Unigram":
+    if model_type(rules["model"]) != "Unigram":
         return rules
-    # Its marks are pieces like any other, so a word that holds one is cut inside it.
-    marks = special_tokens(tokens).values()
-    pattern = "|".join(f"{re.escape(mark[0])}(?={re.escape(mark[1:])})" for mark in marks)
+    # Unigram's special tokens are ordinary pieces, so a word that holds one is split inside it.
+    special = special_tokens(tokens).values()
+    pattern = "|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in special)
     cut: Json = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "MergedWithPrevious"}
-    cut["invert"], own = False, rules.get("pre_tokenizer") or _in_turn()
-    steps = [step for step in own.get("pretokenizers", [own]) if step != cut]
-    return rules | {"pre_tokenizer": _in_turn(*steps, cut)}
+    cut["invert"] = False
+    before = rules.get("pre_tokenizer") or _sequence()
+    steps = [step for step in before.get("pretokenizers", [before]) if step != cut]
+    return rules | {"pre_tokenizer": _sequence(*steps, cut)}
 
 
 def completed(rules: Json, added: Sequence[Json] = ()) -> Json:
-    """With these added tokens, and neither padding nor a cut."""
-    own = {"version": "1.0", "truncation": None, "padding": None}
-    return rules | own | {"added_tokens": list(added)}
+    """Return a whole tokenizer.json with these added tokens, which neither pads nor truncates."""
+    fixed = {"version": "1.0", "truncation": None, "padding": None}
+    return rules | fixed | {"added_tokens": list(added)}
 
 
 def for_batches(tokens: Sequence[str], length: int, overlap: int) -> Json:
-    """The rules that cut a row at `length`, and pad a batch to its longest row."""
+    """Return the rules that truncate a row at `length`, and pad a batch to its longest row."""
     cut = {"max_length": length, "strategy": "LongestFirst", "stride": overlap}
     pad = special_tokens(tokens).get("pad_token", tokens[0])
     padding = {"pad_token": pad, "pad_id": tokens.index(pad), "pad_type_id": 0}
@@ -140,11 +145,12 @@ def for_batches(tokens: Sequence[str], length: int, overlap: int) -> Json:
     return {"truncation": cut | {"direction": "Right"}, "padding": padding | {"direction": "Right"}}
 
 
-def _in_turn(*pre_tokenizers: Json) -> Json:
+def _sequence(*pre_tokenizers: Json) -> Json:
     return {"type": "Sequence", "pretokenizers": list(pre_tokenizers)}
 
 
-def _marks(tokens: Sequence[str]) -> Json:
+def _template(tokens: Sequence[str]) -> Json:
+    """Return the post-processor that puts the special tokens around a text or a pair."""
     special = special_tokens(tokens)
     start, end = special["cls_token"], special["sep_token"]
 

@@ -21,14 +21,14 @@ keras = import_keras()
 
 
 @keras.saving.register_keras_serializable("kjbert")
-class OwnLayers(keras.layers.Layer):  # type: ignore[name-defined]
+class ForwardLayer(keras.layers.Layer):  # type: ignore[name-defined]
     """Owns a model's variables, and runs kjbert's forward pass on examples padded at their end.
 
     `architecture` has the fields of an `Architecture`.
     """
 
-    def __init__(self, architecture: dict[str, Any], num_outputs: int, **more: Any) -> None:
-        super().__init__(**more)
+    def __init__(self, architecture: dict[str, Any], num_outputs: int, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.architecture, self.num_outputs = Architecture(**architecture), num_outputs
         self.frozen = 0  # see `ForwardContext.frozen`
         self.seed_generator = keras.random.SeedGenerator()
@@ -55,8 +55,8 @@ class OwnLayers(keras.layers.Layer):  # type: ignore[name-defined]
         def one_example(ids: Array, segments: Array, length: Array, keys: Array) -> Array:
             rows = RowLayout(length, keys, 1, jnp.stack([0, length]))
             head_rows = rows if per_token else RowLayout(1, keys[:1], 1, np.arange(2))
-            given = ModelInputs(ids, np.arange(len(ids)), segments, rows, head_rows, len(ids))
-            logits = ForwardPass(arch, JaxOps(), weights, given, training, self.frozen).logits()
+            example = ModelInputs(ids, np.arange(len(ids)), segments, rows, head_rows, len(ids))
+            logits = ForwardPass(arch, JaxOps(), weights, example, training, self.frozen).logits()
             return logits if per_token else logits[0]
 
         keys = jnp.zeros_like(ids)
@@ -66,9 +66,10 @@ class OwnLayers(keras.layers.Layer):  # type: ignore[name-defined]
         return jax.vmap(one_example)(ids, segments, lengths, keys.astype(np.uint32))
 
     def compute_output_spec(self, inputs: dict[str, Any], training: bool = False) -> Any:
-        tokens = [None] if head_of(self.architecture).per_token else []
-        return keras.KerasTensor((None, *tokens, self.num_outputs or self.architecture.vocab_size))
+        head = head_of(self.architecture)
+        axes = (None, None) if head.per_token else (None,)
+        return keras.KerasTensor((*axes, head.logit_count(self.architecture, self.num_outputs)))
 
     def get_config(self) -> dict[str, Any]:
-        own = {"architecture": vars(self.architecture), "num_outputs": self.num_outputs}
-        return super().get_config() | own
+        config = {"architecture": vars(self.architecture), "num_outputs": self.num_outputs}
+        return super().get_config() | config
