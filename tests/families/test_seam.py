@@ -18,6 +18,7 @@ from kjbert.model.heads import POOLINGS
 from kjbert.model.heads.pooled import MeanHead
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.export import write_format, write_own_format
+from kjbert.weights.head import draw
 from kjbert.weights.source import open_source
 from tests.commands import losses, train_here
 from tests.steps import STILL, assert_close, first_step, random_examples
@@ -128,6 +129,9 @@ def test_a_stored_model_opens_and_trains_on(changes, toy, tmp_path):
     assert source.architecture == model.architecture
     np.testing.assert_equal(source.load(None, 0), model.weights)
 
-    job = train_here(tmp_path / "job", *toy, f"--initial_checkpoint={tmp_path / 'start'}")
+    # The toy's weights are too far from BERT's initialization to learn in a few steps.
+    weights = {name: draw(name, value.shape, 0.1, 0) for name, value in model.weights.items()}
+    write_own_format(replace(model, weights=weights), start := tmp_path / "drawn")
+    job = train_here(tmp_path / "job", *toy, f"--initial_checkpoint={start}", "--max_steps=60")
     assert np.mean(losses(job)[-5:]) < np.mean(losses(job)[:5]) / 2
     assert open_source(ModelSettings(str(job))).architecture == model.architecture
