@@ -158,3 +158,13 @@ def test_export_adds_to_a_job_or_writes_elsewhere(job, tmp_path):
 def test_mistakes_in_flags(command, flags, message):
     with pytest.raises(InputError, match=message):
         command.main(flags)
+
+
+def test_messages_use_the_commands_flags_and_leave_paths_alone(scores, tmp_path):
+    task = TASKS["single_label"](("a", "b"), num_texts=1)
+    folder, absent = drawn_model(tmp_path / "model", task), tmp_path / "--job-dir.csv"
+    with pytest.raises(InputError) as caught:
+        scores(f"--model={folder}", f"--input={absent}")
+    assert str(caught.value) == f"--input: there is no file {absent}. Check the path."
+    with pytest.raises(InputError, match=r"^--model: .* holds no model"):
+        predict.main([f"--model={tmp_path / 'model' / 'assets'}", "--input=-"])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kjbert.cache import cache_dir
-from kjbert.errors import InputError
+from kjbert.errors import FlagName, InputError
 from kjbert.model.families import FAMILIES, family_of_backbone, parse_architecture
 from kjbert.runtime.keras_import import import_keras_nlp
 from kjbert.storage.http_timeouts import short_http_timeouts
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _OFFLINE = (
     "To work offline, download the model on another machine, copy its folder here, "
-    "and give that folder as --initial_checkpoint."
+    "and give that folder in place of the name."
 )
 _VOCABULARIES = [f"{place}{file}" for place in ("", f"{ASSETS}/") for file in VOCABULARY_FILES]
 _MODULE_CONFIGS = ("sentence_bert_config.json", "1_Pooling/config.json")
@@ -55,8 +55,9 @@ def fetch(name: str) -> Path:
     repo, _, revision = name.removeprefix("hf://").partition("@")
     if not _HUB_NAME.fullmatch(name.removeprefix("hf://")) or _FILE_NAME.search(repo):
         raise InputError(
-            f"--initial_checkpoint: {name} does not exist. Give a model's folder, a TensorFlow "
-            "checkpoint's prefix, or a name such as google-bert/bert-base-uncased."
+            FlagName("initial_checkpoint"),
+            f": {name} does not exist. Give a model's folder, a TensorFlow "
+            "checkpoint's prefix, or a name such as google-bert/bert-base-uncased.",
         )
     return _fetch_from_hub(repo, revision or "main")
 
@@ -92,8 +93,9 @@ def _fetch_preset(name: str) -> Path:
         if name not in presets:
             prefixes = tuple(f"{classes.module}_" for classes in listed)
             raise InputError(
-                f"--initial_checkpoint: {name} is neither a folder nor one of KerasNLP's "
-                f"presets ({', '.join(key for key in presets if key.startswith(prefixes))})."
+                FlagName("initial_checkpoint"),
+                f": {name} is neither a folder nor one of KerasNLP's "
+                f"presets ({', '.join(key for key in presets if key.startswith(prefixes))}).",
             )
         handle = presets[name]["kaggle_handle"]
     import kagglehub
@@ -133,8 +135,9 @@ def _try_download(repo: str, revision: str, cached: Path | None) -> Path:
         absent = f"there is no such {what}, or it needs a token"
         reason = absent if _is_absent(error) else _reason(error)
         raise InputError(
-            f"--initial_checkpoint: {repo} is not a folder here, and could not be fetched from "
-            f"Hugging Face ({reason}). Check the name. {_OFFLINE}"
+            FlagName("initial_checkpoint"),
+            f": {repo} is not a folder here, and could not be fetched from "
+            f"Hugging Face ({reason}). Check the name. {_OFFLINE}",
         ) from None
 
 

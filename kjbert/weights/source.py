@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kjbert.config.settings import ModelSettings
-from kjbert.errors import InputError
+from kjbert.errors import FlagName, InputError
 from kjbert.model.families import family_of, parse_architecture
 from kjbert.model.heads import head_of
 from kjbert.model.heads.head import Head
@@ -221,10 +221,10 @@ def _open_checkpoint(given: str, config_file: str | None) -> StoredModel:
         return _open_directory(path, config_file)
     if paths.exists(path):
         if path.endswith((".bin", ".pt", ".pth", ".pkl")):
-            raise InputError(f"--initial_checkpoint: {huggingface.NO_PICKLES}")
+            raise InputError(FlagName("initial_checkpoint"), f": {huggingface.NO_PICKLES}")
         raise InputError(
-            f"--initial_checkpoint: {given} is a file. Give the model's folder, "
-            "or a TensorFlow checkpoint's prefix."
+            FlagName("initial_checkpoint"),
+            f": {given} is a file. Give the model's folder, or a TensorFlow checkpoint's prefix.",
         )
     return _open_named(given, config_file)
 
@@ -250,8 +250,9 @@ def _open_directory(path: str, config_file: str | None) -> StoredModel:
         if not has("config.json"):
             huggingface.refuse_other_weights(path, has)
             raise InputError(
-                f"--initial_checkpoint: {path} holds no model: no config.json (Hugging Face or "
-                "KerasNLP) and no .index file (TensorFlow). Give the folder that has one."
+                FlagName("initial_checkpoint"),
+                f": {path} holds no model: no config.json (Hugging Face or "
+                "KerasNLP) and no .index file (TensorFlow). Give the folder that has one.",
             )
     return _open_folder(paths.local(path), path, config_file)
 

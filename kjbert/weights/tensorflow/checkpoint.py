@@ -9,7 +9,7 @@ import re
 
 from kjbert import scratch
 from kjbert.cache import cache_dir
-from kjbert.errors import InputError
+from kjbert.errors import FlagName, InputError
 from kjbert.extras import require
 from kjbert.model.families import family_of, parse_architecture
 from kjbert.model.heads import head_of
@@ -44,8 +44,8 @@ def find_in_folder(folder: str) -> str | None:
     prefixes = [index.removesuffix(".index") for index in indexes]
     if len({re.sub(r"\d+", "", prefix) for prefix in prefixes}) > 1:
         raise InputError(
-            f"--initial_checkpoint: {folder} holds several checkpoints. "
-            f"Give one of them: {', '.join(prefixes)}."
+            FlagName("initial_checkpoint"),
+            f": {folder} holds several checkpoints. Give one of them: {', '.join(prefixes)}.",
         )
     return max(prefixes, key=lambda p: [int(n) for n in re.findall(r"\d+", p)], default=None)
 
