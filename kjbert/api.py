@@ -21,7 +21,6 @@ from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.selection import Selection
 from kjbert.jobs.quality.quantization_check import report_precision
 from kjbert.tasks import Task
-from kjbert.weights.head import stored_task
 from kjbert.weights.sentence_encoder import Embedding, own_embedding
 from kjbert.wording import listing
 
@@ -129,7 +128,7 @@ def load(
     with renaming({"initial_checkpoint": "path"}):
         source = open_model(ModelSettings(initial_checkpoint=path))
     embedding, architecture = own_embedding(source, path), source.architecture
-    task = stored_task(source.task, source.head_outputs, architecture)
+    task = source.head_task
     if task is None or not source.head_trained:
         task = embedding_task(None, embedding, architecture.hidden_size)
     if length:

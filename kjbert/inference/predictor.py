@@ -24,7 +24,6 @@ from kjbert.model.spec import TrainedModel, Vocabulary
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.tasks import Task
-from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 
 if TYPE_CHECKING:
@@ -88,7 +87,7 @@ class Predictor:
         Texts are cut at `max_seq_length` tokens, or by default at the model's own length.
         """
         source = open_model(ModelSettings(initial_checkpoint=path))
-        task = stored_task(source.task, source.head_outputs, source.architecture)
+        task = source.head_task
         if task is None or not source.head_trained:
             raise InputError(
                 f"{path} has no trained head, so its predictions would be random. "

@@ -33,8 +33,7 @@ from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.signals import Stop
 from kjbert.runtime.start import start_runtime
-from kjbert.tasks import Task
-from kjbert.weights.head import stored_task
+from kjbert.tasks import Task, numbered
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
@@ -119,7 +118,7 @@ def _files_of_another_model(directory: JobDirectory, flags: str, has_record: boo
 def _task(data: DataSettings, source: Source) -> Task:
     """Return the task that the model was trained for, or else the one that the flags describe."""
     architecture = source.architecture
-    task = stored_task(source.task, source.head_outputs, architecture)
+    task = source.head_task
     length = min(128, architecture.max_position_embeddings)
     if source.task and source.task.trained:
         if data.task_name not in (None, source.task.name):
@@ -128,8 +127,7 @@ def _task(data: DataSettings, source: Source) -> Task:
         task = find_task(data.task_name).task(length, "head")
     elif data.input_meta_data_path:
         meta = read_metadata(data.input_meta_data_path)
-        task = stored_task(None, meta.num_labels, architecture)
-        assert task is not None
+        task = numbered(meta.num_labels, max_seq_length=architecture.max_position_embeddings)
         task = dataclasses.replace(
             task,
             labels=meta.labels or task.labels,

@@ -23,7 +23,6 @@ from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.tasks.task import TEST_RESULTS
 from kjbert.training.hooks.clock import Clock
-from kjbert.weights.head import stored_task
 from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
@@ -130,7 +129,7 @@ def ready_to_score(
     log.info("Using %s.", cores)
     trained_task = source.task
     if not settings.stages.evaluate:  # no labels are read, so a bare head's size must tell them
-        trained_task = stored_task(source.task, source.head_outputs, source.architecture)
+        trained_task = source.head_task
     data = load_job_data(
         data_settings,
         settings.stages,

@@ -4,8 +4,6 @@ import zlib
 
 import numpy as np
 
-from kjbert import tasks
-from kjbert.model.spec import Architecture
 from kjbert.tasks import Task
 
 
@@ -38,13 +36,6 @@ def known_columns(stored: Task | None, task: Task) -> dict[int, int]:
         return {}
     columns = {label: column for column, label in enumerate(stored.labels)}
     return {k: columns[label] for k, label in enumerate(task.labels) if label in columns}
-
-
-def stored_task(task: Task | None, outputs: int | None, architecture: Architecture) -> Task | None:
-    """Return the task recorded with a head, or else what its size implies. None without a head."""
-    if task or outputs is None:
-        return task
-    return tasks.numbered(outputs, max_seq_length=architecture.max_position_embeddings)
 
 
 def is_unnamed(task: Task | None) -> bool:

@@ -13,9 +13,9 @@ from kjbert.model.heads.head import Head
 from kjbert.model.spec import Architecture, Vocabulary, Weights
 from kjbert.model.weights import parameter_count, weight_shapes
 from kjbert.storage import paths
-from kjbert.tasks import TASKS, Task
+from kjbert.tasks import TASKS, Task, numbered
 from kjbert.weights import huggingface
-from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns, stored_task
+from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
 from kjbert.weights.hubs import fetch, pinned_name
 from kjbert.weights.preset import read_preset
 from kjbert.weights.stored import StoredModel, check_tensors
@@ -75,7 +75,9 @@ class Source:
     @property
     def head_task(self) -> Task | None:
         """The task stored with the head, or else what its size implies. None without a head."""
-        return stored_task(self.task, self.head_outputs, self.architecture)
+        if self.task or self.head_outputs is None:
+            return self.task
+        return numbered(self.head_outputs, max_seq_length=self.architecture.max_position_embeddings)
 
     def can_score(self, problem_type: str | None) -> bool:
         """Return whether the model has a trained head, or the pretrained one for that problem."""

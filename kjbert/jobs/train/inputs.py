@@ -184,7 +184,7 @@ def _read(
     if folds := settings.validation.num_folds:
         fold_of_rows(data, folds, settings.training.seed)  # This refuses too many folds early.
     keeps_outputs = data.probes or data.keeps_classes
-    weights = source.load(data.task, settings.training.seed, to_probe=keeps_outputs)
+    weights = source.load(data.task, settings.training.seed, keeps_outputs, architecture.pooling)
     record = JobRecord.of(settings, architecture, weights, data)
     # For this run, the choices of the recipe take the place of the defaults.
     defaults = record.defaults | as_texts(chosen) | {"recipe": data.recipe}

@@ -19,7 +19,7 @@ from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.storage import array_file
 from kjbert.tasks import Task
-from kjbert.weights.head import head_columns, stored_task
+from kjbert.weights.head import head_columns
 from kjbert.weights.source import open_source
 from kjbert.wording import count
 
@@ -42,7 +42,7 @@ class Teacher:
         name = settings.teacher
         with renaming({"initial_checkpoint": "--teacher"}):
             self._source = source = open_source(ModelSettings(name, legacy=settings.legacy))
-        task = stored_task(source.task, source.head_outputs, source.architecture)
+        task = source.head_task
         if task is None or not source.head_trained or source.vocabulary is None:
             raise InputError(
                 f"--teacher={name} lacks a trained head or a vocabulary. Fine-tune it on this "
