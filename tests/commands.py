@@ -106,7 +106,7 @@ def run_here(command, *flags, status=0):
     log.setLevel(logging.INFO)
     try:
         with redirect_stdout(out), redirect_stderr(err), mock.patch.multiple(log, **own):
-            found = cli._status_of(main, list(map(str, flags)))
+            found = cli._exit_status(main, list(map(str, flags)))
     finally:
         log.setLevel(level)
     done = subprocess.CompletedProcess(
