@@ -1,7 +1,7 @@
-"""The one way from the data flags to a job's examples, whatever the reader."""
+"""Loads a job's data: reads, holds out, tokenizes, weighs and checks it, whatever the reader."""
 
-import dataclasses
 import logging
+from dataclasses import replace
 
 import numpy as np
 
@@ -38,6 +38,7 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
+# --recipe=auto takes the shortest length that holds this share of a sample of the rows.
 _LENGTHS, _WHOLE_SHARE, _SAMPLED_ROWS = (128, 256, 512), 0.99, 1000
 
 
@@ -57,7 +58,7 @@ def load_job_data(
 
     `trained_task` is the task recorded with the starting model. A job that does not train takes
     its labels, length and truncation from it. `replay` has the stored rows of that model's job,
-    and `history` tells which rows the model, or a teacher, has met. If the job `selects` its best
+    and `history` tells which rows the model, or a teacher, has seen. If the job `selects` its best
     model, --recipe=auto sets some training rows aside for that.
     """
     inherited = None if stages.train else trained_task
@@ -77,8 +78,8 @@ def load_job_data(
     if stages.predict:
         task.check_predicts()
     _log_labels(task, splits)
-    recipe = settings.recipe or ("auto" if reader.own_rows else "classic")
-    auto = recipe == "auto" and reader.own_rows
+    recipe = settings.recipe or ("auto" if reader.reads_user_rows else "classic")
+    auto = recipe == "auto" and reader.reads_user_rows
     # Whatever the stages, so that a job that only evaluates never scores rows that were trained on.
     by_history: dict[str, Split] = {}
     if (share := reader.held_out_share) and "train" in splits:
@@ -99,26 +100,26 @@ def load_job_data(
         _fit_length(reader.tokenizer, splits["train"].rows, architecture)
         task = reader.task()
     if stages.train and settings.teacher:
-        _check_can_be_taught(task, splits["train"])
+        _check_distillation(task, splits["train"])
         if settings.unlabelled_dataset_path:
             labelled = [split.rows for key, split in splits.items() if key != "test"]
             splits["unlabelled"] = read_unlabelled(settings, task, labelled)
 
     data = _tokenized(reader, task, splits, stages)
-    data = dataclasses.replace(data, recipe=recipe, findings=(*data.findings, *leaks))
-    data = dataclasses.replace(data, history=history, split_by_history=bool(by_history))
+    data = replace(data, recipe=recipe, findings=(*data.findings, *leaks))
+    data = replace(data, history=history, split_by_history=bool(by_history))
     if keeps_classes and replay:
-        data = dataclasses.replace(
+        data = replace(
             data, keeps_classes=True, replayed=replayed, replay_is_sample=replay.is_sample
         )
         data = with_partial_tags(data)
     if trained_task and reader.follows_head:
         data = follow_trained_task(data, trained_task, stages.train)
-    if trained_task:  # they hold unless this job tunes its own
-        data = dataclasses.replace(data, task=data.task.with_thresholds_of(trained_task))
+    if trained_task:  # its thresholds apply unless this job tunes its own
+        data = replace(data, task=data.task.with_thresholds_of(trained_task))
     if settings.class_weights and data.train:
         weighted = apply_class_weights(data.train, data.task, settings.class_weights)
-        data = dataclasses.replace(data, train=weighted)
+        data = replace(data, train=weighted)
     check_tokenized(data, architecture, vocabulary)
     return data
 
@@ -159,7 +160,7 @@ def _read_splits(
 
 
 def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
-    """Every file is found before any is read, so that a wrong path is reported at once."""
+    """Find every split before any is read, so that a wrong path is reported at once."""
     train = reader.find("train") if stages.train or reader.needs_training_rows else None
     evals = {key: reader.find(key) for key in reader.eval_keys if stages.evaluate}
     test = reader.find("test") if stages.predict else None
@@ -177,13 +178,13 @@ def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
     unused = [flag for flag in settings.task_flags if flag not in task.own_flags]
     if task.per_token:
         unused += ["class_weights", "label_separator"]
-        unused += ["truncation"] * (settings.truncation != "windows")
+        unused += [] if settings.truncation == "windows" else ["truncation"]
     for flag in unused:
         if flag in settings.task_flags or getattr(settings, flag) is not None:
             raise InputError(f"--{flag} has no effect on {task.problem_type}. Leave it out.")
 
 
-def _check_can_be_taught(task: Task, train: Split) -> None:
+def _check_distillation(task: Task, train: Split) -> None:
     if not task.supports_teacher:
         raise InputError(
             f"--teacher is for classification and regression, not {task.problem_type}. "
@@ -200,36 +201,37 @@ def _log_labels(task: Task, splits: dict[str, Split]) -> None:
 
 
 def _fit_length(tokenizer: Tokenizer, rows: TextRows, architecture: Architecture) -> None:
-    """The shortest of `_LENGTHS` that holds nearly every row. Short rows pay for no padding."""
-    tokenizer.max_seq_length = most = min(_LENGTHS[-1], architecture.max_position_embeddings)
+    """Set the tokenizer to the shortest of `_LENGTHS` that holds nearly every row."""
+    tokenizer.max_seq_length = limit = min(_LENGTHS[-1], architecture.max_position_embeddings)
     sample = rows.texts[:: -(-len(rows.texts) // _SAMPLED_ROWS)]
     needed = np.quantile(tokenizer.encode(sample).examples.lengths, _WHOLE_SHARE)
-    tokenizer.max_seq_length = min([most, *(length for length in _LENGTHS if length >= needed)])
+    tokenizer.max_seq_length = min([limit, *(length for length in _LENGTHS if length >= needed)])
 
 
 def _leaks(
     reader: Reader, splits: dict[str, Split], auto: bool, history: RowHistory
 ) -> list[Finding]:
-    if not (reader.own_rows and "eval" in splits):
+    if not (reader.reads_user_rows and "eval" in splits):
         return []
     remedy = "Remove them from one of the files."
     if reader.held_out_share:
         remedy = "Add rows that differ." if auto else "--recipe=auto keeps copies on one side."
-    train, scored = splits["train"].rows, splits["eval"].rows
-    found = leak_findings(train, scored, remedy)
-    seen = np.flatnonzero(np.isin(scored.keys, history.trained))
-    if len(seen) and not np.isin(scored.keys[seen], train.keys).all():
+    train, held_out = splits["train"].rows, splits["eval"].rows
+    findings = leak_findings(train, held_out, remedy)
+    seen = np.flatnonzero(np.isin(held_out.keys, history.trained))
+    if len(seen) and not np.isin(held_out.keys[seen], train.keys).all():
+        first = held_out.place(int(seen[0]))
         message = (
             f"The starting model or the teacher was trained on {len(seen):,} of the "
-            f"{count(len(scored.texts), 'validation row')}, first {scored.place(int(seen[0]))}, "
+            f"{count(len(held_out.texts), 'validation row')}, first {first}, "
             "which flatters the scores. Give other rows as --eval_dataset_path."
         )
-        found.append(Finding("leak", message))
-    return found
+        findings.append(Finding("leak", message))
+    return findings
 
 
 def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Stages) -> JobData:
-    """Without a test set, the predictions are for the validation rows."""
+    """Tokenize the splits that the job uses. Without a test set, it predicts the validation set."""
     predicts_eval = stages.predict and "test" not in splits
     needs_eval = stages.evaluate or predicts_eval
     if needs_eval and "eval" not in splits and (predicts_eval or not stages.train):
@@ -241,20 +243,18 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
     used = {
         key: _with_tokens(reader, task, s) for key, s in splits.items() if wanted.get(key, True)
     }
-    found = {
-        k: dataclasses.replace(s.tokens, labels=s.labels)
-        for k, s in used.items()
-        if s.tokens is not None
+    examples = {
+        k: replace(s.tokens, labels=s.labels) for k, s in used.items() if s.tokens is not None
     }
     if predicts_eval and not (stages.evaluate and task.own_files):  # which validation writes
-        labels = found["eval"].labels if task.per_token else None
-        found["test"] = dataclasses.replace(found["eval"], labels=labels, weights=None)
+        labels = examples["eval"].labels if task.per_token else None
+        examples["test"] = replace(examples["eval"], labels=labels, weights=None)
     if not stages.evaluate:
-        found.pop("eval", None)
+        examples.pop("eval", None)
     rows = {key: s.rows for key, s in used.items() if s.rows.texts and key != "test"}
-    # The other splits would mostly say the same again.
+    # Only the first split's findings are kept, since the others would mostly repeat them.
     findings = tuple(next(iter(used.values())).findings)
-    return JobData(task, rows=rows, findings=findings).with_splits(found)
+    return JobData(task, rows=rows, findings=findings).with_splits(examples)
 
 
 def _with_tokens(reader: Reader, task: Task, split: Split) -> Split:
@@ -265,4 +265,4 @@ def _with_tokens(reader: Reader, task: Task, split: Split) -> Split:
     tokenizer.report_truncation(split.name, encoded.truncated, len(texts))
     findings = [*split.findings, *token_findings(split.name, encoded, tokenizer)]
     labels = split.labels if encoded.examples.labels is None else encoded.examples.labels
-    return dataclasses.replace(split, labels=labels, tokens=encoded.examples, findings=findings)
+    return replace(split, labels=labels, tokens=encoded.examples, findings=findings)

@@ -1,4 +1,4 @@
-"""The rows that only a teacher labels."""
+"""Reads the unlabelled rows that a teacher labels in distillation."""
 
 import logging
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[TextRows]) -> Split:
-    """Without copies of the `labelled` rows: training on a validation row would flatter it."""
+    """Read --unlabelled_dataset_path, without copies of `labelled` rows, such as validation's."""
     name, flags = settings.unlabelled_dataset_path or "", ColumnFlags(settings.text_columns)
     open_tables = find_tables(name, "unlabelled_dataset_path")
     hints = Hints(flags.expected(task), task.labels, False, "train", settings.encoding)
@@ -36,6 +36,7 @@ def read_unlabelled(settings: DataSettings, task: Task, labelled: Iterable[TextR
             f"--unlabelled_dataset_path={name} has no row that the labelled data lacks. "
             "Give other texts, or leave the flag out."
         )
-    copies = f", without {len(texts) - len(new):,} that are labelled too" * (len(new) < len(texts))
+    dropped = len(texts) - len(new)
+    copies = f", without {dropped:,} that are labelled too" if dropped else ""
     log.info("Read %s from %s%s.", count(len(new), "unlabelled row"), name, copies)
     return Split(str(name), None, rows.take(new))

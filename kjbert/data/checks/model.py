@@ -1,4 +1,4 @@
-"""Whether data fits a model: its architecture, and the task that it was trained on."""
+"""Checks that data fits a model's architecture, and the task that the model was trained on."""
 
 import dataclasses
 import logging
@@ -11,10 +11,11 @@ from kjbert.errors import FlagName, InputError
 from kjbert.model.spec import Architecture, Vocabulary, special_tokens
 from kjbert.tasks import Task
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def check_length(length: int, architecture: Architecture) -> None:
+    """Refuse a --max_seq_length above the number of positions that the model has."""
     positions = architecture.max_position_embeddings
     if length > positions:
         raise InputError(
@@ -27,7 +28,7 @@ def check_length(length: int, architecture: Architecture) -> None:
 def check_tokenized(
     data: JobData, architecture: Architecture, vocabulary: Vocabulary | None
 ) -> None:
-    """Refuse ids, made from text, that the model has no embedding for. JAX would not notice."""
+    """Refuse token or segment ids that the model has no embedding for. JAX would not notice."""
     tokens = vocabulary.tokens if vocabulary and vocabulary.rules else ()
     start = special_tokens(tokens).get("cls_token")
     for name, examples in data.splits.items():
@@ -72,9 +73,9 @@ def follow_trained_task(data: JobData, trained: Task, training: bool) -> JobData
                 f"{task.num_texts}. Give data of the model's task, or train the model on this."
             )
         if order is None:
-            logger.info("The model's labels have no names: taken as %s.", ", ".join(task.labels))
+            log.info("The model's labels have no names: taken as %s.", ", ".join(task.labels))
         elif task.name and trained.name and task.name != trained.name:
-            logger.warning("The model was trained on %s, not on %s.", trained.name, task.name)
+            log.warning("The model was trained on %s, not on %s.", trained.name, task.name)
         task = task.with_activation_of(trained)
         data = dataclasses.replace(data, task=task)
     if order is None or task.labels == trained.labels:

@@ -1,4 +1,4 @@
-"""Where a job's data can come from. A new reader is a file here, and a row in `READERS`."""
+"""Chooses the reader for a job's data. A new reader is a file here and a row in `READERS`."""
 
 import os
 import pkgutil
@@ -28,7 +28,7 @@ def _gives_records(request: ReadRequest) -> bool:
     return bool(records)
 
 
-# Each reader with what shows that the data is for it. The first that fits is the only one imported.
+# Each reader, and a test of whether the data is for it. Only the first that passes is imported.
 READERS: dict[str, Callable[[ReadRequest], object]] = {
     "records:RecordReader": _gives_records,
     "glue:GlueReader": lambda request: request.task_name,
@@ -38,6 +38,7 @@ READERS: dict[str, Callable[[ReadRequest], object]] = {
 
 
 def open_reader(request: ReadRequest) -> Reader:
+    """Return the reader for the data that the flags name, and refuse flags that it cannot use."""
     for name, fits in READERS.items():
         if fits(request):
             reader = pkgutil.resolve_name(f"{__name__}.{name}")
@@ -52,10 +53,10 @@ def open_reader(request: ReadRequest) -> Reader:
 
 
 def _refuse_unused_flags(settings: DataSettings, reader: type[Reader]) -> None:
-    # The folder may be $GLUE_DIR, which nobody asked for in this job.
-    unasked = vars(DataSettings(data_dir=os.path.expanduser(os.getenv("GLUE_DIR", ""))))
+    # --data_dir defaults to $GLUE_DIR, which the user did not ask for in this job.
+    defaults = vars(DataSettings(data_dir=os.path.expanduser(os.getenv("GLUE_DIR", ""))))
     for flag in reader.unused_flags:
-        if getattr(settings, flag) not in (unasked[flag], None, ""):
+        if getattr(settings, flag) not in (defaults[flag], None, ""):
             raise InputError(
                 f"--{flag} has no effect when the data is {reader.reads}. Leave it out."
             )

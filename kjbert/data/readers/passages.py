@@ -1,4 +1,4 @@
-"""Reads the tables of a task that reads tokens."""
+"""Reads the tables of a token-level task: tagging, question answering or masked words."""
 
 import logging
 from collections.abc import Iterable
@@ -29,7 +29,10 @@ def read_passages(
     labelled: bool,
     tokens: tuple[str, ...],
 ) -> tuple[Split, Task]:
-    """Without `task`, it is learnt from these rows. `tokens` are the vocabulary's."""
+    """Return the rows of `tables` as a split, and its task, which is inferred if `task` is None.
+
+    `tokens` is the model's vocabulary.
+    """
     flags = ColumnFlags(
         settings.text_columns,
         settings.label_column if labelled else None,
@@ -38,12 +41,8 @@ def read_passages(
     )
     read, fields = list[tuple[Any, ...]](), dict[str, Any]()
     for table in filter(lambda table: table.sample or table.first_bad, tables):
-        form, before, refused = (
-            kind(table, flags, task, labelled, settings.skip_bad_rows),
-            len(read),
-            0,
-        )
-        columns = form.columns
+        form = kind(table, flags, task, labelled, settings.skip_bad_rows)
+        columns, before, refused = form.columns, len(read), 0
         for row in table.rows:
             if labelled and not (row.problem or columns.is_labelled(row.cells)):
                 refused += 1

@@ -1,4 +1,4 @@
-"""What every reader is given, and what it provides."""
+"""The `Reader` interface: what a reader of one kind of data is given, and what it returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -25,25 +25,28 @@ TABLE_FLAGS = (
 
 @dataclass(frozen=True)
 class ReadRequest:
+    """The flags, and the facts about the model, that a reader needs."""
+
     settings: DataSettings
     paths: dict[str, DataSource]  # by flag, the given data that the job needs
-    task_name: str | None  # the flag's, or the model's own where nothing else names data
+    task_name: str | None  # from the flag, or from the model if no flag names any data
     architecture: Architecture
     vocabulary: Vocabulary | None
-    inherited: Task | None  # of the model, in a job that only scores it
+    inherited: Task | None  # the model's task, in a job that only scores the model
     trains: bool = True
 
     def tokenizer(self) -> Tokenizer:
+        """Return a tokenizer with the length and truncation of the flags, or else of the model."""
         if self.vocabulary is None:
             raise InputError(
                 "Text needs a vocabulary, and the model came without one. Give --vocab_file."
             )
-        usual, positions = self.inherited or Task, self.architecture.max_position_embeddings
+        task, positions = self.inherited or Task, self.architecture.max_position_embeddings
         # A trained head that records no length, as in a TensorFlow checkpoint, reads all it can.
-        own = usual.max_seq_length if self.inherited or self.trains else positions
-        length = self.settings.max_seq_length or min(own, positions)
+        default = task.max_seq_length if self.inherited or self.trains else positions
+        length = self.settings.max_seq_length or min(default, positions)
         check_length(length, self.architecture)
-        return Tokenizer(self.vocabulary, length, self.settings.truncation or usual.truncation)
+        return Tokenizer(self.vocabulary, length, self.settings.truncation or task.truncation)
 
 
 @dataclass(frozen=True)
@@ -57,23 +60,25 @@ class Split:
     findings: Sequence[Finding] = ()  # such as a column that was guessed
 
 
-# Reads a split that was found. It is told whether the job needs the labels.
+# A function that reads one split. Its argument says whether the job needs the labels.
 Source = Callable[[bool], Split]
 
 
 class Reader(ABC):
+    """Finds and reads the splits of one kind of data, and works out their task."""
+
     reads: ClassVar[str]  # completes "when the data is ..."
-    unused_flags: ClassVar[tuple[str, ...]]  # which are refused
+    unused_flags: ClassVar[tuple[str, ...]]  # flags that are refused with this data
     # Whether training numbers the labels as the starting model's head does, if it has their names.
     follows_head: ClassVar[bool] = True
     # Whether it reads a user's own rows, which get --recipe=auto and a baseline.
-    own_rows: ClassVar[bool] = False
+    reads_user_rows: ClassVar[bool] = False
 
     eval_keys: Sequence[str] = ("eval",)
     held_out_share = 0.0  # of the training rows, where there is no other validation data
     needs_training_rows = False  # to learn the task, even in a job that does not train
-    tokenizer: Tokenizer  # of a reader of text
-    # Of the job that training goes on from. Beside them, one label in a file is enough.
+    tokenizer: Tokenizer  # only in readers of text
+    # The classes of the job that training continues from. With them, a file may have only one.
     old_classes: tuple[str, ...] = ()
 
     @abstractmethod
@@ -81,12 +86,12 @@ class Reader(ABC):
 
     @abstractmethod
     def find(self, key: str) -> Source | None:
-        """Find "train", "test" or one of `eval_keys`. None if the job may do without it."""
+        """Locate "train", "test" or one of `eval_keys`. Return None if it is not required."""
 
     @abstractmethod
     def task(self) -> Task:
-        """Asked once the splits are read."""
+        """Return the task of the data. This is called after the splits have been read."""
 
     def adopt(self, task: Task) -> None:
         """Read the remaining splits for this task, which may have more classes than the first."""
-        raise NotImplementedError("only a reader of `own_rows` can")
+        raise NotImplementedError("only a reader with `reads_user_rows` can adopt a task")

@@ -1,4 +1,4 @@
-"""Tables of text. The first labelled split defines the task: its columns, problem and classes."""
+"""Reads tables of text. The first labelled split defines the columns, problem type and classes."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ _KEYS = ("train", "eval", "test")
 
 
 class Tables(NamedTuple):
-    """Those of one split."""
+    """The tables of one split: their name in messages, and a function that opens them."""
 
     name: str
     open: Callable[[Hints], Iterable[Table]]
@@ -40,9 +40,11 @@ class Tables(NamedTuple):
 
 
 class TableReader(Reader):
+    """Reads a user's own tables, for any task."""
+
     reads = "a table"
     unused_flags = ("tfds_data_dir", "input_meta_data_path", "data_dir")
-    follows_head, own_rows = False, True
+    follows_head, reads_user_rows = False, True
 
     def __init__(self, request: ReadRequest) -> None:
         self._settings = settings = request.settings
@@ -63,8 +65,8 @@ class TableReader(Reader):
                 "Leave one out."
             )
         self.held_out_share = 0 if self._has("eval") else share
-        self.needs_training_rows = self._is_learnt_here = self._task is None
-        self._classes: tuple[str, ...] = ()  # that the training file states for its numbers
+        self.needs_training_rows = self._infers_task = self._task is None
+        self._classes: tuple[str, ...] = ()  # the training file's names for its class numbers
         # The splits that may still turn out to be a workbook, or one that is.
         self._may_have_sheets = {key for key, path in zip(_KEYS, given, strict=True) if path}
 
@@ -109,7 +111,7 @@ class TableReader(Reader):
         opened = itertools.chain([peeked], opened)
         if form := form_of(peeked, flags, problem):
             return self._read_passages(form, tables.name, opened, labelled)
-        parts, task = self._read_whole(tables.name, opened, flags, expected, known, labelled)
+        parts, task = self._load_tables(tables.name, opened, flags, expected, known, labelled)
         if known is None and (first := parts[0]).columns.label is not None:
             self._classes = first.table.classes.get(first.table.columns[first.columns.label], ())
         order = tables.label_order or self._classes
@@ -141,7 +143,7 @@ class TableReader(Reader):
             if classes and set(classes) <= set(order):
                 classes = order
             self._task = task = dataclasses.replace(task, labels=classes)
-        elif self._is_learnt_here and any(part.unified_numbers for part in parts):
+        elif self._infers_task and any(part.unified_numbers for part in parts):
             # The files agree on the value, 1 or 1.0, so the class gets its plain name.
             plain = tuple(map(labelling.plain, task.labels))
             if len(set(plain)) == len(plain):
@@ -171,7 +173,7 @@ class TableReader(Reader):
         )
         return split
 
-    def _read_whole(
+    def _load_tables(
         self,
         name: str,
         tables: Iterable[Table],
@@ -180,13 +182,13 @@ class TableReader(Reader):
         task: Task | None,
         labelled: bool,
     ) -> tuple[list[LoadedTable], Task]:
-        """Without `task`, the first table's columns are `expected` in the others."""
+        """Load `tables`. Without `task`, the first one's columns are `expected` in the others."""
         settings, parts = self._settings, []
         for table in tables:
             if not (table.sample or table.first_bad):
                 continue
             if task and task.label_column and self._classes:
-                _lend_classes(table, task.label_column, self._classes)
+                _share_class_names(table, task.label_column, self._classes)
             columns = choose_columns(table, flags, task, needs_label=labelled)
             if not labelled:
                 columns = dataclasses.replace(columns, label=None)
@@ -199,7 +201,7 @@ class TableReader(Reader):
         return parts, task
 
     def _with_problem(self, name: str, task: Task, parts: list[LoadedTable], named: bool) -> Task:
-        """`named` says that the source states its classes."""
+        """Return `task` as the kind that its labels need. A `named` source lists its classes."""
         counts: Counter[Cell] = Counter()
         for part in parts:
             counts.update(part.cells)
@@ -212,7 +214,7 @@ class TableReader(Reader):
         return dataclasses.replace(kind(**vars(task)), label_separator=separator)
 
 
-def _lend_classes(table: Table, column: str, classes: tuple[str, ...]) -> None:
-    """Another split may hold the numbers alone. Names that are numbers would clash with them."""
+def _share_class_names(table: Table, column: str, classes: tuple[str, ...]) -> None:
+    """Give a split the training file's class names, unless they could clash with its numbers."""
     if not any(name.lstrip("-").isdecimal() for name in classes):
         table.classes.setdefault(column, classes)

@@ -1,4 +1,4 @@
-"""TFRecord files, without TensorFlow.
+"""Reads and writes TFRecord files without TensorFlow.
 
 A record is its length (8 bytes), the length's checksum (4), the data, and the data's checksum (4).
 """
@@ -47,7 +47,7 @@ def expand_paths(patterns: DataSource, flag: str) -> list[str]:
 
 
 def is_tfrecord(path: str) -> bool:
-    """Tell by the first checksum, or else by the name, so that damage is reported as damage."""
+    """Recognize a file by its first checksum, or by its name, so that damage is reported."""
     if paths.is_dir(path):
         return False
     if _RECORD_NAME.search(path):

@@ -1,5 +1,4 @@
-"""Tables that a caller of the Python API holds. They are told by their methods, so that neither
-pandas, polars nor datasets is imported."""
+"""Reads the tables that the Python API is given, without importing pandas, polars or datasets."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set, Sized
@@ -29,7 +28,7 @@ def in_memory_table(keyword: str, data: Any) -> InMemoryTable:
 def read_in_memory(source: InMemoryTable) -> Table:
     """Return the rows of `source` as a `Table`, like those of a JSON Lines file."""
     index, rows = _index_and_rows(source.keyword, source.rows)
-    records = ((number, _plain(row), None) for number, row in enumerate(rows, 1))
+    records = ((number, _as_json_value(row), None) for number, row in enumerate(rows, 1))
     table = table_from_records(source.keyword, records, "row")
     table.index = index
     if isinstance(features := getattr(source.rows, "features", None), dict):
@@ -39,7 +38,7 @@ def read_in_memory(source: InMemoryTable) -> Table:
 
 
 def is_table(data: Any) -> bool:
-    """As opposed to a sequence of texts."""
+    """Return whether `data` is a table, as opposed to a sequence of texts."""
     if isinstance(data, list | tuple):
         return bool(data) and isinstance(data[0], Mapping)
     return isinstance(data, Mapping) or _has_columns(data)
@@ -50,7 +49,7 @@ def _has_columns(data: Any) -> bool:
 
 
 def table_texts(data: Any, task: Task) -> list[tuple[str, ...]]:
-    """Each row's texts, from the columns that `task` was trained on."""
+    """Return each row's texts, from the columns that `task` was trained on."""
     if isinstance(data, Sized) and not len(data):
         return []
     table = read_in_memory(in_memory_table("texts", data))
@@ -61,7 +60,7 @@ def table_texts(data: Any, task: Task) -> list[tuple[str, ...]]:
 
 
 def _index_and_rows(name: str, data: Any) -> tuple[Sequence[Any], Iterable[Any]]:
-    """What the caller knows each row by, and the rows."""
+    """Return the label that the caller knows each row by, and the rows."""
     kind, positions = type(data), range(2**63 - 1)
     if hasattr(kind, "collect"):
         raise InputError(f"{name} is a {kind.__name__}. Pass the result of its collect().")
@@ -111,16 +110,18 @@ def _is_list(items: Any) -> bool:
     return isinstance(items, Iterable) and ordered and getattr(items, "ndim", 1) > 0
 
 
-def _plain(value: Any) -> Any:
-    """As JSON would hold it."""
+def _as_json_value(value: Any) -> Any:
+    """Convert a value of NumPy or pandas to what JSON would hold."""
     if type(value) in (str, int, float):
         return value
     if isinstance(value, Words):
         return list(value.words)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json_value(item) for key, item in value.items()}
     if isinstance(value, np.ndarray | np.str_):
-        return _plain(value.tolist())
+        return _as_json_value(value.tolist())
     if isinstance(value, list | tuple | Set):
-        return list(map(_plain, sorted(value, key=str) if isinstance(value, Set) else value))
+        return list(
+            map(_as_json_value, sorted(value, key=str) if isinstance(value, Set) else value)
+        )
     return None if type(value).__name__ in ("NAType", "NaTType") else value  # pandas's gaps

@@ -1,4 +1,4 @@
-"""Opens a table. Its content tells its format, so a wrong ending does no harm."""
+"""Opens a file as a table. The format is detected from the content, whatever the extension."""
 
 import itertools
 import logging
