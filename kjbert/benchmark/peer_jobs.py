@@ -14,13 +14,13 @@ from kjbert.benchmark.harness import Harness
 from kjbert.config.settings import JobSettings
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError
-from kjbert.jobs.train.recipe import Facts, settle
+from kjbert.jobs.train.recipe import DataSummary, apply_recipe
 from kjbert.model.families import family_of
 from kjbert.runtime.planning.cores import processor_features
 from kjbert.storage import paths
 from kjbert.studies.step_timer import read_data
 from kjbert.tasks import Task
-from kjbert.tasks.question_answering import wanted_ends
+from kjbert.tasks.question_answering import answer_ends
 from kjbert.tasks.tokens import UNREAD
 from kjbert.training.schedule import Schedule
 from kjbert.weights.hubs import fetch
@@ -35,7 +35,7 @@ _UNSUPPORTED_FLAGS = (
 _WINDOW_LABELS: dict[str, Callable[[np.ndarray], Any]] = {
     "tagging": lambda targets: {"labels": np.where(targets == UNREAD, -100, targets)},
     "question_answering": lambda targets: dict(
-        zip(("start_positions", "end_positions"), wanted_ends(targets).argmax(0), strict=True)
+        zip(("start_positions", "end_positions"), answer_ends(targets).argmax(0), strict=True)
     ),
 }
 
@@ -80,7 +80,7 @@ def describe_job(harness: Harness) -> dict[str, Any]:
             s: _write_windows(folder / f"{s}.jsonl", task, e) for s, e in loaded.splits.items()
         }
         head, outputs = task.transformers_class, task.num_outputs
-        settings = settle(settings, source.architecture, Facts.of(loaded))[0]
+        settings = apply_recipe(settings, source.architecture, DataSummary.of(loaded))[0]
     training, positions = settings.training, source.architecture.max_position_embeddings
     steps, validation_steps = plan_steps(settings, examples)
     return {

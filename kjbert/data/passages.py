@@ -23,7 +23,7 @@ def encode_rows(
     pieces, encoded_passages = _Pieces(tokenizer.splitter), []
     ids, segments, targets, offsets = bytearray(), bytearray(), bytearray(), [0]
     for row, passage in zip(texts, itertools.repeat(None) if passages is None else passages):  # noqa: B905
-        windows, passage, second = task.lay(pieces, row, passage)
+        windows, passage, second = task.to_windows(pieces, row, passage)
         for window_ids, window_targets in windows:
             ids += window_ids.astype(np.int32).tobytes()
             targets += window_targets.astype(np.int32).tobytes()

@@ -164,7 +164,7 @@ class Predictor:
 
     def outcomes(self, examples: Examples) -> np.ndarray:
         """Return the outcomes of labelled examples, which `Task.score` takes."""
-        return gather(self.task, self._runner(None), examples, judged=True)
+        return gather(self.task, self._runner(None), examples, as_outcomes=True)
 
     def embeddings(self, examples: Examples, pooling: str) -> np.ndarray:
         """Return the last layer's pooled vectors, as [examples, hidden size]."""

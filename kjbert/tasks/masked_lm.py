@@ -48,7 +48,7 @@ class MaskedLm(TokenTask):
     problem_type, head, transformers_class = "masked_lm", "words", "ForMaskedLM"
     prediction_key, baseline, description = "", "the common pieces", "hidden pieces of its text"
     metric_names = ("loss", "perplexity", "accuracy")
-    selected_share, redraws, needs_labels = 0.15, True, False
+    selected_share, masks_each_epoch, needs_labels = 0.15, True, False
 
     mask_id: int = 0
     pieces: int = 0  # the size of the vocabulary
@@ -66,7 +66,7 @@ class MaskedLm(TokenTask):
     def describe_labels(self, labels: np.ndarray) -> str:
         return f"No labels: {self.selected_share:.0%} of the pieces are hidden, afresh each epoch."
 
-    def lay(
+    def to_windows(
         self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: None
     ) -> WindowedExample:
         """Choose masks that depend on the text alone, so that all validations are comparable."""
@@ -76,7 +76,7 @@ class MaskedLm(TokenTask):
         windows = [self._masked(window, [zlib.crc32(window.tobytes())]) for window in inputs]
         return WindowedExample(windows, Text(np.concatenate([t[t != UNREAD] for _, t in windows])))
 
-    def of_epoch(
+    def epoch_inputs(
         self, ids: np.ndarray, targets: np.ndarray, offsets: np.ndarray, seed: int, epoch: int
     ) -> tuple[np.ndarray, np.ndarray]:
         ids, targets = np.where(targets == UNREAD, ids, targets), targets.copy()

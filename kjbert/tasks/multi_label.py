@@ -82,7 +82,7 @@ class MultiLabel(PooledTask):
         each = logits.__array_namespace__().logaddexp(0, logits) - logits * targets
         return (each * weights).mean(-1)
 
-    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def loss_gradients(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         targets, weights = _targets_and_weights(labels)
         return (self._activate(logits) - targets) * weights / len(self.labels)
 

@@ -66,7 +66,7 @@ class PooledTask(Task):
     # Losses and scores
 
     @abstractmethod
-    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def loss_gradients(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Return the gradient of each example's loss for its logits, as [examples, outputs]."""
 
     @abstractmethod

@@ -63,7 +63,7 @@ class Question(Passage):
     id: str = ""
     answers: tuple[str, ...] | None = None  # empty if the context has no answer
     answer_start: int = 0  # of the first answer, which is the one that training uses
-    # What `lay` adds:
+    # What `to_windows` adds:
     spans: Any = None  # [tokens, 2]: the range of characters of each token of the context
     lead: int = 0  # how many tokens of a window come before the context
     room: int = 0  # how many tokens of the context fit in a window
@@ -115,7 +115,7 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
         unanswered = sum(not question.answers for question in labels)
         return f"{count(len(labels), 'question')} on {contexts}; {unanswered:,} without an answer."
 
-    def lay(
+    def to_windows(
         self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: Question | None
     ) -> WindowedExample:
         question = passage or Question(texts[0], texts[1])
@@ -145,13 +145,13 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
     def losses(self, labels: Array, logits: Array) -> Array:
         """Put half of a window's start loss at its true start, and likewise for its end."""
         return (
-            -(_window_log_softmax(self.counted(labels), logits) * wanted_ends(labels)).sum(-1) / 2
+            -(_window_log_softmax(self.counted(labels), logits) * answer_ends(labels)).sum(-1) / 2
         )
 
     def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Mark a window's first position if both its start and its end are predicted rightly."""
         is_first = self.counted(labels)
-        right = wanted_ends(labels) & (logits >= _reduce_windows(np.maximum, is_first, logits))
+        right = answer_ends(labels) & (logits >= _reduce_windows(np.maximum, is_first, logits))
         return is_first & _reduce_windows(np.logical_or, is_first, right).all(-1)
 
     def baseline_scores(
@@ -275,7 +275,7 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
         return {"f1": sums[_F1] / examples, "exact_match": sums[_EXACT] / examples}
 
 
-def wanted_ends(targets: Array) -> Array:
+def answer_ends(targets: Array) -> Array:
     """Decode targets into [positions, 2]: whether the answer starts, and whether it ends, there."""
     return targets[:, None] & np.array([_START, _END]) > 0
 

@@ -54,7 +54,7 @@ class Regression(PooledTask):
 
     position_metrics = losses
 
-    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def loss_gradients(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return 2 * (logits - labels[:, None])
 
     def constant_logits(self, known: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ class SingleLabel(PooledTask):
     def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return logits.argmax(-1) == self.soft_labels(labels).argmax(-1)
 
-    def slopes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    def loss_gradients(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         return self._activate(logits) - self.soft_labels(labels)
 
     def constant_logits(self, known: np.ndarray) -> np.ndarray:

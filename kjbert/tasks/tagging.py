@@ -203,7 +203,7 @@ class Tagging(TokenTask):
             return f"Tags, scored by word: {shown}."
         return f"Entities, tagged in {entities.scheme_of(sentences)}: {shown}."
 
-    def lay(
+    def to_windows(
         self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: Sentence | None
     ) -> WindowedExample:
         sentence = passage or Sentence.of_text(texts[0], self.split_by)

@@ -60,7 +60,7 @@ class Task(ABC):
     per_token: ClassVar[bool] = False  # whether it labels tokens, and not whole examples
     has_head: ClassVar[bool] = True  # False if the encoder's own vectors are its outputs
     needs_labels: ClassVar[bool] = True  # False if it makes its targets from the text
-    redraws: ClassVar[bool] = False  # whether `of_epoch` changes the inputs
+    masks_each_epoch: ClassVar[bool] = False  # whether `epoch_inputs` changes the inputs
     supports_teacher: ClassVar[bool] = False  # whether it has `soft_targets`
     abstains: ClassVar[bool] = True  # whether it gives one answer an example, or withholds it
 
@@ -165,7 +165,7 @@ class Task(ABC):
         """
         raise NotImplementedError("only where `supports_teacher` is set")
 
-    def of_epoch(
+    def epoch_inputs(
         self, ids: np.ndarray, targets: np.ndarray, offsets: np.ndarray, seed: int, epoch: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the token ids and targets [tokens] for an epoch. `offsets` divide the windows."""

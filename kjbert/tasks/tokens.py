@@ -73,7 +73,7 @@ class TokenTask(Task):
 
     @property
     def reads_in_windows(self) -> bool:
-        return not self.redraws
+        return not self.masks_each_epoch
 
     @classmethod
     def of_data(cls, passages: Sequence[Any], tokens: Sequence[str], **fields: Any) -> Self:
@@ -81,7 +81,7 @@ class TokenTask(Task):
         return cls(**fields)
 
     @abstractmethod
-    def lay(
+    def to_windows(
         self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: Any
     ) -> WindowedExample:
         """Tokenize one row into windows with targets. `passage` is None for a bare text."""

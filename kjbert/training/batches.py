@@ -204,7 +204,7 @@ class Batches:
         self._epoch, self._order = epoch, self._shuffle(epoch)
         task, old, seed = self._task, self._examples, self._schedule.settings.seed
         if old.targets is not None:
-            ids, targets = task.of_epoch(old.token_ids, old.targets, old.offsets, seed, epoch)
+            ids, targets = task.epoch_inputs(old.token_ids, old.targets, old.offsets, seed, epoch)
             self._examples = replace(old, token_ids=ids, targets=targets)
             self._counted = np.add.reduceat(task.counted(targets), old.offsets[:-1], dtype=int)
 

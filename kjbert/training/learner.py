@@ -68,7 +68,7 @@ class Learner:
         self._mesh = local_mesh(cores.devices)
         self._frozen = settings.frozen_blocks(architecture)
         self._library = choose_library(settings.kernels, settings.pack)
-        self._caches_frozen = bool(self._frozen) and settings.pack and not task.redraws
+        self._caches_frozen = bool(self._frozen) and settings.pack and not task.masks_each_epoch
         self.frozen_outputs: FrozenOutputs | None = None
 
         native = self._library is not None

@@ -64,7 +64,7 @@ class SnapshotScorer:
         """
         run = self._renumbering(self._model(snapshot, precision).runner(None), check)
         task, splits = self._data.task, self._data.evals.items()
-        return {name: gather(task, run, split, part, judged=True) for name, split in splits}
+        return {name: gather(task, run, split, part, as_outcomes=True) for name, split in splits}
 
     def logits(self, snapshot: Weights, examples: Examples) -> np.ndarray:
         """Return the logits of some of the job's examples, computed in float32."""

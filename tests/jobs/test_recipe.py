@@ -9,7 +9,7 @@ import pytest
 import kjbert
 from kjbert.config.parse import parse_train
 from kjbert.errors import InputError, RunError
-from kjbert.jobs.train.recipe import Facts, settle
+from kjbert.jobs.train.recipe import DataSummary, apply_recipe
 from kjbert.tasks import SingleLabel
 from kjbert.training.trainer import Trainer
 from tests.commands import history, losses, metrics, said_here, train_here, validations, weights
@@ -40,8 +40,8 @@ def job(flags, tmp_path_factory):
 
 def chosen(*flags, width=384, examples=3200, tokens=100_000, replayed=False):
     settings = parse_train(["--job-dir=j", "--init_checkpoint=m", "--train_data_path=t", *flags])
-    facts = Facts("auto", SingleLabel(("a", "b")), examples, tokens, replayed)
-    return settle(settings, toy_architecture(hidden_size=width), facts)
+    facts = DataSummary("auto", SingleLabel(("a", "b")), examples, tokens, replayed)
+    return apply_recipe(settings, toy_architecture(hidden_size=width), facts)
 
 
 def test_the_rules():

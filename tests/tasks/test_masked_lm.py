@@ -13,7 +13,7 @@ def test_masks_follow_googles_shares_and_change_with_the_epoch(tmp_path):
     task, shown = data.task, data.training_examples
     whole = np.where(shown.targets == UNREAD, shown.token_ids, shown.targets)
     draws = [
-        task.of_epoch(shown.token_ids, shown.targets, shown.offsets, seed, epoch)
+        task.epoch_inputs(shown.token_ids, shown.targets, shown.offsets, seed, epoch)
         for seed, epoch in ((0, 0), (0, 0), (0, 1), (1, 0))
     ]
     assert [np.array_equal(ids, draws[0][0]) for ids, _ in draws] == [True, True, False, False]

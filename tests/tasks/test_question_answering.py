@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from kjbert.errors import InputError
-from kjbert.tasks.question_answering import match, wanted_ends
+from kjbert.tasks.question_answering import answer_ends, match
 from kjbert.tasks.tokens import object_array
 from tests.tasks.toys import jsonl, questions, read, saved, squad
 
@@ -72,7 +72,7 @@ def test_windows_point_at_the_answer_or_at_their_start(tmp_path):
     windows, red, blue = data.training_examples, 9, 11
     assert len(windows) > 2 * len(ROWS)
     for part in map(slice, windows.offsets, windows.offsets[1:]):
-        ids, ends = windows.token_ids[part].tolist(), wanted_ends(windows.targets[part]).argmax(0)
+        ids, ends = windows.token_ids[part].tolist(), answer_ends(windows.targets[part]).argmax(0)
         assert ends.tolist() == (
             [ids.index(red), ids.index(blue)] if {red, blue} <= {*ids} else [0, 0]
         )

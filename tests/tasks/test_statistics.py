@@ -56,14 +56,14 @@ def test_thresholds_follow_each_label_that_has_the_examples():
 
 
 @pytest.mark.parametrize("kind", [SingleLabel, MultiLabel, Regression])
-def test_slopes_are_the_gradient_of_the_loss(kind):
+def test_loss_gradients_are_the_gradient_of_the_loss(kind):
     import jax
 
     task = kind(("a", "b", "c"))
     labels = {SingleLabel: [2, 0], MultiLabel: [[1.0, 0, 1], [0, 0, 0]], Regression: [0.5, 3]}[kind]
     logits = np.random.default_rng(0).normal(size=(2, task.num_outputs))
     gradient = jax.grad(lambda x: task.losses(np.array(labels), x).sum())(logits)
-    np.testing.assert_allclose(task.slopes(np.array(labels), logits), gradient, atol=1e-6)
+    np.testing.assert_allclose(task.loss_gradients(np.array(labels), logits), gradient, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", [SingleLabel, MultiLabel])

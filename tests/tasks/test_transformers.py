@@ -15,7 +15,7 @@ from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.inference.predictor import Predictor
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.tasks.question_answering import Question, QuestionAnswering, wanted_ends
+from kjbert.tasks.question_answering import Question, QuestionAnswering, answer_ends
 from kjbert.tasks.tagging import Sentence, Tagging
 from kjbert.weights.export import write_format
 from kjbert.weights.huggingface import write_huggingface
@@ -71,7 +71,7 @@ def peer_folder(tmp_path_factory):
         given = {"input_ids": examples.token_ids}
         given |= {"token_type_ids": examples.segment_ids} if family != "distilbert" else {}
         if problem == "question_answering":
-            given["start_positions"], given["end_positions"] = wanted_ends(examples.targets).argmax(
+            given["start_positions"], given["end_positions"] = answer_ends(examples.targets).argmax(
                 0
             )
         else:

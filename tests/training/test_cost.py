@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import pytest
 
-from kjbert.config.settings import CoreSettings, JobSettings
+from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.data.examples import JobData
 from kjbert.jobs.train.planning import Planner
 from kjbert.model.spec import Architecture
@@ -82,6 +82,6 @@ def test_the_flags_win():
 def test_idle_cores_are_announced(caplog):
     caplog.set_level(logging.INFO, "kjbert")
     machine = Machine(tuple(Cpu(0, n // 8, n, n) for n in range(64)), 1 << 37)
-    planner = Planner(JobSettings(), STILL, JobData(TASK, random_examples(50)), machine)
-    plan = planner.announce(CorePlan(64, 8, 64))
+    planner = Planner(TrainingSettings(), STILL, JobData(TASK, random_examples(50)), machine, 1)
+    plan = planner.announce(CorePlan(64, 8, 64), CoreSettings())
     assert f"leaves {64 - plan.cores} cores idle. A larger --train_batch_size" in caplog.text

@@ -18,12 +18,12 @@ _AT_A_TIME = 1024  # how many long examples are split into windows at once
 
 
 def gather(
-    task: Task, run: Runner, examples: Examples, own: slice = slice(None), judged: bool = False
+    task: Task, run: Runner, examples: Examples, own: slice = slice(None), as_outcomes: bool = False
 ) -> np.ndarray:
-    """Return the examples' logits, or with `judged` their outcomes. Rows outside `own` are 0."""
+    """Return the examples' logits, or else their outcomes. Rows outside the slice `own` are 0."""
 
     def converted(batch: np.ndarray, logits: np.ndarray) -> np.ndarray:
-        return task.outcomes(examples.truth[batch], logits) if judged else logits
+        return task.outcomes(examples.truth[batch], logits) if as_outcomes else logits
 
     indices = np.arange(len(examples))
     parts: Parts

@@ -50,7 +50,7 @@ def report_onnx(
 
     def outcomes(examples: Examples) -> np.ndarray:
         run = OnnxModel(path, model.task, cores.threads).logits
-        return gather(model.task, run, examples, judged=True)
+        return gather(model.task, run, examples, as_outcomes=True)
 
     try:
         examples = rows if isinstance(rows, Examples) else _validation_rows(rows, model)

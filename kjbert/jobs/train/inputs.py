@@ -23,7 +23,7 @@ from kjbert.jobs.files.record import DECIDING, JobRecord
 from kjbert.jobs.files.replay import earlier_rows
 from kjbert.jobs.train import hosts
 from kjbert.jobs.train.planning import Planner
-from kjbert.jobs.train.recipe import Facts, as_texts, settle
+from kjbert.jobs.train.recipe import DataSummary, apply_recipe, as_texts
 from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.model.spec import Architecture, TrainedModel, Weights
@@ -118,7 +118,8 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
             log.warning("%s", finding.message)
     hosts.check_same_job(group, settings, record)
     if is_automatic(cores):
-        cores = Planner(settings, architecture, data, read_machine()).announce(cores)
+        planner = Planner(settings.training, architecture, data, read_machine(), group.size)
+        cores = planner.announce(cores, settings.cores)
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 
 
@@ -180,7 +181,7 @@ def _read(
         )
     if settings.training.pooling not in (None, "cls") and data.task.per_token:
         raise InputError(f"--pooling has no effect on {data.task.problem_type}. Leave it out.")
-    settings, chosen = settle(settings, architecture, Facts.of(data))
+    settings, chosen = apply_recipe(settings, architecture, DataSummary.of(data))
     if folds := settings.validation.num_folds:
         fold_of_rows(data, folds, settings.training.seed)  # This refuses too many folds early.
     keeps_outputs = data.probes or data.keeps_classes

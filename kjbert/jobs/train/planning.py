@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from kjbert.config.settings import CoreSettings, JobSettings, TrainingSettings
+from kjbert.config.settings import CoreSettings, TrainingSettings
 from kjbert.data.examples import Examples, JobData
 from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set
 from kjbert.model.heads import head_of
@@ -32,14 +32,18 @@ class Planner:
     """Estimates how long one job's steps take on one machine, for any plan of cores."""
 
     def __init__(
-        self, settings: JobSettings, architecture: Architecture, data: JobData, machine: Machine
+        self,
+        training: TrainingSettings,
+        architecture: Architecture,
+        data: JobData,
+        machine: Machine,
+        processes: int,
     ) -> None:
-        training = choose_arithmetic(settings.training)
+        training = choose_arithmetic(training)
         instruction_set = choose_instruction_set(training.kernels, training.pack)
         self._work = step_work(architecture, data, training)
-        self._topology = Topology(len(machine.nodes), settings.hosts.num_processes)
+        self._topology = Topology(len(machine.nodes), processes)
         self._rates: Rates | None = instruction_set and typical_rates(training.precision)
-        self._given = settings.cores
 
     def seconds(self, plan: CorePlan) -> float | None:
         """Return the estimated time of a step, or None without the native kernels."""
@@ -54,9 +58,9 @@ class Planner:
             return largest
         return fastest_plan(self._work, self._rates, largest, given, self._topology)
 
-    def announce(self, largest: CorePlan) -> CorePlan:
+    def announce(self, largest: CorePlan, given: CoreSettings) -> CorePlan:
         """Return the `narrowed` plan, and log it if it differs from `largest`."""
-        if (plan := self.narrowed(largest, self._given)) != largest:
+        if (plan := self.narrowed(largest, given)) != largest:
             log.info(
                 "A step has about %s, so training takes %s: more would be no faster, by estimate.",
                 *(count(round(self._work.tokens), "token"), plan),

@@ -23,7 +23,7 @@ _MOST_VALIDATIONS = 5
 _REPLAY_RATE_FACTOR, _REPLAY_EPOCHS = 0.4, 2
 
 
-class Facts(NamedTuple):
+class DataSummary(NamedTuple):
     """The properties of a job's data that the recipe's rules depend on."""
 
     recipe: str
@@ -33,15 +33,15 @@ class Facts(NamedTuple):
     mostly_a_replayed_sample: bool = False
 
     @classmethod
-    def of(cls, data: JobData) -> "Facts":
+    def of(cls, data: JobData) -> "DataSummary":
         """Summarize a job's data."""
         sizes = len(data.training_examples), len(data.training_examples.token_ids)
         is_sample = data.replay_is_sample and 2 * data.replayed > len(data.train or ())
         return cls(data.recipe, data.task, *sizes, is_sample)
 
 
-def settle(
-    settings: JobSettings, architecture: Architecture, data: Facts
+def apply_recipe(
+    settings: JobSettings, architecture: Architecture, data: DataSummary
 ) -> tuple[JobSettings, dict[str, Any]]:
     """Apply the recipe to the unset flags. Return the new settings and the values that it chose."""
     rules = _rules(settings, architecture, data) if data.recipe == "auto" else {}
@@ -54,7 +54,7 @@ def as_texts(values: dict[str, Any]) -> dict[str, str]:
     return {name: TRAIN_FLAGS[name].write(value) for name, value in values.items()}
 
 
-def _rules(settings: JobSettings, architecture: Architecture, data: Facts) -> dict[str, Any]:
+def _rules(settings: JobSettings, architecture: Architecture, data: DataSummary) -> dict[str, Any]:
     training, width = settings.training, architecture.hidden_size
     rate = min(_RATE * (_RATES_WIDTH / width) ** 1.3, _HIGHEST_RATE)
     rate *= _REPLAY_RATE_FACTOR if data.mostly_a_replayed_sample else 1

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kjbert.config.settings import JobSettings, Origin
 from kjbert.config.table import TRAIN_FLAGS
-from kjbert.jobs.train.recipe import settle
+from kjbert.jobs.train.recipe import apply_recipe
 from kjbert.studies.sweeps.design import value_text
 from kjbert.studies.sweeps.request import CROSSED, NUMERIC, Range, Request
 from kjbert.studies.sweeps.trials import TrialInputs
@@ -131,7 +131,7 @@ def _default_space(request: Request, job: JobSettings, inputs: TrialInputs) -> S
     """Return a space around the recipe's choices, widened to hold the values that were given."""
     rate, epochs, batch = "learning_rate", "num_train_epochs", "train_batch_size"
     left_open = replace(job, origin=Origin(frozenset({rate, epochs})))
-    _, chosen = settle(left_open, inputs.architecture, inputs.facts._replace(recipe="auto"))
+    _, chosen = apply_recipe(left_open, inputs.architecture, inputs.facts._replace(recipe="auto"))
 
     def given(name: str) -> list[Any]:
         return [request.base[name].value] if name in request.base else []

@@ -18,7 +18,7 @@ from kjbert.errors import InputError
 from kjbert.jobs.files.exports import wanted_exports
 from kjbert.jobs.files.record import JobRecord, fingerprint
 from kjbert.jobs.files.replay import earlier_rows
-from kjbert.jobs.train.recipe import Facts, settle
+from kjbert.jobs.train.recipe import DataSummary, apply_recipe
 from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.model.spec import Architecture
@@ -51,7 +51,7 @@ class TrialInputs:
     eval_examples: int
     content: dict[str, str]
     identity: str
-    facts: Facts
+    facts: DataSummary
 
     @property
     def parameters(self) -> int:
@@ -158,7 +158,7 @@ class TrialBuilder:
         if (key, selects) not in self._inputs:
             self._inputs[key, selects] = self._read(job, source, selects)
         inputs = self._inputs[key, selects]
-        job, chosen = settle(job, source.architecture, inputs.facts)
+        job, chosen = apply_recipe(job, source.architecture, inputs.facts)
         if self._auto_keeps_best and inputs.facts.recipe == "auto":
             job = as_given(job, {"best_metric": inputs.task.selection_metric})
         values = values | {n: value_text(n, chosen[n]) for n in chosen.keys() & values.keys()}
@@ -222,7 +222,7 @@ class TrialBuilder:
             eval_examples=sum(map(len, data.evals.values())),
             content={name: content[name] for name in _CONTENT},
             identity=json.dumps(parts, sort_keys=True),
-            facts=Facts.of(data),
+            facts=DataSummary.of(data),
         )
 
 

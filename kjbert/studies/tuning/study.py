@@ -36,7 +36,8 @@ def run_tuning(settings: JobSettings, limits: Limits, own_folder: bool) -> None:
         if settings.training.use_keras_compile_fit:
             log.warning("The step is timed without Keras's fit() around it.")
         machine = read_machine()
-        planner = Planner(settings, job.architecture, job.data, machine)
+        processes = settings.hosts.num_processes
+        planner = Planner(settings.training, job.architecture, job.data, machine, processes)
         candidates = choose_candidates(machine, job.replicated, batch, settings.cores, planner)
         results_folder(settings.output.job_dir, own_folder).check_writable()
         if busy := _other_work(cores):

@@ -61,7 +61,7 @@ class BagOfWords:
         for number in np.concatenate([rng.permutation(len(batches)) for _ in range(_PASSES)]):
             rows, used, x = batches[number]
             kernel = self._kernel[used]
-            slopes = task.slopes(labels[rows], x @ kernel + self.bias).astype(np.float32)
+            slopes = task.loss_gradients(labels[rows], x @ kernel + self.bias).astype(np.float32)
             gradient = x.T @ (slopes if weights is None else slopes * weights[rows, None])
             squares[used] += np.einsum("ij,ij->i", gradient, gradient)
             gradient *= (rate / np.sqrt(squares[used]))[:, None]

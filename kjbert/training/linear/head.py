@@ -98,7 +98,7 @@ class _LinearProblem:
         logits[:, self.free] += self.features @ fitted
         # Where each label has a loss of its own, their sum counts and not their mean.
         shares = self.weights / len(logits) * (logits.shape[1] if self.task.several_labels else 1)
-        slopes = self.task.slopes(self.labels, logits)[:, self.free] * shares[:, None]
+        slopes = self.task.loss_gradients(self.labels, logits)[:, self.free] * shares[:, None]
         loss = self.task.losses(self.labels, logits) @ shares + penalty / 2 * (flat @ flat)
         return loss, (self.features.T @ slopes).ravel() + penalty * flat
 
@@ -135,7 +135,7 @@ def platt_scaling(task: PooledTask, labels: np.ndarray, logits: np.ndarray) -> t
 
     def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
         scaled, change = values[0] * logits + values[1], values - unchanged
-        slopes = task.slopes(labels, scaled) * task.num_outputs  # the task's loss is their mean
+        slopes = task.loss_gradients(labels, scaled) * task.num_outputs  # its loss is their mean
         loss = (
             task.losses(labels, scaled).sum() * task.num_outputs + _PLATT_PENALTY * change @ change
         )
