@@ -98,7 +98,7 @@ def test_a_model_gives_plain_jaxs_logits(library, precision, head):
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
 def test_lanes_and_teams_change_no_bit(threads, monkeypatch):
-    monkeypatch.setattr("kjbert.inference.runners.native._WEIGHTS_A_THREAD", 1)
+    monkeypatch.setattr("kjbert.inference.runners.native._WEIGHTS_PER_THREAD", 1)
     model, examples, _ = case("pooled")
     alone, shared = (Predictor(model, CorePlan(n, 1, n)) for n in (1, threads))
     for rows in (1, 50, 120):
