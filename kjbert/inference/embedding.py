@@ -1,23 +1,50 @@
 """Turns texts into vectors, with any model."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
+from kjbert.errors import InputError
 from kjbert.inference.files.writers import TRUNCATED, Record, mark_truncated
 from kjbert.inference.predictor import Predictor
 from kjbert.tasks import Task
-from kjbert.tasks.embedding import EmbeddingTask
 from kjbert.tasks.task import finite
 from kjbert.weights.sentence_encoder import Embedding
 
 
+@dataclass(frozen=True)
+class _EmbeddingTask(Task):
+    """Says how rows are read and cut for embedding. It has no loss, so it is not in `TASKS`."""
+
+    problem_type, head, description = "embedding", "pooled", "a vector"
+    fewest_labels, has_head, metric_names = 0, False, ()
+
+    num_outputs: int = 0  # the width of a vector
+
+    def check_predicts(self, *_: Any, **__: Any) -> NoReturn:
+        raise InputError(
+            "This model has no trained head, so it can only embed. Fine-tune it first, and load "
+            "that job's directory."
+        )
+
+    # Whatever needs labels gives the same refusal.
+    describe_labels = answer_texts = losses = outcomes = check_predicts
+    score = baseline_scores = review = check_predicts
+
+
 def embedding_task(trained: Task | None, embedding: Embedding, width: int) -> Task:
-    """Return the task that cuts texts as `embedding` says, for a model with the `trained` task."""
-    return EmbeddingTask.of(trained, width, embedding.max_seq_length, embedding.truncation)
+    """Return the task that cuts texts as `embedding` says, and reads the `trained` columns."""
+    length, truncation = embedding.max_seq_length, embedding.truncation
+    task = _EmbeddingTask(max_seq_length=length, truncation=truncation, num_outputs=width)
+    if trained is None or trained.per_token:
+        return task
+    return replace(
+        task, name=trained.name, text_columns=trained.text_columns, id_column=trained.id_column
+    )
 
 
 class _LowerCasing(Tokenizer):

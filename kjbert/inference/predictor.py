@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,7 +57,8 @@ class Predictor:
     ) -> None:
         self.task: Task = model.task
         self.architecture, self.cores = model.architecture, cores
-        self._model, self._batch_size = model, batch_size
+        self.model = model  # Its weights are dropped at the first call, to free their memory.
+        self._batch_size = batch_size
         self._instruction_set = choose_instruction_set(settings.kernels, settings.pack)
         self._pack, self.precision = settings.pack, precision
         if precision not in PRECISIONS:
@@ -72,7 +73,6 @@ class Predictor:
         self._opening = threading.Lock()
         self._engine: NativeModel | CompiledModel | None = None
         self._runners: dict[tuple[str | None, bool], Runner] = {}
-        self._tokenizer: Tokenizer | None = None
 
     @classmethod
     def load(
@@ -105,39 +105,26 @@ class Predictor:
         check_length(task.max_seq_length, source.architecture)
         plan = start_runtime(cores or CoreSettings(), source.architecture, None)
         warn_of_unused_devices(cores or CoreSettings())
-        model = TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
-        return cls(model, plan, precision=precision)
+        return cls(stored_model(source, task), plan, precision=precision)
 
     @property
     def vocabulary(self) -> Vocabulary:
         """The model's vocabulary. A model without one raises an InputError."""
-        if self._model.vocabulary is None:
+        if self.model.vocabulary is None:
             raise InputError(
                 "The model has no vocabulary, so it cannot read text. Export it again with "
                 "`kjbert train --mode=export_only --vocab_file=...`."
             )
-        return self._model.vocabulary
+        return self.model.vocabulary
 
-    @property
+    @cached_property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer that cuts texts as the model's task says."""
-        if self._tokenizer is None:
-            task = self.task
-            self._tokenizer = Tokenizer(self.vocabulary, task.max_seq_length, task.truncation)
-        return self._tokenizer
-
-    @property
-    def model(self) -> TrainedModel:
-        """The model. Its weights are dropped at the first call, to free their memory."""
-        return self._model
+        return Tokenizer(self.vocabulary, self.task.max_seq_length, self.task.truncation)
 
     def encode(self, texts: Sequence[tuple[str, ...]], passages: Any = None) -> Encoded:
         """Tokenize rows of one or two texts. A per-token task may be given their `passages`."""
         return encode_rows(self.task, self.tokenizer, texts, passages)
-
-    def predict(self, examples: Examples) -> list[dict[str, Any]]:
-        """Return each example's prediction as a JSON object."""
-        return self.task.predictions(self.logits(examples), examples.labels)
 
     def logits(self, examples: Examples, halved: bool = False) -> np.ndarray:
         """Return a row of logits for each example. With `halved`, use half of the threads."""
@@ -168,7 +155,7 @@ class Predictor:
 
     def embeddings(self, examples: Examples, pooling: str) -> np.ndarray:
         """Return the last layer's pooled vectors, as [examples, hidden size]."""
-        result = np.zeros((len(examples), self._model.architecture.hidden_size), np.float32)
+        result = np.zeros((len(examples), self.architecture.hidden_size), np.float32)
         for indices, vectors in self._runner(pooling)(examples, np.arange(len(examples))):
             result[indices] = vectors
         return result
@@ -177,7 +164,7 @@ class Predictor:
         with self._opening:
             if self._engine is None:
                 self._engine = self._open()
-                self._model = replace(self._model, weights={})  # so that packing can free them
+                self.model = replace(self.model, weights={})  # so that packing can free them
             if (pooling, halved) not in self._runners:
                 self._runners[pooling, halved] = self._engine.runner(pooling, halved)
             return self._runners[pooling, halved]
@@ -185,10 +172,15 @@ class Predictor:
     def _open(self) -> "NativeModel | CompiledModel":
         if self._instruction_set:
             library = library_path(self._instruction_set)
-            return NativeModel(self._model, library, self.precision, self.cores.threads)
+            return NativeModel(self.model, library, self.precision, self.cores.threads)
         from kjbert.inference.runners.xla import CompiledModel
 
-        return CompiledModel(self._model, self._pack, self.cores.devices, self._batch_size)
+        return CompiledModel(self.model, self._pack, self.cores.devices, self._batch_size)
+
+
+def stored_model(source: Source, task: Task) -> TrainedModel:
+    """Load the weights of `source` as they are stored, with its head if it has one."""
+    return TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
 
 
 def warn_of_unused_devices(cores: CoreSettings) -> None:

@@ -64,17 +64,13 @@ class Selection:
 
     @property
     def keys(self) -> list[str]:
-        return [
-            *self.task.prediction_fields,
-            *["probabilities"] * self.task.has_probabilities,
-            *self._extra_keys,
-        ]
+        probabilities = ["probabilities"] if self.task.has_probabilities else []
+        return [*self.task.prediction_fields, *probabilities, *self._extra_keys]
 
     @functools.cached_property
     def columns(self) -> list[str]:
-        probabilities = [
-            f"probability_{name}" for name in self.task.labels if self.task.has_probabilities
-        ]
+        labels = self.task.labels if self.task.has_probabilities else ()
+        probabilities = [f"probability_{name}" for name in labels]
         if self.top_k:
             ranks = range(1, self.top_k + 1)
             probabilities = [f"top_{rank}{part}" for rank in ranks for part in ("", "_probability")]
@@ -88,10 +84,10 @@ class Selection:
 
     @functools.cached_property
     def _extra_keys(self) -> list[str]:
-        added = ["confidence"] * self.task.has_probabilities
+        added = ["confidence"] if self.task.has_probabilities else []
         if not self.task.abstains:  # a tagger reads every word, and never abstains
             return added
-        return added + ["abstained"] * (self.min_confidence is not None) + [TRUNCATED]
+        return added + ([TRUNCATED] if self.min_confidence is None else ["abstained", TRUNCATED])
 
     def _selected(self, record: Record) -> Record:
         if self.top_k:

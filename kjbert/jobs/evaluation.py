@@ -30,7 +30,7 @@ def evaluation(settings: JobSettings, precision: str) -> dict[str, Any]:
             "random. Fine-tune it with `kjbert train`, and give that job's directory."
         )
     log.info("Scoring the model: %s", source.description)
-    model, data, cores = ready_to_score(settings, source, settings.data, 0)
+    model, data, cores = ready_to_score(settings, source)
     warn_of_unused_devices(settings.cores)
     predictor = Predictor(model, cores, precision=precision)
     if directory:

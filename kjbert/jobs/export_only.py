@@ -1,34 +1,17 @@
 """`--mode=export_only`: write a model out, with no data and no training."""
 
-import dataclasses
 import logging
+from dataclasses import replace
 from pathlib import Path
 
-from kjbert import tasks
 from kjbert.config.render import render_flags
 from kjbert.config.settings import DataSettings, JobSettings
 from kjbert.data.checks.model import check_length
 from kjbert.data.glue.tasks import find_task
 from kjbert.data.tfrecord.metadata import read_metadata
 from kjbert.errors import FlagName, InputError, RunError
-from kjbert.jobs.files.directory import (
-    EXPORTS,
-    FLAGS,
-    MODEL,
-    OUTPUTS,
-    PREDICTIONS,
-    RECORD,
-    SCORES,
-    JobDirectory,
-    job_of,
-)
-from kjbert.jobs.files.exports import (
-    check_export_path,
-    is_written,
-    wanted_exports,
-    write_exports,
-    write_model,
-)
+from kjbert.jobs.files import exports
+from kjbert.jobs.files.directory import FLAGS, MODEL, RECORD, JobDirectory, job_of
 from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.signals import Stop
@@ -43,11 +26,11 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
     """Write `model/` and the exports. Replacing another model needs --overwrite."""
     directory, output = JobDirectory(settings.output.job_dir), settings.output
     source, flags = _open(settings, directory)
-    exports = wanted_exports(output, source.kind, source.architecture)
+    wanted = exports.wanted_exports(output, source.kind, source.architecture)
     task, seed = _task(settings.data, source), settings.training.seed
     if not (source.head_trained and source.head_fits(task)):
         log.warning("The exported head is not trained, so its predictions are random.")
-        task = dataclasses.replace(task, trained=False)
+        task = replace(task, trained=False)
     weights = source.load(task, seed)
     model = TrainedModel(source.architecture, weights, task, source.vocabulary)
 
@@ -58,7 +41,7 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
 
     with directory.locked():
         record, is_same = directory.record(), directory.holds(weights)
-        replaced = [] if is_same else _files_of_another_model(directory, flags, record is not None)
+        replaced = [] if is_same else directory.files_of_another_model(flags)
         if replaced and not output.overwrite:
             raise InputError(
                 f"{directory.path} holds another model or run ({', '.join(replaced)}). Choose "
@@ -68,21 +51,21 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
                 FlagName("initial_checkpoint"),
                 " and the flags that name a task.",
             )
-        check_export_path(exports, [], output.overwrite, model)
+        exports.check_export_path(wanted, [], output.overwrite, model)
         stop.respond("raise")
-        kept = ["saved_model"] if is_same and is_written(directory, "saved_model", ()) else []
+        has_saved_model = is_same and exports.is_written(directory, "saved_model", ())
         if RECORD in replaced:
             directory.remove(RECORD)  # first, so that the new model is never taken for that run's
-        write_model(directory, model, [*exports, *kept])
+        exports.write_model(directory, model, ["saved_model"] if has_saved_model else wanted)
         for name in replaced:  # only now: the model may have been read from among them
             if name != MODEL:
                 directory.remove(name)
         if not directory.exists(FLAGS):
             directory.write_text(FLAGS, flags)
-        refused = write_exports(directory, model, exports, score)
+        refused = exports.write_exports(directory, model, wanted, score)
         if record and is_same:
-            written = list(dict.fromkeys([*record.written, *exports]))
-            directory.write_record(dataclasses.replace(record, written=written))
+            written = list(dict.fromkeys([*record.written, *wanted]))
+            directory.write_record(replace(record, written=written))
     if refused:
         raise RunError(" ".join(refused))
 
@@ -107,14 +90,6 @@ def _open(settings: JobSettings, directory: JobDirectory) -> tuple[Source, str]:
     return source, render_flags(settings, {"initial_checkpoint": latest} if latest else {})
 
 
-def _files_of_another_model(directory: JobDirectory, flags: str, has_record: bool) -> list[str]:
-    """Return what a new model replaces. The summaries of Google's tools are not among it."""
-    names = list(OUTPUTS) if has_record else [MODEL, EXPORTS]
-    if not has_record and directory.names_another_model(flags):
-        names += [FLAGS, *SCORES, PREDICTIONS]
-    return list(filter(directory.exists, names))
-
-
 def _task(data: DataSettings, source: Source) -> Task:
     """Return the task that the model was trained for, or else the one that the flags describe."""
     architecture = source.architecture
@@ -127,18 +102,10 @@ def _task(data: DataSettings, source: Source) -> Task:
         task = find_task(data.task_name).task(length, "head")
     elif data.input_meta_data_path:
         meta = read_metadata(data.input_meta_data_path)
-        task = numbered(meta.num_labels, max_seq_length=architecture.max_position_embeddings)
-        task = dataclasses.replace(
-            task,
-            labels=meta.labels or task.labels,
-            max_seq_length=min(meta.max_seq_length, architecture.max_position_embeddings),
-            truncation=meta.truncation,
-            num_texts=meta.num_texts,
-        )
-    task = task or tasks.numbered(2, max_seq_length=length)
+        longest = min(meta.max_seq_length, architecture.max_position_embeddings)
+        task = numbered(meta.num_labels, max_seq_length=longest, truncation=meta.truncation)
+        task = replace(task, labels=meta.labels or task.labels, num_texts=meta.num_texts)
+    task = task or numbered(2, max_seq_length=length)
     check_length(data.max_seq_length or 0, architecture)
-    return dataclasses.replace(
-        task,
-        max_seq_length=data.max_seq_length or task.max_seq_length,
-        truncation=data.truncation or task.truncation,
-    )
+    length = data.max_seq_length or task.max_seq_length
+    return replace(task, max_seq_length=length, truncation=data.truncation or task.truncation)

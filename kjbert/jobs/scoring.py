@@ -36,16 +36,16 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
     record = directory.record()
     source, latest, is_own = _trained_source(settings, directory, record)
     flags = render_flags(settings, {"initial_checkpoint": latest} if latest else {})
-    data_settings, seed, history = settings.data, settings.training.seed, None
+    seed, history = settings.training.seed, None
     if is_own and record:
         data_settings, seed = as_trained(settings.data, record)
-        history = directory.split_history()
+        settings, history = replace(settings, data=data_settings), directory.split_history()
     log.info("Scoring %s: %s", "the job's own model" if is_own else "the model", source.description)
-    model, data, cores = ready_to_score(settings, source, data_settings, seed, history)
+    model, data, cores = ready_to_score(settings, source, seed, history)
     task, validation = data.task, settings.validation
-    batch_size = (
-        data.test is not None and validation.predict_batch_size
-    ) or validation.eval_batch_size
+    batch_size = validation.eval_batch_size
+    if data.test is not None:
+        batch_size = validation.predict_batch_size or batch_size
     predictor = Predictor(model, cores, batch_size, settings.training)
 
     with directory.locked():
@@ -77,7 +77,7 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
             if scored:
                 log.info("The job has scored these rows already. --overwrite scores them again.")
             else:
-                metrics = evaluate(directory, predictor, data, data_settings, metrics, clock)
+                metrics = evaluate(directory, predictor, data, settings.data, metrics, clock)
             results.log_summary(task, {k: v for k, v in metrics.items() if k != "train"})
         return metrics
 
@@ -91,9 +91,8 @@ def has_scores_of(
     """
     if not data.evals or "eval" not in metrics:
         return False
-    stored = (
-        metrics.get("scored_checksum") if "scored_on" in metrics else record.content[VALIDATION]
-    )
+    own_rows = record.content[VALIDATION]
+    stored = metrics.get("scored_checksum") if "scored_on" in metrics else own_rows
     same_flags = all(getattr(data.task, n) == getattr(task, n, None) for n in data.task.own_flags)
     if stored == validation_fingerprint(data.evals) and same_flags:
         return True
@@ -106,7 +105,7 @@ def has_scores_of(
 
 def check_predictions_stay(directory: JobDirectory, record: JobRecord, data: JobData) -> None:
     """Refuse to replace the job's predictions for other rows than those of `data.test`."""
-    name = (*data.task.own_files, TEST_RESULTS)[0]
+    name = data.task.predictions_file
     if data.test is None or record.predicted in (None, fingerprint([data.test])):
         return
     if directory.exists(name):
@@ -118,20 +117,15 @@ def check_predictions_stay(directory: JobDirectory, record: JobRecord, data: Job
 
 
 def ready_to_score(
-    settings: JobSettings,
-    source: Source,
-    data_settings: DataSettings,
-    seed: int,
-    history: RowHistory | None = None,
+    settings: JobSettings, source: Source, seed: int = 0, history: RowHistory | None = None
 ) -> tuple[TrainedModel, JobData, CorePlan]:
     """Start the runtime, read the data, and load the weights once the data is known to fit."""
     cores = start_runtime(settings.cores, source.architecture, None)
     log.info("Using %s.", cores)
-    trained_task = source.task
-    if not settings.stages.evaluate:  # no labels are read, so a bare head's size must tell them
-        trained_task = source.head_task
+    # Where no labels are read, the size of a head without a stored task must stand for them.
+    trained_task = source.task if settings.stages.evaluate else source.head_task
     data = load_job_data(
-        data_settings,
+        settings.data,
         settings.stages,
         architecture=source.architecture,
         vocabulary=source.vocabulary,
@@ -165,10 +159,8 @@ def evaluate(
     if record and not record.validated:
         record = replace(record, content=record.content | {VALIDATION: checksum})
     elif record and record.content[VALIDATION] != checksum:
-        fresh["scored_on"] = str(
-            data_settings.eval_dataset_path or data_settings.data_dir or "other data"
-        )
-        fresh["scored_checksum"] = checksum
+        place = data_settings.eval_dataset_path or data_settings.data_dir or "other data"
+        fresh |= {"scored_on": str(place), "scored_checksum": checksum}
     elif record and "eval" in metrics and "scored_on" not in metrics:
         # Its baselines knew the training set.
         fresh |= {k: v for k, v in metrics.items() if k.startswith(_OTHER_MODELS)}
@@ -196,9 +188,8 @@ def _trained_source(
     """
     given = settings.model.initial_checkpoint
     started_from = record and record.started_from(flag_values(settings)["initial_checkpoint"])
-    names_own = given and paths.absolute(given) in map(
-        paths.absolute, (directory.path, directory.url(MODEL))
-    )
+    own_paths = paths.absolute(directory.path), paths.absolute(directory.url(MODEL))
+    names_own = given and paths.absolute(given) in own_paths
     if given and not names_own and not started_from:
         source = open_source(settings.model)
         if source.can_score(settings.data.problem_type):
@@ -227,8 +218,8 @@ def _clear_other_results(
     if directory.flags() == flags:
         return
     other = not directory.has_model() and directory.names_another_model(flags)
-    in_the_way = [*SCORES] * (stages.evaluate or other)
-    in_the_way += [TEST_RESULTS] * (stages.predict or other)
+    in_the_way = [*SCORES] if stages.evaluate or other else []
+    in_the_way += [TEST_RESULTS] if stages.predict or other else []
     for name in filter(directory.exists, [*in_the_way, *directory.task_files()]):
         if not overwrite:
             raise InputError(

@@ -11,7 +11,7 @@ from kjbert.reports.markup import Markup
 from kjbert.reports.page import Cell
 from kjbert.reports.plots import MAX_POINTS, Series, line_plot
 from kjbert.tasks import Task
-from kjbert.tasks.review import MISTAKES_SHOWN, HighlightedText, Review, top_indices
+from kjbert.tasks.review import MISTAKES_SHOWN, ClassCounts, HighlightedText, Review, top_indices
 from kjbert.wording import elide
 
 MAX_CLASSES = 30  # shown at once, in the matrix and in the table of classes
@@ -32,11 +32,10 @@ def mistake_sections(
     if review.class_counts:
         correct, predicted, actual = review.class_counts
         if review.classes is not None:
-            sections.append(
-                _confusion(names, labels, review.classes, predicted + actual - 2 * correct)
-            )
+            errors = predicted + actual - 2 * correct
+            sections.append(_confusion(names, labels, review.classes, errors))
         noun = "type" if review.kinds else "label" if task.several_labels else "class"
-        sections.append(_by_class(noun, names, correct, predicted, actual))
+        sections.append(_by_class(noun, names, review.class_counts))
     if review.right is None:
         return [*sections, page.section("Largest errors", *_examples(review, texts))]
     listed = _share_wrong(len(review.worst), len(labels)), *_examples(review, texts)
@@ -92,13 +91,11 @@ def _confusion(
     return page.section("Confusion matrix", *blocks)
 
 
-def _by_class(
-    noun: str, names: Sequence[str], correct: np.ndarray, predicted: np.ndarray, actual: np.ndarray
-) -> Markup:
+def _by_class(noun: str, names: Sequence[str], class_counts: ClassCounts) -> Markup:
+    correct, predicted, actual = class_counts
     with np.errstate(invalid="ignore"):  # 0 / 0 is shown as a dash
-        scores = np.column_stack(
-            [correct / predicted, correct / actual, 2 * correct / (predicted + actual)]
-        )
+        f1 = 2 * correct / (predicted + actual)
+        scores = np.column_stack([correct / predicted, correct / actual, f1])
     header = [noun.title(), "Precision", "Recall", "F1", "Examples", "Missed", "Wrongly chosen"]
     counts = np.column_stack([actual, actual - correct, predicted - correct]).tolist()
     rows: list[list[page.Value]] = [

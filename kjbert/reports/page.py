@@ -111,20 +111,16 @@ def plots(*figures: Markup) -> Markup:
     return element("div", *figures, class_="plots")
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Value]], *, caption: str = "") -> Markup:
-    """Return a table. Numbers align right, None is a dash, and `header` may be empty."""
-    return _table(header, rows, caption, None)
-
-
 def matrix(header: Sequence[str], rows: Iterable[Sequence[Value]]) -> Markup:
     """Make a ruled table whose first column names the rows; a wide one is set small."""
     wide = sum(len(name) + 3 for name in header) > 100 or len(header) > 13
-    return _table(header, rows, "", "matrix dense" if wide else "matrix")
+    return table(header, rows, style="matrix dense" if wide else "matrix")
 
 
-def _table(
-    header: Sequence[str], rows: Iterable[Sequence[Value]], caption: str, style: str | None
+def table(
+    header: Sequence[str], rows: Iterable[Sequence[Value]], caption: str = "", style: str = ""
 ) -> Markup:
+    """Return a table. Numbers align right, None is a dash, and `header` may be empty."""
     cells = [[v if isinstance(v, Cell) else Cell(v) for v in row] for row in rows]
     numeric = {i for row in cells for i, cell in enumerate(row) if _is_number(cell.value)}
     parts = [element("caption", caption)] if caption else []
@@ -136,7 +132,7 @@ def _table(
         parts.append(element("thead", element("tr", *heads)))
     lines = (element("tr", *(_cell(c, i in numeric) for i, c in enumerate(row))) for row in cells)
     parts.append(element("tbody", *lines))
-    return element("div", element("table", *parts, class_=style), class_="table")
+    return element("div", element("table", *parts, class_=style or None), class_="table")
 
 
 def _cell(cell: Cell, numeric: bool) -> Markup:

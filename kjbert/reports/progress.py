@@ -23,16 +23,16 @@ def _on_a_terminal() -> bool:
         return False
 
 
-class ProgressDisplay:
+class ProgressDisplay(ExitStack):
     """Shows the progress towards `total` steps while it is open as a context manager."""
 
     def __init__(self, total: int, done: int) -> None:
+        super().__init__()
         self._total, self._done = total, done
         self._recent: deque[tuple[float, int, float]] = deque(maxlen=50)
         self._first = done + 1
         self._logged_at = time.monotonic() - _SECONDS_BETWEEN_LINES + 3
         self._bar: Any = None
-        self._stack = ExitStack()
 
     def __enter__(self) -> "ProgressDisplay":
         # Jupyter, Colab and VS Code all run ipykernel, and nobody turns the log on there.
@@ -40,17 +40,13 @@ class ProgressDisplay:
             from tqdm import tqdm
 
             layout = "{n}/{total} |{bar}| {desc}"
-            self._bar = self._stack.enter_context(
-                tqdm(total=self._total, initial=self._done, bar_format=layout, dynamic_ncols=True)
-            )
+            bar = tqdm(total=self._total, initial=self._done, bar_format=layout, dynamic_ncols=True)
+            self._bar = self.enter_context(bar)
             # A log line takes the bar's place, and the next step draws the bar below it.
             for handler in logging.getLogger("kjbert").handlers:
                 handler.addFilter(self._clear)
-                self._stack.callback(handler.removeFilter, self._clear)
+                self.callback(handler.removeFilter, self._clear)
         return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
 
     def update(self, loss: float, tokens: int, seconds: float, loop_loss: float | None) -> None:
         """Count a step. `loop_loss` is given at the end of each `steps_per_loop` steps."""

@@ -5,19 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.data.examples import Examples
-from kjbert.data.rows import TextRows
+from kjbert.data.examples import JobData
 from kjbert.reports import page
 from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
 from kjbert.reports.plots import Series, bar_plot, line_plot
-from kjbert.reports.summary import (
-    NO_FINDINGS,
-    chose_the_model,
-    old_class_scores,
-    teacher_speeds,
-    verdict,
-)
+from kjbert.reports.summary import NO_FINDINGS, chose_the_model, old_class_scores, teacher_speeds
 from kjbert.tasks import Task
 from kjbert.wording import count, duration
 
@@ -44,24 +37,20 @@ _SMOOTH_POINTS = 50
 
 
 def render_report(
-    *,
     metrics: dict[str, Any],
     history: Sequence[dict[str, Any]],
-    task: Task,
-    examples: Examples | None,
-    outcomes: np.ndarray | None,
-    rows: TextRows | None,
     flags: str,
+    data: JobData,
+    outcomes: np.ndarray | None,
 ) -> str:
-    """Return the page, given what `metrics.json`, `history.jsonl` and `run.flags` hold.
-
-    `outcomes` are the exported model's on the validation `examples`, whose `rows` may be unknown.
-    """
+    """Return the page for metrics.json, history.jsonl, run.flags and any validation `outcomes`."""
+    task, rows = data.task, data.rows.get("eval")
     blocks = [_summary(metrics, task)]
     if curves := _training_curves(history) + _validation_curves(history, metrics, task):
         blocks.append(page.section("Curves", page.plots(*curves)))
-    if examples is not None and outcomes is not None:
-        blocks += mistake_sections(task, examples.truth, outcomes, rows.texts if rows else None)
+    if outcomes is not None:
+        labels = data.evals["eval"].truth
+        blocks += mistake_sections(task, labels, outcomes, rows.texts if rows else None)
     if metrics.get("calibration"):
         blocks.append(_calibration(metrics))
     if "time" in metrics:
@@ -71,7 +60,7 @@ def render_report(
 
 
 def _summary(metrics: dict[str, Any], task: Task) -> Markup:
-    blocks = [page.warning(sentence) for sentence in verdict(metrics)]
+    blocks = [page.warning(finding["message"]) for finding in metrics.get("findings", ())]
     if "eval" in metrics:
         if metrics.get("findings") == []:
             blocks.append(page.paragraph(NO_FINDINGS))
@@ -197,9 +186,8 @@ def _time(time: dict[str, Any]) -> Markup:
     figures = [bar_plot(named(time), title="Main thread", x_title="Seconds")]
     background = named(time.get("background") or {})
     if any(background.values()):
-        figures.append(
-            bar_plot(background, title="Meanwhile, in the background", x_title="Seconds")
-        )
+        title = "Meanwhile, in the background"
+        figures.append(bar_plot(background, title=title, x_title="Seconds"))
     return page.section("Where the time went", page.paragraph(f"{text}."), page.plots(*figures))
 
 

@@ -14,11 +14,6 @@ def describe_scores(task: Task, scores: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {scores[name]:.4f}" for name in (*task.headline, "loss"))
 
 
-def verdict(metrics: Mapping[str, Any]) -> list[str]:
-    """Return the message of each finding in metrics.json."""
-    return [finding["message"] for finding in metrics.get("findings", ())]
-
-
 def chose_the_model(metrics: Mapping[str, Any]) -> bool:
     """Return whether the validation rows were also used to choose the exported model."""
     return "selected" in metrics and "scored_on" not in metrics
@@ -33,10 +28,8 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
             f"Trained {train['steps']:,} steps in {duration(train['seconds'])}, at "
             f"{train['tokens_per_second']:,.0f} tokens/s{early}. Last loss {train['loss']:.4f}."
         )
-        if metrics["exported_step"] != train["steps"]:
-            lines.append(
-                f"The best model, which is exported, is step {metrics['exported_step']}'s."
-            )
+        if (step := metrics["exported_step"]) != train["steps"]:
+            lines.append(f"The best model, which is exported, is step {step}'s.")
     thresholds = metrics.get("recipe", {}).get("thresholds", {})
     if set(thresholds.values()) - {0.5}:
         lines.append(

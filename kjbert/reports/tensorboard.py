@@ -50,10 +50,6 @@ class EventWriter:
         points = [{"tag": tag, "simple_value": float(value)} for tag, value in values.items()]
         self._log.append(_record(step=int(step), summary={"value": points}))
 
-    def flush(self) -> None:
-        """Wait until the events so far are on the disk or in the bucket."""
-        self._log.flush()
-
     def close(self) -> None:
         """Write the remaining events, and close the file."""
         self._log.close()

@@ -49,6 +49,7 @@ class MaskedLm(TokenTask):
     prediction_key, baseline, description = "", "the common pieces", "hidden pieces of its text"
     metric_names = ("loss", "perplexity", "accuracy")
     selected_share, masks_each_epoch, needs_labels = 0.15, True, False
+    _columns = _RIGHT + 1
 
     mask_id: int = 0
     pieces: int = 0  # the size of the vocabulary
@@ -99,9 +100,8 @@ class MaskedLm(TokenTask):
     ) -> dict[str, float]:
         seen = np.concatenate([text.hidden for text in known])
         counts = np.bincount(seen, minlength=self.pieces) + 0.5
-        by_token = np.column_stack(
-            [np.log(counts.sum() / counts), np.arange(len(counts)) == counts.argmax()]
-        )
+        is_commonest = np.arange(len(counts)) == counts.argmax()
+        by_token = np.column_stack([np.log(counts.sum() / counts), is_commonest])
         logits = (by_token.take(text.hidden, 0, mode="clip") for text in labels)
         return self.score(self.outcomes(labels, object_array(logits)), labels)
 
@@ -123,19 +123,13 @@ class MaskedLm(TokenTask):
         """Mask a window as BERT's pretraining does, and return its new ids and its targets."""
         rng, inner = np.random.default_rng(seed), len(window) - 2
         positions = 1 + rng.permutation(inner)[: max(1, round(self.selected_share * inner))]
-        draws, random_ids = (
-            rng.random(len(positions)),
-            rng.integers(self.pieces, size=len(positions)),
-        )
+        draws = rng.random(len(positions))
+        random_ids = rng.integers(self.pieces, size=len(positions))
         inputs, targets = window.copy(), np.full(len(window), UNREAD, np.int32)
         targets[positions] = window[positions]
         conditions = [draws < _MASKED, draws < _MASKED + _SWAPPED]
         inputs[positions] = np.select(conditions, [self.mask_id, random_ids], window[positions])
         return inputs, targets
-
-    @property
-    def _columns(self) -> int:
-        return _RIGHT + 1
 
     def _outcome(self, passage: Text, logits: np.ndarray) -> Sequence[float]:
         loss, right = logits.sum(0)

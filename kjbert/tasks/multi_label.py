@@ -14,11 +14,9 @@ from kjbert.wording import elide, listing
 # After the loss and the confidence, outcomes hold the wrong labels that the model is surest of,
 # then their probabilities, and last a bit for each label that says whether it was chosen.
 _LISTED = 6
-_WRONG, _PROBABILITIES, _BITS = (
-    slice(2, 2 + _LISTED),
-    slice(2 + _LISTED, 2 + 2 * _LISTED),
-    2 + 2 * _LISTED,
-)
+_WRONG = slice(2, 2 + _LISTED)
+_PROBABILITIES = slice(_WRONG.stop, _WRONG.stop + _LISTED)
+_BITS = _PROBABILITIES.stop
 _SHIFTS = np.linspace(-2, 4, 31, dtype=np.float32)  # of logits: thresholds from 0.88 to 0.02
 _EVIDENCE = 20  # With this many examples, a label's own best shift gets half of the weight.
 
@@ -29,6 +27,7 @@ class MultiLabel(PooledTask):
 
     problem_type, in_transformers = "multi_label", "multi_label_classification"
     prediction_key, fewest_labels, several_labels = "labels", 1, True
+    metric_names = ("loss", "micro_f1", "macro_f1", "accuracy")
     selection_metric = "loss"  # F1 says little until the thresholds are tuned
 
     thresholds: tuple[float, ...] = ()  # one for each label; none means 0.5 for all
@@ -107,10 +106,6 @@ class MultiLabel(PooledTask):
         """A label that a row was not annotated for counts as neither right nor wrong."""
         return super().outcomes(labels, np.where(labels == UNANNOTATED, -1e4, logits))
 
-    @property
-    def metric_names(self) -> tuple[str, ...]:
-        return "loss", "micro_f1", "macro_f1", "accuracy"
-
     def predicted(self, outcomes: np.ndarray) -> np.ndarray:
         words = outcomes[:, _BITS:].astype("<u4", order="C")
         return np.unpackbits(words.view(np.uint8), axis=1, count=len(self.labels)).view(bool)
@@ -120,10 +115,8 @@ class MultiLabel(PooledTask):
         right = (chosen == true).all(1)
         wrong = np.flatnonzero(~right)
         # An example counts by the wrong label of which the model is surest.
-        first, probability = (
-            outcomes[wrong, _WRONG.start].astype(int),
-            outcomes[wrong, _PROBABILITIES.start],
-        )
+        first = outcomes[wrong, _WRONG.start].astype(int)
+        probability = outcomes[wrong, _PROBABILITIES.start]
         worst = wrong[top_indices(np.abs(true[wrong, first] - probability))]
         shown = worst[:MISTAKES_SHOWN]
         probabilities = [
@@ -139,9 +132,8 @@ class MultiLabel(PooledTask):
 
     def _listed(self, mask: np.ndarray, probabilities: dict[int, float]) -> str | None:
         """List the labels in `mask`, one on each line. Those with `probabilities` come first."""
-        indices = list(
-            dict.fromkeys([*(int(k) for k in probabilities if mask[int(k)]), *mask.nonzero()[0]])
-        )
+        with_probability = [int(k) for k in probabilities if mask[int(k)]]
+        indices = list(dict.fromkeys([*with_probability, *mask.nonzero()[0]]))
         lines = [
             elide(self.labels[k], 120)
             + (f" ({probabilities[k]:.3f})" if k in probabilities else "")
@@ -157,12 +149,8 @@ class MultiLabel(PooledTask):
         wrong = wrong[:, np.minimum(np.arange(_LISTED), len(self.labels) - 1)]
         probabilities = self._activate(np.take_along_axis(logits, wrong, 1))
         bits = np.packbits(np.pad(chosen, ((0, 0), (0, -len(self.labels) % 32))), axis=1)
-        return [
-            self._confidence(logits),
-            wrong,
-            probabilities,
-            np.ascontiguousarray(bits).view("<u4"),
-        ]
+        words = np.ascontiguousarray(bits).view("<u4")
+        return [self._confidence(logits), wrong, probabilities, words]
 
     def _confidence(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(-np.logaddexp(0, np.where(self._chosen(logits), -logits, logits)).sum(1))

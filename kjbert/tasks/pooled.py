@@ -26,7 +26,7 @@ class PooledTask(Task):
     """The base of classification and regression, whose head reads one pooled vector."""
 
     head, transformers_class = "pooled", "ForSequenceClassification"
-    supports_teacher = True
+    supports_teacher = has_probabilities = True
 
     @property
     def linear_task(self) -> Self:
@@ -61,7 +61,7 @@ class PooledTask(Task):
     def describe_labels(self, labels: np.ndarray) -> str:
         counts = zip(self.labels, self.label_counts(labels), strict=True)
         shown = listing((f"{shorten(name)} ({int(n):,})" for name, n in counts), quote=False)
-        return f"Labels{', any number a row' * self.several_labels}: {shown}."
+        return f"Labels{', any number a row' if self.several_labels else ''}: {shown}."
 
     # Losses and scores
 
@@ -105,10 +105,8 @@ class PooledTask(Task):
     def signs_of_no_learning(
         self, outcomes: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
     ) -> list[str]:
-        signs, predicted = (
-            super().signs_of_no_learning(outcomes, labels, baseline),
-            self.predicted(outcomes),
-        )
+        signs = super().signs_of_no_learning(outcomes, labels, baseline)
+        predicted = self.predicted(outcomes)
         if (predicted == predicted[0]).all() and (labels != labels[0]).any():
             sole = self._sole_prediction(predicted[0])
             signs.insert(0, f"The model predicts {sole} for every validation example.")
@@ -126,12 +124,6 @@ class PooledTask(Task):
         """Describe a label for the message that every example was given it."""
 
     # Predictions
-
-    @property
-    def has_probabilities(self) -> bool:
-        return bool(self.labels)
-
-    has_confidence = has_probabilities
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Return float64 [examples, outputs]. For a regression these are the scores."""

@@ -86,6 +86,7 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
     batch_metric = "exact_match"
     prediction_fields = ("answer", "start", "end", "confidence")
     own_files = ("predictions.json", "nbest_predictions.json", "null_odds.json")
+    predictions_file = own_files[0]
     own_flags = tuple(flag.name for flag in flags_of(QuestionAnsweringFlags()))
 
     @classmethod
@@ -96,9 +97,8 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
         task = replace(self, **flags)
         unanswered = next((question for question in passages if not question.answers), None)
         if unanswered and not task.version_2_with_negative:
-            problem = (
-                f"{name} has questions without an answer, such as {elide(unanswered.text, 80)!r}"
-            )
+            example = elide(unanswered.text, 80)
+            problem = f"{name} has questions without an answer, such as {example!r}"
             if "version_2_with_negative" in flags:
                 raise InputError(f"{problem}. Set --version_2_with_negative, or remove them.")
             log.info("%s, so the model may give none: --version_2_with_negative is set.", problem)
@@ -135,18 +135,16 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
             windows.append((inputs, targets))
         all_targets = np.concatenate([targets for _, targets in windows])
         located = replace(question, spans=spans, lead=len(lead), room=room, targets=all_targets)
-        return WindowedExample(
-            windows, replace(located, truncated=len(question_ids) > limit), len(lead)
-        )
+        located = replace(located, truncated=len(question_ids) > limit)
+        return WindowedExample(windows, located, len(lead))
 
     def counted(self, targets: np.ndarray) -> np.ndarray:
         return targets & _FIRST > 0
 
     def losses(self, labels: Array, logits: Array) -> Array:
         """Put half of a window's start loss at its true start, and likewise for its end."""
-        return (
-            -(_window_log_softmax(self.counted(labels), logits) * answer_ends(labels)).sum(-1) / 2
-        )
+        log_probabilities = _window_log_softmax(self.counted(labels), logits)
+        return -(log_probabilities * answer_ends(labels)).sum(-1) / 2
 
     def position_metrics(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Mark a window's first position if both its start and its end are predicted rightly."""
@@ -184,10 +182,8 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
             yield " | ".join(dict.fromkeys(question.answers)), predicted
 
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
-        pairs = zip(labels, map(finite, logits), strict=True)
-        return [
-            self._prediction(question, self._candidates(question, rows)) for question, rows in pairs
-        ]
+        candidates = map(self._candidates, labels, map(finite, logits))
+        return list(map(self._prediction, labels, candidates))
 
     def test_files(self, logits: np.ndarray, labels: Any) -> dict[str, str]:
         return self._files(labels, map(self._candidates, labels, map(finite, logits)))
@@ -206,23 +202,20 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
         longest = min(self.max_answer_length, room)
         ends = sliding_window_view(np.pad(logits[:, 1], (0, longest)), longest)[positions]
         remaining = np.minimum(room - places, length - np.arange(length))
-        scores = np.where(
-            np.arange(longest) < remaining[:, None], logits[positions, :1] + ends, -np.inf
-        )
+        fits = np.arange(longest) < remaining[:, None]
+        scores = np.where(fits, logits[positions, :1] + ends, -np.inf)
         limit = min(2 * self.n_best_size, np.isfinite(scores).sum())  # some have the same text
         best = np.sort(np.argpartition(-scores, max(limit - 1, 0), axis=None)[:limit])
         by_text: dict[str, AnswerSpan] = {}
-        for first, extra in zip(
-            *np.divmod(best[top_indices(scores.flat[best])], longest), strict=True
-        ):
+        for index in best[top_indices(scores.flat[best])]:
+            first, extra = divmod(index, longest)
             start, end = int(question.spans[first, 0]), int(question.spans[first + extra, 1])
             candidate = AnswerSpan(start, end, logits[positions[first], 0], ends[first, extra])
             by_text.setdefault(question.context[start:end], candidate)
         kept = [candidate for text, candidate in by_text.items() if text][: self.n_best_size]
         if self.version_2_with_negative or not kept:
-            kept.append(
-                AnswerSpan(0, 0, *logits[window_offsets[logits[window_offsets].sum(-1).argmin()]])
-            )
+            null_logits = logits[window_offsets]  # The window that is surest of an answer counts.
+            kept.append(AnswerSpan(0, 0, *null_logits[null_logits.sum(-1).argmin()]))
         return sorted(kept, key=lambda candidate: -candidate.score)
 
     def _best_candidate(self, candidates: list[AnswerSpan]) -> tuple[AnswerSpan, float]:
@@ -255,7 +248,7 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
                 }
                 for candidate, probability in _with_probabilities(candidates)
             ]
-        contents = [answers, best, odds][: 2 + self.version_2_with_negative]
+        contents = [answers, best, odds] if self.version_2_with_negative else [answers, best]
         return {n: json.dumps(c) + "\n" for n, c in zip(self.own_files, contents, strict=False)}
 
     @property

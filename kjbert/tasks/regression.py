@@ -20,7 +20,8 @@ class Regression(PooledTask):
     prediction_key, fewest_labels, baseline, batch_metric = "score", 0, "the mean", "mse"
     num_outputs, description = 1, "a score"
     metric_names = ("loss", "pearson", "spearman", "mse")
-    _compared_metric = "mse"  # a constant has no correlation to beat
+    baseline_metric = "mse"  # a constant has no correlation to beat
+    has_probabilities = has_confidence = False
 
     # From the head's output to the score: "identity", or a published cross-encoder's "sigmoid".
     activation: str = "identity"

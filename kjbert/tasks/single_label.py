@@ -66,18 +66,15 @@ class SingleLabel(PooledTask):
             "Predicted": [names[k] for k in predicted[shown]],
             "Probability": confidence[shown].tolist(),
         }
-        class_counts = self._class_counts(labels, predicted)
-        return Review(
-            worst, columns, right=predicted == labels, class_counts=class_counts, classes=predicted
-        )
+        counts, right = self._class_counts(labels, predicted), predicted == labels
+        return Review(worst, columns, right=right, class_counts=counts, classes=predicted)
 
     def _outcome_columns(self, labels: np.ndarray, logits: np.ndarray) -> list[np.ndarray]:
         return [self._confidence(logits), logits.argmax(1)]
 
     def _class_counts(self, labels: np.ndarray, predicted: np.ndarray) -> ClassCounts:
-        return ClassCounts(
-            *map(self.label_counts, (labels[predicted == labels], predicted, labels))
-        )
+        correct = labels[predicted == labels]
+        return ClassCounts(*map(self.label_counts, (correct, predicted, labels)))
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
         by_class, total = self._class_counts(labels, predicted), len(labels)

@@ -82,7 +82,5 @@ def _wilson(share: float, error: float, rows: int) -> list[float]:
     variance = max(share * (1 - share), 0.0)
     z2_over_n = _Z**2 * (error**2 / variance if error > 1e-9 and variance > 1e-9 else 1 / rows)
     radius = (z2_over_n * variance + z2_over_n**2 / 4) ** 0.5
-    return [
-        min(max((share + z2_over_n / 2 + sign * radius) / (1 + z2_over_n), 0.0), 1.0)
-        for sign in (-1, 1)
-    ]
+    ends = ((share + z2_over_n / 2 + sign * radius) / (1 + z2_over_n) for sign in (-1, 1))
+    return [min(max(end, 0.0), 1.0) for end in ends]

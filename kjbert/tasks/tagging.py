@@ -214,10 +214,9 @@ class Tagging(TokenTask):
         parts = self._inference_parts(sentence, room)
         if parts != [(0, room)]:
             cuts, windows = word_starts[[first for first, _ in parts[1:]]], []
-            for n, part in enumerate(
-                zip(np.split(ids, cuts), np.split(targets, cuts), strict=True)
-            ):
-                windows += self._windows(tokenizer, *part, room=parts[n][1])
+            pieces = zip(np.split(ids, cuts), np.split(targets, cuts), parts, strict=True)
+            for part_ids, part_targets, (_, part_room) in pieces:
+                windows += self._windows(tokenizer, part_ids, part_targets, part_room)
             sentence = replace(sentence, inference_windows=windows)
         return WindowedExample(self._windows(tokenizer, ids, targets, room), sentence)
 
@@ -270,14 +269,9 @@ class Tagging(TokenTask):
         wrong = np.flatnonzero(~right)
         worst = wrong[top_indices(outcomes[wrong, CONFIDENCE])]
         shown = [self._highlighted(labels[i], outcomes[i]) for i in worst[:MISTAKES_SHOWN]]
-        columns = {
-            "True": [true for true, _ in shown],
-            "Predicted": [predicted for _, predicted in shown],
-        }
-        class_counts = self._class_counts(outcomes.sum(0))
-        return Review(
-            worst, columns, right=right, class_counts=class_counts, kinds=tuple(self.kinds)
-        )
+        columns = {"True": [pair[0] for pair in shown], "Predicted": [pair[1] for pair in shown]}
+        counts = self._class_counts(outcomes.sum(0))
+        return Review(worst, columns, right=right, class_counts=counts, kinds=tuple(self.kinds))
 
     def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
         """Yield only the entities that were missed, and those that were wrongly predicted."""
@@ -289,10 +283,7 @@ class Tagging(TokenTask):
             yield missed, predicted
 
     def predictions(self, logits: np.ndarray, labels: Any = None) -> list[dict[str, Any]]:
-        return [
-            {"entities": self._predicted_entities(*pair)}
-            for pair in zip(labels, logits, strict=True)
-        ]
+        return [{"entities": found} for found in map(self._predicted_entities, labels, logits)]
 
     def if_confident(self, prediction: dict[str, Any], minimum: float) -> dict[str, Any]:
         return {"entities": [e for e in prediction["entities"] if e["confidence"] >= minimum]}
@@ -346,9 +337,8 @@ class Tagging(TokenTask):
             return np.array([self.kinds[tag] for tag in tags], np.int32)
         targets = [self._outputs.get(parsed(OUTSIDE), 0)] * len(tags)
         for first, stop, kind in entities.entities_of(tags):
-            targets[first:stop] = (
-                self._outputs[p, kind] for p in entities.prefixes_of(stop - first)
-            )
+            prefixes = entities.prefixes_of(stop - first)
+            targets[first:stop] = (self._outputs[prefix, kind] for prefix in prefixes)
         return np.array(targets, np.int32)
 
     @property
@@ -357,10 +347,8 @@ class Tagging(TokenTask):
 
     def _outcome(self, passage: Sentence, logits: np.ndarray) -> Sequence[float]:
         targets, log_probabilities = self._targets(passage.tags or ()), log_softmax(logits)
-        true, predicted = (
-            set(self._entities(tags))
-            for tags in (passage.tags or (), self._tags(passage, log_probabilities))
-        )
+        true = set(self._entities(passage.tags or ()))
+        predicted = set(self._entities(self._tags(passage, log_probabilities)))
         class_counts = [0] * (3 * len(self.kinds))
         for part, group in enumerate((true & predicted, predicted, true)):
             for entity in group:
@@ -369,18 +357,10 @@ class Tagging(TokenTask):
         for n, e in enumerate(sorted(true ^ predicted)[:_LISTED]):
             fields = (e in predicted, e.first, e.stop - e.first, self.kinds[e.kind])
             listed[n] = int(np.ravel_multi_index(fields, _FIELD_SIZES, mode="clip"))
-        loss, right = (
-            -log_probabilities[np.arange(len(targets)), targets].sum(),
-            log_probabilities.argmax(-1) == targets,
-        )
-        return [
-            loss,
-            np.exp(log_probabilities.max(-1).sum()),
-            len(targets),
-            right.sum(),
-            *listed,
-            *class_counts,
-        ]
+        loss = -log_probabilities[np.arange(len(targets)), targets].sum()
+        confidence = np.exp(log_probabilities.max(-1).sum())
+        right = (log_probabilities.argmax(-1) == targets).sum()
+        return [loss, confidence, len(targets), right, *listed, *class_counts]
 
     def _class_counts(self, sums: np.ndarray) -> ClassCounts:
         return ClassCounts(*sums[_CLASS_COUNTS:].reshape(3, -1).astype(int))
@@ -414,10 +394,8 @@ class Tagging(TokenTask):
             parts, cursor = [("… " if first else "", "")], begin
             for entity in side:
                 start, after = sentence.characters(entity)
-                parts += [
-                    (sentence.text[cursor:start], ""),
-                    (sentence.text[start:after], entity.kind),
-                ]
+                parts.append((sentence.text[cursor:start], ""))
+                parts.append((sentence.text[start:after], entity.kind))
                 cursor = after
             rest = sentence.text[cursor:end] + (" …" if stop < len(sentence.spans) else "")
             texts.append(HighlightedText([*parts, (rest, "")]))

@@ -27,7 +27,7 @@ Array = Any  # NumPy's or JAX's
 TEST_RESULTS = "test_results.tsv"
 _LOGITS_AT_A_TIME = 1 << 20
 
-UNREAD = -1  # the target of a token at which the head computes no logits
+UNREAD = -1  # the target of a token that is not a selected position, and so has no logits
 
 # A row that was not annotated for a class counts against that class with only this weight.
 UNANNOTATED_WEIGHT = 0.1
@@ -48,12 +48,14 @@ class Task(ABC):
     output_names: ClassVar[tuple[str, ...]] = ("logits",)  # in exports: one for all, or one each
     own_flags: ClassVar[tuple[str, ...]] = ()  # flags that set the fields of the same names
     own_files: ClassVar[tuple[str, ...]] = ()  # the files that `validation_files` may write
+    predictions_file: ClassVar[str] = TEST_RESULTS  # the first file that `test_files` writes
     prediction_key: ClassVar[str]  # the key of the answer in a prediction
     fewest_labels: ClassVar[int]  # the minimum number of label names; 0 if it needs none
     several_labels: ClassVar[bool] = False  # whether one example can have several labels
     label_dtype: ClassVar[type] = np.float32  # of a label array that holds numbers
     baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
     batch_metric: ClassVar[str] = "accuracy"  # the metric that `position_metrics` computes
+    baseline_metric: ClassVar[str | None] = None  # to compare with `baseline`, if not the main one
     usual_length: ClassVar[int] = 128  # the default of --max_seq_length
     fits_length: ClassVar[bool] = True  # whether --recipe=auto may fit that length to the data
     selected_share: ClassVar[float] = 0.0  # the share of tokens, beyond one, that get logits
@@ -62,7 +64,9 @@ class Task(ABC):
     needs_labels: ClassVar[bool] = True  # False if it makes its targets from the text
     masks_each_epoch: ClassVar[bool] = False  # whether `epoch_inputs` changes the inputs
     supports_teacher: ClassVar[bool] = False  # whether it has `soft_targets`
-    abstains: ClassVar[bool] = True  # whether it gives one answer an example, or withholds it
+    abstains: ClassVar[bool] = True  # whether --min_confidence withholds an example's whole answer
+    has_probabilities: ClassVar[bool] = False  # whether a prediction has one for each label
+    has_confidence: ClassVar[bool] = True  # whether a prediction says how likely it is to be right
 
     labels: tuple[str, ...] = ()  # in the order of the logits
     name: str | None = None  # a GLUE task, such as "sst2"
@@ -79,12 +83,12 @@ class Task(ABC):
     @property
     def window(self) -> int | None:
         """The window's length in tokens if long examples are split and averaged, or else None."""
-        return self.max_seq_length if self.truncation == "windows" else None
+        return self.max_seq_length if self.truncation == "windows" and not self.per_token else None
 
     @property
     def reads_in_windows(self) -> bool:
         """Whether a long text is read in overlapping windows."""
-        return bool(self.window)
+        return bool(self.window) or (self.per_token and not self.masks_each_epoch)
 
     @property
     def num_outputs(self) -> int:
@@ -98,7 +102,7 @@ class Task(ABC):
 
     @property
     def linear_task(self) -> "PooledTask | None":
-        """This task if a linear model can learn it, as the baseline and the probe of a head do."""
+        """This task if a linear model can learn it, on a bag of words or on a frozen encoder."""
         return None
 
     @classmethod
@@ -115,7 +119,7 @@ class Task(ABC):
         return {"problem_type": self.problem_type, **dataclasses.asdict(self)}
 
     def check_problem(self, requested: str | None, owner: str) -> None:
-        """Refuse another task's --problem_type. In the message, `owner` precedes this task."""
+        """Refuse another task's --problem_type. `owner` is words like "the data, which is"."""
         if requested not in (None, self.problem_type):
             raise InputError(
                 f"--problem_type={requested} does not fit {owner} {self.problem_type}. "
@@ -204,7 +208,7 @@ class Task(ABC):
 
     @property
     def headline(self) -> tuple[str, ...]:
-        """The metrics that the task is known by, the leading one first."""
+        """The metrics that logs and reports show first, beginning with the main one."""
         return self.metrics or self.metric_names[1:3]
 
     @abstractmethod
@@ -229,13 +233,13 @@ class Task(ABC):
     def baseline_scores(
         self, known: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> dict[str, float]:
-        """Score the best model that ignores the text, after fitting it to the `known` labels."""
+        """Score the best model that ignores the text, fitted to the training labels `known`."""
 
     def signs_of_no_learning(
         self, outcomes: np.ndarray, labels: np.ndarray, baseline: dict[str, float]
     ) -> list[str]:
         """Return a sentence for each sign that the model has learnt nothing."""
-        name = self._compared_metric
+        name = self.baseline_metric or self.headline[0]
         score, constant = self.score(outcomes, labels)[name], baseline[name]
         if gain(name, constant, score) > 0:
             return []
@@ -251,10 +255,6 @@ class Task(ABC):
     @property
     def selection_metric(self) -> str:
         """The metric by which unfinished models are best compared."""
-        return self.headline[0]
-
-    @property
-    def _compared_metric(self) -> str:
         return self.headline[0]
 
     # Predictions
@@ -279,16 +279,6 @@ class Task(ABC):
     def with_activation_of(self, other: "Task") -> Self:
         """Return this task with the `score_activation` of `other`, where both have one."""
         return self
-
-    @property
-    def has_probabilities(self) -> bool:
-        """Whether a prediction has a probability for each label."""
-        return False
-
-    @property
-    def has_confidence(self) -> bool:
-        """Whether a prediction says how likely it is to be right."""
-        return True
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         """Return the probabilities of the labels, as float64 [examples, labels]."""
@@ -322,7 +312,7 @@ class Task(ABC):
         raise NotImplementedError("unless `check_predicts` refuses")
 
     def validation_files(self, outcomes: np.ndarray, labels: np.ndarray) -> dict[str, str]:
-        """Return the same files as `test_files`, if the outcomes are enough to write them."""
+        """Return the files of `test_files` for validation rows, if their outcomes suffice."""
         return {}
 
 

@@ -67,14 +67,6 @@ class TokenTask(Task):
     head, fewest_labels, fits_length, selected_share = "tokens", 0, False, 1.0
     per_token = True
 
-    @property
-    def window(self) -> None:
-        return None
-
-    @property
-    def reads_in_windows(self) -> bool:
-        return not self.masks_each_epoch
-
     @classmethod
     def of_data(cls, passages: Sequence[Any], tokens: Sequence[str], **fields: Any) -> Self:
         """Return the task for these training rows. `tokens` is the tokenizer's vocabulary."""
@@ -92,11 +84,8 @@ class TokenTask(Task):
     def outcomes(self, labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
         outcomes = np.zeros((len(labels), self._columns))
         for row, passage, example_logits in zip(outcomes, labels, logits, strict=True):
-            values = (
-                self._outcome(passage, finite(example_logits))
-                if np.isfinite(example_logits).all()
-                else [np.nan]
-            )
+            is_finite = np.isfinite(example_logits).all()
+            values = self._outcome(passage, finite(example_logits)) if is_finite else [np.nan]
             row[: len(values)] = values
         return outcomes
 

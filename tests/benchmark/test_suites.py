@@ -201,11 +201,11 @@ def test_the_onnxruntime_suite_scores_the_same_model_in_every_form(flags, tmp_pa
 def test_the_fused_graph_is_the_same_function(tmp_path):
     pytest.importorskip("onnxruntime")
     from kjbert.benchmark.suites.onnx_graphs import fused_model
-    from kjbert.inference.runners.onnx import OnnxModel
+    from kjbert.inference.runners.onnx import onnx_runner
 
     model, examples = toy_model(), random_examples(9)
     (path := tmp_path / "fused.onnx").write_bytes(fused_model(model).SerializeToString())
-    found = gather(model.task, OnnxModel(path, model.task, 1).logits, examples)
+    found = gather(model.task, onnx_runner(path, model.task, 1), examples)
     expected = Predictor(model, CorePlan(1, 1, 1)).logits(examples)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 

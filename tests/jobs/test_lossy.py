@@ -109,7 +109,7 @@ def test_an_export_that_fails_without_validation_rows_is_not_published(harmful_q
 
 def test_huge_activations_at_one_token_do_not_spoil_the_others(tmp_path):
     """As in BERT-base, one unit is huge after GELU, and only at [SEP]."""
-    from kjbert.inference.runners.onnx import OnnxModel
+    from kjbert.inference.runners.onnx import onnx_runner
 
     model = toy_model(num_hidden_layers=1)
     weights, sep = model.weights, model.vocabulary.tokens.index("[SEP]")
@@ -121,7 +121,7 @@ def test_huge_activations_at_one_token_do_not_spoil_the_others(tmp_path):
     found = {}
     for name, batch_tokens in (("onnx", 512), ("onnx_int8", 512), ("onnx_int8", 8)):
         write_format(name, model, tmp_path)
-        run = OnnxModel(tmp_path / "model.onnx", model.task, 1, batch_tokens).logits
+        run = onnx_runner(tmp_path / "model.onnx", model.task, 1, batch_tokens)
         found[name, batch_tokens] = gather(model.task, run, examples)
     np.testing.assert_allclose(found["onnx_int8", 512], found["onnx", 512], atol=0.03)
     np.testing.assert_allclose(found["onnx_int8", 512], found["onnx_int8", 8], atol=2e-3)
@@ -130,7 +130,7 @@ def test_huge_activations_at_one_token_do_not_spoil_the_others(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("task", [Tagging(("O", "B-X", "I-X")), QuestionAnswering(doc_stride=9)])
 def test_every_form_of_a_head_on_tokens_agrees_with_onnx(family, task, tmp_path, caplog, capfd):
-    from kjbert.inference.runners.onnx import OnnxModel
+    from kjbert.inference.runners.onnx import onnx_runner
 
     toy = toy_model() if family == "bert" else model_of(family)
     task, arch = (
@@ -143,7 +143,7 @@ def test_every_form_of_a_head_on_tokens_agrees_with_onnx(family, task, tmp_path,
     examples, found = Predictor(model, CorePlan(1, 1, 1)).encode(texts).examples, {}
     for name in ("onnx", "onnx_int8"):
         write_format(name, model, tmp_path / name)
-        run = OnnxModel(tmp_path / name / "model.onnx", task, 1).logits
+        run = onnx_runner(tmp_path / name / "model.onnx", task, 1)
         found[name] = np.concatenate(gather(task, run, examples))
     for name in ("float32", "int8"):
         predictor = Predictor(model, CorePlan(1, 1, 1), precision=name)

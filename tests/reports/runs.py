@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kjbert.data.examples import Examples
+from kjbert.data.examples import Examples, JobData
 from kjbert.data.rows import TextRows
 
 
@@ -40,12 +40,11 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
         "cores": {"cores": 2, "devices": 2, "threads": 1},
         "time": {"total": 147.02, **phases, "background": {"validation": 4.2}, "core_use": 0.93},
     }
+    rows = {"eval": TextRows(texts)} if texts else {}
     return {
         "metrics": summary,
         "history": history,
-        "task": task,
-        "examples": examples,
+        "data": JobData(task, evals={"eval": examples}, rows=rows),
         "outcomes": outcomes,
-        "rows": TextRows(texts) if texts else None,
         "flags": "--learning_rate=5e-05\n--seed=1\n",
     }

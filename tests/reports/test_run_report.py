@@ -103,7 +103,7 @@ def test_one_step_and_one_example_without_a_mistake(problem):
 
 
 def test_a_run_without_validation():
-    inputs = pets() | {"examples": None, "outcomes": None, "rows": None}
+    inputs = pets() | {"outcomes": None}
     inputs["history"] = [line for line in inputs["history"] if "eval" not in line]
     del inputs["metrics"]["eval"], inputs["metrics"]["majority"]
     document = parse(render_report(**inputs))

@@ -29,7 +29,6 @@ def test_tensorflow_reads_the_numbers_back(tmp_path):
         for folder in Folder(str(tmp_path)), Folder(f"{bucket.url}/job"):
             writer = EventWriter(folder, "summaries/train")
             writer.scalars(0, {"loss": 0.1, LONG_TAG: np.float32(-2.5)})
-            writer.flush()
             writer.scalars(2**33, {"loss": 1e300, "mcc": math.nan})
             writer.close()
             (file,) = paths.glob(folder.url("summaries/train/*tfevents*"))

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import PurePosixPath
 
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
@@ -48,15 +49,13 @@ def write_output(output: str, chunks: Iterable[bytes]) -> None:
         folder.check_writable()
         folder.write_chunks(target.rpartition("/")[2], chunks)
         return
-    with reporting_full_disk(output):
-        stream = sys.stdout.buffer if output == STANDARD_STREAM else open(output, "ab")  # noqa: SIM115
-        try:
-            for chunk in chunks:
-                stream.write(chunk)
-                stream.flush()
-        finally:
-            if output != STANDARD_STREAM:
-                stream.close()
+    with (
+        reporting_full_disk(output),
+        nullcontext(sys.stdout.buffer) if output == STANDARD_STREAM else open(output, "ab") as file,
+    ):
+        for chunk in chunks:
+            file.write(chunk)
+            file.flush()
 
 
 def _is_stream(output: str) -> bool:

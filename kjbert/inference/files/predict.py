@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from posixpath import basename
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from kjbert.errors import InputError
 from kjbert.inference.files.output import check_output, output_format, write_output
 from kjbert.inference.files.scores import FileScores
 from kjbert.inference.files.writers import OutputLayout, OutputRow, Writer
+from kjbert.inference.predictor import Predictor
 from kjbert.inference.selection import Selection
 from kjbert.storage import paths
 from kjbert.tasks import Task
@@ -40,18 +42,6 @@ CHUNK_CHARACTERS = 4_000_000
 _PROGRESS_SECONDS = 30
 
 Forward = Callable[[Examples], np.ndarray]  # returns a row of logits, or a vector, for each example
-
-
-class PredictingModel(Protocol):
-    """What `predict_file` needs from a `Predictor`."""
-
-    @property
-    def task(self) -> Task: ...
-
-    @property
-    def tokenizer(self) -> Tokenizer: ...
-
-    def logits(self, examples: Examples) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -77,8 +67,7 @@ class PredictRequest:
     task_flags: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class FileSummary:
+class FileSummary(NamedTuple):
     """How many rows of a file were written, how many were bad, and their scores."""
 
     rows: int
@@ -106,7 +95,7 @@ def check_request(request: PredictRequest, formats: Sequence[str] = PREDICTION_F
     return output_format(request.output, chosen, formats)
 
 
-def predict_file(model: PredictingModel, request: PredictRequest) -> FileSummary:
+def predict_file(model: Predictor, request: PredictRequest) -> FileSummary:
     """Write a prediction for each row of the input, in order."""
     file_format = check_request(request)
     if request.glue_submission and lookup_task(model.task.name) is None:
@@ -129,12 +118,11 @@ def stream(
     with _open_input(request, layout.task) as table:
         if request.sheet and not table.is_sheet:
             raise InputError(NO_WORKBOOK)
-        run = _FileRun(tokenizer, forward, layout, table, request)
+        run = _FileRun(layout, table, request)
         kept = tuple(table.columns[index] for index in run.kept)
-        writer = Writer(
-            file_format, layout, run.columns.id is not None, kept, request.skip_bad_rows
-        )
-        write_output(request.output, writer.pieces(run.outputs()))
+        has_id = run.columns.id is not None
+        writer = Writer(file_format, layout, has_id, kept, request.skip_bad_rows)
+        write_output(request.output, writer.pieces(run.outputs(tokenizer, forward)))
     run.checker.report()
     tokenizer.report_truncation(table.name, run.truncated, run.rows)
     place = "standard output" if request.output == STANDARD_STREAM else request.output
@@ -152,16 +140,14 @@ def _open_input(request: PredictRequest, task: Task) -> AbstractContextManager[T
         split = request.tfds_split or "test"
         return nullcontext(tfds_table(request.tfds_name, request.tfds_data_dir, split))
     path, glue = request.input or "", lookup_task(task.name)
-    is_glue_file = glue is not None and path.rpartition("/")[2] in {
-        split.file.rpartition("/")[2] for split in glue.splits.values()
-    }
+    glue_files = [basename(split.file) for split in glue.splits.values()] if glue else []
     expected = [*request.columns.expected(task), *request.keep_columns]
     hints = Hints(
         expected,
         task.labels,
         encoding=request.encoding,
         sheet=request.sheet,
-        plain_quotes=is_glue_file,
+        plain_quotes=basename(path) in glue_files,
         line_is=line_is(task.problem_type),
     )
     return contextmanager(open_tables)([path], hints)
@@ -188,15 +174,9 @@ class _Chunk:
 
 
 class _FileRun:
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        forward: Forward,
-        layout: OutputLayout,
-        table: Table,
-        request: PredictRequest,
-    ) -> None:
-        self._tokenizer, self._forward = tokenizer, forward
+    """One pass over the input, with its counts and scores so far."""
+
+    def __init__(self, layout: OutputLayout, table: Table, request: PredictRequest) -> None:
         self._layout, self._table = layout, table
         self._task = task = layout.task
         self._numbers_rows = request.glue_submission
@@ -211,16 +191,16 @@ class _FileRun:
         self.rows = self.truncated = self.abstained = 0
         log.info("Reading %s: %s.", table.name, self.columns.describe(table, self.kept))
 
-    def outputs(self) -> Iterator[list[OutputRow]]:
+    def outputs(self, tokenizer: Tokenizer, forward: Forward) -> Iterator[list[OutputRow]]:
         """Yield chunks of output rows. The model works on one chunk while the next is read."""
         pool = ThreadPoolExecutor(1, thread_name_prefix="predict")
         running: tuple[_Chunk, Encoded, Future[np.ndarray]] | None = None
         reported = time.monotonic()
         try:
             for chunk in self._chunks():
-                encoded = encode_rows(self._task, self._tokenizer, chunk.texts, chunk.passages)
+                encoded = encode_rows(self._task, tokenizer, chunk.texts, chunk.passages)
                 self.truncated += encoded.truncated
-                future = pool.submit(self._logits, encoded.examples)
+                future = pool.submit(forward, encoded.examples)
                 previous, running = running, (chunk, encoded, future)
                 if previous:
                     yield self._finished(*previous)
@@ -231,11 +211,6 @@ class _FileRun:
                 yield self._finished(*running)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # Bad input is reported at once.
-
-    def _logits(self, examples: Examples) -> np.ndarray:
-        if not len(examples):
-            return np.zeros((0, self._task.num_outputs), np.float32)
-        return self._forward(examples)
 
     def _chunks(self) -> Iterator[_Chunk]:
         chunk, size = _Chunk(), 0

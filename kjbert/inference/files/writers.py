@@ -113,20 +113,17 @@ class Writer:
         return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
     def _cells(self, row: OutputRow) -> list[Any]:
-        predicted = (
-            self.layout.cells(row.record) if row.record else [None] * len(self.layout.columns)
-        )
+        layout = self.layout
+        predicted = layout.cells(row.record) if row.record else [None] * len(layout.columns)
         id_, *kept = (None if cell is None else cell_text(cell) for cell in (row.id, *row.kept))
         return [*[id_] * self.has_id, *predicted, *[row.error] * self.has_errors, *kept]
 
     def _texts(self, row: OutputRow) -> list[str]:
-        task, cells = self.layout.task, self._cells(row)
-        if task.several_labels and (chosen := cells[self.has_id]) is not None:
+        task, cells, answer = self.layout.task, self._cells(row), 1 if self.has_id else 0
+        if task.several_labels and (chosen := cells[answer]) is not None:
             separator = task.label_separator or ";"
             is_unambiguous = not any(separator in name for name in task.labels)
-            cells[self.has_id] = (
-                separator.join(chosen) if is_unambiguous else cell_text(tuple(chosen))
-            )
+            cells[answer] = separator.join(chosen) if is_unambiguous else cell_text(tuple(chosen))
         return list(map(scalar_text, cells))
 
     def _glue_cells(self, row: OutputRow) -> list[str]:

@@ -42,15 +42,15 @@ def gather(
 def _join_windows(task: Task, run: Runner, examples: Examples, subset: slice) -> Parts:
     """Yield examples of a per-token task with their logits, once all their windows have run."""
     windows, first_windows = inference_windows(task, examples)
-    counts, wanted = np.diff(first_windows), np.zeros(len(examples), bool)
-    owners, wanted[subset] = np.repeat(np.arange(len(examples)), counts), True
+    counts = np.diff(first_windows)  # of each example's windows that have still to run
+    owners = np.repeat(np.arange(len(examples)), counts)  # each window's example
+    is_wanted = np.isin(owners, np.arange(len(examples))[subset])
     assert windows.targets is not None
     positions = np.add.reduceat(windows.targets != UNREAD, windows.offsets[:-1], dtype=int)
     pending: dict[int, np.ndarray] = {}
-    for batch, logits in run(windows, np.flatnonzero(wanted[owners])):
-        pending.update(
-            zip(batch.tolist(), np.split(logits, positions[batch].cumsum()), strict=False)
-        )
+    for batch, logits in run(windows, np.flatnonzero(is_wanted)):
+        by_window = np.split(logits, positions[batch].cumsum())[:-1]
+        pending.update(zip(batch.tolist(), by_window, strict=True))
         np.subtract.at(counts, owners[batch], 1)
         done = np.unique(owners[batch][counts[owners[batch]] == 0])
         joined = (

@@ -34,7 +34,10 @@ class NativeModel:
         self._forward = ForwardPass(arch, self._ops, names, recorded_inputs())
 
     def runner(self, pooling: str | None, halved: bool = False) -> Runner:
-        """Return a runner for the vectors of a `pooling`, or without one for the logits."""
+        """Return a runner for the vectors of a `pooling`, or else for the logits.
+
+        With `halved` it uses half of the threads, so that two requests can run side by side.
+        """
         output = partial(ForwardPass.vectors, pooling=pooling) if pooling else ForwardPass.logits
         threads = -(-self._threads // 2) if halved else self._threads
         return over_windows(self.runner_of(output, threads=threads), self._task.window)

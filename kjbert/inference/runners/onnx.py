@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from kjbert.data.examples import Examples
-from kjbert.inference.runners.gathering import Parts, over_windows
+from kjbert.inference.runners.gathering import Parts, Runner, over_windows
 from kjbert.tasks import Task
 from kjbert.tasks.tokens import UNREAD
 
@@ -15,18 +15,16 @@ from kjbert.tasks.tokens import UNREAD
 Session = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 
 
-class OnnxModel:
-    """Runs an ONNX export on batches of about `batch_tokens` tokens."""
+def onnx_runner(path: Path, task: Task, threads: int, batch_tokens: int = 512) -> Runner:
+    """Return a runner for an ONNX export's logits, on batches of about `batch_tokens` tokens."""
+    session = open_session(path, threads)
 
-    def __init__(self, path: Path, task: Task, threads: int, batch_tokens: int = 512) -> None:
-        self._session = open_session(path, threads)
-        self._task, self._batch_tokens = task, batch_tokens
-        self.logits = over_windows(self._run, task.window)
-
-    def _run(self, examples: Examples, indices: np.ndarray) -> Parts:
-        count = max(1, round(examples.lengths[indices].sum() / self._batch_tokens))
+    def run(examples: Examples, indices: np.ndarray) -> Parts:
+        count = max(1, round(examples.lengths[indices].sum() / batch_tokens))
         for batch in split_by_length(examples, indices, count) if len(indices) else ():
-            yield batch, batch_logits(self._session, self._task, examples, batch)
+            yield batch, batch_logits(session, task, examples, batch)
+
+    return over_windows(run, task.window)
 
 
 def open_session(path: Path, threads: int) -> Session:

@@ -20,11 +20,13 @@ from kjbert.model.spec import TrainedModel, Weights
 from kjbert.runtime.mesh import REPLICATED, SHARDED, local_mesh, on_each_device, place
 
 _FEWEST_EXAMPLES, _MOST_EXAMPLES = 32, 128  # of a packed tile
-_TOKENS_PER_EXAMPLE = 32
+_TOKENS_PER_EXAMPLE = 32  # A tile has room for examples of this mean length, and one long one.
+
+Output = Callable[[ForwardPass], Array]  # a method of the forward pass, such as `logits`
 
 
 class CompiledModel:
-    """The counterpart of `NativeModel`. It uses no collective, so it can run beside training.
+    """The counterpart of `NativeModel`. Its devices never wait for each other, or for training.
 
     Without `pack`, the logits come from KerasNLP's own layers. `longest` is the length of the
     longest example that it will see, if that is known.
@@ -37,12 +39,12 @@ class CompiledModel:
         self._pack, self._batch_size, self._mesh = pack, batch_size, local_mesh(devices)
         self._longest = min(longest or self._task.max_seq_length, self._task.max_seq_length)
         self._compiled: dict[Any, Any] = {}
-        self._weights = self._placed(model.weights)
+        self._weights = self._on_devices(model.weights)
 
     def with_weights(self, weights: Weights) -> "CompiledModel":
         """Return this model with other weights. The two share their compiled functions."""
         other = copy.copy(self)
-        other._weights = self._placed(weights)
+        other._weights = self._on_devices(weights)
         return other
 
     def runner(self, pooling: str | None, halved: bool = False) -> Runner:
@@ -50,23 +52,31 @@ class CompiledModel:
         output = partial(ForwardPass.vectors, pooling=pooling) if pooling else ForwardPass.logits
         return over_windows(self.runner_of(output), self._task.window)
 
-    def runner_of(
-        self,
-        output: Callable[[ForwardPass], Array],
-        dropout_seed: int | None = None,
-        frozen: int = 0,
-    ) -> Runner:
+    def runner_of(self, output: Output, dropout_seed: int | None = None, frozen: int = 0) -> Runner:
         """See `NativeModel.runner_of`. Each kind of output is compiled once."""
         key = output, dropout_seed is not None, frozen
         if key not in self._compiled:
             self._compiled[key] = self._compile(*key)
-        by_token = output is ForwardPass.frozen_features
+        by_token = output is ForwardPass.frozen_features  # the only one with a row for each token
         function, capacity = self._compiled[key]
-        return partial(self._run, function, capacity, dropout_seed, by_token)
 
-    def _compile(
-        self, output: Callable[[ForwardPass], Array], training: bool, frozen: int
-    ) -> tuple[Any, Capacity]:
+        def run(examples: Examples, indices: np.ndarray) -> Parts:
+            devices, lengths = self._mesh.size, examples.lengths
+            tokens = max(self._longest, devices * (capacity.tokens - self._longest))
+            for part in fill(indices, lengths[indices], tokens, devices * capacity.examples):
+                batches = balance(part, lengths[part], devices)
+                flat_tiles = capacity.empty_vectors(devices)  # a row of numbers for each device
+                tiles = capacity.tile_of(flat_tiles)  # views of its parts, which `split_tile` fills
+                whole, _ = lay_out(examples, np.concatenate(batches), seed=dropout_seed)
+                split_tile(whole, np.cumsum([0, *map(len, batches)]), tiles)
+                counts = (tiles.starts if by_token else tiles.selected_starts)[:, -1]
+                results = np.asarray(function(self._weights, flat_tiles))
+                for batch, rows, count in zip(batches, results, counts, strict=True):
+                    yield batch, rows[:count]
+
+        return run
+
+    def _compile(self, output: Output, training: bool, frozen: int) -> tuple[Any, Capacity]:
         arch, longest = self._architecture, self._longest
         examples = min(max(self._batch_size, _FEWEST_EXAMPLES), _MOST_EXAMPLES)
         tokens = examples * _TOKENS_PER_EXAMPLE + longest
@@ -81,45 +91,15 @@ class CompiledModel:
 
             examples = max(1, min(self._batch_size, STOCK_TILE_TOKENS // longest))
             tokens = (examples + 1) * longest
-            run = StockEncoder(
-                Classifier.without_values(arch, self._task.num_outputs), longest
-            ).logits
-
+            classifier = Classifier.without_values(arch, self._task.num_outputs)
+            run = StockEncoder(classifier, longest).logits
         capacity = Capacity.of(tokens, examples, self._task.selected_share)
 
-        def on_device(weights: NamedArrays, vectors: Array) -> Array:
-            return run(weights, capacity.tile_of(vectors[0]))[None]
+        def on_device(weights: NamedArrays, flat_tiles: Array) -> Array:
+            return run(weights, capacity.tile_of(flat_tiles[0]))[None]
 
-        return jax.jit(
-            on_each_device(on_device, self._mesh, (REPLICATED, SHARDED), SHARDED)
-        ), capacity
+        on_all = on_each_device(on_device, self._mesh, (REPLICATED, SHARDED), SHARDED)
+        return jax.jit(on_all), capacity
 
-    def _run(
-        self,
-        function: Any,
-        capacity: Capacity,
-        dropout_seed: int | None,
-        by_token: bool,
-        examples: Examples,
-        indices: np.ndarray,
-    ) -> Parts:
-        devices, lengths = self._mesh.size, examples.lengths
-        tokens = max(self._longest, devices * (capacity.tokens - self._longest))
-        for part in fill(indices, lengths[indices], tokens, devices * capacity.examples):
-            batches, vectors = (
-                balance(part, lengths[part], devices),
-                capacity.empty_vectors(devices),
-            )
-            whole, _ = lay_out(examples, np.concatenate(batches), seed=dropout_seed)
-            split_tile(
-                whole, np.cumsum([0, *map(len, batches)]), tiles := capacity.tile_of(vectors)
-            )
-            counts = (tiles.starts if by_token else tiles.selected_starts)[:, -1]
-            results = np.asarray(function(self._weights, vectors))
-            for batch, rows, count in zip(batches, results, counts, strict=True):
-                yield batch, rows[:count]
-
-    def _placed(self, weights: Weights) -> NamedArrays:
-        return {
-            name: place(a, self._mesh, REPLICATED, writable=False) for name, a in weights.items()
-        }
+    def _on_devices(self, weights: Weights) -> NamedArrays:
+        return {n: place(a, self._mesh, REPLICATED, writable=False) for n, a in weights.items()}

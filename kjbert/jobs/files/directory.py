@@ -2,8 +2,9 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from kjbert.tasks import TASKS
 from kjbert.tasks.task import TEST_RESULTS
 from kjbert.weights.source import Source, open_source
 from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
+
+log = logging.getLogger(__name__)
 
 RECORD, FLAGS, HISTORY, SUMMARIES = "job.json", "run.flags", "history.jsonl", "summaries"
 CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", TEST_RESULTS
@@ -74,38 +77,30 @@ class JobDirectory(Folder):
         """Read job.json, or return None if there is none."""
         if not self.exists(RECORD):
             return None
-        try:
-            stored = json.loads(self.read_bytes(RECORD))
-            formats.JOB.check(stored.pop("format_version"), self.url(RECORD))
+        problem = ", or is not kjbert's. Choose another "
+        remedy = FlagName("job-dir"), ", or delete that file and pass --overwrite."
+        with self._reading(RECORD, formats.JOB, problem, *remedy) as stored:
+            del stored["format_version"]
             return JobRecord.from_json(stored)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{self.url(RECORD)} is damaged, or is not kjbert's. Choose another ",
-                FlagName("job-dir"),
-                ", or delete that file and pass --overwrite.",
-            ) from error
 
     def write_record(self, record: JobRecord) -> None:
         """Write job.json."""
-        self._write_json(RECORD, {"format_version": formats.JOB.version, **vars(record)}, True)
+        content = {"format_version": formats.JOB.version, **vars(record)}
+        self.write_text(RECORD, json.dumps(content, indent=2) + "\n")
 
     def metrics(self) -> Metrics:
         """Read metrics.json, which must exist."""
-        try:
-            metrics = json.loads(self.read_bytes(METRICS))
-            formats.METRICS.check(metrics["format_version"], self.url(METRICS))
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self.url(METRICS)} is damaged. Delete it, and run the command again."
-            ) from error
-        # Earlier releases stored `warnings`. Version 1 has them in place of `findings`.
-        if warnings := metrics.pop("warnings", None):
-            metrics.setdefault("findings", [{"kind": "not_learnt", "message": w} for w in warnings])
-        return metrics
+        remedy = ". Delete it, and run the command again."
+        with self._reading(METRICS, formats.METRICS, remedy) as metrics:
+            # Earlier releases stored `warnings`. Version 1 has them in place of `findings`.
+            if warnings := metrics.pop("warnings", None):
+                findings = [{"kind": "not_learnt", "message": text} for text in warnings]
+                metrics.setdefault("findings", findings)
+            return metrics
 
     def write_metrics(self, metrics: Metrics) -> None:
         """Write metrics.json, and eval_results.txt in the format of google-research/bert."""
-        self._write_json(METRICS, metrics, False)
+        self.write_text(METRICS, json.dumps(metrics, indent=2, ensure_ascii=False) + "\n")
         if scores := metrics.get("eval"):
             results = {f"eval_{name}": value for name, value in plain_scores(scores).items()}
             results |= {"global_step": metrics.get("exported_step", 0), "loss": scores["loss"]}
@@ -116,14 +111,9 @@ class JobDirectory(Folder):
         """Return the rows that the job has stored for a later one, if any."""
         if not self.exists(REPLAY):
             return None
-        try:
-            content = json.loads(self.read_bytes(REPLAY))
-            formats.REPLAY.check(content["format_version"], self.url(REPLAY))
+        remedy = ". Copy the job again, or delete that file."
+        with self._reading(REPLAY, formats.REPLAY, remedy) as content:
             return Replay.from_json(content)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{self.url(REPLAY)} is damaged. Copy the job again, or delete that file."
-            ) from error
 
     def split_history(self) -> RowHistory | None:
         """Return what it takes, beside the job's flags, to hold out the very rows that it did."""
@@ -147,12 +137,34 @@ class JobDirectory(Folder):
         """Return whether `model/` holds a model."""
         return self.exists(f"{MODEL}/config.json")
 
+    def own_model(self) -> Source:
+        """Open `model/`, or raise an InputError if it is missing or damaged."""
+        return open_source(ModelSettings(self.url(MODEL)))
+
+    def is_intact(self) -> bool:
+        """Return whether a finished job's model opens, so that it need not be finalized again.
+
+        Lost scores are made again from the last checkpoint. Without one, the model is only scored.
+        """
+        if not self.exists(MODEL) or (self.exists(CHECKPOINTS) and not self.exists(METRICS)):
+            return False
+        with suppress(InputError):
+            return bool(self.own_model())
+        log.warning("%s is damaged, so it is made again.", self.url(MODEL))
+        return False
+
+    def files_of_another_model(self, flags: str) -> list[str]:
+        """Return the files that a model replaces when it is exported here with these `flags`."""
+        if self.exists(RECORD):
+            return list(filter(self.exists, OUTPUTS))
+        # Without a record, `summaries/` is that of Google's tools, and stays.
+        results = [FLAGS, *SCORES, PREDICTIONS] if self.names_another_model(flags) else []
+        return list(filter(self.exists, [MODEL, EXPORTS, *results]))
+
     def holds(self, weights: Weights) -> bool:
         """Return whether `model/` has exactly these weights."""
-        if not self.has_model():
-            return False
         try:
-            stored = open_source(ModelSettings(self.url(MODEL))).load(None, 0)
+            stored = self.own_model().load(None, 0) if self.has_model() else {}
         except InputError:
             return False
         return stored.keys() == weights.keys() and all(
@@ -171,8 +183,15 @@ class JobDirectory(Folder):
             return open_source(dataclasses.replace(settings, initial_checkpoint=latest)), latest
         return None
 
-    def _write_json(self, name: str, content: dict[str, Any], ascii_only: bool) -> None:
-        self.write_text(name, json.dumps(content, indent=2, ensure_ascii=ascii_only) + "\n")
+    @contextmanager
+    def _reading(self, name: str, stored_as: formats.Format, *remedy: object) -> Iterator[Any]:
+        """Yield a JSON file's content. If it proves malformed, the error ends with `remedy`."""
+        try:
+            content = json.loads(self.read_bytes(name))
+            stored_as.check(content["format_version"], self.url(name))
+            yield content
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"{self.url(name)} is damaged", *remedy) from error
 
 
 def job_of(model: str) -> JobDirectory | None:

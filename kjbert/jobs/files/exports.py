@@ -4,12 +4,10 @@ import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import numpy as np
-import xxhash
-
 from kjbert.config.settings import OutputSettings
 from kjbert.errors import InputError
 from kjbert.jobs.files.directory import EXPORTS, MODEL, OUTPUTS
+from kjbert.jobs.files.record import weights_checksum
 from kjbert.jobs.quality.quantization_check import InaccurateExportError
 from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.storage import paths
@@ -60,32 +58,30 @@ def check_export_path(
     model: TrainedModel | None = None,
 ) -> None:
     """Refuse a --model_export_path that holds anything but a `recorded` export, or `model`."""
-    for name in exports:
-        if name.startswith(_EXTERNAL_PREFIX):
-            target = Folder(name.removeprefix(_EXTERNAL_PREFIX))
-            files = target.list()
-            if files and "saved_model.pb" not in files:
-                raise InputError(
-                    f"--model_export_path: {target.path} holds other files, and an export "
-                    "replaces its folder. Give a new or empty one."
-                )
-            stored = target.read_bytes(_CHECKSUM_FILE) if _CHECKSUM_FILE in files else None
-            is_own = name in recorded or (model and stored == _checksum(model))
-            if files and not (is_own or overwrite):
-                raise InputError(
-                    f"--model_export_path: {target.path} holds another model. Give a new folder, "
-                    "or pass --overwrite to replace it."
-                )
-            Folder(paths.parent(target.path)).check_writable()
+    for name in (name for name in exports if name.startswith(_EXTERNAL_PREFIX)):
+        target = Folder(name.removeprefix(_EXTERNAL_PREFIX))
+        files = target.list()
+        if files and "saved_model.pb" not in files:
+            raise InputError(
+                f"--model_export_path: {target.path} holds other files, and an export replaces "
+                "its folder. Give a new or empty one."
+            )
+        stored = target.read_bytes(_CHECKSUM_FILE) if _CHECKSUM_FILE in files else None
+        is_own = name in recorded or (model and stored == _checksum(model))
+        if files and not (is_own or overwrite):
+            raise InputError(
+                f"--model_export_path: {target.path} holds another model. Give a new folder, or "
+                "pass --overwrite to replace it."
+            )
+        Folder(paths.parent(target.path)).check_writable()
 
 
 def is_written(folder: Folder, export: str, recorded: Iterable[str]) -> bool:
     """Return whether an export exists. One outside the job counts only if it is `recorded`."""
     if export.startswith(_EXTERNAL_PREFIX):
         return export in recorded
-    return folder.exists(
-        f"{MODEL}/saved_model.pb" if export == "saved_model" else f"{EXPORTS}/{export}"
-    )
+    name = f"{MODEL}/saved_model.pb" if export == "saved_model" else f"{EXPORTS}/{export}"
+    return folder.exists(name)
 
 
 def write_model(folder: Folder, model: TrainedModel, exports: Iterable[str]) -> None:
@@ -137,7 +133,4 @@ def write_exports(
 
 
 def _checksum(model: TrainedModel) -> bytes:
-    digest = xxhash.xxh3_128()
-    for name in sorted(model.weights):
-        digest.update(np.ascontiguousarray(model.weights[name]).data)
-    return digest.hexdigest().encode() + b"\n"
+    return weights_checksum(model.weights, sorted(model.weights)).encode() + b"\n"

@@ -72,17 +72,15 @@ class JobRecord:
     ) -> "JobRecord":
         """Return the record of a run that has not begun, given its initial `weights`."""
         values, task = flag_values(settings), data.task
-        task_values = [getattr(task, flag) for flag in task.own_flags] + [data.teacher] * bool(
-            data.teacher
-        )
+        task_values = [getattr(task, flag) for flag in task.own_flags]
+        task_values += [data.teacher] if data.teacher else []
         encoder_names = [f"embeddings/{name}" for name in _EMBEDDINGS]
-        encoder_names += [
-            f"layer_{i}/{n}" for i in range(architecture.num_hidden_layers) for n in _LAYER
-        ]
+        for layer in range(architecture.num_hidden_layers):
+            encoder_names += [f"layer_{layer}/{name}" for name in _LAYER]
         encoder_names += _POOLER
         encoder_names += sorted(weights.keys() - {*encoder_names, *output_layer.WEIGHTS})
         config = [getattr(architecture, name) for name in _ARCHITECTURE]
-        config += [architecture.pooling] * (architecture.pooling != "cls")
+        config += [architecture.pooling] if architecture.pooling != "cls" else []
         if architecture.family != Architecture.family:
             config += [architecture.family, architecture.embedding_size]
         if architecture.head_dropout != architecture.hidden_dropout_prob:
@@ -92,12 +90,8 @@ class JobRecord:
             VALIDATION: validation_fingerprint(data.evals),
             "the labels": _checksum([_text(task.problem_type, *task.labels, *task_values)]),
             "the model's config": _checksum([_text(*config)]),
-            "the initial weights": _checksum(
-                weights[name] for name in encoder_names if name in weights
-            ),
-            "the initial head": _checksum(
-                weights[name] for name in output_layer.WEIGHTS if name in weights
-            ),
+            "the initial weights": weights_checksum(weights, encoder_names),
+            "the initial head": weights_checksum(weights, output_layer.WEIGHTS),
         }
         flags = {name: values.get(name, "") for name in (*DECIDING, *_INPUTS)}
         return cls(flags, content, legacy=settings.data.legacy)
@@ -138,18 +132,13 @@ class JobRecord:
 
         explicit = {name for name, text in earlier.arithmetic.items() if self.flags[name] == text}
         flags = changed(name for name in DECIDING if name not in explicit)
-        content = [
-            n
-            for n, checksum in self.content.items()
-            if earlier.content.get(n, checksum) != checksum
-        ]
+        content = [n for n, new in self.content.items() if earlier.content.get(n, new) != new]
         if VALIDATION in content and earlier.finished and not (validates and earlier.validated):
             content.remove(VALIDATION)
         if "the initial head" in content and (flags or len(content) > 1):
             content.remove("the initial head")  # a new head follows from the seed and the labels
-        return (
-            flags + [f"{name} changed" for name in content] + (changed(_INPUTS) if content else [])
-        )
+        inputs = changed(_INPUTS) if content else []
+        return [*flags, *(f"{name} changed" for name in content), *inputs]
 
 
 def fingerprint(splits: Iterable[Examples | None]) -> str:
@@ -172,6 +161,11 @@ def validation_fingerprint(evals: Mapping[str, Examples]) -> str:
         replace(each, labels=each.truth.clip(0)) if each.truth.ndim == 2 else each
         for each in splits
     )
+
+
+def weights_checksum(weights: Weights, names: Iterable[str]) -> str:
+    """Return a checksum of those weights of `names` that exist, in that order."""
+    return _checksum(weights[name] for name in names if name in weights)
 
 
 def _text(*values: Any) -> np.ndarray:

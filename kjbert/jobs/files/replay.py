@@ -17,6 +17,7 @@ from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.jobs.files.directory import REPLAY, JobDirectory, job_of
 from kjbert.jobs.files.record import JobRecord, fingerprint
+from kjbert.model.spec import TrainedModel
 from kjbert.tasks.named_labels import classes_of
 from kjbert.weights.source import Source
 
@@ -34,10 +35,8 @@ def earlier_rows(settings: JobSettings, source: Source) -> dict[str, Any]:
 
     The replay is that of the job whose model is `source`. The history also has the teacher's rows.
     """
-    job, teacher = (
-        job_of(name) if name else None
-        for name in (settings.model.initial_checkpoint, settings.data.teacher)
-    )
+    names = settings.model.initial_checkpoint, settings.data.teacher
+    job, teacher = (job_of(name) if name else None for name in names)
     replay, record = (job.replay(), job.record()) if job else (None, None)
     if record and replay is None and settings.data.old_classes != "drop":
         replay = _rebuild_replay(record, source)
@@ -57,16 +56,11 @@ def _rebuild_replay(record: JobRecord, source: Source) -> Replay:
         return Replay()
     flags = record.flags
     is_patient = flags["early_stopping_patience"] != "0"
+    selects = not (record.legacy or flags["best_metric"] or is_patient)
+    settings, stages = replace(settings, test_dataset_path=None), Stages(evaluate=record.validated)
     with suppress(InputError):
         data = read_again(
-            path,
-            replace(settings, test_dataset_path=None),
-            Stages(evaluate=record.validated),
-            architecture=source.architecture,
-            vocabulary=source.vocabulary,
-            trained_task=None,
-            seed=seed,
-            selects=not (record.legacy or flags["best_metric"] or is_patient),
+            path, settings, stages, source, trained_task=None, seed=seed, selects=selects
         )
         checksum = fingerprint([data.train, data.tuning, data.unlabelled])
         if checksum == record.content["the training data"] and "train" in data.rows:
@@ -90,11 +84,14 @@ def as_trained(data: DataSettings, record: JobRecord) -> tuple[DataSettings, int
     return replace(data, **values, legacy=record.legacy), recorded.training.seed
 
 
-def read_again(path: str, settings: DataSettings, stages: Stages, **keywords: Any) -> JobData:
+def read_again(
+    path: str, settings: DataSettings, stages: Stages, model: Source | TrainedModel, **keywords: Any
+) -> JobData:
     """Call `load_job_data` without its log, unless `path` is a pipe, which would be waited for."""
     local = filter(os.path.exists, expand_paths(path, ""))
     if not all(os.path.isfile(file) or os.path.isdir(file) for file in local):
         raise InputError(f"{path} is neither a file nor a folder.")
+    keywords |= {"architecture": model.architecture, "vocabulary": model.vocabulary}
     logger = logging.getLogger("kjbert.data")
     level = logger.level
     logger.setLevel(logging.ERROR)

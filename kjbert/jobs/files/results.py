@@ -17,7 +17,7 @@ from kjbert.jobs.files.directory import HISTORY, MISTAKES, REPORT, SUMMARIES, Jo
 from kjbert.jobs.quality.baseline import Baseline
 from kjbert.jobs.quality.verdict import score_findings
 from kjbert.reports.run_report import render_report
-from kjbert.reports.summary import NO_FINDINGS, summary_lines, verdict
+from kjbert.reports.summary import NO_FINDINGS, summary_lines
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import Task, statistics
 from kjbert.tasks.review import top_indices
@@ -44,6 +44,7 @@ def validation_metrics(data: JobData, scores: Mapping[str, Any], outcomes: np.nd
     task, examples, metrics = data.task, data.evals["eval"], dict(scores)
     metrics["eval"] = scores["eval"] | statistics.details(task, outcomes, examples.truth)
     for name, split in data.evals.items():
+        # "majority" is a model that ignores the text, fitted to the training labels if known.
         known = split if data.train is None else data.train
         majority = task.baseline_scores(known.truth, split.truth, split.weights)
         metrics[name.replace("eval", "majority")] = majority
@@ -56,10 +57,10 @@ def validation_metrics(data: JobData, scores: Mapping[str, Any], outcomes: np.nd
 def selection_metrics(
     data: JobData, outcomes: np.ndarray, metric: str | None, history: History
 ) -> Metrics:
-    """Return what tells whether the validation rows chose the model, and so flatter its score.
+    """Return the field of metrics.json that shows how far the validation score can be trusted.
 
-    If `metric` chose among several validations, that is `selected`. Otherwise it is `halves`, the
-    scores on two halves of the rows: a sweep chooses on one half, and reports the other.
+    If `metric` chose the model among several validations, it is `selected`. Otherwise it is
+    `halves`, the scores on two halves of the rows: a sweep chooses on one, and reports the other.
     """
     if metric and len(history.validations) > 1:
         return {"selected": {"metric": metric, "among": len(history.validations)}}
@@ -88,14 +89,14 @@ def with_findings(
     """Add `findings`: what the validation scores and `outcomes` show, followed by the `others`."""
     findings = list(others)
     if outcomes is not None:
-        findings[:0] = score_findings(data.task, metrics, outcomes, data.evals["eval"].truth)
+        findings = score_findings(data.task, metrics, outcomes, data.evals["eval"].truth) + findings
     return metrics | {"findings": [finding._asdict() for finding in findings]}
 
 
 def write_training_summary(
     directory: JobDirectory, task: Task, metrics: Metrics, last_metric: float
 ) -> None:
-    """Write Model Garden's summary. `last_metric` is the batch metric of the last loop."""
+    """Write a summary as TensorFlow's Model Garden does. `last_metric` is of the last steps."""
     summary = {
         "total_training_steps": metrics["train"]["steps"],
         "train_loss": metrics["train"]["loss"],
@@ -116,21 +117,16 @@ def write_report(
     """Write report.html and mistakes.csv. Curves are drawn only if the model was `trained` here."""
     has_history = trained and directory.exists(HISTORY)
     lines = directory.read_text(HISTORY).splitlines() if has_history else []
-    page = render_report(
-        metrics=metrics,
-        history=list(map(json.loads, lines)),
-        task=data.task,
-        examples=data.evals.get("eval"),
-        outcomes=outcomes,
-        rows=data.rows.get("eval"),
-        flags=directory.flags() or "",
-    )
-    directory.write_text(REPORT, page)
-    if outcomes is not None:
-        directory.write_bytes(MISTAKES, mistakes_csv(data, outcomes).encode(errors="replace"))
-        if data.test is None:
-            files = data.task.validation_files(outcomes, data.evals["eval"].truth)
-            _write_predictions(directory, files, len(outcomes))
+    history, flags = list(map(json.loads, lines)), directory.flags() or ""
+    directory.write_text(REPORT, render_report(metrics, history, flags, data, outcomes))
+    if outcomes is None:
+        return
+    labels = data.evals["eval"].truth
+    worst = data.task.review(labels, outcomes).worst
+    mistakes = _csv(data, "eval", worst, labels[worst], outcomes[worst], {})
+    directory.write_bytes(MISTAKES, mistakes)
+    if data.test is None:
+        _write_predictions(directory, data.task.validation_files(outcomes, labels), len(outcomes))
 
 
 def write_predictions(directory: JobDirectory, predictor: Predictor, test: Examples) -> None:
@@ -150,53 +146,41 @@ def log_summary(task: Task, metrics: Metrics) -> None:
     """Log the scores and the findings of metrics.json."""
     for line in summary_lines(task, metrics):
         log.info("%s", line)
-    if "scored_on" in metrics:
-        log.info(
-            "These scores are of %s, not of the job's own validation data.", metrics["scored_on"]
-        )
-    for sentence in verdict(metrics):
-        log.warning("%s", sentence)
+    if other_rows := metrics.get("scored_on"):
+        log.info("These scores are of %s, not of the job's own validation data.", other_rows)
+    for finding in metrics.get("findings", ()):
+        log.warning("%s", finding["message"])
     if metrics.get("findings") == [] and "eval" in metrics:
         log.info("%s", NO_FINDINGS)
 
 
-def mistakes_csv(data: JobData, outcomes: np.ndarray) -> str:
-    """Return the text of mistakes.csv: every wrong validation row, the worst first."""
-    labels = data.evals["eval"].truth
-    worst = data.task.review(labels, outcomes).worst
-    return _csv(
-        data.task, data.rows.get("eval", TextRows()), worst, labels[worst], outcomes[worst], {}
-    )
-
-
-def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Examples], Any]) -> str:
-    """Return the text of suspects.csv: the training rows with the highest mean loss.
+def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Examples], Any]) -> bytes:
+    """Return the content of suspects.csv: the training rows with the highest mean loss.
 
     `losses` [training examples, 2] holds the sum and the count of each example's losses. A model
     learns a wrong label late, if at all, because similar rows contradict it.
     """
     assert data.train is not None
     _, first_windows = data.train.in_windows(data.task)
-    means = np.add.reduceat(
-        (losses[:, 0] / np.maximum(losses[:, 1], 1))[: first_windows[-1]], first_windows[:-1]
-    )
+    by_window = losses[:, 0] / np.maximum(losses[:, 1], 1)
+    means = np.add.reduceat(by_window[: first_windows[-1]], first_windows[:-1])
     size = int(np.clip(_SUSPECTED_SHARE * len(means), _FEWEST_SUSPECTS, _MOST_SUSPECTS))
     worst = top_indices(means, min(size, max(1, int(np.count_nonzero(means)))))
     examples = data.train.take(worst)
     outcomes = data.task.outcomes(examples.truth, logits_of(examples))
-    more = {"mean_loss": means[worst]}
-    return _csv(data.task, data.rows["train"], worst, examples.truth, outcomes, more)
+    return _csv(data, "train", worst, examples.truth, outcomes, {"mean_loss": means[worst]})
 
 
 def _csv(
-    task: Task,
-    rows: TextRows,
+    data: JobData,
+    split: str,
     indices: np.ndarray,
     labels: np.ndarray,
     outcomes: np.ndarray,
     numbers: dict[str, np.ndarray],
-) -> str:
-    """Format the rows `indices`. The other arrays have one entry for each of them."""
+) -> bytes:
+    """Format the rows `indices` of a split. The other arrays have one entry for each of them."""
+    task, rows = data.task, data.rows.get(split, TextRows())
     if task.labels:
         numbers = {"confidence": outcomes[:, CONFIDENCE], **numbers}
     texts = ("text", "second_text")[: len(rows.texts[0]) if rows.texts else 0]
@@ -205,4 +189,4 @@ def _csv(
     for i, pair, *values in zip(indices.tolist(), answers, *numbers.values(), strict=True):
         cells = [i + 1, *rows.origin(i), *(rows.texts[i] if texts else ())]
         lines.append([*map(str, cells), *pair, *(f"{v:.4f}" for v in values)])
-    return delimited(lines, ",")
+    return delimited(lines, ",").encode(errors="replace")

@@ -45,11 +45,11 @@ def report_onnx(
     Raises:
         InaccurateExportError: if the graph fails.
     """
-    from kjbert.inference.runners.onnx import OnnxModel
+    from kjbert.inference.runners.onnx import onnx_runner
     from kjbert.weights.onnx.comparison import relative_error
 
     def outcomes(examples: Examples) -> np.ndarray:
-        run = OnnxModel(path, model.task, cores.threads).logits
+        run = onnx_runner(path, model.task, cores.threads)
         return gather(model.task, run, examples, as_outcomes=True)
 
     try:
@@ -142,16 +142,7 @@ def _validation_rows(job: JobDirectory | None, model: TrainedModel) -> Examples:
     if not is_path(given) or settings.tfds_name or "://" in given:
         raise InputError("The job's validation rows are not in files on this machine.")
     try:
-        data = read_again(
-            given,
-            settings,
-            MODES["eval"],
-            architecture=model.architecture,
-            vocabulary=model.vocabulary,
-            trained_task=model.task,
-            seed=seed,
-            history=job.split_history(),
-        )
+        keywords = {"trained_task": model.task, "seed": seed, "history": job.split_history()}
+        return read_again(given, settings, MODES["eval"], model, **keywords).evals["eval"]
     except InputError:
         raise InputError(f"The job's validation rows can no longer be read from {given}.") from None
-    return data.evals["eval"]

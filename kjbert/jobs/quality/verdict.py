@@ -1,23 +1,34 @@
 """Finds what is wrong with a trained model, and what would mend it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from kjbert.config.settings import TrainingSettings
+from kjbert.data.examples import JobData
+from kjbert.errors import RunError
 from kjbert.findings import Finding
+from kjbert.inference.predictor import Predictor
+from kjbert.model.heads import output_layer
+from kjbert.model.spec import TrainedModel
 from kjbert.reports.summary import chose_the_model
-from kjbert.tasks import Task
+from kjbert.tasks import Task, statistics
+from kjbert.tasks.named_labels import classes_of
 from kjbert.tasks.task import gain
 from kjbert.training.hooks.history import History
+from kjbert.weights.source import Source
+from kjbert.wording import count, listing
 
 SCORE_FINDINGS = ("not_learnt", "below_baseline", "selected")
 _LARGE_GAIN = 0.01  # in the leading metric
 _LARGE_FALL = 0.1  # as a share of the loss
 _NEARLY_PERFECT = 0.98
 _FEWEST_STEPS = 20  # in which the training loss can show a trend
+_MAX_FORGETTING = 0.03  # of the leading metric, on the classes of the job that this one began from
+_FEWEST_ROWS = 10  # with which a single class can be judged
+_RESAMPLES = 200
 
 
 def score_findings(
@@ -40,13 +51,10 @@ def score_findings(
         score, baseline = metrics["eval"][name], metrics["baseline"][name]
         if gain(name, baseline, score) < 0:
             low, high = metrics["intervals"][name]
-            chance = (
-                ", though by so little that it may be chance" if low <= baseline <= high else ""
-            )
-            message = (
-                f"A bag of words does better: {name} {baseline:.4f} against {score:.4f}{chance}."
-            )
-            findings.append(Finding("below_baseline", f"{message} {remedy}"))
+            message = f"A bag of words does better: {name} {baseline:.4f} against {score:.4f}"
+            if low <= baseline <= high:
+                message += ", though by so little that it may be chance"
+            findings.append(Finding("below_baseline", f"{message}. {remedy}"))
     if chose_the_model(metrics):
         selected = metrics["selected"]
         message = (
@@ -92,3 +100,64 @@ def training_findings(
         f"Train again in another --job-dir with {longer}{other}."
     )
     return [Finding("undertrained", message)]
+
+
+def check_old_classes(
+    data: JobData,
+    source: Source,
+    model: TrainedModel,
+    predictor_of: Callable[[TrainedModel], Predictor],
+    accepts_loss: bool,
+) -> tuple[dict[str, Any], list[Finding]]:
+    """Score the starting model and the new one on the earlier job's validation rows.
+
+    Returns `old_classes` of metrics.json, and a finding if the new model has lost too much.
+
+    Raises:
+        RunError: if that loss is beyond chance, and `accepts_loss` is false.
+    """
+    task, rows = model.task, data.old_eval
+    metrics: dict[str, Any] = {"replayed_rows": data.replayed}
+    if rows is None:
+        return metrics if data.replayed else {}, []
+    # The starting model gets an output for each new class, which it never predicts.
+    weights = source.load(data.task, 0, to_probe=True)
+    weights = output_layer.restricted(weights, source.known_outputs(data.task))
+    start = TrainedModel(source.architecture, weights, data.task, source.vocabulary)
+    before, after = (predictor_of(each).outcomes(rows) for each in (start, model))
+    name = task.headline[0]
+
+    def scores(part: Any) -> list[float]:
+        return [task.score(each[part], rows.truth[part])[name] for each in (before, after)]
+
+    then, now = scores(slice(None))
+    metrics |= {"examples": len(rows), "metric": name, "before": then, "after": now}
+    old, new = (statistics.details(task, each, rows.truth)["per_class"] for each in (before, after))
+    assert source.task is not None
+    f1_drops = {kind: old[kind]["f1"] - new[kind]["f1"] for kind in classes_of(source.task)}
+    broken = [
+        kind
+        for kind, drop in f1_drops.items()
+        if old[kind]["examples"] >= _FEWEST_ROWS and drop > max(0.25, old[kind]["f1"] / 2)
+    ]
+    if then - now <= _MAX_FORGETTING and not broken:
+        return metrics, []
+
+    fallen = (kind for kind, drop in f1_drops.items() if drop > _MAX_FORGETTING)
+    worst = sorted(fallen, key=lambda kind: -f1_drops[kind])
+    shown = (f"{kind} ({old[kind]['f1']:.2f} to {new[kind]['f1']:.2f})" for kind in worst)
+    message = (
+        f"The model has lost some of what it knew. On {count(len(rows), 'validation row')} of the "
+        f"job that it started from, {name} went from {then:.4f} to {now:.4f}. F1 fell for "
+        f"{listing(shown, quote=False, most=20)}. Add rows of these classes, or lower "
+        "--learning_rate"
+    )
+    samples = np.random.default_rng(0).integers(len(rows), size=(_RESAMPLES, len(rows)))
+    is_certain = broken or np.mean([first > last for first, last in map(scores, samples)]) >= 0.95
+    if is_certain and not accepts_loss:
+        raise RunError(
+            f"{message}, with --overwrite. No model was written: to have it all the same, run "
+            "this command again with --old_classes=keep."
+        )
+    chance = "" if is_certain else " So few rows may differ by chance."
+    return metrics, [Finding("forgot", f"{message}.{chance}")]

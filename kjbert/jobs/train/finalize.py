@@ -15,9 +15,8 @@ from kjbert.jobs.files.exports import write_exports, write_model
 from kjbert.jobs.files.record import JobRecord, fingerprint
 from kjbert.jobs.files.replay import write_replay
 from kjbert.jobs.quality.baseline import baseline_outcomes
-from kjbert.jobs.quality.forgetting import check_old_classes
 from kjbert.jobs.quality.quantization_check import report_onnx
-from kjbert.jobs.quality.verdict import training_findings
+from kjbert.jobs.quality.verdict import check_old_classes, training_findings
 from kjbert.jobs.train import fitting
 from kjbert.jobs.train.folds import Folds
 from kjbert.jobs.train.inputs import Job
@@ -63,9 +62,10 @@ def finalize(
     if "train" in data.rows:
         logits_of = partial(trainer.learner.scorer.logits, model.weights)
         suspects = results.suspects_csv(data, trainer.state.example_losses, logits_of)
-        directory.write_bytes(SUSPECTS, suspects.encode(errors="replace"))
+        directory.write_bytes(SUSPECTS, suspects)
     metrics, outcomes = _training_metrics(job, record, trainer), fitted.outcomes.get("eval")
-    metrics["recipe"] |= fitting.threshold_metrics(fitted.task)
+    if (thresholds := task.decision_thresholds) is not None:
+        metrics["recipe"]["thresholds"] = dict(zip(task.labels, thresholds, strict=True))
     if outcomes is not None:
         metrics |= results.validation_metrics(data, fitted.scores, outcomes)
         metric = None if fitting.selects_on_tuning_rows(job) else trainer.validation.metric
@@ -86,9 +86,8 @@ def finalize(
     metrics["time"] = clock.report(job.cores.cores)
 
     directory.write_metrics(metrics)
-    results.write_training_summary(
-        directory, task, metrics, history.loop_means(len(history)).metric
-    )
+    last_metric = history.loop_means(len(history)).metric
+    results.write_training_summary(directory, task, metrics, last_metric)
     results.write_report(directory, metrics, data, outcomes)
     directory.write_record(replace(record, finished=True, predicted=predicted))
     results.log_summary(task, metrics)
@@ -125,9 +124,8 @@ def _with_training_rows_scored(data: JobData) -> JobData:
     assert data.train is not None
     new_rows = np.arange(len(data.train) - data.replayed)
     rows = {"eval": data.rows["train"].take(new_rows)} if "train" in data.rows else {}
-    return replace(
-        data, evals={"eval": replace(data.train.take(new_rows), weights=None)}, rows=rows
-    )
+    examples = replace(data.train.take(new_rows), weights=None)
+    return replace(data, evals={"eval": examples}, rows=rows)
 
 
 def predict_test_set(job: Job, model: TrainedModel) -> str | None:

@@ -104,13 +104,6 @@ def finish(job: Job, trainer: "Trainer") -> FittedModel:
     return FittedModel(weights, outcomes, data.scores(outcomes), task)
 
 
-def threshold_metrics(task: Task) -> dict[str, Any]:
-    """Return `thresholds` for `recipe` of metrics.json, if the task has any."""
-    if (levels := task.decision_thresholds) is None:
-        return {}
-    return {"thresholds": dict(zip(task.labels, levels, strict=True))}
-
-
 def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float]) -> dict[str, Any]:
     """Return `recipe` of metrics.json. `scale` is the mean and the deviation of the targets."""
     if job.data.recipe != "auto":

@@ -49,9 +49,9 @@ def cross_validate(job: Job, process: Process, weights: Weights) -> Folds:
     }
     order = np.argsort(np.argsort(fold, kind="stable"))
     whole = {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-    baseline = (
-        Baseline(whole["baseline"][order], int(whole["rows"].min())) if "rows" in whole else None
-    )
+    baseline = None
+    if "rows" in whole:
+        baseline = Baseline(whole["baseline"][order], int(whole["rows"].min()))
     return Folds(summary, whole["model"][order], baseline)
 
 
@@ -59,12 +59,9 @@ def _fold_job(job: Job, is_held_out: np.ndarray) -> Job:
     """Return one fold's job. It validates only at its end, so that no choice flatters its score."""
     assert job.data.train is not None
     is_held_out = np.pad(is_held_out, (0, job.data.replayed))
-    data, rows = (
-        job.data,
-        {"train": np.flatnonzero(~is_held_out), "eval": np.flatnonzero(is_held_out)},
-    )
+    rows = {"train": np.flatnonzero(~is_held_out), "eval": np.flatnonzero(is_held_out)}
     train, scored = map(job.data.train.take, rows.values())
-    data = replace(data, train=train, evals={"eval": replace(scored, weights=None)})
+    data = replace(job.data, train=train, evals={"eval": replace(scored, weights=None)})
     if "train" in data.rows:
         data = replace(data, rows=data.rows | {k: data.rows["train"].take(rows[k]) for k in rows})
     validation = ValidationSettings(job.settings.validation.eval_batch_size, num_eval_per_epoch=0)

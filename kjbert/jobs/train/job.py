@@ -54,7 +54,7 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
                 trainer, store, output.save_checkpoints_steps, lock, clock
             )
             trainer.run(fitting.loop_of(job), [training_log, trainer.validation, checkpointing])
-        training_log.tidy()
+        training_log.sort_history()
         return finalize(job, record, trainer, folds, teacher, clock)
 
 

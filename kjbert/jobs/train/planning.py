@@ -12,7 +12,6 @@ from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cost_model import (
     TYPICAL_KEPT_SHARES,
     KeptShares,
-    Rates,
     StepWork,
     Topology,
     fastest_plan,
@@ -43,14 +42,13 @@ class Planner:
         instruction_set = choose_instruction_set(training.kernels, training.pack)
         self._work = step_work(architecture, data, training)
         self._topology = Topology(len(machine.nodes), processes)
-        self._rates: Rates | None = instruction_set and typical_rates(training.precision)
+        self._rates = typical_rates(training.precision) if instruction_set else None
 
     def seconds(self, plan: CorePlan) -> float | None:
         """Return the estimated time of a step, or None without the native kernels."""
-        rates = self._rates
-        return (
-            sum(step_seconds(self._work, rates, plan, self._topology).values()) if rates else None
-        )
+        if self._rates is None:
+            return None
+        return sum(step_seconds(self._work, self._rates, plan, self._topology).values())
 
     def narrowed(self, largest: CorePlan, given: CoreSettings) -> CorePlan:
         """Return the fastest plan within `largest` that keeps the `given` core flags."""

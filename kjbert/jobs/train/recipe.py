@@ -1,13 +1,14 @@
-"""The rules of `--recipe=auto`. docs/training.md has the scores that they were fitted to.
+"""The rules of `--recipe=auto`. docs/training.md states them for users.
 
 A job stores what was chosen. A sweep's trials are named after it, so a sweep keeps its first rules.
 """
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from kjbert.config.defaults import as_given
-from kjbert.config.settings import JobSettings
+from kjbert.config.settings import JobSettings, TrainingSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
 from kjbert.model.spec import Architecture
@@ -44,8 +45,10 @@ def apply_recipe(
     settings: JobSettings, architecture: Architecture, data: DataSummary
 ) -> tuple[JobSettings, dict[str, Any]]:
     """Apply the recipe to the unset flags. Return the new settings and the values that it chose."""
-    rules = _rules(settings, architecture, data) if data.recipe == "auto" else {}
-    chosen = {name: value for name, value in rules.items() if name in settings.origin.unset}
+    rules, unset = {}, settings.origin.unset
+    if data.recipe == "auto":
+        rules = _rules(settings.training, unset, architecture.hidden_size, data)
+    chosen = {name: value for name, value in rules.items() if name in unset}
     return as_given(settings, as_texts(chosen) | {"recipe": data.recipe}), chosen
 
 
@@ -54,15 +57,16 @@ def as_texts(values: dict[str, Any]) -> dict[str, str]:
     return {name: TRAIN_FLAGS[name].write(value) for name, value in values.items()}
 
 
-def _rules(settings: JobSettings, architecture: Architecture, data: DataSummary) -> dict[str, Any]:
-    training, width = settings.training, architecture.hidden_size
+def _rules(
+    training: TrainingSettings, unset: Collection[str], width: int, data: DataSummary
+) -> dict[str, Any]:
     rate = min(_RATE * (_RATES_WIDTH / width) ** 1.3, _HIGHEST_RATE)
     rate *= _REPLAY_RATE_FACTOR if data.mostly_a_replayed_sample else 1
     rules: dict[str, Any] = {"learning_rate": max(float(f"{rate:.0e}"), training.end_lr)}
 
     schedule = Schedule(training, data.examples)
     epochs = schedule.total / schedule.steps_per_epoch
-    if not training.max_steps and "num_train_epochs" in settings.origin.unset:
+    if not training.max_steps and "num_train_epochs" in unset:
         usual = _NARROW_EPOCHS if width <= _NARROW else _EPOCHS
         usual = round(usual * min(1, _MANY_TOKENS / data.tokens) ** (1 / 3))
         usual = min(usual, _REPLAY_EPOCHS) if data.mostly_a_replayed_sample else usual

@@ -5,21 +5,10 @@ from dataclasses import replace
 from functools import partial
 
 from kjbert.config.render import render_flags
-from kjbert.config.settings import ModelSettings
 from kjbert.errors import InputError, RunError
+from kjbert.inference.predictor import stored_model
 from kjbert.jobs.files import results
-from kjbert.jobs.files.directory import (
-    CHECKPOINTS,
-    FLAGS,
-    FOLDS,
-    METRICS,
-    MODEL,
-    PREDICTIONS,
-    RECORD,
-    TEACHER,
-    JobDirectory,
-    Metrics,
-)
+from kjbert.jobs.files.directory import FLAGS, FOLDS, METRICS, RECORD, TEACHER, Metrics
 from kjbert.jobs.files.exports import check_export_path, is_written, write_exports, write_model
 from kjbert.jobs.files.record import ARITHMETIC, JobRecord, fingerprint
 from kjbert.jobs.quality.quantization_check import report_onnx
@@ -27,10 +16,8 @@ from kjbert.jobs.scoring import check_predictions_stay, evaluate, has_scores_of
 from kjbert.jobs.train.finalize import predict_test_set
 from kjbert.jobs.train.inputs import Job
 from kjbert.kernels.choice import choose_arithmetic
-from kjbert.model.spec import TrainedModel
 from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
 from kjbert.training.hooks.clock import Clock
-from kjbert.weights.source import open_source
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +31,7 @@ def start_or_resume(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkp
 
     record, checkpoint = job.record, None
     if same and same.finished and not overwrite:
-        if _is_intact(directory):
+        if directory.is_intact():
             return same, None
         record = same = replace(same, finished=False)
     # A finished job may be given other validation data, which its checkpoints do not fit.
@@ -97,45 +84,23 @@ def _resolved_flags(job: Job, record: JobRecord) -> dict[str, object]:
     return values | ({"do_lower_case": vocabulary.lower_case} if vocabulary else {})
 
 
-def _is_intact(directory: JobDirectory) -> bool:
-    """Return whether a finished job's model opens, so that it need not be finalized again.
-
-    Lost scores are made again from the last checkpoint. Without one, the model is only scored.
-    """
-    lacks_scores = not directory.exists(METRICS) and directory.exists(CHECKPOINTS)
-    if lacks_scores or not directory.exists(MODEL):
-        return False
-    try:
-        open_source(ModelSettings(directory.url(MODEL)))
-    except InputError:
-        log.warning("%s is damaged, so it is made again.", directory.url(MODEL))
-        return False
-    return True
-
-
 def complete_finished_job(job: Job, record: JobRecord, clock: Clock) -> Metrics:
     """Write the exports, predictions and scores that are asked for and that the job lacks."""
     directory, test, settings = job.directory, job.data.test, job.settings
     log.info("The job in %s has finished already.", directory.path)
     metrics = directory.metrics() if directory.exists(METRICS) else {}
     missing = [name for name in job.exports if not is_written(directory, name, record.written)]
-    predicts = test is not None and not (
-        record.predicted == fingerprint([test])
-        and directory.exists((*job.data.task.own_files, PREDICTIONS)[0])
-    )
+    is_stored = directory.exists(job.data.task.predictions_file)
+    predicts = test is not None and not (is_stored and record.predicted == fingerprint([test]))
     scores = bool(job.data.evals) and "eval" not in metrics
     check_predictions_stay(directory, record, job.data)
     if job.data.evals and metrics.get("out_of_fold"):
-        has_scores_of(directory, record, metrics, job.data, job.data.task)  # which refuses
+        has_scores_of(directory, record, metrics, job.data, job.data.task)  # This raises an error.
     refused = []
     if missing or predicts or scores:
-        source = open_source(ModelSettings(directory.url(MODEL)))
-        data = replace(
-            job.data, task=job.data.task.with_thresholds_of(source.task or job.data.task)
-        )
-        model = TrainedModel(
-            source.architecture, source.load(None, 0), data.task, source.vocabulary
-        )
+        source = directory.own_model()
+        task = job.data.task.with_thresholds_of(source.task or job.data.task)
+        data, model = replace(job.data, task=task), stored_model(source, task)
         if "saved_model" in missing:
             write_model(directory, model, missing)
         score = partial(report_onnx, model, job.cores, job.data.evals.get("eval", directory))

@@ -28,15 +28,15 @@ class TrainingLog(Hook):
         self._schedule, self._opened = history.schedule, ExitStack()
 
     def open(self) -> None:
-        history, directory, keep = self._history, self._directory, self._opened.enter_context
-        self._lines = keep(closing(directory.open_log(HISTORY, _encoded(history.lines()))))
-        self._train_events = keep(closing(EventWriter(directory, f"{SUMMARIES}/train")))
-        self._eval_events = keep(closing(EventWriter(directory, f"{SUMMARIES}/eval")))
-        self._progress = keep(ProgressDisplay(self._schedule.total, len(history)))
+        history, directory, enter = self._history, self._directory, self._opened.enter_context
+        self._lines = enter(closing(directory.open_log(HISTORY, _encoded(history.lines()))))
+        self._train_events = enter(closing(EventWriter(directory, f"{SUMMARIES}/train")))
+        self._eval_events = enter(closing(EventWriter(directory, f"{SUMMARIES}/eval")))
+        self._progress = enter(ProgressDisplay(self._schedule.total, len(history)))
         for step in range(1, len(history) + 1):
             self._end_loop(step)
         for step, scores in history.validations.items():
-            self._eval_events.scalars(step, _flat(scores))
+            self._eval_events.scalars(step, _by_curve(scores))
 
     def after_step(self, record: StepRecord) -> None:
         self._lock.check()
@@ -46,18 +46,18 @@ class TrainingLog(Hook):
 
     def after_validation(self, step: int, scores: Scores) -> None:
         self._lines.append(_encoded([{"step": step, **scores}]))
-        self._eval_events.scalars(step, _flat(scores))
+        self._eval_events.scalars(step, _by_curve(scores))
         log.info("Validation at step %d: %s", step, describe_scores(self._task, scores["eval"]))
 
     def close(self) -> None:
         self._opened.close()
 
-    def tidy(self) -> None:
-        """Rewrite history.jsonl with each validation after its step. Overlapped ones came late."""
+    def sort_history(self) -> None:
+        """Rewrite history.jsonl in the order of steps. Background validations were logged late."""
         self._directory.write_bytes(HISTORY, _encoded(self._history.lines()))
 
     def _end_loop(self, step: int) -> float | None:
-        """If the step ends a loop, write that loop's event and return its loss."""
+        """After each --steps_per_loop steps, write their means as an event, and return the loss."""
         if not self._schedule.ends_loop(step):
             return None
         means = self._history.loop_means(step)
@@ -74,7 +74,7 @@ def _encoded(lines: Iterable[dict[str, Any]]) -> bytes:
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
 
 
-def _flat(scores: Scores) -> dict[str, float]:
+def _by_curve(scores: Scores) -> dict[str, float]:
     return {
         metric if split == "eval" else f"{split}/{metric}": value
         for split, of_split in scores.items()
