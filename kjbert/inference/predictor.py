@@ -55,8 +55,7 @@ class Predictor:
         settings: TrainingSettings = _DEFAULTS,
         precision: str = "float32",
     ) -> None:
-        self.task: Task = model.task
-        self.architecture, self.cores = model.architecture, cores
+        self.task, self.architecture, self.cores = model.task, model.architecture, cores
         self.model = model  # Its weights are dropped at the first call, to free their memory.
         self._batch_size = batch_size
         self._instruction_set = choose_instruction_set(settings.kernels, settings.pack)

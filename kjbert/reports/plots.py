@@ -164,9 +164,8 @@ def _frame(
     x_axis: Axis, y_axis: Axis, x_title: str, y_title: str
 ) -> tuple[list[Markup], float, float]:
     """Return the grid, ticks and titles, the area's left edge, and how far down they reach."""
-    x_width, y_width = (
-        max((_text_width(text) for _, text in axis.ticks), default=0) for axis in (x_axis, y_axis)
-    )
+    x_width = max((_text_width(text) for _, text in x_axis.ticks), default=0)
+    y_width = max((_text_width(text) for _, text in y_axis.ticks), default=0)
     left, end, anchor, angle = 38.0 + y_width, _BOTTOM + 36.0, "middle", 0
     if x_width * len(x_axis.ticks) > 420:  # too wide to stand side by side
         left = max(left, 0.82 * _text_width(x_axis.ticks[0][1]))
@@ -192,9 +191,8 @@ def _marks(
 ) -> tuple[list[Markup], Markup]:
     """Draw at pixels x [points] and y [points, (value, low, high)], and a key for the legend."""
     # Dots are hollow where lines are dashed.
-    paint: Style = (
-        {"fill": "#fff", "stroke": colour, "stroke_width": 1.5} if dash else {"fill": colour}
-    )
+    hollow: Style = {"fill": "#fff", "stroke": colour, "stroke_width": 1.5}
+    paint = hollow if dash else {"fill": colour}
     parts, key = [], _dot(10, 0, 3.5, **paint)
     if joined:
         points = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x, y[:, 0], strict=True))

@@ -11,7 +11,7 @@ import numpy as np
 from kjbert.data.examples import Examples
 from kjbert.data.packing import even_cuts, lay_out
 from kjbert.inference.runners.gathering import Parts, Runner, over_windows
-from kjbert.kernels.program import Buffer, Program
+from kjbert.kernels.program import Buffer
 from kjbert.kernels.recording import InferenceOps, recorded_inputs
 from kjbert.model.families import family_of
 from kjbert.model.forward import ForwardPass
@@ -55,16 +55,16 @@ class NativeModel:
         """
         result = output(replace(self._forward, training=dropout_seed is not None, frozen=frozen))
         program = self._ops.program(result)
-        return partial(self._run, program, result, dropout_seed, threads or self._threads)
+
+        def run_tile(examples: Examples, threads: int, batch: np.ndarray) -> tuple[np.ndarray, ...]:
+            tile, _ = lay_out(examples, batch, seed=dropout_seed)
+            rows = program.run(tile._asdict(), threads)[program.plan.slots[result]]
+            return batch, rows.reshape(-1, result.width).copy()
+
+        return partial(self._run, run_tile, threads or self._threads)
 
     def _run(
-        self,
-        program: Program,
-        result: Buffer,
-        dropout_seed: int | None,
-        threads: int,
-        examples: Examples,
-        indices: np.ndarray,
+        self, run_tile: Callable, threads: int, examples: Examples, indices: np.ndarray
     ) -> Parts:
         """Run tiles in parallel. Threads share a tile only if there are too few tiles."""
         if not len(indices):
@@ -77,17 +77,12 @@ class NativeModel:
         workers, team = min(tiles, workers), min(threads // workers, self._largest_team)
         cuts = even_cuts(lengths, tiles + -tiles % workers)[1:-1]
         batches = [batch for batch in np.split(indices, cuts) if len(batch)]
-
-        def run_tile(batch: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            tile, _ = lay_out(examples, batch, seed=dropout_seed)
-            rows = program.run(tile._asdict(), team)[program.plan.slots[result]]
-            return batch, rows.reshape(-1, result.width).copy()
-
+        run = partial(run_tile, examples, team)
         if workers == 1:
-            yield from map(run_tile, batches)
+            yield from map(run, batches)
             return
         pool = ThreadPoolExecutor(workers)
         try:
-            yield from pool.map(run_tile, batches)
+            yield from pool.map(run, batches)
         finally:
             pool.shutdown(cancel_futures=True)

@@ -75,11 +75,10 @@ def finalize(
         data, outcomes = _with_training_rows_scored(data), folds.outcomes
         metrics |= results.validation_metrics(data, data.scores({"eval": outcomes}), outcomes)
         metrics |= results.baseline_metrics(data, folds.baseline) | {"out_of_fold": True}
-    metrics |= {"folds": folds.summary} if folds else {}
     if "rows_per_second" in teacher:
         teacher["student_rows_per_second"] = student_speed(job.predictor(model), data)
-    metrics |= {"teacher": teacher} if teacher else {}
-    metrics |= {"old_classes": old_classes} if old_classes else {}
+    optional = {"folds": folds and folds.summary, "teacher": teacher, "old_classes": old_classes}
+    metrics |= {name: value for name, value in optional.items() if value}
     undertrained = training_findings(task, job.settings.training, job.settings.data.recipe, history)
     findings = [*forgetting, *undertrained, *data.findings]
     metrics = results.with_findings(metrics, data, outcomes, findings)

@@ -131,9 +131,8 @@ def _continues(given: JobSettings, earlier: JobRecord) -> bool:
     if not given.output.overwrite:
         return True
     original = _with_recorded_defaults(given, earlier)
-    return not earlier.finished and all(
-        original[name] == earlier.flags.get(name) for name in DECIDING
-    )
+    same_flags = all(original[name] == earlier.flags.get(name) for name in DECIDING)
+    return same_flags and not earlier.finished
 
 
 def _with_recorded_defaults(given: JobSettings, earlier: JobRecord) -> dict[str, str]:

@@ -81,9 +81,8 @@ def _with_teacher(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
         arrays["targets"], metrics = load_or_teach(
             job.directory, job.record.content, job.settings.data, job.data, job.cores, batch_size
         )
-    data = dataclasses.replace(
-        job.data, soft_targets=process.group.arrays_from_leader(arrays)["targets"]
-    )
+    targets = process.group.arrays_from_leader(arrays)["targets"]
+    data = dataclasses.replace(job.data, soft_targets=targets)
     return dataclasses.replace(job, data=data), metrics
 
 
