@@ -7,8 +7,7 @@ from kjbert.studies.sweeps.request import parse_request
 def main(argv: list[str]) -> None:
     """Run the sweep that the flags `argv` describe."""
     request = parse_request(argv)
-    # Only now, so that --help and flag mistakes answer at once.
-    from kjbert.studies.sweeps.study import run_sweep
+    from kjbert.studies.sweeps.study import run_sweep  # only now, so that --help is quick
 
     run_sweep(request)
 

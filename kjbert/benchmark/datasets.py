@@ -1,6 +1,5 @@
 """Reads a GLUE task's rows, and generates the suites' data sets from them."""
 
-import csv
 import itertools
 import json
 import random
@@ -59,24 +58,8 @@ def write_glue(path: Path, data: DataSettings, split: str, rows: Iterable[Row]) 
     return str(path)
 
 
-def with_long_texts(rows: Sequence[Row]) -> list[Row]:
-    """Give each row a first text of 10 to 400 words, which spans the lengths up to 512 tokens."""
-    passages = _passages(rows, 10, 400)
-    return [((next(passages), *texts[1:]), label) for texts, label in rows]
-
-
-def write_short_tables(files: Sequence[Path], rows: Sequence[Row], count: int) -> None:
-    """Write `count` labelled texts of 5 to 15 words, cut from `rows`, to each CSV file."""
-    passages = _passages(rows, 5, 15)
-    for path in files:
-        with path.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(["text", "label"])
-            writer.writerows((next(passages), ("no", "yes")[i % 2]) for i in range(count))
-
-
-def _passages(rows: Sequence[Row], shortest: int, longest: int) -> Iterator[str]:
-    """Yield random passages of the rows' running text without end, the same ones in every run."""
+def random_texts(rows: Sequence[Row], shortest: int, longest: int) -> Iterator[str]:
+    """Yield stretches of `shortest` to `longest` words from the rows, endlessly and repeatably."""
     words = [word for texts, _ in rows for word in texts[0].split()] or ["text"]
     words *= longest // len(words) + 1
     generator = random.Random(0)

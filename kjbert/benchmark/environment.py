@@ -105,6 +105,7 @@ def variables(folder: Path, peer: bool = False) -> dict[str, str]:
     environment.setdefault("HF_HOME", os.path.join(user_cache, "huggingface"))
     environment["XDG_CACHE_HOME"] = str(folder / "cache")
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    environment.pop("KJBERT_SERVE_TOKEN", None)  # The benchmark's clients send no token.
     if peer:
         # Virtual devices would be no use to a peer, and kjbert's packages must not shadow its own.
         for name in ("XLA_FLAGS", "PYTHONPATH", "PYTHONSAFEPATH"):

@@ -26,15 +26,15 @@ class TimedStep(NamedTuple):
     end: float
 
 
-def timed_steps(seen: Measurement) -> list[TimedStep]:
+def timed_steps(run: Measurement) -> list[TimedStep]:
     """Return every step but the first, whose start cannot be seen."""
     return [
         TimedStep(b.line["step"], b.line["tokens"], b.clock - a.clock, a.wall, b.wall)
-        for a, b in itertools.pairwise(seen.lines_with("tokens"))
+        for a, b in itertools.pairwise(run.lines_with("tokens"))
     ]
 
 
-def steady_steps(seen: Measurement) -> tuple[list[TimedStep], list[TimedStep]]:
+def steady_steps(run: Measurement) -> tuple[list[TimedStep], list[TimedStep]]:
     """Leave out warm-up and validation, and split the rest into steady steps and stalls."""
 
     def meets_validation(step: TimedStep) -> bool:
@@ -45,8 +45,8 @@ def steady_steps(seen: Measurement) -> tuple[list[TimedStep], list[TimedStep]]:
             for event in validations
         )
 
-    validations = seen.lines_with("eval")
-    steps = [s for s in timed_steps(seen) if s.number > WARM_UP_STEPS and not meets_validation(s)]
+    validations = run.lines_with("eval")
+    steps = [s for s in timed_steps(run) if s.number > WARM_UP_STEPS and not meets_validation(s)]
     if not steps:
         return [], []
     usual = statistics.median(step.seconds for step in steps)
@@ -65,9 +65,9 @@ def rate(steps: Sequence[TimedStep]) -> float | None:
     return ratio(sum(step.tokens for step in steps), sum(step.seconds for step in steps))
 
 
-def rate_during(seen: Measurement, period: tuple[float, float]) -> float | None:
+def rate_during(run: Measurement, period: tuple[float, float]) -> float | None:
     """Return the tokens a second over the steps that overlap the wall-clock `period`."""
-    return rate([s for s in timed_steps(seen) if s.end >= period[0] and s.start <= period[1]])
+    return rate([s for s in timed_steps(run) if s.end >= period[0] and s.start <= period[1]])
 
 
 def matmul_gflops(
@@ -88,23 +88,23 @@ def ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
 
 
-def resources(seen: Measurement) -> dict[str, Any]:
+def resources(run: Measurement) -> dict[str, Any]:
     """Return the time and the memory that a contestant's whole command took."""
     return {
-        "seconds": seen.seconds,
-        "cpu_seconds": seen.cpu_seconds,
-        "busy_cores": ratio(seen.cpu_seconds, seen.seconds),
-        "peak_gb": seen.peak_bytes / 1e9,
-        "overrun_seconds": seen.overrun_seconds,
+        "seconds": run.seconds,
+        "cpu_seconds": run.cpu_seconds,
+        "busy_cores": ratio(run.cpu_seconds, run.seconds),
+        "peak_gb": run.peak_bytes / 1e9,
+        "overrun_seconds": run.overrun_seconds,
     }
 
 
 def training_figures(
-    seen: Measurement, probes: Sequence[Measurement], flops: int | None, metric: str | None
+    run: Measurement, probes: Sequence[Measurement], flops: int | None, metric: str | None
 ) -> dict[str, Any]:
     """Return the figures of a training job that needs `flops` for each token."""
-    steps, validations = seen.lines_with("tokens"), seen.lines_with("eval")
-    steady, stalls = steady_steps(seen)
+    steps, validations = run.lines_with("tokens"), run.lines_with("eval")
+    steady, stalls = steady_steps(run)
     speed, gflops = rate(steady), None
     if steady:
         period = (steady[0].start, steady[-1].end)
@@ -112,14 +112,14 @@ def training_figures(
     needed = speed * flops / 1e9 if speed and flops else None
     scores = validations[-1].line["eval"] if validations else {}
     metric = next((m for m in (metric, "accuracy", "pearson", "loss") if m in scores), None)
-    loaded = seen.loaded_seconds
+    loaded = run.loaded_seconds
     return {
         "tokens_per_second": speed,
         "share_of_limit": ratio(needed, gflops),
         "matmul_gflops": gflops or None,
         "first_step_seconds": steps[0].clock if steps else None,
         "loaded_to_first_step_seconds": steps[0].clock - loaded if steps and loaded else None,
-        **resources(seen),
+        **resources(run),
         "metric": metric,
         "score": scores.get(metric),
         "steps": len(steps),
@@ -133,7 +133,7 @@ def training_figures(
 
 def training_overlap(measurements: Sequence[Measurement]) -> float | None:
     """Of the time in which any contestant trained past warm-up, return the share when all did."""
-    timed = [[s for s in timed_steps(seen) if s.number > WARM_UP_STEPS] for seen in measurements]
+    timed = [[s for s in timed_steps(run) if s.number > WARM_UP_STEPS] for run in measurements]
     if not timed or not all(timed):
         return None
     starts, ends = [steps[0].start for steps in timed], [steps[-1].end for steps in timed]

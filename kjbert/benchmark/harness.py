@@ -5,11 +5,10 @@ import json
 import logging
 import os
 import pkgutil
-import signal
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,8 +20,10 @@ from kjbert.benchmark.turns import Contestant, Measurement
 from kjbert.config.parse import parse_train
 from kjbert.config.settings import JobSettings, Stages
 from kjbert.errors import InputError, RunError
+from kjbert.flag import flag_field
 from kjbert.runtime.planning.cores import restrict_to, usable_cores
 from kjbert.runtime.planning.plan import cores_to_use
+from kjbert.runtime.signals import Stop
 from kjbert.storage import paths
 from kjbert.studies.worker import Worker
 
@@ -31,21 +32,13 @@ logger = logging.getLogger(__name__)
 PEERS_FOLDER = Path(__file__).parent / "peers"
 
 
-def run_benchmark(
-    job_flags: Sequence[str], suite: str, output: str | None, **flags: Any
-) -> dict[str, Any]:
-    """Run `suite` on the job of `job_flags`, write its figures to `output`, and return them."""
+def run_benchmark(job_flags: Sequence[str], **flags: Any) -> dict[str, Any]:
+    """Run a suite on the job of `job_flags`, and write and return its figures. See `Harness`."""
+    suite, started = flags["suite"], time.localtime()
     flags["programs"], flags["variant"] = _programs_and_variants(suite, flags)
-    started = time.localtime()
-    path = _writable(output or time.strftime(f"runs/benchmarks/{suite}-%Y%m%d-%H%M%S.json"))
-    with ExitStack() as stack:
-        # These signals unwind the stack as SIGINT does, so that the scratch folder is removed.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) == signal.SIG_DFL:
-                with suppress(ValueError):  # Only the main thread may set a handler.
-                    signal.signal(number, lambda received, _: sys.exit(128 + received))
-                    stack.callback(signal.signal, number, signal.SIG_DFL)
-        folder = stack.enter_context(scratch.temporary_folder(None, "bench"))
+    default_path = time.strftime(f"runs/benchmarks/{suite}-%Y%m%d-%H%M%S.json")
+    path = _writable(flags["output"] or default_path)
+    with Stop("raise"), scratch.temporary_folder(None, "bench") as folder, ExitStack() as stack:
         harness = Harness(stack, folder, list(job_flags), **flags)
         restrict_to(harness.cores)  # All contestants inherit the same CPUs.
         figures = pkgutil.resolve_name(f"{__package__}.suites.{SUITES[suite].function}")(harness)
@@ -71,23 +64,43 @@ def run_benchmark(
 
 @dataclass
 class Harness:
-    """What a suite works with. The fields from `programs` on are the flags of `kjbert bench`."""
+    """Holds the flags of `kjbert bench`, and describes and runs contestants for a suite."""
 
     stack: ExitStack  # closed when the suite ends
     scratch: Path
     job_flags: list[str]  # the flags of `train` that describe the job
-    programs: Sequence[str]
-    variant: Sequence[str]
-    cache: str
-    rows: int | None
-    trials: int | None
-    turn_seconds: float
-    peers_python: str | None
+    # fmt: off
+    suite: str = flag_field("benchmark", "choice", "train",
+        f"What to time: {'; '.join(s.description for s in SUITES.values())}.", choices=(*SUITES,))
+    programs: Sequence[str] | None = flag_field("benchmark", "list", None, "The contestants.",
+        choices=("kjbert", *dict.fromkeys(peer for s in SUITES.values() for peer in s.peers)),
+        default_text="all that the suite has; only kjbert beside a variant")
+    variant: Sequence[str] = flag_field("benchmark", "string", (),
+        "Also run kjbert with these further flags, as in --variant='--num_devices=1'.",
+        repeatable=True)
+    cache: str = flag_field("benchmark", "choice", "cold",
+        "With cold, kjbert starts with an empty cache folder. With warm, each of its jobs first "
+        "runs once untimed, which leaves downloads and converted checkpoints there.",
+        choices=("cold", "warm"))
+    rows: int | None = flag_field("benchmark", "integer", None,
+        "Rows in the smaller file of the suites read and predict, or in all for serve and "
+        "onnxruntime.", minimum=10, default_text="100,000 to read or serve; the task's test set to "
+        "predict; its validation set for onnxruntime")
+    trials: int | None = flag_field("benchmark", "integer", None,
+        "Learning rates in the suite sweep.", minimum=1, default_text="8")
+    turn_seconds: float = flag_field("benchmark", "float", 1.0,
+        "The length of a usual turn.", minimum=0.01, maximum=5)
+    peers_python: str | None = flag_field("benchmark", "path", None,
+        "The Python of an environment that has the peers.",
+        default_text="one is installed in the cache folder")
+    output: str | None = flag_field("benchmark", "path", None,
+        "The JSON file for the figures.", default_text="runs/benchmarks/SUITE-TIME.json")
+    # fmt: on
 
     @property
     def peers(self) -> list[str]:
         """The chosen programs that run in the peers' Python environment."""
-        return [name for name in self.programs if name in PEER_SCRIPTS]
+        return [name for name in self.programs or () if name in PEER_SCRIPTS]
 
     @functools.cached_property
     def python_of_peers(self) -> str | None:
@@ -193,13 +206,14 @@ def timed(function: Callable[..., Any], *arguments: Any) -> Timed:
 
 
 class _NamedWorker(Worker):
-    name = ""
+    name = ""  # for the message if it fails
 
     def failure(self) -> InputError | RunError:
         return turns.failure(self, self.name)
 
 
 def _programs_and_variants(name: str, flags: dict[str, Any]) -> tuple[Sequence[str], Sequence[str]]:
+    """Check the flags against the suite `name`, and fill in --programs and --variant."""
     suite, programs, variants = SUITES[name], flags["programs"], flags["variant"]
     known = ("kjbert", *suite.peers)
     for flag in ("variant", "cache", "rows", "trials"):

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from kjbert.benchmark import datasets
 from kjbert.benchmark.harness import Harness
 from kjbert.config.settings import JobSettings
+from kjbert.config.table import TRAIN_FLAGS, get_flag
 from kjbert.data.examples import Examples
 from kjbert.errors import InputError
 from kjbert.jobs.train.recipe import DataSummary, apply_recipe
@@ -76,9 +76,8 @@ def describe_job(harness: Harness) -> dict[str, Any]:
                 "The peers need a GLUE task, tagging or question answering. To train on any other "
                 "data, add --programs=kjbert."
             )
-        files = {
-            s: _write_windows(folder / f"{s}.jsonl", task, e) for s, e in loaded.splits.items()
-        }
+        splits = loaded.splits
+        files = {s: _write_windows(folder / f"{s}.jsonl", task, splits[s]) for s in splits}
         head, outputs = task.transformers_class, task.num_outputs
         settings = apply_recipe(settings, source.architecture, DataSummary.of(loaded))[0]
     training, positions = settings.training, source.architecture.max_position_embeddings
@@ -103,12 +102,8 @@ def describe_job(harness: Harness) -> dict[str, Any]:
 
 
 def _refuse_unsupported_flags(settings: JobSettings) -> None:
-    given, default = (
-        {name: value for section in asdict(job).values() for name, value in section.items()}
-        for job in (settings, JobSettings())
-    )
     for flag in _UNSUPPORTED_FLAGS:
-        if given[flag] and given[flag] != default[flag]:
+        if (value := get_flag(settings, flag)) and value != TRAIN_FLAGS[flag].default:
             raise InputError(
                 f"The peers do not follow --{flag}, so their job would differ from kjbert's. "
                 f"Leave it out, give it as --variant='--{flag}=...', or add --programs=kjbert."

@@ -1,5 +1,6 @@
 """Renders a benchmark's figures as text for the terminal."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -64,7 +65,11 @@ _PEER_SETUP = "{}: the {graph} graph, {lanes} at a time of batches of {batch_tok
 
 def render(result: Mapping[str, Any]) -> str:
     """Return the text for the `result` of `run_benchmark`."""
-    return {"scaling": _scaling, "kernels": _kernels}.get(result["suite"], _programs)(result)
+    tables = {"scaling": _scaling, "kernels": _kernels}.get(result["suite"], _programs)
+    lines = [tables(result), "{cpu}, {cores} cores, {system}.".format(**result["hardware"])]
+    for side, packages in result["versions"].items():
+        lines.append(f"{side}: {', '.join(f'{name} {v}' for name, v in packages.items())}.")
+    return "\n".join(lines)
 
 
 def _programs(result: Mapping[str, Any]) -> str:
@@ -83,10 +88,6 @@ def _programs(result: Mapping[str, Any]) -> str:
     lines += [_PEER_SETUP.format(name, **p["way"]) for name, p in programs.items() if "way" in p]
     lines += [f"{name}'s best: {p['best']}" for name, p in programs.items() if "best" in p]
     lines += [form.format(result[key]) for key, form in SUMMARY if result.get(key) is not None]
-    hardware = result["hardware"]
-    lines.append(f"{hardware['cpu']}, {hardware['cores']} cores, {hardware['system']}.")
-    for side, packages in result["versions"].items():
-        lines.append(f"{side}: {', '.join(f'{name} {v}' for name, v in packages.items())}.")
     return "\n".join(lines)
 
 
@@ -97,12 +98,12 @@ def _kernels(result: Mapping[str, Any]) -> str:
         for row in result["kernel_rates"]
     ]
     note = f"{result['tokens']:,} tokens a step, with the kernels for {result['form']}."
-    return f"{_markdown(rows)}\n\n{note} {_machine(result)}"
+    return f"{_markdown(rows)}\n\n{note}"
 
 
 def _scaling(result: Mapping[str, Any]) -> str:
     def shape(plan: Mapping[str, int]) -> str:
-        return f"{plan['devices']} × {-(-plan['threads'] // plan['devices'])}"
+        return f"{plan['devices']} × {math.ceil(plan['threads'] / plan['devices'])}"
 
     checks = [
         {
@@ -134,20 +135,13 @@ def _scaling(result: Mapping[str, Any]) -> str:
         for row in result["estimates"]
     ]
     rates = (f"{name} {rate / 1e9:.3g}" for name, rate in result["rates"].items())
-    return "\n\n".join(
-        [
-            *map(_markdown, filter(None, (checks, plans, estimates))),
-            f"Rates of one core, in billions a second: {', '.join(rates)}.",
-            f"Kernels: {result['kernels']}. Precision: {result['precision']}. {_machine(result)}",
-        ]
-    )
+    blocks = [_markdown(rows) for rows in (checks, plans, estimates) if rows]
+    blocks.append(f"Rates of one core, in billions a second: {', '.join(rates)}.")
+    blocks.append(f"Kernels: {result['kernels']}. Precision: {result['precision']}.")
+    return "\n\n".join(blocks)
 
 
 def _markdown(rows: Sequence[Mapping[str, object]]) -> str:
     cells: list[Any] = [rows[0], *(row.values() for row in rows)]
     header, *body = (f"| {' | '.join(map(str, row))} |" for row in cells)
     return "\n".join([header, "|---" * len(rows[0]) + "|", *body])
-
-
-def _machine(result: Mapping[str, Any]) -> str:
-    return "{cpu}, {system}.".format(**result["hardware"])

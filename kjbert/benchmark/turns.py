@@ -21,12 +21,13 @@ logger = logging.getLogger(__name__)
 # The bounds of a turn, as multiples of the usual one. No program sits a round out, because XLA
 # aborts when a collective operation waits too long.
 SHORTEST, LONGEST = 0.2, 4.0
-_POLL_SECONDS, _OVERRUN_SECONDS, _REPORT_SECONDS = 0.005, 2.0, 30.0
+_POLL_SECONDS, _REPORT_SECONDS = 0.005, 30.0
+_OVERRUN_SECONDS = 2.0  # A turn that is this much too long means that the benchmark was suspended.
 
 
 @dataclass(frozen=True)
 class Contestant:
-    """A command to time."""
+    """A command that is timed in turns with others."""
 
     name: str
     command: Sequence[str]
@@ -48,7 +49,7 @@ class ProgressLine(NamedTuple):
 
 @dataclass
 class Measurement:
-    """What was observed of one contestant. `seconds` is the reading of its own clock."""
+    """What was observed of one contestant's run. `seconds` is the sum of its turns."""
 
     events: list[ProgressLine] = field(default_factory=list)
     seconds: float = 0.0
@@ -87,8 +88,8 @@ class ContestantProcess(ExitStack):
 
     def take_turn(self, seconds: float) -> None:
         """Let the process run for `seconds`, or to its end. Raise an error if it fails."""
-        start, seen = time.monotonic(), self.measurement
-        origin, child = start - seen.seconds, self.start()
+        start, run = time.monotonic(), self.measurement
+        origin, child = start - run.seconds, self.start()
         child.send(signal.SIGCONT)
         while not self.finished and time.monotonic() - start < seconds:
             time.sleep(_POLL_SECONDS)
@@ -96,16 +97,16 @@ class ContestantProcess(ExitStack):
             self._read_progress(origin)
         child.send(signal.SIGSTOP)
         self._read_progress(origin)
-        seen.ended = time.monotonic()
-        seen.seconds = seen.ended - origin
-        if (overrun := seen.ended - start - seconds) > _OVERRUN_SECONDS:
-            seen.overrun_seconds += overrun
+        run.ended = time.monotonic()
+        run.seconds = run.ended - origin
+        if (overrun := run.ended - start - seconds) > _OVERRUN_SECONDS:
+            run.overrun_seconds += overrun
         if not self.finished:
             # The kernel records the peak memory of single processes, so a tree's sum is sampled.
             with suppress(psutil.Error):
                 root = psutil.Process(child.pid)
                 tree = [root, *root.children(recursive=True)]
-                seen.peak_bytes = max(seen.peak_bytes, sum(p.memory_info().rss for p in tree))
+                run.peak_bytes = max(run.peak_bytes, sum(p.memory_info().rss for p in tree))
         elif child.wait() or self.contestant.endless:
             raise failure(child, self.contestant.name)
 
@@ -115,16 +116,16 @@ class ContestantProcess(ExitStack):
         self.measurement.peak_bytes = max(self.measurement.peak_bytes, child.peak_bytes)
 
     def _read_progress(self, origin: float) -> None:
-        path, loaded, seen = self.contestant.progress, self.contestant.loaded, self.measurement
-        if seen.loaded_seconds is None and loaded and loaded.exists():
-            seen.loaded_seconds = time.monotonic() - origin
+        path, loaded, run = self.contestant.progress, self.contestant.loaded, self.measurement
+        if run.loaded_seconds is None and loaded and loaded.exists():
+            run.loaded_seconds = time.monotonic() - origin
         if self._progress is None and path and path.exists():
             # The file stays open, because kjbert finally replaces it by one in another order.
             self._progress = self.enter_context(path.open("rb", buffering=0))
         if self._progress:
             *lines, self._partial_line = (self._partial_line + self._progress.read()).split(b"\n")
             now = time.monotonic()
-            seen.events += [ProgressLine(now - origin, now, json.loads(x)) for x in lines if x]
+            run.events += [ProgressLine(now - origin, now, json.loads(x)) for x in lines if x]
 
 
 def failure(child: Child, name: str) -> InputError | RunError:
@@ -185,10 +186,10 @@ def take_turns(contestants: Sequence[Contestant], turn: float = 1.0) -> dict[str
                 reported = time.monotonic()
                 logger.info("%s.", "; ".join(map(_status, running)))
     measurements = {each.contestant.name: each.measurement for each in processes}
-    for name, seen in measurements.items():
-        if seen.overrun_seconds:
+    for name, run in measurements.items():
+        if run.overrun_seconds:
             logger.warning(
-                f"The benchmark was suspended for {seen.overrun_seconds:.0f} s in a turn of "
+                f"The benchmark was suspended for {run.overrun_seconds:.0f} s in a turn of "
                 f"{name}, whose times may be too long by as much. Run it again."
             )
     return measurements

@@ -1,9 +1,9 @@
-"""Divides a step's time among the parts of the model, by kernel timings or by JAX's profile."""
+"""Divides the time of a step that runs in XLA among the parts of the model, by JAX's profile."""
 
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from kjbert import scratch
@@ -13,7 +13,7 @@ PARTS = ("attention", "feed_forward", "embeddings", "optimizer", "summing", "wai
 # The first pattern that an instruction's line matches gives its part. The scopes are kjbert's, or
 # with --nopack the names of KerasNLP's layers.
 _PATTERNS = {
-    "nested": r" (while|call|conditional)\(",  # what it runs has events of its own
+    "nested": r" (while|call|conditional)\(",  # ignored: its body has events of its own
     "summing": r" (all-[a-z-]+|reduce-scatter|collective-permute)\(",
     "optimizer": r'op_name="[^"]*optimizer',
     "embeddings": r'op_name="[^"]*embedding',
@@ -25,17 +25,9 @@ class Operation(NamedTuple):
     """One device's run of one XLA instruction."""
 
     name: str
-    run: int  # of the program
+    run: int  # identifies one execution of the whole program
     start: float  # in seconds
     end: float
-
-
-def divide_kernels(spent: Mapping[tuple[str, str], float], seconds: float) -> dict[str, float]:
-    """Return each part's share of `seconds`, given the seconds by (kernel, scope)."""
-    shares = dict.fromkeys(PARTS, 0.0)
-    for (_, scope), duration in spent.items():
-        shares[scope or "attention"] += duration / seconds
-    return shares | {"other": max(0.0, 1 - sum(shares.values()))}
 
 
 def profile(work: Callable[[], object], program: str) -> dict[str, float]:
@@ -56,12 +48,9 @@ def profile(work: Callable[[], object], program: str) -> dict[str, float]:
 
 def divide(operations: Iterable[Operation], program: str, seconds: float) -> dict[str, float]:
     """Return each part's share of `seconds`, given the profiled operations of `program`."""
-    kinds = {
-        name: next(
-            (kind for kind, pattern in _PATTERNS.items() if re.search(pattern, line)), "attention"
-        )
-        for name, line in re.findall(r"^\s*(?:ROOT )?%(\S+) =(.*)", program, re.MULTILINE)
-    }
+    kinds = {}
+    for name, line in re.findall(r"^\s*(?:ROOT )?%(\S+) =(.*)", program, re.MULTILINE):
+        kinds[name] = next((k for k in _PATTERNS if re.search(_PATTERNS[k], line)), "attention")
     durations: dict[tuple[int, str], list[float]] = defaultdict(list)
     spans: dict[int, tuple[float, float]] = {}
     for name, run, start, end in operations:
@@ -77,20 +66,14 @@ def divide(operations: Iterable[Operation], program: str, seconds: float) -> dic
         elif kind != "nested":
             busy[kind] += sum(each)
     # Operations overlap, so their times only say in which proportion to divide the program's.
-    inside, total = sum(last - first for first, last in spans.values()), sum(busy.values())
-    inside = min(1.0, inside / seconds)
-    return {part: duration and inside * duration / total for part, duration in busy.items()} | {
-        "other": 1 - inside
-    }
+    in_program = min(1.0, sum(last - first for first, last in spans.values()) / seconds)
+    scale = in_program / (sum(busy.values()) or 1.0)
+    return {part: scale * duration for part, duration in busy.items()} | {"other": 1 - in_program}
 
 
 def _operations(trace: Any, module: str) -> Iterator[Operation]:
-    events = [
-        (event, dict(event.stats))
-        for plane in trace.planes
-        for line in plane.lines
-        for event in line.events
-    ]
+    threads = [line for plane in trace.planes for line in plane.lines]
+    events = [(event, dict(event.stats)) for thread in threads for event in thread.events]
     # An operation that hands work to the pool returns early. A second event, linked to the first
     # as consumer to producer, marks its real end.
     ends = {stats.get("_c"): e.end_ns for e, stats in events if e.name.startswith("end: ")}

@@ -3,11 +3,11 @@
 import resource
 import time
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kjbert.config.settings import CoreSettings, JobSettings
-from kjbert.data.examples import Examples, JobData
+from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.distributed.group import ProcessGroup
 from kjbert.kernels.choice import choose_arithmetic
@@ -16,13 +16,12 @@ from kjbert.model.weights import parameter_count
 from kjbert.runtime.children import peak_bytes
 from kjbert.runtime.planning.cores import allowed_cpus, pin, restrict_to
 from kjbert.runtime.start import start_runtime
-from kjbert.studies.step_parts import divide_kernels, profile
-from kjbert.studies.worker import Worker
+from kjbert.studies.step_parts import PARTS, profile
 from kjbert.training.schedule import Schedule
 from kjbert.weights.source import Source, open_source
 
-PROFILED_STEPS = 2  # A model with quick steps gets `_BATCHES` of them.
-_BATCHES = 6
+PROFILED_STEPS = 2  # or `_BATCHES` of them, if a step is quick
+_BATCHES = 6  # the most that a timer cycles through
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,6 @@ class TimedJob:
     data: JobData
 
     @property
-    def train(self) -> Examples:
-        """The training examples."""
-        return self.data.training_examples
-
-    @property
     def replicated(self) -> int:
         """The number of weights of which each device holds a copy."""
         return parameter_count(self.architecture) * self.settings.training.has_replicas
@@ -47,11 +41,8 @@ class TimedJob:
     @property
     def batch_count(self) -> int:
         """The number of batches that a timer cycles through. A short last batch is left out."""
-        return min(_BATCHES, max(1, len(self.train) // self.settings.training.train_batch_size))
-
-    def start_timer(self, cores: CoreSettings) -> Worker:
-        """Start a `StepTimer` for this job in a process of its own."""
-        return Worker(f"{__name__}:StepTimer", self, cores)
+        whole = len(self.data.training_examples) // self.settings.training.train_batch_size
+        return min(_BATCHES, max(1, whole))
 
 
 def read_data(settings: JobSettings, source: Source) -> JobData:
@@ -71,8 +62,7 @@ def read_job(settings: JobSettings) -> TimedJob:
     settings = replace(settings, training=choose_arithmetic(settings.training))
     source = open_source(settings.model)
     architecture = settings.training.applied_to(source.architecture)
-    data = read_data(settings, source)
-    data = replace(data, test=None, evals={}, tuning=None, rows={})
+    data = replace(read_data(settings, source), test=None, evals={}, tuning=None, rows={})
     return TimedJob(settings, source.description, architecture, data)
 
 
@@ -95,12 +85,16 @@ class Turn:
     tokens: int
     seconds: float
     loss: float = 0.0  # of its last step
+    cpu_seconds: float = 0.0
+    # The seconds in the native kernels, summed over devices: by kernel, and by part of the model.
+    by_kernel: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    by_part: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
 
 
 class StepTimer:
     """Trains at a learning rate of 0, which is the same work and leaves the weights unchanged."""
 
-    _group = ProcessGroup()  # this process alone
+    _group = ProcessGroup()  # this process alone, unless a subclass joins others
 
     def __init__(self, job: TimedJob, cores: CoreSettings) -> None:
         settings, training, cpus = job.settings, job.settings.training, allowed_cpus()
@@ -111,17 +105,12 @@ class StepTimer:
 
         from kjbert.training.learner import Learner  # only now may JAX load
 
-        schedule = Schedule(training, len(job.train))
-        self._learner = learner = Learner(
-            schedule,
-            job.architecture,
-            job.data,
-            plan,
-            settings.validation.eval_batch_size,
-            self._group,
-        )
+        schedule = Schedule(training, len(job.data.training_examples))
+        eval_batch = settings.validation.eval_batch_size
+        learner = Learner(schedule, job.architecture, job.data, plan, eval_batch, self._group)
         learner.compile()
-        self._programs, self._devices = getattr(learner.step, "programs", []), plan.devices
+        self._learner, self._devices = learner, plan.devices
+        self._programs = getattr(learner.step, "programs", [])  # Only the native step has them.
         learner.load(open_source(settings.model).load(job.data.task, training.seed))
         self._batches = [learner.batches.make(step + 1) for step in range(job.batch_count)]
 
@@ -138,8 +127,9 @@ class StepTimer:
         steps = _BATCHES if min(times) < 0.1 else PROFILED_STEPS
         step: Any = self._learner.step
         if self._programs:
-            turn, spent = self.timed_kernels(0, steps)
-            shares = divide_kernels(spent, turn.seconds * self._devices)
+            turn = self.turn(0, steps)
+            shares = {part: turn.by_part[part] / (turn.seconds * self._devices) for part in PARTS}
+            shares["other"] = max(0.0, 1 - sum(shares.values()))
         else:
             shares = profile(lambda: self.turn(0, steps), step.program.as_text())
         return WarmUp(min(times), peak, record.loss, tuple(allowed_cpus()), shares)
@@ -147,18 +137,14 @@ class StepTimer:
     def turn(self, first: int, steps: int) -> Turn:
         """Time `steps` training steps, starting at batch number `first`."""
         batches = [self._batches[i % len(self._batches)] for i in range(first, first + steps)]
-        started = time.perf_counter()
-        records = [self._learner.train(batch, 0.0) for batch in batches]
-        seconds = time.perf_counter() - started
-        return Turn(steps, sum(record.tokens for record in records), seconds, records[-1].loss)
-
-    def timed_kernels(self, first: int, steps: int) -> tuple[Turn, dict[tuple[str, str], float]]:
-        """Run a `turn`, and also return the seconds by (kernel, scope), summed over devices."""
         before = [program.seconds() for program in self._programs]
-        turn, spent = self.turn(first, steps), defaultdict[tuple[str, str], float](float)
-        for program, earlier in zip(self._programs, before, strict=True):
-            for each, start, end in zip(
-                program.instructions, earlier, program.seconds(), strict=True
-            ):
-                spent[each.kernel, each.scope] += end - start
-        return turn, dict(spent)
+        started, cpu_started = time.perf_counter(), time.process_time()
+        records = [self._learner.train(batch, 0.0) for batch in batches]
+        seconds, cpu_seconds = time.perf_counter() - started, time.process_time() - cpu_started
+        turn = Turn(steps, sum(r.tokens for r in records), seconds, records[-1].loss, cpu_seconds)
+        for program, starts in zip(self._programs, before, strict=True):
+            ends = program.seconds()
+            for call, start, end in zip(program.instructions, starts, ends, strict=True):
+                turn.by_kernel[call.kernel] += end - start
+                turn.by_part[call.scope or "attention"] += end - start
+        return turn

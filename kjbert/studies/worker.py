@@ -8,17 +8,13 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import kjbert
 from kjbert import cli
 from kjbert.runtime.children import Child
-
-
-class OutOfTime(Exception):
-    """An answer did not come before the deadline."""
 
 
 class Worker(Child):
@@ -35,17 +31,17 @@ class Worker(Child):
         environment: Mapping[str, str] = os.environ,
         cpus: Sequence[int] = (),
     ) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self.pipe, theirs = multiprocessing.Pipe()
-        # This very kjbert, wherever it was imported from.
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self.pipe, worker_end = multiprocessing.Pipe()
+        # The worker must import the same copy of kjbert as this process.
         path = [str(Path(kjbert.__file__).parent.parent), environment.get("PYTHONPATH")]
-        with theirs:
+        with worker_end:
             super().__init__(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
-                self._file,
+                [sys.executable, "-m", __name__, str(worker_end.fileno())],
+                self._output,
                 environment={**environment, "PYTHONPATH": os.pathsep.join(filter(None, path))},
                 cpus=cpus,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[worker_end.fileno()],
             )
         self.request(target, arguments)
 
@@ -55,10 +51,10 @@ class Worker(Child):
         return self.answer(deadline)
 
     def answer(self, deadline: float | None = None) -> Any:
-        """Wait for the next result. Raise `OutOfTime` at `deadline`, a `time.monotonic` value."""
+        """Wait for the next result. Raise TimeoutError at `deadline`, a `time.monotonic` value."""
+        if deadline is not None and not wait([self.pipe], max(0.0, deadline - time.monotonic())):
+            raise TimeoutError
         try:
-            if deadline is not None and not self.pipe.poll(max(0.0, deadline - time.monotonic())):
-                raise OutOfTime
             return self.pipe.recv()
         except (EOFError, OSError):
             raise self.failure() from None
@@ -66,7 +62,7 @@ class Worker(Child):
     def kill(self) -> None:
         super().kill()
         self.pipe.close()
-        self._file.close()
+        self._output.close()
 
     def request(self, name: str, arguments: Sequence[object]) -> None:
         """Call a method of the worker's object without waiting. `answer` gives its result."""
@@ -75,6 +71,7 @@ class Worker(Child):
 
 
 def _serve(argv: list[str]) -> None:
+    """Run in the worker: call the target, then answer calls of its methods until killed."""
     pipe = Connection(int(argv[0]))
     name, arguments = pipe.recv()
     target = pkgutil.resolve_name(name)

@@ -1,8 +1,4 @@
-"""The table of suites and peers. It imports none of the suites, so that --help stays quick.
-
-To add a suite, write a function that takes a `Harness` and returns a dict of figures, and add it
-to `SUITES`. To add a peer, write its script in `peers/` and add it to `PEER_SCRIPTS`.
-"""
+"""The table of suites and peers. It imports none of the suites, so that --help stays quick."""
 
 from typing import NamedTuple
 

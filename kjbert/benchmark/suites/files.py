@@ -1,5 +1,6 @@
 """The suites that time a short file against a long one: read and predict."""
 
+import csv
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -21,46 +22,53 @@ from kjbert.weights.source import open_source
 
 logger = logging.getLogger(__name__)
 
-_READ_ROWS, _READ_FACTOR, _PREDICT_FACTOR = 100_000, 10, 4  # A factor is long file over short.
+_READ_ROWS = 100_000  # in the short file
+_READ_FACTOR, _PREDICT_FACTOR = 10, 4  # how many times as many rows the long file has
+_LABELS = "no", "yes"
 _PIPELINE_BATCH, _LATENCY_CALLS = 32, 200
 
 
 def read(harness: Harness) -> dict[str, Any]:
     """Time reading and tokenizing a table, and one ten times as long."""
     settings, rows, contestants = harness.settings(), harness.rows or _READ_ROWS, []
-    texts = datasets.glue_rows(settings.data, "train")
+    train_rows = datasets.glue_rows(settings.data, "train")
     # Ten small tables are read, so that both contestants run for about the same time.
     for name, tables in (("small", _READ_FACTOR), ("large", 1)):
         files = [harness.folder(name) / f"rows_{number}.csv" for number in range(tables)]
-        datasets.write_short_tables(files, texts, rows * _READ_FACTOR // tables)
+        texts, count = datasets.random_texts(train_rows, 5, 15), rows * _READ_FACTOR // tables
+        for path in files:
+            with path.open("w", encoding="utf-8", newline="") as file:
+                file.write("text,label\r\n")
+                csv.writer(file).writerows((next(texts), _LABELS[i % 2]) for i in range(count))
         progress = harness.folder(name) / "progress.jsonl"
         job = json.dumps([asdict(settings.model), settings.data.max_seq_length])
         reader = harness.module(name, __name__, job, str(progress), *map(str, files))
         contestants.append(replace(reader, progress=progress))
     programs = {}
-    for name, seen in harness.take_turns(contestants).items():
-        first, last = seen.events[0], seen.events[-1]
-        seconds = (last.clock - first.clock) / (len(seen.events) - 1)
+    for name, run in harness.take_turns(contestants).items():
+        first, last = run.events[0], run.events[-1]
+        seconds = (last.clock - first.clock) / (len(run.events) - 1)  # the mean for one table
         programs[name] = {
             "rows": last.line["rows"],
             "read_seconds": seconds,
             "rows_per_second": figures.ratio(last.line["rows"], seconds),
-            "peak_gb": seen.peak_bytes / 1e9,
+            "peak_gb": run.peak_bytes / 1e9,
         }
     ratio = figures.ratio(programs["large"]["read_seconds"], programs["small"]["read_seconds"])
     return {"programs": programs, "read_ratio": ratio}
 
 
 def _read_tables(argv: list[str]) -> None:
-    """The contestant of `read`. It reports progress before the first table and after each."""
-    (model, length), progress = json.loads(argv[0]), ProgressFile(argv[1])
+    """Read tables, as the process that `read` times. Report progress before and after each."""
+    job, progress_path, *files = argv
+    (model, length), progress = json.loads(job), ProgressFile(progress_path)
     source = open_source(ModelSettings(**model))
     source.task = None  # The generated tables have labels of their own.
     progress.write(rows=0)
-    for file in argv[2:]:
+    for file in files:
         settings = JobSettings(data=DataSettings(train_dataset_path=file, max_seq_length=length))
         data = read_data(settings, source)
-        progress.write(rows=sum(len(split or ()) for split in (data.train, *data.evals.values())))
+        progress.write(rows=len(data.train or ()) + sum(map(len, data.evals.values())))
         del data  # Otherwise the peak memory would include two tables.
 
 
@@ -84,14 +92,14 @@ def predict(harness: Harness) -> dict[str, Any]:
         contestants.append(replace(harness.peer("hf_pipeline", job), endless=True))
         turns.rehearse_imports(contestants[-1])
     harness.trained_model("huggingface")
-    seen = harness.take_turns(contestants)
+    runs = harness.take_turns(contestants)
     counts = {name: len(content) for name, content in files.items()}
     for name, count in counts.items():
         if (written := (folder / f"{name}.jsonl").read_bytes().count(b"\n")) != count:
             raise RunError(f"kjbert.predict wrote {written:,} lines for {count:,} rows.")
     calls = [rows[number % len(rows)][0] for number in range(_LATENCY_CALLS)]
     latencies = harness.worker("latency", "files:time_calls", str(model), calls).answer()
-    return prediction_figures(seen, counts, latencies)
+    return prediction_figures(runs, counts, latencies)
 
 
 def time_calls(model: str, calls: Sequence[Any]) -> list[float]:
@@ -102,13 +110,13 @@ def time_calls(model: str, calls: Sequence[Any]) -> list[float]:
 
 
 def prediction_figures(
-    seen: Mapping[str, turns.Measurement], counts: Mapping[str, int], latencies: Sequence[float]
+    runs: Mapping[str, turns.Measurement], counts: Mapping[str, int], latencies: Sequence[float]
 ) -> dict[str, Any]:
-    """Work out the figures. kjbert's rate is the long file's extra rows over its extra time."""
-    short, long, peer = seen["kjbert_short"], seen["kjbert"], seen.get("hf_pipeline")
+    """Return the figures of `predict`. kjbert's rate is the extra rows over the extra time."""
+    short, long, peer = runs["kjbert_short"], runs["kjbert"], runs.get("hf_pipeline")
     kernels = "native" if choose_instruction_set("auto") else "xla"
     programs = {
-        name: dict(figures.resources(seen[name]), rows=count, precision="float32", kernels=kernels)
+        name: dict(figures.resources(runs[name]), rows=count, precision="float32", kernels=kernels)
         for name, count in counts.items()
     }
     extra_rows = counts["kjbert"] - counts["kjbert_short"]

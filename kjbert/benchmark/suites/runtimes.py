@@ -63,7 +63,7 @@ def compare(harness: Harness) -> dict[str, Any]:
     for precision, files in graphs.items():
         start(f"ort_{precision}", "OnnxTimer", files, cores)
         peer_graphs[f"ort_{precision}"] = list(files)
-    for precision in graphs if "openvino" in harness.programs else ():
+    for precision in graphs if "openvino" in (harness.programs or ()) else ():
         name, path = f"openvino_{precision}", {"PYTHONPATH": str(openvino_folder())}
         calibration = examples if precision == "int8" else None
         start(name, "OpenVinoTimer", graphs["float32"], cores, calibration, environment=path)

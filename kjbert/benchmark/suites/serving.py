@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import selectors
 import socket
@@ -9,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ _LENGTH = re.compile(rb"content-length: (\d+)")
 
 def serve(harness: Harness) -> dict[str, Any]:
     """Give `predict` and the server the same rows in each round, while the other is idle."""
-    data, count = harness.settings().data, -(-(harness.rows or _ROWS) // _ROUNDS)
+    data, count = harness.settings().data, math.ceil((harness.rows or _ROWS) / _ROUNDS)
     rows, total = datasets.glue_rows(data, "test", count), count * _ROUNDS
     source = datasets.write_glue(harness.scratch / "test.tsv", data, "test", rows)
     texts = [texts if len(texts) == 2 else texts[0] for texts, _ in rows]
@@ -83,10 +84,7 @@ def serve(harness: Harness) -> dict[str, Any]:
 
 def _start_server(harness: Harness, model: str) -> tuple[psutil.Process, int]:
     server = harness.module("serve", "kjbert.serve", f"--model={model}", "--port=0")
-    variables = dict(server.environment or {})
-    variables.pop("KJBERT_SERVE_TOKEN", None)
-    process = turns.ContestantProcess(replace(server, environment=variables))
-    child = harness.stack.enter_context(process).start()
+    child = harness.stack.enter_context(turns.ContestantProcess(server)).start()
     while not (address := re.search(r"Serving at http://[\d.]+:(\d+)/", child.output())):
         if child.poll() is not None:
             raise turns.failure(child, "The server")
@@ -134,9 +132,8 @@ class Load:
             for _ in range(min(clients, len(self.requests))):
                 connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                selector.register(
-                    connection, selectors.EVENT_READ, self._client(connection, waiting)
-                )
+                client = self._client(connection, waiting)
+                selector.register(connection, selectors.EVENT_READ, client)
             seconds, cpu_seconds, _ = timed(_run_clients, selector)
         self.seconds += seconds
         self.cpu_seconds += cpu_seconds

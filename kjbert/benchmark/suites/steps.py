@@ -1,12 +1,13 @@
 """The suites that time the native training step alone: kernels and scaling."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,15 +25,15 @@ from kjbert.runtime.planning.cores import allowed_cpus, best_cpus
 from kjbert.runtime.planning.cost_model import KeptShares, Rates, StepWork, Topology, step_seconds
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.runtime.signals import Stop
-from kjbert.studies.step_timer import StepTimer, TimedJob, read_job
+from kjbert.studies.step_timer import StepTimer, TimedJob, Turn, read_job
+from kjbert.studies.tuning.candidates import ONE_CORE
 from kjbert.studies.worker import Worker
 from kjbert.training.schedule import shuffled
 
 logger = logging.getLogger(__name__)
 
-_ONE_CORE = CorePlan(1, 1, 1)
 # The plans that are timed on two cores, each with its number of processes.
-_CHECKED = ((_ONE_CORE, 1), (CorePlan(2, 2, 2), 1), (CorePlan(2, 1, 2), 1), (_ONE_CORE, 2))
+_CHECKED = ((ONE_CORE, 1), (CorePlan(2, 2, 2), 1), (CorePlan(2, 1, 2), 1), (ONE_CORE, 2))
 _LARGE_CORES, _NODE_CORES, _MEMORY = (8, 16, 32, 64), 8, 256 << 30  # of the estimated machines
 _WARM_UP_STEPS, _KERNEL_ROUNDS, _CHECK_ROUNDS, _LARGE_PLAN_ROUNDS = 3, 4, 24, 5
 _CHECK_TURNS = 60  # times --turn_seconds, after which no further round of checks begins
@@ -44,17 +45,8 @@ _RATE_OF = {
 }
 
 
-class KernelTimes(NamedTuple):
-    """One step's loss, its wall-clock and CPU seconds, and the seconds in each kernel."""
-
-    loss: float
-    seconds: float
-    cpu_seconds: float
-    by_kernel: Counter[str]
-
-
 class KernelTimer(StepTimer):
-    """Times single steps in a worker, which may be one of several processes that train together."""
+    """A `StepTimer` whose process may be one of several that train together."""
 
     def __init__(self, job: TimedJob, cores: CoreSettings, hosts: HostSettings) -> None:
         keep_heap()  # This must come before the group starts its threads.
@@ -62,14 +54,6 @@ class KernelTimer(StepTimer):
         stop = self._stack.enter_context(Stop("exit"))
         self._group = self._stack.enter_context(joined(hosts, stop))
         super().__init__(job, cores)
-
-    def step(self, number: int) -> KernelTimes:
-        """Train on batch `number`, and return the step's times."""
-        _, cpu_seconds, (turn, spent) = timed(self.timed_kernels, number, 1)
-        by_kernel = Counter[str]()
-        for (kernel, _), seconds in spent.items():
-            by_kernel.update({kernel: seconds})
-        return KernelTimes(turn.loss, turn.seconds, cpu_seconds, by_kernel)
 
     def kept_shares(self) -> KeptShares:
         """Return the shares of the backward pass that gradient sampling has kept so far."""
@@ -98,18 +82,18 @@ def kernels(harness: Harness) -> dict[str, Any]:
     for precision in KERNEL_PRECISIONS:
         training = replace(settings.training, precision=precision, gradients="exact")
         job = replace(job, settings=replace(settings, training=training))
-        timers[precision] = _start_timers(harness, job, _ONE_CORE)
+        timers[precision] = _start_timers(harness, job, ONE_CORE)
     seconds = {precision: Counter[str]() for precision in timers}
     for number in range(_KERNEL_ROUNDS):
         for precision, timer in timers.items():
-            seconds[precision].update(_ask(timer, "step", number).by_kernel)
+            seconds[precision].update(_ask(timer, "turn", number, 1).by_kernel)
 
     work = _work_of_steps(job, _KERNEL_ROUNDS)
     forward = replace(work, kept=KeptShares(0, 0, 0)).amounts()
     matmul, attention, elements = forward.matmul, forward.attention, forward.elements
     weights = work.dense_weights + work.word_rows * work.architecture.hidden_size
     ops, items = "Gop/s", "G elements/s"
-    rows = (
+    rows = (  # A row's title, its work in a step, its unit, and the kernels that do the work.
         ("dense, forward", matmul, ops, "dense"),
         ("dense, input's gradient", matmul, ops, "dense_input_gradient"),
         ("dense, weights' gradient", matmul, ops, "pack_gradient_operands dense_weight_gradients"),
@@ -119,14 +103,11 @@ def kernels(harness: Harness) -> dict[str, Any]:
         ("LayerNorm, backward", elements, items, "add_norm_gradients norm_weight_gradients"),
         ("AdamW, with packing", weights, items, "update square_gradient"),
     )
-    rates = [
-        {"kernel": title, "unit": unit}
-        | {
-            p: _KERNEL_ROUNDS * amount / 1e9 / sum(seconds[p][k] for k in names.split())
-            for p in timers
-        }
-        for title, amount, unit, names in rows
-    ]
+    rates = []
+    for title, amount, unit, names in rows:
+        spent = {p: sum(seconds[p][name] for name in names.split()) for p in timers}
+        billions = _KERNEL_ROUNDS * amount / 1e9
+        rates.append({"kernel": title, "unit": unit} | {p: billions / spent[p] for p in timers})
     tokens, form = round(work.tokens), instruction_set.name
     return {"model": job.model, "form": form, "tokens": tokens, "kernel_rates": rates}
 
@@ -142,12 +123,12 @@ def scaling(harness: Harness) -> dict[str, Any]:
             "--suite=scaling estimates the native step under the default plan. Leave out "
             "--nopack, --kernels, and the flags for devices and threads."
         )
-    job, rounds = read_job(settings), list[list[KernelTimes]]()
+    job, rounds = read_job(settings), list[list[Turn]]()
     logger.info("Timing steps on one core and on two, in turns.")
     single, *others = teams = [_start_timers(harness, job, *checked) for checked in _CHECKED]
     end = time.monotonic() + _CHECK_TURNS * harness.turn_seconds
     while not rounds or (len(rounds) < _CHECK_ROUNDS and time.monotonic() < end):
-        rounds.append([_ask(team, "step", len(rounds)) for team in teams])
+        rounds.append([_ask(team, "turn", len(rounds), 1) for team in teams])
     work = replace(_work_of_steps(job, len(rounds)), kept=_ask(single, "kept_shares"))
     rates = _rates(work, [steps[0] for steps in rounds], _ask(teams[-1], "network_rate"))
     for team in others:
@@ -169,7 +150,7 @@ def scaling(harness: Harness) -> dict[str, Any]:
     plans = []
     for plan in large:
         team = _start_timers(harness, job, plan)
-        pairs = [[_ask(t, "step", n) for t in (single, team)] for n in range(_LARGE_PLAN_ROUNDS)]
+        pairs = [[_ask(t, "turn", n, 1) for t in (single, team)] for n in range(_LARGE_PLAN_ROUNDS)]
         team[0].kill()
         cpu_work = np.median([step.cpu_seconds / base.cpu_seconds for base, step in pairs])
         loss_gap = max(abs(step.loss - base.loss) for base, step in pairs)
@@ -197,7 +178,7 @@ def _start_timers(harness: Harness, job: TimedJob, plan: CorePlan, size: int = 1
     for worker in team:
         worker.answer()
     for number in range(_WARM_UP_STEPS):
-        _ask(team, "step", number)
+        _ask(team, "turn", number, 1)
     return team
 
 
@@ -218,7 +199,7 @@ def _work_of_steps(job: TimedJob, steps: int) -> StepWork:
     return replace(step_work(job.architecture, job.data, training), batches=batches)
 
 
-def _rates(work: StepWork, steps: Sequence[KernelTimes], network: float) -> Rates:
+def _rates(work: StepWork, steps: Sequence[Turn], network: float) -> Rates:
     """Fit the cost model's rates to `steps`, which ran the batches of `work` on one core."""
     spent = dict.fromkeys([*_RATE_OF, "elements"], 0.0)
     for step in steps:
@@ -235,11 +216,11 @@ def _estimates(job: TimedJob, rates: Rates, kept: KeptShares, factor: int) -> li
     size = factor * job.settings.training.train_batch_size
     training = replace(job.settings.training, train_batch_size=size)
     work = replace(step_work(job.architecture, job.data, training), kept=kept)
-    alone, rows = sum(step_seconds(work, rates, _ONE_CORE, Topology()).values()), []
+    alone, rows = sum(step_seconds(work, rates, ONE_CORE, Topology()).values()), []
     typical = cost_model.typical_rates(training.precision)
     for cores, hosts in [*((cores, 1) for cores in (2, 4, *_LARGE_CORES)), (16, 4)]:
-        topology = Topology(-(-cores // _NODE_CORES), hosts, hosts)
-        widest = plan_cores(CoreSettings(), cores, _MEMORY, 0, -(-size // hosts))
+        topology = Topology(math.ceil(cores / _NODE_CORES), hosts, hosts)
+        widest = plan_cores(CoreSettings(), cores, _MEMORY, 0, math.ceil(size / hosts))
         plan = cost_model.fastest_plan(work, typical, widest, CoreSettings(), topology)
         parts = step_seconds(work, rates, plan, topology)
         seconds = sum(parts.values())

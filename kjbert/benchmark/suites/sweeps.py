@@ -45,7 +45,7 @@ def sweep(harness: Harness) -> dict[str, Any]:
         turns.rehearse_imports(runs[0])
         command = ["/bin/sh", "-c", " && ".join(shlex.join(run.command) for run in runs)]
         contestants.append(replace(runs[0], name=_PEER, command=command, progress=None))
-    seen, baseline = harness.take_turns(contestants), contestants[-1].name
+    measured, baseline = harness.take_turns(contestants), contestants[-1].name
 
     rows = _table(harness, "kjbert", "results.csv")
     metric, programs = rows[0]["metric"], {}
@@ -53,12 +53,12 @@ def sweep(harness: Harness) -> dict[str, Any]:
         "kjbert": [(int(row["steps"]), float(row["score"])) for row in rows],
         _PEER: [_steps_and_score(run, metric) for run in runs],
     }
-    for name, measurement in seen.items():
+    for name, measurement in measured.items():
         scores = [score for _, score in trials[name] if score is not None]
         programs[name] = {
             **(peer_jobs.arithmetic(name) if name == _PEER else harness.arithmetic(name)),
             **figures.resources(measurement),
-            "command_ratio": figures.ratio(seen[baseline].seconds, measurement.seconds),
+            "command_ratio": figures.ratio(measured[baseline].seconds, measurement.seconds),
             "trials": len(trials[name]),
             "steps": sum(steps for steps, _ in trials[name]),
             "metric": metric,

@@ -26,7 +26,9 @@ def long_texts(harness: Harness) -> dict[str, Any]:
     """Time the job with each row's first text replaced by one of 10 to 400 words."""
     data = harness.settings().data
     for split, count in (("train", None), ("eval", _LONG_VALIDATION_ROWS)):
-        rows = datasets.with_long_texts(datasets.glue_rows(data, split))[:count]
+        rows = datasets.glue_rows(data, split)
+        long = datasets.random_texts(rows, 10, 400)  # That spans the lengths up to 512 tokens.
+        rows = [((next(long), *texts[1:]), label) for texts, label in rows[:count]]
         path = datasets.write_glue(harness.scratch / f"{split}.tsv", data, split, rows)
         harness.job_flags.append(f"--{split}_dataset_path={path}")
     # A job that names all its files no longer takes its folder from $GLUE_DIR.
@@ -47,7 +49,7 @@ def validation(harness: Harness) -> dict[str, Any]:
 def train(harness: Harness) -> dict[str, Any]:
     """Time the job in kjbert, in its variants and in the peers, beside probes of the machine."""
     variants = {f"variant_{number}": text for number, text in enumerate(harness.variant, 1)}
-    flags: dict[str, list[str]] = {"kjbert": []} if "kjbert" in harness.programs else {}
+    flags: dict[str, list[str]] = {"kjbert": []} if "kjbert" in (harness.programs or ()) else {}
     flags |= {name: _split_flags(text) for name, text in variants.items()}
     jobs = {name: harness.training_job(*flags.get(name, ())) for name in (*flags, *harness.peers)}
     models = {model: open_source(model).architecture for model in {j.model for j in jobs.values()}}
@@ -79,14 +81,14 @@ def train(harness: Harness) -> dict[str, Any]:
         logger.info("Running %s once, untimed.", each.name)
         turns.run_alone(each)
         shutil.rmtree(harness.job_dir(each.name))
-    seen = harness.take_turns(ours + importer + peers + probes)
+    runs = harness.take_turns(ours + importer + peers + probes)
 
     task = lookup_task(harness.settings().data.task_name)
     metric = task.metrics[0] if task else (None if pooled else "loss")
-    probed = [seen[probe.name] for probe in probes]
-    programs = {n: figures.training_figures(seen[n], probed, flops.get(n), metric) for n in jobs}
+    probed = [runs[probe.name] for probe in probes]
+    programs = {n: figures.training_figures(runs[n], probed, flops.get(n), metric) for n in jobs}
     baseline = "hf_grouped" if "hf_grouped" in programs else next(iter(programs))
-    base, import_seconds = programs[baseline], seen["import"].seconds if ours else None
+    base, import_seconds = programs[baseline], runs["import"].seconds if ours else None
     for name, row in programs.items():
         row["speed_ratio"] = figures.ratio(row["tokens_per_second"], base["tokens_per_second"])
         row["command_ratio"] = figures.ratio(base["seconds"], row["seconds"])
@@ -94,12 +96,12 @@ def train(harness: Harness) -> dict[str, Any]:
             row["first_step_to_import"] = figures.ratio(row["first_step_seconds"], import_seconds)
         row |= harness.arithmetic(name) if name in flags else peer_jobs.arithmetic(name)
         row |= {"variant": variants[name]} if name in variants else {}
-    overlap = figures.training_overlap([seen[name] for name in jobs]) if len(jobs) > 1 else None
+    overlap = figures.training_overlap([runs[name] for name in jobs]) if len(jobs) > 1 else None
     _warn_of_weak_figures(programs, overlap)
     return {
         "baseline": baseline,
         "programs": programs,
-        **{f"{probe.name}_gflops": figures.matmul_gflops(seen[probe.name]) for probe in probes},
+        **{f"{probe.name}_gflops": figures.matmul_gflops(runs[probe.name]) for probe in probes},
         "import_seconds": import_seconds,
         "shared_stretch": overlap,
     }

@@ -7,18 +7,13 @@ from dataclasses import dataclass, replace
 
 from kjbert.errors import InputError
 from kjbert.model.families import family_of
-from kjbert.runtime.planning.plan import (
-    ACTIVATION_BYTES,
-    STUDY_MEMORY_SHARE,
-    memory_needed,
-    plan_cores,
-)
-from kjbert.studies.sweeps.request import CROSSED, MAX_SEARCH_TRIALS, Request
+from kjbert.runtime.planning import plan
+from kjbert.studies.sweeps.request import CROSSED, Request
 from kjbert.studies.sweeps.store import Record
 from kjbert.studies.sweeps.trials import Trial
 from kjbert.training.schedule import Schedule
 
-# A first guess at a server core. Finished trials correct it.
+# A first guess at the speed of a server's core. Finished trials correct it.
 _START_SECONDS = 4.0
 _FLOPS_PER_CORE = 150e9
 _UPDATE_SECONDS = 2e-9  # for a weight, in a step
@@ -32,7 +27,7 @@ class Cost:
 
     cores: int
     memory: int
-    seconds: float  # the first guess
+    seconds: float  # a guess that no finished trial has corrected
 
 
 class Budget:
@@ -53,27 +48,26 @@ class Budget:
             )
         # Devices and threads can only be compared where each has a core.
         parallel = ("num_devices", "intra_op_parallelism_threads")
-        min_cores = max(
-            [1, *(item.value for name in parallel for item in request.axes.get(name, ()))]
-        )
+        swept = [item.value for name in parallel for item in request.axes.get(name, ())]
+        min_cores = min(cores, max([1, *swept]))
         max_at_once = len(trials)
         if request.is_search:  # its later trials should learn from earlier ones, so half must wait
             groups = math.prod(len(request.axes[name]) for name in CROSSED if name in request.axes)
-            max_at_once = groups * math.ceil((request.max_trials or MAX_SEARCH_TRIALS) / 2)
+            max_at_once = groups * math.ceil(request.search_limit / 2)
 
         def cost(trial: Trial) -> Cost:
             if requested := trial.job.cores.num_cores or request.cores_per_trial:
                 return _cost(trial, requested, cores, memory)
-            for at_once in range(min(cores // min(min_cores, cores), max_at_once), 0, -1):
+            for at_once in range(min(cores // min_cores, max_at_once), 0, -1):
                 estimate = _cost(trial, cores // at_once, cores, memory)
-                if estimate.memory * at_once <= STUDY_MEMORY_SHARE * memory:
+                if estimate.memory * at_once <= plan.STUDY_MEMORY_SHARE * memory:
                     break
             return estimate
 
         self._cost = cost
         self.costs: dict[str, Cost] = {}
         self.cover(trials)
-        self.cores, self.memory = cores, int(min(STUDY_MEMORY_SHARE * memory, free))
+        self.cores, self.memory = cores, int(min(plan.STUDY_MEMORY_SHARE * memory, free))
 
     def cover(self, trials: Sequence[Trial]) -> None:
         """Make `trials` the sweep's trials, and estimate the costs of the new ones."""
@@ -107,10 +101,8 @@ class Budget:
         for trial in self.trials:
             if trial.name in spent:
                 cost = self.costs[trial.name]
-                corrections = (
-                    taken[kind] / guessed[kind] for kind in _kinds(trial) if kind in taken
-                )
-                whole = cost.seconds * next(corrections, 1.0)
+                ratios = [taken[kind] / guessed[kind] for kind in _kinds(trial) if kind in taken]
+                whole = cost.seconds * (ratios[0] if ratios else 1.0)
                 left = max(whole - spent[trial.name], 0.05 * whole)
                 total += left / self.at_once(cost.cores, cost.memory)
                 longest = max(longest, left)
@@ -123,32 +115,33 @@ def _kinds(trial: Trial) -> tuple[object, ...]:
 
 
 def _cost(trial: Trial, trial_cores: int, cores: int, memory: int) -> Cost:
+    """Estimate a trial's needs on `trial_cores` of a machine with `cores` and `memory` bytes."""
     job, inputs = trial.job, trial.inputs
     weights, batch = inputs.parameters, job.training.train_batch_size
     replicated = weights * job.training.has_replicas
-    plan = plan_cores(replace(job.cores, num_cores=trial_cores), cores, memory, replicated, batch)
-    arch = inputs.architecture
-    hidden = arch.hidden_size
+    flags = replace(job.cores, num_cores=trial_cores)
+    devices = plan.plan_cores(flags, cores, memory, replicated, batch).devices
+    arch, hidden = inputs.architecture, inputs.architecture.hidden_size
     dense = arch.num_hidden_layers * family_of(arch).layer_cost(arch).weights
     schedule = Schedule(job.training, inputs.examples)
     epochs = schedule.total / schedule.steps_per_epoch
-    trained, scored = inputs.train_tokens, inputs.eval_tokens
-    activations = min(ACTIVATION_BYTES, 32 * dense)
+    trained, scored = inputs.train_tokens, inputs.eval_tokens  # tokens in one pass
+    activations = min(plan.ACTIVATION_BYTES, 32 * dense)
     if not job.training.pack:
         length = inputs.task.max_seq_length
         trained, scored = inputs.examples * length, inputs.eval_examples * length
         activations = 80 * arch.num_hidden_layers * hidden * length * batch
     validations = max(1.0, epochs * job.validation.num_eval_per_epoch)
     frozen = job.training.frozen_blocks(arch)
-    fixed = dense * max(0, frozen - 1) // arch.num_hidden_layers
+    fixed = dense * max(0, frozen - 1) // arch.num_hidden_layers  # the frozen dense weights
     flops = (dense - fixed) * (6 * trained * epochs + 2 * scored * validations)
     flops += fixed * 2 * (trained * min(1.0, epochs) + scored)
     work = flops / _FLOPS_PER_CORE + schedule.total * (dense - fixed) * _UPDATE_SECONDS
-    others = _LIBRARY_BYTES + 10 * inputs.train_tokens
+    rest = _LIBRARY_BYTES + 10 * inputs.train_tokens
     if frozen:  # the frozen layers' outputs are cached
-        others += min(4 * hidden * (trained + scored), int(job.training.frozen_cache_gb * 1e9))
-    replicas = plan.devices * job.training.has_replicas
-    size = memory_needed(weights, replicas, frozen=fixed, activations=activations, others=others)
+        rest += min(4 * hidden * (trained + scored), int(job.training.frozen_cache_gb * 1e9))
+    copies = devices * job.training.has_replicas
+    size = plan.memory_needed(weights, copies, frozen=fixed, activations=activations, others=rest)
     return Cost(trial_cores, size, _START_SECONDS + work / trial_cores)
 
 

@@ -38,7 +38,7 @@ class Group:
     values: dict[str, str]  # of the crossed flags that are swept
     flags: dict[str, Given]  # the same, as given
     folder: str  # for its own results; "" where it is the only group
-    settings: list[Setting]  # one flag at a time: the centre first
+    settings: list[Setting]  # for --design=one_at_a_time, the unchanged job comes first
 
 
 def expand(request: Request) -> list[Group]:
@@ -65,10 +65,10 @@ def expand(request: Request) -> list[Group]:
         for change in changes:
             flags = {**request.base, **fixed, **change}
             jobs = jobs_of(request, flags)
-            values = {name: _text(name, flags, jobs[0]) for name in varied}
-            # What a recipe chooses is known only from the data.
-            is_open = jobs[0].data.recipe != "classic" and not jobs[0].data.task_name
-            key = (*values.values(), *(name for name in varied if is_open and name in flags))
+            values = {name: value_text(name, _value(name, flags, jobs[0])) for name in varied}
+            # An unset flag may still be chosen by the recipe, so it differs from any given value.
+            may_choose = jobs[0].data.recipe != "classic" and not jobs[0].data.task_name
+            key = (*values.values(), *(name for name in varied if may_choose and name in flags))
             settings.setdefault(key, Setting(values, jobs))
         names = {name: item.flag.write(item.value) for name, item in fixed.items()}
         distinct = [text for name, text in names.items() if len(crossed[name]) > 1]
@@ -87,8 +87,18 @@ def describe(values: Mapping[str, str]) -> str:
 
 def jobs_of(request: Request, changes: Mapping[str, Given]) -> list[JobSettings]:
     """Return a job for each seed, with `changes` applied to the request's flags."""
-    flags = {**request.base, **changes}
-    return [_job({**flags, "seed": seed}, request.defaults) for seed in request.seeds]
+    jobs = []
+    for seed in request.seeds:
+        flags = drop_overridden({**request.base, **changes, "seed": seed})
+        job = with_defaults(build_settings(flags), request.defaults)
+        if not (job.stages.train and job.stages.evaluate):
+            raise InputError(
+                "A sweep compares validation scores, so each trial trains and validates. Leave out "
+                "--mode, --do_train and --do_eval."
+            )
+        check_complete(job)
+        jobs.append(job)
+    return jobs
 
 
 def _ends(items: list[Given]) -> list[Given]:
@@ -102,26 +112,11 @@ def _product(axes: Mapping[str, Sequence[Given]]) -> list[dict[str, Given]]:
     return [dict(zip(axes, items, strict=True)) for items in itertools.product(*axes.values())]
 
 
-def _job(flags: Mapping[str, Given], defaults: Mapping[str, str]) -> JobSettings:
-    job = with_defaults(build_settings(drop_overridden(flags)), defaults)
-    if not (job.stages.train and job.stages.evaluate):
-        raise InputError(
-            "A sweep compares validation scores, so each trial trains and validates. Leave out "
-            "--mode, --do_train and --do_eval."
-        )
-    check_complete(job)
-    return job
-
-
-def _text(name: str, flags: Mapping[str, Given], job: JobSettings) -> str:
-    """Return a flag's value in one spelling, whether it was given or is the default."""
+def _value(name: str, flags: Mapping[str, Given], job: JobSettings) -> object:
+    """Return a flag's value, whether it was given or is the default."""
     if name in flags:
-        value = flags[name].value
-    elif name in SECTION_OF:
-        value = get_flag(job, name)
-    else:
-        value = None
-    return value_text(name, value)
+        return flags[name].value
+    return get_flag(job, name) if name in SECTION_OF else None
 
 
 def value_text(name: str, value: object) -> str:
@@ -132,6 +127,7 @@ def value_text(name: str, value: object) -> str:
 
 
 def _folder(texts: Sequence[str], taken: Sequence[str]) -> str:
+    """Return a folder name, made of a group's flag values, that is not `taken`."""
     words = [re.sub(r"[^\w.-]+", "-", os.path.basename(text.rstrip("/")))[:60] for text in texts]
     stem = "_".join(word.strip(".-") or "none" for word in words)
     # Some file systems ignore case, and a folder must not take the name of the sweep's own files.

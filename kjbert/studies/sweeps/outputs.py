@@ -10,7 +10,7 @@ from kjbert.jobs.files.directory import EXPORTS, MODEL, REPLAY
 from kjbert.studies.sweeps import report
 from kjbert.studies.sweeps.design import describe
 from kjbert.studies.sweeps.pruning import QUARTERS
-from kjbert.studies.sweeps.ranking import Ranking, as_loss, within_spread
+from kjbert.studies.sweeps.ranking import Ranking, as_loss
 from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.store import Record, Store
 from kjbert.studies.sweeps.trials import Comparison, Trial, in_order
@@ -29,18 +29,17 @@ class Outputs:
         self._store, self._request, self._comparisons = store, request, comparisons
         self._rankings: list[Ranking] = []
         self._written: dict[str, str] = {}
-        # The trials whose models are dealt with. An earlier run may have been asked to
-        # keep its own, so only an explicit --keep_models deletes those.
+        # The trials that are not looked at again for a model to delete. An earlier run may have
+        # been asked to keep its models, so only an explicit --keep_models deletes those.
         self._settled = set() if request.keep_models else set(store.finished)
         self._kept: dict[str, Trial] = {}  # by the group's folder
 
     def write(self, final: bool = False) -> None:
         """Write the files that changed, or all if `final`: another process may have older ones."""
         store = self._store
-        rankings = [Ranking(each, store, self._request) for each in self._comparisons]
-        self._rankings = rankings
+        rankings = self._rankings = [Ranking(c, store, self._request) for c in self._comparisons]
         self._delete_models()
-        page, plots = report.render(rankings, self._request.design, store.failed, self._kept)
+        page, plots = report.render(rankings, store.failed, self._kept)
         files = {
             "results.csv": csv_text(list(self._results())),
             "summary.csv": csv_text([row for each in rankings for row in self._summary(each)]),
@@ -51,7 +50,7 @@ class Outputs:
             if each.order:
                 files[each.path("best.flags")] = self._best_flags(each)
             elif not self._written:
-                store.folder.remove(each.path("best.flags"))  # an earlier design's
+                store.folder.remove(each.path("best.flags"))  # It would be from an earlier design.
         for name, text in files.items():
             if final or self._written.get(name) != text:
                 store.folder.write_bytes(name, text.encode(errors="replace"), durable=False)
@@ -73,7 +72,7 @@ class Outputs:
             yield from (where + text for text in each.edge_warnings())
 
     def _delete_models(self) -> None:
-        """Keep the best single trial's model: the best mean may yet pass to any setting."""
+        """Keep the best single trial's model, since the best mean is not known until the end."""
         store, keep = self._store, self._request.keep_models
         for each in self._rankings if keep != "none" else ():
             if best := next((t for t in each.best_trials() if store.job(t).exists("model")), None):
@@ -135,7 +134,7 @@ class Outputs:
         metric, order = ranking.metric, ranking.order
         for row in ranking.rows:
             scores, is_best = row.samples(metric), bool(order) and row is order[0]
-            within = within_spread(row, order[0], metric) if order and not is_best else None
+            within = row.within_spread(order[0], metric) if order and not is_best else None
             line: Row = {
                 **ranking.comparison.group.values,
                 **row.values,

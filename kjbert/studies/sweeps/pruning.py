@@ -1,7 +1,7 @@
 """Follows the validations of a search's trials, and says which have fallen behind.
 
-This is asynchronous successive halving. Optuna's own keeps its state in one study, where here the
-trials' histories are all that the processes share.
+This is asynchronous successive halving. Optuna's pruner needs a shared study, whereas a sweep's
+processes share only the trials' history files.
 """
 
 import json

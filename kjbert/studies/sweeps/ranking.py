@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kjbert.config.table import TRAIN_FLAGS
+from kjbert.flag import NUMERIC
 from kjbert.storage import paths
-from kjbert.studies.sweeps.request import NUMERIC, Request
+from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.store import Record, Store
 from kjbert.studies.sweeps.trials import Comparison, Trial
 from kjbert.tasks.task import higher_is_better
@@ -16,15 +17,15 @@ TIME = "train_seconds"
 _LEAST_DRIFT = 1.25  # a shared machine's speed changes by that within minutes, and often by more
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SettingScores:
     """The results of one setting's trials so far."""
 
     values: dict[str, str]
     trials: list[Trial]  # those that have finished
     records: list[Record]
-    failed: int
-    pruned: Record | None  # where a search stopped it early
+    failed: int  # how many of its trials failed
+    pruned: Record | None  # if a search stopped it early
 
     def without(self, flag: str) -> dict[str, str]:
         """Return the setting's values for all flags except `flag`."""
@@ -42,28 +43,34 @@ class SettingScores:
         """Return the standard deviation of `samples`, or None with fewer than two."""
         return statistics.stdev(self.samples(name)) if len(self.records) > 1 else None
 
+    def within_spread(self, other: "SettingScores", name: str) -> bool | None:
+        """Return whether the bars of one standard deviation touch. None without two seeds each."""
+        own, others = self.spread(name), other.spread(name)
+        if own is None or others is None:
+            return None
+        gap = statistics.fmean(self.samples(name)) - statistics.fmean(other.samples(name))
+        return abs(gap) <= own + others + 1e-12
+
 
 class Ranking:
     """The settings of one task and model: `rows` in the design's order, and `order` best first."""
 
     def __init__(self, comparison: Comparison, store: Store, request: Request) -> None:
-        self.comparison, self.metric, self._request = comparison, comparison.metric, request
+        self.comparison, self.metric, self.design = comparison, comparison.metric, request.design
         finished, failed = store.finished, store.failed
-        self.rows = []  # in the design's order
-        for setting, trials in comparison.rows:
+        self.rows = []
+        for values, trials in comparison.rows:
             done = [trial for trial in trials if trial.name in finished]
             records = [finished[trial.name] for trial in done]
             failures = sum(trial.name in failed for trial in trials)
             pruned = store.pruned.get(trials[0].name)
-            self.rows.append(SettingScores(setting.values, done, records, failures, pruned))
+            self.rows.append(SettingScores(values, done, records, failures, pruned))
         self.order = ranked(self.rows, self.metric)
-        if request.is_search:  # one lucky seed must not pass the means of the settings that beat it
+        if request.is_search:  # The finalists, which have the most seeds, rank above the rest.
             self.order.sort(key=lambda row: (row.failed > 0, -len(row.records)))
-        # A mean, since rows that are held out differ from seed to seed.
-        majority_scores = [
-            record["majority"][self.metric] for row in self.rows for record in row.records
-        ]
-        self.majority = statistics.fmean(majority_scores) if majority_scores else None
+        # The score of always predicting the majority. Each seed may hold out other rows.
+        scores = [record["majority"][self.metric] for row in self.rows for record in row.records]
+        self.majority = statistics.fmean(scores) if scores else None
 
     def path(self, name: str) -> str:
         """Return the path, within the sweep, of this comparison's file `name`."""
@@ -95,25 +102,33 @@ class Ranking:
         winners = [min(means, key=lambda pair: as_loss(self.metric, pair[k])) for k in (0, 1)]
         return (winners[0][1] + winners[1][0]) / 2
 
-    def compared_along(self, flag: str) -> list[SettingScores]:
-        """Return the settings that are compared in order to judge `flag`."""
-        if self._request.is_search:
+    def along(self, flag: str, anchor: SettingScores) -> list[SettingScores]:
+        """Return the settings that differ from `anchor` only in `flag`, or in a search all."""
+        if self.design == "adaptive":
             return self.rows
-        return along(self.rows, flag, self.anchor)
+        line = [row for row in self.rows if anchor.without(flag).items() <= row.values.items()]
+        try:
+            return sorted(line, key=lambda row: float(row.values[flag]))
+        except ValueError:  # The values are not all numbers.
+            return line
+
+    def drift(self) -> float:
+        """Return the largest ratio of two training times that the machine's drift could explain."""
+        times = [row.samples(TIME) for row in self.order]
+        return max([_LEAST_DRIFT, *(max(each) / min(each) for each in times if min(each) > 0)])
 
     @property
     def anchor(self) -> SettingScores:
         """The setting at whose values the other flags are held while one flag is judged."""
-        return self.rows[0] if self._request.design == "one_at_a_time" else self.order[0]
+        return self.rows[0] if self.design == "one_at_a_time" else self.order[0]
 
     def edge_warnings(self) -> Iterator[str]:
         """Yield a warning for each flag whose best value may lie beyond those that were tried."""
         for name in self.anchor.values if self.order else ():
-            flag, compared = TRAIN_FLAGS[name], self.compared_along(name)
+            flag, compared = TRAIN_FLAGS[name], set(self.along(name, self.anchor))
             tried = [r for r in compared if r.values[name] and (r.records or r.failed or r.pruned)]
             texts = sorted({row.values[name] for row in tried})
-            ids = {id(row) for row in compared}
-            order = [row for row in self.order if id(row) in ids]
+            order = [row for row in self.order if row in compared]
             if flag.kind not in NUMERIC or flag.topic == "cores" or len(texts) < 2 or not order:
                 continue
             texts.sort(key=float)
@@ -149,28 +164,3 @@ def ranked(rows: Sequence[SettingScores], name: str) -> list[SettingScores]:
         (row for row in rows if row.records),
         key=lambda row: (row.failed > 0, as_loss(name, statistics.fmean(row.samples(name)))),
     )
-
-
-def within_spread(one: SettingScores, other: SettingScores, name: str) -> bool | None:
-    """Return whether the bars of one standard deviation touch. None without two seeds each."""
-    spreads = one.spread(name), other.spread(name)
-    if spreads[0] is None or spreads[1] is None:
-        return None
-    gap = statistics.fmean(one.samples(name)) - statistics.fmean(other.samples(name))
-    return abs(gap) <= spreads[0] + spreads[1] + 1e-12
-
-
-def drift(rows: Sequence[SettingScores]) -> float:
-    """Return the largest ratio of two training times that the machine's drift could explain."""
-    times = [row.samples(TIME) for row in rows if row.records]
-    return max([_LEAST_DRIFT, *(max(each) / min(each) for each in times if min(each) > 0)])
-
-
-def along(rows: Sequence[SettingScores], flag: str, anchor: SettingScores) -> list[SettingScores]:
-    """Return the settings that differ from `anchor` only in `flag`, numbers in rising order."""
-    others = anchor.without(flag).items()
-    line = [row for row in rows if others <= row.values.items()]
-    try:
-        return sorted(line, key=lambda row: float(row.values[flag]))
-    except ValueError:
-        return line

@@ -13,7 +13,7 @@ from kjbert.config.suggestions import suggest
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
-from kjbert.flag import Flag
+from kjbert.flag import NUMERIC, Flag, flag_field, flags_of
 
 log = logging.getLogger(__name__)
 
@@ -22,38 +22,10 @@ _SUMMARY = (
     "takes the flags of train, as in --flagfile=rte.flags --sweep=learning_rate=2e-5,5e-5. Here "
     "--num_cores is for all trials together."
 )
-MAX_SEARCH_TRIALS, _DEFAULT_TRIALS = 1000, 20
-NUMERIC = ("integer", "float", "number")
-# fmt: off
-FLAGS = tuple(replace(flag, topic="sweep") for flag in (
-    Flag("sweep", "string", "FLAG=V1,V2: the values to try; in an adaptive search also "
-         "FLAG=LOW..HIGH. A later one for the same flag replaces it, and FLAG= drops it.",
-         repeatable=True),
-    Flag("design", "choice", "Every combination; one flag at a time with the others as given; or a "
-         "search that goes by the scores so far and stops bad trials early, which without --sweep "
-         "is of the rate, batch size and epochs. Tasks and models are always crossed with it.",
-         default="grid", choices=("grid", "one_at_a_time", "adaptive")),
-    Flag("max_trials", "integer", "The settings that an adaptive search tries for each task and "
-         "model.", minimum=1, maximum=MAX_SEARCH_TRIALS,
-         default_text=f"{_DEFAULT_TRIALS}, unless max_minutes is given"),
-    Flag("max_minutes", "float", "An adaptive search tries no new setting after this time, which "
-         "counts its earlier runs too.", above=0),
-    Flag("num_seeds", "integer", "Trials of each setting, with seeds from --seed up. An adaptive "
-         "search gives the further seeds to its best settings only.", default=1, minimum=1,
-         maximum=1000),
-    Flag("cores_per_trial", "integer",
-         "0 is one, or more where memory or the number of trials would leave cores idle.",
-         default=0, minimum=0),
-    Flag("rank_by", "string", "The validation metric that settings are compared by.",
-         default_text="best_metric, else the task's own"),
-    Flag("keep_models", "choice", "Which trials keep their model; best is one a task and model.",
-         default_text="best, and those that earlier runs kept", choices=("best", "all", "none")),
-    Flag("dry_run", "boolean", "Check and list the trials, estimate their cost, and stop.",
-         default=False),
-))
-# fmt: on
+_MAX_SEARCH_TRIALS, _DEFAULT_TRIALS = 1000, 20
 
-# Scores under different values of these are not comparable: the task or the model differs.
+# The flags that choose a task or a model. Each combination of them gets the whole design, and a
+# ranking of its own.
 CROSSED = (
     *("task_name", "tfds_name", "data_dir", "tfds_data_dir", "train_dataset_path"),
     *("eval_dataset_path", "label_column", "problem_type"),
@@ -68,7 +40,8 @@ _REFUSED = {
         "a trial is one process. Start the same sweep on each host",
     ),
 }
-_SWEPT = -1  # the source of swept values, which override a conflicting flag from any other source
+# The `source` and `order` of swept values, so that they override any flag that they conflict with.
+_SWEPT, _LAST = -1, 10**9
 
 
 @dataclass(frozen=True)
@@ -84,26 +57,58 @@ class Range:
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked of a sweep. The fields from `design` to `dry_run` are its flags."""
+    """What the user asked of a sweep: the base job, the values to vary, and the sweep's flags."""
 
     base: dict[str, Given]  # the flags of train
     axes: dict[str, list[Given]]  # the values of each swept flag, apart from the seed
     seeds: list[Given]
     job_dir: str
     num_cores: int  # of all trials together; 0 is all
-    design: str
-    max_trials: int | None
-    max_minutes: float | None
-    cores_per_trial: int
-    rank_by: str | None
-    keep_models: str | None
-    dry_run: bool
     defaults: dict[str, str] = field(default_factory=current_defaults)  # that the sweep began with
+    # fmt: off
+    design: str = flag_field("sweep", "choice", "grid",
+        "Every combination; one flag at a time with the others as given; or a search that goes by "
+        "the scores so far and stops bad trials early, which without --sweep is of the rate, batch "
+        "size and epochs. Tasks and models are always crossed with it.",
+        choices=("grid", "one_at_a_time", "adaptive"))
+    max_trials: int | None = flag_field("sweep", "integer", None,
+        "The settings that an adaptive search tries for each task and model.", minimum=1,
+        maximum=_MAX_SEARCH_TRIALS, default_text=f"{_DEFAULT_TRIALS}, unless max_minutes is given")
+    max_minutes: float | None = flag_field("sweep", "float", None, "An adaptive search tries no "
+        "new setting after this time, which counts its earlier runs too.", above=0)
+    cores_per_trial: int = flag_field("sweep", "integer", 0,
+        "0 is one, or more where memory or the number of trials would leave cores idle.", minimum=0)
+    rank_by: str | None = flag_field("sweep", "string", None, "The validation metric that settings "
+        "are compared by.", default_text="best_metric, else the task's own")
+    keep_models: str | None = flag_field("sweep", "choice", None,
+        "Which trials keep their model; best is one a task and model.",
+        default_text="best, and those that earlier runs kept", choices=("best", "all", "none"))
+    dry_run: bool = flag_field("sweep", "boolean", False,
+        "Check and list the trials, estimate their cost, and stop.")
+    # fmt: on
 
     @property
     def is_search(self) -> bool:
         """Whether the design is the adaptive search."""
         return self.design == "adaptive"
+
+    @property
+    def search_limit(self) -> int:
+        """The most settings that a search may try for each task and model."""
+        return self.max_trials or (_MAX_SEARCH_TRIALS if self.max_minutes else _DEFAULT_TRIALS)
+
+
+# fmt: off
+FLAGS = (
+    Flag("sweep", "string", "FLAG=V1,V2: the values to try; in an adaptive search also "
+         "FLAG=LOW..HIGH. A later one for the same flag replaces it, and FLAG= drops it.",
+         topic="sweep", repeatable=True),
+    Flag("num_seeds", "integer", "Trials of each setting, with seeds from --seed up. An adaptive "
+         "search gives the further seeds to its best settings only.",
+         topic="sweep", default=1, minimum=1, maximum=1000),
+    *flags_of(Request),
+)
+# fmt: on
 
 
 def parse_request(argv: Sequence[str]) -> Request:
@@ -116,9 +121,7 @@ def parse_request(argv: Sequence[str]) -> Request:
     occurrences = reader.result()
     last = {name: items[-1] for name, items in occurrences.items()}
     foreign.check_foreign({flag.name: last[flag.name] for flag in others if flag.name in last})
-    options: dict[str, Any] = {
-        f.name: last[f.name].value if f.name in last else f.default for f in FLAGS
-    }
+    options = {flag.name: last[flag.name].value for flag in flags_of(Request) if flag.name in last}
     base = {name: item for name, item in last.items() if name in TRAIN_FLAGS}
     for name, reason in _REFUSED.items():
         if name in base and base[name].value:
@@ -126,49 +129,36 @@ def parse_request(argv: Sequence[str]) -> Request:
     if "job_dir" not in base or not base["job_dir"].value:
         raise InputError("--job-dir is required: it names the folder for the trials and results.")
 
-    axes = _axes(occurrences.get("sweep", []), base, options["design"])
+    design = options.get("design", Request.design)
+    axes = _axes(occurrences.get("sweep", []), base, design)
     seeds = _seeds(axes.pop("seed", None), last)
-    budgets = [last[name] for name in ("max_trials", "max_minutes") if options[name]]
-    if options["design"] == "adaptive":
-        options["max_trials"] = options["max_trials"] if budgets else _DEFAULT_TRIALS
-    elif budgets:
+    budgets = [last[name] for name in ("max_trials", "max_minutes") if options.get(name)]
+    if design != "adaptive" and budgets:
         raise InputError(f"{budgets[0]} is the budget of a search. Add --design=adaptive.")
-    elif (
-        not axes
-        and len(seeds) == 1
-        and "sweep" not in occurrences
-        and "num_seeds" not in occurrences
-    ):
+    if design != "adaptive" and "sweep" not in last and "num_seeds" not in last:
         raise InputError(
             "There is nothing to vary. Give --sweep=FLAG=V1,V2, such as "
             "--sweep=learning_rate=2e-5,5e-5, or --num_seeds, or --design=adaptive."
         )
-    if "num_cores" in axes and options["cores_per_trial"]:
+    if "num_cores" in axes and options.get("cores_per_trial"):
         raise InputError("--sweep=num_cores and --cores_per_trial disagree. Remove one.")
     cores = base.pop("num_cores").value if "num_cores" in base else 0
-    del options["sweep"], options["num_seeds"]
     return Request(base, axes, seeds, base["job_dir"].value, cores, **options)
 
 
 def _axes(
     sweeps: Sequence[Given], base: Mapping[str, Given], design: str
 ) -> dict[str, list[Given]]:
+    """Return the values of each swept flag, unless a later plain flag replaces its --sweep."""
     axes = {}
     for name, item in {_flag_of(item).name: item for item in sweeps}.items():
         flag, plain = TRAIN_FLAGS[name], base.get(name)
         is_range = flag.kind in NUMERIC and ".." in item.text
         values = [_range(flag, item)] if is_range else _values(flag, item)
-        # Otherwise the plain flag has a use beside the sweep: the centre, or the sweep's cores.
-        conflicts = name != "num_cores" and (
-            design != "one_at_a_time" or name in (*CROSSED, "seed")
-        )
-        if (
-            values
-            and conflicts
-            and plain
-            and plain.order > item.order
-            and plain.source != item.source
-        ):
+        # A plain flag may have a use beside its sweep: as the centre, or as all trials' cores.
+        is_centre = design == "one_at_a_time" and name not in (*CROSSED, "seed")
+        comes_later = plain and plain.order > item.order and plain.source != item.source
+        if values and comes_later and not is_centre and name != "num_cores":
             log.info("%s replaces %s.", plain, item)
         elif is_range and design != "adaptive":
             raise InputError(f"{item} is a range. Add --design=adaptive, or list the values.")
@@ -222,15 +212,13 @@ def _range(flag: Flag, item: Given) -> Given:
     return Given(flag, item.spelling, item.text, Range(low, high), item.where, _SWEPT, _LAST)
 
 
-_LAST = 10**9
-
-
 def swept(flag: Flag, text: str) -> Given:
     """Return `text` as a swept value of `flag`, which overrides every plain flag."""
     return Given(flag, f"sweep={flag.name}", text, flag.read(text), "", _SWEPT, _LAST)
 
 
 def _seeds(listed: list[Given] | None, last: Mapping[str, Given]) -> list[Given]:
+    """Return the seeds: from --sweep=seed (`listed`) or from --num_seeds, whichever came later."""
     count = last.get("num_seeds")
     if listed and (count is None or count.order < listed[0].order - _LAST):
         return listed

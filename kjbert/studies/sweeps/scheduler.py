@@ -20,7 +20,7 @@ from kjbert.wording import duration
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-_LOOK_SECONDS = 2.0  # between looks at what other processes have done
+_LOOK_SECONDS = 2.0  # between checks of what other processes have done
 _REPORT_SECONDS = 60.0
 _GRACE_SECONDS = 120.0  # for a stopped trial to save its state
 
@@ -67,7 +67,7 @@ class _Running:
     trial: Trial
     process: Child
     claim: JobLock
-    holder: ExitStack  # of its process, claim and cores
+    holder: ExitStack  # closing it ends the process, and releases the claim and the cores
 
 
 class Scheduler:
@@ -137,7 +137,7 @@ class Scheduler:
             with ExitStack() as holder:
                 if (cpus := self._pool.take(self._budget.costs[trial.name].cores, holder)) is None:
                     return False
-                if (claim := self._store.claim(trial)) is None:
+                if (claim := self._store.claim(trial.name)) is None:
                     continue
                 holder.push(claim)
                 self._store.refresh([trial])  # its last holder may have just ended it
@@ -152,7 +152,7 @@ class Scheduler:
     def _collect(self, trial: Trial) -> bool:
         try:
             return self._store.collect(trial)
-        except InputError as error:  # a damaged file is this trial's trouble alone
+        except InputError as error:  # A damaged file fails this trial, and not the sweep.
             self._store.record_failure(trial, str(error))
             return True
 

@@ -3,23 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from kjbert.config.settings import JobSettings, Origin
+from kjbert.config.settings import Origin
 from kjbert.config.table import TRAIN_FLAGS
+from kjbert.flag import NUMERIC
 from kjbert.jobs.train.recipe import apply_recipe
 from kjbert.studies.sweeps.design import value_text
-from kjbert.studies.sweeps.request import CROSSED, NUMERIC, Range, Request
-from kjbert.studies.sweeps.trials import TrialInputs
-
-if TYPE_CHECKING:
-    from optuna.distributions import BaseDistribution
+from kjbert.studies.sweeps.request import CROSSED, Range, Request
+from kjbert.studies.sweeps.trials import Trial
 
 Values = dict[str, str]
 
 _RATE_FACTOR = 4  # of the default range, either way from the recipe's rate
 _RANDOM_TRIALS = 3  # that must have ended before the sampler goes by their scores
-_GUIDED_DRAWS, _RANDOM_DRAWS = 20, 300  # to find a setting that is new
+_GUIDED_DRAWS, _RANDOM_DRAWS = 20, 300  # tries to find a setting that is new
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ class Interval:
         """Return a flag's `text` as the value that Optuna works with."""
         return float(text)
 
-    def distribution(self) -> "BaseDistribution":
+    def distribution(self) -> Any:
         """Return the range as an Optuna distribution."""
         from optuna.distributions import FloatDistribution, IntDistribution
 
@@ -64,20 +62,13 @@ class Interval:
         return FloatDistribution(self.low, self.high, log=self.low > 0)
 
 
-@dataclass(frozen=True)
 class ValueList:
     """A flag's listed values. It has `Interval`'s methods, and Optuna draws list positions."""
 
-    texts: list[str]
-    ordered: bool
-
-    @classmethod
-    def of(cls, name: str, values: Sequence[Any]) -> "ValueList":
-        """Build the list for the flag `name`. Numbers are sorted, so that neighbours are alike."""
-        ordered = TRAIN_FLAGS[name].kind in NUMERIC and None not in values
-        return cls(
-            [value_text(name, v) for v in (sorted({*values}) if ordered else values)], ordered
-        )
+    def __init__(self, name: str, values: Sequence[Any]) -> None:
+        self.ordered = TRAIN_FLAGS[name].kind in NUMERIC and None not in values
+        # Numbers are sorted, so that neighbouring positions are alike.
+        self.texts = [value_text(name, v) for v in (sorted({*values}) if self.ordered else values)]
 
     def __str__(self) -> str:
         return ", ".join(text or "(not set)" for text in self.texts)
@@ -95,16 +86,14 @@ class ValueList:
     def drawn(self, text: str) -> int:
         return self.texts.index(text)
 
-    def distribution(self) -> "BaseDistribution":
+    def distribution(self) -> Any:
         from optuna.distributions import CategoricalDistribution, IntDistribution
 
-        count = len(self.texts)
-        return (
-            IntDistribution(0, count - 1) if self.ordered else CategoricalDistribution(range(count))
-        )
+        places = range(len(self.texts))
+        return IntDistribution(0, places[-1]) if self.ordered else CategoricalDistribution(places)
 
 
-Space = Mapping[str, Interval | ValueList]
+Space = dict[str, Interval | ValueList]
 
 
 class TrialOutcome(NamedTuple):
@@ -116,20 +105,21 @@ class TrialOutcome(NamedTuple):
     early_scores: Mapping[int, float]  # by the quarter of its steps
 
 
-def space_of(request: Request, job: JobSettings, inputs: TrialInputs) -> Space:
+def space_of(request: Request, trial: Trial) -> Space:
     """Return the search space: the swept flags, or else a default space around the recipe."""
-    space: dict[str, Interval | ValueList] = {}
+    space: Space = {}
     for name, items in request.axes.items():
         if isinstance(first := items[0].value, Range):
             space[name] = Interval(name, first.low, first.high)
         elif name not in CROSSED:
-            space[name] = ValueList.of(name, [item.value for item in items])
-    return space or _default_space(request, job, inputs)
+            space[name] = ValueList(name, [item.value for item in items])
+    return space or _default_space(request, trial)
 
 
-def _default_space(request: Request, job: JobSettings, inputs: TrialInputs) -> Space:
+def _default_space(request: Request, trial: Trial) -> Space:
     """Return a space around the recipe's choices, widened to hold the values that were given."""
     rate, epochs, batch = "learning_rate", "num_train_epochs", "train_batch_size"
+    job, inputs = trial.job, trial.inputs
     left_open = replace(job, origin=Origin(frozenset({rate, epochs})))
     _, chosen = apply_recipe(left_open, inputs.architecture, inputs.facts._replace(recipe="auto"))
 
@@ -137,15 +127,13 @@ def _default_space(request: Request, job: JobSettings, inputs: TrialInputs) -> S
         return [request.base[name].value] if name in request.base else []
 
     rates = [chosen[rate] / _RATE_FACTOR, chosen[rate] * _RATE_FACTOR, *given(rate)]
-    space: dict[str, Interval | ValueList] = {
-        rate: Interval(rate, max(min(rates), job.training.end_lr), max(rates))
-    }
+    space: Space = {rate: Interval(rate, max(min(rates), job.training.end_lr), max(rates))}
     if not any(given("per_device_batch_size")):
         size = job.training.train_batch_size
-        space[batch] = ValueList.of(batch, [math.ceil(size / 2), size, 2 * size])
+        space[batch] = ValueList(batch, [math.ceil(size / 2), size, 2 * size])
     if usual := chosen.get(epochs):  # not under --max_steps
         counts = [float(math.ceil(usual / 2)), usual, 2 * usual, *given(epochs)]
-        space[epochs] = ValueList.of(epochs, counts)
+        space[epochs] = ValueList(epochs, counts)
     return space
 
 
@@ -165,7 +153,7 @@ def suggestions(space: Space, outcomes: Sequence[TrialOutcome], seed: int) -> It
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     distributions = {name: axis.distribution() for name, axis in space.items()}
-    # The "liar" counts running trials as bad, which keeps those that run side by side apart.
+    # `constant_liar` counts running trials as bad, so that parallel trials differ.
     sampler = optuna.samplers.TPESampler(
         n_startup_trials=_RANDOM_TRIALS, multivariate=True, constant_liar=True, seed=seed
     )

@@ -72,9 +72,9 @@ class Store:
         if not self.folder.exists(MARKER):
             self._write(MARKER, {"defaults": self.defaults, "auto_keeps_best": False})
 
-    def job(self, trial: Trial) -> Folder:
+    def job(self, trial: Trial) -> JobDirectory:
         """Return the job directory of `trial`."""
-        return Folder(self.folder.url(f"trials/{trial.name}"))
+        return JobDirectory(self.folder.url(f"trials/{trial.name}"))
 
     def refresh(self, trials: Sequence[Trial]) -> None:
         """Read what other processes have recorded. A damaged record counts as missing."""
@@ -109,16 +109,9 @@ class Store:
         """Store a search's proposal under `number`."""
         self._write(f"{_SEARCH}/{number}.json", proposal)
 
-    def claim(self, trial: Trial) -> JobLock | None:
-        """Acquire the trial's lock and return it, or None if another live process holds it."""
-        return self._claim(f"state/{trial.name}")
-
-    def claim_proposals(self) -> JobLock | None:
-        """Acquire the lock for adding a proposal, as `claim` does for a trial."""
-        return self._claim(_SEARCH)
-
-    def _claim(self, name: str) -> JobLock | None:
-        place = Folder(self.folder.url(name))
+    def claim(self, name: str) -> JobLock | None:
+        """Acquire the lock of a trial by name, or of "search". None if a live process holds it."""
+        place = Folder(self.folder.url(f"state/{name}"))
         if self._seems_held(place):
             return None
         try:
@@ -146,13 +139,12 @@ class Store:
     def collect(self, trial: Trial) -> bool:
         """Record the trial's results if its job finished on the checked data. Return if it did."""
         folder = self.job(trial)
-        job = JobDirectory(folder.path).record()
+        job = folder.record()
         if not (job and job.finished and folder.exists("metrics.json")):
             return False
         if any(job.content[name] != value for name, value in trial.inputs.content.items()):
             return False
-        metrics = JobDirectory(folder.path).metrics()
-        train, clock = metrics["train"], metrics["time"]
+        metrics = folder.metrics()
         record = {
             "scores": {
                 f"{split}_{name}".removeprefix("eval_"): value
@@ -162,11 +154,11 @@ class Store:
             },
             "halves": metrics.get("halves"),
             "majority": metrics["majority"],
-            "train_loss": train["loss"],
-            "steps": train["steps"],
-            "train_seconds": train["seconds"],
-            "tokens_per_second": train["tokens_per_second"],
-            "seconds": clock["total"],
+            "train_loss": metrics["train"]["loss"],
+            "steps": metrics["train"]["steps"],
+            "train_seconds": metrics["train"]["seconds"],
+            "tokens_per_second": metrics["train"]["tokens_per_second"],
+            "seconds": metrics["time"]["total"],
             "cores": metrics["cores"]["cores"],
             "devices": metrics["cores"]["devices"],
             "host": liveness.identity()["host"],

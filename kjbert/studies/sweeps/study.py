@@ -15,18 +15,18 @@ from kjbert.runtime.planning.cores import memory_limit, usable_cores
 from kjbert.runtime.planning.plan import cores_to_use
 from kjbert.runtime.signals import Stop
 from kjbert.studies.sweeps.costs import Budget, disk_bytes
-from kjbert.studies.sweeps.design import Group, describe, expand
+from kjbert.studies.sweeps.design import describe
 from kjbert.studies.sweeps.outputs import Outputs
-from kjbert.studies.sweeps.request import MAX_SEARCH_TRIALS, Request
+from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.scheduler import Plan, Scheduler
 from kjbert.studies.sweeps.search import FINALISTS, Search
 from kjbert.studies.sweeps.store import Store
-from kjbert.studies.sweeps.trials import Comparison, Trial, TrialBuilder, check_groups, in_order
+from kjbert.studies.sweeps.trials import Trial, TrialBuilder, check_groups, in_order
 from kjbert.wording import count, duration
 
 log = logging.getLogger(__name__)
 
-_LISTED = 40  # settings of a group, unless it is a dry run
+_LISTED = 40  # the most settings that the log lists for a task and model, except in a dry run
 
 
 def run_sweep(request: Request) -> None:
@@ -34,17 +34,26 @@ def run_sweep(request: Request) -> None:
     with Stop("raise", command=True) as stop:
         store = Store(request.job_dir, prunes=request.is_search)
         request = replace(request, defaults=store.defaults)
-        groups, cores = expand(request), cores_to_use(request.num_cores, usable_cores())
-        plan, checked = _plan(request, groups, store)
-        budget = Budget(request, checked, cores, memory_limit(), psutil.virtual_memory().available)
-        plan.refresh()
-        _show_defaults(request, checked)
-        if isinstance(plan, Search):
-            _show_search(request, plan)
+        cores = cores_to_use(request.num_cores, usable_cores())
+        builder = TrialBuilder(request.defaults, store.auto_keeps_best)
+        checked = check_groups(request, builder)
+        trials, free = in_order(checked), psutil.virtual_memory().available
+        budget = Budget(request, trials, cores, memory_limit(), free)
+        _log_defaults(request, trials)
+        plan: Plan
+        if request.is_search:
+            plan = Search(store, request, checked, builder)
+            _log_search(request, plan)
         else:
-            _show_trials(request, plan.comparisons, plan.trials, store)
-        _show_others(plan)
-        _show_costs(request, plan, budget)
+            plan = Plan(store, checked)
+            plan.refresh()
+            _log_trials(request, plan)
+        if others := set(store.folder.list("trials")) - {trial.name for trial in plan.trials}:
+            log.warning(
+                f"{store.folder.path} holds {len(others)} trials with other flags, data or "
+                "weights. They stay there, but the results are rewritten without them."
+            )
+        _log_costs(request, plan, budget)
         if request.dry_run:
             return
 
@@ -71,15 +80,7 @@ def run_sweep(request: Request) -> None:
         )
 
 
-def _plan(request: Request, groups: list[Group], store: Store) -> tuple[Plan, list[Trial]]:
-    """Return the plan, and the trials that were checked to make it."""
-    builder = TrialBuilder(request.defaults, store.auto_keeps_best)
-    checked = check_groups(request, groups, builder)
-    plan = Search(store, request, checked, builder) if request.is_search else Plan(store, checked)
-    return plan, in_order(checked)
-
-
-def _show_defaults(request: Request, trials: Sequence[Trial]) -> None:
+def _log_defaults(request: Request, trials: Sequence[Trial]) -> None:
     unset = {name for trial in trials for name in trial.job.origin.unset}
     kept = [
         f"--{name}={request.defaults[name]}"
@@ -90,55 +91,42 @@ def _show_defaults(request: Request, trials: Sequence[Trial]) -> None:
         log.info("The sweep keeps the defaults that it began with: %s", " ".join(kept))
 
 
-def _show_trials(
-    request: Request, comparisons: Sequence[Comparison], trials: Sequence[Trial], store: Store
-) -> None:
-    for each in comparisons:
+def _log_trials(request: Request, plan: Plan) -> None:
+    finished, total = plan.store.finished, len(plan.trials)
+    for each in plan.comparisons:
         log.info("%s, ranked by %s:", each.title, each.metric)
         shown = each.rows if request.dry_run else each.rows[:_LISTED]
-        for setting, seed_trials in shown:
-            done = sum(trial.name in store.finished for trial in seed_trials)
-            note = f" ({done} of {len(seed_trials)} finished)" if done else ""
-            log.info("  %s%s", describe(setting.values) or "the flags as given", note)
+        for values, trials in shown:
+            done = sum(trial.name in finished for trial in trials)
+            note = f" ({done} of {len(trials)} finished)" if done else ""
+            log.info("  %s%s", describe(values) or "the flags as given", note)
         if more := len(each.rows) - len(shown):
             log.info("  and %d more, which --dry_run lists", more)
     seeds = ", ".join(seed.text for seed in request.seeds)
-    log.info(
-        "%s trials (seeds: %s): %d finished, %d to run.",
-        *(f"{len(trials):,}", seeds, len(store.finished), len(trials) - len(store.finished)),
-    )
+    left = total - len(finished)
+    log.info(f"{total:,} trials (seeds: {seeds}): {len(finished)} finished, {left} to run.")
 
 
-def _show_search(request: Request, search: Search) -> None:
-    for each, space in zip(search.comparisons, search.spaces, strict=True):
-        log.info("%s, ranked by %s, searches:", each.title, each.metric)
-        for name, axis in space.items():
+def _log_search(request: Request, search: Search) -> None:
+    for group in search.groups:
+        log.info("%s, ranked by %s, searches:", group.comparison.title, group.comparison.metric)
+        for name, axis in group.space.items():
             log.info("  %s: %s", name, axis)
-    limits = [count(request.max_trials, "setting")] if request.max_trials else []
+    only_time = request.max_minutes and not request.max_trials
+    limits = [] if only_time else [count(request.search_limit, "setting")]
     limits += [duration(60 * request.max_minutes)] if request.max_minutes else []
     store, (first, *further) = search.store, (seed.text for seed in request.seeds)
+    finals = f"; then the best {FINALISTS} also with {', '.join(further)}" if further else ""
     log.info(
-        "Budget: %s, with seed %s%s. So far %d finished and %d stopped early, in %s.",
-        *(" or ".join(limits), first),
-        f"; then the best {FINALISTS} also with {', '.join(further)}" if further else "",
-        *(len(store.finished), len(store.pruned), duration(search.seconds)),
+        f"Budget: {' or '.join(limits)}, with seed {first}{finals}. So far {len(store.finished)} "
+        f"finished and {len(store.pruned)} stopped early, in {duration(search.seconds)}."
     )
 
 
-def _show_others(plan: Plan) -> None:
-    store = plan.store
-    if others := set(store.folder.list("trials")) - {trial.name for trial in plan.trials}:
-        log.warning(
-            "%s holds %d trials with other flags, data or weights. They stay there, but the "
-            "results are rewritten without them.",
-            *(store.folder.path, len(others)),
-        )
-
-
-def _show_costs(request: Request, plan: Plan, budget: Budget) -> None:
+def _log_costs(request: Request, plan: Plan, budget: Budget) -> None:
     store, groups = plan.store, len(plan.comparisons)
     if plan.is_open:  # the trials that were checked stand for those to come
-        left = (plan.size or groups * (request.max_trials or MAX_SEARCH_TRIALS)) - len(store.pruned)
+        left = (plan.size or groups * request.search_limit) - len(store.pruned)
         missing = list(islice(cycle(budget.trials), left - len(store.finished)))
     else:
         budget.cover(plan.trials)

@@ -23,7 +23,7 @@ from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.model.spec import Architecture
 from kjbert.model.weights import parameter_count
-from kjbert.studies.sweeps.design import Group, Setting, describe, value_text
+from kjbert.studies.sweeps.design import Group, describe, expand, value_text
 from kjbert.studies.sweeps.request import Request
 from kjbert.tasks import Task
 from kjbert.weights.source import Source, open_source
@@ -72,6 +72,9 @@ class Trial:
         return describe({**self.values, "seed": str(self.job.training.seed)})
 
 
+SettingTrials = tuple[dict[str, str], list[Trial]]  # a setting's values, and a trial for each seed
+
+
 @dataclass(frozen=True)
 class Comparison:
     """The settings of one task and model with their trials, and the metric that ranks them."""
@@ -80,7 +83,7 @@ class Comparison:
     title: str
     task: Task
     metric: str
-    rows: list[tuple[Setting, list[Trial]]]
+    rows: list[SettingTrials]
     ranges: frozenset[str] = frozenset()  # the flags that a search draws from a range
 
     @property
@@ -89,15 +92,12 @@ class Comparison:
         return list({trial.name: trial for _, trials in self.rows for trial in trials}.values())
 
 
-def check_groups(
-    request: Request, groups: list[Group], builder: "TrialBuilder | None" = None
-) -> list[Comparison]:
-    """Check the model and data of every job in `groups`, and return a comparison for each group."""
-    builder = builder or TrialBuilder(request.defaults)
+def check_groups(request: Request, builder: "TrialBuilder") -> list[Comparison]:
+    """Check the model and data of the request's every job. Return a comparison for each group."""
     known: dict[str, Trial] = {}
     comparisons = []
-    for group in groups:
-        rows: list[tuple[Setting, list[Trial]]] = []
+    for group in expand(request):
+        rows: list[SettingTrials] = []
         for setting in group.settings:
             values = {**group.values, **setting.values}
             try:
@@ -105,12 +105,9 @@ def check_groups(
             except InputError as error:
                 raise InputError(f"With {describe(values)}: {error}" if values else error) from None
             # A flag that was left to the recipe is shown with the value that it got.
-            setting = replace(
-                setting, values={name: made[0].values[name] for name in setting.values}
-            )
-            if any(setting.values == other.values for other, _ in rows[:1]):
-                continue
-            rows.append((setting, [known.setdefault(trial.name, trial) for trial in made]))
+            shown = {name: made[0].values[name] for name in setting.values}
+            if not rows or shown != rows[0][0]:  # That value may repeat the unchanged job's.
+                rows.append((shown, [known.setdefault(trial.name, trial) for trial in made]))
         job, task = group.settings[0].jobs[0], rows[0][1][0].inputs.task
         best_metric = None if "best_metric" in request.axes else job.validation.best_metric
         metric = request.rank_by or best_metric or task.headline[0]
@@ -174,23 +171,18 @@ class TrialBuilder:
             and name != "max_seq_length"  # the task holds it, resolved
             and not (name == "num_train_epochs" and job.training.max_steps)
         }
-        digest = xxhash.xxh3_64_hexdigest(
-            json.dumps([flags, inputs.identity], sort_keys=True).encode()
-        )
-        training = job.training
-        if (
-            self._auto_keeps_best
-            and choose_arithmetic(training).precision == "int8" != training.precision
-        ):
+        hashed = json.dumps([flags, inputs.identity], sort_keys=True).encode()
+        training, digest = job.training, xxhash.xxh3_64_hexdigest(hashed)
+        avoids_int8 = self._auto_keeps_best and training.precision != "int8"
+        if avoids_int8 and choose_arithmetic(training).precision == "int8":
             job = replace(job, training=replace(training, precision="int16"))
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 
     def _read(self, job: JobSettings, source: Source, selects: bool) -> TrialInputs:
         for name in (f"{key}_dataset_path" for key in ("train", "eval", "test", "unlabelled")):
             path = getattr(job.data, name) or ""
-            if path == "-" or (
-                os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
-            ):
+            is_stream = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+            if path == "-" or is_stream:
                 raise InputError(f"--{name}={path} can be read only once. Save it as a file.")
         data = load_shared_data(
             job.data,

@@ -1,4 +1,4 @@
-"""Chooses the core settings that are worth timing, and fits them to the time and the memory."""
+"""Chooses the core settings that are worth timing, and orders them by how much they tell."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from kjbert.jobs.train.planning import Planner
 from kjbert.runtime.planning.cost_model import powers_of_two_up_to
 from kjbert.runtime.planning.machine import Machine, plan_process
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
-from kjbert.studies.step_timer import PROFILED_STEPS
 
 # Why a setting is timed. One setting can serve several of these.
 DEFAULT = "train's default"
@@ -22,15 +21,7 @@ DEVICES = "devices varied"
 THREADS = "threads varied"
 AUTOMATIC = "train's choice for the cores"
 
-NO_TIME = "not within the time budget"
-NO_MEMORY = "not enough memory beside the default"
-
 ONE_CORE = CorePlan(1, 1, 1)  # what speed-ups are measured from
-
-PLANNED_ROUNDS = 6  # with fewer, hardly any difference stands out from the noise
-_TURN_SECONDS = 0.5  # on one core
-_SCALING = 0.8  # a guess, for planning only: speed grows as cores to this power
-_CORES_PER_START = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +41,10 @@ def choose_candidates(
     given: CoreSettings,
     planner: Planner | None = None,
 ) -> list[CoreCandidate]:
-    """Return each setting once: `train`'s default, then the most informative ones first."""
+    """Return each setting once: `train`'s default, then the most informative ones first.
+
+    `replicated` counts the weights that each device copies. `given` holds the user's own flags.
+    """
     all_cores = plan_process(machine, given, replicated, batch_size).cores
 
     def candidate(role: str, cores: int, devices: int, threads: int = 0) -> CoreCandidate:
@@ -67,26 +61,18 @@ def choose_candidates(
     devices, threads = default.plan.devices, default.plan.threads
     counts = powers_of_two_up_to(all_cores)
     # A small machine has so few settings that there is time to try more devices than cores.
-    device_counts = powers_of_two_up_to(
-        max(devices, min(batch_size, 2 * all_cores if all_cores <= 8 else all_cores))
-    )
+    most_devices = max(devices, min(batch_size, 2 * all_cores if all_cores <= 8 else all_cores))
+    device_counts = {devices, *powers_of_two_up_to(most_devices)}
     thread_counts = {devices, threads, 2 * all_cores, *(n for n in counts if n > devices)}
 
     # JAX sizes its pool by the affinity mask, whatever the quota.
-    first = [
-        default,
-        candidate(EQUAL, 1, 1),
-        candidate(JAX_DEFAULT, all_cores, 1, len(machine.cpus)),
-    ]
-    if given.num_devices or given.intra_op_parallelism_threads:
-        first.append(
-            candidate(GIVEN, all_cores, given.num_devices, given.intra_op_parallelism_threads)
-        )
+    jax_default = candidate(JAX_DEFAULT, all_cores, 1, len(machine.cpus))
+    first = [default, candidate(EQUAL, 1, 1), jax_default]
+    given_devices, given_threads = given.num_devices, given.intra_op_parallelism_threads
+    if given_devices or given_threads:
+        first.append(candidate(GIVEN, all_cores, given_devices, given_threads))
     series = [
-        [
-            candidate(DEVICES, all_cores, n)
-            for n in _nearest_first({devices, *device_counts}, devices)
-        ],
+        [candidate(DEVICES, all_cores, n) for n in _nearest_first(device_counts, devices)],
         [candidate(THREADS, all_cores, devices, n) for n in _nearest_first(thread_counts, threads)],
         [candidate(EQUAL, n, n) for n in _coarse_first(counts)],
         [candidate(CORES, n, devices, threads) for n in _coarse_first(counts)],
@@ -113,79 +99,3 @@ def _coarse_first(counts: Sequence[int]) -> list[int]:
     while rest := [i for i in range(len(counts)) if i not in order]:
         order.append(max(rest, key=lambda i: (min(abs(i - j) for j in order), i)))
     return [counts[i] for i in order]
-
-
-@dataclass(frozen=True)
-class Costs:
-    """The measured costs of the default setting, from which those of the others are estimated."""
-
-    default: CorePlan
-    replicated: int  # weights of which each device holds a copy
-    start_seconds: float  # imports, reading the weights, compilation
-    step_seconds: float
-    peak_bytes: int
-
-    @property
-    def starts_at_once(self) -> int:
-        """The number of processes that are expected to start side by side."""
-        return max(1, self.default.cores // _CORES_PER_START)
-
-    @property
-    def steps_per_turn(self) -> int:
-        """The number of steps in each setting's turn."""
-        return max(1, round(_TURN_SECONDS / self.step(ONE_CORE)))
-
-    def step(self, plan: CorePlan) -> float:
-        """Estimate the seconds of a step under `plan`."""
-        return self.step_seconds * (self.default.cores / min(plan.cores, plan.threads)) ** _SCALING
-
-    def memory(self, plan: CorePlan) -> int:
-        """Estimate the peak bytes of a process under `plan`."""
-        more = plan.devices - self.default.devices
-        # A device's weights and gradient lack most word rows, so one fewer frees less than it adds.
-        each = (8 if more > 0 else 6) * self.replicated
-        return max(self.peak_bytes + more * each, self.peak_bytes // self.default.devices)
-
-    def turns(self, group: Sequence[CoreCandidate], rounds: int) -> float:
-        """Estimate the seconds for a group's warm-up, profile and `rounds` beside the default."""
-        step_sum = sum(self.step(option.plan) for option in group)
-        turns = rounds * self.steps_per_turn * (step_sum + self.step_seconds)
-        return (1 + PROFILED_STEPS) * step_sum + turns
-
-    def seconds(self, group: Sequence[CoreCandidate], rounds: int) -> float:
-        """Estimate the seconds for a group, including the start of its processes."""
-        starts = math.ceil(len(group) / self.starts_at_once)
-        return starts * self.start_seconds + self.turns(group, rounds)
-
-
-def fit_to_budget(
-    candidates: Sequence[CoreCandidate],
-    costs: Costs,
-    seconds: float,
-    memory: int,
-    rounds: int = PLANNED_ROUNDS,
-) -> tuple[list[list[CoreCandidate]], dict[CoreCandidate, str]]:
-    """Return groups to run one after another beside the default, and why others are left out.
-
-    `candidates` lacks the default, which is running already. `memory` is for it and one group.
-    """
-    room = memory - costs.peak_bytes
-    groups: list[list[CoreCandidate]] = []
-    left_out = {}
-    for option in candidates:
-        need = costs.memory(option.plan)
-        if need > room:
-            left_out[option] = NO_MEMORY
-            continue
-        trial = [list(group) for group in groups]
-        for group in trial:
-            if need + sum(costs.memory(member.plan) for member in group) <= room:
-                group.append(option)
-                break
-        else:
-            trial.append([option])
-        if sum(costs.seconds(group, rounds) for group in trial) <= seconds:
-            groups = trial
-        else:
-            left_out[option] = NO_TIME
-    return groups, left_out

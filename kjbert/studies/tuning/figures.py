@@ -12,7 +12,7 @@ from kjbert.studies.tuning.turns import Timings
 
 # Student's t for a two-sided 95% interval, by degrees of freedom.
 _STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 7: 2.36, 10: 2.23, 20: 2.09, 60: 2.0}
-# Two processes with the same setting differ a little for good, which no number of turns shows.
+# A smaller gain is not trusted: two processes with one setting can differ by that in every turn.
 _LEAST_GAIN = 1.02
 
 
@@ -36,11 +36,6 @@ class SettingSpeed:
         """The speed-up for each core."""
         return None if self.speed_up is None else self.speed_up / self.candidate.plan.cores
 
-    @property
-    def beats_default(self) -> bool:
-        """Whether the setting is faster than the default by more than the noise."""
-        return self.low > 1 and self.relative >= _LEAST_GAIN
-
 
 def estimate_ratio(ratios: Sequence[float]) -> tuple[float, float, float]:
     """Return the geometric mean, trimmed by a fifth at each end, and Yuen's 95% interval."""
@@ -58,20 +53,17 @@ def estimate_ratio(ratios: Sequence[float]) -> tuple[float, float, float]:
 
 def summarize(timings: Timings) -> list[SettingSpeed]:
     """Return the speeds, the default's first. Turns are compared only within their own round."""
-    default = timings.default
+    default, predicted_step = timings.default, timings.default.predicted or 0.0
     reference = [turns[default] for turns in timings.rounds]
     seconds = sum(turn.seconds for turn in reference)
     steps, tokens = sum(turn.steps for turn in reference), sum(turn.tokens for turn in reference)
     speeds = {default: (1.0, 1.0, 1.0)}
     for candidate in timings.warm_ups:
-        ratios = [
-            r[default].seconds / r[candidate].seconds for r in timings.rounds if candidate in r
-        ]
+        rounds = [turns for turns in timings.rounds if candidate in turns]
+        ratios = [turns[default].seconds / turns[candidate].seconds for turns in rounds]
         if ratios and candidate != default:
             speeds[candidate] = estimate_ratio(ratios)
-    single = next(
-        (speed[0] for candidate, speed in speeds.items() if candidate.plan == ONE_CORE), None
-    )
+    one_core = {each.plan: speed for each, (speed, _, _) in speeds.items()}.get(ONE_CORE)
     return [
         SettingSpeed(
             candidate,
@@ -81,11 +73,9 @@ def summarize(timings: Timings) -> list[SettingSpeed]:
             high,
             step_seconds=seconds / steps / relative,
             tokens_per_second=tokens / seconds * relative,
-            speed_up=None if single is None else relative / single,
+            speed_up=relative / one_core if one_core else None,
             warm_up=timings.warm_ups[candidate],
-            predicted=default.predicted
-            and candidate.predicted
-            and default.predicted / candidate.predicted,
+            predicted=predicted_step / candidate.predicted if candidate.predicted else None,
         )
         for candidate, (relative, low, high) in speeds.items()
     ]
@@ -95,7 +85,7 @@ def recommend(results: Sequence[SettingSpeed]) -> tuple[SettingSpeed, str]:
     """Return the fastest setting that clearly beats the default, or the default, and the reason."""
     default = results[0]
     fastest = max(results, key=lambda result: result.relative)
-    if clear := [result for result in results if result.beats_default]:
+    if clear := [each for each in results if each.low > 1 and each.relative >= _LEAST_GAIN]:
         best = max(clear, key=lambda result: result.relative)
         return best, f"The setting of {best.candidate.plan} is {_gain(best)}."
     kept = f"train's default ({default.candidate.plan})"

@@ -166,9 +166,9 @@ def test_a_claim_from_another_host_holds_until_it_falls_silent(toy, tmp_path, mo
     store = stores.Store(str(tmp_path))
     claim = {"format_version": 1, **liveness.identity(), "host": "elsewhere", "held": True}
     store.folder.write_text(f"state/{trial.name}/.lock-0", json.dumps(claim))
-    assert store.claim(trial) is None
+    assert store.claim(trial.name) is None
     lock = stores.JobLock
     monkeypatch.setattr(stores, "HEARTBEAT_SECONDS", 0)
     monkeypatch.setattr(stores, "JobLock", lambda folder: lock(folder, silence=0.1))
-    store.claim(trial).__exit__()
+    store.claim(trial.name).__exit__()
     assert store.folder.list(f"state/{trial.name}") == []

@@ -9,7 +9,7 @@ from kjbert.studies.sweeps.costs import Budget
 from kjbert.studies.sweeps.design import expand
 from kjbert.studies.sweeps.request import parse_request
 from kjbert.studies.sweeps.study import run_sweep
-from kjbert.studies.sweeps.trials import check_groups, in_order
+from kjbert.studies.sweeps.trials import TrialBuilder, check_groups, in_order
 from tests.commands import write_toy_task
 
 BASE = ["--initial_checkpoint=m", "--task_name=rte", "--job-dir=out"]
@@ -22,7 +22,7 @@ def groups(*flags):
 
 def checked(*flags):
     request = parse_request([*flags, "--job-dir=out"])
-    return request, in_order(check_groups(request, expand(request)))
+    return request, in_order(check_groups(request, TrialBuilder(request.defaults)))
 
 
 def test_the_study_has_the_published_design():

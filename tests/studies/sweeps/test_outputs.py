@@ -7,11 +7,10 @@ from xml.etree import ElementTree
 import pytest
 
 from kjbert.config.parse import parse_train
-from kjbert.studies.sweeps.design import expand
 from kjbert.studies.sweeps.outputs import Outputs
 from kjbert.studies.sweeps.request import parse_request
 from kjbert.studies.sweeps.store import Store
-from kjbert.studies.sweeps.trials import check_groups, in_order
+from kjbert.studies.sweeps.trials import TrialBuilder, check_groups, in_order
 from tests import browser
 from tests.commands import write_toy_task
 
@@ -28,7 +27,7 @@ def write(folder, *flags, rates="1e-3,2e-3,4e-2"):
     request = parse_request(
         [*flags, f"--sweep=learning_rate={rates}", "--num_seeds=3", f"--job-dir={folder}"]
     )
-    comparisons, store = check_groups(request, expand(request)), Store(str(folder))
+    comparisons, store = check_groups(request, TrialBuilder(request.defaults)), Store(str(folder))
     store.create()
     outputs = Outputs(store, request, comparisons)
     for trial in in_order(comparisons):

@@ -11,7 +11,6 @@ from kjbert.config.parse import parse_train
 from kjbert.errors import InputError
 from kjbert.studies.sweeps import search as searches
 from kjbert.studies.sweeps.costs import Budget
-from kjbert.studies.sweeps.design import expand
 from kjbert.studies.sweeps.outputs import Outputs
 from kjbert.studies.sweeps.request import parse_request
 from kjbert.studies.sweeps.store import Store
@@ -29,9 +28,7 @@ def opened(folder, *flags):
     request = parse_request([*flags, "--design=adaptive", f"--job-dir={folder}"])
     store, builder = Store(str(folder), prunes=True), TrialBuilder(request.defaults)
     store.create()
-    search = searches.Search(
-        store, request, check_groups(request, expand(request), builder), builder
-    )
+    search = searches.Search(store, request, check_groups(request, builder), builder)
     return search, Outputs(store, request, search.comparisons)
 
 
@@ -47,7 +44,7 @@ def validate(search, trial, quarters):
     assert len(steps) == 4
     lines = [json.dumps({"step": step, "eval": scores(trial)}) + "\n" for step in steps[:quarters]]
     search.store.job(trial).write_text("history.jsonl", "".join(lines) + '{"step": 9, "ev')
-    for part in search._parts:
+    for part in search.groups:
         part.pruner._next_look.pop(trial.name, None)
 
 
@@ -119,7 +116,7 @@ def test_a_resumed_search_goes_the_same_way_and_can_be_widened(toy, tmp_path):
 
 def test_processes_share_the_budget_and_each_others_scores(toy, tmp_path):
     one, other = (opened(tmp_path, *toy, RATES, "--max_trials=3")[0] for _ in range(2))
-    claim = other.store.claim_proposals()
+    claim = other.store.claim("search")
     assert not one.extend() and one.is_open
     claim.__exit__()
     assert [each.extend() for each in (one, other, one, other, one)] == [True] * 4 + [False]
@@ -187,7 +184,7 @@ def test_values_that_do_not_go_together_are_passed_over(toy, tmp_path):
 )
 def test_the_default_space_is_around_the_recipe(toy, tmp_path, flags, space):
     search, _ = opened(tmp_path, *toy, *flags)
-    assert [str(axis) for axis in search.spaces[0].values()] == space
+    assert [str(axis) for axis in search.groups[0].space.values()] == space
     assert len(play_out(search, most=2)) == 2
 
 

@@ -5,9 +5,11 @@ import pytest
 from kjbert.config.settings import CoreSettings
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.studies.tuning import candidates as c
+from kjbert.studies.tuning import turns
 from tests.runtime.test_machine import plain
 
 BASE, GB = 110_000_000, 10**9
+ROUNDS = turns.PLANNED_ROUNDS
 LARGE = plain(64, 256)
 ONE_CORE = CorePlan(1, 1, 1)
 
@@ -23,7 +25,7 @@ def with_role(role, found):
 
 
 def costs_of(found):
-    return c.Costs(found[0].plan, BASE, start_seconds=30, step_seconds=0.3, peak_bytes=7 * GB)
+    return turns.Costs(found[0].plan, BASE, start_seconds=30, step_seconds=0.3, peak_bytes=7 * GB)
 
 
 def test_each_count_is_varied_with_the_others_fixed_on_64_cores():
@@ -57,8 +59,8 @@ def test_jax_ignores_a_quota_and_the_users_flags_are_a_candidate():
 def test_groups_keep_to_the_time_and_the_memory(seconds, memory):
     found = choose()
     costs = costs_of(found)
-    groups, left_out = c.fit_to_budget(found[1:], costs, seconds, memory)
-    assert sum(costs.seconds(group, c.PLANNED_ROUNDS) for group in groups) <= seconds
+    groups, left_out = turns.fit_to_budget(found[1:], costs, seconds, memory, ROUNDS)
+    assert sum(costs.seconds(group, ROUNDS) for group in groups) <= seconds
     for group in groups:
         assert costs.peak_bytes + sum(costs.memory(one.plan) for one in group) <= memory
     placed = [one for group in groups for one in group]
@@ -67,23 +69,23 @@ def test_groups_keep_to_the_time_and_the_memory(seconds, memory):
 
 def test_five_minutes_on_64_cores_reach_every_series():
     found = choose()
-    groups, left_out = c.fit_to_budget(found[1:], costs_of(found), 255, 220 * GB)
+    groups, left_out = turns.fit_to_budget(found[1:], costs_of(found), 255, 220 * GB, ROUNDS)
     timed = [one for group in groups for one in group]
     assert timed[:6] == found[1:7]
     for role in (c.EQUAL, c.CORES, c.DEVICES, c.THREADS):
         assert len(with_role(role, [found[0], *timed])) >= 3
-    assert set(left_out.values()) == {c.NO_TIME}
+    assert set(left_out.values()) == {turns.NO_TIME}
 
 
 def test_little_memory_makes_more_groups_and_leaves_out_only_what_cannot_fit():
     found = choose()
-    groups, left_out = c.fit_to_budget(found[1:], costs_of(found), 1e5, 30 * GB)
+    groups, left_out = turns.fit_to_budget(found[1:], costs_of(found), 1e5, 30 * GB, ROUNDS)
     assert len(groups) > 3
     assert {one.plan.devices for one in left_out} == {32, 64}
-    assert set(left_out.values()) == {c.NO_MEMORY}
+    assert set(left_out.values()) == {turns.NO_MEMORY}
 
 
 def test_a_quick_step_is_repeated_in_a_turn():
-    costs = c.Costs(ONE_CORE, BASE, 10, 3.0, GB)
+    costs = turns.Costs(ONE_CORE, BASE, 10, 3.0, GB)
     assert costs.steps_per_turn == 1
     assert replace(costs, step_seconds=0.01).steps_per_turn == 50

@@ -11,11 +11,11 @@ from kjbert.errors import InputError
 from kjbert.runtime.planning.cores import allowed_cpus
 from kjbert.studies.step_parts import PARTS
 from kjbert.studies.step_timer import Turn, WarmUp
-from kjbert.studies.tuning.candidates import NO_TIME, choose_candidates
+from kjbert.studies.tuning.candidates import choose_candidates
 from kjbert.studies.tuning.figures import estimate_ratio, recommend, summarize
-from kjbert.studies.tuning.files import results_folder, scaling_csv, tuned_flags
-from kjbert.studies.tuning.report import render_report
-from kjbert.studies.tuning.turns import Timings
+from kjbert.studies.tuning.report import render_report, scaling_csv, tuned_flags
+from kjbert.studies.tuning.study import results_folder
+from kjbert.studies.tuning.turns import NO_TIME, Timings
 from tests import browser
 from tests.commands import train_here
 from tests.runtime.test_machine import plain
