@@ -33,9 +33,7 @@ _FLAGS = (
 @renaming(model_flags.RENAMED)
 def main(argv: list[str]) -> None:
     """Run the command with the arguments that follow its name."""
-    parsed = parse_command(
-        argv, name="embed", summary=_SUMMARY, flags=_FLAGS, train_flags=model_flags.CORES
-    )
+    parsed = parse_command(argv, "embed", _SUMMARY, _FLAGS, model_flags.CORES)
     from kjbert.data.tables.columns.choice import ColumnFlags
     from kjbert.inference.embedding import Embedder, embedding_task
     from kjbert.inference.files.predict import PredictRequest, check_request, stream

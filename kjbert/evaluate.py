@@ -8,6 +8,7 @@ from kjbert import cli
 from kjbert.config import model_flags
 from kjbert.config.parse import parse_command
 from kjbert.config.resolve import MODES
+from kjbert.config.table import with_flag
 from kjbert.errors import InputError, renaming
 from kjbert.flag import Flag
 from kjbert.task_flags import TASK_FLAGS
@@ -34,23 +35,16 @@ _RENAMED = model_flags.RENAMED | {"job-dir": "--output_dir", "eval_dataset_path"
 
 def main(argv: list[str]) -> None:
     """Run the command with the arguments that follow its name."""
-    parsed = parse_command(
-        argv, name="evaluate", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
-    )
+    parsed = parse_command(argv, "evaluate", _SUMMARY, _FLAGS, _TRAIN_FLAGS)
     values, given = parsed.values, parsed.settings
     if not (values["input"] or given.data.task_name or given.data.tfds_name):
         raise InputError("There is no data to score. Give --input, --task_name or --tfds_name.")
     if values["overwrite"] and not values["output_dir"]:
         raise InputError("--overwrite needs --output_dir. Leave it out.")
-    settings = replace(
-        given,
-        stages=MODES["eval"],
-        data=replace(given.data, eval_dataset_path=values["input"]),
-        model=replace(given.model, initial_checkpoint=values["model"]),
-        output=replace(
-            given.output, job_dir=values["output_dir"] or "", overwrite=values["overwrite"]
-        ),
-    )
+    settings = with_flag(replace(given, stages=MODES["eval"]), "overwrite", values["overwrite"])
+    settings = with_flag(settings, "eval_dataset_path", values["input"])
+    settings = with_flag(settings, "initial_checkpoint", values["model"])
+    settings = with_flag(settings, "job_dir", values["output_dir"] or "")
     from kjbert.jobs.evaluation import evaluation
     from kjbert.runtime.signals import Stop
 

@@ -23,7 +23,7 @@ _FLAGS = (
 
 def main(argv: list[str]) -> None:
     """Run the command with the arguments that follow its name."""
-    values = parse_command(argv, name="export", summary=_SUMMARY, flags=_FLAGS).values
+    values = parse_command(argv, "export", _SUMMARY, _FLAGS).values
     from kjbert.jobs.files.directory import job_of
     from kjbert.jobs.run import run_job
 

@@ -1,4 +1,4 @@
-"""Checks that the optional package which a feature needs is installed."""
+"""Says what this installation has: its optional packages, and the folders that ship with it."""
 
 import importlib.util
 import sys
@@ -10,6 +10,12 @@ from kjbert.errors import InputError
 # Hold this while importing TensorFlow or TensorFlow Datasets in a thread: neither can be imported
 # while TensorFlow is hidden from KerasNLP.
 IMPORT_LOCK = threading.RLock()
+PACKAGE = Path(__file__).resolve().parent
+
+
+def shipped(name: str) -> Path:
+    """Return the folder `flags` or `launch`, from an installed package or from a checkout."""
+    return PACKAGE / name if (PACKAGE / name).is_dir() else PACKAGE.parent / name
 
 
 def require(module: str, extra: str, purpose: str) -> None:
@@ -22,6 +28,6 @@ def require(module: str, extra: str, purpose: str) -> None:
         f'In kjbert\'s source folder, run: {sys.executable} -m pip install ".[{extra}]" '
         f"(with launch/run.sh, set KJBERT_EXTRAS={extra} instead)."
     )
-    if (Path(__file__).parents[1] / "bundle.json").exists():  # it has neither pip nor a network
+    if (PACKAGE.parent / "bundle.json").exists():  # it has neither pip nor a network
         remedy = f"This bundle lacks it: run `kjbert bundle` again, with --extras={extra}."
     raise InputError(f"{purpose} needs the package {module}, which is not installed. {remedy}")

@@ -15,7 +15,7 @@ from absl import flags as absl_flags
 Kind = Literal[
     "string", "path", "paths", "source", "integer", "float", "number", "boolean", "choice", "list"
 ]
-NUMERIC = ("integer", "float", "number")
+NUMERIC, PATH_KINDS = ("integer", "float", "number"), ("path", "paths", "source")
 _PARSERS: dict[Kind, Any] = {
     "integer": absl_flags.IntegerParser(),
     "float": absl_flags.FloatParser(),
@@ -49,6 +49,8 @@ class Flag:
     required: bool = False
     default_text: str | None = None  # describes a default that is not one fixed value
     spelling: str | None = None  # replaces the name in the help and in flag files
+    decides: bool = False  # whether it decides the trained model, so that a resume must keep it
+    first_default: Any = None  # its value in a job from before defaults were stored; never changes
 
     def __post_init__(self) -> None:
         if self.kind != "list" and bool(self.choices) != (self.kind == "choice"):
@@ -80,7 +82,7 @@ class Flag:
             return self._match_choice(text)
         if self.kind == "list":
             return self._list_value([item for item in value if item])
-        if self.kind in ("path", "paths", "source"):
+        if self.kind in PATH_KINDS:
             return os.path.expanduser(text)  # a shell leaves the tilde of --flag=~/x alone
         return value
 
@@ -143,7 +145,11 @@ class Flag:
 
 
 def flag_field(topic: str, kind: Kind, default: _T, help: str, **options: Any) -> _T:
-    """Declare a dataclass field that is also a flag of the same name. `options` are `Flag`'s."""
+    """Declare a dataclass field that is also a flag of the same name. `options` are `Flag`'s.
+
+    Unless they say otherwise, the default is also the first default, and a training flag decides.
+    """
+    options = {"first_default": default, "decides": topic == "training", **options}
     return field(default=default, metadata={"flag": Flag("", kind, help, topic=topic, **options)})
 
 

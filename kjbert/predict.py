@@ -29,9 +29,7 @@ _TRAIN_FLAGS = (*TASK_FLAGS, *model_flags.CORES)
 @renaming(model_flags.RENAMED)
 def main(argv: list[str]) -> None:
     """Run the command with the arguments that follow its name."""
-    parsed = parse_command(
-        argv, name="predict", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
-    )
+    parsed = parse_command(argv, "predict", _SUMMARY, _FLAGS, _TRAIN_FLAGS)
     from kjbert.data.tables.columns.choice import ColumnFlags
     from kjbert.inference.files.predict import PredictRequest, check_request, predict_file
 

@@ -2,17 +2,13 @@
 
 import dataclasses
 import sys
-from typing import TYPE_CHECKING
 
 from kjbert import cli
 from kjbert.config import model_flags
 from kjbert.config.parse import parse_command
-from kjbert.config.settings import ModelSettings, Stages
+from kjbert.config.settings import Stages
 from kjbert.errors import InputError
 from kjbert.flag import Flag
-
-if TYPE_CHECKING:
-    from kjbert.model.spec import Architecture, Vocabulary
 
 _SUMMARY = (
     "Tokenize a GLUE task or a table, and write train.tf_record, eval.tf_record and meta_data."
@@ -29,11 +25,12 @@ _TRAIN_FLAGS = (
 
 def main(argv: list[str]) -> None:
     """Run the command with the arguments that follow its name."""
-    parsed = parse_command(
-        argv, name="prepare", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
-    )
+    parsed = parse_command(argv, "prepare", _SUMMARY, _FLAGS, _TRAIN_FLAGS)
     from kjbert.data.load import load_job_data
     from kjbert.data.tfrecord.export import check_output, write_job_records
+    from kjbert.model.spec import Architecture
+    from kjbert.weights.source import open_source
+    from kjbert.weights.tokenizers.vocabulary import read_tokens, settle_vocabulary
 
     settings, folder = parsed.settings, parsed.values["output_dir"]
     check_output(folder, parsed.values["overwrite"])
@@ -42,7 +39,21 @@ def main(argv: list[str]) -> None:
         raise InputError("A record cannot hold --truncation=windows. Train on the table itself.")
     has_train = bool(flags.task_name or flags.tfds_name or flags.train_dataset_path)
     stages = Stages(train=has_train, predict=bool(flags.test_dataset_path))
-    architecture, vocabulary = _open_model(settings.model)
+    model = settings.model
+    if model.initial_checkpoint or model.bert_config_file:
+        source = open_source(model)
+        architecture, vocabulary = source.architecture, source.vocabulary
+    elif model.vocab_file:
+        tokens = read_tokens(model.vocab_file)
+        size = len(tokens.tokens)
+        # Without a model, only the vocabulary's size is known, and no length is too long.
+        architecture = Architecture(size, 0, 0, 0, 0, max_position_embeddings=sys.maxsize)
+        vocabulary = settle_vocabulary(tokens, size, None, model.do_lower_case)
+    else:
+        raise InputError(
+            "Tokenizing needs a vocabulary. Give --vocab_file, or a model that has one, such as "
+            "--initial_checkpoint=google-bert/bert-base-uncased."
+        )
     data = load_job_data(
         flags,
         stages,
@@ -52,26 +63,6 @@ def main(argv: list[str]) -> None:
         seed=settings.training.seed,
     )
     write_job_records(data, folder)
-
-
-def _open_model(model: ModelSettings) -> "tuple[Architecture, Vocabulary | None]":
-    from kjbert.model.spec import Architecture
-    from kjbert.weights.source import open_source
-    from kjbert.weights.tokenizers.vocabulary import read_tokens, settle_vocabulary
-
-    if model.initial_checkpoint or model.bert_config_file:
-        source = open_source(model)
-        return source.architecture, source.vocabulary
-    if not model.vocab_file:
-        raise InputError(
-            "Tokenizing needs a vocabulary. Give --vocab_file, or a model that has one, such as "
-            "--initial_checkpoint=google-bert/bert-base-uncased."
-        )
-    tokens = read_tokens(model.vocab_file)
-    size = len(tokens.tokens)
-    # Without a model, only the vocabulary's size is known, and no length is too long.
-    unlimited = Architecture(size, 0, 0, 0, 0, max_position_embeddings=sys.maxsize)
-    return unlimited, settle_vocabulary(tokens, size, None, model.do_lower_case)
 
 
 if __name__ == "__main__":

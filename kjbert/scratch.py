@@ -1,6 +1,8 @@
-"""Names hidden files and folders for unfinished work, and removes those of killed processes."""
+"""Gives the cache folder and hidden places for unfinished work, and cleans up after kills."""
 
+import atexit
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -59,6 +61,31 @@ def remove_abandoned(parent: Path) -> None:
         for name in os.listdir(parent):
             if (parsed := parse(name)) and parsed[1].startswith("tmp"):
                 _remove_if_abandoned(parent / name)
+
+
+def cache_dir(name: str) -> Path:
+    """Return the folder for one kind of cached thing, readable by this user alone.
+
+    Where the home folder is read-only, as on some clusters, the folder lasts for this process.
+    """
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "kjbert"
+    try:
+        base.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (base / name).mkdir(mode=0o700, exist_ok=True)
+        if os.access(base / name, os.W_OK):
+            return base / name
+    except OSError:
+        pass
+    folder = _temporary_cache() / name
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+@functools.cache
+def _temporary_cache() -> Path:
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(temporary_folder(None, "cache"))
 
 
 def _remove_if_abandoned(path: Path) -> None:

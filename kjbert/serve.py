@@ -10,7 +10,7 @@ from kjbert.config import model_flags
 from kjbert.config.parse import parse_command
 from kjbert.errors import InputError, renaming
 from kjbert.flag import Flag, flags_of
-from kjbert.serving.options import OWN_ROUTES, Options
+from kjbert.serving.options import METRICS_ROUTE, OPENAPI_ROUTE, Options
 from kjbert.task_flags import TASK_FLAGS
 
 _SUMMARY = (
@@ -38,9 +38,7 @@ _TRAIN_FLAGS = (*TASK_FLAGS, *model_flags.CORES)
 @renaming(model_flags.RENAMED)
 def main(argv: list[str]) -> None:
     """Run the command with the arguments that follow its name."""
-    parsed = parse_command(
-        argv, name="serve", summary=_SUMMARY, flags=_FLAGS, train_flags=_TRAIN_FLAGS
-    )
+    parsed = parse_command(argv, "serve", _SUMMARY, _FLAGS, _TRAIN_FLAGS)
     values = parsed.values
     model = values["model"] or _from_environment("AIP_STORAGE_URI", _MODEL)
     if not model:
@@ -82,10 +80,10 @@ def _from_environment(name: str, flag: Flag, default: Any = None) -> Any:
 
 def _route(name: str, default: str) -> str:
     route = os.environ.get(name) or default
-    if not re.fullmatch(r"/[\w\-.~:@/]*", route) or route in OWN_ROUTES:
+    if not re.fullmatch(r"/[\w\-.~:@/]*", route) or route in (METRICS_ROUTE, OPENAPI_ROUTE):
         raise InputError(
             f"{name}={route}, but it must be a plain path such as {default}, and neither "
-            f"{' nor '.join(OWN_ROUTES)}."
+            f"{METRICS_ROUTE} nor {OPENAPI_ROUTE}."
         )
     return route
 

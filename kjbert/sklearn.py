@@ -56,15 +56,12 @@ class _StoredModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._files,)
 
-    def write(self, folder: Path) -> None:
-        for name, content in self._files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content)
-
     @functools.cached_property
     def opened(self) -> "kjbert.Model":
         with scratch.temporary_folder(None, "model") as folder:
-            self.write(folder)
+            for name, content in self._files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
             return kjbert.load(folder)
 
 
@@ -95,7 +92,9 @@ class _TextEstimator(BaseEstimator):
 
     def _texts(self, X: Any, *, reset: bool) -> np.ndarray:
         """Check X, and return it as [rows, 1 or 2] texts. More than two columns are joined."""
-        if not reset:
+        if reset:  # A fit that fails leaves the estimator unfitted.
+            self.__dict__.pop("_stored", None)
+        else:
             validation.check_is_fitted(self)
         texts = np.asarray(list(X) if isinstance(X, Iterator) else X, dtype=object)
         if texts.ndim not in (1, 2) or not texts.size:
@@ -151,7 +150,6 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fine-tune on the texts X and the targets y, and return the estimator."""
-        self.__dict__.pop("_stored", None)
         texts = self._texts(X, reset=True)
         y = _targets(self, texts, y)
         multiclass.check_classification_targets(y)
@@ -211,7 +209,6 @@ class TextRegressor(RegressorMixin, _TextEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fine-tune on the texts X and the targets y, and return the estimator."""
-        self.__dict__.pop("_stored", None)
         texts = self._texts(X, reset=True)
         scores = validation.column_or_1d(_targets(self, texts, y), dtype=np.float64, warn=True)
         self._train(texts, {"score": scores.tolist()}, problem_type="regression")

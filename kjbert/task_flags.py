@@ -1,4 +1,4 @@
-"""The flags that only one task takes. The task inherits them as fields, and its model stores them.
+"""The flags that only one task takes. That task subclasses their class, and its model stores them.
 
 They stand outside `tasks/` because that package loads NumPy, which `--help` must not wait for.
 """
@@ -24,7 +24,7 @@ class QuestionAnsweringFlags:
     version_2_with_negative: bool = flag_field("tasks", "boolean", False,
         "Allow a question to have no answer.", default_text="detected")
     null_score_diff_threshold: float = flag_field("tasks", "float", 0.0,
-        "Give no answer where that scores higher than the best answer by more than this.")
+        "Predict no answer if its score exceeds that of the best span by more than this.")
 # fmt: on
 
 

@@ -1,6 +1,11 @@
-"""Formats numbers, lists and times for messages and reports."""
+"""Formats numbers, lists, times and users' text for messages, reports and tables."""
 
+import re
 from collections.abc import Iterable
+
+_PLAIN_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
+# A spreadsheet takes the quotes off a cell before it looks for a formula.
+_FORMULA = re.compile(r'[\t\r]|["\s]*[=+\-@＝＋－＠]')
 
 
 def count(number: int, noun: str) -> str:
@@ -36,3 +41,8 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours} h {minutes} min"
     return f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
+
+
+def as_text(cell: str) -> str:
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _PLAIN_NUMBER.fullmatch(cell) else cell

@@ -17,9 +17,9 @@ import psutil
 
 import kjbert
 from kjbert.benchmark.turns import Contestant, run_alone
-from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
 from kjbert.runtime.planning.cores import processor_features
+from kjbert.scratch import cache_dir
 
 logger = logging.getLogger(__name__)
 

@@ -10,18 +10,16 @@ from pathlib import Path
 
 import kjbert
 from kjbert import scratch
-from kjbert.bundling import flag_file, installer
+from kjbert.bundling import installer
 from kjbert.bundling.inputs import InputPacker
-from kjbert.bundling.request import BundleRequest
-from kjbert.bundling.standalone import PythonArchive, inspect_archive
-from kjbert.bundling.target import Target, oldest_glibc, pinned_lists, shipped
+from kjbert.bundling.request import BundleRequest, flag_file_text
+from kjbert.bundling.target import oldest_glibc, pinned_lists
 from kjbert.bundling.wheels import gather_wheels
 from kjbert.errors import InputError, RunError
+from kjbert.extras import PACKAGE, shipped
 from kjbert.kernels.build import INSTRUCTION_SETS, library_path
 
 log = logging.getLogger(__name__)
-
-_PACKAGE = Path(kjbert.__file__).resolve().parent
 
 
 def build_bundle(request: BundleRequest) -> None:
@@ -29,14 +27,9 @@ def build_bundle(request: BundleRequest) -> None:
     output = Path(os.path.realpath(request.output))
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output={request.output} exists already. Give a new folder.")
-    if any(map(output.is_relative_to, (_PACKAGE, shipped("flags"), shipped("launch")))):
+    if any(map(output.is_relative_to, (PACKAGE, shipped("flags"), shipped("launch")))):
         raise InputError(f"--output={request.output} lies in kjbert's own files. Give another.")
-    _require_kernels(request.machine)
-    python = None
-    if request.python_archive:
-        python = inspect_archive(request.python_archive, request.machine, request.python)
-    version = python.version if python else request.python or (3, 11)
-    target = Target(request.machine, version, request.glibc)
+    _require_kernels(request.target.machine)
     cleanup = contextlib.ExitStack()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +38,7 @@ def build_bundle(request: BundleRequest) -> None:
         raise InputError(f"--output={request.output} cannot be made: {error.strerror}.") from None
     try:
         with cleanup:
-            _fill(root, request, target, python)
+            _fill(root, request)
             size = _write_checksums(root)
             if output.exists():
                 output.rmdir()
@@ -66,11 +59,11 @@ def _require_kernels(machine: str) -> None:
         )
 
 
-def _fill(root: Path, request: BundleRequest, target: Target, python: PythonArchive | None) -> None:
-    inputs = InputPacker(root)
-    for job in request.workload.jobs:
+def _fill(root: Path, request: BundleRequest) -> None:
+    inputs, target = InputPacker(root), request.target
+    for job in request.jobs:
         inputs.add(job)
-    _write(root / "bundle.flags", flag_file.render(request.workload, inputs.places))
+    _write(root / "bundle.flags", flag_file_text(request, inputs.places))
 
     extras = _needed_extras(request, inputs)
     wheels = gather_wheels(target.pins(pinned_lists(extras)), target)
@@ -78,7 +71,7 @@ def _fill(root: Path, request: BundleRequest, target: Target, python: PythonArch
     for wheel in wheels:
         shutil.copyfile(wheel, root / "wheels" / wheel.name)
 
-    _copy_source(_PACKAGE, root / "kjbert", exclude=("flags", "launch"))
+    _copy_source(PACKAGE, root / "kjbert", exclude=("flags", "launch"))
     _copy_source(shipped("flags"), root / "flags")
     _copy_source(shipped("launch"), root / "launch", exclude=("test.sh", "pin.py", "hatch_hook.py"))
     manifest = {
@@ -93,13 +86,13 @@ def _fill(root: Path, request: BundleRequest, target: Target, python: PythonArch
 
     variables = {name: str(manifest[name]) for name in ("platform", "python", "glibc")}
     variables |= {"archive": "", "checksum": "", "interpreter": ""}
-    if python:
+    if target.archive:
         # tar detects the compression from the content, so the suffix is only for people.
-        name = "python.tar" + "".join(python.archive.suffixes[-1:]).replace(".tar", "")
-        shutil.copyfile(python.archive, root / name)
+        name = "python.tar" + "".join(target.archive.suffixes[-1:]).replace(".tar", "")
+        shutil.copyfile(target.archive, root / name)
         checksum = installer.sha256(root / name)
-        variables |= {"archive": name, "checksum": checksum, "interpreter": python.interpreter}
-    script = (_PACKAGE / "bundling" / "install.sh").read_text(encoding="utf-8")
+        variables |= {"archive": name, "checksum": checksum, "interpreter": target.interpreter}
+    script = (PACKAGE / "bundling" / "install.sh").read_text(encoding="utf-8")
     for name, value in variables.items():
         script = script.replace(f"\n{name}=''", f"\n{name}={shlex.quote(value)}")
     _write(root / "install.sh", script)
@@ -107,7 +100,7 @@ def _fill(root: Path, request: BundleRequest, target: Target, python: PythonArch
 
 def _needed_extras(request: BundleRequest, inputs: InputPacker) -> list[str]:
     needs = {"tensorflow": "a TensorFlow checkpoint"} if inputs.has_tf_checkpoint else {}
-    for job in request.workload.jobs:
+    for job in request.jobs:
         formats = job.output.export_formats or ()
         if "saved_model" in formats or job.output.model_export_path:
             needs["tensorflow"] = "the SavedModel"
@@ -154,10 +147,10 @@ def _write_checksums(root: Path) -> int:
 
 def _log_next_steps(request: BundleRequest, size: int) -> None:
     folder = shlex.quote(Path(os.path.realpath(request.output)).name)
-    job_dir = "" if "job_dir" in request.workload.flags else " --job-dir=runs/first"
+    job_dir = "" if "job_dir" in request.flags else " --job-dir=runs/first"
     log.info(
         "Wrote %s (%s MiB). Copy it to the server, and there run:\n  sh %s/install.sh\n"
         "  %s/.venv/bin/kjbert %s --flagfile=%s/bundle.flags%s",
-        *(request.output, f"{size / 2**20:,.0f}", folder, folder, request.workload.command, folder),
+        *(request.output, f"{size / 2**20:,.0f}", folder, folder, request.command, folder),
         job_dir,
     )

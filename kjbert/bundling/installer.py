@@ -1,6 +1,7 @@
 """Installs a bundle into its own .venv, with the standard library alone and no network.
 
-The bundle's install.sh runs this file as a script, so it imports nothing of kjbert.
+The bundle's install.sh runs this file as a script, so it imports nothing of kjbert. Slow imports
+are inside the functions, since every launch of a job runs it with --check.
 """
 
 import argparse
@@ -17,8 +18,8 @@ FORMAT_VERSION = 1
 MANIFEST = "bundle.json"
 CHECKSUMS = "SHA256SUMS"
 SCRIPTS = (".sh", ".sbatch")
-_STAMP = ".venv/kjbert-bundle"
-_PROGRAM = '#!/bin/sh\nexec "$(dirname "$0")/python" -P -m kjbert "$@"\n'
+_STAMP = ".venv/kjbert-bundle"  # written last, to record which bundle is installed
+_LAUNCHER = '#!/bin/sh\nexec "$(dirname "$0")/python" -P -m kjbert "$@"\n'
 
 
 class InstallError(Exception):
@@ -74,7 +75,7 @@ def _version_numbers(version: str) -> list[int]:
 def verify(root: Path) -> list[str]:
     """Check every file against its checksum, and return the files' names."""
     *lines, unfinished = (root / CHECKSUMS).read_text("utf-8", errors="replace").split("\n")
-    sums = {line[66:].rstrip("\r"): line[:64] for line in lines}
+    sums = {line[66:].rstrip("\r"): line[:64] for line in lines}  # "DIGEST  NAME"
     # The wheels are listed last, so a truncated list lacks at least one of them.
     wheels = {f"wheels/{wheel.name}" for wheel in root.glob("wheels/[!.]*.whl")}
     faults = [f"{CHECKSUMS} is cut short"] if unfinished or MANIFEST not in sums else []
@@ -109,13 +110,13 @@ def unpack_wheel(wheel: Path, environment: Path, site: Path) -> None:
                 raise InstallError(f"{wheel.name} has a file outside its folder: {member.filename}")
             member.filename = "/".join(parts)
             path = Path(archive.extract(member, folder))
-            if member.external_attr >> 16 & 0o111:
+            if member.external_attr >> 16 & 0o111:  # The high bits hold the Unix mode.
                 _make_executable(path)
 
 
 def _make_executable(path: Path) -> None:
     mode = path.stat().st_mode
-    path.chmod(mode | (mode & 0o444) >> 2)
+    path.chmod(mode | (mode & 0o444) >> 2)  # Whoever may read it may run it.
 
 
 def install(root: Path, compile_bytecode: bool) -> None:
@@ -136,7 +137,7 @@ def install(root: Path, compile_bytecode: bool) -> None:
         elif name.endswith(SCRIPTS):
             _make_executable(root / name)  # a copy through Windows or a zip file loses that
     (site / "kjbert.pth").write_bytes(os.fsencode(root) + b"\n")
-    (environment / "bin" / "kjbert").write_text(_PROGRAM)
+    (environment / "bin" / "kjbert").write_text(_LAUNCHER)
     _make_executable(environment / "bin" / "kjbert")
     if compile_bytecode:
         # Some packages ship files that do not compile.
@@ -185,7 +186,7 @@ def main(argv: list[str]) -> int:
 
     parser = argparse.ArgumentParser("install.sh", description="Install this bundle of kjbert.")
     parser.add_argument("--nocompile", action="store_true", help="leave bytecode to the first run")
-    parser.add_argument("--check", action="store_true", help="only tell, by the exit status")
+    parser.add_argument("--check", action="store_true", help="exit with 0 if installed, else 1")
     parser.add_argument("extras", nargs="*", help="extras that the bundle must have")
     options = parser.parse_args(argv)
     extras = options.extras + os.environ.get("KJBERT_EXTRAS", "").replace(",", " ").split()

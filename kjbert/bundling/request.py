@@ -1,18 +1,21 @@
-"""Parses the flags of `bundle`: its own, and those of the job or sweep that it packs."""
+"""Parses the flags of `bundle` and of the job or sweep that it packs, and writes bundle.flags."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PureWindowsPath
 
-from kjbert.config import foreign
+from kjbert.bundling.target import Target, archive_target
+from kjbert.config import flagfile, foreign
+from kjbert.config.parse import take_values, train_given
 from kjbert.config.reader import FlagReader, Given
-from kjbert.config.resolve import build_settings, drop_overridden
+from kjbert.config.resolve import build_settings
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
-from kjbert.flag import Flag
+from kjbert.flag import PATH_KINDS, Flag
 from kjbert.studies.sweeps import request as sweep
 from kjbert.studies.sweeps.design import expand
 
@@ -37,57 +40,58 @@ FLAGS = tuple(replace(flag, topic="bundle") for flag in (
          choices=("tensorflow", "onnx", "gcs"), default_text="those that the flags need"),
 ))
 # fmt: on
+_OUTPUTS = ("job_dir", "model_export_path")
+_ROW = Flag("row", "list", "Quotes values as --sweep reads them.")
 
-
-@dataclass(frozen=True)
-class Workload:
-    """Describes the job or sweep that is to run on the server. Its flags may be incomplete."""
-
-    flags: dict[str, Given]  # of train, and of sweep apart from --sweep itself
-    axes: dict[str, list[Given]]  # the values of each swept flag
-    jobs: list[JobSettings]  # one job for each combination of swept values, with one seed
-    command: str  # "train" or "sweep"
+Places = Mapping[tuple[str, str | None], str]  # see `InputPacker.places`
 
 
 @dataclass(frozen=True)
 class BundleRequest:
-    """Holds the checked flags of `kjbert bundle`."""
+    """The checked flags of `kjbert bundle`. Those of the job or sweep may be incomplete."""
 
     output: Path
-    machine: str
-    python: tuple[int, int] | None
-    python_archive: str | None
-    glibc: int  # the N of 2.N
+    target: Target
     extras: tuple[str, ...]
-    workload: Workload
+    command: str  # "train" or "sweep"
+    flags: dict[str, Given]  # of train, and of sweep apart from --sweep itself
+    axes: dict[str, list[Given]]  # the values of each swept flag
+    jobs: list[JobSettings]  # one job for each combination of swept values, with one seed
 
 
 def parse_request(argv: Sequence[str]) -> BundleRequest:
     """Parse and check the command line of `kjbert bundle`."""
-    foreign_flags = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
-    all_flags = [*FLAGS, *TRAIN_FLAGS.values(), *sweep.FLAGS, *foreign_flags]
+    all_flags = [*FLAGS, *TRAIN_FLAGS.values(), *sweep.FLAGS, *foreign.FLAGS]
     answer_help(argv, "bundle", _SUMMARY, all_flags)
-    reader = FlagReader(all_flags)
-    reader.read_words(argv)
-    last = {name: items[-1] for name, items in reader.result().items()}
-    values = {f.name: last[f.name].value if f.name in last else f.default for f in FLAGS}
-    for flag in FLAGS:
-        if flag.required and values[flag.name] is None:
-            raise InputError(f"{flag.option} is required. {flag.help}")
+    occurrences = FlagReader(all_flags).read_words(argv)
+    values = take_values(FLAGS, occurrences)
     if "://" in values["output"]:
-        raise InputError(f"{last['output']} must be a folder on this machine.")
-    version = values["python_version"]
+        raise InputError(f"--output={values['output']} must be a folder on this machine.")
+    machine, version = values["platform"], values["python_version"]
     python = (3, _minor_version("python_version", version, 3, minimum=11)) if version else None
     glibc = _minor_version("glibc_version", values["glibc_version"], 2, minimum=17)
+    target = Target(machine, python or (3, 11), glibc)
+    if archive := values["python_archive"]:
+        target = archive_target(archive, machine, python, glibc)
 
-    given = drop_overridden({name: last[name] for name in last if name in TRAIN_FLAGS})
-    if any(flag.name in last for flag in sweep.FLAGS):
-        workload = _parse_sweep(argv, last, given)
-    else:
-        foreign.check_foreign({f.name: last[f.name] for f in foreign_flags if f.name in last})
-        workload = Workload(given, {}, [build_settings(given)], "train")
-    output, archive, extras = Path(values["output"]), values["python_archive"], values["extras"]
-    return BundleRequest(output, values["platform"], python, archive, glibc, extras, workload)
+    request = partial(BundleRequest, Path(values["output"]), target, values["extras"])
+    flags = train_given(occurrences)
+    sweep_flags = {f.name: occurrences[f.name][-1] for f in sweep.FLAGS if f.name in occurrences}
+    if not sweep_flags:
+        return request("train", flags, {}, [build_settings(flags)])
+
+    # `sweep` itself reads these flags, so that both commands agree on which of them win.
+    occurrences.setdefault("job_dir", [sweep.swept(TRAIN_FLAGS["job_dir"], "unused")])
+    parsed = sweep.request_of(occurrences)
+    jobs = [setting.jobs[0] for group in expand(parsed) for setting in group.settings]
+    flags |= {name: item for name, item in sweep_flags.items() if name != "sweep"}
+    # The seeds may come from --seed, --num_seeds or --sweep=seed. Only one way is kept.
+    axes, seeds = dict(parsed.axes), [item.value for item in parsed.seeds]
+    if "num_seeds" not in flags or seeds != _consecutive_seeds(flags):
+        flags.pop("num_seeds", None)
+        if seeds != _consecutive_seeds(flags) or not axes:
+            axes["seed"] = parsed.seeds
+    return request("sweep", flags, axes, jobs)
 
 
 def _minor_version(name: str, text: str, major: int, minimum: int) -> int:
@@ -98,33 +102,49 @@ def _minor_version(name: str, text: str, major: int, minimum: int) -> int:
     return int(version[1])
 
 
-def _parse_sweep(argv: Sequence[str], last: dict[str, Given], flags: dict[str, Given]) -> Workload:
-    """Parse the flags as `sweep` does, so that both commands agree on which flags win."""
-    bundle_flags = {flag.name for flag in FLAGS}
-    for name in bundle_flags & last.keys():
-        if last[name].where:
-            raise InputError(f"{last[name]}: with a sweep, give this flag on the command line.")
-    words, remaining = [] if "job_dir" in last else ["--job-dir=unused"], iter(argv)
-    for word in remaining:
-        name, sign, _ = word.lstrip("-").partition("=")
-        if not (word.startswith("-") and name.replace("-", "_") in bundle_flags):
-            words.append(word)
-        elif not sign:
-            next(remaining)  # its value
-    request = sweep.parse_request(words)
-    jobs = [setting.jobs[0] for group in expand(request) for setting in group.settings]
-
-    flags |= {f.name: last[f.name] for f in sweep.FLAGS if f.name in last and f.name != "sweep"}
-    # The seeds may come from --seed, --num_seeds or --sweep=seed. Only one way is kept.
-    axes, seeds = dict(request.axes), [item.value for item in request.seeds]
-    if "num_seeds" in flags and seeds == _consecutive_seeds(flags):
-        return Workload(flags, axes, jobs, "sweep")
-    flags.pop("num_seeds", None)
-    if seeds != _consecutive_seeds(flags) or not axes:
-        axes["seed"] = request.seeds
-    return Workload(flags, axes, jobs, "sweep")
-
-
 def _consecutive_seeds(flags: Mapping[str, Given]) -> list[int]:
     first = flags["seed"].value if "seed" in flags else TRAIN_FLAGS["seed"].default
     return list(range(first, first + (flags["num_seeds"].value if "num_seeds" in flags else 1)))
+
+
+def flag_file_text(request: BundleRequest, places: Places) -> str:
+    """Return bundle.flags: the flags as they were given, with each input at its bundled place."""
+    texts = {item.flag.option: _text(item, places) for item in request.flags.values()}
+    # Where no flag named the data's folder, the server must not look for one of its own.
+    for name in ("data_dir", "tfds_data_dir"):
+        if name not in request.axes and not texts.get(f"--{name}"):
+            used = {places.get((name, getattr(job.data, name))) for job in request.jobs} - {None}
+            if used:
+                texts[f"--{name}"] = str(used.pop())
+    named = texts.get("--data_dir") or texts.get("--tfds_data_dir")
+    if named and not all(job.data.task_name or job.data.tfds_name for job in request.jobs):
+        raise InputError(
+            "The sweep mixes named data sets with files, which one flag file cannot point at. "
+            "Make a bundle for each kind."
+        )
+    lines = [_line(option, text) for option, text in texts.items() if text is not None]
+    for name, items in request.axes.items():
+        values = _ROW.write([_text(item, places) or "" for item in items])
+        lines.append(_line("--sweep", f"{name}={values}"))
+    return "\n".join([flagfile.HEADER, f"# For `kjbert {request.command}`.", *lines]) + "\n"
+
+
+def _text(item: Given, places: Places) -> str | None:
+    """Return a flag's value in the bundle, or None for an input that another flag overrides."""
+    flag = item.flag
+    if item.value is None or flag.kind not in PATH_KINDS:
+        return flag.write(item.value)
+    if flag.name not in _OUTPUTS:
+        name = "initial_checkpoint" if flag.name == "predict_checkpoint_path" else flag.name
+        return places.get((name, item.value))
+    # Outputs are paths on the server, so use the text as typed, in which ~ is not yet expanded.
+    if PureWindowsPath(item.text).drive and not item.text.startswith("//"):
+        raise InputError(f"{item} is a path of Windows. Give the server's, such as runs/first.")
+    return item.text.replace("\\", "/")
+
+
+def _line(option: str, text: str) -> str:
+    # `write_line` may escape the value, and the folder mark would then not be expanded.
+    if flagfile.FOLDER_MARK in text:
+        return f"{option}={text}"
+    return flagfile.write_line(option, text)

@@ -15,7 +15,6 @@ from packaging.version import Version
 
 from kjbert import scratch
 from kjbert.bundling.target import Target
-from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
@@ -30,7 +29,7 @@ _NO_NETWORK = re.compile(r"Retrying \(Retry|Could not fetch URL|Max retries exce
 
 def gather_wheels(pins: Pins, target: Target) -> list[Path]:
     """Return a wheel for each pin. They are cached, so only the first bundle needs the network."""
-    cache = cache_dir("wheels")
+    cache = scratch.cache_dir("wheels")
     wheels, missing = _choose(pins, target, cache)
     if missing:
         log.info("Downloading %d packages for %s.", len(missing), target)

@@ -3,44 +3,30 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from kjbert.config.settings import JobSettings, Origin
+from kjbert.config.settings import JobSettings
 from kjbert.config.table import SECTION_OF, TRAIN_FLAGS, get_flag, with_flag
 from kjbert.errors import InputError
+from kjbert.flag import PATH_KINDS
 
-# The defaults of a job that recorded none for a flag. Never change a value. A new flag that affects
-# the result gets the value that does what kjbert did before the flag existed.
-# fmt: off
-FIRST_DEFAULTS = {
-    "do_lower_case": "", "task_name": "", "tfds_name": "", "max_seq_length": "",
-    "text_columns": "", "label_column": "", "id_column": "", "problem_type": "",
-    "label_separator": "", "validation_fraction": "0.1", "class_weights": "", "truncation": "",
-    "skip_bad_rows": "false", "encoding": "", "sheet": "", "recipe": "classic", "pooling": "",
-    "num_folds": "", "old_classes": "drop",
-    "num_train_epochs": "3.0", "max_steps": "", "train_batch_size": "32", "learning_rate": "5e-05",
-    "end_lr": "0.0", "warmup_proportion": "0.1", "optimizer": "adamw", "weight_decay": "0.01",
-    "max_grad_norm": "1.0", "dropout_rate": "", "freeze_layers": "0.0", "frozen_cache_gb": "2.0",
-    "seed": "0", "pack": "true", "precision": "float32", "gradients": "exact",
-    "scale_loss": "false",
-    "use_keras_compile_fit": "false", "steps_per_loop": "200", "log_device_placement": "false",
-    "eval_batch_size": "32", "predict_batch_size": "", "overlap_eval": "",
-    "num_eval_per_epoch": "1", "best_metric": "", "early_stopping_patience": "0",
-    "save_checkpoints_steps": "1000", "keep_checkpoints": "2", "export_formats": "auto",
-}
-# fmt: on
+# The flags whose defaults a job records: all but those that say where things are or run.
+_RECORDED = [
+    flag
+    for name, flag in TRAIN_FLAGS.items()
+    if name in SECTION_OF and name != "overwrite" and flag.kind not in PATH_KINDS
+    if flag.topic not in ("tasks", "cores", "hosts") or name == "log_device_placement"
+]
+FIRST_DEFAULTS = {flag.name: flag.write(flag.first_default) for flag in _RECORDED}
+DECIDING = tuple(flag.name for flag in _RECORDED if flag.decides)
 
 
 def current_defaults() -> dict[str, str]:
     """Return, as text by flag name, the defaults that a job or sweep records when it begins."""
-    return {
-        name: flag.write(flag.default)
-        for name, flag in TRAIN_FLAGS.items()
-        if name in FIRST_DEFAULTS or (name in SECTION_OF and flag.topic == "training")
-    }
+    return {flag.name: flag.write(flag.default) for flag in _RECORDED}
 
 
 def with_values(settings: JobSettings, stored: Mapping[str, str]) -> JobSettings:
     """Return `settings` with the `stored` text applied to each flag that the user left unset."""
-    for name in settings.origin.unset.intersection(stored):
+    for name in settings.unset.intersection(stored):
         flag = TRAIN_FLAGS[name]
         if stored[name] == flag.write(get_flag(settings, name)):
             continue
@@ -57,7 +43,7 @@ def with_values(settings: JobSettings, stored: Mapping[str, str]) -> JobSettings
 
 def as_given(settings: JobSettings, values: Mapping[str, str]) -> JobSettings:
     """Apply `values` to the unset flags, and mark them as set so that no recipe changes them."""
-    return replace(with_values(settings, values), origin=Origin(settings.origin.unset - {*values}))
+    return replace(with_values(settings, values), unset=settings.unset - {*values})
 
 
 def with_defaults(settings: JobSettings, defaults: Mapping[str, str]) -> JobSettings:

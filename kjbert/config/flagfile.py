@@ -9,6 +9,8 @@ from pathlib import Path
 
 from kjbert import formats
 from kjbert.errors import InputError
+from kjbert.extras import shipped
+from kjbert.storage import paths
 from kjbert.wording import shorten
 
 HEADER = f"# kjbert flags, format {formats.FLAG_FILE.version}"
@@ -28,37 +30,22 @@ _MISTAKES = (
 )
 
 
-def _shipped_folder() -> Path:
-    """Return the folder of shipped flag files, in the installed package or in the checkout."""
-    package = Path(__file__).resolve().parent.parent
-    return package / "flags" if (package / "flags").is_dir() else package.parent / "flags"
-
-
 def find(name: str, beside: str | None, where: str) -> str:
     """Return the path of the flag file `name`; `where` starts the message if there is none.
 
     It is looked for as given, then beside the file `beside`, then among the shipped files.
     """
     name = os.path.expanduser(name)
-    if "://" in name:
-        candidates = [name]
-    else:
-        folders = ["", *([os.path.dirname(beside)] if beside else []), str(_shipped_folder())]
-        candidates = [os.path.join(folder, name) for folder in folders]
-    for path in candidates:
-        if "://" in path:
-            from kjbert.storage import paths
-
-            if paths.exists(path):
-                return path
-        elif os.path.exists(path) and not os.path.isdir(path):
+    folders = ["", *([os.path.dirname(beside)] if beside else []), str(shipped("flags"))]
+    for path in [name] if "://" in name else [os.path.join(folder, name) for folder in folders]:
+        if paths.exists(path) and not os.path.isdir(path):
             return path
-    shipped = sorted(path.name for path in _shipped_folder().glob("*.flags"))
-    close = get_close_matches(Path(name).stem, [Path(file).stem for file in shipped], n=1)
+    names = sorted(path.name for path in shipped("flags").glob("*.flags"))
+    close = get_close_matches(Path(name).stem, [Path(file).stem for file in names], n=1)
     hint = f" Did you mean {close[0]}.flags?" if close else ""
     raise InputError(
         f"{where}--flagfile={name}: there is no such file.{hint} "
-        f"The shipped files are {', '.join(shipped)}."
+        f"The shipped files are {', '.join(names)}."
     )
 
 
@@ -124,11 +111,7 @@ def _not_a_flag(line: str) -> str:
 
 
 def _read_text(path: str) -> str:
-    local = Path(path)
-    if "://" in path:
-        from kjbert.storage import paths
-
-        local = paths.local(path)
+    local = paths.local(path)
     try:
         with open(local, "rb") as file:
             raw = file.read(MAX_BYTES + 1)

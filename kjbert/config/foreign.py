@@ -1,11 +1,9 @@
 """Accepts the flags of Model Garden and google-research/bert that kjbert has no use for."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from kjbert.config.reader import Given
+from kjbert.config.reader import Occurrences
 from kjbert.errors import InputError
 from kjbert.flag import Flag, Kind
 
@@ -19,53 +17,49 @@ _HUB = "kjbert does not read TF Hub modules; give the weights with --initial_che
 _GIN = "kjbert does not read gin; use its flags"
 
 
-@dataclass(frozen=True)
-class ForeignFlag:
+class ForeignFlag(NamedTuple):
     """A flag of another tool, the values that kjbert may ignore, and why it refuses others."""
 
-    name: str
     kind: Kind
     harmless: tuple[Any, ...] | None  # an empty value always is; None means that all are
     reason: str = _CPUS
 
-    @property
-    def flag(self) -> Flag:
-        """The flag to parse. Its help lists the harmless values."""
+    def help(self) -> str:
+        """Return the harmless values in words."""
         values = ("any value",) if self.harmless is None else self.harmless or ("empty",)
-        return Flag(self.name, self.kind, ", ".join(map(str, values)).lower(), topic=TOPIC)
+        return ", ".join(map(str, values)).lower()
 
 
 FOREIGN_FLAGS = {
-    entry.name: entry
-    for entry in (
-        ForeignFlag("use_tpu", "boolean", (False,)),
-        *(ForeignFlag(name, "string", ()) for name in _TPU_ADDRESS),
-        ForeignFlag("num_tpu_cores", "integer", (0, 1, 8)),
-        ForeignFlag("distribution_strategy", "string", ("mirrored", "one_device", "off")),
-        ForeignFlag("num_gpus", "integer", (0, 1)),
-        ForeignFlag("all_reduce_alg", "string", ()),
-        ForeignFlag("worker_hosts", "string", ()),
-        ForeignFlag("task_index", "integer", (-1,)),
-        ForeignFlag("tf_gpu_thread_mode", "string", ()),
-        ForeignFlag("per_gpu_thread_count", "integer", (0,)),
-        ForeignFlag("datasets_num_private_threads", "integer", (0,)),
-        ForeignFlag("run_eagerly", "boolean", (False,), "kjbert always compiles its step"),
-        ForeignFlag("enable_xla", "boolean", None),
-        ForeignFlag("verbose_logging", "boolean", None),
-        ForeignFlag("dtype", "string", ("fp32",), _FLOAT),
-        ForeignFlag("fp16_implementation", "string", ("keras",), _FLOAT),
-        ForeignFlag("loss_scale", "string", ("1",), _FLOAT),
-        ForeignFlag("hub_module_url", "string", (), _HUB),
-        ForeignFlag("hub_module_trainable", "boolean", (True,), _HUB),
-        ForeignFlag("sub_model_export_name", "string", None),
-        ForeignFlag("gin_file", "string", (), _GIN),
-        ForeignFlag("gin_param", "string", (), _GIN),
-    )
+    "use_tpu": ForeignFlag("boolean", (False,)),
+    **dict.fromkeys(_TPU_ADDRESS, ForeignFlag("string", ())),
+    "num_tpu_cores": ForeignFlag("integer", (0, 1, 8)),
+    "distribution_strategy": ForeignFlag("string", ("mirrored", "one_device", "off")),
+    "num_gpus": ForeignFlag("integer", (0, 1)),
+    "all_reduce_alg": ForeignFlag("string", ()),
+    "worker_hosts": ForeignFlag("string", ()),
+    "task_index": ForeignFlag("integer", (-1,)),
+    "tf_gpu_thread_mode": ForeignFlag("string", ()),
+    "per_gpu_thread_count": ForeignFlag("integer", (0,)),
+    "datasets_num_private_threads": ForeignFlag("integer", (0,)),
+    "run_eagerly": ForeignFlag("boolean", (False,), "kjbert always compiles its step"),
+    "enable_xla": ForeignFlag("boolean", None),
+    "verbose_logging": ForeignFlag("boolean", None),
+    "dtype": ForeignFlag("string", ("fp32",), _FLOAT),
+    "fp16_implementation": ForeignFlag("string", ("keras",), _FLOAT),
+    "loss_scale": ForeignFlag("string", ("1",), _FLOAT),
+    "hub_module_url": ForeignFlag("string", (), _HUB),
+    "hub_module_trainable": ForeignFlag("boolean", (True,), _HUB),
+    "sub_model_export_name": ForeignFlag("string", None),
+    "gin_file": ForeignFlag("string", (), _GIN),
+    "gin_param": ForeignFlag("string", (), _GIN),
 }
+FLAGS = [Flag(name, each.kind, each.help(), topic=TOPIC) for name, each in FOREIGN_FLAGS.items()]
 
 
-def check_foreign(given: Mapping[str, Given]) -> None:
+def check_foreign(occurrences: Occurrences) -> None:
     """Refuse a value that asks for what kjbert does not do; name the rest in one warning."""
+    given = {name: items[-1] for name, items in occurrences.items() if name in FOREIGN_FLAGS}
     for name, item in given.items():
         entry = FOREIGN_FLAGS[name]
         value = item.value.lower() if isinstance(item.value, str) else item.value

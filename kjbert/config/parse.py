@@ -1,11 +1,10 @@
 """Parses the flags of each command. `argv` never holds the program's name."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kjbert.config import foreign
-from kjbert.config.reader import FlagReader, Given
+from kjbert.config.reader import FlagReader, Given, Occurrences
 from kjbert.config.resolve import build_settings, check_complete, drop_overridden
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
@@ -16,8 +15,7 @@ from kjbert.flag import Flag
 _SUMMARY = "Fine-tune a pretrained BERT on CPUs."
 
 
-@dataclass(frozen=True)
-class ParsedCommand:
+class ParsedCommand(NamedTuple):
     """The result of parsing one command line."""
 
     values: dict[str, Any]  # the command's own flags by name, with their defaults
@@ -28,7 +26,7 @@ class ParsedCommand:
 
 def parse_train(argv: Sequence[str]) -> JobSettings:
     """Return the settings of a whole job. `--help` prints and raises SystemExit."""
-    parsed = parse_command(argv, name="train", summary=_SUMMARY, flags=(), train_flags=True)
+    parsed = parse_command(argv, "train", _SUMMARY, flags=(), train_flags=True)
     check_complete(parsed.settings)
     return parsed.settings
 
@@ -38,10 +36,7 @@ def settings_from_values(values: Mapping[str, object], *, complete: bool = True)
 
     Unless `complete` is false, they must name a job's folder, model and data.
     """
-    taken = _select(True)
-    reader = FlagReader(taken)
-    reader.read_values(values)
-    settings = build_settings(_train_given(reader.result(), taken))
+    settings = build_settings(train_given(FlagReader(_select(True)).read_values(values)))
     if complete:
         check_complete(settings)
     return settings
@@ -49,7 +44,6 @@ def settings_from_values(values: Mapping[str, object], *, complete: bool = True)
 
 def parse_command(
     argv: Sequence[str],
-    *,
     name: str,
     summary: str,
     flags: Sequence[Flag],
@@ -62,18 +56,16 @@ def parse_command(
     hidden = {flag.name for flag in flags}
     taken = [flag for flag in _select(train_flags, name == "train") if flag.name not in hidden]
     answer_help(argv, name, summary, [*flags, *taken])
-    reader = FlagReader([*taken, *flags])
-    reader.read_words(argv)
-    occurrences = reader.result()
-    values = {flag.name: _command_value(flag, occurrences.get(flag.name, [])) for flag in flags}
-    given = _train_given(occurrences, taken)
+    occurrences = FlagReader([*taken, *flags]).read_words(argv)
+    values = take_values(flags, occurrences)
+    given = train_given(occurrences)
     words = [f"{item.flag.option}={item.flag.write(item.value)}" for item in given.values()]
     return ParsedCommand(values, build_settings(given), words)
 
 
 def _select(wanted: Iterable[str] | bool, hosts: bool = False) -> list[Flag]:
     """Return the `wanted` flags of `train`. Only that command itself takes the `hosts` flags."""
-    available = [*TRAIN_FLAGS.values(), *(entry.flag for entry in foreign.FOREIGN_FLAGS.values())]
+    available = [*TRAIN_FLAGS.values(), *foreign.FLAGS]
     available = [flag for flag in available if hosts or flag.topic != "hosts"]
     if isinstance(wanted, bool):
         return available if wanted else []
@@ -83,17 +75,21 @@ def _select(wanted: Iterable[str] | bool, hosts: bool = False) -> list[Flag]:
     return [flag for flag in available if flag.name in names or flag.topic in names]
 
 
-def _train_given(occurrences: Mapping[str, list[Given]], taken: Sequence[Flag]) -> dict[str, Given]:
-    last = {flag.name: occurrences[flag.name][-1] for flag in taken if flag.name in occurrences}
-    foreign.check_foreign({name: item for name, item in last.items() if name not in TRAIN_FLAGS})
-    return drop_overridden({name: item for name, item in last.items() if name in TRAIN_FLAGS})
+def take_values(flags: Sequence[Flag], occurrences: Occurrences) -> dict[str, Any]:
+    """Remove a command's own `flags` from `occurrences`, and return their values or defaults."""
+    values = {}
+    for flag in flags:
+        given = tuple(item.value for item in occurrences.pop(flag.name, ()))
+        if flag.repeatable:
+            values[flag.name] = given or tuple(flag.default or ())
+        else:
+            values[flag.name] = given[-1] if given else flag.default
+        if flag.required and values[flag.name] in (None, ()):
+            raise InputError(f"{flag.option} is required. {flag.help}")
+    return values
 
 
-def _command_value(flag: Flag, items: Sequence[Given]) -> Any:
-    if flag.repeatable:
-        value = tuple(item.value for item in items) or tuple(flag.default or ())
-    else:
-        value = items[-1].value if items else flag.default
-    if flag.required and value in (None, ()):
-        raise InputError(f"{flag.option} is required. {flag.help}")
-    return value
+def train_given(occurrences: Occurrences) -> dict[str, Given]:
+    """Return the occurrence that counts for each flag of `train`, and check the foreign flags."""
+    foreign.check_foreign(occurrences)
+    return drop_overridden({n: items[-1] for n, items in occurrences.items() if n in TRAIN_FLAGS})

@@ -33,6 +33,9 @@ class Given:
         return f"{self.where}--{self.spelling}={self.text}"
 
 
+Occurrences = dict[str, list[Given]]  # by the flag's name, in the order given
+
+
 class FlagReader:
     """Collects flags in the order given.
 
@@ -46,8 +49,8 @@ class FlagReader:
         self._given: list[Given] = []
         self._sources = itertools.count(1)
 
-    def read_words(self, argv: Sequence[str]) -> None:
-        """Read the words of a command line, and the flag files that they name."""
+    def read_words(self, argv: Sequence[str]) -> Occurrences:
+        """Return the flags of a command line, and of the flag files that it names."""
         words = [word for word in argv if word != "--"]  # gcloud's separator
         while words:
             word = words.pop(0)
@@ -60,9 +63,10 @@ class FlagReader:
                     raise InputError(f"--{name} needs a value. Write --{name}=VALUE.")
                 sign, text = "=", words.pop(0)
             self._add(name, text if sign else None, "", 0, ())
+        return self._occurrences()
 
-    def read_values(self, values: Mapping[str, object]) -> None:
-        """Read Python values by flag name. They win over "flagfile", and None is skipped."""
+    def read_values(self, values: Mapping[str, object]) -> Occurrences:
+        """Return the flags among Python `values`. They win over "flagfile", and None is skipped."""
         files = values.get("flagfile") or ()
         for file in files if isinstance(files, list | tuple) else [files]:
             self._add("flagfile", str(file), "", 0, ())
@@ -76,10 +80,11 @@ class FlagReader:
                 self._given.append(Given(flag, name, str(value), value, "", 0, len(self._given)))
             elif value is not None:
                 self._add(name, flag.write(value), "", 0, ())
+        return self._occurrences()
 
-    def result(self) -> dict[str, list[Given]]:
-        """Return every occurrence of each flag in order, or refuse two aliases that disagree."""
-        by_flag: dict[str, list[Given]] = {}
+    def _occurrences(self) -> Occurrences:
+        """Group what was read by flag, or refuse two aliases that disagree."""
+        by_flag: Occurrences = {}
         for item in self._given:
             by_flag.setdefault(item.flag.name, []).append(item)
         for items in by_flag.values():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kjbert.config.reader import Given
-from kjbert.config.settings import GLUE_TASKS, JobSettings, Origin, Stages
+from kjbert.config.settings import GLUE_TASKS, JobSettings, Stages
 from kjbert.config.table import SECTION_OF, with_flag
 from kjbert.errors import InputError
 
@@ -73,7 +73,7 @@ def build_settings(given: Mapping[str, Given]) -> JobSettings:
     if "data_dir" not in given and os.environ.get("GLUE_DIR") and _reads_glue(stages, values):
         values["data_dir"] = os.path.expanduser(os.environ["GLUE_DIR"])
 
-    settings = JobSettings(stages=stages, origin=Origin(unset))
+    settings = JobSettings(stages=stages, unset=unset)
     for name, value in values.items():
         if name in SECTION_OF:
             settings = with_flag(settings, name, value)

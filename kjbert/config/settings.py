@@ -1,8 +1,7 @@
 """The settings of a job, which are also the declarations of the flags of `train`.
 
-To add a flag, add a `flag_field`, and run `python -m kjbert.config.usage docs/flags.md`. If the
-flag changes the trained weights, also name it in `FIRST_DEFAULTS` (defaults.py) and in `DECIDING`
-(jobs/files/record.py), so that stored jobs resume as they began.
+To add a flag, add a `flag_field`, and run `python -m kjbert.config.usage docs/flags.md`. See `Flag`
+for `decides` and `first_default`, by which stored jobs resume as they began.
 """
 
 from collections.abc import Mapping
@@ -100,12 +99,12 @@ class DataSettings:
         "auto chooses the learning rate, the epochs and the length where they are not given, and "
         "fits the head first. classic uses AI Platform's defaults, which are those listed here, "
         "with a random head.", choices=("auto", "classic"),
-        default_text="classic for TFRecords and task_name, else auto")
+        default_text="classic for TFRecords and task_name, else auto", first_default="classic")
     old_classes: str = flag_field("training", "choice", "auto",
         "What becomes of the classes of a fine-tuned initial_checkpoint. auto keeps them by "
         "replaying its job's rows, and stops where that is impossible, may not be meant, or loses "
         "over 3 points. keep goes on in the last two cases. drop trains on the new data alone.",
-        choices=("auto", "keep", "drop"))
+        choices=("auto", "keep", "drop"), first_default="drop", decides=False)
 
     # The flags of task_flags.py that were given, by name.
     task_flags: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -162,7 +161,7 @@ class TrainingSettings:
         "layers, rounded down; 0 trains everything.", minimum=0)
     frozen_cache_gb: float = flag_field("training", "float", 2.0,
         "Memory for the frozen layers' output, which is then computed only once. It never changes "
-        "the result.", minimum=0, maximum=1_000_000)
+        "the result.", minimum=0, maximum=1_000_000, decides=False)
     seed: int = flag_field("training", "integer", 0,
         "Seeds the new head, the shuffle, dropout and the held-out rows.",
         minimum=0, maximum=2**31 - 1)
@@ -170,21 +169,23 @@ class TrainingSettings:
         "Train without padding. --nopack trains the stock BertBackbone on padded batches.")
     precision: str = flag_field("training", "choice", "auto",
         "The operand type of training's large matmuls. auto is int8 where the processor gains by "
-        "it, else float32.", choices=("auto", "float32", "int16", "int8", "bfloat16"))
+        "it, else float32.", choices=("auto", "float32", "int16", "int8", "bfloat16"),
+        first_default="float32")
     gradients: str = flag_field("training", "choice", "auto",
         "sampled leaves most tokens with a small gradient out of the backward pass, without bias. "
-        "auto samples wherever the native kernels run.", choices=("auto", "exact", "sampled"))
+        "auto samples wherever the native kernels run.", choices=("auto", "exact", "sampled"),
+        first_default="exact")
     kernels: str = flag_field("training", "choice", "auto",
         "native runs kjbert's C kernels, and stops if they are not built. xla runs the same "
         "operations in plain JAX. auto is native where possible.",
-        choices=("auto", "native", "xla"))
+        choices=("auto", "native", "xla"), decides=False)
     scale_loss: bool = flag_field("training", "boolean", False,
         "Changes nothing, and the log says so: the loss is always divided by the global batch.")
     use_keras_compile_fit: bool = flag_field("training", "boolean", False,
-        "Train through Keras's compile() and fit().")
+        "Train through Keras's compile() and fit().", decides=False)
     steps_per_loop: int = flag_field("training", "integer", 200,
         "Steps between log lines and summaries. It never changes the weights.", minimum=1,
-        aliases=("iterations_per_loop",))
+        aliases=("iterations_per_loop",), decides=False)
 
     @property
     def has_replicas(self) -> bool:
@@ -271,14 +272,16 @@ class ValidationSettings:
         "Validate while training goes on.", default_text="true")
     num_eval_per_epoch: float = flag_field("validation", "number", 1,
         "Validations in an epoch; 0.25 is one in four epochs. The last step always has one.",
-        above=0)
+        above=0, decides=True)
     num_folds: int | None = flag_field("validation", "integer", None,
-        "Cross-validate in this many folds, and then train on all rows.", minimum=2, maximum=100)
+        "Cross-validate in this many folds, and then train on all rows.", minimum=2, maximum=100,
+        decides=True)
     best_metric: str | None = flag_field("validation", "string", None,
         "Export the model that validates best by this metric, rather than the last. Its validation "
-        "score is then optimistic, and is marked so.")
+        "score is then optimistic, and is marked so.", decides=True)
     early_stopping_patience: int = flag_field("validation", "integer", 0,
-        "Stop after this many validations without a gain; 0 never stops early.", minimum=0)
+        "Stop after this many validations without a gain; 0 never stops early.", minimum=0,
+        decides=True)
 
 
 @dataclass(frozen=True)
@@ -313,13 +316,6 @@ class Stages:
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Which flags the user left unset. A stored run or the recipe may choose their values."""
-
-    unset: frozenset[str] = frozenset()
-
-
-@dataclass(frozen=True)
 class JobSettings:
     """All settings of one job, in sections. Pass a part only the section that it needs."""
 
@@ -331,7 +327,8 @@ class JobSettings:
     hosts: HostSettings = field(default_factory=HostSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
-    origin: Origin = field(default_factory=Origin, compare=False)
+    # The flags that the user left unset. A stored run or the recipe may choose their values.
+    unset: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def leaves_selection_open(self) -> bool:

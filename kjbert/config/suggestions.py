@@ -59,7 +59,7 @@ _USUAL_NAMES = {
 _NOT_NEEDED = {
     "gradient_accumulation_steps": "Give the whole batch as --train_batch_size: a large one is "
     "split by itself.",
-    "num_labels": "Leave it out: the labels are candidates in the data.",
+    "num_labels": "Leave it out: the labels are found in the data.",
     "resume_from_checkpoint": "Leave it out: the same command goes on from the last checkpoint.",
 }
 

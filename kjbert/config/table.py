@@ -1,20 +1,18 @@
 """Collects all flags of `train` in one table, and gets and sets their values by name."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from kjbert.config.settings import JobSettings
 from kjbert.flag import Flag, flags_of
 from kjbert.task_flags import TASK_FLAGS
 
+# fmt: off
 # The headings of --help, docs/flags.md and run.flags, in order.
-TOPICS = (
-    *("job", "model", "data", "tables", "tasks"),
-    *("training", "cores", "validation", "saving", "hosts"),
-)
+TOPICS = ("job", "model", "data", "tables", "tasks", "training", "cores", "validation", "saving",
+          "hosts")
 
 # Flags without a field of their own: resolve.py turns them into the values of other fields.
-# fmt: off
 _SHORTHANDS = (
     Flag("mode", "choice", "What the job does.", default="train_and_eval", topic="job",
          choices=("train_and_eval", "eval", "predict", "export_only")),
@@ -32,13 +30,12 @@ _SHORTHANDS = (
 # fmt: on
 
 # A task's flag is None unless it is given, so that a trained model's stored value can apply.
-_sections = {
-    section.name: flags_of(getattr(JobSettings(), section.name)) for section in fields(JobSettings)
-}
-_sections["data"][:0] = [
+_task_flags = [
     replace(flag, default=None, default_text=flag.default_text or flag.write(flag.default))
     for flag in TASK_FLAGS.values()
 ]
+_sections = {name: flags_of(each) for name, each in vars(JobSettings()).items() if name != "unset"}
+_sections["data"] = _task_flags + _sections["data"]
 _declared = [flag for flags in _sections.values() for flag in flags] + list(_SHORTHANDS)
 
 TRAIN_FLAGS = {flag.name: flag for topic in TOPICS for flag in _declared if flag.topic == topic}
@@ -55,8 +52,8 @@ def get_flag(settings: JobSettings, name: str) -> Any:
 
 def with_flag(settings: JobSettings, name: str, value: Any) -> JobSettings:
     """Return a copy of `settings` in which the flag `name` has `value`."""
-    section = SECTION_OF[name]
-    if name in TASK_FLAGS:
-        values = {each: get_flag(settings, each) for each in TASK_FLAGS} | {name: value}
-        name, value = "task_flags", {each: v for each, v in values.items() if v is not None}
-    return replace(settings, **{section: replace(getattr(settings, section), **{name: value})})
+    section, changes = SECTION_OF[name], {name: value}
+    if name in TASK_FLAGS:  # These share one field, which holds only those that are set.
+        values = {each: get_flag(settings, each) for each in TASK_FLAGS} | changes
+        changes = {"task_flags": {each: v for each, v in values.items() if v is not None}}
+    return replace(settings, **{section: replace(getattr(settings, section), **changes)})

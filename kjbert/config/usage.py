@@ -33,12 +33,8 @@ With no data at hand, try --flagfile=quickstart.flags. All flags follow.
 
 def answer_help(argv: Sequence[str], command: str, summary: str, flags: Sequence[Flag]) -> None:
     """If `argv` asks for help, print it and raise SystemExit."""
-    if {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}.intersection(argv):
-        sys.stdout.write(_help_text(command, summary, flags))
-        raise SystemExit(0)
-
-
-def _help_text(command: str, summary: str, flags: Sequence[Flag]) -> str:
+    if {"-h", "-?", "-help", "--help", "--helpshort", "--helpfull"}.isdisjoint(argv):
+        return
     lines = [f"usage: kjbert {command} [--flagfile=FILE] [--name=value ...]", ""]
     lines += [textwrap.fill(summary, 100), "", *([_FIRST_FLAGS] if command == "train" else [])]
     lines += ["  --flagfile=FILE", _indented(_FLAGFILE)]
@@ -56,7 +52,8 @@ def _help_text(command: str, summary: str, flags: Sequence[Flag]) -> str:
             aliases = ", ".join(f"--{alias}" for alias in flag.aliases if alias not in names)
             repeat = " It can be repeated." if flag.repeatable else ""
             lines.append(_indented(flag.help + repeat + (f" Also {aliases}." if aliases else "")))
-    return "\n".join(lines) + "\n"
+    sys.stdout.write("\n".join(lines) + "\n")
+    raise SystemExit(0)
 
 
 def reference() -> str:
@@ -76,7 +73,7 @@ def reference() -> str:
             lines.append(f"| `{flag.option}` | {_default(flag)} | {meaning} |")
     lines += ["", f"### {_FOREIGN}", "", "Any other value is refused.", ""]
     lines += ["| flag | harmless values |", "|---|---|"]
-    lines += [f"| `--{name}` | {e.flag.help} |" for name, e in foreign.FOREIGN_FLAGS.items()]
+    lines += [f"| `--{flag.name}` | {flag.help} |" for flag in foreign.FLAGS]
     return "\n".join(lines) + "\n"
 
 

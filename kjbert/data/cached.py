@@ -18,7 +18,6 @@ import numpy as np
 import xxhash
 
 from kjbert import tasks
-from kjbert.cache import cache_dir
 from kjbert.config.settings import DataSettings, Stages
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue.tasks import find_task
@@ -29,6 +28,7 @@ from kjbert.data.tables.formats.folders import files_under
 from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError, RunError
 from kjbert.findings import Finding
+from kjbert.scratch import cache_dir
 from kjbert.storage import array_file, paths
 from kjbert.storage.folder import Folder
 

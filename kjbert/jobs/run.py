@@ -8,7 +8,7 @@ from kjbert.jobs.export_only import export_job
 from kjbert.jobs.files.directory import Metrics
 from kjbert.jobs.scoring import scoring_job
 from kjbert.jobs.train.job import training_job
-from kjbert.runtime.heap import keep_heap
+from kjbert.runtime.planning.memory import keep_heap
 from kjbert.runtime.signals import Stop
 from kjbert.training.hooks.clock import Clock
 from kjbert.training.hooks.hook import Process

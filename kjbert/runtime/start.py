@@ -7,18 +7,23 @@ import operator
 import os
 import re
 import sys
+from typing import NamedTuple
 
-from kjbert.config.settings import CoreSettings, TrainingSettings
+from kjbert.config.settings import CoreSettings
 from kjbert.errors import InputError
 from kjbert.model.families import family_of
 from kjbert.model.spec import Architecture
 from kjbert.model.weights import parameter_count, step_parameter_count, weight_shapes
-from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.planning.cores import allowed_cpus, restrict_to, usable_cores
-from kjbert.runtime.planning.machine import ALONE, ProcessCounts, plan_process, read_machine
-from kjbert.runtime.planning.memory import check_memory, reserve_blas_buffer
-from kjbert.runtime.planning.numa import interleave
-from kjbert.runtime.planning.plan import ACTIVATION_BYTES, CorePlan, least_memory, memory_needed
+from kjbert.runtime.planning.machine import (
+    ALONE,
+    ProcessCounts,
+    interleave,
+    plan_process,
+    read_machine,
+)
+from kjbert.runtime.planning.memory import check_memory, keep_heap, reserve_blas_buffer
+from kjbert.runtime.planning.plan import ACTIVATION_BYTES, CorePlan, memory_needed
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -33,12 +38,20 @@ _started: list[CorePlan] = []  # the plan of this process, once it has one
 _automatic: list[CorePlan] = []  # the same plan, if kjbert chose its number of devices
 
 
+class TrainingMemory(NamedTuple):
+    """The choices that decide how much memory training a model takes."""
+
+    frozen_blocks: int
+    has_replicas: bool  # whether each device holds its own copy of the weights
+    pack: bool
+
+
 def start_runtime(
     settings: CoreSettings,
     architecture: Architecture,
     batch_size: int | None,
     process_counts: ProcessCounts = ALONE,
-    training: TrainingSettings | None = None,
+    training: TrainingMemory | None = None,
 ) -> CorePlan:
     """Choose, apply and return the numbers of cores, devices and threads for this process.
 
@@ -58,11 +71,8 @@ def start_runtime(
     if settings.num_cores and not restrict_to(plan.cores):
         log.warning("This system cannot pin a process to cores: --num_cores only sizes the pools.")
     if 0 < settings.intra_op_parallelism_threads < plan.threads:
-        log.warning(
-            "XLA's pool has at least a thread for each device, so it gets %d, not %d.",
-            plan.threads,
-            settings.intra_op_parallelism_threads,
-        )
+        message = "XLA's pool has at least a thread for each device, so it gets %d, not %d."
+        log.warning(message, plan.threads, settings.intra_op_parallelism_threads)
     ours = (_DEVICE_COUNT, *_COLLECTIVE_TIMEOUTS)
     user_flags = [word for word in flags.split() if not word.startswith(ours)]
     os.environ.update(
@@ -111,14 +121,14 @@ def running_plan() -> CorePlan:
 
 
 def _check_memory(
-    plan: CorePlan, architecture: Architecture, training: TrainingSettings | None
+    plan: CorePlan, architecture: Architecture, training: TrainingMemory | None
 ) -> None:
     parameters = parameter_count(architecture)
     if training is None:  # all devices read one copy of the weights
-        check_memory(plan, False, least_memory(parameters, 0, 0), 8 * parameters)
+        check_memory(plan, False, 4 * parameters, 8 * parameters)
         return
     # Of the embeddings, only the words that occur may be trained.
-    frozen = max(1, training.frozen_blocks(architecture))
+    frozen = max(1, training.frozen_blocks)
     frozen_names = family_of(architecture).frozen_weights(architecture, frozen)
     shapes = weight_shapes(architecture)
     trained = sum(math.prod(shapes[name]) for name in shapes.keys() - frozen_names)
@@ -127,11 +137,12 @@ def _check_memory(
     peak = 4 * (parameters - in_step) + memory_needed(
         in_step,
         replicas,
-        frozen=in_step - trained if training.freeze_layers else 0,
+        frozen=in_step - trained if training.frozen_blocks else 0,
         activations=min(ACTIVATION_BYTES, 32 * parameters),
         others=0,
     )
-    check_memory(plan, True, least_memory(parameters, trained, replicas), peak)
+    # At the least, it holds all weights, and two moments and a gradient for the trained ones.
+    check_memory(plan, True, 4 * parameters + (12 + 8 * replicas) * trained, peak)
 
 
 def _warn_of_idle_devices(plan: CorePlan, examples: int | None) -> None:

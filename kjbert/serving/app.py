@@ -72,23 +72,20 @@ class App:
         self._service, self._options = service, options
         self._metrics = _Metrics(lambda: self._queued)
         self._batcher = Batcher(service, self._metrics.batches.observe)
-        self._warm = False
         self._queued = self._queued_bytes = 0
-        self._health_routes = {Options.health_route, options.health_route}
         self._routes: dict[tuple[str, str], _Handler] = {
             ("POST", Options.predict_route): self._predict,
             ("POST", options.predict_route): self._predict,
             ("GET", limits.METRICS_ROUTE): self._prometheus_metrics,
             ("GET", limits.OPENAPI_ROUTE): self._describe,
         }
-        for route in self._health_routes:
+        for route in (Options.health_route, options.health_route):
             self._routes["GET", route] = self._routes["HEAD", route] = self._health
-        self._example: list[Prediction] = []
+        self._example: list[Prediction] = []  # the answer of `warm_up`, once that has ended
 
     async def warm_up(self) -> None:
         """Run the model once. Until that has ended, requests get status 503."""
         self._example = await self._batcher.submit(self._service.rows([self._service.example]), 1)
-        self._warm = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, request = time.perf_counter(), Request(scope, receive)
@@ -157,7 +154,7 @@ class App:
         raise HttpError(404, f"There is no route {shorten(path)}. The routes are {known}.")
 
     def _check_warm(self) -> None:
-        if not self._warm:
+        if not self._example:
             raise HttpError(503, "The model is warming up. Try again.", _RETRY)
 
 
@@ -197,13 +194,11 @@ async def _read_body(request: Request, limit: int) -> bytearray:
     body, size = bytearray(), int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
-            more = True
-            while more and size <= limit:
-                message = await request.receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientDisconnect
-                body += message.get("body", b"")
-                size, more = len(body), message.get("more_body", False)
+            if size <= limit:
+                async for chunk in request.stream():
+                    body += chunk
+                    if (size := len(body)) > limit:
+                        break
     except TimeoutError:
         reason = f"The body did not arrive within {limits.BODY_SECONDS} s."
         raise HttpError(408, reason, {"connection": "close"}) from None

@@ -23,14 +23,13 @@ _CHECKSUM_BYTES = 16
 _MAX_HEADER_BYTES = 100_000_000  # The limit of safetensors.
 # A piece is still in the CPU's cache after hashing, yet so large that waits for the GIL are rare.
 _PIECE_BYTES = 8 * 2**20
-_CODES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+_DTYPES: dict[str, np.dtype] = {  # by their codes in safetensors
+    "BOOL": np.dtype(bool),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
-_DTYPES = {code: name for name, code in _CODES.items()}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 class DamagedError(Exception):
@@ -95,11 +94,7 @@ def _header(
     end = 0
     for key in order:
         array = arrays[key]
-        if key in (_CHECKSUM, "__metadata__"):
-            raise ValueError(f"The array name {key} is reserved")
-        if array.dtype.name not in _CODES or not array.dtype.isnative:
-            raise ValueError(f"The array {key} has the type {array.dtype}, which cannot be stored")
-        entries[key] = _entry(_CODES[array.dtype.name], array.shape, end, array.nbytes)
+        entries[key] = _entry(_CODES[array.dtype], array.shape, end, array.nbytes)
         end += array.nbytes
     entries[_CHECKSUM] = _entry("U8", (_CHECKSUM_BYTES,), end, _CHECKSUM_BYTES)
     metadata = {
@@ -132,7 +127,7 @@ def _read(file: IO[bytes], url: str, keep_arrays: bool) -> ArrayFile:
             formats.ARRAYS.check(int(metadata["format_version"]), url)
         manifest = json.loads(metadata["manifest"])
         del entries[_CHECKSUM]
-        layout = {key: (_dtype(e["dtype"]), tuple(e["shape"])) for key, e in entries.items()}
+        layout = {key: (_DTYPES[e["dtype"]], tuple(e["shape"])) for key, e in entries.items()}
         if not all(type(n) is int and n >= 0 for _, shape in layout.values() for n in shape):
             raise ValueError("bad shape")
         order = sorted(entries, key=lambda key: entries[key]["data_offsets"])
@@ -158,14 +153,6 @@ def _read(file: IO[bytes], url: str, keep_arrays: bool) -> ArrayFile:
     if file.read(_CHECKSUM_BYTES) != digest.digest():
         raise DamagedError(f"{url} does not match its checksum")
     return ArrayFile(manifest, arrays, digest.hexdigest())
-
-
-def _dtype(code: str) -> np.dtype:
-    if code == "BF16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(_DTYPES[code])
 
 
 def _pieces(array: np.ndarray) -> list[memoryview]:

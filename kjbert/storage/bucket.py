@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from kjbert import scratch
-from kjbert.cache import cache_dir
 from kjbert.storage import gcs
 
 BLOCK_BYTES = 32 * 2**20
+UPLOADS = "uploads"  # the cache folder in which folders are built before their upload
 
 
 class Listing(NamedTuple):
@@ -126,12 +126,7 @@ def remove(url: str) -> None:
 
 
 def staging(url: str) -> contextlib.AbstractContextManager[Path]:
-    return scratch.temporary_folder(cache_dir("uploads"), "upload")
-
-
-def clear_staging() -> None:
-    """Delete the local folders of uploads whose processes were killed."""
-    scratch.remove_abandoned(cache_dir("uploads"))
+    return scratch.temporary_folder(scratch.cache_dir(UPLOADS), "upload")
 
 
 def publish(source: Path, url: str) -> None:

@@ -8,21 +8,18 @@ checkpoints/attachments/NAME.safetensors, and a checkpoint names them with their
 import dataclasses
 import logging
 import re
-import threading
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from kjbert.errors import InputError, RunError
+from kjbert.errors import InputError
 from kjbert.storage import array_file
 from kjbert.storage.array_file import ArrayFile, DamagedError
 from kjbert.storage.folder import Folder
 
 logger = logging.getLogger(__name__)
-
-Arrays = Mapping[str, np.ndarray]
 
 _ROOT = "checkpoints"
 _ATTACHMENTS = f"{_ROOT}/attachments"
@@ -32,7 +29,7 @@ _STEP_FILE = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """Holds the verified contents of one checkpoint."""
+    """The state of a run after `step`. `meta` is anything that JSON can hold."""
 
     step: int
     meta: dict[str, Any]
@@ -41,19 +38,13 @@ class Checkpoint:
 
 
 class CheckpointStore:
-    """Saves, finds and prunes the checkpoints in a job directory whose lock the caller holds."""
+    """Saves, finds and prunes the checkpoints of a locked job directory, one call at a time."""
 
     def __init__(self, folder: Folder, keep: int) -> None:
-        if keep < 1:
-            raise InputError(f"--keep_checkpoints is {keep}, but must be at least 1.")
-        self._folder = folder
-        self._keep = keep
-        self.is_remote = folder.is_remote
-        self._mutex = threading.Lock()
+        self._folder, self._keep, self.is_remote = folder, keep, folder.is_remote
         # These record what this process wrote or verified, so that no large file is read twice.
-        self._valid_steps: dict[int, dict[str, str]] = {}  # step -> attachment -> checksum
-        self._valid_attachments: dict[str, str] = {}  # attachment -> checksum
-        self._damaged: set[int] = set()
+        self._verified: dict[int, dict[str, str] | None] = {}  # a step's checksums; None if damaged
+        self._checksums: dict[str, str] = {}  # of the intact attachments, by name
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint file, oldest first."""
@@ -62,122 +53,93 @@ class CheckpointStore:
 
     def latest(self) -> Checkpoint | None:
         """Return the newest intact checkpoint, or None if none was saved. No file is changed."""
-        with self._mutex:
-            self._valid_attachments.clear()
-            faults: list[tuple[int, str]] = []
-            for step in reversed(self.steps()):
-                try:
-                    checkpoint = self._read(step, keep_arrays=True)
-                except DamagedError as error:
-                    faults.append((step, str(error)))
-                    continue
-                for damaged_step, fault in faults:
-                    message = "The checkpoint of step %d is damaged: %s. Going back to step %d."
-                    logger.warning(message, damaged_step, fault, step)
-                return checkpoint
-            if faults:
-                reasons = "; ".join(dict.fromkeys(fault for _, fault in faults))
-                raise InputError(
-                    f"Every checkpoint in {self._folder.url(_ROOT)} is damaged: {reasons}. "
-                    "Restore them from a backup, or pass --overwrite to train from the start."
-                )
-            return None
+        self._checksums.clear()
+        faults: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = self._read(step, keep_arrays=True)
+            except DamagedError as error:
+                faults[step], self._verified[step] = str(error), None
+                continue
+            for damaged_step, fault in faults.items():
+                message = "The checkpoint of step %d is damaged: %s. Going back to step %d."
+                logger.warning(message, damaged_step, fault, step)
+            return checkpoint
+        if faults:
+            reasons = "; ".join(dict.fromkeys(faults.values()))
+            raise InputError(
+                f"Every checkpoint in {self._folder.url(_ROOT)} is damaged: {reasons}. "
+                "Restore them from a backup, or pass --overwrite to train from the start."
+            )
+        return None
 
-    def save(
-        self,
-        step: int,
-        arrays: Arrays,
-        meta: dict[str, Any],
-        attachments: Mapping[str, Arrays | None] = MappingProxyType({}),
-        on_taken: Callable[[], None] = lambda: None,
-    ) -> None:
+    def save(self, checkpoint: Checkpoint, on_taken: Callable[[], None] = lambda: None) -> None:
         """Store a checkpoint durably, and only then remove all but the last `keep`.
 
-        `meta` is anything that JSON can hold. An attachment is written only if no intact one has
-        its name yet; pass None for one that is known to be stored. `on_taken` is called as soon
-        as the caller may change the arrays again.
+        `on_taken` is called as soon as the caller may change the arrays again.
         """
-        if step < 0:
-            raise ValueError(f"A checkpoint cannot have the step {step}")
-        with self._mutex:
-            checksums = {name: self._attach(name, content) for name, content in attachments.items()}
-            manifest = {"step": step, "attachments": checksums, "meta": meta}
-            array_file.write(self._folder, _step_file(step), arrays, manifest, on_taken)
-            self._valid_steps[step] = checksums
-            self._damaged.discard(step)
-            self._prune(step)
+        step, attachments = checkpoint.step, checkpoint.attachments
+        checksums = {name: self._attach(name, arrays) for name, arrays in attachments.items()}
+        manifest = {"step": step, "attachments": checksums, "meta": checkpoint.meta}
+        array_file.write(self._folder, _step_file(step), checkpoint.arrays, manifest, on_taken)
+        self._verified[step] = checksums
+        self._prune(step)
 
-    def _attach(self, name: str, arrays: Arrays | None) -> str:
+    def _attach(self, name: str, arrays: Mapping[str, np.ndarray]) -> str:
         """Store the attachment unless an intact copy exists, and return its checksum."""
-        file = _attachment_file(name)
-        if name in self._valid_attachments and self._folder.exists(file):
-            return self._valid_attachments[name]
-        # A file that no checkpoint names is from a killed save. Its steps have been trained
-        # again since, perhaps on other devices, so it may differ from `arrays`.
-        if arrays is None or (self._folder.exists(file) and self._is_referenced(name)):
-            try:
-                return self._read_attachment(name, keep_arrays=False).checksum
-            except DamagedError as error:
-                if arrays is None:
-                    raise RunError(
-                        f"Cannot save a checkpoint, because {error}. Run the same command again "
-                        "to go on from the newest whole one."
-                    ) from error
-        self._valid_attachments[name] = array_file.write(self._folder, file, arrays, {})
-        return self._valid_attachments[name]
-
-    def _is_referenced(self, attachment: str) -> bool:
-        steps = reversed(self.steps())
-        return any(self._is_valid(s) and attachment in self._valid_steps[s] for s in steps)
+        if self._folder.exists(file := _attachment_file(name)):
+            if name in self._checksums:
+                return self._checksums[name]
+            # A file that no checkpoint names is from a killed save. Its steps have been trained
+            # again since, perhaps on other devices, so it may differ from `arrays`.
+            if any(name in (self._verify(step) or ()) for step in reversed(self.steps())):
+                with suppress(DamagedError):
+                    return self._read_attachment(name, keep_arrays=False).checksum
+        self._checksums[name] = array_file.write(self._folder, file, arrays, {})
+        return self._checksums[name]
 
     def _prune(self, saved: int) -> None:
-        stored = self.steps()
-        kept = {saved}
+        stored, kept = self.steps(), {saved}
         for step in reversed(stored):
-            if step != saved and len(kept) < self._keep and self._is_valid(step):
+            if len(kept) < self._keep and self._verify(step) is not None:
                 kept.add(step)
         for step in set(stored) - kept:
             self._folder.remove(_step_file(step))
-            self._valid_steps.pop(step, None)
-        referenced = {name for step in kept for name in self._valid_steps[step]}
+            self._verified.pop(step, None)
+        referenced = {name for step in kept for name in self._verify(step) or ()}
         for file in self._folder.list(_ATTACHMENTS):
             name = file.removesuffix(_SUFFIX)
             if file.endswith(_SUFFIX) and name not in referenced:
                 self._folder.remove(f"{_ATTACHMENTS}/{file}")
-                self._valid_attachments.pop(name, None)
+                self._checksums.pop(name, None)
 
-    def _is_valid(self, step: int) -> bool:
-        if step not in self._valid_steps and step not in self._damaged:
+    def _verify(self, step: int) -> dict[str, str] | None:
+        """Return the checksums of a checkpoint's attachments, or None if it is damaged."""
+        if step not in self._verified:
             try:
                 self._read(step, keep_arrays=False)
             except DamagedError as error:
                 logger.warning("The checkpoint of step %d is damaged: %s.", step, error)
-        return step in self._valid_steps
+                self._verified[step] = None
+        return self._verified[step]
 
     def _read(self, step: int, *, keep_arrays: bool) -> Checkpoint:
-        file = _step_file(step)
-        attachments = {}
-        try:
-            contents = array_file.read(self._folder, file, keep_arrays=keep_arrays)
-            if contents.manifest.get("step") != step:
-                raise DamagedError(f"{self._folder.url(file)} holds another step")
-            for name, checksum in contents.manifest["attachments"].items():
-                if keep_arrays or name not in self._valid_attachments:
-                    attachments[name] = self._read_attachment(name, keep_arrays=keep_arrays).arrays
-                if self._valid_attachments[name] != checksum:
-                    del self._valid_attachments[name]
-                    raise DamagedError(f"{self._folder.url(_attachment_file(name))} was replaced")
-        except DamagedError:
-            self._damaged.add(step)
-            self._valid_steps.pop(step, None)
-            raise
-        self._damaged.discard(step)
-        self._valid_steps[step] = contents.manifest["attachments"]
+        file, attachments = _step_file(step), {}
+        contents = array_file.read(self._folder, file, keep_arrays=keep_arrays)
+        if contents.manifest.get("step") != step:
+            raise DamagedError(f"{self._folder.url(file)} holds another step")
+        for name, checksum in contents.manifest["attachments"].items():
+            if keep_arrays or name not in self._checksums:
+                attachments[name] = self._read_attachment(name, keep_arrays=keep_arrays).arrays
+            if self._checksums[name] != checksum:
+                del self._checksums[name]
+                raise DamagedError(f"{self._folder.url(_attachment_file(name))} was replaced")
+        self._verified[step] = contents.manifest["attachments"]
         return Checkpoint(step, contents.manifest["meta"], contents.arrays, attachments)
 
     def _read_attachment(self, name: str, *, keep_arrays: bool) -> ArrayFile:
         contents = array_file.read(self._folder, _attachment_file(name), keep_arrays=keep_arrays)
-        self._valid_attachments[name] = contents.checksum
+        self._checksums[name] = contents.checksum
         return contents
 
 
@@ -186,6 +148,4 @@ def _step_file(step: int) -> str:
 
 
 def _attachment_file(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]*", name):
-        raise ValueError(f"{name!r} cannot name an attachment")
     return f"{_ATTACHMENTS}/{name}{_SUFFIX}"

@@ -86,7 +86,11 @@ def remove(path: str) -> None:
         with contextlib.suppress(OSError):
             os.rename(path, hidden := scratch.temporary(path))
             path = hidden
-    _delete(path)
+    if is_dir(path) and not os.path.islink(path):
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
     if os.path.lexists(path) and not scratch.parse(os.path.basename(path)):
         raise RunError(f"Cannot remove {path}. Check its permissions, or remove it yourself.")
 
@@ -192,14 +196,6 @@ def _make_parent(path: str) -> None:
         _make_parent(parent)
         os.makedirs(parent, exist_ok=True)
         _sync_folder(os.path.dirname(parent))
-
-
-def _delete(path: str) -> None:
-    if is_dir(path) and not os.path.islink(path):
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        with contextlib.suppress(OSError):
-            os.unlink(path)
 
 
 def _sync_folder(path: str) -> None:

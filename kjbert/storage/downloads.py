@@ -1,4 +1,4 @@
-"""Downloads files and folders from buckets into a local cache."""
+"""Downloads from buckets into a local cache, and gives other libraries' downloads a timeout."""
 
 import contextlib
 import hashlib
@@ -6,11 +6,11 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from kjbert import scratch
-from kjbert.cache import cache_dir
 from kjbert.errors import InputError, RunError
 from kjbert.storage import bucket, disk
 
@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 # Another run may still be reading a version that has been replaced in the bucket.
 _KEEP_UNUSED_SECONDS = 24 * 3600
+_TIMEOUTS = (5, 120)  # seconds to connect, and to wait for more of an answer
 
 
 def fetch(url: str) -> Path:
@@ -36,19 +37,42 @@ def fetch(url: str) -> Path:
     return _cached(url, source, files, inside=name) / name
 
 
-def fetch_files(folder: str, names: Sequence[str]) -> Path:
-    """Return a local folder with up-to-date copies of only the named files of `folder`."""
-    files = {}
-    for name in names:
-        version = bucket.version(f"{folder}/{name}")
-        if version is None:
-            raise _missing(f"{folder}/{name}")
-        files[name] = version
-    return _cached(f"{folder}/{{{','.join(sorted(names))}}}", folder, files)
+def fetch_files(urls: Sequence[str]) -> list[Path]:
+    """Return up-to-date copies, in one local folder, of some files of one remote folder."""
+    folder, files = urls[0].rsplit("/", 1)[0], {}
+    for url in urls:
+        if (version := bucket.version(url)) is None:
+            raise _missing(url)
+        files[url.rsplit("/", 1)[1]] = version
+    copy = _cached(f"{folder}/{{{','.join(sorted(files))}}}", folder, files)
+    return [copy / name for name in files]
+
+
+@contextlib.contextmanager
+def short_http_timeouts() -> Iterator[None]:
+    """Give every call of `requests` in the block a timeout and at most one retry to connect.
+
+    TensorFlow Datasets and Kaggle set no timeout themselves.
+    """
+    from requests import adapters
+
+    adapter: Any = adapters.HTTPAdapter
+    original = adapter.send
+
+    def send(self: Any, request: Any, **options: Any) -> Any:
+        self.max_retries = self.max_retries.new(connect=1, other=1)
+        options["timeout"] = options.get("timeout") or _TIMEOUTS
+        return original(self, request, **options)
+
+    adapter.send = send
+    try:
+        yield
+    finally:
+        adapter.send = original
 
 
 def _cached(label: str, source: str, files: Mapping[str, str], inside: str = "") -> Path:
-    versions = cache_dir("buckets") / _digest(label)
+    versions = scratch.cache_dir("buckets") / _digest(label)
     entry = versions / _digest(repr(sorted(files.items())))
     if not all((entry / inside / name).is_file() for name in files):
         logger.info("Downloading %s.", label)

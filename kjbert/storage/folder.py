@@ -97,7 +97,7 @@ class Folder:
     def recover(self) -> None:
         """Finish or undo what a killed process left. Call it with the lock, before any write."""
         if self.is_remote:
-            bucket.clear_staging()
+            scratch.remove_abandoned(scratch.cache_dir(bucket.UPLOADS))
         self._recover(self.path, 0)
 
     def _recover(self, path: str, depth: int) -> None:
@@ -122,12 +122,6 @@ class Folder:
             for child in self._backend.folders(path):
                 if not child.startswith("."):
                     self._recover(paths.join(path, child), depth + 1)
-
-    def remove_leftovers(self, name: str) -> None:
-        """Remove the temporary files of killed writes to `name`, a file at the top level."""
-        for child in self._backend.children(self.path):
-            if (parsed := scratch.parse(child)) and parsed[0] == name:
-                self.remove(child)
 
     def _child_url(self, name: str) -> str:
         if not name.strip("./"):

@@ -40,9 +40,8 @@ def client(url: str, action: str) -> Iterator[Any]:
     except Exception as error:
         if isinstance(error, MemoryError) or (action == "read" and full_disk_reason(error)):
             raise
-        raise _translate_error(
-            error, url, "sign in for" if filesystem is None else action
-        ) from error
+        failed = "sign in for" if filesystem is None else action
+        raise _translate_error(error, url, failed) from error
 
 
 def split(url: str) -> tuple[str, str]:

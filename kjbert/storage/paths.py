@@ -53,10 +53,8 @@ def join(path: AnyPath, *parts: str) -> str:
 def parent(path: AnyPath) -> str:
     """Return the folder that holds `path`. A bucket is its own parent."""
     if not is_remote(path):
-        local_path = Path(path)
-        return str(
-            local_path.parent if local_path.name not in ("", "..") else local_path.resolve().parent
-        )
+        is_named = Path(path).name not in ("", "..")
+        return str((Path(path) if is_named else Path(path).resolve()).parent)
     inner = str(path)[len(gcs.SCHEME) :].rstrip("/")
     return gcs.SCHEME + inner.rsplit("/", 1)[0]
 
@@ -91,11 +89,7 @@ def local(path: AnyPath) -> Path:
 
 def local_files(files: Sequence[str]) -> list[Path]:
     """Return local paths for files that must stay in one folder, such as a checkpoint's shards."""
-    if not files or not is_remote(files[0]):
-        return [Path(file) for file in files]
-    names = [file.rsplit("/", 1)[1] for file in files]
-    folder = downloads.fetch_files(parent(files[0]), names)
-    return [folder / name for name in names]
+    return downloads.fetch_files(files) if is_remote(files[0]) else list(map(Path, files))
 
 
 def _matches(pattern: str, *, files: bool) -> Iterator[str]:

@@ -117,7 +117,7 @@ class StepTimer:
     def warm_up(self) -> WarmUp:
         """Train on the largest batch, which touches all of a step's memory, then profile a step."""
         restrict_to(self._cores)
-        batch = max(self._batches, key=lambda each: each.totals[2])
+        batch = max(self._batches, key=lambda each: each.counts[2])
         times: list[float] = []
         # The first of a quick model's steps is much slower than the rest.
         while sum(times) < 0.2 or (len(times) < 3 and sum(times) < 1):

@@ -5,7 +5,7 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kjbert.spreadsheet import as_text
+from kjbert.wording import as_text
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:

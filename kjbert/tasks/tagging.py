@@ -11,7 +11,6 @@ from typing import Any, Self
 import numpy as np
 
 from kjbert.errors import InputError
-from kjbert.spreadsheet import as_text
 from kjbert.tasks import entities
 from kjbert.tasks.entities import OUTSIDE, Entity, parsed
 from kjbert.tasks.review import MISTAKES_SHOWN, ClassCounts, HighlightedText, Review, top_indices
@@ -29,7 +28,7 @@ from kjbert.tasks.tokens import (
     object_array,
     window_starts,
 )
-from kjbert.wording import count, listing, shorten
+from kjbert.wording import as_text, count, listing, shorten
 
 log = logging.getLogger(__name__)
 

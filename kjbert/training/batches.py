@@ -24,7 +24,7 @@ class HostBatch(NamedTuple):
 
     batch: Batch
     owners: np.ndarray  # [micro-batches, labels]: the index of each label's example, or -1
-    totals: np.ndarray  # the step's number, the positions that its loss averages over, its tokens
+    counts: np.ndarray  # [3]: the step's number, the positions in its loss, and its tokens
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class BatchLayout:
     devices: int  # of all processes
     micro_batches: int  # the most that a batch has
     token_limit: int  # A micro-batch exceeds this by at most one example.
-    whole: Capacity  # of a whole micro-batch
-    tile: Capacity  # of one device's part of it
+    whole: Capacity  # the array sizes of a whole micro-batch
+    tile: Capacity  # those of one device's part of it
     longest: int  # the longest sequence that the encoder sees
     window: int | None  # the length at which examples are cut into windows, if any is longer
 
@@ -81,7 +81,7 @@ class BatchLayout:
             whole = Capacity(*(devices * size for size in tile))
         return cls(native, devices, count, limit, whole, tile, window or longest, window)
 
-    def shares(self, indices: np.ndarray, lengths: np.ndarray) -> list[list[np.ndarray]]:
+    def divide(self, indices: np.ndarray, lengths: np.ndarray) -> list[list[np.ndarray]]:
         """Divide a batch's example `indices` by micro-batch, and then by device."""
         if not self.native:
             count = min(self.micro_batches, -(-len(indices) // self.devices))
@@ -106,15 +106,15 @@ def make_batch(
     Only the `local` devices get tiles. Each loss counts `factor` times its example's weight.
     """
     lengths = examples.offsets[indices + 1] - examples.offsets[indices]
-    micro_batches = layout.shares(indices, lengths)
+    micro_batches = layout.divide(indices, lengths)
     shape = layout.micro_batches, layout.whole.selected
     tiles = layout.tile.empty_vectors(len(range(layout.devices)[local]), layout.micro_batches)
     owners, labels = np.full(shape, -1), np.zeros(shape, np.int32)
     example_numbers = np.full(shape, layout.whole.selected, np.int32)
-    for number, shares in enumerate(micro_batches):
-        chosen = np.concatenate(shares)
+    for number, by_device in enumerate(micro_batches):
+        chosen = np.concatenate(by_device)
         whole, example_of = lay_out(examples, chosen, layout.window, seed, step)
-        cuts = np.cumsum([0, *map(len, shares)])  # where each device's examples start
+        cuts = np.cumsum([0, *map(len, by_device)])  # where each device's examples start
         if layout.window:
             cuts = example_of.searchsorted(cuts)
         local_cuts = cuts[local.start or 0 :][: len(tiles) + 1]
@@ -158,7 +158,8 @@ class Batches:
         size = min(schedule.settings.train_batch_size, len(examples))
         starts = range(0, len(examples), size)
         epochs = range(-(-schedule.total // schedule.steps_per_epoch))
-        tokens = max(np.add.reduceat(self._lengths[self._shuffle(n)], starts).max() for n in epochs)
+        orders = (shuffled(len(examples), schedule.settings.seed, epoch) for epoch in epochs)
+        tokens = max(np.add.reduceat(self._lengths[order], starts).max() for order in orders)
         sizes = {"tokens": int(tokens), "examples": size, "longest": int(self._lengths.max())}
         self.layout = BatchLayout.plan(architecture, task, engine, devices, **sizes)
 
@@ -179,8 +180,8 @@ class Batches:
         )
         ids = batch.tiles[..., self.layout.tile.places().token_ids]
         ids[...] = self._word_rows[ids]
-        totals = step, counted, self._lengths[indices].sum()
-        return HostBatch(batch, owners, np.array(totals, np.int32))
+        counts = step, counted, self._lengths[indices].sum()
+        return HostBatch(batch, owners, np.array(counts, np.int32))
 
     def prefetch(self, first: int) -> Generator[HostBatch, None, None]:
         """Yield the batches from step `first` on, which a thread makes a few steps ahead.
@@ -201,12 +202,9 @@ class Batches:
 
     def _begin_epoch(self, epoch: int) -> None:
         """Shuffle, and let the task draw the epoch's inputs anew, as masked-LM does its masks."""
-        self._epoch, self._order = epoch, self._shuffle(epoch)
         task, old, seed = self._task, self._examples, self._schedule.settings.seed
+        self._epoch, self._order = epoch, shuffled(len(old), seed, epoch)
         if old.targets is not None:
             ids, targets = task.epoch_inputs(old.token_ids, old.targets, old.offsets, seed, epoch)
             self._examples = replace(old, token_ids=ids, targets=targets)
             self._counted = np.add.reduceat(task.counted(targets), old.offsets[:-1], dtype=int)
-
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        return shuffled(len(self._lengths), self._schedule.settings.seed, epoch)

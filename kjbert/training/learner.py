@@ -20,8 +20,7 @@ from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture, Weights
 from kjbert.runtime.background import background
 from kjbert.runtime.mesh import local_mesh
-from kjbert.runtime.planning.machine import read_machine
-from kjbert.runtime.planning.numa import bind_to_nodes
+from kjbert.runtime.planning.machine import bind_to_nodes, read_machine
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.training.batches import Batches, HostBatch
 from kjbert.training.frozen import FrozenOutputs
@@ -116,10 +115,10 @@ class Learner:
     def train(self, host_batch: HostBatch, learning_rate: float) -> StepRecord:
         """Take one step and return its record. With several processes, all finish it or none."""
         started, state, settings = time.perf_counter(), self.state, self.schedule.settings
-        (step, counted, tokens), batch = map(int, host_batch.totals), host_batch.batch
+        (step, counted, tokens), batch = map(int, host_batch.counts), host_batch.batch
         if self.frozen_outputs:
-            epoch_end = step + -step % self.schedule.steps_per_epoch
-            needed_again = epoch_end < self.schedule.total
+            epoch = self.schedule.steps_per_epoch
+            needed_again = math.ceil(step / epoch) * epoch < self.schedule.total  # in a later epoch
             batch = self.frozen_outputs.add_to(host_batch, self.batches.layout.tile, needed_again)
         state.values.slots["learning_rate"] = np.array(learning_rate, np.float32)
         assert self.step
@@ -172,17 +171,10 @@ class Learner:
         settings, state = self.schedule.settings, self.state
         team = Team(self._library, self._cores.devices, self._cores.threads_per_device)
         bind_to_nodes(team.bind, read_machine(), self._cores)
-        layout, trained = self.batches.layout, list(state.values.weights)
+        layout, shapes, trained = self.batches.layout, state.shapes, list(state.values.weights)
         capacity, sampling = layout.whole._asdict(), sampling_for(settings.gradients)
-        ops = TrainingOps(
-            self._library,
-            settings.precision,
-            state.shapes,
-            trained,
-            capacity,
-            sampling,
-            team.all_threads,
-        )
+        library, precision = self._library, settings.precision
+        ops = TrainingOps(library, precision, shapes, trained, capacity, sampling, team.all_threads)
         gradient = NativeGradient(
             ops, team, layout, state.architecture, objective, self._frozen, self._caches_frozen
         )

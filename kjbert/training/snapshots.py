@@ -18,36 +18,31 @@ from kjbert.runtime.planning.plan import CorePlan
 from kjbert.training.state import TrainState
 
 
+@dataclasses.dataclass(eq=False)
 class SnapshotScorer:
     """Runs the forward pass with a `TrainState.snapshot`, or with all of a model's weights.
 
     Only the word rows that the job's examples use take part, so a large vocabulary costs nothing.
     """
 
-    def __init__(
-        self,
-        state: TrainState,
-        architecture: Architecture,
-        data: JobData,
-        settings: TrainingSettings,
-        cores: CorePlan,
-        batch_size: int,
-    ) -> None:
-        self._state, self._architecture, self._data = state, architecture, data
-        self._settings, self._cores, self._batch_size = settings, cores, batch_size
-        self._library = choose_library(settings.kernels, settings.pack)
-        self._compiled: CompiledModel | None = None
+    state: TrainState
+    architecture: Architecture
+    data: JobData
+    settings: TrainingSettings
+    cores: CorePlan
+    batch_size: int
+    _compiled: CompiledModel | None = None
 
     def model_of(self, weights: Weights, precision: str) -> NativeModel | CompiledModel:
         """Return a model with exactly these weights. Under XLA it ignores `precision`."""
-        model = TrainedModel(self._architecture, weights, self._data.task, None)
-        if self._library:
-            return NativeModel(model, self._library, precision, self._cores.threads)
+        model = TrainedModel(self.architecture, weights, self.data.task, None)
+        if library := choose_library(self.settings.kernels, self.settings.pack):
+            return NativeModel(model, library, precision, self.cores.threads)
         if self._compiled is None:
-            longest = max(int(split.lengths.max()) for split in self._data.splits.values())
-            empty, pack = dataclasses.replace(model, weights={}), self._settings.pack
+            longest = max(int(split.lengths.max()) for split in self.data.splits.values())
+            empty, pack = dataclasses.replace(model, weights={}), self.settings.pack
             self._compiled = CompiledModel(
-                empty, pack, self._cores.devices, self._batch_size, longest
+                empty, pack, self.cores.devices, self.batch_size, longest
             )
         return self._compiled.with_weights(weights)
 
@@ -63,34 +58,34 @@ class SnapshotScorer:
         `check` is called between batches, and may raise to cancel the work.
         """
         run = self._renumbering(self._model(snapshot, precision).runner(None), check)
-        task, splits = self._data.task, self._data.evals.items()
+        task, splits = self.data.task, self.data.evals.items()
         return {name: gather(task, run, split, part, as_outcomes=True) for name, split in splits}
 
     def logits(self, snapshot: Weights, examples: Examples) -> np.ndarray:
         """Return the logits of some of the job's examples, computed in float32."""
         run = self._renumbering(self._model(snapshot, "float32").runner(None))
-        return gather(self._data.task, run, examples)
+        return gather(self.data.task, run, examples)
 
     def features(self, snapshot: Weights, examples: Examples, pooled: bool) -> np.ndarray:
         """Return the pooler's input [examples, hidden] with dropout, or if `pooled` its output."""
-        settings, model = self._settings, self._model(snapshot, self._settings.precision)
-        frozen = settings.frozen_blocks(self._architecture)
-        pooling = "pooled" if pooled else self._architecture.pooling
+        settings, model = self.settings, self._model(snapshot, self.settings.precision)
+        frozen = settings.frozen_blocks(self.architecture)
+        pooling = "pooled" if pooled else self.architecture.pooling
         run = model.runner_of(partial(ForwardPass.vectors, pooling=pooling), settings.seed, frozen)
-        features = np.zeros((len(examples), self._architecture.hidden_size), np.float32)
-        run = self._renumbering(over_windows(run, self._data.task.window))
+        features = np.zeros((len(examples), self.architecture.hidden_size), np.float32)
+        run = self._renumbering(over_windows(run, self.data.task.window))
         for indices, rows in run(examples, np.arange(len(examples))):
             features[indices] = rows
         return features
 
     def _model(self, snapshot: Weights, precision: str) -> NativeModel | CompiledModel:
-        return self.model_of(self._state.full_weights(snapshot, for_scoring=True), precision)
+        return self.model_of(self.state.full_weights(snapshot, for_scoring=True), precision)
 
     def _renumbering(self, run: Runner, check: Callable[[], None] = lambda: None) -> Runner:
         """Wrap `run` so that it gets rows of the reduced word table in place of token ids."""
 
         def renumbered(examples: Examples, indices: np.ndarray) -> Parts:
-            rows = self._state.vocabulary.scored_rows[examples.token_ids]
+            rows = self.state.vocabulary.scored_rows[examples.token_ids]
             for result in run(dataclasses.replace(examples, token_ids=rows), indices):
                 check()
                 yield result

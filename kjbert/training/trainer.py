@@ -1,22 +1,26 @@
-"""The training loop: runs a learner's steps, calls the hooks, and saves and restores progress."""
+"""Runs a learner's steps with their hooks, in a plain loop or in `fit()`, and saves progress."""
 
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
+import jax
 import numpy as np
 
 from kjbert.config.settings import ValidationSettings
 from kjbert.errors import InputError, RunError
 from kjbert.model.spec import Weights
 from kjbert.runtime.background import background
+from kjbert.runtime.keras_import import import_keras
 from kjbert.storage.checkpoints import Checkpoint
 from kjbert.training.batches import HostBatch
 from kjbert.training.hooks.history import History, Scores, StepRecord
 from kjbert.training.hooks.hook import Hook, Process
 from kjbert.training.hooks.validation import Snapshot, ValidatedModel, Validation
 from kjbert.training.learner import Learner
+from kjbert.training.steps.common import StepState
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +37,7 @@ class Trainer:
         self.validation = Validation(learner, settings, process, self._after_validation)
         self.batches: Iterator[HostBatch] = iter(())
         self.learner, self._process = learner, process
-
-        def compile_step() -> None:
-            with process.clock.in_background("compilation"):
-                learner.compile()
-
-        self._compiling = background(compile_step)
+        self._compiling = background(process.clock.in_background("compilation")(learner.compile))
 
     @property
     def finished(self) -> bool:
@@ -80,11 +79,11 @@ class Trainer:
         """Train to the end with `loop`. The `hooks` run in order, and must include `validation`."""
         clock, stop, self._hooks = self._process.clock, self._process.stop, hooks
         with ExitStack() as stack:
-            batches = stack.enter_context(
-                closing(self.learner.batches.prefetch(self.state.step + 1))
-            )
-            first = list(itertools.islice(batches, 1))  # It is made while the step compiles.
-            self.batches = self._timed(itertools.chain(first, batches))
+            prefetched = self.learner.batches.prefetch(self.state.step + 1)
+            stack.callback(prefetched.close)
+            first = list(itertools.islice(prefetched, 1))  # It is made while the step compiles.
+            batches = itertools.chain(first, prefetched)
+            self.batches = iter(clock.phase("waiting_for_data")(lambda: next(batches, None)), None)
             with clock.phase("compilation"):
                 self._compiling.result()
             for hook in hooks:
@@ -159,14 +158,6 @@ class Trainer:
                 "Stopped after step %d. Run the same command again to go on.", self.state.step
             )
 
-    def _timed(self, batches: Iterator[HostBatch]) -> Iterator[HostBatch]:
-        while True:
-            with self._process.clock.phase("waiting_for_data"):
-                batch = next(batches, None)
-            if batch is None:
-                return
-            yield batch
-
 
 def custom_loop(trainer: Trainer) -> None:
     """Run the default loop, which is the alternative to Keras's `fit()`."""
@@ -174,3 +165,34 @@ def custom_loop(trainer: Trainer) -> None:
         trainer.after_step(trainer.train(batch))
         if trainer.finished:
             break
+
+
+def fit_loop(trainer: Trainer) -> None:
+    """Train with `fit()`, which gets the trainer's packed batches and its compiled step."""
+    state, structure = trainer.state, None
+
+    def inputs() -> Iterator[Any]:
+        nonlocal structure
+        for batch in trainer.batches:
+            arrays, structure = jax.tree.flatten(batch)
+            yield (tuple(arrays),)
+
+    def train_function(keras_state: Any, iterator: Iterator[Any]) -> tuple[dict[str, Any], Any]:
+        weights, others, slots, metrics = keras_state
+        pairs = zip(state.variables, (weights, slots), strict=True)
+        state.values = StepState(*(dict(zip(*pair, strict=True)) for pair in pairs))
+        record = trainer.train(jax.tree.unflatten(structure, map(np.asarray, next(iterator)[0])))
+        pairs = zip(state.variables, state.values, strict=True)
+        weights, slots = ([values[name] for name in names] for names, values in pairs)
+        return record._asdict(), (weights, others, slots, metrics)
+
+    def after_step(batch: int, logs: dict[str, float]) -> None:
+        types = StepRecord.__annotations__  # Keras has made floats of all logs.
+        trainer.after_step(StepRecord(*(cast(logs[key]) for key, cast in types.items())))
+        model.stop_training = trainer.finished
+
+    model, steps = trainer.learner.keras_model(), trainer.schedule.total - state.step
+    model.train_function = train_function
+    hooks = import_keras().callbacks.LambdaCallback(on_train_batch_end=after_step)
+    hooks.async_safe = False  # or Keras might call it from another thread, too late to stop
+    model.fit(inputs(), steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[hooks])

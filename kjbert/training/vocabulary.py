@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from kjbert.cache import cache_dir
 from kjbert.data.examples import Examples
+from kjbert.scratch import cache_dir
 
 _LARGE = 256 << 20  # bytes
 

@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from kjbert.cache import cache_dir
 from kjbert.errors import FlagName, InputError
 from kjbert.model.families import FAMILIES, family_of_backbone, parse_architecture
 from kjbert.runtime.keras_import import import_keras_nlp
-from kjbert.storage.http_timeouts import short_http_timeouts
+from kjbert.scratch import cache_dir
+from kjbert.storage.downloads import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
 from kjbert.weights.huggingface import (
     INDEX_FILE,

@@ -18,8 +18,8 @@ from kjbert.errors import InputError, RunError
 from kjbert.inference.files import binary as binary_files
 from kjbert.inference.files import scores as file_scores
 from kjbert.inference.files.predict import CHUNK_ROWS, PredictRequest, predict_file
-from kjbert.spreadsheet import as_text
 from kjbert.tasks import MultiLabel, Regression, SingleLabel
+from kjbert.wording import as_text
 from tests.toys import toy_vocabulary
 
 TASK = SingleLabel(

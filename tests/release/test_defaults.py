@@ -8,18 +8,38 @@ from pathlib import Path
 import pytest
 
 import kjbert
-from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
+from kjbert.config.defaults import DECIDING, FIRST_DEFAULTS, current_defaults
 from kjbert.config.parse import parse_train
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
 from kjbert.jobs.files.directory import JobDirectory
-from kjbert.jobs.files.record import DECIDING, JobRecord
+from kjbert.jobs.files.record import JobRecord
 from kjbert.jobs.train.inputs import _kept_values
 from kjbert.model.spec import Architecture
 from kjbert.tasks import Regression
 from tests.commands import metrics, run, run_here, train
 from tests.release.test_v1 import V1, assert_same_outcome, expected
 from tests.toys import random_weights, toy_architecture
+
+# Never change a value. A new flag gets the value that does what kjbert did before it existed.
+# fmt: off
+RELEASED_DEFAULTS = {
+    "do_lower_case": "", "task_name": "", "tfds_name": "", "max_seq_length": "",
+    "text_columns": "", "label_column": "", "id_column": "", "problem_type": "",
+    "label_separator": "", "validation_fraction": "0.1", "class_weights": "", "truncation": "",
+    "skip_bad_rows": "false", "encoding": "", "sheet": "", "recipe": "classic", "pooling": "",
+    "num_folds": "", "old_classes": "drop",
+    "num_train_epochs": "3.0", "max_steps": "", "train_batch_size": "32", "learning_rate": "5e-05",
+    "end_lr": "0.0", "warmup_proportion": "0.1", "optimizer": "adamw", "weight_decay": "0.01",
+    "max_grad_norm": "1.0", "dropout_rate": "", "freeze_layers": "0.0", "frozen_cache_gb": "2.0",
+    "seed": "0", "pack": "true", "precision": "float32", "gradients": "exact",
+    "scale_loss": "false", "kernels": "auto",
+    "use_keras_compile_fit": "false", "steps_per_loop": "200", "log_device_placement": "false",
+    "eval_batch_size": "32", "predict_batch_size": "", "overlap_eval": "",
+    "num_eval_per_epoch": "1", "best_metric": "", "early_stopping_patience": "0",
+    "save_checkpoints_steps": "1000", "keep_checkpoints": "2", "export_formats": "auto",
+}
+# fmt: on
 
 # As sitecustomize.py, it reaches a sweep's trials too.
 UPGRADE = """
@@ -46,15 +66,17 @@ def without(flags, name):
     return [flag for flag in flags if not flag.startswith(f"--{name}=")]
 
 
-def test_every_deciding_flag_has_a_first_default():
-    assert set(DECIDING) <= set(FIRST_DEFAULTS)
+def test_the_first_defaults_never_change():
+    assert FIRST_DEFAULTS == RELEASED_DEFAULTS, "declare the old value as the flag's first_default"
     assert current_defaults()["seed"] == "0"  # a sweep chooses its seeds before it is opened
 
 
-def test_a_new_training_flag_is_known_to_decide_or_not():
+def test_which_flags_decide_the_result():
     free = {"frozen_cache_gb", "use_keras_compile_fit", "steps_per_loop", "log_steps", "kernels"}
     free |= {"old_classes"}  # it counts by the data that it leads to
-    assert {n for n, flag in TRAIN_FLAGS.items() if flag.topic == "training"} <= {*DECIDING, *free}
+    training = {name for name, flag in TRAIN_FLAGS.items() if flag.topic == "training"}
+    validation = {"num_eval_per_epoch", "best_metric", "early_stopping_patience", "num_folds"}
+    assert set(DECIDING) == training - free | validation
 
 
 def test_fingerprints_ignore_new_fields_and_the_order_of_weights():

@@ -38,7 +38,7 @@ def test_the_most_that_a_process_may_use(machine, batch, most):
 
 
 def test_memory_is_interleaved_unless_it_has_a_policy():
-    code = "from kjbert.runtime.planning.numa import interleave"
+    code = "from kjbert.runtime.planning.machine import interleave"
     code += "; print(interleave([0]), interleave([0]))"
     code += "; import glob; print(any('interleave' in open(p).read() for p in glob.glob(MAPS)))"
     first, second, shown = python(f"MAPS = '/proc/self/numa_maps'; {code}").stdout.split()

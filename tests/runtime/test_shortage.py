@@ -48,7 +48,7 @@ def test_a_job_under_a_limit_runs_or_says_why_not(toy, tmp_path, limit, statuses
 
 @on_linux
 def test_the_heap_leaves_limited_addresses_to_others():
-    code = "from kjbert.runtime.heap import *; keep_heap(); mmap.mmap(-1, 4 << 30)"
+    code = "from kjbert.runtime.planning.memory import *; keep_heap(); mmap.mmap(-1, 4 << 30)"
     assert limited("-v 4600000", "-c", code).returncode == 0
 
 
@@ -104,6 +104,8 @@ def test_bert_base_in_a_cgroup(monkeypatch, caplog, gigabytes, training, outcome
     for name in ("cgroup_memory", "memory_limit"):
         monkeypatch.setattr(shortage, name, lambda: gigabytes * 10**9)
     monkeypatch.setattr("psutil.swap_memory", lambda: type("Swap", (), {"total": 0}))
+    if training:
+        training = start.TrainingMemory(training.frozen_blocks(BASE), False, True)
     try:
         start._check_memory(CorePlan(2, 2, 2), BASE, training)
     except InputError as error:

@@ -2,15 +2,14 @@ import signal
 import tracemalloc
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from kjbert import formats
-from kjbert.errors import InputError, RunError
+from kjbert.errors import InputError
 from kjbert.storage import array_file, bucket
-from kjbert.storage.checkpoints import CheckpointStore
+from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
 from tests.storage.trees import files_under
 
 
@@ -29,7 +28,9 @@ def attachment_file(name):
 def saved(folder, *steps, keep=2):
     store = CheckpointStore(folder, keep)
     for step in steps:
-        store.save(step, arrays(step), {"at": step}, {f"weights-{step}": arrays(-step % 97)})
+        store.save(
+            Checkpoint(step, {"at": step}, arrays(step), {f"weights-{step}": arrays(-step % 97)})
+        )
     return store
 
 
@@ -56,22 +57,22 @@ def test_round_trip(folder, monkeypatch):
         "large/strided": large.T[::7],
         "none": np.zeros((0, 4), np.float32),
         "count": np.array(7, np.int64),
-        "half": np.arange(3).astype(ml_dtypes.bfloat16),
+        "half": np.arange(3).astype(np.float16),
     }
     meta = {"best": float("-inf"), "loss": 0.1 + 0.2, "labels": ["é"], "seed": 2**80}
     assert CheckpointStore(folder, 2).latest() is None
-    CheckpointStore(folder, 2).save(3, given, meta)
+    CheckpointStore(folder, 2).save(Checkpoint(3, meta, given, {}))
     checkpoint = CheckpointStore(folder, 2).latest()
     assert (checkpoint.step, checkpoint.meta, checkpoint.attachments) == (3, meta, {})
     assert_same(checkpoint.arrays, given)
     store = CheckpointStore(folder, 2)
-    store.save(4, {}, {})
+    store.save(Checkpoint(4, {}, {}, {}))
     assert store.steps() == [3, 4]
 
 
 def test_the_safetensors_library_reads_a_checkpoint(on_disk):
     given = {"flags": np.ones(3, np.uint8), **arrays(1)}
-    CheckpointStore(on_disk, 1).save(1, given, {})
+    CheckpointStore(on_disk, 1).save(Checkpoint(1, {}, given, {}))
     loaded = safetensors.numpy.load_file(on_disk.url(step_file(1)))
     assert_same({name: loaded[name] for name in given}, given)
 
@@ -80,7 +81,7 @@ def test_saving_copies_no_array(on_disk):
     large = np.ones(2**23, np.float32)
     tracemalloc.start()
     try:
-        CheckpointStore(on_disk, 1).save(1, {"large": large}, {})
+        CheckpointStore(on_disk, 1).save(Checkpoint(1, {}, {"large": large}, {}))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -89,7 +90,7 @@ def test_saving_copies_no_array(on_disk):
 
 def test_pruning_and_saving_a_step_again(folder):
     store = saved(folder, 9, 10, 11)
-    store.save(11, arrays(0), {"again": True}, {"weights-10": None})
+    store.save(Checkpoint(11, {"again": True}, arrays(0), {"weights-10": arrays(87)}))
     assert store.steps() == [10, 11]
     assert set(files_under(folder.path)) == {
         step_file(10),
@@ -107,16 +108,14 @@ def test_an_attachment_is_written_once_unless_damaged(on_disk):
         return Path(on_disk.url(attachment_file("best"))).stat().st_ino
 
     store = CheckpointStore(on_disk, 1)
-    store.save(1, {}, {}, {"best": arrays(5)})
+    store.save(Checkpoint(1, {}, {}, {"best": arrays(5)}))
     first = inode()
-    store.save(2, {}, {}, {"best": arrays(5)})
+    store.save(Checkpoint(2, {}, {}, {"best": arrays(5)}))
     assert inode() == first
-    CheckpointStore(on_disk, 1).save(3, {}, {}, {"best": arrays(5)})
+    CheckpointStore(on_disk, 1).save(Checkpoint(3, {}, {}, {"best": arrays(5)}))
     assert inode() == first
     flip(on_disk, attachment_file("best"))
-    with pytest.raises(RunError, match="checksum"):
-        CheckpointStore(on_disk, 1).save(4, {}, {}, {"best": None})
-    CheckpointStore(on_disk, 1).save(4, {}, {}, {"best": arrays(5)})
+    CheckpointStore(on_disk, 1).save(Checkpoint(4, {}, {}, {"best": arrays(5)}))
     assert_same(store.latest().attachments["best"], arrays(5))
 
 
@@ -124,7 +123,7 @@ def test_the_attachment_of_an_unfinished_save_is_not_trusted(on_disk):
     saved(on_disk, 1, 2)
     on_disk.remove(step_file(2))
     store = CheckpointStore(on_disk, 2)
-    store.save(2, {}, {}, {"weights-2": arrays(50)})
+    store.save(Checkpoint(2, {}, {}, {"weights-2": arrays(50)}))
     assert_same(store.latest().attachments["weights-2"], arrays(50))
 
 
@@ -197,11 +196,11 @@ def test_a_newer_format_is_refused_not_skipped(on_disk, monkeypatch):
 SAVE = """
 import resource, numpy
 from kjbert.storage import array_file, bucket
-from kjbert.storage.checkpoints import CheckpointStore
+from kjbert.storage.checkpoints import Checkpoint, CheckpointStore
 bucket.BLOCK_BYTES = 2**18
 def save(step):
     large = {"a": numpy.ones(100_000), "b": numpy.ones(7)}
-    CheckpointStore(folder, 1).save(step, large, {}, {"small": {"c": numpy.ones(3)}})
+    CheckpointStore(folder, 1).save(Checkpoint(step, {}, large, {"small": {"c": numpy.ones(3)}}))
 """
 
 

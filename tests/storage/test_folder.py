@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from kjbert import scratch
 from kjbert.errors import InputError, RunError
 from kjbert.storage import bucket, disk, logs, paths
 from kjbert.storage.folder import Folder
@@ -280,3 +281,24 @@ def test_another_machines_temporary_folder_stays_until_it_is_a_day_old(on_disk):
     os.utime(other / "lock-elsewhere", (0, 0))
     on_disk.write_text("out", "text")
     assert os.listdir(on_disk.path) == ["out"]
+
+
+def test_a_cleanup_spares_a_folder_whose_owner_is_just_locking_it(tmp_path, monkeypatch):
+    """The owner gives its lock the final name right after the cleanup has looked for locks."""
+    folder = Path(scratch.temporary(str(tmp_path / "out")))
+    folder.mkdir()
+    glob = Path.glob
+
+    def look_and_then_rename(path, pattern):
+        found = list(glob(path, pattern))
+        os.rename(folder / "unlocked", folder / scratch._lock_name())
+        return found
+
+    with open(folder / "unlocked", "wb") as lock:
+        assert scratch._try_lock(lock)
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "glob", look_and_then_rename)
+            scratch.remove_abandoned(tmp_path)
+        assert (folder / scratch._lock_name()).exists()
+    scratch.remove_abandoned(tmp_path)  # Now the lock is free, as if its owner had died.
+    assert not folder.exists()

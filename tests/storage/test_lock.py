@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kjbert.errors import InputError, RunError
-from kjbert.storage import liveness
 from kjbert.storage.folder import Folder
 from kjbert.storage.lock import JobLock
 from tests.storage.trees import files_under
@@ -111,7 +110,7 @@ def test_a_deleted_claim_is_noticed(on_disk):
 @pytest.mark.parametrize("same_host", [True, False])
 def test_exactly_one_of_simultaneous_starters_wins(folder, monkeypatch, same_host):
     if not same_host:
-        monkeypatch.setattr(liveness, "is_alive", lambda _: None)
+        monkeypatch.setattr("kjbert.storage.lock.is_alive", lambda _: None)
     together = threading.Barrier(3, timeout=300)
 
     def start(_):

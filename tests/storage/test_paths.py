@@ -181,7 +181,7 @@ from kjbert.storage import checkpoints, folder, lock
 job = folder.Folder(sys.argv[1])
 with lock.JobLock(job):
     EventWriter(job, "summaries").close()
-    checkpoints.CheckpointStore(job, 1).save(1, {"a": 1.0}, {})
+    checkpoints.CheckpointStore(job, 1).save(checkpoints.Checkpoint(1, {}, {"a": 1.0}, {}))
     assert checkpoints.CheckpointStore(job, 1).latest().step == 1
 print(sorted({"jax", "keras", "tensorflow", "fsspec", "gcsfs", "google.auth"} & set(sys.modules)))
 """

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kjbert.runtime.planning.cores import allowed_cpus
-from kjbert.runtime.planning.numa import device_cpus
+from kjbert.runtime.planning.machine import device_cpus
 from kjbert.runtime.planning.plan import CorePlan
 from tests import commands
 from tests.jobs.outputs import python
@@ -15,7 +15,7 @@ from tests.runtime.test_machine import PHYTIUM, XEON, plain
 TWO_NODES = """
 import json, os, sys
 from kjbert import train
-from kjbert.runtime.planning import machine, numa
+from kjbert.runtime.planning import machine
 from kjbert.training.learner import Learner
 
 real = machine.read_machine()
@@ -28,7 +28,7 @@ def look_and_end(learner):
     end_training(learner)
 
 Learner.end_training = look_and_end
-numa.device_cpus = lambda *given: split.nodes
+machine.device_cpus = lambda *given: split.nodes
 train.main(sys.argv[1:])
 print(json.dumps(found))
 """

@@ -19,10 +19,10 @@ from kjbert.distributed.rendezvous import free_port
 from kjbert.errors import InputError
 from kjbert.jobs.train.planning import step_work
 from kjbert.kernels.choice import choose_instruction_set
-from kjbert.runtime.heap import keep_heap
 from kjbert.runtime.planning import cost_model
 from kjbert.runtime.planning.cores import allowed_cpus, best_cpus
 from kjbert.runtime.planning.cost_model import KeptShares, Rates, StepWork, Topology, step_seconds
+from kjbert.runtime.planning.memory import keep_heap
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
 from kjbert.runtime.signals import Stop
 from kjbert.studies.step_timer import StepTimer, TimedJob, Turn, read_job

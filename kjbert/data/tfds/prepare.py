@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kjbert.cache import cache_dir
 from kjbert.data.tfrecord.file import frame_records
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK, require
+from kjbert.scratch import cache_dir
 from kjbert.storage import paths
-from kjbert.storage.http_timeouts import short_http_timeouts
+from kjbert.storage.downloads import short_http_timeouts
 
 log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from kjbert.data.tables.formats.records import scalar_text
 from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
 from kjbert.data.tokenizers.tokenizer import Encoded
 from kjbert.inference.files.binary import npy_pieces, parquet_pieces
-from kjbert.spreadsheet import as_text
 from kjbert.tasks import Task
+from kjbert.wording import as_text
 
 Record = dict[str, Any]
 

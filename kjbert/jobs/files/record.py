@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
+from kjbert.config.defaults import DECIDING, FIRST_DEFAULTS, current_defaults
 from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import SECTION_OF
@@ -18,13 +18,6 @@ from kjbert.model.spec import Architecture, TrainedModel, Weights
 
 VALIDATION = "the validation data"
 
-# The flags that decide the result. The other training flags may change in a resume.
-DECIDING = (
-    *("num_eval_per_epoch", "best_metric", "early_stopping_patience", "num_train_epochs"),
-    *("max_steps", "train_batch_size", "learning_rate", "end_lr", "warmup_proportion"),
-    *("optimizer", "weight_decay", "max_grad_norm", "dropout_rate", "freeze_layers", "seed"),
-    *("pack", "precision", "gradients", "scale_loss", "recipe", "pooling", "num_folds"),
-)
 # A resume keeps what `auto` first chose for these flags, on whatever processor it runs.
 ARITHMETIC = ("precision", "gradients")
 # These flags are compared by the content that they lead to, so that files may move.

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from kjbert.cache import cache_dir
 from kjbert.config.resolve import MODES
 from kjbert.config.settings import DataSettings, is_path
 from kjbert.data.examples import Examples
@@ -19,6 +18,7 @@ from kjbert.inference.runners.gathering import gather
 from kjbert.jobs.files.directory import METRICS, RECORD, JobDirectory, job_of
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
+from kjbert.scratch import cache_dir
 from kjbert.tasks.task import gain
 from kjbert.wording import count
 

@@ -69,13 +69,9 @@ def selects_on_tuning_rows(job: Job) -> bool:
 
 def loop_of(job: Job) -> Callable[["Trainer"], None]:
     """Return the function that runs the steps: kjbert's own loop, or Keras's `fit`."""
-    if job.settings.training.use_keras_compile_fit:
-        from kjbert.training.keras_fit.loop import fit_loop
+    from kjbert.training.trainer import custom_loop, fit_loop
 
-        return fit_loop
-    from kjbert.training.trainer import custom_loop
-
-    return custom_loop
+    return fit_loop if job.settings.training.use_keras_compile_fit else custom_loop
 
 
 def finish(job: Job, trainer: "Trainer") -> FittedModel:

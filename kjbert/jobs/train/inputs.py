@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kjbert.config.defaults import as_given, with_defaults
+from kjbert.config.defaults import DECIDING, as_given, with_defaults
 from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings, TrainingSettings
 from kjbert.data.cached import load_training_data
@@ -19,7 +19,7 @@ from kjbert.extras import IMPORT_LOCK
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files.directory import OUTPUTS, JobDirectory
 from kjbert.jobs.files.exports import wanted_exports
-from kjbert.jobs.files.record import DECIDING, JobRecord
+from kjbert.jobs.files.record import JobRecord
 from kjbert.jobs.files.replay import earlier_rows
 from kjbert.jobs.train import hosts
 from kjbert.jobs.train.planning import Planner
@@ -30,7 +30,7 @@ from kjbert.model.spec import Architecture, TrainedModel, Weights
 from kjbert.runtime.background import background
 from kjbert.runtime.planning.machine import read_machine
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.runtime.start import is_automatic, start_runtime
+from kjbert.runtime.start import TrainingMemory, is_automatic, start_runtime
 from kjbert.storage import paths
 from kjbert.task_flags import TASK_FLAGS
 from kjbert.weights.source import Source, open_source
@@ -88,7 +88,10 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     architecture = training.applied_to(source.architecture)
     exports = wanted_exports(settings.output, source.kind, architecture)
     batch_size = training.train_batch_size
-    cores = start_runtime(settings.cores, architecture, batch_size, group.process_counts, training)
+    memory = TrainingMemory(
+        training.frozen_blocks(architecture), training.has_replicas, training.pack
+    )
+    cores = start_runtime(settings.cores, architecture, batch_size, group.process_counts, memory)
     devices, _ = group.devices(cores.devices)
     if group.size > 1:
         log.info("%d processes with %d devices in all.", group.size, devices)
@@ -152,7 +155,7 @@ def _kept_values(given: JobSettings, earlier: JobRecord) -> dict[str, str]:
         stored = {name: original[name] for name in stored}
     elif not given.stages.evaluate:  # these need validation
         del stored["best_metric"], stored["early_stopping_patience"]
-    return {name: text for name, text in stored.items() if name in given.origin.unset}
+    return {name: text for name, text in stored.items() if name in given.unset}
 
 
 def _as_flags(texts: dict[str, str]) -> str:

@@ -45,7 +45,7 @@ def apply_recipe(
     settings: JobSettings, architecture: Architecture, data: DataSummary
 ) -> tuple[JobSettings, dict[str, Any]]:
     """Apply the recipe to the unset flags. Return the new settings and the values that it chose."""
-    rules, unset = {}, settings.origin.unset
+    rules, unset = {}, settings.unset
     if data.recipe == "auto":
         rules = _rules(settings.training, unset, architecture.hidden_size, data)
     chosen = {name: value for name, value in rules.items() if name in unset}

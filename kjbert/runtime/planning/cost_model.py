@@ -82,11 +82,6 @@ class StepWork:
         return float(self.batches.sum(1).mean())
 
     @property
-    def micro_batches(self) -> int:
-        """The number of micro-batches in a mean batch."""
-        return -(-int(self.tokens) // micro_batch_tokens(self.architecture))
-
-    @property
     def dense_weights(self) -> int:
         """The number of trained weights in dense layers."""
         return self.layers * family_of(self.architecture).layer_cost(self.architecture).weights
@@ -131,7 +126,8 @@ def step_seconds(
 ) -> dict[str, float]:
     """Return the predicted seconds of each part of a mean step. The parts do not overlap."""
     one_core = Rates(*(amount / rate for amount, rate in zip(work.amounts(), rates, strict=True)))
-    cores, micro_batches = min(plan.cores, plan.threads), work.micro_batches
+    cores = min(plan.cores, plan.threads)
+    micro_batches = -(-int(work.tokens) // micro_batch_tokens(work.architecture))
     nodes, processes, hosts = topology
     bandwidths = nodes * REMOTE_SHARE if nodes > 1 else 1
     streams = min(cores, SATURATING_CORES * bandwidths)

@@ -1,5 +1,6 @@
-"""Refuses a job that cannot fit in memory, and explains the errors that a shortage causes."""
+"""Manages the process's memory: checks that a job fits, tunes malloc, and explains a shortage."""
 
+import ctypes
 import errno
 import logging
 import mmap
@@ -8,6 +9,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable
+from ctypes import c_size_t, c_void_p
 from typing import Any, NamedTuple
 
 from kjbert.errors import InputError
@@ -22,6 +24,8 @@ _MIN_WRITTEN = {False: 60 * _MB, True: 160 * _MB}
 _MIN_MAPPED = {False: 370 * _MB, True: 560 * _MB}  # with the libraries' code, on x86
 _LIBRARIES = 400 * _MB  # more than a toy job keeps in memory; it takes twice that in addresses
 _BLAS_BUFFER = 40 * _MB  # a little more than OpenBLAS maps
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from malloc.h
+_HEAP_RESERVE = 4 << 30
 _SYMPTOMS = re.compile(
     "RESOURCE_EXHAUSTED|bad_alloc|out of memory|cannot allocate memory|can't start new thread"
     "|failed to map segment|cannot map zero-fill pages",
@@ -125,10 +129,32 @@ def explain_shortage(cause: BaseException | None) -> str | None:
 
 
 def _tightest_limit() -> _Limit:
-    return min(
-        [_Limit(memory_limit(), "the machine or its allocation"), *process_limits().values()]
-    )
+    machine = _Limit(memory_limit(), "the machine or its allocation")
+    return min([machine, *process_limits().values()])
 
 
 def _as_mb(size: int) -> str:
     return f"{size / 1e6:,.0f} MB"
+
+
+def keep_heap() -> None:
+    """Make glibc reuse freed memory instead of returning it, and ask for huge pages.
+
+    Call it before any thread starts. Each thread would leave its own arena to later threads, and
+    in such an arena a large block gets new pages every time.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    glibc = ctypes.CDLL(None)
+    glibc.malloc.restype = c_void_p
+    glibc.mallopt(_TRIM_THRESHOLD, -1)  # never trim
+    glibc.mallopt(_MMAP_MAX, 0)
+    glibc.mallopt(_ARENA_MAX, 1)
+    glibc.malloc_trim(c_size_t(0))
+    if process_limits():  # Under a `ulimit`, libraries and threads need the address space.
+        return
+    # Huge pages are granted for a range of addresses, so reserve one for the heap to grow into.
+    size = min(_HEAP_RESERVE, os.sysconf("SC_PHYS_PAGES") // 4 * mmap.PAGESIZE)
+    if block := glibc.malloc(c_size_t(size)):
+        glibc.madvise(c_void_p(block - block % mmap.PAGESIZE), c_size_t(size), mmap.MADV_HUGEPAGE)
+        glibc.free(c_void_p(block))

@@ -46,11 +46,6 @@ def memory_needed(
     return others + activations + 24 * parameters - 18 * frozen + replicas * 8 * parameters
 
 
-def least_memory(parameters: int, trained: int, replicas: int) -> int:
-    """Return a lower bound in bytes: all weights, and the optimizer state of the trained ones."""
-    return 4 * parameters + (12 + 8 * replicas) * trained
-
-
 def cores_to_use(num_cores: int, available: int) -> int:
     """Return --num_cores, or all available cores if it is 0. Too many raise InputError."""
     if num_cores > available:

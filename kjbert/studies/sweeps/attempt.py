@@ -11,13 +11,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import IO
 
-from kjbert.cache import cache_dir
 from kjbert.config.render import flag_values
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.cached import SHARING
 from kjbert.errors import RunError
 from kjbert.runtime.children import Child
 from kjbert.runtime.planning.cores import allowed_cpus, best_cpus
+from kjbert.scratch import cache_dir
 from kjbert.storage import paths
 from kjbert.storage.folder import Folder
 from kjbert.studies.sweeps.trials import Trial

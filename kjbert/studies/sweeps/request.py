@@ -8,7 +8,7 @@ from typing import Any
 
 from kjbert.config import foreign
 from kjbert.config.defaults import current_defaults
-from kjbert.config.reader import FlagReader, Given
+from kjbert.config.reader import FlagReader, Given, Occurrences
 from kjbert.config.suggestions import suggest
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
@@ -113,14 +113,16 @@ FLAGS = (
 
 def parse_request(argv: Sequence[str]) -> Request:
     """Parse the command line. It need not describe a whole job until swept values are added."""
-    others = [entry.flag for entry in foreign.FOREIGN_FLAGS.values()]
     shown = [flag for name, flag in TRAIN_FLAGS.items() if name not in _REFUSED]
-    answer_help(argv, "sweep", _SUMMARY, [*FLAGS, *shown, *others])
-    reader = FlagReader([*TRAIN_FLAGS.values(), *others, *FLAGS])
-    reader.read_words(argv)
-    occurrences = reader.result()
+    answer_help(argv, "sweep", _SUMMARY, [*FLAGS, *shown, *foreign.FLAGS])
+    occurrences = FlagReader([*TRAIN_FLAGS.values(), *foreign.FLAGS, *FLAGS]).read_words(argv)
+    foreign.check_foreign(occurrences)
+    return request_of(occurrences)
+
+
+def request_of(occurrences: Occurrences) -> Request:
+    """Return the sweep that some flags describe. Only those of `sweep` and `train` are read."""
     last = {name: items[-1] for name, items in occurrences.items()}
-    foreign.check_foreign({flag.name: last[flag.name] for flag in others if flag.name in last})
     options = {flag.name: last[flag.name].value for flag in flags_of(Request) if flag.name in last}
     base = {name: item for name, item in last.items() if name in TRAIN_FLAGS}
     for name, reason in _REFUSED.items():

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from kjbert.config.settings import Origin
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.flag import NUMERIC
 from kjbert.jobs.train.recipe import apply_recipe
@@ -120,7 +119,7 @@ def _default_space(request: Request, trial: Trial) -> Space:
     """Return a space around the recipe's choices, widened to hold the values that were given."""
     rate, epochs, batch = "learning_rate", "num_train_epochs", "train_batch_size"
     job, inputs = trial.job, trial.inputs
-    left_open = replace(job, origin=Origin(frozenset({rate, epochs})))
+    left_open = replace(job, unset=frozenset({rate, epochs}))
     _, chosen = apply_recipe(left_open, inputs.architecture, inputs.facts._replace(recipe="auto"))
 
     def given(name: str) -> list[Any]:

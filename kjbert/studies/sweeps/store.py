@@ -19,9 +19,8 @@ from kjbert.config.defaults import FIRST_DEFAULTS, current_defaults
 from kjbert.errors import InputError
 from kjbert.jobs.files import directory as jobs
 from kjbert.jobs.files.directory import JobDirectory, plain_scores
-from kjbert.storage import liveness
 from kjbert.storage.folder import LOCK_PREFIX, Folder
-from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock
+from kjbert.storage.lock import HEARTBEAT_SECONDS, JobLock, identity, is_alive
 from kjbert.studies.sweeps.design import MARKER, OUTPUTS
 from kjbert.studies.sweeps.trials import Trial
 
@@ -125,7 +124,7 @@ class Store:
         try:
             names = [name for name in place.list() if name.startswith(LOCK_PREFIX)]
             claims = [place.read_bytes(name) for name in names]
-            alive = [liveness.is_alive(json.loads(claim)) for claim in claims]
+            alive = [is_alive(json.loads(claim)) for claim in claims]
         except (OSError, ValueError, AttributeError):
             return False
         if all(answer is False for answer in alive):
@@ -161,7 +160,7 @@ class Store:
             "seconds": metrics["time"]["total"],
             "cores": metrics["cores"]["cores"],
             "devices": metrics["cores"]["devices"],
-            "host": liveness.identity()["host"],
+            "host": identity()["host"],
         }
         folder.remove("checkpoints")
         self._write(f"state/{trial.name}.finished.json", record)

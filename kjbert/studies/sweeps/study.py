@@ -81,7 +81,7 @@ def run_sweep(request: Request) -> None:
 
 
 def _log_defaults(request: Request, trials: Sequence[Trial]) -> None:
-    unset = {name for trial in trials for name in trial.job.origin.unset}
+    unset = {name for trial in trials for name in trial.job.unset}
     kept = [
         f"--{name}={request.defaults[name]}"
         for name, text in current_defaults().items()

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import Future, wait
+from dataclasses import replace
 
 from kjbert.runtime.background import background
 from kjbert.storage.checkpoints import CheckpointStore
@@ -54,16 +55,15 @@ class Checkpointing(Hook):
         self._collect(block=True)
         if self._trainer.state.step == self._saved_step:
             return
-        saved = self._trainer.checkpoint()
-        arrays, copied = saved.arrays, threading.Event()
+        saved, copied = self._trainer.checkpoint(), threading.Event()
         if self._store.is_remote:
-            arrays = {name: array.copy() for name, array in arrays.items()}
+            saved = replace(saved, arrays={name: a.copy() for name, a in saved.arrays.items()})
             copied.set()
 
         def write() -> None:
             with self._clock.in_background("saves"):
                 self._lock.check()
-                self._store.save(saved.step, arrays, saved.meta, saved.attachments, copied.set)
+                self._store.save(saved, copied.set)
 
         self._writing = background(write)
         self._writing.add_done_callback(lambda _: copied.set())

@@ -30,7 +30,7 @@ class Clock:
 
     @contextmanager
     def phase(self, phase: str) -> Iterator[None]:
-        """Count a `with` block in `phase`, and then return to the phase before."""
+        """Count a `with` block, or a decorated function, in `phase`. Then return to the last."""
         before = self._phase
         self.enter(phase)
         try:
@@ -40,7 +40,7 @@ class Clock:
 
     @contextmanager
     def in_background(self, name: str) -> Iterator[None]:
-        """Count a `with` block on another thread under `name`."""
+        """Count a `with` block, or a decorated function, on another thread under `name`."""
         started = time.perf_counter()
         try:
             yield

@@ -1,1 +1,1 @@
-"""Training through Keras's `fit()`."""
+"""The Keras model whose `fit()` runs kjbert's step."""

@@ -47,12 +47,8 @@ class Trainable(Classifier):
         return [names.get(id(variable)) for variable in variables]
 
     def get_config(self) -> dict[str, Any]:
-        options = {
-            "kernels": self.kernels,
-            "precision": self.precision,
-            "gradients": self.gradients,
-        }
-        return super().get_config() | options
+        names = "kernels", "precision", "gradients"
+        return super().get_config() | {name: getattr(self, name) for name in names}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
@@ -158,17 +154,11 @@ class _TrainFunction:
         engine, objective = "native" if self._team else "xla", Objective(self._losses)
         self._layout = layout = BatchLayout.plan(arch, None, engine, self._mesh.size, **sizes)
         gradient: DeviceGradient
-        if self._library and (team := self._team):
+        if (library := self._library) and (team := self._team):
             shapes, capacity = weight_shapes(arch, model.num_outputs), layout.whole._asdict()
-            precision, sampling = self._precision, choice.sampling_for(self._gradients)
+            sampling, threads = choice.sampling_for(self._gradients), team.all_threads
             ops = TrainingOps(
-                self._library,
-                precision,
-                shapes,
-                self._weights,
-                capacity,
-                sampling,
-                team.all_threads,
+                library, self._precision, shapes, self._weights, capacity, sampling, threads
             )
             gradient = NativeGradient(ops, team, layout, arch, objective)
         else:

@@ -60,7 +60,6 @@ class MicroBatch(NamedTuple):
     @classmethod
     def of(cls, batch: Batch, number: Any) -> "MicroBatch":
         """Return micro-batch `number` of one device's part of a batch."""
-
         select = partial(
             jax.lax.dynamic_index_in_dim, index=number, keepdims=False, allow_negative_indices=False
         )
@@ -75,15 +74,16 @@ class StepResult(NamedTuple):
     norm: Array  # of the gradient. If it is not finite, the step has changed no weight.
 
 
+StepOutput = tuple[StepState, StepResult]
+
+
 class TrainStep(Protocol):
     """A compiled training step: the forward pass, the backward pass and the update."""
 
     def compile(self, state: StepState, frozen: Arrays, batch: Batch) -> Callable[[], None]:
         """Trace for these shapes, and return a function that compiles without holding the GIL."""
 
-    def __call__(
-        self, state: StepState, frozen: Arrays, batch: Batch
-    ) -> tuple[StepState, StepResult]:
+    def __call__(self, state: StepState, frozen: Arrays, batch: Batch) -> StepOutput:
         """Take one step. Only the returned state may be used afterwards."""
 
 

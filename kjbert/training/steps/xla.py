@@ -23,7 +23,7 @@ from kjbert.model.forward import ForwardPass
 from kjbert.model.spec import Architecture
 from kjbert.runtime.mesh import AXIS, REPLICATED, on_each_device
 from kjbert.training.steps import common
-from kjbert.training.steps.common import Arrays, Batch, MicroBatch, Objective, StepResult, StepState
+from kjbert.training.steps.common import Arrays, Batch, MicroBatch, StepOutput, StepState
 from kjbert.training.steps.optimizers import KerasUpdate
 
 # Runs on each device. Given the trained weights, the frozen ones and the batch, it returns the
@@ -53,7 +53,7 @@ class AutodiffGradient:
     """A `DeviceGradient` by JAX's own differentiation."""
 
     encoder: Any  # a `PackedEncoder` or a `StockEncoder`
-    objective: Objective
+    objective: common.Objective
     capacity: Capacity  # of a tile
     outputs: int
 
@@ -62,7 +62,7 @@ class AutodiffGradient:
             tile, targets = self.capacity.tile_of(micro_batch.tile), micro_batch.targets
             local = self.encoder.logits(weights | frozen, tile, True, micro_batch.features)
             # The other devices' logits are zeros here, which does not change this one's gradient.
-            (start, stop), count = tile.extents[2, :2], len(targets.examples)
+            (start, stop), count = tile.extents[2, :2], len(targets.examples)  # of its logits
             rows = start + np.arange(len(local))
             rows = jnp.where(rows < stop, rows, count)
             logits = jnp.zeros((count, self.outputs)).at[rows].set(local, mode="drop")
@@ -101,18 +101,14 @@ class XlaStep:
         specs = REPLICATED, REPLICATED, common.BATCH_SPECS
         everywhere = on_each_device(gradient, mesh, specs, REPLICATED)
 
-        def train_step(
-            state: StepState, frozen: Arrays, batch: Batch
-        ) -> tuple[StepState, StepResult]:
+        def train_step(state: StepState, frozen: Arrays, batch: Batch) -> StepOutput:
             gradient, logits = everywhere(state.weights, frozen, batch)
             return finish_step(state, gradient, logits)
 
         @jax.named_scope("optimizer")
-        def finish_step(
-            state: StepState, gradient: Arrays, logits: Array
-        ) -> tuple[StepState, StepResult]:
+        def finish_step(state: StepState, gradient: Arrays, logits: Array) -> StepOutput:
             state, norm = update(state, gradient)
-            return state, StepResult(logits, norm)
+            return state, common.StepResult(logits, norm)
 
         jit = partial(jax.jit, out_shardings=(layout, replicated), donate_argnums=0)
         self._gradient: Any = None
@@ -130,9 +126,7 @@ class XlaStep:
 
         return compile_all
 
-    def __call__(
-        self, state: StepState, frozen: Arrays, batch: Batch
-    ) -> tuple[StepState, StepResult]:
+    def __call__(self, state: StepState, frozen: Arrays, batch: Batch) -> StepOutput:
         arguments: Any = frozen, batch
         with common.ONE_STEP_AT_A_TIME:
             if self._gradient:

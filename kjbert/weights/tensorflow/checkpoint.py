@@ -8,7 +8,6 @@ import os
 import re
 
 from kjbert import scratch
-from kjbert.cache import cache_dir
 from kjbert.errors import FlagName, InputError
 from kjbert.extras import require
 from kjbert.model.families import family_of, parse_architecture
@@ -103,7 +102,7 @@ def _converted(prefix: str) -> dict[str, Tensor]:
     index = paths.local(f"{prefix}.index")
     # The index holds a checksum of every tensor, so it stands for the whole content.
     digest = hashlib.sha256(index.read_bytes()).hexdigest()
-    cached = cache_dir("checkpoints") / f"v{CACHE_VERSION}-{digest}.safetensors"
+    cached = scratch.cache_dir("checkpoints") / f"v{CACHE_VERSION}-{digest}.safetensors"
     if cached.is_file():
         try:
             return open_safetensors(cached)

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import psutil
 
-from kjbert.storage import liveness
 from kjbert.storage.folder import Folder
+from kjbert.storage.lock import identity
 from kjbert.studies.sweeps import store as stores
 from tests import commands
 from tests.bucket import emulated_bucket
@@ -164,7 +164,7 @@ def test_a_sweep_runs_in_a_bucket(toy):
 def test_a_claim_from_another_host_holds_until_it_falls_silent(toy, tmp_path, monkeypatch):
     _, (trial,) = checked(*toy, "--num_seeds=1")
     store = stores.Store(str(tmp_path))
-    claim = {"format_version": 1, **liveness.identity(), "host": "elsewhere", "held": True}
+    claim = {"format_version": 1, **identity(), "host": "elsewhere", "held": True}
     store.folder.write_text(f"state/{trial.name}/.lock-0", json.dumps(claim))
     assert store.claim(trial.name) is None
     lock = stores.JobLock
