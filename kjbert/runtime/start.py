@@ -123,9 +123,9 @@ def running_plan() -> CorePlan:
 def _check_memory(
     plan: CorePlan, architecture: Architecture, training: TrainingMemory | None
 ) -> None:
-    parameters = parameter_count(architecture)
+    parameters, threads = parameter_count(architecture), plan.threads + plan.devices
     if training is None:  # all devices read one copy of the weights
-        check_memory(plan, False, 4 * parameters, 8 * parameters)
+        check_memory(threads, False, 4 * parameters, 8 * parameters)
         return
     # Of the embeddings, only the words that occur may be trained.
     frozen = max(1, training.frozen_blocks)
@@ -142,7 +142,7 @@ def _check_memory(
         others=0,
     )
     # At the least, it holds all weights, and two moments and a gradient for the trained ones.
-    check_memory(plan, True, 4 * parameters + (12 + 8 * replicas) * trained, peak)
+    check_memory(threads, True, 4 * parameters + (12 + 8 * replicas) * trained, peak)
 
 
 def _warn_of_idle_devices(plan: CorePlan, examples: int | None) -> None:

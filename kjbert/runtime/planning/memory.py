@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from kjbert.errors import InputError
 from kjbert.runtime.planning.cores import cgroup_memory, memory_limit
-from kjbert.runtime.planning.plan import CorePlan
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +77,8 @@ def reserve_blas_buffer(matmul: Callable[[Any, Any], Any]) -> None:
         matmul(square, square)
 
 
-def check_memory(plan: CorePlan, trains: bool, minimum: int, peak: int) -> None:
-    """Refuse a job that cannot fit, and warn of one that may not.
+def check_memory(threads: int, trains: bool, minimum: int, peak: int) -> None:
+    """Refuse a job with so many `threads` that cannot fit, and warn of one that may not.
 
     `minimum` is the bytes of the arrays that it surely holds, and `peak` an estimate of the most.
     """
@@ -87,7 +86,7 @@ def check_memory(plan: CorePlan, trains: bool, minimum: int, peak: int) -> None:
 
     stack = resource.getrlimit(resource.RLIMIT_STACK)[0]
     stack = 2 * _MB if stack < 0 else min(stack, 8 * _MB)  # for each thread
-    written, stacks = minimum + _MIN_WRITTEN[trains], stack * (12 + plan.threads + plan.devices)
+    written, stacks = minimum + _MIN_WRITTEN[trains], stack * (12 + threads)
     mapped = minimum + _MIN_MAPPED[trains] if platform.machine() == "x86_64" else written
     tightest = _tightest_limit()
     peak += _LIBRARIES + (_LIBRARIES + stacks if tightest in process_limits().values() else 0)
