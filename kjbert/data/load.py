@@ -176,6 +176,8 @@ def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
 
 def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
     unused = [flag for flag in settings.task_flags if flag not in task.own_flags]
+    if task.problem_type != "tagging":
+        unused.append("offset_unit")
     if task.per_token:
         unused += ["class_weights", "label_separator"]
         unused += [] if settings.truncation == "windows" else ["truncation"]

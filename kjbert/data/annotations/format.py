@@ -1,8 +1,9 @@
 """The interface that turns a table's rows into the passages of a token-level task."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import ClassVar
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns
@@ -12,6 +13,9 @@ from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Row, Table
 from kjbert.tasks import Task, TokenTask
 from kjbert.tasks.tokens import Passage
+from kjbert.wording import count
+
+log = logging.getLogger(__name__)
 
 
 class BadPart(BadLabel):
@@ -38,6 +42,28 @@ class AnnotationFormat(RowChecker, ABC):
     ) -> None:
         super().__init__(table, self.choose_columns(table, flags, task, labelled), skip_bad_rows)
         self.task = task
+        self.has_offsets = False  # whether --offset_unit applies
+        self._notes: dict[tuple[str, str], tuple[int, int]] = {}  # how often, and first where
+
+    def note(self, noun: str, repair: str, row: Row) -> None:
+        """Count an annotation of `row` that needed a repair, for the warnings of `report`."""
+        times, first = self._notes.get((noun, repair), (0, row.number))
+        self._notes[noun, repair] = times + 1, first
+
+    def report(self) -> None:
+        super().report()
+        for (noun, repair), (times, first) in self._notes.items():
+            name, place = self._table.name, self._table.place(first)
+            log.warning("%s: %s %s. The first is at %s.", name, count(times, noun), repair, place)
+
+    @classmethod
+    def check_task(cls, name: str, task: Task, is_confirmed: bool) -> None:
+        """Check the task inferred from the table `name`. --problem_type confirms a doubtful one."""
+
+    @classmethod
+    def preview(cls, passages: Sequence[Any], task: Task) -> Iterator[str]:
+        """Describe each annotation of labelled `passages`, for the log."""
+        return iter(())
 
     @classmethod
     def fits(cls, table: Table, flags: ColumnFlags) -> bool:
@@ -64,8 +90,15 @@ def named_column(table: Table, given: str | None, flag: str, usual: Iterable[str
     return next((index for index in found if index is not None), None)
 
 
-def has_classes(table: Table, used: Iterable[int | None]) -> bool:
+def has_classes(table: Table, used: Collection[int | None]) -> bool:
     """Return whether another column labels whole rows, in which case that is the task."""
     others = set(range(len(table.columns))).difference(used)
+    inner = tuple(f"{table.columns[i]}." for i in used if i is not None)
+    others = {i for i in others if not table.columns[i].startswith(inner)}
+    # Label Studio's choices are lists, under the name of their question.
+    if "spans" in table.columns and any(
+        table.columns[i].startswith("annotations.") for i in others
+    ):
+        return True
     named = (i for i in others if names.name_key(table.columns[i]) in names.LABEL - names.SUBJECT)
     return any(isinstance(cells[i], str) and cells[i] for i in named for cells in table.sample)

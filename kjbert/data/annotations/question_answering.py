@@ -5,15 +5,19 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from kjbert.data.annotations.format import AnnotationFormat, has_classes, named_column
+from kjbert.data.annotations.offsets import locate
+from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.choice import ColumnFlags, Columns
-from kjbert.data.tables.columns.lookup import column_error, require_column
+from kjbert.data.tables.columns.lookup import column_error, find_column, require_column
+from kjbert.data.tables.columns.profiles import ColumnProfile, profile_columns
 from kjbert.data.tables.formats.records import scalar_text
 from kjbert.data.tables.labels.parser import BadLabel
 from kjbert.data.tables.table import Cell, Row, Table, cell_text
+from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.tasks.question_answering import Question, QuestionAnswering
 from kjbert.wording import shorten
@@ -21,6 +25,8 @@ from kjbert.wording import shorten
 _QUESTION, _CONTEXT = ("question", "query"), ("context", "passage", "paragraph", "document", "text")
 _ANSWERS = ("answers", "answer", "answers.text", "answer.text", "answer_text")
 _STARTS = ("answers.answer_start", "answer.answer_start", "answer_start", "answer_starts")
+_START_KEYS = ("answer_start", "start", "start_char", "start_offset", "offset")  # in an object
+_SAMPLE = 50  # rows in which the columns are compared with each other
 _NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s*dtype=\w+)?\)", re.DOTALL)  # as pandas writes it
 _UNREADABLE = 'has answers that cannot be read. Write [{"text": "Paris", "answer_start": 12}]'
 
@@ -34,34 +40,62 @@ class QuestionForm(AnnotationFormat):
 
     def __init__(self, table: Table, flags: ColumnFlags, *others: Any) -> None:
         super().__init__(table, flags, *others)
-        self._find = str.find if flags.legacy else _find_whole_words
-        self._starts = named_column(table, None, "", _STARTS)
+        self._legacy = flags.legacy
+        self._starts = next(iter(self.columns.marks), None)
         # In JSON, an object of lists is in columns of its own.
         self._texts = named_column(table, None, "", ["answers.text", "answer.text"])
         self._impossible = named_column(table, None, "", ["is_impossible"])
 
     @classmethod
     def fits(cls, table: Table, flags: ColumnFlags) -> bool:
-        """Without offsets, answers such as yes and no are classes, even if contexts have them."""
         if _is_squad(table):
             return True
-        question, context, column = (
-            named_column(table, None, "", usual) for usual in (_QUESTION, _CONTEXT, _ANSWERS)
-        )
+        if len(table.columns) < 3 or (flags.text_columns and len(flags.text_columns) != 2):
+            return False
+        question, context, column, starts = _find_columns(table, flags, None)
         if question is None or context is None or column is None:
             return False
-        if named_column(table, None, "", [flags.label_column or table.columns[column]]) != column:
-            return False
-        found = []
-        for row in table.sample:
-            with contextlib.suppress(BadLabel):
-                found.append((row[context], _answers(row[column], None)))
-        starts = named_column(table, None, "", _STARTS)
-        if starts is not None or any(s is not None for _, own in found for _, s in own):
+        rows = _sampled_answers(table.sample, context, column)
+        is_usual = table.columns[column].casefold() in _ANSWERS
+        if starts is not None or any(s is not None for _, answers in rows for _, s in answers):
             return bool(flags.label_column) or not has_classes(table, [column])
-        texts = [(cell_text(cell), own[0][0]) for cell, own in found if own]
-        quoted = {text for cell, text in texts if text in cell}
-        return len(quoted) > max(len(texts) / 2, 3) and not has_classes(table, [column])
+        if has_classes(table, [column]) or (flags.label_column and not is_usual):
+            return False
+        pairs = [(text, answers[0][0]) for text, answers in rows if answers]
+        quoted = [answer for text, answer in pairs if answer.strip() in text]
+        is_varied = len(set(quoted)) > max(len(pairs) / 2, 3)
+        if flags.legacy or (is_usual and is_varied):
+            return is_varied
+        if len(quoted) < 0.6 * len(pairs) or not _asks(ColumnProfile(table, question)):
+            return False
+        # Classes such as yes and no may be in every context. An answer is in its own above all.
+        others = [
+            a in text for (_, a), (text, b) in itertools.permutations(pairs[:_SAMPLE], 2) if a != b
+        ]
+        is_specific = sum(others) < len(others) / 2
+        if not (is_specific or len(set(quoted)) > 3):
+            return False
+        used = (question, context, column)
+        has_rival = any(_could_be_classes(p) for p in profile_columns(table, used))
+        if (
+            (is_specific or is_varied)
+            and (is_usual or not has_rival)
+            and names.name_key(table.columns[column]) not in names.LABEL
+        ):
+            return True
+        raise InputError(
+            f"In {table.name}, {table.columns[column]!r} quotes {table.columns[context]!r}, as "
+            "answers to questions do. To find such answers, set --problem_type=question_answering; "
+            "to classify the rows, set --problem_type=single_label."
+        )
+
+    @classmethod
+    def preview(cls, passages: Sequence[Any], task: Task) -> Iterator[str]:
+        for question in passages:
+            answer = "no answer"
+            if question.answers:
+                answer = f"{shorten(question.answers[0])!r} at {question.answer_start}"
+            yield f"{shorten(question.text)!r}: {answer}"
 
     @classmethod
     def choose_columns(
@@ -69,20 +103,17 @@ class QuestionForm(AnnotationFormat):
     ) -> Columns:
         if _is_squad(table):
             _spread(table)
-        own = task.text_columns if task else ()
-        question = named_column(table, None, "", [*own[:1], *_QUESTION])
-        context = named_column(table, None, "", [*own[1:], *_CONTEXT])
-        given = [require_column(table, name, "text_columns") for name in flags.text_columns]
-        texts = given or [index for index in (question, context) if index is not None]
-        if len(set(texts)) != 2:
+        for name in flags.text_columns:
+            require_column(table, name, "text_columns")
+        named_column(table, flags.label_column, "label_column", ())
+        question, context, answers, starts = _find_columns(table, flags, task, labelled)
+        if question is None or context in (None, question) or len(flags.text_columns) not in (0, 2):
             raise column_error(table, "must give a question and then its context", "text_columns")
-        usual = [task.label_column, *_ANSWERS] if task and task.label_column else _ANSWERS
-        answers = named_column(table, flags.label_column, "label_column", usual)
         if labelled and answers is None:
             raise column_error(table, "has no column of answers", "label_column")
+        assert context is not None
         id_ = named_column(table, flags.id_column, "id_column", ["id", "qid", "question_id"])
-        starts = named_column(table, None, "", _STARTS)
-        return Columns(tuple(texts), answers, id_, marks=() if starts is None else (starts,))
+        return Columns((question, context), answers, id_, marks=() if starts is None else (starts,))
 
     def passage(self, row: Row, texts: tuple[str, ...], labelled: bool) -> Question:
         used = self.columns.id, self.columns.label, self._texts, self._starts, self._impossible
@@ -96,12 +127,139 @@ class QuestionForm(AnnotationFormat):
                 return Question(question, context, id_, ())
             if cell is None:
                 raise BadLabel("lacks its answers. Give them, or an empty list if it has none")
-            answers = _placed(context, _answers(cell, starts), self._find)
+            given = _answers(cell, starts)
+            moved = given if self._legacy else [_moved(context, *answer) for answer in given]
+            answers = _placed(context, moved, str.find if self._legacy else _find_whole_words)
         except BadLabel as problem:
             named = f"{shorten(id_)} {shorten(question)!r}".lstrip()
             raise BadLabel(f"the question {named} {problem}") from None
+        for (_, before), (_, after) in zip(given, moved, strict=True):
+            if before != after:
+                self.note("answer", "had to be moved from a slightly wrong answer_start", row)
         start = answers[0][1] if answers else 0
         return Question(question, context, id_, tuple(text for text, _ in answers), start)
+
+
+def _find_columns(
+    table: Table, flags: ColumnFlags, task: Task | None, labelled: bool = True
+) -> tuple[int | None, int | None, int | None, int | None]:
+    """Return the columns of the question, the context, the answers and their offsets.
+
+    Flags come first, then names. The rest is found by content: answers quote their contexts.
+    """
+
+    def named(*usual: str | None) -> int | None:
+        return named_column(table, None, "", filter(None, usual))
+
+    trained, trained_label = (task.text_columns, task.label_column) if task else ((), None)
+    question, context = named(*trained[:1], *_QUESTION), named(*trained[1:], *_CONTEXT)
+    if len(flags.text_columns) == 2:
+        question, context = (find_column(table, name) for name in flags.text_columns)
+    elif not table.has_header and len(trained) == 2:
+        question, context = (find_column(table, name) for name in trained)
+    answers, starts = named(trained_label, *_ANSWERS), named(*_STARTS)
+    if flags.label_column:
+        is_usual = find_column(table, flags.label_column) == answers
+        answers, starts = find_column(table, flags.label_column), starts if is_usual else None
+    if flags.legacy:
+        return question, context, answers, starts
+
+    sample = table.sample[:_SAMPLE]
+    sizes = [
+        sum(len(c) for c in column if isinstance(c, str)) for column in zip(*sample, strict=True)
+    ]
+    free = sorted(
+        set(range(len(sizes))) - {question, context, answers, starts}, key=lambda i: -sizes[i]
+    )
+    if context is None or (answers is None and labelled):
+        pairs = itertools.product(
+            free[:2] if context is None else [context], free if answers is None else [answers]
+        )
+        shares = {
+            (c, a): _quoted_share(sample, c, a)
+            for c, a in pairs
+            if sizes and (sizes[a] < sizes[c] / 2 or a == answers)
+        }
+        quoting = [pair for pair, share in shares.items() if share > 0.7]
+        # A title may be quoted too, but it is the same for each question about a context.
+        context, answers = max(
+            quoting,
+            key=lambda pair: len({cells[pair[1]] for cells in sample}),
+            default=(context, answers),
+        )
+    if context is None or (answers is None and labelled and task is None):
+        return question, context, answers, starts
+    others = profile_columns(table, (question, context, answers, starts))
+    if question is None:
+        wordy = [p for p in others if p.is_prose or (p.is_wordy and _asks(p))]
+        likely = [p for p in wordy if _asks(p)] or wordy
+        question = likely[0].index if len(likely) == 1 else None
+    if starts is None and answers is not None:
+        hits = {p.index: _offset_hits(sample, context, answers, p.index) for p in others}
+        starts = max(
+            (i for i in hits if hits[i] > len(sample) / 2), key=hits.__getitem__, default=None
+        )
+    return question, context, answers, starts
+
+
+def _asks(profile: ColumnProfile) -> bool:
+    """Return whether a column's name or its question marks show that it holds questions."""
+    marked = sum(value.endswith(("?", "？", "؟")) for value in profile.values)
+    return marked > len(profile.values) / 3 or bool(re.search("question|query", profile.key))
+
+
+def _could_be_classes(profile: ColumnProfile) -> bool:
+    return 1 < profile.distinct <= len(profile.values) / 4 and not (
+        profile.is_id or profile.is_prose
+    )
+
+
+def _sampled_answers(
+    sample: Sequence[Sequence[Cell]], context: int, column: int
+) -> list[tuple[str, list[Answer]]]:
+    rows = []
+    for cells in sample:
+        with contextlib.suppress(BadLabel):
+            rows.append((cell_text(cells[context]), _answers(cells[column], None)))
+    return rows
+
+
+def _quoted_share(sample: Sequence[Sequence[Cell]], context: int, column: int) -> float:
+    """Return the share of the answers in `column` that occur in their contexts."""
+    rows = _sampled_answers(sample, context, column)
+    quoted = [answers[0][0] in text for text, answers in rows if answers]
+    return sum(quoted) / len(quoted) if len(quoted) > len(sample) / 4 else 0.0
+
+
+def _offset_hits(
+    sample: Sequence[Sequence[Cell]], context: int, answers: int, column: int
+) -> float:
+    """Count the rows in which `column` is the answer's offset. A near miss counts for less."""
+    hits = 0.0
+    for cells in sample:
+        text = cell_text(cells[context])
+        with contextlib.suppress(BadLabel):
+            for answer, start in _answers(cells[answers], cells[column])[:1] or [("", 0)]:
+                if (
+                    start is not None
+                    and (at := text.find(answer, max(start - 2, 0), start + len(answer) + 2)) >= 0
+                ):
+                    hits += 1 - abs(at - start) / 10
+    return hits
+
+
+def _start_of(answer: dict[str, Any]) -> Any:
+    return next((answer[key] for key in _START_KEYS if key in answer), None)
+
+
+def _moved(context: str, text: str, start: int | None) -> Answer:
+    """Correct an offset that nearly points at its answer."""
+    if start is None:
+        return text.strip(), None
+    if start >= 0 and context.startswith(text, start):
+        return text, start
+    at = locate(context, text.strip(), start)
+    return (text, start) if at is None else (text.strip(), at)
 
 
 def _is_squad(table: Table) -> bool:
@@ -143,13 +301,13 @@ def _answers(cell: Cell, starts: Cell) -> list[Answer]:
     """Parse a text, a list of texts or of objects, or an object of lists."""
     value, offsets = _value(cell), _value(starts)
     if isinstance(value, dict):
-        value, offsets = value.get("text", ()), value.get("answer_start")
+        value, offsets = value.get("text", ()), _start_of(value)
     texts, offsets = (v if isinstance(v, list) else [v] for v in (value, offsets))
     try:
         found = []
         for text, start in itertools.zip_longest(texts, offsets[: len(texts)]):
             if isinstance(text, dict):
-                text, start = text["text"], text.get("answer_start")
+                text, start = text["text"], _start_of(text)
             if not isinstance(text, str | int | float | None):
                 raise TypeError(text)
             start = None if start in (None, "") else int(float(start))

@@ -174,10 +174,5 @@ def parse_label(cell: str, task: GlueTask) -> float:
 
 def _lines(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
     """Yield the lines that are not blank or a fence of Markdown, with their numbers."""
-    try:
-        with open(paths.local(path), "rb") as file:
-            blocks = text_stream.byte_blocks(path, file.read(text_stream.BLOCK), file)
-            lines = text_stream.split_lines(path, text_stream.text_blocks(path, blocks, encoding))
-            yield from (item for item in enumerate(lines, 1) if item[1].strip() not in ("", "```"))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+    lines = text_stream.split_lines(path, text_stream.file_blocks(path, encoding))
+    return (item for item in enumerate(lines, 1) if item[1].strip() not in ("", "```"))

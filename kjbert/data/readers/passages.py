@@ -1,5 +1,6 @@
 """Reads the tables of a token-level task: tagging, question answering or masked words."""
 
+import itertools
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -19,6 +20,8 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
+_PREVIEWED = 5  # entities, tags or answers in the log, where a user can spot a misreading
+
 
 def read_passages(
     kind: type[AnnotationFormat],
@@ -33,12 +36,7 @@ def read_passages(
 
     `tokens` is the model's vocabulary.
     """
-    flags = ColumnFlags(
-        settings.text_columns,
-        settings.label_column if labelled else None,
-        settings.id_column,
-        settings.legacy,
-    )
+    flags = ColumnFlags.of(settings, labelled)
     read, fields = list[tuple[Any, ...]](), dict[str, Any]()
     for table in filter(lambda table: table.sample or table.first_bad, tables):
         form = kind(table, flags, task, labelled, settings.skip_bad_rows)
@@ -60,11 +58,19 @@ def read_passages(
         if refused:
             log.warning("%s: left out %s that was not accepted.", table.name, count(refused, "row"))
         form.report()
+        if flags.offset_unit and task is None and not form.has_offsets:
+            raise InputError(
+                f"--offset_unit has no effect on {table.name}, which has no spans. Leave it out."
+            )
         fields = fields or columns.task_fields(table)
     if not any(text.strip() for _, texts, *_ in read for text in texts):
         raise InputError(f"No row of {name} has a text that can be used. Check the file.")
     passages, *columns_read = map(list, zip(*read, strict=True))
-    task = task or kind.kind.of_data(passages, tokens, **fields)
+    if task is None:
+        task = kind.kind.of_data(passages, tokens, **fields)
+        kind.check_task(name, task, is_confirmed=bool(settings.problem_type or settings.legacy))
     given = {flag: value for flag, value in settings.task_flags.items() if flag in task.own_flags}
     task = task.fitted(name, passages if labelled else (), given)
+    if labelled and (first := list(itertools.islice(kind.preview(passages, task), _PREVIEWED))):
+        log.info("The first annotations of %s, as read: %s.", name, "; ".join(first))
     return Split(name, object_array(passages), TextRows(*columns_read)), task

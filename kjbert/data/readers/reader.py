@@ -19,7 +19,7 @@ from kjbert.tasks import Task
 
 TABLE_FLAGS = (
     *("text_columns", "label_column", "id_column", "sheet"),
-    *("label_separator", "validation_fraction"),
+    *("label_separator", "validation_fraction", "offset_unit"),
 )
 
 

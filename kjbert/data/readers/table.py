@@ -98,15 +98,13 @@ class TableReader(Reader):
         known = self.task() if key == "test" else self._task
         labelled = labelled or known is None
         settings = self._settings
-        label_column = settings.label_column if labelled else None
-        flags = ColumnFlags(
-            settings.text_columns, label_column, settings.id_column, settings.legacy
-        )
+        flags = ColumnFlags.of(settings, labelled)
         expected, names = [*flags.expected(known), settings.label_column], known and known.labels
         problem = known.problem_type if known else settings.problem_type
         needs_label = labelled and line_is(problem) != "text"
         hints = Hints(expected, names or (), needs_label, key, settings.encoding, settings.sheet)
-        opened = self._opened(key, tables, dataclasses.replace(hints, line_is=line_is(problem)))
+        hints = dataclasses.replace(hints, line_is=line_is(problem), legacy=settings.legacy)
+        opened = self._opened(key, tables, hints)
         peeked = next(opened)
         opened = itertools.chain([peeked], opened)
         if form := form_of(peeked, flags, problem):

@@ -62,8 +62,8 @@ class Table:
         self.take_sample()
 
     def take_sample(self) -> None:
-        """Set `sample` and `first_bad` from the first rows, without consuming them."""
-        first = take_sample_rows(self.rows)
+        """Set `first_rows`, `sample` and `first_bad`, without consuming those rows."""
+        self.first_rows = first = take_sample_rows(self.rows)
         self.sample = [row.cells for row in first if row.problem is None]
         self.first_bad = next((row for row in first if row.problem), None)
         self.rows = itertools.chain(first, self.rows)
@@ -130,6 +130,7 @@ class Hints:
     plain_quotes: bool = False  # whether quotes in a TSV file are ordinary characters, as in GLUE
     one_column: bool = False  # if true, no separator is looked for
     line_is: str | None = None  # what the task expects on a line: a "row", a "word" or a "text"
+    legacy: bool = False  # see `ColumnFlags`
 
     @property
     def keys(self) -> frozenset[str]:

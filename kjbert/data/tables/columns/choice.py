@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kjbert.config.settings import DataSettings
 from kjbert.data.tables import reshape
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.label_choice import guess_labels
@@ -16,7 +17,7 @@ from kjbert.data.tables.columns.lookup import (
 )
 from kjbert.data.tables.columns.profiles import ColumnProfile, profile_columns
 from kjbert.data.tables.columns.text_choice import guess_texts, trained_texts, unused_sentences
-from kjbert.data.tables.formats.conll import LINES
+from kjbert.data.tables.formats.sentences import LINES
 from kjbert.data.tables.table import Cell, Table
 from kjbert.errors import InputError
 from kjbert.tasks import Task
@@ -32,6 +33,15 @@ class ColumnFlags:
     id_column: str | None = None
     # True when resuming a job that kjbert 0.1 began, which must read its table as it did then.
     legacy: bool = False
+    offset_unit: str | None = None
+
+    @classmethod
+    def of(cls, settings: DataSettings, labelled: bool) -> "ColumnFlags":
+        """Return the flags in `settings`, without --label_column unless rows are `labelled`."""
+        label = settings.label_column if labelled else None
+        return cls(
+            settings.text_columns, label, settings.id_column, settings.legacy, settings.offset_unit
+        )
 
     def expected(self, task: Task | None) -> list[str | None]:
         """Return the column names that these flags and `task` lead one to expect in a header."""

@@ -28,6 +28,7 @@ _PAIR_NAMES = (
 )
 PAIRS = tuple(tuple(map(name_key, pair.split("+"))) for pair in _PAIR_NAMES.split())
 QUERY = _keys("query queries search_query query_text question")  # the first text of a pair
+WORD = _keys("word words token tokens form text char character wort mot palabra слово 字 词")
 PLAIN_LABEL = _keys("label labels gold_label")
 LABEL = PLAIN_LABEL | _keys(
     "class classes category categories target y sentiment polarity intent topic topics tag tags "
@@ -50,6 +51,11 @@ def is_label_id(name: str) -> bool:
     """Return whether a name such as `label_id` or `categoryId` stands for the numbers of labels."""
     stem = re.sub(r"^id|(id|idx|index|no|nr|number|key|code)$", "", name_key(name))
     return stem in LABEL and name_key(name) not in LABEL
+
+
+def is_tag_name(key: str) -> bool:
+    """Return whether the `name_key` of a column suggests a tag for each word."""
+    return re.search(r"(tags?|labels?|slots?)$|^(ner?|[ux]?pos|bio|iob2?|entity)$", key) is not None
 
 
 def is_id_name(name: str) -> bool:

@@ -8,7 +8,7 @@ from kjbert.data.tables.columns import names
 from kjbert.data.tables.labels.cells import is_number, parse_mark
 from kjbert.data.tables.table import Table, cell_text
 
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _CODE = re.compile(r"(?=.*\d)[A-Za-z\d_#/:-]+|[a-f]{6,}")
 _DATE = re.compile(r"(?=.*\b(?:19|20)\d\d(?!\d))(?=(?:.*\b\d){2}).{8,40}")
 
@@ -16,7 +16,7 @@ _DATE = re.compile(r"(?=.*\b(?:19|20)\d\d(?!\d))(?=(?:.*\b\d){2}).{8,40}")
 def word_count(text: str) -> float:
     """Count the words of `text`. In scripts without spaces, two characters count as a word."""
     spaced = sum(any(map(str.isalpha, word)) for word in text.split())
-    return spaced + len(_UNSPACED.findall(text)) / 2
+    return spaced + len(UNSPACED.findall(text)) / 2
 
 
 class ColumnProfile:

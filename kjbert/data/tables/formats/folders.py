@@ -13,6 +13,7 @@ from kjbert.data.tables import limits
 from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.profiles import ColumnProfile
 from kjbert.data.tables.formats import text_stream
+from kjbert.data.tables.formats.brat import is_brat, read_brat
 from kjbert.data.tables.formats.in_memory import read_in_memory
 from kjbert.data.tables.formats.sources import STANDARD_STREAM, open_table
 from kjbert.data.tables.formats.splits import SPLIT_WORD, parts_of_split
@@ -76,6 +77,9 @@ def open_tables(given: Sequence[str], hints: Hints) -> Iterator[Table]:
     if folder:
         yield from _open_folder(folder, hints)
         return
+    if is_brat(given):
+        yield read_brat(listing(given, quote=False, most=3), given, hints.encoding)
+        return
     with open_table(given[0], hints) as first:
         if len(given) > 1 and hints.needs_label and _file_is_class(first, hints):
             yield _joined(listing(given, quote=False, most=3), first, given, (), hints)
@@ -94,6 +98,10 @@ def _open_folder(folder: str, hints: Hints) -> Iterator[Table]:
         yield from open_tables([paths.join(folder, (parts or tops)[0])], hints)
         return
     wanted = set(parts or tops)
+    if is_brat(files) and hints.line_is in (None, "word") and not hints.legacy:
+        given = [paths.join(folder, file) for file in files if _top_folder(file) in wanted]
+        yield read_brat(folder, given, hints.encoding)
+        return
     inner = [file for file in files if _top_folder(file) in wanted and "/" in file]
     chosen = inner or [file for file in files if file in wanted]
     if not chosen:

@@ -1,5 +1,7 @@
 """Finds the rows in nested JSON: a file that is one object, or Label Studio's export."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from kjbert.data.tables.columns import names
@@ -108,24 +110,44 @@ def label_studio_row(task: Any) -> Any:
     submitted = (
         a for a in task["annotations"] if isinstance(a, dict) and not a.get("was_cancelled")
     )
-    answers = list(map(_label_studio_answers, submitted))
-    agreed = all(answer == answers[0] for answer in answers)
+    annotations = list(submitted)
+    answers = list(map(_label_studio_answers, annotations))
+    spans = list(map(_label_studio_spans, annotations))
+    judged: list[Any] = answers if any(answers) else spans
+    agreed = all(each == judged[0] for each in judged)
     fields = {key: task[key] for key in task if key not in ("drafts", "predictions")}
+    if any(spans):
+        fields["spans"] = (
+            json.dumps(spans[0]) if spans.count(spans[0]) == len(spans) else "disputed"
+        )
     return fields | {
         "annotations": answers[0] if answers else {},
         "answer": "unanswered" if not answers else "accept" if agreed else "disputed",
     }
 
 
-def _label_studio_answers(annotation: dict[str, Any]) -> dict[str, list[str]]:
-    """Return an annotation's choices and ratings, by the name of their question."""
-    found = {}
+def _label_studio_values(annotation: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Yield the name of each question that an annotation answers, and the answer."""
     results = annotation.get("result")
     for result in results if isinstance(results, list) else ():
-        value = result.get("value") if isinstance(result, dict) else None
-        if isinstance(value, dict) and "start" not in value:  # which would be about a span
+        if isinstance(result, dict) and isinstance(result.get("value"), dict):
+            yield result.get("from_name"), result["value"]
+
+
+def _label_studio_spans(annotation: dict[str, Any]) -> list[dict[str, Any]]:
+    values = (value for _, value in _label_studio_values(annotation))
+    return sorted(
+        (v for v in values if "start" in v and "labels" in v), key=lambda v: str(v["start"])
+    )
+
+
+def _label_studio_answers(annotation: dict[str, Any]) -> dict[str, list[str]]:
+    """Return an annotation's choices and ratings, by the name of their question."""
+    answers = {}
+    for question, value in _label_studio_values(annotation):
+        if "start" not in value:  # which would be about a span
             for kind in value.keys() & {"choices", "taxonomy", "rating", "number"}:
                 items = value[kind] if isinstance(value[kind], list) else [value[kind]]
                 paths = ("/".join(map(str, i)) if isinstance(i, list) else str(i) for i in items)
-                found[str(result.get("from_name", kind))] = sorted(paths)
-    return found
+                answers[str(question or kind)] = sorted(paths)
+    return answers

@@ -27,6 +27,7 @@ from kjbert.errors import InputError
 # A row's number, its value, and the problem if it could not be parsed.
 Record = tuple[int, Any, str | None]
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)  # json.dumps would build one a call
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -49,7 +50,7 @@ def scalar_text(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(value, dict | list | tuple):
-        return scalar_text(json.dumps(value, ensure_ascii=False, default=str))
+        return scalar_text(_ENCODER.encode(value))
     return str(value)
 
 
@@ -59,7 +60,7 @@ def _flatten(record: dict[str, Any], prefix: str, into: dict[str, Cell]) -> dict
             into[prefix + key] = value
         elif isinstance(value, dict) and list(value) == ["choices"]:  # Label Studio's multi-label
             _flatten({key: value["choices"]}, prefix, into)
-        elif isinstance(value, dict):
+        elif isinstance(value, dict) and not _maps_to_offsets(value):
             _flatten(value, f"{prefix}{key}.", into)
         elif isinstance(value, list | tuple | np.ndarray):
             into[prefix + key] = tuple(map(scalar_text, value))
@@ -74,6 +75,23 @@ def _flatten(record: dict[str, Any], prefix: str, into: dict[str, Cell]) -> dict
         else:
             into[prefix + key] = scalar_text(value)
     return into
+
+
+def _maps_to_offsets(value: dict[str, Any]) -> bool:
+    """Return whether the keys are data, as in {"PER": {"Ada": [[0, 3]]}}, and so no columns."""
+    first = next(filter(_is_filled, value.values()), None)
+    if isinstance(first, dict):
+        return _maps_to_offsets(first)
+    pair = first[0] if isinstance(first, list) else None
+    return (
+        isinstance(pair, list)
+        and len(pair) == 2
+        and all(str(i).removesuffix(".0").isdecimal() for i in pair)
+    )
+
+
+def _is_filled(value: Any) -> bool:
+    return not isinstance(value, list | dict) or bool(value)
 
 
 def _fields(value: Any) -> dict[str, Cell] | None:

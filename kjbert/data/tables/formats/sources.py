@@ -79,8 +79,8 @@ def open_table(path: str, hints: Hints) -> Iterator[Table]:
         else:
             lines = text_stream.split_lines(name, itertools.chain([head], blocks))
             table = None
-            if hints.line_is in (None, "word") and ending != ".csv":
-                table = read_conll(name, head, lines, expected=bool(hints.line_is))
+            if hints.line_is in (None, "word"):
+                table = read_conll(name, head, lines, ending, hints)
             elif hints.line_is == "text" and ending not in (".csv", ".tsv"):
                 table = read_lines(name, lines)
             yield table or read_delimited(name, lines, ending, hints)

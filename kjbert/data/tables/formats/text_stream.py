@@ -12,6 +12,7 @@ from typing import IO
 
 from kjbert.data.tables import limits
 from kjbert.errors import InputError
+from kjbert.storage import paths
 
 BLOCK = 1 << 18
 # Bytes that the encoding does not allow become a lone surrogate, so that their row can be named.
@@ -90,6 +91,15 @@ def text_blocks(name: str, blocks: Iterator[bytes], encoding: str | None) -> Ite
         )
     yield from map(newlines.decode, itertools.chain([first], texts))
     yield newlines.decode("", final=True)
+
+
+def file_blocks(path: str, encoding: str | None) -> Iterator[str]:
+    """Yield the text of the file at `path`, as `text_blocks` does."""
+    try:
+        with open(paths.local(path), "rb") as file:
+            yield from text_blocks(path, byte_blocks(path, file.read(BLOCK), file), encoding)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Check the path.") from None
 
 
 def undecoded_line(text: str) -> int:

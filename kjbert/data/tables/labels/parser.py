@@ -200,7 +200,7 @@ def check_lookalikes(name: str, labels: Sequence[str], task: Task, are_confirmed
     groups = defaultdict(list)
     for label in labels:
         folded = "".join(unicodedata.normalize("NFKC", label).casefold().split()).strip('"')
-        groups[re.sub(r"(?<=\d)\.0+$|\.$", "", folded)].append(label)
+        groups[re.sub(r"(?<=\d)\.0+$|(?<=.)[.,;:。]$", "", folded)].append(label)
     for group in [group for group in groups.values() if len(group) > 1][:10]:
         message = (
             f"{name} has the labels {listing(group)}, which differ only by case, spaces or form."
