@@ -268,6 +268,8 @@ def choose_tags(table: Table, flags: ColumnFlags, words: int, must_choose: bool)
         if sum(len(cells[i] or ()) == len(own or ()) for own, cells in pairs) >= len(pairs) / 2
     }
     candidates = _entity_columns(lists) or _word_class_columns(table, lists, words)
+    if must_choose and not candidates:  # later rows may vary, and else the task's check says so
+        candidates = [*lists][-1:]
     named_tags = [i for i in candidates if names.is_tag_name(names.name_key(table.columns[i]))]
     candidates = named_tags or candidates
     if len(candidates) > 1 and must_choose:
@@ -308,4 +310,4 @@ def _word_class_columns(table: Table, lists: dict[int, list[str]], words: int) -
     # Flags, such as whether a space follows, and numbers count only if there is nothing else.
     named = [i for i in few if _has_letters(lists[i]) and "SpaceAfter=No" not in lists[i]]
     named = [i for i in named if any(parse_mark(v) is None for v in set(lists[i]) - {"Y", "N"})]
-    return named or few or [*lists][-1:]
+    return named or few
