@@ -137,9 +137,9 @@ def find_joined_columns(table: Table, flags: ColumnFlags, expected: bool) -> dic
         if label not in (None, tags):
             continue
         for split in _TAG_SPLITS[:1] if _is_list(table, tags) else _TAG_SPLITS:
-            # The start of each cell is enough to rule out a column of long texts.
-            starts = _items(cells, split, None if split is _printed else 100)
-            if sum(len(items) > 1 for items in starts) < len(cells) / 2:
+            # The start of the first cells is enough to rule out a column of long texts.
+            starts = _items(cells[:25], split, None if split is _printed else 100)
+            if sum(len(items) > 1 for items in starts) < len(starts) / 2:
                 continue
             is_evident = _looks_like_tags([tag[:50] for items in starts for tag in items[:30]])
             lengths = (

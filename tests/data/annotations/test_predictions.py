@@ -2,12 +2,14 @@
 
 import csv
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizers.tokenizer import Tokenizer
+from kjbert.inference.files.predict import PredictRequest, predict_file
 from kjbert.inference.files.writers import OutputRow, Writer
 from kjbert.inference.selection import Selection
 from kjbert.tasks import statistics
@@ -48,6 +50,18 @@ def test_csv_has_a_row_for_each_entity():
         ["a", "A", "1", "2", "'=1", "0.5", "x"],
         ["b", "", "", "", "", "", "y"],
     ]
+
+
+def test_entities_of_rows_without_ids_get_their_rows_numbers(tmp_path):
+    (tmp_path / "in.csv").write_text("text\nred film\nis\n")
+
+    def forward(examples):
+        return object_array(np.eye(3)[[1] * len(row.spans)] for row in examples.labels)
+
+    model = SimpleNamespace(task=TASK, tokenizer=Tokenizer(toy_vocabulary(), 32), logits=forward)
+    predict_file(model, PredictRequest(str(tmp_path / "in.csv"), str(tmp_path / "out.csv")))
+    rows = csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text()))
+    assert [(r["id"], r["text"]) for r in rows] == [("1", "red"), ("1", "film"), ("2", "is")]
 
 
 def test_the_table_of_confidence_counts_the_entities_that_min_confidence_keeps():

@@ -113,21 +113,22 @@ def table_from_records(name: str, records: Iterator[Record], unit: str) -> Table
         first = list(itertools.islice(records, SAMPLE_ROWS))
     columns: dict[str, None] = {}
     seen_keys: set[str] = set()
-    for _, value, _ in first:
-        new = [key for key in _fields(value) or () if key not in columns]
+    flattened = [(number, _fields(value), problem) for number, value, problem in first]
+    for _, fields, _ in flattened:
+        new = [key for key in fields or () if key not in columns]
         columns.update(dict.fromkeys(key for key in new if name_key(key) not in seen_keys))
         seen_keys.update(map(name_key, new))
         limits.check_columns(name, len(columns))
     has_header = any(isinstance(value, dict) for _, value, _ in first)
-    rows = _rows(itertools.chain(first, records), tuple(columns))
+    later = ((number, _fields(value), problem) for number, value, problem in records)
+    rows = _rows(itertools.chain(flattened, later), tuple(columns))
     return Table(name, tuple(map(scalar_text, columns)), has_header, rows, unit)
 
 
 def _rows(records: Iterator[Record], columns: tuple[str, ...]) -> Iterator[Row]:
     keys, exact = [name_key(column) for column in columns], set(columns)
     known = set(keys)
-    for number, value, problem in records:
-        fields = None if problem else _fields(value)
+    for number, fields, problem in records:
         if fields is None:
             yield Row(number, (), problem or 'this is not an object. Write it as {"text": ...}')
             continue
