@@ -76,6 +76,9 @@ class DataSettings:
         "single_label", "multi_label", "regression", "tagging", "question_answering", "masked_lm"))
     label_separator: str | None = flag_field("tables", "string", None,
         "What stands between the labels of a multi-label row.")
+    offset_unit: str | None = flag_field("tables", "string", None,
+        "What the offsets of entity spans count: characters, utf16 or utf8, with any of +lf, "
+        "+crlf, +from1 and +inclusive.", default_text="detected")
     validation_fraction: float = flag_field("tables", "float", 0.1,
         "The share of rows held out where there is no validation file.", minimum=0, below=1)
     class_weights: str | None = flag_field("tables", "string", None,

@@ -100,7 +100,11 @@ def _calibration(metrics: dict[str, Any]) -> Markup:
         "(the expected calibration error). Trusting only the confident answers gives:"
     )
     rows = [[page.Cell(value, 3) for value in row.values()] for row in metrics["calibration"]]
-    table = page.table(["Confidence at least", "Share of rows", "Accuracy on them"], rows)
+    headings = ["Confidence at least", "Share of rows", "Accuracy on them"]
+    if "entities" in metrics["eval"]:
+        text = "With --min_confidence, only the entities of at least that confidence are kept:"
+        headings[1:] = "Share of predicted entities", "Precision on them"
+    table = page.table(headings, rows)
     return page.section("Confidence", page.paragraph(text), table)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MISTAKES_SHOWN = 20  # how many mistakes the report shows
+CONFIDENCE_LEVELS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)  # the rows of its table of confidence
 
 
 class ClassCounts(NamedTuple):
@@ -44,6 +45,8 @@ class Review:
     classes: np.ndarray | None = None  # each example's predicted class, for a confusion matrix
     values: np.ndarray | None = None  # each example's predicted score, for a scatter plot
     kinds: tuple[str, ...] = ()  # the entity types, if `class_counts` counts entities
+    # [levels, 2]: the wrong and the right entities from each of `CONFIDENCE_LEVELS` up to the next
+    entities_by_level: np.ndarray | None = None
 
 
 def top_indices(values: np.ndarray, limit: int | None = None) -> np.ndarray:

@@ -21,6 +21,12 @@ WORDS = {
     # For character spans, which may end at any punctuation mark.
     "punctuation": re.compile(rf"{_LETTER}+|\S"),
 }
+# Characters that take no room: soft hyphens, zero-width spaces and joiners, direction marks,
+# variation selectors and tags. They are no words, and do not divide one.
+_INVISIBLE = re.compile(
+    "[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff"
+    "\U000e0000-\U000e01ef]"
+)
 _LINE_BREAK = re.compile("[\n\r\v\f\x85\u2028\u2029]")
 # A final mark with its closing quotes. The group is the first letter or digit after it.
 _SENTENCE_END = re.compile(r"""(?:[.!?…।؟]["'”’»)\]]{0,3}\s|[。！？][」』”）]?)(?=\W{0,4}(\w))""")
@@ -32,6 +38,31 @@ _ABBREVIATION = re.compile(
 )
 
 
+def visible(text: str) -> str:
+    """Return `text` without its invisible characters."""
+    return text if text.isascii() else _INVISIBLE.sub("", text)
+
+
+def is_blank(word: str) -> bool:
+    """Return whether `word` has only white space and invisible characters."""
+    return not visible(word).strip()
+
+
+def word_spans(text: str, split_by: str) -> list[tuple[int, int]]:
+    """Return the start and end of each word that `WORDS[split_by]` finds in the visible text."""
+    shown = visible(text)
+    spans = [word.span() for word in WORDS[split_by].finditer(shown)]
+    if len(shown) == len(text):
+        return spans
+    offsets = _visible_offsets(text)
+    return [(offsets[start], offsets[end - 1] + 1) for start, end in spans]
+
+
+def _visible_offsets(text: str) -> list[int]:
+    hidden = {match.start() for match in _INVISIBLE.finditer(text)}
+    return [offset for offset in range(len(text)) if offset not in hidden]
+
+
 def line_starts(text: str) -> list[int]:
     """Return the offset of the first character after each line break."""
     return [match.end() for match in _LINE_BREAK.finditer(text)]
@@ -39,6 +70,9 @@ def line_starts(text: str) -> list[int]:
 
 def sentence_starts(text: str) -> list[int]:
     """Return the offset after each mark that ends a sentence, where more text follows."""
+    if len(shown := visible(text)) < len(text):
+        offsets = _visible_offsets(text)
+        return [offsets[start] for start in sentence_starts(shown)]
     has_capitals = not text.islower()
     return [
         match.end()

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from kjbert.tasks.review import ClassCounts
+from kjbert.tasks.review import CONFIDENCE_LEVELS, ClassCounts
 from kjbert.tasks.task import CONFIDENCE, Task, higher_is_better
 
 _Z = 1.96  # for 95%
 _RESAMPLES, _RESAMPLED_CELLS, _RESAMPLED_ROWS = 200, 200_000, 5000
 _SIGNED = ("mcc", "pearson", "spearman")  # These range from -1 to 1.
 _BINS = 10
-_LEVELS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 
 
 def intervals(
@@ -57,15 +56,23 @@ def details(task: Task, outcomes: np.ndarray, labels: np.ndarray) -> dict[str, A
 
 
 def coverage(task: Task, outcomes: np.ndarray, labels: np.ndarray) -> list[dict[str, Any]]:
-    """Return the share of rows that reach each level of confidence, and the accuracy on them."""
-    right = task.review(labels, outcomes).right
-    if right is None:
+    """Return the share of answers that reach each level of confidence, and the accuracy on them.
+
+    An answer is what --min_confidence keeps or drops: a row's, or a tagger's predicted entity.
+    """
+    review = task.review(labels, outcomes)
+    if review.entities_by_level is not None:
+        reached = review.entities_by_level[::-1].cumsum(0)[::-1]
+        counts = [(wrong + right, right) for wrong, right in reached.tolist()]
+    elif review.right is not None:
+        rows = (review.right[outcomes[:, CONFIDENCE] >= level] for level in CONFIDENCE_LEVELS)
+        counts = [(len(right), int(right.sum())) for right in rows]
+    else:
         return []
-    reached = {level: right[outcomes[:, CONFIDENCE] >= level] for level in _LEVELS}
     return [
-        {"confidence": level, "coverage": len(rows) / len(right), "accuracy": float(rows.mean())}
-        for level, rows in reached.items()
-        if len(rows)
+        {"confidence": level, "coverage": answers / counts[0][0], "accuracy": right / answers}
+        for level, (answers, right) in zip(CONFIDENCE_LEVELS, counts, strict=False)
+        if answers
     ]
 
 

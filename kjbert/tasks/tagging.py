@@ -1,5 +1,6 @@
 """Tagging: a tag for each word, for entities or parts of speech. Its first token carries it."""
 
+import bisect
 import functools
 import itertools
 import logging
@@ -13,8 +14,23 @@ import numpy as np
 from kjbert.errors import InputError
 from kjbert.tasks import entities
 from kjbert.tasks.entities import OUTSIDE, Entity, parsed
-from kjbert.tasks.review import MISTAKES_SHOWN, ClassCounts, HighlightedText, Review, top_indices
-from kjbert.tasks.sentences import WORDS, line_starts, merge_segments, sentence_starts
+from kjbert.tasks.review import (
+    CONFIDENCE_LEVELS,
+    MISTAKES_SHOWN,
+    ClassCounts,
+    HighlightedText,
+    Review,
+    top_indices,
+)
+from kjbert.tasks.sentences import (
+    WORDS,
+    is_blank,
+    line_starts,
+    merge_segments,
+    sentence_starts,
+    visible,
+    word_spans,
+)
 from kjbert.tasks.task import CONFIDENCE, TEST_RESULTS, Array, Task, finite, log_softmax, rounded
 from kjbert.tasks.tokens import (
     COUNTED,
@@ -47,6 +63,11 @@ _DOCUMENT_SHARE = 0.1  # of the training rows: if more are documents, the model 
 _AROUND = 25  # words that a report shows before and after a mistake
 
 
+def _confidence(probabilities: Sequence[float], entity: Entity) -> float:
+    """Return the mean probability of an entity's tags, which --min_confidence is compared with."""
+    return rounded(sum(probabilities[entity.first : entity.stop]) / (entity.stop - entity.first))
+
+
 class Words(str):
     """A text that came as a list of words. They are joined by spaces."""
 
@@ -71,14 +92,23 @@ class Sentence(Passage):
     split_by: str = "treebank"  # the key of `WORDS` that finds such words
 
     @classmethod
-    def of_text(cls, text: str, split_by: str) -> Self:
-        """Split a text by the pattern `WORDS[split_by]`, unless it came as `Words`."""
+    def of_text(cls, text: str, split_by: str, keep_invisible: bool = False) -> Self:
+        """Split a text by the pattern `WORDS[split_by]`, unless it came as `Words`.
+
+        Blanks and invisible characters are no words, unless a job of kjbert 0.1 must keep them.
+        """
         if isinstance(text, Words):
             sizes = np.fromiter(map(len, text.words), np.int32, len(text.words))
             ends = np.cumsum(sizes + 1, dtype=np.int32) - 1
-            return cls(text, np.column_stack([ends - sizes, ends]))
-        spans = [word.span() for word in WORDS[split_by].finditer(text)]
-        return cls(text, np.array(spans, np.int32).reshape(-1, 2), None, split_by)
+            spans = np.column_stack([ends - sizes, ends])
+            if not (keep_invisible or (text.isascii() and all(map(str.strip, text.words)))):
+                spans = spans[[not is_blank(word) for word in text.words]]
+            return cls(text, spans)
+        if keep_invisible:
+            words = [word.span() for word in WORDS[split_by].finditer(text)]
+        else:
+            words = word_spans(text, split_by)
+        return cls(text, np.array(words, np.int32).reshape(-1, 2), None, split_by)
 
     @property
     def words(self) -> list[str]:
@@ -116,6 +146,7 @@ class Tagging(TokenTask):
     problem_type, prediction_key, baseline = "tagging", "entities", "the commonest tag"
     transformers_class, transformers_head = "ForTokenClassification", "classifier"
     metric_names = ("loss", "f1", "precision", "recall", "accuracy")
+    item_fields = ("label", "start", "end", "text", "confidence")
     usual_length, fits_length, abstains = 256, True, False
 
     has_entities: bool = True  # otherwise each word counts alone, whatever its tag
@@ -206,7 +237,8 @@ class Tagging(TokenTask):
         self, tokenizer: TaskTokenizer, texts: tuple[str, ...], passage: Sentence | None
     ) -> WindowedExample:
         sentence = passage or Sentence.of_text(texts[0], self.split_by)
-        ids, word_starts = tokenizer.of_words(sentence.words)
+        words = sentence.words if sentence.text.isascii() else list(map(visible, sentence.words))
+        ids, word_starts = tokenizer.of_words(words)
         targets = np.full(len(ids), UNREAD, np.int32)
         targets[word_starts] = 0 if sentence.tags is None else self._targets(sentence.tags)
         room = self._room(tokenizer.start, tokenizer.end)
@@ -269,8 +301,18 @@ class Tagging(TokenTask):
         worst = wrong[top_indices(outcomes[wrong, CONFIDENCE])]
         shown = [self._highlighted(labels[i], outcomes[i]) for i in worst[:MISTAKES_SHOWN]]
         columns = {"True": [pair[0] for pair in shown], "Predicted": [pair[1] for pair in shown]}
-        counts = self._class_counts(outcomes.sum(0))
-        return Review(worst, columns, right=right, class_counts=counts, kinds=tuple(self.kinds))
+        sums = outcomes.sum(0)
+        counts, kinds = self._class_counts(sums), tuple(self.kinds)
+        # The outcomes in an older checkpoint end before the counts by confidence.
+        by_level = sums[_CLASS_COUNTS + 3 * len(kinds) :].reshape(-1, 2)
+        return Review(
+            worst,
+            columns,
+            right=right,
+            class_counts=counts,
+            kinds=kinds,
+            entities_by_level=by_level,
+        )
 
     def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
         """Yield only the entities that were missed, and those that were wrongly predicted."""
@@ -297,11 +339,11 @@ class Tagging(TokenTask):
         return {TEST_RESULTS: "".join(lines)}
 
     def _predicted_entities(self, sentence: Sentence, logits: np.ndarray) -> list[dict[str, Any]]:
-        confidences, results = np.exp(log_softmax(finite(logits)).max(-1)), []
+        confidences, results = np.exp(log_softmax(finite(logits)).max(-1)).tolist(), []
         for entity in self._entities(self._tags(sentence, logits)):
             start, end = sentence.characters(entity)
             place = {"start": start, "end": end, "text": sentence.text[start:end]}
-            confidence = rounded(confidences[entity.first : entity.stop].mean())
+            confidence = _confidence(confidences, entity)
             results.append({"label": entity.kind, **place, "confidence": confidence})
         return results
 
@@ -342,7 +384,7 @@ class Tagging(TokenTask):
 
     @property
     def _columns(self) -> int:
-        return _CLASS_COUNTS + 3 * len(self.kinds)
+        return _CLASS_COUNTS + 3 * len(self.kinds) + 2 * len(CONFIDENCE_LEVELS)
 
     def _outcome(self, passage: Sentence, logits: np.ndarray) -> Sequence[float]:
         targets, log_probabilities = self._targets(passage.tags or ()), log_softmax(logits)
@@ -359,10 +401,16 @@ class Tagging(TokenTask):
         loss = -log_probabilities[np.arange(len(targets)), targets].sum()
         confidence = np.exp(log_probabilities.max(-1).sum())
         right = (log_probabilities.argmax(-1) == targets).sum()
-        return [loss, confidence, len(targets), right, *listed, *class_counts]
+        probabilities = np.exp(log_probabilities.max(-1)).tolist()
+        by_level = [0] * (2 * len(CONFIDENCE_LEVELS))  # see `Review.entities_by_level`
+        for entity in predicted:
+            level = bisect.bisect_right(CONFIDENCE_LEVELS, _confidence(probabilities, entity)) - 1
+            by_level[2 * level + (entity in true)] += 1
+        return [loss, confidence, len(targets), right, *listed, *class_counts, *by_level]
 
     def _class_counts(self, sums: np.ndarray) -> ClassCounts:
-        return ClassCounts(*sums[_CLASS_COUNTS:].reshape(3, -1).astype(int))
+        counts = sums[_CLASS_COUNTS : _CLASS_COUNTS + 3 * len(self.kinds)]
+        return ClassCounts(*counts.reshape(3, -1).astype(int))
 
     def _measure(self, sums: np.ndarray, examples: int) -> dict[str, Any]:
         correct, predicted, actual = (counts.sum() for counts in self._class_counts(sums))

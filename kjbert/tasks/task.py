@@ -64,6 +64,8 @@ class Task(ABC):
     needs_labels: ClassVar[bool] = True  # False if it makes its targets from the text
     masks_each_epoch: ClassVar[bool] = False  # whether `epoch_inputs` changes the inputs
     supports_teacher: ClassVar[bool] = False  # whether it has `soft_targets`
+    # If a prediction is a list of items, such as entities, the keys of each item.
+    item_fields: ClassVar[tuple[str, ...]] = ()
     abstains: ClassVar[bool] = True  # whether --min_confidence withholds an example's whole answer
     has_probabilities: ClassVar[bool] = False  # whether a prediction has one for each label
     has_confidence: ClassVar[bool] = True  # whether a prediction says how likely it is to be right

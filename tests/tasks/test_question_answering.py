@@ -107,10 +107,13 @@ GOOD = {"id": "q7", "question": "is?", "context": "the red film"}
     ("change", "flags", "message"),
     [
         (
-            {"answers": [{"text": "red", "answer_start": 5}]},
+            {
+                "context": "the red film" + " is" * 9,
+                "answers": [{"text": "red", "answer_start": 18}],
+            },
             [],
-            "line 13: the question q7 'is?' has the answer 'red' at 5, where its context has "
-            "'ed '. Write 4",
+            "line 13: the question q7 'is?' has the answer 'red' at 18, where its context has "
+            "' is'. Write 4",
         ),
         ({"answers": ["blue"]}, [], "q7 'is?' has the answer 'blue', which is not in its context"),
         ({"answers": [{"span": 1}]}, [], "q7 'is?' has answers that cannot be read"),

@@ -120,14 +120,23 @@ def stream(
             raise InputError(NO_WORKBOOK)
         run = _FileRun(layout, table, request)
         kept = tuple(table.columns[index] for index in run.kept)
-        has_id = run.columns.id is not None
+        by_entity = layout.task.item_fields and file_format in ("csv", "tsv")
+        if by_entity:
+            run.first_number = 1  # The rows of one text's entities need an id in common.
+        has_id = run.columns.id is not None or run.first_number is not None
         writer = Writer(file_format, layout, has_id, kept, request.skip_bad_rows)
         write_output(request.output, writer.pieces(run.outputs(tokenizer, forward)))
     run.checker.report()
     tokenizer.report_truncation(table.name, run.truncated, run.rows)
     place = "standard output" if request.output == STANDARD_STREAM else request.output
     level = logging.INFO if run.rows else logging.WARNING
-    log.log(level, "Wrote %s to %s.", count(run.rows, "row"), place)
+    log.log(
+        level,
+        "Wrote %s%s to %s.",
+        "the entities of " if by_entity else "",
+        count(run.rows, "row"),
+        place,
+    )
     if run.abstained:
         log.info("Abstained on %s (%.1f%%).", f"{run.abstained:,}", 100 * run.abstained / run.rows)
     return FileSummary(run.rows, run.checker.bad, run.scores.report() if run.scores else {})
@@ -179,7 +188,8 @@ class _FileRun:
     def __init__(self, layout: OutputLayout, table: Table, request: PredictRequest) -> None:
         self._layout, self._table = layout, table
         self._task = task = layout.task
-        self._numbers_rows = request.glue_submission
+        # Rows without ids are numbered from this, unless it is None.
+        self.first_number = 0 if request.glue_submission else None
         known = _with_glue_columns(task, table)
         self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
         self.columns = self.checker.columns
@@ -219,7 +229,8 @@ class _FileRun:
             texts = self.checker.texts(row)
             # The cells of a row that could not be read may be in the wrong columns.
             cells = [None] * len(self._table.columns) if row.problem else row.cells
-            name = cells[id_] if id_ is not None else str(index) if self._numbers_rows else None
+            number = None if self.first_number is None else str(self.first_number + index)
+            name = number if id_ is None else cells[id_]
             error = self.checker.last_problem if texts is None else None
             chunk.rows.append(OutputRow(name, [cells[i] for i in self.kept], None, error))
             if texts is not None:

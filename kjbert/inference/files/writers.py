@@ -85,12 +85,27 @@ class Writer:
             is_glue = self.format == "glue"
             header = [["index", "prediction"] if is_glue else columns]
             for chunk in itertools.chain(chunks, [()]):
-                lines = map(self._glue_cells if is_glue else self._texts, chunk)
+                lines = map(self._glue_cells if is_glue else self._texts, self._table_rows(chunk))
                 yield delimited([*header, *lines], "," if self.format == "csv" else "\t").encode()
                 header = []
 
+    @property
+    def _item_fields(self) -> Sequence[str]:
+        """The columns of a CSV or TSV file that has a row for each entity. Otherwise empty."""
+        return self.layout.task.item_fields if self.format in ("csv", "tsv") else ()
+
+    def _table_rows(self, chunk: Sequence[OutputRow]) -> Iterator[OutputRow]:
+        """Give each entity a row of its own. A text without entities keeps one empty row."""
+        for row in chunk:
+            if self._item_fields and row.record:
+                items = row.record[self.layout.task.prediction_key] or [None]
+                yield from (row._replace(record=item) for item in items)
+            else:
+                yield row
+
     def _fixed_columns(self) -> list[str]:
         predicted = self.layout.keys if self.format == "jsonl" else self.layout.columns
+        predicted = self._item_fields or predicted
         return [*["id"] * self.has_id, *predicted, *["error"] * self.has_errors]
 
     def _kept_names(self) -> list[str]:
@@ -114,7 +129,10 @@ class Writer:
 
     def _cells(self, row: OutputRow) -> list[Any]:
         layout = self.layout
-        predicted = layout.cells(row.record) if row.record else [None] * len(layout.columns)
+        if self._item_fields:
+            predicted = [(row.record or {}).get(field) for field in self._item_fields]
+        else:
+            predicted = layout.cells(row.record) if row.record else [None] * len(layout.columns)
         id_, *kept = (None if cell is None else cell_text(cell) for cell in (row.id, *row.kept))
         return [*[id_] * self.has_id, *predicted, *[row.error] * self.has_errors, *kept]
 

@@ -42,7 +42,7 @@ _REMEMBERED = (
     *DECIDING,
     *("max_seq_length", "text_columns", "label_column", "id_column", "problem_type"),
     *("label_separator", "validation_fraction", "class_weights", "truncation", "skip_bad_rows"),
-    *("encoding", "sheet", "do_lower_case", "old_classes", *TASK_FLAGS),
+    *("encoding", "sheet", "offset_unit", "do_lower_case", "old_classes", *TASK_FLAGS),
 )
 
 
