@@ -62,6 +62,8 @@ def _flatten(record: dict[str, Any], prefix: str, into: dict[str, Cell]) -> dict
             _flatten({key: value["choices"]}, prefix, into)
         elif isinstance(value, dict) and not _maps_to_offsets(value):
             _flatten(value, f"{prefix}{key}.", into)
+        elif type(value) is list and {*map(type, value)} == {str} and "".join(value).isascii():
+            into[prefix + key] = tuple(value)  # a fast path for words and tags
         elif isinstance(value, list | tuple | np.ndarray):
             into[prefix + key] = tuple(map(scalar_text, value))
             # Each key of a list's objects is a column too, which lists their values.

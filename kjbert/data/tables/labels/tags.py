@@ -1,5 +1,6 @@
 """Recognizes a column of entity tags by its values, and respells them as in B-PER."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -55,6 +56,8 @@ BIO = TagScheme(_PREFIX, "o", has_types=True)
 def detect_scheme(cells: Iterable[str]) -> TagScheme | None:
     """Return the scheme that nearly all of a column's tags follow, or None if there is none."""
     counts = Counter(cells)
+    if sum(cell.count(" ") > 4 for cell in itertools.islice(counts, 20)) > 10:
+        return None  # sentences, which are dear to test one by one
     pairs = (pair for cell in counts if "=" in cell for pair in cell.split("|"))
     for key in dict.fromkeys(pair.partition("=")[0] for pair in pairs if _is_typed_pair(pair)):
         values: Counter[str] = Counter()
