@@ -3,6 +3,8 @@
 from kjbert import cli
 from kjbert.config import model_flags
 from kjbert.config.parse import parse_command
+from kjbert.distributed.group import ProcessGroup
+from kjbert.distributed.launch import joined
 from kjbert.errors import renaming
 from kjbert.flag import Flag
 from kjbert.task_flags import TASK_FLAGS
@@ -29,6 +31,11 @@ _TRAIN_FLAGS = (*TASK_FLAGS, *model_flags.CORES)
 @renaming(model_flags.RENAMED)
 def main(argv: list[str]) -> None:
     """Run the command with the arguments that follow its name."""
+    with joined() as group:
+        _predict(argv, group)
+
+
+def _predict(argv: list[str], group: ProcessGroup) -> None:
     parsed = parse_command(argv, "predict", _SUMMARY, _FLAGS, _TRAIN_FLAGS)
     from kjbert.data.tables.columns.choice import ColumnFlags
     from kjbert.inference.files.predict import PredictRequest, check_request, predict_file
@@ -36,17 +43,21 @@ def main(argv: list[str]) -> None:
     values = dict(parsed.values)
     model, precision, length = map(values.pop, ("model", "precision", "max_seq_length"))
     columns = ColumnFlags(*map(values.pop, ("text_columns", "label_column", "id_column")))
-    request = PredictRequest(columns=columns, task_flags=parsed.settings.data.task_flags, **values)
-    check_request(request)
+    request = PredictRequest(
+        columns=columns, task_flags=parsed.settings.data.task_flags, ranks=group.size, **values
+    )
+    if group.leads:
+        check_request(request)
+    group.divide_cpus(parsed.settings.cores.num_cores)
 
     from kjbert.inference.predictor import Predictor
+    from kjbert.inference.runners.ranks import on_all_ranks
     from kjbert.jobs.quality.quantization_check import report_precision
-    from kjbert.runtime.signals import Stop
 
-    with Stop("raise", command=True):  # leaving by an exception removes the unfinished output
+    with group.stop("raise"):  # leaving by an exception removes the unfinished output
         predictor = Predictor.load(model, parsed.settings.cores, precision, length)
         report_precision(model, predictor)
-        predict_file(predictor, request)
+        on_all_ranks(group, predictor, None, lambda: predict_file(predictor, request))
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ _PARAMETERS = ["flagfile"] + [
     name
     for flag in TRAIN_FLAGS.values()
     if flag.name in _DATA_PARAMETERS
-    or not (flag.topic in ("data", "tables", "hosts") or flag.name in _MODE_FLAGS)
+    or not (flag.topic in ("data", "tables") or flag.name in _MODE_FLAGS)
     for name in (flag.name, *flag.aliases)
 ]
 

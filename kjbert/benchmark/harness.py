@@ -173,10 +173,10 @@ class Harness:
         worker.name = name
         return self.stack.enter_context(worker)
 
-    def trained_model(self, export_formats: str) -> Path:
+    def trained_model(self, export_formats: str, *flags: str) -> Path:
         """Train the job without timing it, and return its job directory."""
         logger.info("Training the model, untimed, in a scratch folder and not in --job-dir.")
-        turns.run_alone(self.job("model", f"--export_formats={export_formats}"))
+        turns.run_alone(self.job("model", f"--export_formats={export_formats}", *flags))
         return self.job_dir("model")
 
     def arithmetic(self, name: str) -> dict[str, str]:

@@ -37,7 +37,7 @@ FLAGS = tuple(replace(flag, topic="bundle") for flag in (
          "The server's glibc, as `ldd --version` prints it there. No wheel will need a newer one.",
          default="2.28"),
     Flag("extras", "list", "Optional packages to pack, or none.", default=(),
-         choices=("tensorflow", "onnx", "gcs"), default_text="those that the flags need"),
+         choices=("tensorflow", "onnx", "gcs", "mpi"), default_text="those that the flags need"),
 ))
 # fmt: on
 _OUTPUTS = ("job_dir", "model_export_path")

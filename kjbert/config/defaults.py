@@ -13,7 +13,7 @@ _RECORDED = [
     flag
     for name, flag in TRAIN_FLAGS.items()
     if name in SECTION_OF and name != "overwrite" and flag.kind not in PATH_KINDS
-    if flag.topic not in ("tasks", "cores", "hosts") or name == "log_device_placement"
+    if flag.topic not in ("tasks", "cores") or name == "log_device_placement"
 ]
 FIRST_DEFAULTS = {flag.name: flag.write(flag.first_default) for flag in _RECORDED}
 DECIDING = tuple(flag.name for flag in _RECORDED if flag.decides)

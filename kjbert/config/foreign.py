@@ -14,6 +14,7 @@ _TPU_ADDRESS = ("tpu", "tpu_name", "tpu_zone", "gcp_project", "master")
 _CPUS = "kjbert runs on CPUs, as --num_cores and --num_devices say"
 _FLOAT = "kjbert has no GPU number formats"
 _HUB = "kjbert does not read TF Hub modules; give the weights with --initial_checkpoint"
+_MPI = "start several processes with `mpiexec -n N`, `srun` or the scripts in launch/"
 _GIN = "kjbert does not read gin; use its flags"
 
 
@@ -53,6 +54,9 @@ FOREIGN_FLAGS = {
     "sub_model_export_name": ForeignFlag("string", None),
     "gin_file": ForeignFlag("string", (), _GIN),
     "gin_param": ForeignFlag("string", (), _GIN),
+    "coordinator_address": ForeignFlag("string", (), _MPI),
+    "num_processes": ForeignFlag("integer", (1,), _MPI),
+    "process_id": ForeignFlag("integer", (0,), _MPI),
 }
 FLAGS = [Flag(name, each.kind, each.help(), topic=TOPIC) for name, each in FOREIGN_FLAGS.items()]
 
@@ -63,8 +67,12 @@ def check_foreign(occurrences: Occurrences) -> None:
     for name, item in given.items():
         entry = FOREIGN_FLAGS[name]
         value = item.value.lower() if isinstance(item.value, str) else item.value
+        if entry.reason == _MPI and item.where:  # A flag file of an earlier release must open.
+            continue
         if entry.harmless is not None and value not in (None, "none", *entry.harmless):
             raise InputError(f"{item} is not supported: {entry.reason}. Remove the flag.")
-    if given:
-        names = ", ".join(f"--{name}" for name in given)
+    options = {f"--{name}": FOREIGN_FLAGS[name].reason == _MPI for name in given}
+    if names := ", ".join(option for option, is_old in options.items() if not is_old):
         logger.warning("These flags have no effect in kjbert, which runs on CPUs: %s.", names)
+    if names := ", ".join(option for option, is_old in options.items() if is_old):
+        logger.warning("These flags no longer have any effect: %s. Instead, %s.", names, _MPI)

@@ -24,9 +24,9 @@ class ParsedCommand(NamedTuple):
     train_argv: list[str]
 
 
-def parse_train(argv: Sequence[str]) -> JobSettings:
+def parse_train(argv: Sequence[str], ranks: int = 1) -> JobSettings:
     """Return the settings of a whole job. `--help` prints and raises SystemExit."""
-    parsed = parse_command(argv, "train", _SUMMARY, flags=(), train_flags=True)
+    parsed = parse_command(argv, "train", _SUMMARY, flags=(), train_flags=True, ranks=ranks)
     check_complete(parsed.settings)
     return parsed.settings
 
@@ -48,25 +48,25 @@ def parse_command(
     summary: str,
     flags: Sequence[Flag],
     train_flags: Iterable[str] | bool = False,
+    ranks: int = 1,
 ) -> ParsedCommand:
     """Parse a command's own `flags`, and those of `train` that it takes: all, or by name or topic.
 
     One of `flags` hides a flag or alias of `train` with the same name.
     """
     hidden = {flag.name for flag in flags}
-    taken = [flag for flag in _select(train_flags, name == "train") if flag.name not in hidden]
+    taken = [flag for flag in _select(train_flags) if flag.name not in hidden]
     answer_help(argv, name, summary, [*flags, *taken])
     occurrences = FlagReader([*taken, *flags]).read_words(argv)
     values = take_values(flags, occurrences)
     given = train_given(occurrences)
     words = [f"{item.flag.option}={item.flag.write(item.value)}" for item in given.values()]
-    return ParsedCommand(values, build_settings(given), words)
+    return ParsedCommand(values, build_settings(given, ranks), words)
 
 
-def _select(wanted: Iterable[str] | bool, hosts: bool = False) -> list[Flag]:
-    """Return the `wanted` flags of `train`. Only that command itself takes the `hosts` flags."""
+def _select(wanted: Iterable[str] | bool) -> list[Flag]:
+    """Return the `wanted` flags of `train`."""
     available = [*TRAIN_FLAGS.values(), *foreign.FLAGS]
-    available = [flag for flag in available if hosts or flag.topic != "hosts"]
     if isinstance(wanted, bool):
         return available if wanted else []
     names = {name.replace("-", "_") for name in wanted}

@@ -15,12 +15,12 @@ from kjbert.flag import Flag
 def flag_values(settings: JobSettings) -> dict[str, str]:
     """Return the text of each flag that repeats the run from any folder, by the flag's name.
 
-    A flag that is not set has an empty text. Automatic core settings, the hosts flags and
+    A flag that is not set has an empty text. Automatic core settings and
     `overwrite` are left out.
     """
     values = _stage_values(settings)
     for name, flag in TRAIN_FLAGS.items():
-        if name not in SECTION_OF or name == "overwrite" or flag.topic == "hosts":
+        if name not in SECTION_OF or name == "overwrite":
             continue
         value = get_flag(settings, name)
         automatic = flag.topic == "cores" and flag.kind == "integer" and value == 0

@@ -47,12 +47,12 @@ def drop_overridden(given: Mapping[str, Given]) -> dict[str, Given]:
     return kept
 
 
-def build_settings(given: Mapping[str, Given]) -> JobSettings:
+def build_settings(given: Mapping[str, Given], ranks: int = 1) -> JobSettings:
     """Return the settings for the `given` flags of `train`, or refuse a contradiction."""
     values = {name: item.value for name, item in given.items() if item.value is not None}
     stages = _stages(given, values)
     if values.get("per_device_batch_size"):
-        values["train_batch_size"] = _global_batch(given, values)
+        values["train_batch_size"] = _global_batch(given, values, ranks)
     if "log_steps" in values:
         values["steps_per_loop"] = values["log_steps"]
     unset = frozenset(SECTION_OF).difference(given, values)
@@ -78,7 +78,6 @@ def build_settings(given: Mapping[str, Given]) -> JobSettings:
         if name in SECTION_OF:
             settings = with_flag(settings, name, value)
     _check_together(settings, given)
-    _check_hosts(settings, given)
     return settings
 
 
@@ -125,14 +124,16 @@ def _stages(given: Mapping[str, Given], values: Mapping[str, Any]) -> Stages:
     return stages
 
 
-def _global_batch(given: Mapping[str, Given], values: Mapping[str, Any]) -> int:
+def _global_batch(given: Mapping[str, Given], values: Mapping[str, Any], ranks: int) -> int:
     per_device = given["per_device_batch_size"]
     if not values.get("num_devices"):
         raise InputError(
             f"{per_device} needs --num_devices, or the global batch would depend on the machine. "
             "Add it, or give --train_batch_size instead."
         )
-    devices = values["num_devices"] * values.get("num_processes", 1)
+    devices = values["num_devices"] * (
+        1 if "num_folds" in values else ranks
+    )  # A fold has one rank.
     total = per_device.value * devices
     if values.get("train_batch_size", total) != total:
         raise InputError(
@@ -150,33 +151,6 @@ def _reads_glue(stages: Stages, values: Mapping[str, Any]) -> bool:
         return False
     needed = {"train": stages.train, "eval": stages.evaluate, "test": stages.predict}
     return any(used and f"{split}_dataset_path" not in values for split, used in needed.items())
-
-
-def _check_hosts(settings: JobSettings, given: Mapping[str, Given]) -> None:
-    hosts = settings.hosts
-    if hosts.process_id >= hosts.num_processes:
-        raise InputError(
-            f"{given['process_id']} must be below --num_processes, which is {hosts.num_processes}."
-        )
-    if hosts.coordinator_address:
-        if "num_processes" not in given:
-            raise InputError(f"{given['coordinator_address']} needs --num_processes.")
-        try:
-            _ = hosts.coordinator
-        except ValueError:
-            raise InputError(
-                f"{given['coordinator_address']} must be HOST:PORT, such as node1:29500."
-            ) from None
-    if hosts.num_processes > 1:
-        if not (hosts.coordinator_address and "process_id" in given):
-            raise InputError(
-                f"{given['num_processes']} needs --coordinator_address and --process_id. "
-                "The scripts in launch/ set all three."
-            )
-        if not settings.stages.train:
-            raise InputError(
-                f"{given['num_processes']} is for a job that trains. Run this one as one process."
-            )
 
 
 def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
@@ -224,7 +198,6 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
          "does not apply to --nopack, which is the stock backbone. Remove one"),
         ("freeze_layers", training.freeze_layers > 1 and training.freeze_layers % 1,
          "must be a whole number of layers, or a share below 1"),
-        ("num_folds", settings.hosts.num_processes > 1, "needs a single process. Remove it"),
         ("num_folds", data.teacher, "cannot hide a fold from --teacher. Remove one"),
         ("unlabelled_dataset_path", not data.teacher, "needs --teacher, to label its rows"),
         ("best_metric", unvalidated, "needs validation. Add --do_eval"),

@@ -241,27 +241,6 @@ class CoreSettings:
 
 
 @dataclass(frozen=True)
-class HostSettings:
-    """This process's place among the processes that train one job together."""
-
-    coordinator_address: str | None = flag_field("hosts", "string", None,
-        "HOST:PORT, where process 0 listens. The traffic is not authenticated.")
-    num_processes: int = flag_field("hosts", "integer", 1,
-        "Processes that share the batch. The flags for cores apply to each.", minimum=1)
-    process_id: int = flag_field("hosts", "integer", 0,
-        "This process's number. Process 0 writes the job directory.", minimum=0)
-
-    @property
-    def coordinator(self) -> tuple[str, int]:
-        """The coordinator's host and port. Raises ValueError if the address is not HOST:PORT."""
-        host, _, port = (self.coordinator_address or "").rpartition(":")
-        host = host.strip("[]")
-        if not host.encode("idna") or not 0 < int(port) < 65536:
-            raise ValueError(self.coordinator_address)
-        return host, int(port)
-
-
-@dataclass(frozen=True)
 class ValidationSettings:
     """When a job validates, and what it does with the scores."""
 
@@ -327,7 +306,6 @@ class JobSettings:
     model: ModelSettings = field(default_factory=ModelSettings)
     training: TrainingSettings = field(default_factory=TrainingSettings)
     cores: CoreSettings = field(default_factory=CoreSettings)
-    hosts: HostSettings = field(default_factory=HostSettings)
     validation: ValidationSettings = field(default_factory=ValidationSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
     # The flags that the user left unset. A stored run or the recipe may choose their values.

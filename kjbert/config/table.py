@@ -9,8 +9,7 @@ from kjbert.task_flags import TASK_FLAGS
 
 # fmt: off
 # The headings of --help, docs/flags.md and run.flags, in order.
-TOPICS = ("job", "model", "data", "tables", "tasks", "training", "cores", "validation", "saving",
-          "hosts")
+TOPICS = ("job", "model", "data", "tables", "tasks", "training", "cores", "validation", "saving")
 
 # Flags without a field of their own: resolve.py turns them into the values of other fields.
 _SHORTHANDS = (

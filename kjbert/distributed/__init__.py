@@ -1,1 +1,1 @@
-"""A job in several processes: how they meet, decide together and sum arrays."""
+"""Runs one command as several processes, which MPI starts and calls ranks."""

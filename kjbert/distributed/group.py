@@ -1,107 +1,87 @@
-"""The processes of one job. Each calls the same methods in the same order, on its main thread."""
+"""The group of processes that run one command, in its form for a process that runs alone."""
 
-import logging
-import socket
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+from kjbert.errors import InputError
+from kjbert.runtime.planning.machine import ALONE
+from kjbert.runtime.signals import Response, Stop
 
-from kjbert.config.settings import HostSettings
-from kjbert.distributed.control import ControlChannel
-from kjbert.distributed.rendezvous import meet
-from kjbert.distributed.ring import Ring
-from kjbert.runtime.planning.cores import allowed_cpus
-from kjbert.runtime.planning.machine import ALONE, ProcessCounts
-from kjbert.runtime.signals import Stop
-
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:  # --help must not wait for NumPy
+    import numpy as np
 
 
 class ProcessGroup:
-    """This process alone. `Connected` has others."""
+    """A group of one. `MpiGroup` is the group of several ranks.
 
-    size, process, process_counts = 1, 0, ALONE
-    log = log  # for what every process says; otherwise process 0 reports for all
+    All ranks must call the same methods in the same order, on their main threads.
+    """
+
+    size, rank, process_counts = 1, 0, ALONE
+    sent_bytes = 0  # of arrays so far, where a sum counts as its array's size
 
     @property
     def leads(self) -> bool:
-        return self.process == 0
+        """Whether this is rank 0, which writes the results and the log."""
+        return self.rank == 0
+
+    def stop(self, response: Response, command: bool = True) -> AbstractContextManager[Stop]:
+        """Return the handler of stop signals. Among several ranks, one's signal stops all."""
+        return Stop(response, command)
+
+    def divide_cpus(self, least: int = 0) -> None:
+        """Pin ranks that share CPUs to a part each, unless a part would have under `least`."""
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every process's value, which must be one that JSON holds, in the order of their ids."""
+        """Return every rank's value, in the order of the ranks. Values travel as JSON.
+
+        It returns on all ranks or on none, so ranks that stop do so between the same two calls.
+        """
         return [value]
 
-    def sum(self, array: np.ndarray) -> np.ndarray:
-        """Sum a contiguous array over the processes, in place, and return it.
+    def sum(self, array: "np.ndarray") -> "np.ndarray":
+        """Sum a contiguous array over the ranks, in place, and return it.
 
-        An `exchange` must come first, with no way to stop in between: that is where processes wait
-        for each other, and where they learn that one has left.
+        An `exchange` must come first, with no check for a signal in between.
         """
         return array
 
-    def devices(self, own: int) -> tuple[int, slice]:
-        """The number of all processes' devices, and which of them are this one's `own`."""
-        counts = self.exchange(own)
-        first = sum(counts[: self.process])
-        return sum(counts), slice(first, first + own)
+    def send(self, rank: int, arrays: Mapping[str, "np.ndarray"]) -> None:
+        """Send numeric arrays to a rank that calls `receive`. Each rank may have its own thread."""
+        raise ValueError(f"There is no rank {rank}.")
+
+    def receive(self, rank: int) -> dict[str, "np.ndarray"]:
+        """Return the arrays of that rank's next `send`."""
+        raise ValueError(f"There is no rank {rank}.")
+
+    def arrays_from_leader(self, arrays: Mapping[str, "np.ndarray"]) -> dict[str, "np.ndarray"]:
+        """Return rank 0's arrays on every rank."""
+        return dict(arrays)
 
     def from_leader(self, value: Any) -> Any:
+        """Return rank 0's value on every rank."""
         return self.exchange(value if self.leads else None)[0]
 
-    def arrays_from_leader(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Process 0's arrays, to the bit: the others add zeros to them, as integers."""
-        outline = self.from_leader([[name, a.dtype.str, a.shape] for name, a in arrays.items()])
-        shared = {}
-        for name, dtype, shape in outline:
-            own = np.array(arrays[name], order="C") if self.leads else np.zeros(shape, dtype)
-            self.sum(own.reshape(-1).view(np.uint8))
-            shared[name] = arrays[name] if self.leads else own
-        return shared
+    def devices(self, local: int) -> tuple[int, slice]:
+        """Return the number of all ranks' devices, and which of them are this one's `local`."""
+        counts = self.exchange(local)
+        first = sum(counts[: self.rank])
+        return sum(counts), slice(first, first + local)
 
-
-class Connected(ProcessGroup):
-    def __init__(self, hosts: HostSettings, channel: ControlChannel, address: str) -> None:
-        self.size, self.process, self._channel = hosts.num_processes, hosts.process_id, channel
-        places = self.exchange([socket.gethostname(), allowed_cpus()])
-        host, cpus = places[self.process]
-        beside = [set(theirs) for name, theirs in places if name == host]
-        self.process_counts = ProcessCounts(
-            self.size, len(beside), sum(set(cpus) <= b for b in beside)
-        )
-        try:
-            self.ring = Ring(self.process, address, self.exchange)
-        except OSError as error:
-            channel.explain(error)
-
-    def exchange(self, value: Any) -> list[Any]:
-        return self._channel.exchange(value)
-
-    def sum(self, array: np.ndarray) -> np.ndarray:
-        try:
-            self.ring.sum(array.reshape(-1))
-        except OSError as error:
-            self._channel.explain(error)
-        return array
-
-
-@contextmanager
-def joined(hosts: HostSettings, stop: Stop) -> Iterator[ProcessGroup]:
-    """Meet the other processes, if there are any, and tell them in the end how this one fared."""
-    if hosts.num_processes == 1:
-        yield ProcessGroup()
-        return
-    lines, address = meet(hosts)
-    channel = ControlChannel(hosts.process_id, lines, stop)
-    if hosts.process_id:
-        log.setLevel(log.getEffectiveLevel())
-        logging.getLogger("kjbert").setLevel(logging.WARNING)
-    try:
-        group = Connected(hosts, channel, address)
-        yield group
-    except BaseException as error:
-        channel.close(error)
-        raise
-    channel.close(None)
-    group.ring.close()
+    def check_same(self, values: Mapping[str, str], quote: bool = True) -> None:
+        """Refuse ranks whose named `values` differ. With `quote`, the message shows the values."""
+        first, *others = self.exchange(values)
+        for rank, other in enumerate(others, 1):
+            differences = [
+                f"{name} is {other.get(name) or 'not set'}, not {first.get(name) or 'not set'}"
+                if quote
+                else f"{name} is not the same"
+                for name in first | other
+                if other.get(name) != first.get(name)
+            ]
+            if differences:
+                raise InputError(
+                    f"Rank {rank} has another job than rank 0: {'; '.join(differences)}. "
+                    "Give every rank the same flags and files."
+                )

@@ -129,7 +129,7 @@ class Predictor:
         """Return a row of logits for each example. With `halved`, use half of the threads."""
         if not len(examples):
             return np.zeros((0, self.task.num_outputs), np.float32)
-        return gather(self.task, self._runner(None, halved), examples)
+        return gather(self.task, self.runner(None, halved), examples)
 
     def logits_in_slices(self, examples: Examples, schedule: Scheduler) -> np.ndarray:
         """Return the same as `logits`, computed a bounded number of tokens at a time.
@@ -139,7 +139,7 @@ class Predictor:
         """
 
         def run_slice(windows: Examples, indices: np.ndarray, halved: bool) -> list[Any]:
-            return list(self._runner(None, halved)(windows, indices))
+            return list(self.runner(None, halved)(windows, indices))
 
         def run(windows: Examples, indices: np.ndarray) -> Parts:
             numbers = windows.lengths[indices].cumsum() // (_SLICE_TOKENS * self.cores.threads)
@@ -150,16 +150,21 @@ class Predictor:
 
     def outcomes(self, examples: Examples) -> np.ndarray:
         """Return the outcomes of labelled examples, which `Task.score` takes."""
-        return gather(self.task, self._runner(None), examples, as_outcomes=True)
+        return gather(self.task, self.runner(None), examples, as_outcomes=True)
 
     def embeddings(self, examples: Examples, pooling: str) -> np.ndarray:
         """Return the last layer's pooled vectors, as [examples, hidden size]."""
         result = np.zeros((len(examples), self.architecture.hidden_size), np.float32)
-        for indices, vectors in self._runner(pooling)(examples, np.arange(len(examples))):
+        for indices, vectors in self.runner(pooling)(examples, np.arange(len(examples))):
             result[indices] = vectors
         return result
 
-    def _runner(self, pooling: str | None, halved: bool = False) -> Runner:
+    def replace_runner(self, pooling: str | None, runner: Runner) -> None:
+        """Use `runner` from now on, in place of the model's own for `pooling`."""
+        self._runners[pooling, False] = runner
+
+    def runner(self, pooling: str | None, halved: bool = False) -> Runner:
+        """Return what computes the vectors of a `pooling`, or without one the logits."""
         with self._opening:
             if self._engine is None:
                 self._engine = self._open()

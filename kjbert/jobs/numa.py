@@ -1,15 +1,18 @@
-"""Runs `train` as one pinned process for each of $KJBERT_NUMA_NODES, for launch/numa.sh."""
+"""Runs `train` as one pinned rank for each of $KJBERT_NUMA_NODES, for launch/numa.sh."""
 
+import json
 import logging
 import os
 import signal
 import sys
+import tempfile
 from contextlib import suppress
 
 from kjbert import cli
 from kjbert.config.parse import parse_train
-from kjbert.distributed.rendezvous import free_port
-from kjbert.errors import InputError
+from kjbert.distributed.launch import local_launcher
+from kjbert.errors import InputError, RunError
+from kjbert.jobs.files.directory import JobDirectory
 from kjbert.runtime.children import Child
 from kjbert.runtime.planning.cores import allowed_cpus, parse_cpu_list, pin
 from kjbert.runtime.planning.machine import read_machine
@@ -18,45 +21,47 @@ log = logging.getLogger("kjbert.jobs.numa")  # __name__ is __main__
 
 _NODES = "KJBERT_NUMA_NODES"
 _TRAIN = (sys.executable, "-P", "-m", "kjbert.train")
+# The launcher takes only a few dozen arguments, and may lose the last of the output. So each rank
+# reads its command from a file, and writes straight to this process's standard error.
+_RANK = """
+import json, os, sys
+command, environment, groups, stderr = json.load(open(sys.argv[1]))
+os.dup2(stderr, 2)
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, groups[int(os.environ["PMI_RANK"])])
+os.execve(command[0], command, environment | dict(os.environ))
+"""
 
 
 def main(argv: list[str]) -> None:
-    """Start the processes with the flags `argv`, pass signals on, and exit with their status."""
-    settings = parse_train(argv)
-    if settings.hosts.num_processes > 1:
-        raise InputError(
-            "launch/numa.sh chooses --num_processes itself. Leave the hosts flags out."
-        )
+    """Start the ranks with the flags `argv`, pass signals on, and exit with their status."""
+    groups = _groups_of_cpus()
+    settings = parse_train(argv, len(groups))
     if not settings.stages.train:
         raise InputError("launch/numa.sh is for jobs that train. Use launch/run.sh.")
-    # Linux takes a page from the node that first touches it, so pinning also places the memory.
-    if len(groups := _groups_of_cpus()) == 1:
+    if len(groups) == 1:
         pin(groups[0])
         os.execv(sys.executable, [*_TRAIN, *argv])
-
-    children: list[Child] = []
-    stopped: list[int] = []
-
-    def pass_on(number: int, _frame: object) -> None:
-        stopped.append(number)
-        for child in children:
-            child.send(number)
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, pass_on)
-    address = f"127.0.0.1:{free_port('127.0.0.1')}"
-    shared = [*argv, f"--coordinator_address={address}", f"--num_processes={len(groups)}"]
-    for i, cpus in enumerate(groups):
-        log.info("Process %d: CPUs %s.", i, ",".join(map(str, cpus)))
-        command = [*_TRAIN, *shared, f"--process_id={i}"]
+    for rank, cpus in enumerate(groups):
+        log.info("Rank %d: CPUs %s.", rank, ",".join(map(str, cpus)))
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump([[*_TRAIN, *argv], dict(os.environ), groups, stderr := os.dup(2)], file)
+        file.flush()
+        command = [*local_launcher(len(groups)), sys.executable, "-I", "-c", _RANK, file.name]
         # In a group of its own, or Ctrl-C would come twice, which means not to save.
-        children.append(Child(command, cpus=cpus, when_orphaned=signal.SIGTERM))
-        if stopped:
-            children[-1].send(stopped[0])
-            break
-    statuses = [child.wait() for child in children]
-    status = next(filter(None, statuses), 0)
-    raise SystemExit(status if status >= 0 else 128 - status)
+        needed = {name: text for name, text in os.environ.items() if name.startswith("LD_")}
+        launcher = Child(
+            command, environment=needed, pass_fds=[stderr], when_orphaned=signal.SIGTERM
+        )
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                passed = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+                signal.signal(number, lambda *_, n=passed: os.kill(launcher.pid, n))  # type: ignore[misc]
+        if status := launcher.wait():
+            raise SystemExit(status if status > 0 else 128 - status)
+    # This launcher also returns 0 after a rank was killed.
+    if not ((record := JobDirectory(settings.output.job_dir).record()) and record.finished):
+        raise RunError("A rank has died. Run the same command again to go on.")
 
 
 def _groups_of_cpus() -> list[list[int]]:

@@ -29,7 +29,7 @@ from kjbert.model.dropout import Dropout
 from kjbert.model.ops import RowLayout
 
 MICRO_BATCH = Argument("micro_batch", 1)  # its number within the batch
-_PRODUCTS_PER_FLUSH = 6  # the dense layers of one transformer layer
+PRODUCTS_PER_FLUSH = 6  # the dense layers of one transformer layer
 _BLOCK = 128  # as in c/packing.h
 
 
@@ -147,6 +147,10 @@ class TrainingOps(RecordingOps):
         backward, self.instructions = self.instructions, forward
         self._tape.clear()  # Its functions refer to this object, whose memory must go promptly.
         return backward
+
+    def deferred(self) -> tuple[list[Instruction], list[Buffer]]:
+        """Return what `backward` has left for later, and the buffers that must last until then."""
+        return [], []
 
     # Each operation records its forward pass, and puts its backward pass on the tape.
 
@@ -328,7 +332,7 @@ class TrainingOps(RecordingOps):
                 "pack_gradient_operands", [x, dy, factors, *packed], attributes, self._scope
             )
         )
-        if len(self._second_stage) == _PRODUCTS_PER_FLUSH:
+        if len(self._second_stage) == PRODUCTS_PER_FLUSH:
             self._flush()
 
     def _record(

@@ -4,7 +4,7 @@ A weight is given by its name, and an activation is a `Buffer`.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class RecordingOps(Ops):
         self.library, self.precision = library, precision
         self.instructions: list[Instruction] = []
         self._scope = ""
+        self._allocate: Callable[[int], np.ndarray] = aligned_floats  # for packed weights
 
     @abstractmethod
     def weight(self, name: str) -> Any:
@@ -156,7 +157,7 @@ class RecordingOps(Ops):
 
     def _empty_packed(self, shape: tuple[int, ...], transposed: bool, precision: str) -> np.ndarray:
         lines, depth = shape if transposed else shape[::-1]
-        return aligned_floats(self.packed_size(precision, lines, depth))
+        return self._allocate(self.packed_size(precision, lines, depth))
 
     def _activation(self, x: Buffer, name: str) -> Buffer:
         self.emit("activation", x, y := Buffer(x.rows, x.width), activation=ACTIVATIONS.index(name))

@@ -8,7 +8,6 @@ once, so a watchdog process that reads the pipe can count the seconds.
 import os
 import signal
 import threading
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Literal
 
@@ -29,7 +28,7 @@ while select.select([0], [], [], since and max(0, since + timeout - time.monoton
     if not (byte := os.read(0, 1)):
         sys.exit()
     timeout = timeouts.get(byte, timeout)
-    if byte[0] in (signal.SIGINT, signal.SIGTERM):
+    if byte[0] in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         since = since or time.monotonic()
     if byte[0] == signal.SIGINT and (interrupts := interrupts + 1) == 2:  # do not wait to save
         timeout, since = timeouts[b"S"], time.monotonic()
@@ -43,15 +42,15 @@ finally:
 class Stop:
     """Handles SIGTERM and SIGINT for the length of a `with` block.
 
-    Stopping raises KeyboardInterrupt for SIGINT, and SystemExit(143) for SIGTERM. `command` says
-    that the process is a kjbert command and not a user's program, and so gets a watchdog.
+    Stopping raises KeyboardInterrupt for SIGINT, and otherwise SystemExit(128 + the signal).
+    `command` says that the process is a kjbert command and not a user's program. It then gets a
+    watchdog, and also stops on SIGHUP.
     """
 
     def __init__(self, response: Response, command: bool = False) -> None:
         self._response, self._command = response, command
         self.signal: int | None = None  # the first that came
         self.forced = False  # by a second Ctrl-C, which does not wait for a checkpoint
-        self.on_signal: Callable[[int], None] | None = None  # called with the first signal
         self._interrupted = False
         self._watchdog_pipe: int | None = None
         self._cleanup = ExitStack()
@@ -66,7 +65,9 @@ class Stop:
                 previous_pipe = signal.set_wakeup_fd(pipe, warn_on_full_buffer=False)
                 self._cleanup.callback(signal.set_wakeup_fd, previous_pipe)
                 self._watchdog_pipe = pipe
-            for number in (signal.SIGTERM, signal.SIGINT):
+            # A command also saves when its terminal closes, unless it runs under nohup.
+            hangs_up = self._command and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+            for number in (signal.SIGTERM, signal.SIGINT, *([signal.SIGHUP] if hangs_up else [])):
                 previous = signal.signal(number, self._handle)
                 self._cleanup.callback(signal.signal, number, previous or signal.SIG_DFL)
             self._set_watchdog_timeout()
@@ -99,10 +100,8 @@ class Stop:
     def _handle(self, number: int, _frame: object) -> None:
         # Schedulers repeat SIGTERM, which must not cut a save short. A second Ctrl-C may.
         self.forced = number == signal.SIGINT and self._interrupted
-        first, self.signal = self.signal is None, self.signal or number
+        self.signal = self.signal or number
         self._interrupted |= number == self.signal == signal.SIGINT
-        if first and self.on_signal:
-            self.on_signal(number)
         if self._response == "exit":
             with suppress(OSError):
                 os.write(2, f"Stopped by {signal.Signals(self.signal).name}.\n".encode())

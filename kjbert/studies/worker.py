@@ -7,13 +7,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 import kjbert
 from kjbert import cli
+from kjbert.distributed.launch import local_launcher
 from kjbert.runtime.children import Child
 
 
@@ -21,7 +22,7 @@ class Worker(Child):
     """Calls `target`, given as "module:name" so that only the worker need import it.
 
     A function's result is its one answer. A class answers None once it is built, and can then be
-    asked for its methods' results.
+    asked for its methods' results. With several `ranks`, all get each call, and rank 0 answers.
     """
 
     def __init__(
@@ -30,18 +31,23 @@ class Worker(Child):
         *arguments: object,
         environment: Mapping[str, str] = os.environ,
         cpus: Sequence[int] = (),
+        ranks: int = 1,
     ) -> None:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        self.pipe, worker_end = multiprocessing.Pipe()
+        self._pipes, theirs = zip(*(multiprocessing.Pipe() for _ in range(ranks)), strict=True)
+        self.pipe, numbers = self._pipes[0], [pipe.fileno() for pipe in theirs]
+        launcher = local_launcher(ranks) if ranks > 1 else []
         # The worker must import the same copy of kjbert as this process.
-        path = [str(Path(kjbert.__file__).parent.parent), environment.get("PYTHONPATH")]
-        with worker_end:
+        path = [str(Path(kjbert.__output__).parent.parent), environment.get("PYTHONPATH")]
+        with ExitStack() as stack:
+            for pipe in theirs:
+                stack.enter_context(pipe)
             super().__init__(
-                [sys.executable, "-m", __name__, str(worker_end.fileno())],
+                [*launcher, sys.executable, "-m", __name__, *map(str, numbers)],
                 self._output,
                 environment={**environment, "PYTHONPATH": os.pathsep.join(filter(None, path))},
                 cpus=cpus,
-                pass_fds=[worker_end.fileno()],
+                pass_fds=numbers,
             )
         self.request(target, arguments)
 
@@ -55,24 +61,27 @@ class Worker(Child):
         if deadline is not None and not wait([self.pipe], max(0.0, deadline - time.monotonic())):
             raise TimeoutError
         try:
-            return self.pipe.recv()
+            first, *_ = (pipe.recv() for pipe in self._pipes)
+            return first
         except (EOFError, OSError):
             raise self.failure() from None
 
     def kill(self) -> None:
         super().kill()
-        self.pipe.close()
+        for pipe in self._pipes:
+            pipe.close()
         self._output.close()
 
     def request(self, name: str, arguments: Sequence[object]) -> None:
         """Call a method of the worker's object without waiting. `answer` gives its result."""
         with suppress(OSError):  # it has died, and `answer` says why
-            self.pipe.send((name, arguments))
+            for pipe in self._pipes:
+                pipe.send((name, arguments))
 
 
 def _serve(argv: list[str]) -> None:
     """Run in the worker: call the target, then answer calls of its methods until killed."""
-    pipe = Connection(int(argv[0]))
+    pipe = Connection(int(argv[int(os.environ["PMI_RANK"]) if argv[1:] else 0]))
     name, arguments = pipe.recv()
     target = pkgutil.resolve_name(name)
     result = target(*arguments)

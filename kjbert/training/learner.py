@@ -4,7 +4,8 @@ import dataclasses
 import logging
 import math
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 import numpy as np
@@ -29,10 +30,14 @@ from kjbert.training.schedule import Schedule
 from kjbert.training.snapshots import SnapshotScorer
 from kjbert.training.state import TrainState
 from kjbert.training.steps.common import Batch, Objective, TrainStep
-from kjbert.training.steps.native import MultiProcessStep, NativeStep
+from kjbert.training.steps.native import NativeStep
 from kjbert.training.steps.native_gradient import NativeGradient
 from kjbert.training.steps.optimizers import KerasUpdate
+from kjbert.training.steps.ranks import MultiRankStep, ops_for_ranks
 from kjbert.training.steps.xla import AutodiffGradient, PackedEncoder, XlaStep
+
+if TYPE_CHECKING:
+    from kjbert.distributed.mpi import MpiGroup
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +74,7 @@ class Learner:
         self._library = choose_library(settings.kernels, settings.pack)
         self._caches_frozen = bool(self._frozen) and settings.pack and not task.masks_each_epoch
         self.frozen_outputs: FrozenOutputs | None = None
+        self._allocate: Callable[[int], np.ndarray] | None = None
 
         native = self._library is not None
         state = TrainState(architecture, data, settings, self._mesh, native, self.scale)
@@ -90,7 +96,7 @@ class Learner:
         # Importing Keras takes seconds. The native step needs only the variables' memory, and so
         # starts meanwhile.
         building = background(state.build)
-        state.load(initial, saved)
+        state.load(initial, saved, self._allocate)
         if isinstance(self.step, NativeStep):
             self.step.pack(state.host_weights())
 
@@ -173,14 +179,18 @@ class Learner:
         bind_to_nodes(team.bind, read_machine(), self._cores)
         layout, shapes, trained = self.batches.layout, state.shapes, list(state.values.weights)
         capacity, sampling = layout.whole._asdict(), sampling_for(settings.gradients)
-        library, precision = self._library, settings.precision
-        ops = TrainingOps(library, precision, shapes, trained, capacity, sampling, team.all_threads)
-        gradient = NativeGradient(
-            ops, team, layout, state.architecture, objective, self._frozen, self._caches_frozen
-        )
-        if self._group.size > 1:
-            return MultiProcessStep(gradient, settings, self._mesh, self._group)
-        return NativeStep(gradient, settings, self._mesh)
+        arguments = self._library, settings.precision, shapes, trained, capacity, sampling
+        model = layout, state.architecture, objective, self._frozen, self._caches_frozen
+        if self._group.size == 1:
+            ops = TrainingOps(*arguments, team.all_threads)
+            return NativeStep(NativeGradient(ops, team, *model), settings, self._mesh)
+        group = cast("MpiGroup", self._group)
+        # A weight has two moments and two packed forms, none larger than itself.
+        host = group.host(20 * sum(map(math.prod, shapes.values())))
+        self._allocate = host.allocate
+        ops = ops_for_ranks(layout, settings.gradients, group, host, *arguments, team.all_threads)
+        gradient = NativeGradient(ops, team, *model)
+        return MultiRankStep(gradient, settings, self._mesh, layout, group, host)
 
     def _xla_step(self, objective: Objective) -> XlaStep:
         settings, state, longest = self.schedule.settings, self.state, self.batches.layout.longest

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from kjbert.training.steps.optimizers import MOMENTS, keras_optimizer, scalar_sl
 from kjbert.training.vocabulary import TrainedVocabulary
 
 _IDLE_FACTOR = "idle_word_factor"
+_zeros = partial(aligned_floats, zeros=True)
 
 
 class TrainState:
@@ -101,10 +103,16 @@ class TrainState:
         )
         model.compile(optimizer=optimizer, loss=None, jit_compile=False)
 
-    def load(self, initial: Weights, saved: Mapping[str, np.ndarray] | None = None) -> None:
+    def load(
+        self,
+        initial: Weights,
+        saved: Mapping[str, np.ndarray] | None = None,
+        allocate: Callable[[int], np.ndarray] | None = None,
+    ) -> None:
         """Take the values from a checkpoint's `saved` arrays, or else start from `initial`.
 
         The frozen weights and the idle words are in no checkpoint, and always come from `initial`.
+        `allocate` returns the memory of a shared value: so many floats, all 0.
         """
         mesh, (weights, slots) = self._mesh, self.values
         self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}
@@ -128,7 +136,7 @@ class TrainState:
                 return place(array.reshape(shape), mesh, spec, writable=True)
             if key in scalars:
                 return scalars[key]
-            array = self._shared[key] = aligned_floats(math.prod(shape), zeros=key not in saved)
+            array = self._shared[key] = (allocate or _zeros)(math.prod(shape))
             if key in saved:
                 array[:] = saved[key].reshape(-1)
             return share(array.reshape(shape), mesh)

@@ -154,9 +154,7 @@ class Trainer:
         if not self._process.stop.forced and len(self.history) == self.state.step:
             for hook in self._hooks:
                 hook.finish(stopped=True)
-            self._process.group.log.info(
-                "Stopped after step %d. Run the same command again to go on.", self.state.step
-            )
+            log.info("Stopped after step %d. Run the same command again to go on.", self.state.step)
 
 
 def custom_loop(trainer: Trainer) -> None:

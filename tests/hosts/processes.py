@@ -1,49 +1,68 @@
-"""The processes of one toy job, on loopback."""
+"""Starts the ranks of one command with the real mpiexec, on loopback."""
 
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
-from kjbert.distributed.rendezvous import free_port
-from tests.commands import environment
+import psutil
+
+from kjbert.distributed.launch import local_launcher
 
 PATIENCE = 900
+GFORKER = local_launcher(1)[:1]  # It opens no port.
+HYDRA = [str(Path(GFORKER[0]).with_name("mpiexec")), "-launcher", "fork", "-localhost", "127.0.0.1"]
 
 
 @contextmanager
-def started(*flags_of_each):
-    address = f"127.0.0.1:{free_port('127.0.0.1')}"
-    shared = [f"--coordinator_address={address}", f"--num_processes={len(flags_of_each)}"]
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "kjbert.train", *flags, *shared, f"--process_id={i}"],
-            env=environment(),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for i, flags in enumerate(flags_of_each)
-    ]
+def started(module, *flags_of_each, launcher=HYDRA, **variables):
+    """Run `python -m module` as one rank for each list of flags."""
+    from tests.commands import environment  # The ranks of some tests import this file too.
+
+    words = []
+    for flags in flags_of_each:
+        words += [":", "-n", "1", sys.executable, "-m", module, *map(str, flags)]
+    job = psutil.Popen(
+        [*launcher, *words[1:]],
+        env=environment(**variables),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
     try:
-        yield processes
+        yield job
     finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-            process.stdout.close()
+        if job.poll() is None:
+            for process in [*job.children(recursive=True), job]:
+                with suppress(psutil.Error):
+                    process.kill()
+        job.wait()
+        job.stdout.close()
 
 
-def ends(processes):
-    """Each one's exit status and output."""
-    outputs = [process.communicate(timeout=PATIENCE)[0] for process in processes]
-    return [process.returncode for process in processes], outputs
+def output_of(job, status=0):
+    """Wait for the launcher, check its exit status, and return all that the ranks wrote."""
+    output = job.communicate(timeout=PATIENCE)[0]
+    assert job.returncode == status if status is not None else job.returncode, output
+    return output
 
 
-def wait_until(condition, processes):
+def run(module, *flags_of_each, status=0, **options):
+    with started(module, *flags_of_each, **options) as job:
+        return output_of(job, status)
+
+
+def ranks_of(job):
+    """Return the ranks' processes, in order."""
+    pythons = (each for each in job.children(recursive=True) if "-m" in each.cmdline()[:3])
+    return sorted(pythons, key=lambda each: each.environ()["PMI_RANK"])
+
+
+def wait_until(condition, job):
     deadline = time.monotonic() + PATIENCE
     while not condition():
-        for process in processes:
-            assert process.poll() is None, process.stdout and process.stdout.read()
+        assert job.poll() is None, job.stdout and job.stdout.read()
         assert time.monotonic() < deadline
         time.sleep(0.005)

@@ -1,4 +1,4 @@
-"""The launch scripts, in a copy whose environment, ssh and Slurm are stand-ins."""
+"""The launch scripts, in a copy whose environment, ssh and Slurm are stand-ins. mpiexec is real."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 
 from kjbert.runtime.planning.cores import allowed_cpus
 from tests import commands
-from tests.hosts.processes import PATIENCE, wait_until
+from tests.hosts.processes import HYDRA, PATIENCE, ranks_of, wait_until
 
 AWKWARD = ["--job-dir=my runs/it's $HOME", '--label_separator=";`x` &\\\n*']
 
@@ -27,20 +27,15 @@ sys.exit(128 + signal.sigwait([signal.SIGTERM]) if end == "signal" else int(end)
 """
 STAND_INS = {
     "ssh": """
-        case " $* " in *" -G "*) echo "hostname 127.0.0.1"; exit;; *" down "*) exit 255;; esac
-        cd / && exec "$PYTHON" -c 'import os, signal, sys
-signal.signal(signal.SIGTERM, signal.SIG_DFL)  # as on another host
-os.execvp("sh", ["sh", "-c", sys.argv[-1]])' "$@" """,
+        case " $* " in *" down "*) exit 255;; esac
+        while [[ $1 = -* ]]; do [ "$1" != -o ] || shift; shift; done
+        cd / && exec sh -c "${*:2}" """,
     "sbatch": """
         while [[ $1 = --* ]]; do echo "$1"; shift; done >sbatch
         cp "$1" spooled
         SLURM_JOB_ID=7 SLURM_JOB_NODELIST=n SLURM_JOB_NUM_NODES=1 exec bash spooled "${@:2}" """,
-    # Two tasks on one node, without SLURM_NTASKS, as in Slurm 23.02.0 to 23.02.4.
-    "srun": """
-        while [[ $1 = --* ]]; do shift; done
-        export SLURM_STEP_NUM_TASKS=2
-        SLURM_PROCID=0 "$@"; SLURM_PROCID=1 "$@" """,
-    "scontrol": """[ "$1" = show ] && printf '127.0.0.1\\n127.0.0.2\\n' || echo "$*" >scontrol""",
+    "srun": """while [[ $1 = --* ]]; do echo "$1"; shift; done >srun; "$@"; "$@" """,
+    "scontrol": """echo "$*" >scontrol""",
 }
 
 
@@ -56,6 +51,10 @@ def root(tmp_path):
     shutil.copytree(commands.ROOT / "launch", root / "launch")
     script(root / "launch/setup.sh", "")
     script(root / ".venv/bin/python", f'exec {shlex.join([sys.executable, "-c", RECORDER])} "$@"')
+    # Its helper must run here, and the stand-in for ssh must be the one that it finds.
+    mpiexec = shlex.join([HYDRA[0], "-localhost", "127.0.0.1", "-launcher-exec", f"{tmp_path}/ssh"])
+    script(root / ".venv/bin/mpiexec", f'exec {mpiexec} "$@"')
+    script(tmp_path / "ssh", STAND_INS["ssh"])
     for name, text in STAND_INS.items():
         script(root / "bin" / name, text)
     return root
@@ -64,6 +63,7 @@ def root(tmp_path):
 def launch(root, name, *words, **variables):
     path = f"{root / 'bin'}{os.pathsep}{os.environ['PATH']}"
     env = commands.environment(PATH=path, PYTHON=sys.executable, **variables)
+    env["KJBERT_MPIEXEC_OPTIONS"] = f"-genv END {variables.get('END', 0)}"
     return subprocess.Popen([root / "launch" / name, *words], cwd=root, env=env)
 
 
@@ -72,27 +72,28 @@ def calls(root):
     return sorted(map(json.loads, file.read_text().splitlines())) if file.exists() else []
 
 
-def both(port):
-    hosts = [f"--coordinator_address=127.0.0.1:{port}", "--num_processes=2"]
-    return [["kjbert.train", *AWKWARD, *hosts, f"--process_id={i}"] for i in range(2)]
+BOTH = [["kjbert.train", *AWKWARD]] * 2
 
 
 @pytest.mark.parametrize("status", [0, 2])
 def test_ssh_keeps_arguments_and_the_status(root, status):
-    assert launch(root, "ssh.sh", "me@a,b", *AWKWARD, END=str(status)).wait(PATIENCE) == status
-    assert calls(root) == both(29500)
+    assert (
+        launch(root, "ssh.sh", "127.0.0.2,127.0.0.3", *AWKWARD, END=str(status)).wait(PATIENCE)
+        == status
+    )
+    assert calls(root) == BOTH
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_ssh_passes_a_stop_on(root, number):
-    launcher = launch(root, "ssh.sh", "a,b", END="signal")
-    wait_until(lambda: len(calls(root)) == 2, [launcher])
+    launcher = launch(root, "ssh.sh", "127.0.0.2,127.0.0.3", END="signal")
+    wait_until(lambda: len(calls(root)) == 2, launcher)
     launcher.send_signal(number)
     assert launcher.wait(PATIENCE) == 128 + number
 
 
 def test_ssh_does_not_wait_for_a_host_that_is_down(root):
-    assert launch(root, "ssh.sh", "a,down", END="signal").wait(PATIENCE) == 1
+    assert launch(root, "ssh.sh", "127.0.0.2,down", END="signal").wait(PATIENCE) == 1
 
 
 @pytest.mark.parametrize(
@@ -103,7 +104,7 @@ def test_slurm_requeues_a_stopped_job_only(root, status, restarts, requeued):
     words = ["--comment=a b", "--", *AWKWARD]
     job = launch(root, "slurm.sh", *words, END=str(status), SLURM_RESTART_COUNT=str(restarts))
     assert job.wait(PATIENCE) == status
-    assert calls(root) == both(20007)
+    assert calls(root) == BOTH and "--mpi=pmi2" in (root / "srun").read_text()
     assert {"--signal=TERM@120", "--comment=a b"} <= set((root / "sbatch").read_text().splitlines())
     assert (root / "scontrol").exists() == requeued
 
@@ -116,7 +117,7 @@ def test_a_task_of_a_sweep_requeues_itself_alone(root):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or len(allowed_cpus()) < 2, reason="pins to two cores")
-def test_numa_pins_a_process_to_each_node(root, toy):
+def test_numa_pins_a_rank_to_each_node(root, toy):
     import psutil
 
     script(root / ".venv/bin/python", f'exec {shlex.quote(sys.executable)} "$@"')
@@ -124,8 +125,8 @@ def test_numa_pins_a_process_to_each_node(root, toy):
     flags = [*toy, "--num_devices=1", "--num_train_epochs=30", f"--job-dir={job}"]
     launcher = launch(root, "numa.sh", *flags, KJBERT_NUMA_NODES=f"{cpus[0]} {cpus[1]}")
     try:
-        wait_until(lambda: list(job.glob("checkpoints/step-*s")), [launcher])
-        masks = [child.cpu_affinity() for child in psutil.Process(launcher.pid).children()]
+        wait_until(lambda: list(job.glob("checkpoints/step-*s")), launcher)
+        masks = [rank.cpu_affinity() for rank in ranks_of(psutil.Process(launcher.pid))]
     finally:
         launcher.terminate()
     assert launcher.wait(PATIENCE) == 143

@@ -41,5 +41,6 @@ SUITES = {
     ),
     "serve": Suite("serving:serve", "the server", flags=("rows",)),
     "kernels": Suite("steps:kernels", "each kernel within a step"),
+    "ranks": Suite("ranks:ranks", "the step and prediction as two MPI ranks", flags=("rows",)),
     "scaling": Suite("steps:scaling", "the step on two cores, with estimates for larger machines"),
 }

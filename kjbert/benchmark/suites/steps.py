@@ -1,5 +1,6 @@
 """The suites that time the native training step alone: kernels and scaling."""
 
+import importlib.util
 import logging
 import math
 import time
@@ -8,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from kjbert.benchmark.harness import Harness, timed
 from kjbert.benchmark.report import KERNEL_PRECISIONS
-from kjbert.config.settings import CoreSettings, HostSettings
-from kjbert.distributed.group import joined
-from kjbert.distributed.rendezvous import free_port
+from kjbert.config.settings import CoreSettings
+from kjbert.distributed.launch import joined
 from kjbert.errors import InputError
 from kjbert.jobs.train.planning import step_work
 from kjbert.kernels.choice import choose_instruction_set
@@ -24,7 +25,6 @@ from kjbert.runtime.planning.cores import allowed_cpus, best_cpus
 from kjbert.runtime.planning.cost_model import KeptShares, Rates, StepWork, Topology, step_seconds
 from kjbert.runtime.planning.memory import keep_heap
 from kjbert.runtime.planning.plan import CorePlan, plan_cores
-from kjbert.runtime.signals import Stop
 from kjbert.studies.step_timer import StepTimer, TimedJob, Turn, read_job
 from kjbert.studies.tuning.candidates import ONE_CORE
 from kjbert.studies.worker import Worker
@@ -39,7 +39,7 @@ _WARM_UP_STEPS, _KERNEL_ROUNDS, _CHECK_ROUNDS, _LARGE_PLAN_ROUNDS = 3, 4, 24, 5
 _CHECK_TURNS = 60  # times --turn_seconds, after which no further round of checks begins
 # The field of `Rates` that a kernel counts for, by the start of its name. Others are "elements".
 _RATE_OF = {
-    "matmul": ("dense", "pack_gradient", "activation", "sample_rows"),
+    "matmul": ("dense", "pack_gradient", "activation", "sample_rows", "copy_kept"),
     "attention": ("attention",),
     "memory": ("update", "square_gradient", "embedding_gradient"),
 }
@@ -48,12 +48,20 @@ _RATE_OF = {
 class KernelTimer(StepTimer):
     """A `StepTimer` whose process may be one of several that train together."""
 
-    def __init__(self, job: TimedJob, cores: CoreSettings, hosts: HostSettings) -> None:
+    def __init__(self, job: TimedJob, cores: CoreSettings, sends_rows: bool | None) -> None:
+        """`sends_rows` overrides the choice between sending kept rows and summing gradients."""
         keep_heap()  # This must come before the group starts its threads.
         self._stack = ExitStack()  # It stays open for the life of the process.
-        stop = self._stack.enter_context(Stop("exit"))
-        self._group = self._stack.enter_context(joined(hosts, stop))
+        self._group = self._stack.enter_context(joined())
+        self._group.divide_cpus()
+        if sends_rows is not None:
+            rule = "kjbert.runtime.planning.cost_model.rows_are_smaller"
+            self._stack.enter_context(mock.patch(rule, return_value=sends_rows))
         super().__init__(job, cores)
+
+    def sent_bytes(self) -> int:
+        """Return how many bytes of arrays rank 0 has sent so far."""
+        return self._group.sent_bytes
 
     def kept_shares(self) -> KeptShares:
         """Return the shares of the backward pass that gradient sampling has kept so far."""
@@ -82,11 +90,11 @@ def kernels(harness: Harness) -> dict[str, Any]:
     for precision in KERNEL_PRECISIONS:
         training = replace(settings.training, precision=precision, gradients="exact")
         job = replace(job, settings=replace(settings, training=training))
-        timers[precision] = _start_timers(harness, job, ONE_CORE)
+        timers[precision] = start_timer(harness, job, ONE_CORE)
     seconds = {precision: Counter[str]() for precision in timers}
     for number in range(_KERNEL_ROUNDS):
         for precision, timer in timers.items():
-            seconds[precision].update(_ask(timer, "turn", number, 1).by_kernel)
+            seconds[precision].update(timer.ask("turn", number, 1).by_kernel)
 
     work = _work_of_steps(job, _KERNEL_ROUNDS)
     forward = replace(work, kept=KeptShares(0, 0, 0)).amounts()
@@ -125,22 +133,23 @@ def scaling(harness: Harness) -> dict[str, Any]:
         )
     job, rounds = read_job(settings), list[list[Turn]]()
     logger.info("Timing steps on one core and on two, in turns.")
-    single, *others = teams = [_start_timers(harness, job, *checked) for checked in _CHECKED]
+    checked = _CHECKED if importlib.util.find_spec("mpi4py") else _CHECKED[:-1]
+    single, *others = teams = [start_timer(harness, job, *each) for each in checked]
     end = time.monotonic() + _CHECK_TURNS * harness.turn_seconds
     while not rounds or (len(rounds) < _CHECK_ROUNDS and time.monotonic() < end):
-        rounds.append([_ask(team, "turn", len(rounds), 1) for team in teams])
-    work = replace(_work_of_steps(job, len(rounds)), kept=_ask(single, "kept_shares"))
-    rates = _rates(work, [steps[0] for steps in rounds], _ask(teams[-1], "network_rate"))
+        rounds.append([team.ask("turn", len(rounds), 1) for team in teams])
+    work = replace(_work_of_steps(job, len(rounds)), kept=single.ask("kept_shares"))
+    network = teams[-1].ask("network_rate") if checked == _CHECKED else Rates(0, 0, 0, 0).network
+    rates = _rates(work, [steps[0] for steps in rounds], network)
     for team in others:
-        for worker in team:
-            worker.kill()
+        team.kill()
     times = np.array([[step.seconds for step in steps] for steps in rounds])  # [rounds, plans]
     checks = [
         asdict(plan)
         | {"processes": processes, "measured": times[:, i].mean()}
         | {"estimated": sum(step_seconds(work, rates, plan, Topology(1, processes)).values())}
         | {"speed_up": np.median(times[:, 0] / times[:, i])}
-        for i, (plan, processes) in enumerate(_CHECKED)
+        for i, (plan, processes) in enumerate(checked)
     ]
 
     estimates, large_batch = (_estimates(job, rates, work.kept, factor) for factor in (1, 8))
@@ -149,9 +158,9 @@ def scaling(harness: Harness) -> dict[str, Any]:
     logger.info("Running %d plans for many cores on two.", len(large))
     plans = []
     for plan in large:
-        team = _start_timers(harness, job, plan)
-        pairs = [[_ask(t, "turn", n, 1) for t in (single, team)] for n in range(_LARGE_PLAN_ROUNDS)]
-        team[0].kill()
+        team = start_timer(harness, job, plan)
+        pairs = [[t.ask("turn", n, 1) for t in (single, team)] for n in range(_LARGE_PLAN_ROUNDS)]
+        team.kill()
         cpu_work = np.median([step.cpu_seconds / base.cpu_seconds for base, step in pairs])
         loss_gap = max(abs(step.loss - base.loss) for base, step in pairs)
         plans.append(asdict(plan) | {"work": cpu_work, "loss_gap": loss_gap})
@@ -167,27 +176,22 @@ def scaling(harness: Harness) -> dict[str, Any]:
     }
 
 
-def _start_timers(harness: Harness, job: TimedJob, plan: CorePlan, size: int = 1) -> list[Worker]:
-    """Start `size` processes that train together on at most two CPUs, and warm them up."""
-    address, cpus = f"127.0.0.1:{free_port('127.0.0.1')}", best_cpus(allowed_cpus(), 2)
-    cores, team = CoreSettings(0, plan.devices, plan.threads), []
-    for rank in range(size):
-        hosts = HostSettings(address, size, rank) if size > 1 else HostSettings()
-        arguments = f"timer_{rank}", "steps:KernelTimer", job, cores, hosts
-        team.append(harness.worker(*arguments, cpus=cpus[rank : rank + plan.cores]))
-    for worker in team:
-        worker.answer()
+def start_timer(
+    harness: Harness,
+    job: TimedJob,
+    plan: CorePlan,
+    ranks: int = 1,
+    sends_rows: bool | None = None,
+    **environment: str,
+) -> Worker:
+    """Start a `KernelTimer` of one or two `ranks` on at most two CPUs, and warm it up."""
+    cpus = best_cpus(allowed_cpus(), 2)[: ranks * plan.cores]
+    arguments = "timer", "steps:KernelTimer", job, CoreSettings(0, plan.devices, plan.threads)
+    timer = harness.worker(*arguments, sends_rows, cpus=cpus, ranks=ranks, environment=environment)
+    timer.answer()
     for number in range(_WARM_UP_STEPS):
-        _ask(team, "turn", number, 1)
-    return team
-
-
-def _ask(team: Sequence[Worker], method: str, *arguments: object) -> Any:
-    """Call a method in all processes at once, and return the first one's answer."""
-    for worker in team:
-        worker.request(method, arguments)
-    first, *_ = (worker.answer() for worker in team)
-    return first
+        timer.ask("turn", number, 1)
+    return timer
 
 
 def _work_of_steps(job: TimedJob, steps: int) -> StepWork:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -46,7 +47,7 @@ Forward = Callable[[Examples], np.ndarray]  # returns a row of logits, or a vect
 
 @dataclass(frozen=True)
 class PredictRequest:
-    """What to read and what to write. Each field has the name of its flag."""
+    """What to read and what to write. Each field but the last has the name of its flag."""
 
     input: str | None
     output: str
@@ -65,6 +66,7 @@ class PredictRequest:
     top_k: int | None = None
     min_confidence: float | None = None
     task_flags: Mapping[str, Any] = field(default_factory=dict)
+    ranks: int = 1  # how many chunks the model can work on at once
 
 
 class FileSummary(NamedTuple):
@@ -190,6 +192,7 @@ class _FileRun:
         self._task = task = layout.task
         # Rows without ids are numbered from this, unless it is None.
         self.first_number = 0 if request.glue_submission else None
+        self._ranks = request.ranks
         known = _with_glue_columns(task, table)
         self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
         self.columns = self.checker.columns
@@ -203,22 +206,22 @@ class _FileRun:
 
     def outputs(self, tokenizer: Tokenizer, forward: Forward) -> Iterator[list[OutputRow]]:
         """Yield chunks of output rows. The model works on one chunk while the next is read."""
-        pool = ThreadPoolExecutor(1, thread_name_prefix="predict")
-        running: tuple[_Chunk, Encoded, Future[np.ndarray]] | None = None
+        pool = ThreadPoolExecutor(self._ranks, thread_name_prefix="predict")
+        running = deque[tuple[_Chunk, Encoded, Future[np.ndarray]]]()
         reported = time.monotonic()
         try:
             for chunk in self._chunks():
                 encoded = encode_rows(self._task, tokenizer, chunk.texts, chunk.passages)
                 self.truncated += encoded.truncated
                 future = pool.submit(forward, encoded.examples)
-                previous, running = running, (chunk, encoded, future)
-                if previous:
-                    yield self._finished(*previous)
+                running.append((chunk, encoded, future))
+                if len(running) > 3 * self._ranks - 2:  # A quick rank need not wait for a slow one.
+                    yield self._finished(*running.popleft())
                 if time.monotonic() > reported + _PROGRESS_SECONDS:
                     log.info("Predicted %s.", count(self.rows, "row"))
                     reported = time.monotonic()
-            if running:
-                yield self._finished(*running)
+            while running:
+                yield self._finished(*running.popleft())
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # Bad input is reported at once.
 

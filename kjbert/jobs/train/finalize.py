@@ -24,7 +24,7 @@ from kjbert.jobs.train.teacher import student_speed
 from kjbert.kernels.choice import choose_instruction_set
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.background import background
-from kjbert.training.hooks.clock import Clock
+from kjbert.training.hooks.hook import Process
 from kjbert.wording import duration
 
 if TYPE_CHECKING:
@@ -39,9 +39,10 @@ def finalize(
     trainer: "Trainer",
     folds: Folds | None,
     teacher: Metrics,
-    clock: Clock,
+    process: Process,
 ) -> Metrics:
     """Write all results of a run whose last step is done, and return metrics.json."""
+    clock = process.clock
     clock.enter("export")
     directory, history = job.directory, trainer.history
     baseline = background(lambda: baseline_outcomes(job.data, job.architecture, history.tokens))
@@ -64,6 +65,7 @@ def finalize(
         suspects = results.suspects_csv(data, trainer.state.example_losses, logits_of)
         directory.write_bytes(SUSPECTS, suspects)
     metrics, outcomes = _training_metrics(job, record, trainer), fitted.outcomes.get("eval")
+    metrics["cores"] |= {"processes": process.group.size} if process.group.size > 1 else {}
     if (thresholds := task.decision_thresholds) is not None:
         metrics["recipe"]["thresholds"] = dict(zip(task.labels, thresholds, strict=True))
     if outcomes is not None:
@@ -100,8 +102,6 @@ def _training_metrics(job: Job, record: JobRecord, trainer: "Trainer") -> Metric
     _, _, _, tokens, seconds, _ = trainer.history.steps().sum(0).tolist()
     steps, chosen, training = trainer.state.step, trainer.validation.chosen, job.settings.training
     metrics = results.base_metrics(job.data.task, job.source.description, job.cores)
-    if (processes := job.settings.hosts.num_processes) > 1:
-        metrics["cores"]["processes"] = processes
     metrics["recipe"] = fitting.recipe_metrics(job, record.chosen, trainer.learner.scale)
     metrics["train"] = {
         "examples": trainer.schedule.examples,

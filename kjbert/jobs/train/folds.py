@@ -1,8 +1,11 @@
 """`--num_folds`: scores every training row by a model that did not train on it."""
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +16,7 @@ from kjbert.jobs.train import fitting
 from kjbert.jobs.train.inputs import Job, fold_of_rows
 from kjbert.model.spec import Weights
 from kjbert.reports.summary import describe_scores
+from kjbert.runtime.background import background
 from kjbert.storage import array_file
 from kjbert.training.hooks.hook import Process
 
@@ -27,22 +31,55 @@ class Folds(NamedTuple):
     baseline: Baseline | None
 
 
-def cross_validate(job: Job, process: Process, weights: Weights) -> Folds:
-    """Train and score a model for each fold. Each is stored, so a resume skips finished ones."""
+def cross_validate(job: Job, process: Process, weights: Weights) -> Callable[[], Folds]:
+    """Train this rank's folds. Return a function for rank 0, which waits for all and scores them.
+
+    Rank 0 stores each fold as it arrives, so a resume skips finished ones. Its turn comes last,
+    since it goes on to train the job's own model.
+    """
+    group, count = process.group, job.settings.validation.num_folds or 0
+    fold, parts = fold_of_rows(job.data, count, job.settings.training.seed), {}
+    names = [f"{FOLDS}/fold-{number + 1}.safetensors" for number in range(fold.max() + 1)]
+
+    def take_in(number: int, arrays: dict[str, np.ndarray]) -> None:
+        parts[number] = arrays
+        scores = describe_scores(job.data.task, _scores(job, fold, number, arrays))
+        log.info("Fold %d of %d: %s", number + 1, len(names), scores)
+
+    def store(number: int, arrays: dict[str, np.ndarray]) -> None:
+        array_file.write(job.directory, names[number], arrays, {})
+        take_in(number, arrays)
+
+    def receive(rank: int) -> None:
+        for number in missing[rank - 1 :: group.size]:
+            store(number, group.receive(rank))
+
+    def await_all() -> Folds:
+        for each in receiving:
+            each.result()
+        return _combine(job, fold, [parts[number] for number in range(len(names))])
+
+    for number, name in enumerate(names if group.leads else ()):
+        with suppress(array_file.DamagedError):
+            take_in(number, array_file.read(job.directory, name).arrays)
+    missing = group.from_leader([number for number in range(len(names)) if number not in parts])
+    receiving = [background(partial(receive, r)) for r in range(1, group.size) if group.leads]
+    for number in missing[(group.rank - 1) % group.size :: group.size]:
+        arrays = _run(_fold_job(job, fold == number), process.alone(), weights)
+        if group.leads:
+            store(number, arrays)
+        else:
+            group.send(0, arrays)
+    return await_all
+
+
+def _scores(job: Job, fold: np.ndarray, number: int, arrays: dict[str, np.ndarray]) -> Any:
     assert job.data.train is not None
-    count, seed = job.settings.validation.num_folds or 0, job.settings.training.seed
-    task, labels, fold = job.data.task, job.data.train.truth, fold_of_rows(job.data, count, seed)
-    labels, parts, scores = labels[: len(fold)], [], []
-    for number in range(fold.max() + 1):
-        name = f"{FOLDS}/fold-{number + 1}.safetensors"
-        try:
-            arrays = array_file.read(job.directory, name).arrays
-        except array_file.DamagedError:
-            arrays = _run(_fold_job(job, fold == number), process, weights)
-            array_file.write(job.directory, name, arrays, {})
-        parts.append(arrays)
-        scores.append(task.score(arrays["model"], labels[fold == number]))
-        log.info("Fold %d of %d: %s", number + 1, fold.max() + 1, describe_scores(task, scores[-1]))
+    return job.data.task.score(arrays["model"], job.data.train.truth[: len(fold)][fold == number])
+
+
+def _combine(job: Job, fold: np.ndarray, parts: list[dict[str, np.ndarray]]) -> Folds:
+    task, scores = job.data.task, [_scores(job, fold, *each) for each in enumerate(parts)]
     columns = {name: np.array([each[name] for each in scores]) for name in task.metric_names}
     summary = {
         n: {"mean": float(c.mean()), "std": float(c.std(ddof=1))} for n, c in columns.items()

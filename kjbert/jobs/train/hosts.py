@@ -7,7 +7,6 @@ from kjbert.config.render import flag_values
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.distributed.group import ProcessGroup
-from kjbert.errors import InputError
 from kjbert.jobs.files.record import JobRecord
 from kjbert.storage.checkpoints import Checkpoint
 
@@ -24,22 +23,8 @@ def check_same_job(group: ProcessGroup, settings: JobSettings, record: JobRecord
     }
     values |= {name: importlib.metadata.version(name) for name in ("jax", "keras")}
     values["kjbert"] = __version__
-    (first, first_content), *others = group.exchange([values, record.content])
-    for process, (other, content) in enumerate(others, 1):
-        differences = [
-            f"{name} is {other.get(name) or 'not set'}, not {first.get(name) or 'not set'}"
-            for name in {**first, **other}
-            if other.get(name) != first.get(name)
-        ]
-        # Other flags often lead to other content, and are the thing to mend.
-        differences = differences or [
-            f"{name} is not the same" for name in content if content[name] != first_content[name]
-        ]
-        if differences:
-            raise InputError(
-                f"Process {process} has another job than process 0: {'; '.join(differences)}. "
-                "Give every process the same flags and files."
-            )
+    group.check_same(values)  # first, since other flags often lead to other content
+    group.check_same(record.content, quote=False)
 
 
 def share_checkpoint(group: ProcessGroup, checkpoint: Checkpoint | None) -> Checkpoint | None:

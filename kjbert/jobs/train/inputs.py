@@ -88,13 +88,17 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     architecture = training.applied_to(source.architecture)
     exports = wanted_exports(settings.output, source.kind, architecture)
     batch_size = training.train_batch_size
+    counts = group.process_counts
+    if settings.validation.num_folds:  # Each rank trains whole models by itself.
+        counts = counts._replace(in_job=1)
     memory = TrainingMemory(
         training.frozen_blocks(architecture), training.has_replicas, training.pack
     )
-    cores = start_runtime(settings.cores, architecture, batch_size, group.process_counts, memory)
+    cores = start_runtime(settings.cores, architecture, batch_size, counts, memory)
     devices, _ = group.devices(cores.devices)
     if group.size > 1:
-        log.info("%d processes with %d devices in all.", group.size, devices)
+        log.info("%d ranks with %d devices in all.", group.size, devices)
+    devices = devices if counts.in_job > 1 else cores.devices
     per_device = f"{training.train_batch_size / devices:.3g}"
     log.info("Using %s. Batch %d, %s a device.", cores, training.train_batch_size, per_device)
     log.info("Model: %s", source.description)
@@ -121,7 +125,10 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
             log.warning("%s", finding.message)
     hosts.check_same_job(group, settings, record)
     if is_automatic(cores):
-        planner = Planner(settings.training, architecture, data, read_machine(), group.size)
+        hosts_used = -(-counts.in_job // counts.on_host)
+        planner = Planner(
+            settings.training, architecture, data, read_machine(), counts.in_job, hosts_used
+        )
         cores = planner.announce(cores, settings.cores)
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
 

@@ -43,11 +43,11 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
         job = _with_arithmetic(job, record.arithmetic)
         job, teacher = _with_teacher(job, process)
         with _noting_divergence(job, record):
-            folds = None
+            await_folds, training = None, process
             if job.settings.validation.num_folds:
-                folds = cross_validate(job, process, weights)
-            checkpoint = hosts.share_checkpoint(process.group, checkpoint)
-            trainer = fitting.start(job, process, weights, checkpoint)
+                await_folds, training = cross_validate(job, process, weights), process.alone()
+            checkpoint = hosts.share_checkpoint(training.group, checkpoint)
+            trainer = fitting.start(job, training, weights, checkpoint)
             del weights, checkpoint  # their memory serves the steps
             training_log = TrainingLog(trainer.history, job.data.task, job.directory, lock)
             checkpointing = Checkpointing(
@@ -55,15 +55,20 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
             )
             trainer.run(fitting.loop_of(job), [training_log, trainer.validation, checkpointing])
         training_log.sort_history()
-        return finalize(job, record, trainer, folds, teacher, clock)
+        folds = await_folds() if await_folds else None
+        return finalize(job, record, trainer, folds, teacher, process)
 
 
 def _follow(settings: JobSettings, process: Process) -> Metrics:
     """Train beside process 0, without touching the job directory."""
     job, weights = read_inputs(settings, process.group)
     finished, arithmetic = process.group.from_leader(None)
-    if not finished:
-        job, _ = _with_teacher(_with_arithmetic(job, arithmetic), process)
+    if finished:
+        return {}
+    job, _ = _with_teacher(_with_arithmetic(job, arithmetic), process)
+    if job.settings.validation.num_folds:
+        cross_validate(job, process, weights)
+    else:
         checkpoint = hosts.share_checkpoint(process.group, None)
         trainer = fitting.start(job, process, weights, checkpoint)
         del weights, checkpoint

@@ -37,11 +37,12 @@ class Planner:
         data: JobData,
         machine: Machine,
         processes: int,
+        hosts: int = 1,
     ) -> None:
         training = choose_arithmetic(training)
         instruction_set = choose_instruction_set(training.kernels, training.pack)
         self._work = step_work(architecture, data, training)
-        self._topology = Topology(len(machine.nodes), processes)
+        self._topology = Topology(len(machine.nodes), processes, hosts)
         self._rates = typical_rates(training.precision) if instruction_set else None
 
     def seconds(self, plan: CorePlan) -> float | None:

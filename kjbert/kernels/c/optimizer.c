@@ -30,6 +30,7 @@ typedef struct {
   int32_t decays;
   int32_t is_lazy;  // Whether its rows that have no gradient stay as they are.
   int32_t precision;  // of its packed forms
+  int32_t share, shares;  // Of so many shares of the weight, the one that this team updates.
 } Options;
 
 // A weight first decays, and then moves by (a m + b g) / (sqrt(c v) + epsilon). In Adamax, v is a
@@ -84,6 +85,10 @@ INLINE bool is_packed(const Array *arrays) { return arrays[PACKED_COLUMNS].rows 
 INLINE long part_rows(const Array *arrays) { return is_packed(arrays) ? BLOCK : ceil_div(PART_FLOATS, arrays->width); }
 INLINE long part_columns(const Array *arrays) { return is_packed(arrays) ? PART_COLUMNS : arrays->width; }
 
+INLINE long first_part(const Array *arrays, long share, long shares) {
+  return ceil_div(arrays->rows, part_rows(arrays)) * ceil_div(arrays->width, part_columns(arrays)) * share / shares;
+}
+
 static void update_parts(const void *context, long start, long stop) {
   const Update *update = context;
   const Array *all = update->call->arrays;
@@ -95,7 +100,8 @@ static void update_parts(const void *context, long start, long stop) {
     Options options = ((const Options *)all[OPTIONS].data)[weight];
     Rule rule = update->rule;
     rule.decay *= options.decays;
-    long width = arrays->width, across = ceil_div(width, part_columns(arrays)), index = part - update->first_parts[weight];
+    long width = arrays->width, across = ceil_div(width, part_columns(arrays));
+    long index = first_part(arrays, options.share, options.shares) + part - update->first_parts[weight];
     long row = index / across * part_rows(arrays), rows = min(part_rows(arrays), arrays->rows - row);
     long column = index % across * part_columns(arrays), columns = min(part_columns(arrays), width - column);
     bool packs = is_packed(arrays);
@@ -125,7 +131,8 @@ KERNEL(update) {
   first_parts[0] = 0;
   for (long n = 0; n < weights; n++) {
     const Array *weight = arrays + FIRST_WEIGHT + n * ARRAYS_PER_WEIGHT;
-    first_parts[n + 1] = first_parts[n] + ceil_div(weight->rows, part_rows(weight)) * ceil_div(weight->width, part_columns(weight));
+    Options o = ((const Options *)arrays[OPTIONS].data)[n];
+    first_parts[n + 1] = first_parts[n] + first_part(weight, o.share + 1, o.shares) - first_part(weight, o.share, o.shares);
   }
   Rule rule = {factors[0], factors[1], factors[2], factors[3], 0 < limit && limit < norm ? limit / norm : 1,
                1 - attribute(call, "beta_1"), 1 - attribute(call, "beta_2"), attribute(call, "beta_2"),

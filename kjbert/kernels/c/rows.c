@@ -2,6 +2,9 @@
 
 #include "random.h"
 
+// Does nothing, but gives its arrays their memory from here on.
+KERNEL(reserve) {}
+
 // x -> a copy of it
 KERNEL(copy) {
   const Array *x = call->arrays, *y = x + 1;

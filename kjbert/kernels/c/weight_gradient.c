@@ -82,6 +82,30 @@ KERNEL(pack_gradient_operands) {
   free(chosen);
 }
 
+static void copy_rows(const void *context, long start, long stop) {
+  const Operands *o = context;
+  for (long i = start; i < stop; i++) {
+    activate(o->activation, row_of(&o->x, o->chosen[i]), o->x.width, o->left + i * o->x.width);
+    memcpy(o->right + i * o->dy.width, row_of(&o->dy, o->chosen[i]), 4 * o->dy.width);
+  }
+}
+
+// Sets the team's kept rows aside, for sending them to other ranks:
+// x, dy, a factor for each row -> the kept rows of activation(x) and of dy, their factors and then zeros
+KERNEL(copy_kept_rows) {
+  const Array *arrays = call->arrays;
+  Operands o = {.x = of_team(arrays), of_team(arrays + 1), of_team(arrays + 2), NULL, attribute(call, "activation"),
+                .left = of_team(arrays + 3).data, .right = of_team(arrays + 4).data};
+  int32_t *chosen = allocate(call->device, 4 * o.x.rows);
+  if (!(o.chosen = chosen)) return;
+  long kept = count_kept(&o.factors, chosen);
+  for (long i = 0, at = arrays[5].earlier_rows; i < arrays[5].rows; i++, at++) {
+    *row_of(arrays + 5, i) = at < kept ? *row_of(&o.factors, chosen[at]) : 0;
+  }
+  team_for(call->device, kept, copy_rows, &o);
+  free(chosen);
+}
+
 static void sum_bias_blocks(const void *context, long start, long stop) {
   const Call *call = context;
   const Array *d_bias = call->arrays + 6;

@@ -3,6 +3,7 @@
 docs/scaling.md gives the formula and its assumptions.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,6 +36,14 @@ def micro_batch_tokens(arch: Architecture) -> int:
     floats = arch.num_hidden_layers * family_of(arch).layer_cost(arch).saved_floats
     token_bytes = 4 * (floats + head_of(arch).saved_floats(arch))
     return min(_MAX_TOKENS, max(1, int(ACTIVATION_BYTES // token_bytes)))
+
+
+def rows_are_smaller(kept_rows: float, shape: tuple[int, ...], on_host: int) -> bool:
+    """Return whether ranks send less as a dense layer's kept rows than as its gradient.
+
+    A sum moves the gradient twice. Rows go to only one of a host's `on_host` ranks.
+    """
+    return kept_rows * sum(shape) / on_host < 2 * math.prod(shape)
 
 
 class Rates(NamedTuple):
@@ -130,7 +139,7 @@ def step_seconds(
     micro_batches = -(-int(work.tokens) // micro_batch_tokens(work.architecture))
     nodes, processes, hosts = topology
     bandwidths = nodes * REMOTE_SHARE if nodes > 1 else 1
-    streams = min(cores, SATURATING_CORES * bandwidths)
+    streams, on_host = min(cores, SATURATING_CORES * bandwidths), processes // hosts
 
     # Each device reads both packed copies of every weight, beside its arithmetic. The gradient is
     # written once, and read and written again for each further micro-batch.
@@ -141,13 +150,17 @@ def step_seconds(
     waits = _LOOPS * np.log2(plan.threads_per_device) / 2 + _BARRIERS * np.log2(plan.devices)
 
     share = 2 * (processes - 1) / processes  # how much of the gradient each process sends
-    summing = share * one_core.network
+    # A layer has about 18 hidden sizes of x and dy for each kept row, which travel only once.
+    rows = work.layers * 18 * work.architecture.hidden_size * work.tokens * work.kept.weight_rows
+    spared = max(0, work.dense_weights - rows / on_host / 2)
+    sent = share * (work.amounts().network - 4 * spared)
+    summing = sent / rates.network
     if hosts > 1:  # Only the wait for the network hides behind the last backward pass.
-        waiting = share * work.amounts().network / NETWORK_BYTES - summing
+        waiting = sent / NETWORK_BYTES - summing
         summing += max(0, waiting - arithmetic / 2 / micro_batches)
     return {
         "arithmetic": float(arithmetic),
-        "update": float(one_core.memory / streams),
+        "update": float(one_core.memory / streams / on_host),
         "serial": float(one_core.serial + WAKE_SECONDS * waits * work.layers * micro_batches),
         "summing": float(summing),
     }

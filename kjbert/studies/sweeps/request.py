@@ -35,10 +35,6 @@ _REFUSED = {
     "overwrite": "a sweep does only what its directory lacks. To start again, delete that",
     "model_export_path": "all trials would write to it. Use --export_formats=saved_model",
     "predict_checkpoint_path": "every trial trains. Use --initial_checkpoint",
-    **dict.fromkeys(
-        ("coordinator_address", "num_processes", "process_id"),
-        "a trial is one process. Start the same sweep on each host",
-    ),
 }
 # The `source` and `order` of swept values, so that they override any flag that they conflict with.
 _SWEPT, _LAST = -1, 10**9

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -10,12 +11,12 @@ from pathlib import Path
 import psutil
 
 from kjbert.config.defaults import current_defaults
-from kjbert.errors import RunError
+from kjbert.distributed.group import ProcessGroup
+from kjbert.errors import InputError, RunError
 from kjbert.runtime.planning.cores import memory_limit, usable_cores
 from kjbert.runtime.planning.plan import cores_to_use
-from kjbert.runtime.signals import Stop
 from kjbert.studies.sweeps.costs import Budget, disk_bytes
-from kjbert.studies.sweeps.design import describe
+from kjbert.studies.sweeps.design import MARKER, describe
 from kjbert.studies.sweeps.outputs import Outputs
 from kjbert.studies.sweeps.request import Request
 from kjbert.studies.sweeps.scheduler import Plan, Scheduler
@@ -27,18 +28,25 @@ from kjbert.wording import count, duration
 log = logging.getLogger(__name__)
 
 _LISTED = 40  # the most settings that the log lists for a task and model, except in a dry run
+_APPEAR_SECONDS = 65  # NFS may go on believing for a minute that a file does not exist.
 
 
-def run_sweep(request: Request) -> None:
-    """Check and run the missing trials of `request`. Raise `RunError` if any of them failed."""
-    with Stop("raise", command=True) as stop:
+def run_sweep(request: Request, ranks: ProcessGroup) -> None:
+    """Check and run the missing trials of `request`. Raise `RunError` if any of them failed.
+
+    Several `ranks` claim the trials through the directory, as separate commands would.
+    """
+    ranks.divide_cpus(request.num_cores or request.cores_per_trial)
+    with ranks.stop("raise") as stop:
         store = Store(request.job_dir, prunes=request.is_search)
         request = replace(request, defaults=store.defaults)
         cores = cores_to_use(request.num_cores, usable_cores())
         builder = TrialBuilder(request.defaults, store.auto_keeps_best)
         checked = check_groups(request, builder)
         trials, free = in_order(checked), psutil.virtual_memory().available
-        budget = Budget(request, trials, cores, memory_limit(), free)
+        ranks.check_same({"the list of trials": " ".join(t.name for t in trials)}, quote=False)
+        on_host = ranks.process_counts.on_host
+        budget = Budget(request, trials, cores, memory_limit() // on_host, free // on_host)
         _log_defaults(request, trials)
         plan: Plan
         if request.is_search:
@@ -57,7 +65,7 @@ def run_sweep(request: Request) -> None:
         if request.dry_run:
             return
 
-        store.create()
+        _create(store, ranks)
         outputs = Outputs(store, request, plan.comparisons)
         stop.respond("defer")
         try:
@@ -67,6 +75,9 @@ def run_sweep(request: Request) -> None:
             outputs.write(final=True)
             log.info("Stopped. Run the same command again to go on.")
             raise
+        ranks.exchange(None)  # All trials have ended, and only rank 0 writes from here on.
+        if not ranks.leads:
+            return
         outputs.write(final=True)
     for line in outputs.conclusions():
         log.info("%s", line)
@@ -78,6 +89,22 @@ def run_sweep(request: Request) -> None:
             f"{len(store.failed)} of {len(plan.trials)} trials failed; "
             f"{store.folder.url('results.csv')} says why. The same command tries them again."
         )
+
+
+def _create(store: Store, ranks: ProcessGroup) -> None:
+    """Create the sweep's directory, and refuse ranks that do not see the same one."""
+    if ranks.leads:
+        store.create()
+    ranks.exchange(None)
+    deadline = time.monotonic() + _APPEAR_SECONDS
+    while not store.folder.exists(MARKER):
+        if time.monotonic() > deadline:
+            raise InputError(
+                f"The ranks do not share {store.folder.path}. Give a --job-dir on a shared file "
+                "system, or in a bucket."
+            )
+        time.sleep(0.2)
+    ranks.exchange(None)
 
 
 def _log_defaults(request: Request, trials: Sequence[Trial]) -> None:

@@ -39,8 +39,7 @@ def run_tuning(request: TuningRequest) -> None:
         if settings.training.use_keras_compile_fit:
             log.warning("The step is timed without Keras's fit() around it.")
         machine = read_machine()
-        processes = settings.hosts.num_processes
-        planner = Planner(settings.training, job.architecture, job.data, machine, processes)
+        planner = Planner(settings.training, job.architecture, job.data, machine, processes=1)
         candidates = choose_candidates(machine, job.replicated, batch, settings.cores, planner)
         total = len(candidates)
         results_folder(settings.output.job_dir, request.job_dir_typed).check_writable()

@@ -16,6 +16,10 @@ class Process:
     stop: Stop
     group: ProcessGroup
 
+    def alone(self) -> "Process":
+        """Return this process in a group of its own, for a model that it trains by itself."""
+        return Process(self.clock, self.stop, ProcessGroup())
+
 
 class Hook:
     """A side effect of training. All its methods are called on the main thread, between steps."""

@@ -111,7 +111,7 @@ class Validation(Hook):
             process.stop.check()
 
         def outcomes() -> dict[str, np.ndarray]:
-            part = slice(process.group.process, None, process.group.size)
+            part = slice(process.group.rank, None, process.group.size)
             with process.clock.in_background("validation"):
                 return self._learner.scorer.outcomes(snapshot.weights, part, check, precision)
 

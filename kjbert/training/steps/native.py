@@ -13,15 +13,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.distributed.group import ProcessGroup
 from kjbert.kernels.program import Program
 from kjbert.kernels.xla_call import XlaCall
 from kjbert.model.dropout import Array
-from kjbert.model.names import WORD_EMBEDDINGS
-from kjbert.runtime.background import background
 from kjbert.runtime.mesh import AXIS, REPLICATED, on_each_device
 from kjbert.training.steps import common
-from kjbert.training.steps.common import Arrays, Batch, MicroBatch, StepResult, StepState
+from kjbert.training.steps.common import Arrays, Batch, StepResult, StepState
 from kjbert.training.steps.native_gradient import NativeGradient
 from kjbert.training.steps.optimizers import advance, moments_of, update_instructions
 
@@ -91,102 +88,3 @@ class NativeStep:
         shardings = jax.tree.map(partial(NamedSharding, self._mesh), specs)
         jitted = jax.jit(everywhere, in_shardings=shardings, compiler_options=_COMPILER_OPTIONS)
         return jitted.lower(*arguments)
-
-
-class MultiProcessStep(NativeStep):
-    """The same step in three functions, between which the host sums over the processes.
-
-    Every process holds the whole state, and makes the same update from the same summed gradient.
-    Each layer's gradient is summed as soon as it is complete, while the backward pass goes on.
-    """
-
-    def __init__(
-        self, gradient: NativeGradient, settings: TrainingSettings, mesh: Mesh, group: ProcessGroup
-    ) -> None:
-        super().__init__(gradient, settings, mesh)
-        self._group = group
-
-    def compile(self, state: StepState, frozen: Arrays, batch: Batch) -> Callable[[], None]:
-        def forward(weights: Arrays, batch: Batch, number: Array) -> Array:
-            device, micro_batch = jax.lax.axis_index(AXIS), MicroBatch.of(batch, number)
-            return self.gradient.forward(device, weights, micro_batch)[1]
-
-        def backward(weights: Arrays, batch: Batch, number: Array, logits: Array) -> Any:
-            device, micro_batch = jax.lax.axis_index(AXIS), MicroBatch.of(batch, number)
-            return self.gradient.backward(device, weights, micro_batch, logits)
-
-        def update(arrays: Arrays, factors: Array) -> Array:
-            return self.update(jax.lax.axis_index(AXIS), arrays | {"factors": factors}, ())[1]
-
-        weights, factors = state.weights | frozen, np.zeros(4, np.float32)
-        arguments, specs = (
-            (weights, batch, np.int32(0)),
-            (REPLICATED, common.BATCH_SPECS, REPLICATED),
-        )
-        first = self._lowered(forward, specs, arguments)
-        second = self._lowered(backward, (*specs, REPLICATED), (*arguments, first.out_info))
-        third = self._lowered(
-            update, (REPLICATED, REPLICATED), (weights | moments_of(state.slots), factors)
-        )
-
-        def compile_all() -> None:
-            self._forward, self._backward = first.compile(), second.compile()
-            self._update = third.compile()
-
-        return compile_all
-
-    def _run(self, weights: Arrays, moments: Arrays, factors: Array, batch: Batch) -> StepResult:
-        group, team, results = self._group, self.gradient.team, []
-        group.exchange(None)  # Past this, every process finishes the step.
-        for number in range(batch.micro_batches):
-            logits = np.array(self._forward(weights, batch, np.int32(number)))
-            team.check()
-            arguments = weights, batch, np.int32(number), group.sum(logits)
-            passed = team.wait_for_barriers(0)
-            backward = background(partial(self._run_backward, *arguments))
-            try:
-                if number == batch.micro_batches - 1:
-                    self._sum_gradient(passed, backward.result)
-            finally:
-                results.append(backward.result())
-        norm = jax.block_until_ready(self._update(weights | moments, factors))
-        return StepResult(np.stack([logits for _, logits in results]), norm)
-
-    def _run_backward(self, *arguments: Any) -> Any:
-        try:
-            return jax.block_until_ready(self._backward(*arguments))
-        except BaseException:
-            self.gradient.team.fail()
-            raise
-
-    def _sum_gradient(self, passed: int, wait_for_end: Callable[[], Any]) -> None:
-        """Sum each bucket over the processes as soon as the running backward pass completes it.
-
-        `passed` is the number of barriers that the team had passed before that pass began.
-        """
-        ops, team = self.gradient.ops, self.gradient.team
-        last = max(ops.complete_after.values())
-        for barriers, part in self._gradient_buckets():
-            if barriers == last:
-                wait_for_end()
-            else:
-                team.wait_for_barriers(passed + barriers)
-            team.check()
-            self._group.sum(ops.gradient[part])
-        if WORD_EMBEDDINGS in ops.gradient_slices:  # Only the rows of the batch's words travel.
-            wait_for_end()
-            words = ops.gradient_of(WORD_EMBEDDINGS)
-            used = self._group.sum(np.array(words.any(1), np.int32)) > 0
-            words[used] = self._group.sum(words[used])
-
-    def _gradient_buckets(self) -> list[tuple[int, slice]]:
-        """Return slices of the gradient, each with the barrier after which it is complete."""
-        ops = self.gradient.ops
-        buckets: list[list[int]] = []
-        for name, part in ops.gradient_slices.items():
-            barriers = 0 if name == WORD_EMBEDDINGS else ops.complete_after.get(name, 0)
-            if buckets and buckets[-1][0] == barriers:
-                buckets[-1][2] = part.stop
-            else:
-                buckets.append([barriers, part.start, part.stop])
-        return [(after, slice(start, stop)) for after, start, stop in sorted(buckets) if after]

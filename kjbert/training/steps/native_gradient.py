@@ -7,10 +7,11 @@ kernels. They leave the weights' gradient in one array, which the process's devi
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 from kjbert.kernels.backward import TrainingOps
 from kjbert.kernels.library import Team
-from kjbert.kernels.program import BARRIER, Argument, Instruction, MemoryPlan, Program
+from kjbert.kernels.program import BARRIER, Argument, Buffer, Instruction, MemoryPlan, Program
 from kjbert.kernels.recording import recorded_inputs
 from kjbert.kernels.xla_call import XlaCall
 from kjbert.model.dropout import Array
@@ -50,13 +51,15 @@ class NativeGradient:
         local = Argument("logits", logits.rows, logits.width, is_shared=True)
         gather = Instruction("all_gather", [logits, local, Argument("logits", *self._logits_shape)])
         forward, backward = [*ops.instructions, BARRIER, gather], ops.backward(logits)
-        plan = MemoryPlan([*forward, *backward], kept=[logits])
-        slots = plan.allocate(layout.whole._asdict())
+        deferred, kept = ops.deferred()
+        self._plan = plan = MemoryPlan([*forward, *backward, *deferred], kept={logits, *kept})
+        self._slots = slots = plan.allocate(layout.whole._asdict())
         fields = {name: place.start for name, place in layout.tile.places()._asdict().items()}
         self._forward = XlaCall(
             Program(ops.library, forward, plan, ["logits"], fields), team, slots
         )
         self._backward = XlaCall(Program(ops.library, backward, plan, [], fields), team, slots)
+        self.deferred = XlaCall(Program(ops.library, deferred, plan), team, slots)
         self.packing = self.call_of([*ops.packing_instructions(), BARRIER])
         copy = Instruction("copy", [ops.gradient, Argument("gradient", 1, len(ops.gradient))])
         self._export = self.call_of([BARRIER, copy], "gradient")
@@ -64,7 +67,11 @@ class NativeGradient:
     @property
     def programs(self) -> list[Program]:
         """The kernel programs of the forward pass and of the backward pass."""
-        return [self._forward.program, self._backward.program]
+        return [self._forward.program, self._backward.program, self.deferred.program]
+
+    def memory_of(self, buffer: Buffer) -> np.ndarray:
+        """Return a buffer's matrix, which has the rows of a whole micro-batch."""
+        return self._slots[self._plan.slots[buffer]].reshape(-1, buffer.width)
 
     def call_of(self, instructions: Sequence[Instruction], *outputs: str) -> XlaCall:
         """Return a call of other instructions on the same team. They must use no `Buffer`."""

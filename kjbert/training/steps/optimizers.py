@@ -1,5 +1,6 @@
 """The update: a job's optimizer as one native kernel, or any optimizer as Keras wrote it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -89,28 +90,45 @@ class KerasUpdate:
         return StepState(weights, where_valid(self.slots, slots, state.slots)), norm
 
 
-def update_instructions(ops: TrainingOps, settings: TrainingSettings) -> list[Instruction]:
+def square_instructions(pieces: Sequence[np.ndarray]) -> tuple[list[Instruction], np.ndarray]:
+    """Return the kernel calls that square `pieces` of a gradient, and the array of their sums."""
+    ends = np.cumsum([-(-len(piece) // _NORM_PART) for piece in pieces])
+    squares = np.zeros((ends[-1], 1))
+    calls = [
+        Instruction("square_gradient", [piece, sums], scope="optimizer")
+        for piece, sums in zip(pieces, np.split(squares, ends[:-1]), strict=True)
+    ]
+    return [BARRIER, *calls, BARRIER], squares
+
+
+def update_instructions(
+    ops: TrainingOps,
+    settings: TrainingSettings,
+    shares: Mapping[str, tuple[int, int]] | None = None,
+    squares: np.ndarray | None = None,
+) -> list[Instruction]:
     """Return the kernel calls that do what `KerasUpdate` does with a `keras_optimizer`.
 
     Their arguments are the weights, the moments and the "factors" of `advance`. Their output is the
-    gradient's "norm".
+    gradient's "norm". Where ranks divide the update, `shares` gives this one's weights, each with
+    (i, n) for the i-th of n shares, and `squares` will hold the squared norm of the whole gradient.
     """
+    squaring: list[Instruction] = []
+    if squares is None:
+        squaring, squares = square_instructions([ops.gradient])
     by_weight: list[Operand] = []
     options = []
-    for name in ops.gradient_slices:
+    for name, share in (shares or dict.fromkeys(ops.gradient_slices, (0, 1))).items():
         weight, packed = ops.weight(name), ops.packed_weights.get(name, PackedWeights(0))
         by_weight += [weight, *(replace(weight, name=f"{part}/{name}") for part in MOMENTS)]
         by_weight += [ops.gradient_of(name), packed.columns, packed.rows]
         is_lazy = settings.optimizer == "lazy_adam" and name == WORD_EMBEDDINGS
-        options.append([not name.endswith(_UNDECAYED), is_lazy, packed.precision])
-    squares = np.zeros((-(-len(ops.gradient) // _NORM_PART), 1))
+        options.append([not name.endswith(_UNDECAYED), is_lazy, packed.precision, *share])
     shared = squares, Argument("factors", 1, 4), np.array(options, np.int32), Argument("norm", 1)
     rule = {"beta_1": BETA_1, "beta_2": BETA_2, "epsilon": EPSILON}
     rule |= {"max_norm": settings.max_grad_norm, "adamax": settings.optimizer == "adamax"}
     return [
-        BARRIER,
-        Instruction("square_gradient", [ops.gradient, squares], scope="optimizer"),
-        BARRIER,
+        *squaring,
         Instruction("update", [*shared, *by_weight], rule, scope="optimizer"),
         BARRIER,  # so that the first device to finish helps the others
     ]
