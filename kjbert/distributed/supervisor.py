@@ -204,9 +204,15 @@ class Supervisor:
         self._notices.Allreduce(MPI.IN_PLACE, unfinished := array("i", [len(self._abandoned)]))
         if unfinished[0]:  # MPI could not shut down in the middle of a transfer.
             return
-        for window in self.windows:
-            window.Free()
-        MPI.Finalize()
+        with suppress(MPI.Exception):  # All work is done, and all has been said.
+            time.sleep(1 / _TICKS)  # for messages that are under way
+            probed = MPI.Status()
+            for communicator in [MPI.COMM_WORLD, self._notices] * 2:  # MPICH wants them received.
+                while message := communicator.Improbe(status=probed):
+                    message.Recv(bytearray(probed.Get_count()))
+            for window in self.windows:
+                window.Free()
+            MPI.Finalize()
 
 
 class _OtherRankFailed(RunError):

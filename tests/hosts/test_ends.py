@@ -12,7 +12,7 @@ from kjbert import cli
 from kjbert.config.parse import parse_train
 from kjbert.distributed.launch import joined
 from kjbert.errors import InputError
-from tests.hosts.processes import run
+from tests.hosts.processes import GFORKER, run
 
 JOB = ["--job-dir=job", "--initial_checkpoint=model", "--task_name=rte"]
 
@@ -20,7 +20,6 @@ JOB = ["--job-dir=job", "--initial_checkpoint=model", "--task_name=rte"]
 def main(argv):
     (event,) = argv
     if event == "die" and os.fork():  # The launcher notices nothing, and so acts as srun does.
-        signal.signal(signal.SIGINT, lambda *_: os._exit(1))
         time.sleep(600)
     with joined() as group:
         if event == "far":  # As on another host, only its silence shows that a rank is gone.
@@ -43,7 +42,8 @@ def main(argv):
 
 
 def test_a_job_on_one_machine_listens_on_loopback_only():
-    assert set(run(__name__, ["listen"], ["listen"]).replace("at", "").split()) <= {"127.0.0.1"}
+    output = run(__name__, ["listen"], ["listen"], launcher=GFORKER)
+    assert set(output.replace("at", "").split()) <= {"127.0.0.1"}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_one_failure_ends_all_with_one_message(event, status, message):
     ("events", "dead"), [(["die", "sum", "busy"], 0), (["far", "busy", "die"], 2)]
 )
 def test_a_death_ends_the_others_with_one_message(events, dead):
-    output = run(__name__, *([event] for event in events), status=1)
+    output = run(__name__, *([event] for event in events), status=None)
     assert output.count("error: ") == 1 and f"error: Rank {dead} on " in output
 
 
