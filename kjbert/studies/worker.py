@@ -38,7 +38,7 @@ class Worker(Child):
         self.pipe, numbers = self._pipes[0], [pipe.fileno() for pipe in theirs]
         launcher = local_launcher(ranks) if ranks > 1 else []
         # The worker must import the same copy of kjbert as this process.
-        path = [str(Path(kjbert.__output__).parent.parent), environment.get("PYTHONPATH")]
+        path = [str(Path(kjbert.__file__).parent.parent), environment.get("PYTHONPATH")]
         with ExitStack() as stack:
             for pipe in theirs:
                 stack.enter_context(pipe)
