@@ -37,6 +37,7 @@ def ranks(harness: Harness) -> dict[str, Any]:
     ):
         raise InputError("--suite=ranks needs two cores, and the native kernels.")
     job = read_job(settings)
+    harness.trained_model("", "--max_steps=1", "--nodo_eval")
     logger.info("Timing steps of one process and of two ranks, in turns.")
     single, programs = start_timer(harness, job, CorePlan(2, 2, 2)), {}
     for name, (sends_rows, environment) in _WAYS.items():
@@ -71,7 +72,6 @@ def _prediction(harness: Harness, launcher: list[str]) -> dict[str, Any]:
             contestants.append(
                 replace(run, command=[*words, *run.command], share=0.55 if words else 1)
             )
-    harness.trained_model("", "--max_steps=1", "--mode=train")
     seconds = {name: seen.seconds for name, seen in harness.take_turns(contestants).items()}
     if len({(folder / f"{name}_{count}.jsonl").read_bytes() for name in ("one", "two")}) > 1:
         raise RunError("Two ranks wrote other predictions than one.")
