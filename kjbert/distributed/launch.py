@@ -16,6 +16,10 @@ from kjbert.extras import require
 # Each launcher's variable for the number of ranks. The first that is set counts, since mpiexec may
 # itself run in a step of Slurm. SLURM_NTASKS is also set for a batch script, which runs only once.
 _SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_REMEDY = (
+    "Use `srun --mpi=pmi2` or the library's own mpiexec, or name your site's library in "
+    "MPI4PY_LIBMPI."
+)
 # What other ranks than 0 still log: warnings about their own machine, and their trials.
 _LOGGED_BY_ALL = {
     "kjbert.runtime": logging.WARNING,
@@ -48,8 +52,7 @@ def joined() -> Iterator[ProcessGroup]:
         raise InputError(
             f"{variable} is {size}, but MPI calls this process rank {MPI.COMM_WORLD.rank} of "
             f"{MPI.COMM_WORLD.size}: the launcher does not match the library "
-            f"({MPI.get_vendor()[0]}). Use `srun --mpi=pmi2` or that library's mpiexec, or name "
-            f"your site's library in MPI4PY_LIBMPI. To run alone, unset {variable}."
+            f"({MPI.get_vendor()[0]}). {_REMEDY} To run alone, unset {variable}."
         )
     for name in _SIZES:  # A child process, such as a sweep's trial, is no rank.
         os.environ.pop(name, None)
@@ -80,6 +83,8 @@ def _choose_network(size: int) -> None:
     with suppress(importlib.metadata.PackageNotFoundError):
         if "MPI4PY_LIBMPI" not in environment and importlib.metadata.version("mpich"):
             environment.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")  # The wheel's UCX is unreliable.
+            if "PMIX_RANK" in environment and "PMI_SIZE" not in environment:  # It would abort.
+                raise InputError(f"The MPICH wheel does not work with this launcher. {_REMEDY}")
     local = environment.get("MPI_LOCALNRANKS") or environment.get("OMPI_COMM_WORLD_LOCAL_SIZE")
     is_gforker = "PMI_DEBUG" in environment and "MPI_APPNUM" in environment
     if (

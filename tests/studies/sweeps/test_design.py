@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
 from kjbert.studies.sweeps.costs import Budget
 from kjbert.studies.sweeps.design import expand
@@ -97,7 +98,10 @@ def test_wrong_flags_are_refused(flags, message):
 )
 def test_every_trial_is_checked_before_anything_is_written(toy, tmp_path, flag, message):
     with pytest.raises(InputError, match=message):
-        run_sweep(parse_request([*toy, "--num_seeds=2", flag, f"--job-dir={tmp_path / 'out'}"]))
+        run_sweep(
+            parse_request([*toy, "--num_seeds=2", flag, f"--job-dir={tmp_path / 'out'}"]),
+            ProcessGroup(),
+        )
     assert not (tmp_path / "out").exists()
 
 
@@ -108,7 +112,7 @@ def test_every_trial_is_checked_before_anything_is_written(toy, tmp_path, flag, 
 def test_another_directory_is_left_alone(toy, tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
-        run_sweep(parse_request([*toy, "--num_seeds=2", f"--job-dir={tmp_path}"]))
+        run_sweep(parse_request([*toy, "--num_seeds=2", f"--job-dir={tmp_path}"]), ProcessGroup())
     assert [path.read_text() for path in tmp_path.iterdir()] == [text]
 
 
