@@ -42,9 +42,15 @@ set +m
 job=$! stopped=143
 trap 'stopped=130; kill -TERM "$job"' INT
 trap 'kill -TERM "$job"' TERM HUP
-while kill -0 "$job" 2>/dev/null; do wait "$job" || true; done # A signal also ends the wait.
+# After a host was lost, mpiexec would wait for ever, although every ssh under it has ended.
+idle=0
+while kill -0 "$job" 2>/dev/null; do
+  if ps -A -o ppid= -o stat= | grep -E "^ *$job +[^Z ]" >/dev/null; then idle=0; fi
+  if ((++idle > 30)); then kill -KILL "$job" 2>/dev/null || true; fi
+  sleep 0.3 || true
+done
 status=0
-wait "$job" || status=$?
+wait "$job" 2>/dev/null || status=$?
 case $status in
   0 | 1 | 2 | 129 | 130) exit "$status" ;;
   143) exit "$stopped" ;;

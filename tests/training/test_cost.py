@@ -50,7 +50,7 @@ def test_the_parts_of_a_step():
             "arithmetic": (2 * 1200 * 70 * 2 / 6 + 10 * 1900 * 8 / 12 + 20 * 70 * 1.5 / 3) / 16,
             "update": (32 * 1300 + 2 * 1200) / 4 / 4 / 2,  # The two ranks share a host.
             "serial": 0.5 + 5e-6 * 52,
-            "summing": 4 * (18 * 10 * 70 * 0.3 / 4 + 50) / 5,  # Kept rows are smaller here.
+            "summing": 4 * 1250 / 5,
         }
     )
 

@@ -41,9 +41,10 @@ def micro_batch_tokens(arch: Architecture) -> int:
 def rows_are_smaller(kept_rows: float, shape: tuple[int, ...], on_host: int) -> bool:
     """Return whether ranks send less as a dense layer's kept rows than as its gradient.
 
-    A sum moves the gradient twice. Rows go to only one of a host's `on_host` ranks.
+    Rows go to only one of a host's `on_host` ranks. A sum moves the gradient twice, but rows cost
+    about twice as much a byte, since they are also copied, and multiplied on every host.
     """
-    return kept_rows * sum(shape) / on_host < 2 * math.prod(shape)
+    return kept_rows * sum(shape) / on_host < math.prod(shape)
 
 
 class Rates(NamedTuple):
@@ -152,7 +153,7 @@ def step_seconds(
     share = 2 * (processes - 1) / processes  # how much of the gradient each process sends
     # A layer has about 18 hidden sizes of x and dy for each kept row, which travel only once.
     rows = work.layers * 18 * work.architecture.hidden_size * work.tokens * work.kept.weight_rows
-    spared = max(0, work.dense_weights - rows / on_host / 2)
+    spared = work.dense_weights - rows / on_host / 2 if rows / on_host < work.dense_weights else 0
     sent = share * (work.amounts().network - 4 * spared)
     summing = sent / rates.network
     if hosts > 1:  # Only the wait for the network hides behind the last backward pass.
