@@ -30,7 +30,7 @@ T = TypeVar("T")
 SILENT_SECONDS = 60  # after which a rank on another host counts as dead
 _GRACE_SECONDS = 30  # for all ranks to end after one has failed
 _TICKS = 20  # a second. The supervisor counts ticks, so time spent suspended does not count.
-_SPIN_SECONDS, _LONGEST_SLEEP = 0.0002, 0.002
+_SPIN_SECONDS, _LONGEST_SLEEP = 0.05, 0.002
 
 
 class End(NamedTuple):
@@ -97,7 +97,9 @@ class Supervisor:
                         return result
                 if any(end.message or end.is_forced for end in [*self.ends.values()]):
                     raise _OtherRankFailed
-                if (waited := time.monotonic() - started) > _SPIN_SECONDS:
+                if (waited := time.monotonic() - started) < _SPIN_SECONDS and keep:
+                    os.sched_yield()  # A transfer soon goes on, and an idle core is slow to wake.
+                else:
                     time.sleep(min(waited / 200, _LONGEST_SLEEP))
         except BaseException:
             self._abandoned += [keep] if keep else []
