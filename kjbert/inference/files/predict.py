@@ -215,7 +215,7 @@ class _FileRun:
                 self.truncated += encoded.truncated
                 future = pool.submit(forward, encoded.examples)
                 running.append((chunk, encoded, future))
-                if len(running) > 3 * self._ranks - 2:  # A quick rank need not wait for a slow one.
+                if len(running) > 8 * self._ranks - 7:  # A quick rank need not wait for a slow one.
                     yield self._finished(*running.popleft())
                 if time.monotonic() > reported + _PROGRESS_SECONDS:
                     log.info("Predicted %s.", count(self.rows, "row"))
