@@ -68,12 +68,13 @@ class Run:
         task=TASK,
         saved=(0, None),
         group=ALONE,
+        initial=None,
         **settings,
     ):
         usual = {"train_batch_size": 12, "learning_rate": 2e-3, "precision": "float32"}
         usual |= {"gradients": "exact"}
         self.schedule = Schedule(TrainingSettings(**usual | settings), len(examples))
-        self.initial = random_weights(arch, task.num_outputs)
+        self.initial = initial or random_weights(arch, task.num_outputs)
         data, cores = (
             JobData(task, examples, {"eval": examples}),
             CorePlan(2, devices, devices * threads),
@@ -81,7 +82,7 @@ class Run:
         self.learner = Learner(self.schedule, arch, data, cores, 32, group)
         self.state, self.batches = self.learner.state, self.learner.batches
         self.state.step, arrays = saved
-        self.learner.load(random_weights(arch, task.num_outputs), arrays)
+        self.learner.load({name: a.copy() for name, a in self.initial.items()}, arrays)
         self.learner.compile()
 
     def train(self, steps=None):

@@ -39,7 +39,7 @@ from kjbert.wording import count
 log = logging.getLogger(__name__)
 
 # --recipe=auto takes the shortest length that holds this share of a sample of the rows.
-_LENGTHS, _WHOLE_SHARE, _SAMPLED_ROWS = (128, 256, 512), 0.99, 1000
+_LENGTHS, _WHOLE_SHARE, _SAMPLED_ROWS = (128, 256, 512, 1024, 2048, 4096, 8192), 0.99, 1000
 
 
 def load_job_data(

@@ -97,7 +97,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         A KerasNLP backbone takes one rate where a config has two, and no public attribute leads to
         these layers. Only a call of the Keras model reads the rates.
         """
-        if isinstance(self.backbone, ForwardLayer):
+        if not (classes := family_of(self.architecture).keras_nlp):
             self.backbone.frozen = frozen
             return
         hidden = self.architecture.hidden_dropout_prob
@@ -107,7 +107,8 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
             outer, inner = (0.0, 0.0) if i < frozen else (hidden, attention)
             layer._self_attention_dropout.rate = layer._feedforward_dropout.rate = outer
             layer._self_attention_layer._dropout = inner
-            layer._self_attention_layer._dropout_layer.rate = inner
+            for name in classes.attention_dropouts:
+                getattr(layer._self_attention_layer, name).rate = inner
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -135,7 +136,8 @@ def variables_by_name(model: Any, architecture: Architecture) -> dict[str, Any]:
     for name in weight_shapes(architecture, 1):
         path, part = name_in_format(architecture, name, "keras")
         layer, _, inner = path.partition("/")
-        named[name] = next(v for v in by_layer[layer] if v.path.endswith(f"{inner}/{part}"))
+        endings = f"{inner}/{part}", f"/{inner}"  # the second for a variable that is no layer's
+        named[name] = next(v for v in by_layer[layer] if v.path.endswith(endings))
     return named
 
 

@@ -11,7 +11,6 @@ from kjbert.model.context import ModelInputs
 from kjbert.model.dropout import Array
 from kjbert.model.forward import ForwardPass
 from kjbert.model.heads import head_of
-from kjbert.model.names import keras_shape
 from kjbert.model.ops import RowLayout
 from kjbert.model.spec import Architecture
 from kjbert.model.weights import weight_shapes
@@ -32,9 +31,8 @@ class ForwardLayer(keras.layers.Layer):  # type: ignore[name-defined]
         self.architecture, self.num_outputs = Architecture(**architecture), num_outputs
         self.frozen = 0  # see `ForwardContext.frozen`
         self.seed_generator = keras.random.SeedGenerator()
-        heads = self.architecture.num_attention_heads
         for name, shape in weight_shapes(self.architecture, num_outputs).items():
-            self.add_weight(keras_shape(name, shape, heads), "zeros", name=name.replace("/", "."))
+            self.add_weight(shape, "zeros", name=name.replace("/", "."))
         self.built = True
 
     def variables_by_name(self) -> dict[str, Any]:

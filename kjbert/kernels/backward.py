@@ -8,7 +8,7 @@ devices: about once a layer the devices wait at a barrier, and each then compute
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from kjbert.kernels.program import (
 )
 from kjbert.kernels.recording import ACTIVATIONS, NOT_PACKED, PRECISIONS, RecordingOps, WeightMatrix
 from kjbert.model.dropout import Dropout
-from kjbert.model.ops import RowLayout
+from kjbert.model.ops import NO_RELATIVE_POSITIONS, RelativePositions, RowLayout
 
 MICRO_BATCH = Argument("micro_batch", 1)  # its number within the batch
 PRODUCTS_PER_FLUSH = 6  # the dense layers of one transformer layer
@@ -74,9 +74,8 @@ class TrainingOps(RecordingOps):
         sampling: Sampling | None,
         team_threads: int,
     ) -> None:
-        super().__init__(library, precision)
-        self.shapes, self._capacity, self._sampling = shapes, capacity, sampling
-        self._team_threads = team_threads
+        super().__init__(library, precision, shapes)
+        self._capacity, self._sampling, self._team_threads = capacity, sampling, team_threads
         self.packed_weights: dict[str, PackedWeights] = {}
         self.kept_counts = np.zeros(5, np.int64)  # c/sampling.c adds to these.
 
@@ -154,7 +153,7 @@ class TrainingOps(RecordingOps):
 
     # Each operation records its forward pass, and puts its backward pass on the tape.
 
-    def look_up(self, rows: RowLayout, table: str | Buffer, indices: Argument) -> Buffer:
+    def look_up(self, rows: RowLayout, table: str | Buffer, indices: Argument | Buffer) -> Buffer:
         y = super().look_up(rows, table, indices)
 
         def differentiate() -> None:
@@ -165,6 +164,28 @@ class TrainingOps(RecordingOps):
                 self._queue([table], "embedding_gradient", *operands)
 
         return self._record(y, [table], differentiate)
+
+    def rotate(self, x: Buffer, positions: Argument, table: np.ndarray) -> Buffer:
+        y = super().rotate(x, positions, table)
+
+        def differentiate() -> None:
+            dx = _sparse_like(x)
+            self.emit("rotate", positions, table, self._gradient(y), dx, direction=-1)
+            self._add_gradient(x, dx)
+
+        return self._record(y, [x], differentiate)
+
+    def gated_gelu(self, rows: RowLayout, gate: Buffer, x: Buffer, form: str) -> Buffer:
+        y = super().gated_gelu(rows, gate, x, form)
+        attributes = self.instructions[-1].attributes
+
+        def differentiate() -> None:
+            dy, d_gate, dx = self._gradient(y), _sparse_like(x), _sparse_like(x)
+            self.emit("gated_activation_gradients", gate, x, dy, d_gate, dx, **attributes)
+            self._add_gradient(gate, d_gate)
+            self._add_gradient(x, dx)
+
+        return self._record(y, [gate, x], differentiate)
 
     def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
         y = super().mean_tokens(head_rows, rows, x)
@@ -200,7 +221,7 @@ class TrainingOps(RecordingOps):
         x: Buffer,
         residual: Buffer,
         gamma: str,
-        beta: str,
+        beta: str | None,
         epsilon: float,
         dropout: Dropout,
     ) -> Buffer:
@@ -229,13 +250,16 @@ class TrainingOps(RecordingOps):
         heads: int,
         longest: int,
         dropout: Dropout,
+        relative: RelativePositions = NO_RELATIVE_POSITIONS,
     ) -> Buffer:
-        y = super().attention(query_rows, rows, queries, keys, values, heads, longest, dropout)
-        forward, inputs = self.instructions[-1], [queries, keys, values]
+        y = super().attention(
+            query_rows, rows, queries, keys, values, heads, longest, dropout, relative
+        )
+        forward, inputs = self.instructions[-1], [queries, keys, values, *relative.arrays]
 
         def differentiate() -> None:
             gradients = list(map(_sparse_like, inputs))
-            operands = *forward.operands[:-1], self._gradient(y)
+            operands = [self._gradient(y) if each is y else each for each in forward.operands]
             self.emit("attention_gradients", *operands, *gradients, **forward.attributes)
             for x, dx in zip(inputs, gradients, strict=True):
                 self._add_gradient(x, dx)
@@ -269,7 +293,7 @@ class TrainingOps(RecordingOps):
         x: Buffer,
         activation: str,
         kernel: WeightMatrix,
-        bias: str,
+        bias: str | None,
         exact: bool,
     ) -> Buffer:
         y = super()._dense(rows, x, activation, kernel, bias, exact)
@@ -307,7 +331,7 @@ class TrainingOps(RecordingOps):
         dy: Buffer,
         factors: Buffer,
         kernel: WeightMatrix,
-        bias: str,
+        bias: str | None,
         precision: str,
     ) -> None:
         if kernel.name not in self.gradient_slices and bias not in self.gradient_slices:
@@ -321,7 +345,7 @@ class TrainingOps(RecordingOps):
             Buffer(-(-depth // _BLOCK), dy.width),  # each block's sum of dy
             Buffer(1, 1),  # the number of kept rows
         ]
-        names = [kernel.name, bias]
+        names = kernel.name, bias
         attributes = {"precision": code, "team_threads": self._team_threads}
         self._queue(names, "dense_weight_gradients", *packed, second=True, **attributes)
         self._read_only.add(dy)
@@ -368,29 +392,35 @@ class TrainingOps(RecordingOps):
             self._gradients[x] = gradient
 
     def _queue(
-        self, names: list[str], kernel: str, *operands: Buffer, second: bool = False, **more: float
+        self,
+        names: Sequence[str | None],
+        kernel: str,
+        *operands: Buffer,
+        second: bool = False,
+        **more: float,
     ) -> None:
         """Queue a kernel that computes the gradients of the weights `names` from all devices.
 
         It runs in the next `_flush`: after the first barrier, or after the `second`.
         """
-        if not any(name in self.gradient_slices for name in names):
+        trained = [name for name in names if name and name in self.gradient_slices]
+        if not trained:
             return
-        if self._queued_weights.intersection(names):  # Two kernels must not add to one at once.
+        if self._queued_weights.intersection(trained):  # Two kernels must not add to one at once.
             self._flush()
+        # The gradient of a frozen weight, or of a bias that the layer lacks, is thrown away.
+        shapes = [self.shapes[name] if name else self.shapes[trained[0]][-1:] for name in names]
         gradients = [
-            self.gradient_of(name)
-            if name in self.gradient_slices
-            else np.zeros(self.shapes[name], "f4")
-            for name in names
+            self.gradient_of(name) if name and name in trained else np.zeros(shape, "f4")
+            for name, shape in zip(names, shapes, strict=True)
         ]
-        attributes = {"shared": any(name in self.complete_after for name in names), **more}
+        attributes = {"shared": any(name in self.complete_after for name in trained), **more}
         instruction = Instruction(
             kernel, [MICRO_BATCH, *operands, *gradients], attributes, self._scope
         )
         (self._second_stage if second else self._first_stage).append(instruction)
         self._read_only.update(operands)
-        self._queued_weights.update(names)
+        self._queued_weights.update(trained)
 
     def _flush(self) -> None:
         """Record the queued kernels in two stages, each behind a barrier."""

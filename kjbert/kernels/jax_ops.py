@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kjbert.model.dropout import Array, Dropout
-from kjbert.model.ops import Ops, RowLayout
+from kjbert.model.ops import NO_RELATIVE_POSITIONS, ByDistance, Ops, RelativePositions, RowLayout
 
 _MASKED = -1e30
 
@@ -39,7 +39,8 @@ class JaxOps(Ops):
         # The weights may have an axis for the attention heads, as in Keras.
         x, kernel = _only_real(rows, x), kernel.reshape(x.shape[1], -1)
         product = _bfloat16_product if self.precision == "bfloat16" else jnp.matmul
-        return _only_real(rows, product(x, kernel) + bias.reshape(-1))
+        y = product(x, kernel)
+        return _only_real(rows, y if bias is None else y + bias.reshape(-1))
 
     def exact_dense(self, rows: RowLayout, x: Array, kernel: Array, bias: Array) -> Array:
         return _only_real(rows, replace(self, precision="float32").dense(rows, x, kernel, bias))
@@ -52,6 +53,20 @@ class JaxOps(Ops):
 
     def gelu(self, rows: RowLayout, x: Array, form: str) -> Array:
         return jax.nn.gelu(x, approximate=form == "tanh")
+
+    def gated_gelu(self, rows: RowLayout, gate: Array, x: Array, form: str) -> Array:
+        return self.gelu(rows, gate, form) * x
+
+    def map_indices(self, mapping: np.ndarray, indices: Array) -> Array:
+        return jnp.take(mapping, indices, mode="clip")
+
+    def rotate(self, x: Array, positions: Array, table: np.ndarray) -> Array:
+        # No position exceeds the number of rows, so the rest of the table need not be compiled in.
+        turns = jnp.take(table[: len(x)], positions, axis=0, mode="clip")
+        cosines, sines = jnp.split(turns[:, None], 2, axis=-1)
+        a, b = jnp.split(x.reshape(len(x), -1, table.shape[1]), 2, axis=-1)
+        turned = a * cosines - b * sines, b * cosines + a * sines
+        return jnp.concatenate(turned, axis=-1).reshape(x.shape)
 
     def cross_entropy(self, rows: Any, logits: Array, targets: Array) -> Array:
         target = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[:, None], axis=1)[:, 0]
@@ -76,7 +91,8 @@ class JaxOps(Ops):
         both = _only_real(rows, residual + self.dropout(rows, x, dropout))
         centred = both - both.mean(-1, keepdims=True)
         inverse = jax.lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
-        return _only_real(rows, centred * inverse * gamma + beta)
+        y = centred * inverse * gamma
+        return _only_real(rows, y if beta is None else y + beta)
 
     def attention(
         self,
@@ -88,6 +104,7 @@ class JaxOps(Ops):
         heads: int,
         longest: int,
         dropout: Dropout,
+        relative: RelativePositions = NO_RELATIVE_POSITIONS,
     ) -> Array:
         """Attend within each padded example, so that no bit depends on the other examples."""
 
@@ -99,9 +116,9 @@ class JaxOps(Ops):
 
         @jax.checkpoint
         def attend(example: tuple[Array, ...]) -> Array:
-            *parts, real, dropout_keys = example
+            *parts, real, dropout_keys, terms = example
             q, k, v = (part.reshape(len(part), heads, -1) for part in parts)
-            scores = jnp.einsum("qad,kad->aqk", q, k) * q.shape[-1] ** -0.5
+            scores = _scores(q, k, RelativePositions(relative.window, *terms))
             weights = jax.nn.softmax(jnp.where(real, scores, _MASKED))
             features = (np.arange(heads)[:, None, None] << 20) + np.arange(len(k))
             weights = _drop(dropout, weights, dropout_keys[:, None], features.astype(np.uint32))
@@ -110,8 +127,30 @@ class JaxOps(Ops):
         indices, q = padded(query_rows, queries)
         (key_indices, k), (_, v) = padded(rows, keys), padded(rows, values)
         dropout_keys = padded(query_rows, query_rows.keys)[1]
-        context = jax.lax.map(attend, (q, k, v, key_indices < len(keys), dropout_keys))
+        terms = jax.tree.map(lambda x: padded(rows, x)[1], relative[1:])
+        context = jax.lax.map(attend, (q, k, v, key_indices < len(keys), dropout_keys, terms))
         return jnp.zeros_like(queries).at[indices].add(context, mode="drop")
+
+
+def _scores(q: Array, k: Array, relative: RelativePositions) -> Array:
+    """Return one example's scaled scores [heads, queries, keys], from [tokens, heads, width]."""
+    (length, heads, width), scores = k.shape, jnp.einsum("qad,kad->aqk", q, k)
+    offsets = jnp.arange(length) - jnp.arange(len(q))[:, None]  # from each query to each key
+    rows = jnp.where(offsets < 0, -offsets, length + offsets)  # in the result of `table`
+
+    def table(term: ByDistance) -> Array:
+        return jnp.concatenate([term.behind, term.ahead]).reshape(2 * length, heads, -1)
+
+    if relative.keys and relative.queries:
+        with_keys = jnp.einsum("qad,rad->aqr", q, table(relative.keys))
+        with_queries = jnp.einsum("kad,rad->ark", k, table(relative.queries))
+        scores += jnp.take_along_axis(with_keys, rows[None], 2)
+        scores += jnp.take_along_axis(with_queries, rows[None], 1)
+        width *= 3
+    scores *= width**-0.5
+    if relative.bias:
+        scores += table(relative.bias)[rows, :, 0].transpose(2, 0, 1)
+    return jnp.where(abs(offsets) > relative.window, _MASKED, scores) if relative.window else scores
 
 
 def _only_real(rows: RowLayout, x: Array) -> Array:

@@ -26,7 +26,7 @@ from kjbert.kernels.program import (
 )
 from kjbert.model.context import ModelInputs
 from kjbert.model.dropout import Dropout
-from kjbert.model.ops import Ops, RowLayout
+from kjbert.model.ops import NO_RELATIVE_POSITIONS, Ops, RelativePositions, RowLayout
 
 PRECISIONS = ("float32", "int16", "int8", "bfloat16")  # in the order of c/packing.h
 ACTIVATIONS = ("identity", "gelu_tanh", "gelu_erf", "tanh", "relu")  # as in c/kernel.h
@@ -43,8 +43,10 @@ class WeightMatrix(NamedTuple):
 class RecordingOps(Ops):
     """The `Ops` that append kernel calls to `instructions`. `precision` is the dense layers'."""
 
-    def __init__(self, library: Path, precision: str) -> None:
-        self.library, self.precision = library, precision
+    def __init__(
+        self, library: Path, precision: str, shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
+        self.library, self.precision, self.shapes = library, precision, shapes
         self.instructions: list[Instruction] = []
         self._scope = ""
         self._allocate: Callable[[int], np.ndarray] = aligned_floats  # for packed weights
@@ -70,14 +72,23 @@ class RecordingOps(Ops):
     def transposed(self, matrix: str) -> WeightMatrix:
         return WeightMatrix(matrix, transposed=True)
 
-    def copy(self, x: Argument) -> Buffer:
+    def copy(self, x: Argument | Buffer) -> Buffer:
         """Copy an argument into a buffer, which the other devices can read too."""
         self.emit("copy", x, y := Buffer(x.rows, x.width))
         return y
 
-    def look_up(self, rows: RowLayout, table: str | Buffer, indices: Argument) -> Buffer:
+    def look_up(self, rows: RowLayout, table: str | Buffer, indices: Argument | Buffer) -> Buffer:
         source = table if isinstance(table, Buffer) else self.weight(table)
         self.emit("look_up", indices, source, y := Buffer(rows.count, _width_of(source)))
+        return y
+
+    def map_indices(self, mapping: np.ndarray, indices: Argument) -> Buffer:
+        table = mapping.astype(np.int32)[:, None]
+        self.emit("look_up", indices, table, y := Buffer(indices.rows, 1))
+        return y
+
+    def rotate(self, x: Buffer, positions: Argument, table: np.ndarray) -> Buffer:
+        self.emit("rotate", positions, table, x, y := Buffer(x.rows, x.width), direction=1)
         return y
 
     def first_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
@@ -100,13 +111,24 @@ class RecordingOps(Ops):
     def gelu(self, rows: RowLayout, x: Buffer, form: str) -> Buffer:
         return self._activation(x, f"gelu_{form}")
 
-    def dense(self, rows: RowLayout, x: Buffer, kernel: str | WeightMatrix, bias: str) -> Buffer:
+    def gated_gelu(self, rows: RowLayout, gate: Buffer, x: Buffer, form: str) -> Buffer:
+        y, activation = Buffer(x.rows, x.width), ACTIVATIONS.index(f"gelu_{form}")
+        self.emit("gated_activation", gate, x, y, activation=activation)
+        return y
+
+    def dense(
+        self, rows: RowLayout, x: Buffer, kernel: str | WeightMatrix, bias: str | None
+    ) -> Buffer:
         return self._dense(rows, x, "identity", _as_matrix(kernel), bias, exact=False)
 
-    def exact_dense(self, rows: Any, x: Buffer, kernel: str | WeightMatrix, bias: str) -> Buffer:
+    def exact_dense(
+        self, rows: Any, x: Buffer, kernel: str | WeightMatrix, bias: str | None
+    ) -> Buffer:
         return self._dense(rows, x, "identity", _as_matrix(kernel), bias, exact=True)
 
-    def dense_of_gelu(self, rows: Any, x: Buffer, form: str, kernel: str, bias: str) -> Buffer:
+    def dense_of_gelu(
+        self, rows: Any, x: Buffer, form: str, kernel: str, bias: str | None
+    ) -> Buffer:
         return self._dense(rows, x, f"gelu_{form}", WeightMatrix(kernel), bias, exact=False)
 
     def dropout(self, rows: RowLayout, x: Buffer, dropout: Dropout) -> Buffer:
@@ -121,11 +143,12 @@ class RecordingOps(Ops):
         x: Buffer,
         residual: Buffer,
         gamma: str,
-        beta: str,
+        beta: str | None,
         epsilon: float,
         dropout: Dropout,
     ) -> Buffer:
-        y, inputs = Buffer(x.rows, x.width), (x, residual, self.weight(gamma), self.weight(beta))
+        y = Buffer(x.rows, x.width)
+        inputs = x, residual, self.weight(gamma), self._bias(beta, x.width)
         results = y, y, Buffer(x.rows, 1)  # Only training keeps the normalized rows apart from y.
         self.emit("add_norm", rows.keys, *inputs, *results, epsilon=epsilon, **dropout._asdict())
         return y
@@ -140,10 +163,16 @@ class RecordingOps(Ops):
         heads: int,
         longest: int,
         dropout: Dropout,
+        relative: RelativePositions = NO_RELATIVE_POSITIONS,
     ) -> Buffer:
-        layout, inputs = (query_rows.starts, rows.starts, query_rows.keys), (queries, keys, values)
-        context = Buffer(queries.rows, keys.width)
-        self.emit("attention", *layout, *inputs, context, heads=heads, **dropout._asdict())
+        layout, context = (
+            (query_rows.starts, rows.starts, query_rows.keys),
+            Buffer(queries.rows, keys.width),
+        )
+        attributes = {"heads": heads, "window": relative.window, **dropout._asdict()}
+        attributes["relative_arrays"] = len(relative.arrays)
+        inputs = queries, keys, values, *relative.arrays
+        self.emit("attention", *layout, context, *inputs, **attributes)
         return context
 
     def cross_entropy(self, rows: RowLayout, logits: Buffer, targets: Argument) -> Buffer:
@@ -159,6 +188,9 @@ class RecordingOps(Ops):
         lines, depth = shape if transposed else shape[::-1]
         return self._allocate(self.packed_size(precision, lines, depth))
 
+    def _bias(self, name: str | None, width: int) -> Operand:
+        return self.weight(name) if name else np.zeros(width, np.float32)
+
     def _activation(self, x: Buffer, name: str) -> Buffer:
         self.emit("activation", x, y := Buffer(x.rows, x.width), activation=ACTIVATIONS.index(name))
         return y
@@ -169,7 +201,7 @@ class RecordingOps(Ops):
         x: Buffer,
         activation: str,
         kernel: WeightMatrix,
-        bias: str,
+        bias: str | None,
         exact: bool,
     ) -> Buffer:
         precision = "float32" if exact else self.precision
@@ -179,8 +211,9 @@ class RecordingOps(Ops):
         last = self.instructions[-1]
         if not (last.kernel == "dense" and last.operands[0] is x and last.attributes == attributes):
             self.emit("dense", x, Buffer(x.rows, 1), **attributes)
-        y = Buffer(x.rows, _width_of(self.weight(bias)))
-        self.instructions[-1].operands += [self.packed(kernel, precision), self.weight(bias), y]
+        y = Buffer(x.rows, self.shapes[kernel.name][0 if kernel.transposed else -1])
+        operands = self.packed(kernel, precision), self._bias(bias, y.width), y
+        self.instructions[-1].operands += operands
         return y
 
 
@@ -190,7 +223,7 @@ class InferenceOps(RecordingOps):
     def __init__(
         self, library: Path, weights: Mapping[str, np.ndarray], precision: str, threads: int
     ) -> None:
-        super().__init__(library, precision)
+        super().__init__(library, precision, {name: a.shape for name, a in weights.items()})
         self._weights = {name: np.ascontiguousarray(a, np.float32) for name, a in weights.items()}
         self._packed: dict[WeightMatrix, np.ndarray] = {}
         self._threads = threads

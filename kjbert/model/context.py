@@ -1,14 +1,17 @@
 """What the code of a family or a head works with during one forward pass."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from kjbert.model.dropout import Array, Dropout
-from kjbert.model.ops import Ops
+from kjbert.model.ops import ByDistance, Ops, RelativePositions
 from kjbert.model.spec import Architecture
 
+T = TypeVar("T")
 NamedArrays = Mapping[str, Array]  # under the names of `weight_shapes`
 
 
@@ -56,6 +59,7 @@ class ForwardContext:
     inputs: ModelInputs
     training: bool = False
     frozen: int = 0  # The embeddings and the first `frozen - 1` layers have no dropout.
+    _computed: dict[str, Any] = field(default_factory=dict, init=False)  # see `once`
 
     @property
     def all_tokens(self) -> Queries:
@@ -68,16 +72,44 @@ class ForwardContext:
         return min(self.frozen, self.architecture.num_hidden_layers) - 1
 
     def dense_weights(self, name: str) -> tuple[Array, Array]:
-        """Return the kernel and the bias of a dense layer."""
-        return self.weights[f"{name}/kernel"], self.weights[f"{name}/bias"]
+        """Return the kernel and the bias of a dense layer. A family may have no biases."""
+        return self.weights[f"{name}/kernel"], self.weights.get(f"{name}/bias")
 
     def norm_weights(self, name: str) -> tuple[Array, Array]:
-        """Return the gamma and the beta of a LayerNorm."""
-        return self.weights[f"{name}/gamma"], self.weights[f"{name}/beta"]
+        """Return the gamma and the beta of a LayerNorm. A family may have no betas."""
+        return self.weights[f"{name}/gamma"], self.weights.get(f"{name}/beta")
 
     def dense(self, name: str, rows: Any, x: Array) -> Array:
         """Apply the dense layer of that name to `x`, whose layout is `rows`."""
         return self.ops.dense(rows, x, *self.dense_weights(name))
+
+    def attention(
+        self,
+        layer: int,
+        rows: Any,
+        query: Array,
+        key: Array,
+        value: Array,
+        relative: RelativePositions,
+    ) -> Array:
+        """Apply a layer's attention, with its dropout. `rows` is the layout of the queries."""
+        heads, inputs = self.architecture.num_attention_heads, self.inputs
+        dropout = self.dropout_at(layer, DropoutSite.ATTENTION_PROBABILITIES)
+        return self.ops.attention(
+            rows, inputs.rows, query, key, value, heads, inputs.longest, dropout, relative
+        )
+
+    def by_distance(self, table: str, ahead: np.ndarray, behind: np.ndarray) -> ByDistance:
+        """Look up a `table` of relative positions, whose row for each distance is given."""
+        rows, positions = self.inputs.rows, self.inputs.positions
+        indices = (self.ops.map_indices(mapping, positions) for mapping in (ahead, behind))
+        return ByDistance(*(self.ops.look_up(rows, self.weights[table], each) for each in indices))
+
+    def once(self, compute: Callable[[], T]) -> T:
+        """Return a value that all layers share. Only the first call with that function runs it."""
+        if compute.__qualname__ not in self._computed:
+            self._computed[compute.__qualname__] = compute()
+        return self._computed[compute.__qualname__]
 
     def dropout_at(self, layer: int, site: DropoutSite) -> Dropout:
         """Return the dropout at one site. It is off outside training and in a frozen layer."""

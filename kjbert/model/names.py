@@ -37,13 +37,3 @@ def dense_shapes(name: str, inputs: int, outputs: int) -> Shapes:
 def norm_shapes(name: str, width: int) -> Shapes:
     """Return the shapes of the weights of a LayerNorm."""
     return {f"{name}/gamma": (width,), f"{name}/beta": (width,)}
-
-
-def keras_shape(name: str, shape: tuple[int, ...], heads: int) -> tuple[int, ...]:
-    """Return a weight's shape in Keras, where attention's weights have an axis for the heads."""
-    layer, part = name.split("/")[-2:]
-    if layer in ("query", "key", "value"):
-        return (*shape[:-1], heads, shape[-1] // heads)
-    if layer == "attention_output" and part == "kernel":
-        return (heads, shape[0] // heads, shape[1])
-    return shape

@@ -9,6 +9,8 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kjbert.model.dropout import Array, Dropout
 
 
@@ -19,6 +21,36 @@ class RowLayout(NamedTuple):
     keys: Array  # uint32 [capacity]: each row's random key, for dropout
     examples: Array  # int32 []: the number of examples
     starts: Array  # int32 [capacity for examples + 1]: each example's first row, and then `count`
+
+
+class ByDistance(NamedTuple):
+    """A value for each distance between a query and a key, as two arrays [tokens, width].
+
+    An example's row p holds the value for a key that lies p tokens after its query, or before it.
+    """
+
+    ahead: Array
+    behind: Array  # Its row 0 is not read.
+
+
+class RelativePositions(NamedTuple):
+    """How attention's scores depend on the distance from a query to a key: by a window, a bias, or
+    disentangled attention. Any of them needs a query at every token."""
+
+    window: int = 0  # If not 0, a query attends only to the keys that are at most so far from it.
+    bias: ByDistance | None = None  # [tokens, heads], added to the scaled scores
+    # Disentangled attention adds each query's product with `keys`, and each key's with `queries`.
+    # It then divides the scores by √(3 × the head's width).
+    keys: ByDistance | None = None
+    queries: ByDistance | None = None
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The arrays of the terms that are set, in the order of the fields."""
+        return [array for term in (self.bias, self.keys, self.queries) if term for array in term]
+
+
+NO_RELATIVE_POSITIONS = RelativePositions()
 
 
 class Ops(ABC):
@@ -38,7 +70,7 @@ class Ops(ABC):
 
     @abstractmethod
     def dense(self, rows: Any, x: Array, kernel: Array, bias: Array) -> Array:
-        """Return `x @ kernel + bias`, multiplied at the backend's precision."""
+        """Return `x @ kernel + bias`, multiplied at the backend's precision. `bias` may be None."""
 
     @abstractmethod
     def tanh(self, x: Array) -> Array:
@@ -63,7 +95,7 @@ class Ops(ABC):
         epsilon: float,
         dropout: Dropout,
     ) -> Array:
-        """Return LayerNorm(residual + dropout(x))."""
+        """Return LayerNorm(residual + dropout(x)). `beta` may be None."""
 
     @abstractmethod
     def attention(
@@ -76,6 +108,7 @@ class Ops(ABC):
         heads: int,
         longest: int,
         dropout: Dropout,
+        relative: RelativePositions = NO_RELATIVE_POSITIONS,
     ) -> Array:
         """Apply multi-head attention within each example, and return [queries, hidden].
 
@@ -97,6 +130,23 @@ class Ops(ABC):
     def activation(self, rows: Any, x: Array, name: str) -> Array:
         """Apply the activation that Keras calls `name`: "tanh", "relu" or "gelu"."""
         return self.gelu(rows, x, "erf") if name == "gelu" else getattr(self, name)(x)
+
+    # Only the families with relative positions use these three, and TensorFlow's export lacks them.
+
+    def map_indices(self, mapping: np.ndarray, indices: Array) -> Array:
+        """Return `mapping[indices]`, for a constant vector of integers."""
+        raise NotImplementedError
+
+    def rotate(self, x: Array, positions: Array, table: np.ndarray) -> Array:
+        """Apply rotary position embeddings, which turn channels c and c + width / 2 of each head.
+
+        `table` is [positions, a head's width]: the cosine of each pair's angle, and then the sines.
+        """
+        raise NotImplementedError
+
+    def gated_gelu(self, rows: Any, gate: Array, x: Array, form: str) -> Array:
+        """Return GELU(gate) × x, which is called GeGLU."""
+        raise NotImplementedError
 
     # The exports keep the defaults below.
 

@@ -1,6 +1,5 @@
 """What a model is: its architecture, its vocabulary and its weights."""
 
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
@@ -9,14 +8,6 @@ from kjbert.tasks import Task
 
 # Float32 arrays under the names of `weight_shapes`.
 Weights = dict[str, np.ndarray]
-
-_SPECIAL_TOKENS = {
-    "cls_token": ("[CLS]", "<s>"),
-    "sep_token": ("[SEP]", "</s>"),
-    "unk_token": ("[UNK]", "<unk>"),
-    "pad_token": ("[PAD]", "<pad>"),
-    "mask_token": ("[MASK]", "<mask>"),
-}
 
 
 @dataclass(frozen=True)
@@ -38,6 +29,12 @@ class Architecture:
     classifier_dropout: float | None = None  # None: hidden_dropout_prob
     embedding_size: int | None = None  # the embeddings' width, if a projection follows them
     head: str = "pooled"  # a key of `HEADS`, or "pooled" for the head that `pooling` names
+    # The family's own numbers, by name, where they differ from its `option_defaults`.
+    options: tuple[tuple[str, float], ...] = ()
+
+    def __post_init__(self) -> None:
+        # JSON turns the pairs into lists.
+        object.__setattr__(self, "options", tuple(sorted(map(tuple, self.options))))
 
     def for_task(self, task: Task | type[Task]) -> "Architecture":
         """Return the same encoder with the head that `task` needs."""
@@ -52,27 +49,18 @@ class Architecture:
 
     def numbers(self) -> dict[str, float]:
         """Return the numeric fields, for a config file. Each format states the others itself."""
-        return {name: n for name, n in asdict(self).items() if isinstance(n, int | float)}
+        fields = asdict(self) | dict(self.options)
+        return {name: n for name, n in fields.items() if isinstance(n, int | float)}
 
 
 @dataclass(frozen=True)
 class Vocabulary:
     """Defines a tokenizer. Without `rules` it is Google's WordPiece."""
 
-    tokens: tuple[str, ...]  # in the order of their ids, without any that were added later
+    tokens: tuple[str, ...]  # in the order of their ids. Added tokens may follow in `rules`.
     lower_case: bool
     rules: str | None = None  # the text of a tokenizer.json, for the tokenizers library
     sentencepiece: bytes | None = None  # the same tokenizer, as KerasNLP reads it
-
-
-def special_tokens(tokens: Collection[str]) -> dict[str, str]:
-    """Return the special tokens among `tokens`, by transformers' names for their roles."""
-    return {
-        role: token
-        for role, spellings in _SPECIAL_TOKENS.items()
-        for token in reversed(spellings)  # so that the first spelling wins
-        if token in tokens
-    }
 
 
 @dataclass(frozen=True)

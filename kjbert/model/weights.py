@@ -21,11 +21,22 @@ def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> Shapes:
     return shapes if num_outputs is None else shapes | head.weight_shapes(arch, num_outputs)
 
 
+def keras_shape(arch: Architecture, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return a weight's shape in Keras, where attention's weights have an axis for the heads."""
+    classes, heads = family_of(arch).keras_nlp, arch.num_attention_heads
+    layer, part = name.split("/")[-2:]
+    if not (classes and layer in classes.layers_with_heads):
+        return shape
+    if layer != "attention_output":
+        return (*shape[:-1], heads, shape[-1] // heads)
+    return (heads, shape[0] // heads, shape[1]) if part == "kernel" else shape
+
+
 def unused_weights(arch: Architecture) -> Shapes:
     """Return the weights that the encoder carries although the model's head never reads them."""
     family = family_of(arch)
-    is_unused = family.encoder_has_pooler and not head_of(arch).uses_pooler
-    return family.pooler_shapes(arch) if is_unused else {}
+    is_used = head_of(arch).uses_pooler or family.pooler_serves_every_head
+    return family.pooler_shapes(arch) if family.encoder_has_pooler and not is_used else {}
 
 
 def name_in_format(arch: Architecture, weight: str, format_name: str) -> tuple[str, str]:

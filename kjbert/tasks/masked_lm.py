@@ -9,6 +9,7 @@ import numpy as np
 
 from kjbert.errors import InputError
 from kjbert.tasks.review import MISTAKES_SHOWN, Review, top_indices
+from kjbert.tasks.special_tokens import special_tokens
 from kjbert.tasks.task import LOSS, Array, log_softmax
 from kjbert.tasks.tokens import (
     COUNTED,
@@ -56,7 +57,7 @@ class MaskedLm(TokenTask):
 
     @classmethod
     def of_data(cls, passages: Sequence[None], tokens: Sequence[str], **fields: Any) -> Self:
-        mask = next((token for token in ("[MASK]", "<mask>") if token in tokens), None)
+        mask = special_tokens(tokens).get("mask_token")
         if mask is None:
             raise InputError(
                 "masked_lm needs [MASK] or <mask>, and the vocabulary has neither. Choose another "

@@ -15,9 +15,9 @@ from kjbert.data.examples import JobData
 from kjbert.kernels.program import aligned_floats
 from kjbert.model.families import family_of
 from kjbert.model.heads import head_of, output_layer
-from kjbert.model.names import WORD_EMBEDDINGS, keras_shape
+from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.model.spec import Architecture, Weights
-from kjbert.model.weights import unused_weights, weight_shapes
+from kjbert.model.weights import keras_shape, unused_weights, weight_shapes
 from kjbert.runtime.mesh import REPLICATED, aligned, place, share
 from kjbert.training.steps.common import Arrays, StepState, slot_spec
 from kjbert.training.steps.optimizers import MOMENTS, keras_optimizer, scalar_slots, slots_by_name
@@ -65,9 +65,8 @@ class TrainState:
         self.shapes = weight_shapes(self.architecture, self._num_outputs)
 
         # The values are only shapes until `load`, so that the step can compile meanwhile.
-        heads = architecture.num_attention_heads
         shapes = {
-            name: jax.ShapeDtypeStruct(keras_shape(name, shape, heads), np.float32)
+            name: jax.ShapeDtypeStruct(keras_shape(architecture, name, shape), np.float32)
             for name, shape in self.shapes.items()
         }
         untrained = {*family_of(architecture).frozen_weights(architecture, frozen)}

@@ -31,16 +31,22 @@ _FORMATS = {
 
 def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
     """Refuse, before any training, a format that could not be written."""
+    family = family_of(architecture)
     for name in formats:
         if name not in _FORMATS:
             raise InputError(
                 f"--export_formats: there is no format {name!r}. Choose from {', '.join(_FORMATS)}."
             )
-        if name == "huggingface" and not head_of(architecture).in_transformers:
+        if name == "huggingface" and architecture.pooling not in family.poolings_in_transformers:
             raise InputError(
                 f"--export_formats=huggingface cannot hold --pooling={architecture.pooling}: "
-                "transformers' classifier reads [CLS]. Export to onnx or saved_model, "
+                "transformers' classifier reads [CLS]. Export to onnx, "
                 "or train with --pooling=cls."
+            )
+        if name == "saved_model" and family.has_relative_positions:
+            raise InputError(
+                f"--export_formats: kjbert writes no saved_model of {family.title}. "
+                "Export to onnx or huggingface."
             )
         for package in _FORMATS[name]:
             require(package, _FORMATS[name][0], f"The {name} export (--export_formats)")
@@ -72,7 +78,7 @@ def write_own_format(model: TrainedModel, folder: Path) -> str:
     family, head = family_of(model.architecture), head_of(model.architecture)
     if not family.keras_nlp:
         write_huggingface(model, folder)
-        if not head.in_transformers:
+        if model.architecture.pooling not in family.poolings_in_transformers:
             log.info("transformers has no such head, so only kjbert computes this model's logits.")
         return "a Hugging Face folder"
     write_preset(model, folder)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,10 @@ from kjbert.errors import InputError
 from kjbert.model.families import family_of, parse_architecture
 from kjbert.model.heads import PRETRAINED_HEADS, head_of
 from kjbert.model.names import WORD_EMBEDDINGS
-from kjbert.model.spec import Architecture, TrainedModel, special_tokens
+from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.model.weights import name_in_format, unused_weights, weight_shapes
 from kjbert.tasks import Task
+from kjbert.tasks.special_tokens import special_tokens
 from kjbert.weights import stored
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.tensors import Tensor, open_safetensors, save_safetensors, transpose
@@ -53,9 +54,19 @@ def tensor_name(arch: Architecture, name: str, task: type[Task] = tasks.SingleLa
     """Return the name of one of kjbert's weights in transformers' model for that task."""
     module, part = name_in_format(arch, name, "huggingface")
     assert module, f"Neither the family nor the head has transformers' name for {name}."
-    if name in head_of(arch).label_weights:
+    if name in head_of(arch).label_weights and family_of(arch).names_head_by_task:
         module = task.transformers_head or module
     return f"{module}.{'bias' if part in ('bias', 'beta') else 'weight'}"
+
+
+def _tensor_parts(
+    arch: Architecture, names: Iterable[str], task: type[Task]
+) -> dict[str, list[str]]:
+    """Return kjbert's weights for each tensor. Kernels with the same name there are one, joined."""
+    parts: dict[str, list[str]] = {}
+    for name in dict.fromkeys(names):
+        parts.setdefault(tensor_name(arch, name, task), []).append(name)
+    return parts
 
 
 def shard_names(index: Path) -> list[str]:
@@ -98,7 +109,7 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None) -> stor
     elif task is None:
         task = _read_task(kind, config, config_file, outputs, folder, arch)
     key_of = functools.partial(tensor_name, arch, task=kind)
-    tokenizer, lower_case = read_tokenizer_files(folder)
+    tokenizer, lower_case = read_tokenizer_files(folder, family_of(arch))
     return stored.StoredModel(
         *("huggingface", origin, arch, config_file, tensors, key_of, task, tokenizer, lower_case),
         described=bool(description),
@@ -117,10 +128,10 @@ def write_huggingface(model: TrainedModel, folder: Path) -> None:
         weights[_SEGMENT] = np.zeros_like(weights[_POSITION][:1])
     if family.first_position:
         weights[_POSITION] = np.pad(weights[_POSITION], ((family.first_position, 0), (0, 0)))
-    tensors = {
-        tensor_name(arch, name, type(task)): transpose(value) if name.endswith("/kernel") else value
-        for name, value in weights.items()
-    }
+    tensors = {}
+    for key, names in _tensor_parts(arch, weights, type(task)).items():
+        value = np.hstack([weights[name] for name in names]) if names[1:] else weights[names[0]]
+        tensors[key] = transpose(value) if names[0].endswith("/kernel") else value
     save_safetensors(tensors, folder / WEIGHTS_FILE)
     write_all_but_weights(model, folder)
 
@@ -176,11 +187,12 @@ def _find_tensors(
             key = re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", key))
             by_key[key.removeprefix(prefix)] = tensor
     names = [*stored.names_to_find(arch), *stored.pretrained_head_weights(arch)]
-    tensors = {
-        name: dataclasses.replace(by_key[key], transposed=name.endswith("/kernel"))
-        for name in ([*names, _SEGMENT] if family.has_constant_segment else names)
-        if (key := tensor_name(arch, name, kind).removeprefix(prefix)) in by_key
-    }
+    names += [_SEGMENT] if family.has_constant_segment else []
+    tensors: dict[str, Tensor] = {}
+    for key, parts in _tensor_parts(arch, names, kind).items():
+        if whole := by_key.get(key.removeprefix(prefix)):
+            whole = dataclasses.replace(whole, transposed=parts[0].endswith("/kernel"))
+            tensors |= {name: whole.part(n, len(parts)) for n, name in enumerate(parts)}
     if family.first_position and _POSITION in tensors and len(tensors[_POSITION].shape) == 2:
         segment = tensors.pop(_SEGMENT, None) if family.has_constant_segment else None
         tensors[_POSITION] = _positions_from_0(tensors[_POSITION], segment, arch, origin)

@@ -21,9 +21,8 @@ from kjbert.errors import InputError
 from kjbert.model.families import Family, family_of, family_of_backbone
 from kjbert.model.families.config import KerasNlpClasses
 from kjbert.model.heads import head_of
-from kjbert.model.names import keras_shape
 from kjbert.model.spec import Architecture, TrainedModel
-from kjbert.model.weights import name_in_format, parameter_count, weight_shapes
+from kjbert.model.weights import keras_shape, name_in_format, parameter_count, weight_shapes
 from kjbert.weights.description import read_description, write_description
 from kjbert.weights.stored import StoredModel, names_to_find, shapes_of, usable_length
 from kjbert.weights.tensors import open_h5, save_h5
@@ -95,7 +94,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     }
     if not description:  # kjbert's own presets have all their rules among the assets
         config |= _normalizer_options(options, folder / ASSETS / "vocabulary.txt")
-    tokenizer, lower_case = read_tokenizer_files(folder / ASSETS, config)
+    tokenizer, lower_case = read_tokenizer_files(folder / ASSETS, family, config)
     outputs = head_of(arch).count_outputs(shapes_of(tensors))
     return StoredModel(
         "preset",
@@ -122,8 +121,7 @@ def write_preset(model: TrainedModel, folder: Path) -> None:
     for name, shape in weight_shapes(arch, model.task.num_outputs).items():
         value = np.asarray(model.weights[name], np.float32)
         file = head if _in_task_file(arch, name) else encoder
-        shape = keras_shape(name, shape, arch.num_attention_heads)
-        file[dataset_name(arch, name)] = value.reshape(shape)
+        file[dataset_name(arch, name)] = value.reshape(keras_shape(arch, name, shape))
     folder.mkdir(parents=True, exist_ok=True)
     save_h5(encoder, folder / "model.weights.h5")
     save_h5(head, folder / "task.weights.h5")

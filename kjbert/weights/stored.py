@@ -8,9 +8,9 @@ from kjbert.errors import InputError
 from kjbert.model.families import family_of
 from kjbert.model.heads import PRETRAINED_HEADS, head_of
 from kjbert.model.heads.head import Head
-from kjbert.model.names import Shapes, keras_shape
+from kjbert.model.names import Shapes
 from kjbert.model.spec import Architecture
-from kjbert.model.weights import weight_shapes
+from kjbert.model.weights import keras_shape, weight_shapes
 from kjbert.tasks import Task
 from kjbert.weights.tensors import Tensor
 from kjbert.weights.tokenizers.vocabulary import StoredTokenizer
@@ -80,7 +80,7 @@ def check_tensors(model: StoredModel) -> int | None:
         if tensor.transposed:
             shape = shape[::-1]
         elif len(tensor.shape) > len(shape):
-            shape = keras_shape(name, shape, arch.num_attention_heads)
+            shape = keras_shape(arch, name, shape)
         if tensor.shape != shape:
             raise InputError(
                 f"{model.origin}: tensor {tensor.key} has shape {list(tensor.shape)}, but "

@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,13 @@ class Tensor:
     shape: tuple[int, ...]  # as stored
     read: Callable[[], np.ndarray]
     transposed: bool = False  # whether it is a kernel stored as [outputs, inputs]
+
+    def part(self, number: int, count: int) -> "Tensor":
+        """Return one of `count` equal runs of its rows, or if there are none such, the whole."""
+        if count == 1 or not self.shape or self.shape[0] % count:
+            return self
+        shape = self.shape[0] // count, *self.shape[1:]
+        return replace(self, shape=shape, read=lambda: np.split(self.read(), count)[number])
 
     def as_float32(self, origin: str) -> np.ndarray:
         """Read and check the values, and undo `transposed`. `origin` names the model in errors."""

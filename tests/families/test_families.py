@@ -14,10 +14,10 @@ from kjbert.inference.predictor import Predictor
 from kjbert.keras_bridge.classifier import Classifier, variables_by_name
 from kjbert.model.families import FAMILIES
 from kjbert.runtime.planning.plan import CorePlan
-from kjbert.weights.export import write_format
+from kjbert.weights.export import write_format, write_own_format
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
-from tests.families.toys import OTHERS, model_of
+from tests.families.toys import IN_KERAS_NLP, OTHERS, model_of
 from tests.steps import assert_close, first_step, padded_inputs, random_examples
 from tests.weights.reference import keras_nlp
 
@@ -34,7 +34,7 @@ def inputs_of(keras_model):
     return {name: PADDED[name] for name in keras_model.input}
 
 
-@pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.parametrize("name", IN_KERAS_NLP)
 def test_stock_keras_nlp_loads_the_preset_and_onnx_agrees(name, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     model, family, text = model_of(name), FAMILIES[name], "The film is GOOD"
@@ -42,7 +42,7 @@ def test_stock_keras_nlp_loads_the_preset_and_onnx_agrees(name, tmp_path, monkey
     ids = Tokenizer(model.vocabulary, 128).encode([[text]]).examples.token_ids.tolist()
     if family.keras_nlp.has_classifier:
         stock = keras_nlp.models.TextClassifier.from_preset(str(tmp_path))
-        assert type(stock).__name__ == f"{family.class_prefix}TextClassifier"
+        assert type(stock).__name__ == f"{family.keras_nlp.prefix}TextClassifier"
         expected = jax.jit(lambda inputs: stock(inputs))(inputs_of(stock))
         assert np.asarray(stock.preprocessor([text])["token_ids"])[0, : len(ids)].tolist() == ids
     else:
@@ -63,7 +63,12 @@ def test_stock_keras_nlp_loads_the_preset_and_onnx_agrees(name, tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("name", "changes"),
-    [("distilbert", {"pooling": "mean"}), ("albert", {"num_hidden_layers": 3}), ("electra", {})],
+    [
+        ("distilbert", {"pooling": "mean"}),
+        ("albert", {"num_hidden_layers": 3}),
+        ("electra", {}),
+        ("deberta-v2", {}),
+    ],
     ids=str,
 )
 def test_gradients_equal_the_keras_models(name, changes):
@@ -95,7 +100,7 @@ def test_gradients_equal_the_keras_models(name, changes):
 )
 def test_each_format_gives_back_the_whole_model(name, more, tmp_path):
     model = model_of(name, classifier_dropout=0.3, **more)
-    write_preset(model, tmp_path / "preset")
+    write_own_format(model, tmp_path / "own")
     write_format("huggingface", model, tmp_path / "huggingface")
     for folder in tmp_path.iterdir():
         source = open_source(ModelSettings(str(folder)))
@@ -103,7 +108,7 @@ def test_each_format_gives_back_the_whole_model(name, more, tmp_path):
         np.testing.assert_equal(source.load(None, 0), model.weights)
 
 
-@pytest.mark.parametrize("name", ["roberta", "albert"])
+@pytest.mark.parametrize("name", ["roberta", "albert", "deberta-v2"])
 def test_a_preset_that_keras_nlp_wrote_has_its_head_and_tokenizer(name, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     write_preset(model := model_of(name), tmp_path / "own")
@@ -121,12 +126,23 @@ def test_a_preset_that_keras_nlp_wrote_has_its_head_and_tokenizer(name, tmp_path
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("roberta", {"model_type": "mpnet"}, "'mpnet'.*BERT, DistilBERT, RoBERTa, XLM-R"),
+        ("roberta", {"model_type": "deberta"}, "'deberta'.*BERT, DistilBERT, RoBERTa, XLM-R"),
         ("roberta", {"pad_token_id": 0}, "pad_token_id is 0"),
         ("roberta", {"max_position_embeddings": 128}, "position_embeddings.weight has shape"),
         ("distilbert", {"activation": "relu"}, "activation is 'relu'"),
         ("distilbert", {"n_layers": 0}, "n_layers is 0"),
         ("albert", {"num_hidden_groups": 2}, "num_hidden_groups is 2"),
+        ("mpnet", {"relative_attention_num_buckets": 64}, "relative_attention_num_buckets is 64"),
+        ("deberta-v2", {"conv_kernel_size": 3}, "conv_kernel_size is 3"),
+        ("deberta-v2", {"position_biased_input": True}, "position_biased_input is True"),
+        ("deberta-v2", {"pos_att_type": "c2p"}, r"pos_att_type is \['c2p'\]"),
+        ("deberta-v2", {"embedding_size": 8}, "embedding_size is 8"),
+        ("deberta-v2", {"position_buckets": -1}, "position_buckets is -1"),
+        ("modernbert", {"mlp_bias": True}, "mlp_bias is True"),
+        ("modernbert", {"hidden_activation": "silu"}, "hidden_activation is 'silu'"),
+        ("modernbert", {"layer_types": ["sliding_attention"] * 2}, "layer_types is"),
+        ("modernbert", {"rope_parameters": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ("modernbert", {"intermediate_size": 16}, "Wi.weight has shape"),
     ],
 )
 def test_a_config_that_the_backbone_would_get_wrong_is_refused(name, change, message, tmp_path):

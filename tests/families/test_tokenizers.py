@@ -5,7 +5,7 @@ import pytest
 from kjbert.config.settings import ModelSettings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
-from kjbert.model.spec import special_tokens
+from kjbert.tasks.special_tokens import special_tokens
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.source import open_source
 from tests.families.toys import model_of, vocabulary_of

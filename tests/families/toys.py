@@ -18,6 +18,13 @@ from tests.steps import TASK
 from tests.toys import random_weights, toy_architecture, toy_vocabulary
 
 OTHERS = [name for name in FAMILIES if name != "bert"]
+IN_KERAS_NLP = [name for name in OTHERS if FAMILIES[name].keras_nlp]
+RELATIVE = [name for name in OTHERS if FAMILIES[name].has_relative_positions]
+# Small enough for short texts to pass the windows and to reach the shared buckets.
+OPTIONS = {
+    "deberta-v2": {"position_buckets": 8},
+    "modernbert": {"local_attention": 6, "global_attn_every_n_layers": 2, "local_rope_theta": 50.0},
+}
 _TEXTS = [*(text for text, _ in toy_rows(200)), "a b c d e f g <s> </s> <pad> 1 2 3 4"]
 
 
@@ -25,7 +32,21 @@ def write_tokenizer(name, folder):
     """Only the files of the tokenizer's first makers: no tokenizer.json."""
     kind = FAMILIES[name].tokenizer_kind
     if kind == "WordPiece":
-        (folder / "vocab.txt").write_text("\n".join(toy_vocabulary().tokens))
+        tokens = toy_vocabulary().tokens
+        if name == "mpnet":
+            tokens = ("<s>", "<pad>", "</s>", "<unk>", *tokens, "<mask>")
+        (folder / "vocab.txt").write_text("\n".join(tokens))
+    elif name == "modernbert":  # which has only a tokenizer.json, with added special tokens
+        pairs = tokenizers.ByteLevelBPETokenizer(unicode_normalizer="nfc")
+        pairs.train_from_iterator(_TEXTS, 300, show_progress=False)
+        pairs.add_tokens(["   "])
+        pairs.add_special_tokens(["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]"])
+        marks = [(token, pairs.token_to_id(token)) for token in ("[CLS]", "[SEP]")]
+        templates = "[CLS] $A [SEP]", "[CLS] $A [SEP] $B [SEP]"
+        pairs.post_processor = tokenizers.processors.TemplateProcessing(*templates, marks)
+        pairs.save(str(folder / "tokenizer.json"))
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": "[PAD]"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
     elif kind == "BPE":
         pairs, marks = tokenizers.ByteLevelBPETokenizer(), ["<s>", "<pad>", "</s>", "<unk>"]
         pairs.train_from_iterator(_TEXTS, 300, show_progress=False, special_tokens=marks)
@@ -35,6 +56,9 @@ def write_tokenizer(name, folder):
     else:
         marks = {"pad_id": 0, "unk_id": 1, "bos_id": -1, "eos_id": -1}
         marks["control_symbols"] = ["[CLS]", "[SEP]", "[MASK]"]
+        if name == "deberta-v2":
+            marks = {"pad_id": 0, "bos_id": 1, "eos_id": 2, "unk_id": 3, "pad_piece": "[PAD]"}
+            marks |= {"bos_piece": "[CLS]", "eos_piece": "[SEP]", "unk_piece": "[UNK]"}
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(_TEXTS),
             model_writer=(proto := io.BytesIO()),
@@ -43,9 +67,11 @@ def write_tokenizer(name, folder):
             character_coverage=1.0,
             num_threads=1,
             minloglevel=2,
-            **(marks if name == "albert" else {}),
+            **({} if name == "xlm-roberta" else marks),
         )
-        file = "spiece.model" if name == "albert" else "sentencepiece.bpe.model"
+        file = {"albert": "spiece.model", "deberta-v2": "spm.model"}.get(
+            name, "sentencepiece.bpe.model"
+        )
         (folder / file).write_bytes(proto.getvalue())
 
 
@@ -53,7 +79,7 @@ def write_tokenizer(name, folder):
 def vocabulary_of(name):
     with tempfile.TemporaryDirectory() as folder:
         write_tokenizer(name, Path(folder))
-        tokens, lower_case = read_tokenizer_files(Path(folder))
+        tokens, lower_case = read_tokenizer_files(Path(folder), FAMILIES[name])
     return settle_vocabulary(tokens, len(tokens.tokens), lower_case, None)
 
 
@@ -65,6 +91,7 @@ def model_of(name, tokenizer=None, task=TASK, **changes):
         "num_hidden_layers": 2,
         "type_vocab_size": 2 * family.has_segments,
         "embedding_size": 6 if family.may_project else None,
+        "options": OPTIONS.get(name, {}).items(),
     }
     rates = ("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout")
     arch = toy_architecture(family=name, **sizes | dict.fromkeys(rates, 0.0) | changes)

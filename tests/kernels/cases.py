@@ -16,7 +16,7 @@ from kjbert.kernels.program import (
     Program,
 )
 from kjbert.model.dropout import Dropout
-from kjbert.model.ops import RowLayout
+from kjbert.model.ops import ByDistance, RelativePositions, RowLayout
 
 DROPOUT = Dropout.at(3, 0.25)
 
@@ -197,6 +197,41 @@ def attention(heads, size, query_rows, dropout, longest=40):
     return Case(name, apply, [queries, keys, keys], queries, longest)
 
 
+def relative_attention(heads, size, longest, window=0, terms=""):
+    """`terms` is "bias" or "disentangled"."""
+    shape = (TOKENS, heads * size)
+    arrays = {"": [], "bias": [(TOKENS, heads)] * 2, "disentangled": [shape] * 4}[terms]
+
+    def apply(ops, rows, _, ids, q, k, v, *given):
+        pairs = [ByDistance(*given[n : n + 2]) for n in range(0, len(given), 2)]
+        relative = RelativePositions(window, *[None] * (terms == "disentangled"), *pairs)
+        return ops.attention(rows, rows, q, k, v, heads, longest, DROPOUT, relative)
+
+    name = f"attention-{terms or 'window'}-{heads}x{size}-{longest}"
+    return Case(name, apply, [shape] * 3 + arrays, shape, longest)
+
+
+def rotate(heads, size):
+    table = np.random.default_rng(0).uniform(-1, 1, (11, size)).astype(np.float32)
+    shape = (TOKENS, heads * size)
+    return Case(
+        f"rotate-{size}", lambda ops, _, __, ids, x: ops.rotate(x, ids, table), [shape], shape
+    )
+
+
+def without_biases(width, inner):
+    """ModernBERT's feed-forward layer, on rows that a constant maps the ids to."""
+
+    def apply(ops, rows, _, ids, table, gamma, gate, kernel):
+        x = ops.look_up(rows, table, ops.map_indices(np.arange(11)[::-1] // 2, ids))
+        x = ops.norm(rows, x, gamma, None, 1e-5)
+        both = ops.dense(rows, x, gate, None), ops.dense(rows, x, kernel, None)
+        return ops.gated_gelu(rows, *both, "erf")
+
+    inputs = [(6, width), (width,), (width, inner), (width, inner)]
+    return Case("without_biases", apply, inputs, (TOKENS, inner))
+
+
 _RANDOM = np.random.default_rng(0).integers(17, 300, 6).tolist()
 # A block is 128 deep. In the three products of a dense layer, the depth is the inputs, the outputs
 # and the tokens.
@@ -222,4 +257,11 @@ CASES = [
     attention(2, 64, TOKENS, DROPOUT, longest=512),
     attention(1, 83, TOKENS, DROPOUT, longest=67),
     attention(4, 26, SELECTED, DROPOUT),
+    relative_attention(2, 20, 230, window=5),
+    relative_attention(1, 64, 300, window=64),
+    relative_attention(3, 7, 101, terms="bias"),
+    relative_attention(2, 21, 113, terms="disentangled"),
+    rotate(3, 64),
+    rotate(2, 6),
+    without_biases(19, 300),
 ]

@@ -13,6 +13,7 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.quantization.quant_utils import add_pre_process_metadata
 
 from kjbert.errors import InputError
+from kjbert.model.families import family_of
 from kjbert.model.spec import TrainedModel
 from kjbert.weights.onnx.graph import INPUTS, OnnxOps, is_too_large, onnx_model
 
@@ -73,11 +74,11 @@ class _FusedOps(OnnxOps):
         return self.op("SkipLayerNormalization", *operands, epsilon=epsilon, domain=_DOMAIN)
 
     def attention(
-        self, query_rows: Any, rows: str, q: str, k: str, v: str, heads: int, *_: Any
+        self, query_rows: Any, rows: str, q: str, k: str, v: str, heads: int, *more: Any
     ) -> str:
         inputs, _, kernels, biases = zip(*(self._dense[each] for each in (q, k, v)), strict=True)
         if len(set(inputs)) > 1:  # Only [CLS] has a query, so Q, K and V cannot be fused.
-            return super().attention(query_rows, rows, q, k, v, heads)
+            return super().attention(query_rows, rows, q, k, v, heads, *more)
         for names in (kernels, biases):
             self.constants["+".join(names)] = np.hstack([self._weights[name] for name in names])
         if not self._lengths:
@@ -89,6 +90,8 @@ class _FusedOps(OnnxOps):
 
 def fused_model(model: TrainedModel) -> Any:
     """Return the model as a graph of fused operators, without the nodes that they replace."""
+    if family_of(model.architecture).has_relative_positions:  # The fused attention has none.
+        return onnx_model(model)
     proto = onnx_model(model, _FusedOps(model))
     proto.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
     needed = {"logits"}

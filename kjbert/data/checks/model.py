@@ -8,8 +8,9 @@ import numpy as np
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.glue.tasks import lookup_task
 from kjbert.errors import FlagName, InputError
-from kjbert.model.spec import Architecture, Vocabulary, special_tokens
+from kjbert.model.spec import Architecture, Vocabulary
 from kjbert.tasks import Task
+from kjbert.tasks.special_tokens import special_tokens
 
 log = logging.getLogger(__name__)
 

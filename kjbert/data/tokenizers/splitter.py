@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
 
 from kjbert.errors import InputError
-from kjbert.model.spec import Vocabulary, special_tokens
+from kjbert.model.spec import Vocabulary
+from kjbert.tasks.special_tokens import special_tokens
 
 # Ids travel as the bytes of int32 arrays, which join and slice far faster than lists.
 ID_BYTES = 4
@@ -77,7 +78,9 @@ class LibrarySplitter:
 
     def with_spans(self, text: str) -> tuple[bytes, list[tuple[int, int]]]:
         encoding = self._library.encode(_encodable(text), add_special_tokens=False)
-        return array("i", encoding.ids).tobytes(), encoding.offsets
+        # Some tokenizers count the space before a word as part of its first token.
+        spans = [(b - len(text[a:b].lstrip() or text[a:b]), b) for a, b in encoding.offsets]
+        return array("i", encoding.ids).tobytes(), spans
 
 
 def _encodable(text: str) -> str:

@@ -75,7 +75,7 @@ class JobRecord:
         config = [getattr(architecture, name) for name in _ARCHITECTURE]
         config += [architecture.pooling] if architecture.pooling != "cls" else []
         if architecture.family != Architecture.family:
-            config += [architecture.family, architecture.embedding_size]
+            config += [architecture.family, architecture.embedding_size, *architecture.options]
         if architecture.head_dropout != architecture.hidden_dropout_prob:
             config.append({"classifier_dropout": architecture.head_dropout})
         content = {

@@ -123,5 +123,6 @@ def _initial_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
         return {}
     log.info("Fitting the head on the frozen encoder.")
     summaries = functools.partial(learner.scorer.features, weights)
-    seed, activation = job.settings.training.seed, family_of(job.architecture).pooler_activation
+    seed, family = job.settings.training.seed, family_of(job.architecture)
+    activation = None if family.pooler_serves_every_head else family.pooler_activation
     return fit_head(task, weights, train, summaries, known, learner.scale, seed, activation)

@@ -96,3 +96,39 @@ static void multiply_by_derivatives(const void *context, long start, long stop) 
 
 // Turns dy into dx in place: x -> the sparse gradient
 KERNEL(activation_gradient) { parallel_for_rows(call, call->arrays, multiply_by_derivatives); }
+
+// to[i] = a[i] * b[i], for `count` floats.
+INLINE void multiply_elements(float *to, const float *a, const float *b, long count) {
+  for (long i = 0, left = count; left > 0; i += LANES, left -= LANES) {
+    store_up_to(to + i, load_up_to(a + i, left) * load_up_to(b + i, left), left);
+  }
+}
+
+static void gate_rows(const void *context, long start, long stop) {
+  const Call *call = context;
+  const Array *gate = call->arrays, *x = gate + 1, *y = gate + 2;
+  Activation activation = attribute(call, "activation");
+  for (long i = start; i < stop; i++) {
+    activate(activation, row_of(gate, i), x->width, row_of(y, i));
+    multiply_elements(row_of(y, i), row_of(y, i), row_of(x, i), x->width);
+  }
+}
+
+// gate, x -> activation(gate) * x
+KERNEL(gated_activation) { parallel_for_rows(call, call->arrays, gate_rows); }
+
+static void gate_rows_backward(const void *context, long start, long stop) {
+  const Call *call = context;
+  const Array *gate = call->arrays, *x = gate + 1, *dy = gate + 2, *d_gate = gate + 3, *dx = gate + 4;
+  Activation activation = attribute(call, "activation");
+  for (long i = start, width = x->width; i < stop; i++) {
+    if (!(d_gate->present[i] = dx->present[i] = dy->present[i])) continue;
+    activate(activation, row_of(gate, i), width, row_of(dx, i));
+    multiply_elements(row_of(dx, i), row_of(dx, i), row_of(dy, i), width);
+    multiply_elements(row_of(d_gate, i), row_of(x, i), row_of(dy, i), width);
+    apply_any(activation, true, row_of(gate, i), width, row_of(d_gate, i));
+  }
+}
+
+// gate, x, dy -> d_gate, dx
+KERNEL(gated_activation_gradients) { parallel_for_rows(call, call->arrays, gate_rows_backward); }

@@ -1,101 +1,13 @@
 // Self-attention in float32, for one head of one example at a time.
 //
 // Example e has the queries from query_starts[e] to query_starts[e + 1], and likewise its keys and
-// values. The queries go through in blocks, so no square of scores is ever held. The backward pass
-// computes the probabilities again, and only for the queries whose gradient is present.
+// values. The queries go through in blocks, so no square of scores is ever held, and with a window a
+// block meets only the keys near it. The backward pass computes the probabilities again, and only for
+// the queries whose gradient is present. A window or relative terms need a query at every token.
+
+#include "attention.h"
 
 #include <math.h>
-
-#include "random.h"
-
-enum { QUERY_STARTS, KEY_STARTS, DROPOUT_KEYS, QUERIES, KEYS, VALUES, CONTEXT, D_QUERIES, D_KEYS, D_VALUES };
-enum { QUERY_BLOCK = 48, TILE_ROWS = 6 };
-
-// ---- Small matrix products, on operands that are not packed ----
-
-// Element i, k is data[i * row_step + k * depth_step].
-typedef struct {
-  const float *data;
-  long row_step, depth_step;
-} Left;
-
-// Rows of floats, each padded to whole vectors.
-typedef struct {
-  float *data;
-  long step;
-} Matrix;
-
-INLINE float *row_in(Matrix matrix, long i) { return matrix.data + i * matrix.step; }
-INLINE Left as_left(Matrix matrix) { return (Left){matrix.data, matrix.step, 1}; }
-INLINE Left transposed(Matrix matrix) { return (Left){matrix.data, 1, matrix.step}; }
-
-INLINE void multiply_tile(int rows, int vectors, const Left *a, Matrix b, long depth, Matrix c, bool adds) {
-  Floats sums[TILE_ROWS][PANEL_VECTORS];
-  const float *left[TILE_ROWS], *right = b.data;
-  UNROLLED for (int i = 0; i < rows; i++) {
-    left[i] = a->data + i * a->row_step;
-    UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = adds ? load(row_in(c, i) + j * LANES) : (Floats){0};
-  }
-#pragma clang loop unroll_count(2)
-  for (long k = 0, step = a->depth_step; depth--; k += step, right += b.step) {
-    UNROLLED for (int i = 0; i < rows; i++) {
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += left[i][k] * load(right + j * LANES);
-    }
-  }
-  UNROLLED for (int i = 0; i < rows; i++) {
-    UNROLLED for (int j = 0; j < vectors; j++) store(row_in(c, i) + j * LANES, sums[i][j]);
-  }
-}
-
-typedef void Tile(const Left *a, Matrix b, long depth, Matrix c, bool adds);
-#define DEFINE(rows, vectors)                                                                       \
-  static void tile_##rows##_##vectors(const Left *a, Matrix b, long depth, Matrix c, bool adds) { \
-    multiply_tile(rows, min(vectors, PANEL_VECTORS), a, b, depth, c, adds);                       \
-  }
-#define NAME(rows, vectors) tile_##rows##_##vectors,
-#define FOR_ALL_ROWS(each, v) each(1, v) each(2, v) each(3, v) each(4, v) each(5, v) each(6, v)
-#define FOR_ALL_TILES(each) FOR_ALL_ROWS(each, 1) FOR_ALL_ROWS(each, 2) FOR_ALL_ROWS(each, 3) FOR_ALL_ROWS(each, 4)
-FOR_ALL_TILES(DEFINE)
-static Tile *const TILES[] = {FOR_ALL_TILES(NAME)};
-
-// c = a @ b, or c += a @ b.
-static void multiply(Left a, Matrix b, long rows, long depth, long columns, Matrix c, bool adds) {
-  for (long j = 0; j < columns; j += PANEL_VECTORS * LANES) {
-    Tile *const *tiles = TILES + (min(PANEL_VECTORS, ceil_div(columns - j, LANES)) - 1) * TILE_ROWS;
-    Left tile = a;
-    for (long i = 0; i < rows; i += TILE_ROWS, tile.data += TILE_ROWS * a.row_step) {
-      Matrix result = {row_in(c, i) + j, c.step};
-      tiles[min(TILE_ROWS, rows - i) - 1](&tile, (Matrix){b.data + j, b.step}, depth, result, adds);
-    }
-  }
-}
-
-// ---- One head of one example ----
-
-typedef struct {
-  const Array *arrays;
-  Dropout dropout;
-  long number, size;  // of the head
-  long first_query, queries, first_key, keys;
-  // The head's part of the keys and values, as [keys, size] and as [size, keys].
-  Matrix key_rows, value_rows, key_columns, value_columns;
-  Matrix scores, d_scores;  // [QUERY_BLOCK, keys]
-  Matrix query_rows, context_rows, d_query_rows;  // [QUERY_BLOCK, size]
-  Matrix d_key_rows, d_value_rows;  // [keys, size]
-  float *probabilities;  // [keys]
-} Head;
-
-INLINE float *part_of(const Head *h, int array, long row) { return row_of(h->arrays + array, row) + h->number * h->size; }
-
-INLINE void read_row(const Head *h, int array, long row, float *to) {
-  const float *from = part_of(h, array, row);
-  for (long j = 0; j < h->size; j += LANES) store(to + j, load_up_to(from + j, h->size - j));
-}
-
-INLINE void write_row(const Head *h, const float *from, float factor, int array, long row) {
-  float *to = part_of(h, array, row);
-  for (long j = 0; j < h->size; j += LANES) store_up_to(to + j, load(from + j) * factor, h->size - j);
-}
 
 // Copies the head's keys or values to `rows`, which zeros fill up to whole vectors both ways.
 static void read_rows(const Head *h, int array, Matrix rows) {
@@ -103,26 +15,54 @@ static void read_rows(const Head *h, int array, Matrix rows) {
     prefetch(part_of(h, array, h->first_key + i) + h->size, h->size);  // the next head's
     read_row(h, array, h->first_key + i, row_in(rows, i));
   }
-  memset(row_in(rows, h->keys), 0, 4 * rows.step * (round_up(h->keys, LANES) - h->keys));
+  zero_rows(from_row(rows, h->keys), round_up(h->keys, LANES) - h->keys);
 }
 
-static void transpose_rows(const Head *h, Matrix rows, Matrix columns) {
-  for (long i = 0; i < h->keys; i += LANES) {
-    for (long j = 0; j < h->size; j += LANES) {
-      Floats square[LANES];
-      UNROLLED for (int k = 0; k < LANES; k++) square[k] = load(row_in(rows, i + k) + j);
-      transpose(square);
-      UNROLLED for (int k = 0; k < LANES; k++) store(row_in(columns, j + k) + i, square[k]);
-    }
+static void read_example(const Head *h) {
+  read_rows(h, KEYS, h->key_rows), read_rows(h, VALUES, h->value_rows);
+  transpose_matrix(h->key_rows, h->keys, h->size, h->key_columns);
+  if (h->terms) read_relative_terms(h);
+}
+
+// Fills the block with the queries from `*next` on, leaving out those that are not `present`.
+// Returns false when none is left.
+static bool next_block(const Head *h, const float *present, long *next, Block *block) {
+  long span = h->window || h->terms ? QUERY_BLOCK : h->queries;
+  for (block->rows = 0; *next < h->queries && block->rows < QUERY_BLOCK; ++*next) {
+    if (block->rows && *next - block->queries[0] >= span) break;
+    if (!present || present[h->first_query + *next]) block->queries[block->rows++] = *next;
+  }
+  if (!block->rows) return false;
+  long reach = h->window ? h->window : h->keys + h->queries;
+  block->first_key = max(0, block->queries[0] - reach) / LANES * LANES;
+  block->keys = min(h->keys, block->queries[block->rows - 1] + reach + 1) - block->first_key;
+  return true;
+}
+
+static void mask_outside_window(const Head *h, const Block *block) {
+  for (long i = 0; i < block->rows; i++) {
+    float *row = row_in(h->scores, i);
+    long centre = block->queries[i] - block->first_key;
+    for (long j = 0; j < centre - h->window; j++) row[j] = -INFINITY;
+    for (long j = centre + h->window + 1; j < block->keys; j++) row[j] = -INFINITY;
   }
 }
 
-// Masks the padding of each row of scores, and finds its highest score. This is a pass of its own,
-// so that the processor can overlap the rows.
-static void find_highest(const Head *h, long rows, float *highest) {
-  long last = (h->keys - 1) / LANES * LANES;
-  Ints is_real = lane_numbers() < (int)(h->keys - last);
-  for (long i = 0; i < rows; i++) {
+// Computes the block's scores, with their padding masked, and the highest of each row.
+static void score_block(const Head *h, const Block *block, float *highest) {
+  for (long i = 0; i < block->rows; i++) {
+    prefetch(part_of(h, QUERIES, h->first_query + block->queries[i]) + h->size, h->size);
+    prefetch(part_of(h, CONTEXT, h->first_query + block->queries[i]), h->size);
+    read_row(h, QUERIES, h->first_query + block->queries[i], row_in(h->query_rows, i));
+  }
+  Matrix keys = from_column(h->key_columns, block->first_key);
+  small_product(as_left(h->query_rows), keys, block->rows, h->size, block->keys, h->scores, false);
+  if (h->terms) add_relative_scores(h, block);
+  if (h->window) mask_outside_window(h, block);
+  // The highest scores take a pass of their own, so that the processor can overlap the rows.
+  long last = (block->keys - 1) / LANES * LANES;
+  Ints is_real = lane_numbers() < (int)(block->keys - last);
+  for (long i = 0; i < block->rows; i++) {
     float *row = row_in(h->scores, i);
     Floats top = where(is_real, load(row + last), broadcast(-INFINITY));
     store(row + last, top);
@@ -131,14 +71,15 @@ static void find_highest(const Head *h, long rows, float *highest) {
   }
 }
 
-// Turns a row of scores into softmax's numerators after dropout, and returns 1 / their sum before it.
-// The numerators before dropout go to `undropped`, unless that is NULL.
-INLINE float exponentiate(const Head *h, float *row, float highest, long query, float *undropped) {
-  float scale = LOG2_E / sqrtf(h->size);
+// Turns row i of the scores into softmax's numerators after dropout, and returns 1 / their sum before
+// it. The numerators before dropout go to `undropped`, unless that is NULL.
+INLINE float exponentiate(const Head *h, const Block *block, long i, float highest, float *undropped) {
+  float *row = row_in(h->scores, i), scale = LOG2_E / h->divisor;
   Dropout dropout = h->dropout;
-  Bits counters = dropout_counters(dropout, integers(h->arrays + DROPOUT_KEYS)[query], h->number << 20);
+  uint32_t key = integers(h->arrays + DROPOUT_KEYS)[h->first_query + block->queries[i]];
+  Bits counters = dropout_counters(dropout, key, (h->number << 20) + block->first_key);
   Floats sum = {0};
-  for (long j = 0, keys = h->keys; j < keys; j += LANES) {
+  for (long j = 0, keys = block->keys; j < keys; j += LANES) {
     Floats numerator = power_of_two((load(row + j) - highest) * scale);
     sum += numerator;
     if (undropped) store(undropped + j, numerator);
@@ -148,31 +89,27 @@ INLINE float exponentiate(const Head *h, float *row, float highest, long query, 
 }
 
 static void attend(const Head *h) {
-  read_rows(h, KEYS, h->key_rows), read_rows(h, VALUES, h->value_rows);
-  transpose_rows(h, h->key_rows, h->key_columns);
-  for (long first = h->first_query, stop = first + h->queries; first < stop; first += QUERY_BLOCK) {
-    long rows = min(QUERY_BLOCK, stop - first);
+  read_example(h);
+  Block block;
+  for (long next = 0; next_block(h, NULL, &next, &block);) {
     float highest[QUERY_BLOCK], inverses[QUERY_BLOCK];
-    for (long i = 0; i < rows; i++) {
-      prefetch(part_of(h, QUERIES, first + i) + h->size, h->size);
-      prefetch(part_of(h, CONTEXT, first + i), h->size);
-      read_row(h, QUERIES, first + i, row_in(h->query_rows, i));
+    score_block(h, &block, highest);
+    for (long i = 0; i < block.rows; i++) inverses[i] = exponentiate(h, &block, i, highest[i], NULL);
+    Matrix values = from_row(h->value_rows, block.first_key);
+    small_product(as_left(h->scores), values, block.rows, block.keys, h->size, h->context_rows, false);
+    for (long i = 0; i < block.rows; i++) {
+      write_row(h, row_in(h->context_rows, i), inverses[i], CONTEXT, h->first_query + block.queries[i]);
     }
-    multiply(as_left(h->query_rows), h->key_columns, rows, h->size, h->keys, h->scores, false);
-    find_highest(h, rows, highest);
-    for (long i = 0; i < rows; i++) inverses[i] = exponentiate(h, row_in(h->scores, i), highest[i], first + i, NULL);
-    multiply(as_left(h->scores), h->value_rows, rows, h->keys, h->size, h->context_rows, false);
-    for (long i = 0; i < rows; i++) write_row(h, row_in(h->context_rows, i), inverses[i], CONTEXT, first + i);
   }
 }
 
-// `scores` become the probabilities after dropout, and `d_scores` goes from their gradient to that
-// of the scores.
-INLINE void differentiate_softmax(const Head *h, long i, float highest, long query) {
-  float *row = row_in(h->scores, i), *d_row = row_in(h->d_scores, i), *undropped = h->probabilities;
-  float inverse = exponentiate(h, row, highest, query, undropped), scale = 1 / sqrtf(h->size);
+// Row i of `scores` becomes the probabilities after dropout, and that of `d_scores` goes from their
+// gradient to that of the scores.
+INLINE void differentiate_softmax(const Head *h, const Block *block, long i, float highest) {
+  float *row = row_in(h->scores, i), *d_row = row_in(h->d_scores, i), *undropped = h->numerators.data;
+  float inverse = exponentiate(h, block, i, highest, undropped), scale = 1 / h->divisor;
   Floats products = {0};
-  long keys = h->keys;
+  long keys = block->keys;
   for (long j = 0; j < keys; j += LANES) products += load(row + j) * load(d_row + j);
   float projection = sum_of_lanes(products) * inverse * inverse;
   for (long j = 0; j < keys; j += LANES) {
@@ -182,61 +119,68 @@ INLINE void differentiate_softmax(const Head *h, long i, float highest, long que
   }
 }
 
-// Here CONTEXT is the context's gradient.
-static void attend_backward(const Head *h) {
-  const float *present = h->arrays[CONTEXT].present;
-  bool has_gradient = false;
-  for (long next = h->first_query, stop = next + h->queries; next < stop;) {
-    long chosen[QUERY_BLOCK], rows = 0;
-    for (; next < stop && rows < QUERY_BLOCK; next++) {
-      if (present[next]) chosen[rows++] = next;
-    }
-    if (!rows) break;
-    if (!has_gradient) {
-      read_rows(h, KEYS, h->key_rows), transpose_rows(h, h->key_rows, h->key_columns);
-      read_rows(h, VALUES, h->value_rows), transpose_rows(h, h->value_rows, h->value_columns);
-    }
-    for (long i = 0; i < rows; i++) {
-      prefetch(part_of(h, QUERIES, chosen[i]) + h->size, h->size);
-      read_row(h, QUERIES, chosen[i], row_in(h->query_rows, i));
-      read_row(h, CONTEXT, chosen[i], row_in(h->context_rows, i));
-    }
-    multiply(as_left(h->query_rows), h->key_columns, rows, h->size, h->keys, h->scores, false);
-    multiply(as_left(h->context_rows), h->value_columns, rows, h->size, h->keys, h->d_scores, false);
-    float highest[QUERY_BLOCK];
-    find_highest(h, rows, highest);
-    for (long i = 0; i < rows; i++) differentiate_softmax(h, i, highest[i], chosen[i]);
-    multiply(as_left(h->d_scores), h->key_rows, rows, h->keys, h->size, h->d_query_rows, false);
-    multiply(transposed(h->d_scores), h->query_rows, h->keys, rows, h->size, h->d_key_rows, has_gradient);
-    multiply(transposed(h->scores), h->context_rows, h->keys, rows, h->size, h->d_value_rows, has_gradient);
-    for (long i = 0; i < rows; i++) write_row(h, row_in(h->d_query_rows, i), 1, D_QUERIES, chosen[i]);
-    has_gradient = true;
-  }
-  for (long i = 0; i < h->keys && has_gradient; i++) {
-    write_row(h, row_in(h->d_key_rows, i), 1, D_KEYS, h->first_key + i);
-    write_row(h, row_in(h->d_value_rows, i), 1, D_VALUES, h->first_key + i);
-  }
-  if (h->number) return;
-  memcpy(h->arrays[D_QUERIES].present + h->first_query, present + h->first_query, 4 * h->queries);
-  for (long i = h->first_key; i < h->first_key + h->keys; i++) {
-    h->arrays[D_KEYS].present[i] = h->arrays[D_VALUES].present[i] = has_gradient;
+static void differentiate_block(const Head *h, const Block *block) {
+  long rows = block->rows, first = block->first_key, keys = block->keys, size = h->size;
+  float highest[QUERY_BLOCK];
+  score_block(h, block, highest);
+  for (long i = 0; i < rows; i++) read_row(h, CONTEXT, h->first_query + block->queries[i], row_in(h->context_rows, i));
+  small_product(as_left(h->context_rows), from_column(h->value_columns, first), rows, size, keys, h->d_scores, false);
+  for (long i = 0; i < rows; i++) differentiate_softmax(h, block, i, highest[i]);
+  small_product(as_left(h->d_scores), from_row(h->key_rows, first), rows, keys, size, h->d_query_rows, false);
+  small_product(transposed(h->d_scores), h->query_rows, keys, rows, size, from_row(h->d_key_rows, first), true);
+  small_product(transposed(h->scores), h->context_rows, keys, rows, size, from_row(h->d_value_rows, first), true);
+  if (h->terms) add_relative_gradients(h, block);
+  for (long i = 0; i < rows; i++) {
+    write_row(h, row_in(h->d_query_rows, i), 1, gradient_of(h, QUERIES), h->first_query + block->queries[i]);
   }
 }
 
+static void attend_backward(const Head *h) {
+  const float *present = h->arrays[CONTEXT].present;
+  Block block;
+  long next = 0;
+  bool has_gradient = next_block(h, present, &next, &block);
+  if (has_gradient) {
+    read_example(h);
+    transpose_matrix(h->value_rows, h->keys, h->size, h->value_columns);
+    zero_rows(h->d_key_rows, h->keys), zero_rows(h->d_value_rows, h->keys);
+    do differentiate_block(h, &block);
+    while (next_block(h, present, &next, &block));
+    for (long i = 0; i < h->keys; i++) {
+      write_row(h, row_in(h->d_key_rows, i), 1, gradient_of(h, KEYS), h->first_key + i);
+      write_row(h, row_in(h->d_value_rows, i), 1, gradient_of(h, VALUES), h->first_key + i);
+    }
+    if (h->terms) write_relative_gradients(h);
+  }
+  if (h->number) return;  // The first head marks the rows that are present.
+  memcpy(h->arrays[gradient_of(h, QUERIES)].present + h->first_query, present + h->first_query, 4 * h->queries);
+  for (int input = KEYS; input < RELATIVE + h->terms; input++) {
+    for (long i = 0; i < h->keys; i++) h->arrays[gradient_of(h, input)].present[h->first_key + i] = has_gradient;
+  }
+}
+
+// An odd number of cache lines, or a column would fall into few of the cache's sets.
+INLINE long padded(long floats) { return round_up(floats, LINE_FLOATS) | LINE_FLOATS; }
+
 // Lays the head's matrices out from `memory`, and returns the floats that they take.
 static long lay_out(Head *h, long keys, float *memory) {
-  // An odd number of cache lines, or a column would fall into few of the cache's sets.
-  long size = round_up(h->size, LANES), wide = round_up(keys, LINE_FLOATS) | LINE_FLOATS, used = wide;
+  long size = round_up(h->size, LANES), wide = padded(keys), used = 0;
+  long biases = h->terms == RELATIVE_BIAS ? padded(2 * keys) : 0;
+  long distances = h->terms == DISENTANGLED ? padded(2 * keys + LANES) : 0;
+  DistanceVectors *relative_keys = &h->relative_keys, *relative_queries = &h->relative_queries;
   struct {
     Matrix *matrix;
     long rows, step;
   } parts[] = {
-      {&h->key_rows, wide, size}, {&h->value_rows, wide, size}, {&h->key_columns, size, wide},
+      {&h->numerators, 1, wide}, {&h->key_rows, wide, size}, {&h->value_rows, wide, size}, {&h->key_columns, size, wide},
       {&h->scores, QUERY_BLOCK, wide}, {&h->query_rows, QUERY_BLOCK, size}, {&h->context_rows, QUERY_BLOCK, size},
       {&h->value_columns, size, wide}, {&h->d_scores, QUERY_BLOCK, wide}, {&h->d_query_rows, QUERY_BLOCK, size},
       {&h->d_key_rows, wide, size}, {&h->d_value_rows, wide, size},
+      {&h->bias, 1, biases}, {&h->d_bias, 1, biases}, {&h->band, distances ? QUERY_BLOCK : 0, padded(keys + QUERY_BLOCK)},
+      {&relative_keys->rows, distances, size}, {&relative_keys->columns, size, distances},
+      {&relative_keys->d_rows, distances, size}, {&relative_queries->rows, distances, size},
+      {&relative_queries->columns, size, distances}, {&relative_queries->d_rows, distances, size},
   };
-  h->probabilities = memory;
   for (unsigned long i = 0; i < sizeof parts / sizeof *parts; i++) {
     if (memory) *parts[i].matrix = (Matrix){memory + used, parts[i].step};
     used += parts[i].rows * parts[i].step;
@@ -249,7 +193,9 @@ static void over_heads(const void *context, long start, long stop) {
   const int32_t *query_starts = integers(call->arrays + QUERY_STARTS), *key_starts = integers(call->arrays + KEY_STARTS);
   long heads = attribute(call, "heads"), longest = 0;
   for (long e = start / heads; e <= (stop - 1) / heads; e++) longest = max(longest, key_starts[e + 1] - key_starts[e]);
-  Head h = {call->arrays, dropout_of(call), .size = call->arrays[QUERIES].width / heads};
+  Head h = {call->arrays, dropout_of(call), attribute(call, "relative_arrays"), attribute(call, "window"),
+            call->arrays[QUERIES].width / heads};
+  h.divisor = sqrtf(h.size * (h.terms == DISENTANGLED ? 3 : 1));
   float *memory = allocate(call->device, 4 * lay_out(&h, longest, NULL));
   for (long n = start; memory && n < stop; n++) {
     long e = n / heads;
@@ -257,15 +203,16 @@ static void over_heads(const void *context, long start, long stop) {
     h.first_query = query_starts[e], h.queries = query_starts[e + 1] - query_starts[e];
     h.first_key = key_starts[e], h.keys = key_starts[e + 1] - key_starts[e];
     if (n == start || !h.number) lay_out(&h, h.keys, memory);
-    (call->array_count > D_QUERIES ? attend_backward : attend)(&h);
+    (call->array_count > gradient_of(&h, QUERIES) ? attend_backward : attend)(&h);
   }
   free(memory);
 }
 
-// query starts, key starts, dropout keys, queries, keys, values -> context
+// query starts, key starts, dropout keys, the context (the result), queries, keys, values, and any
+// arrays of relative terms
 KERNEL(attention) {
   parallel_for(call->device, call->arrays[KEY_STARTS].rows * attribute(call, "heads"), 2, over_heads, call);
 }
 
-// the inputs of `attention`, the context's gradient -> the gradients of the queries, the keys and the values
+// the same, with the context's gradient in place of the context -> the gradient of each input
 KERNEL(attention_gradients) { attention_kernel(call); }

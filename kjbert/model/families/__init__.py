@@ -5,15 +5,17 @@ from typing import Any
 from kjbert.errors import InputError
 from kjbert.model.families.albert import Albert
 from kjbert.model.families.bert import Bert
+from kjbert.model.families.deberta import DebertaV3
 from kjbert.model.families.distilbert import DistilBert
 from kjbert.model.families.electra import Electra
 from kjbert.model.families.family import Family
+from kjbert.model.families.modernbert import ModernBert
+from kjbert.model.families.mpnet import MpNet
 from kjbert.model.families.roberta import Roberta, XlmRoberta
 from kjbert.model.spec import Architecture
 
-FAMILIES: dict[str, Family] = {
-    family.name: family() for family in (Bert, DistilBert, Roberta, XlmRoberta, Albert, Electra)
-}
+_CLASSES = Bert, DistilBert, Roberta, XlmRoberta, Albert, Electra, MpNet, DebertaV3, ModernBert
+FAMILIES: dict[str, Family] = {family.name: family() for family in _CLASSES}
 
 
 def family_of(arch: Architecture) -> Family:

@@ -5,6 +5,7 @@ from kjbert.model.dropout import Array, Dropout
 from kjbert.model.families.config import KerasNlpClasses
 from kjbert.model.families.family import Family
 from kjbert.model.names import WORD_EMBEDDINGS, Names, Shapes, dense_shapes, norm_shapes
+from kjbert.model.ops import NO_RELATIVE_POSITIONS, RelativePositions
 from kjbert.model.spec import Architecture
 
 BACKBONE_ARGUMENTS_WITHOUT_SEGMENTS = {
@@ -97,14 +98,14 @@ class Bert(Family):
     name, title, class_prefix = "bert", "BERT", "Bert"
     names = _NAMES
     encoder_has_pooler = pretrains_pooler = True
+    has_absolute_positions = True  # whether an embedding of each position is added to the word's
     keras_nlp: KerasNlpClasses | None = KerasNlpClasses("Bert", "bert", BACKBONE_ARGUMENTS)
 
     def embedding_shapes(self, arch: Architecture) -> Shapes:
         width = arch.embedding_size or arch.hidden_size
-        shapes: Shapes = {
-            WORD_EMBEDDINGS: (arch.vocab_size, width),
-            "embeddings/position": (arch.max_position_embeddings, width),
-        }
+        shapes: Shapes = {WORD_EMBEDDINGS: (arch.vocab_size, width)}
+        if self.has_absolute_positions:
+            shapes["embeddings/position"] = (arch.max_position_embeddings, width)
         if arch.type_vocab_size:
             shapes["embeddings/segment"] = (arch.type_vocab_size, width)
         shapes |= norm_shapes("embeddings/norm", width)
@@ -127,12 +128,15 @@ class Bert(Family):
         inputs, rows = context.inputs, context.inputs.rows
         with ops.scope("embeddings"):
             x = ops.look_up(rows, weights[WORD_EMBEDDINGS], inputs.token_ids)
-            addend = ops.look_up(rows, weights["embeddings/position"], inputs.positions)
-            if arch.type_vocab_size:
-                x = ops.add(x, addend)
-                addend = ops.look_up(rows, weights["embeddings/segment"], inputs.segments)
             gamma, beta = context.norm_weights("embeddings/norm")
-            x = ops.add_norm(rows, x, addend, gamma, beta, self.epsilon, Dropout())
+            if self.has_absolute_positions:
+                addend = ops.look_up(rows, weights["embeddings/position"], inputs.positions)
+                if arch.type_vocab_size:
+                    x = ops.add(x, addend)
+                    addend = ops.look_up(rows, weights["embeddings/segment"], inputs.segments)
+                x = ops.add_norm(rows, x, addend, gamma, beta, self.epsilon, Dropout())
+            else:
+                x = ops.norm(rows, x, gamma, beta, self.epsilon)
             x = ops.dropout(rows, x, context.dropout_at(-1, DropoutSite.EMBEDDINGS))
             return context.dense("embeddings/projection", rows, x) if arch.embedding_size else x
 
@@ -155,14 +159,20 @@ class Bert(Family):
     ) -> Array:
         """Attend from `x`, the queries' rows of `tokens`, and apply the output projection."""
         layer, rows = self.layer_name(number), context.inputs.rows
-        query = context.dense(f"{layer}/query", queries.rows, x)
+        # A relative position needs a query at every token. The others' results are then dropped.
+        is_relative = self.has_relative_positions
+        query_rows, x = (rows, tokens) if is_relative else (queries.rows, x)
+        query = context.dense(f"{layer}/query", query_rows, x)
         key, value = (context.dense(f"{layer}/{name}", rows, tokens) for name in ("key", "value"))
-        heads, longest = context.architecture.num_attention_heads, context.inputs.longest
-        dropout = context.dropout_at(number, DropoutSite.ATTENTION_PROBABILITIES)
-        mixed = context.ops.attention(
-            queries.rows, rows, query, key, value, heads, longest, dropout
-        )
+        relative = self.relative_positions(context, number)
+        mixed = context.attention(number, query_rows, query, key, value, relative)
+        mixed = queries.select(mixed) if is_relative else mixed
         return context.dense(f"{layer}/attention_output", queries.rows, mixed)
+
+    def relative_positions(self, context: ForwardContext, number: int) -> RelativePositions:
+        """Return what distances add to a layer's scores, in a variant that
+        `has_relative_positions`."""
+        return NO_RELATIVE_POSITIONS
 
     def feed_forward(
         self, context: ForwardContext, number: int, x: Array, queries: Queries

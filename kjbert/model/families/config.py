@@ -21,6 +21,9 @@ class KerasNlpClasses(NamedTuple):
     arguments: Mapping[str, str]  # the backbone's argument for each field of `Architecture`
     fixed_arguments: Mapping[str, Any] = {}  # the backbone's, of which kjbert takes only one value
     has_classifier: bool = True
+    attention_dropouts: tuple[str, ...] = ("_dropout_layer",)  # attributes of an attention layer
+    # The dense layers whose weights have an axis for the attention heads.
+    layers_with_heads: tuple[str, ...] = ("query", "key", "value", "attention_output")
 
     @property
     def backbone_class(self) -> str:
@@ -36,6 +39,8 @@ class FamilyConfig(ABC):
     class_prefix: str  # of its classes in transformers
     keras_nlp: KerasNlpClasses | None = None  # None if KerasNLP has no backbone for it
     tokenizer_kind = "WordPiece"  # or "BPE" or "SentencePiece": what its own classes expect
+    tokenizer_defaults: Mapping[str, Any] = {}  # for the keys that a tokenizer_config.json lacks
+    poolings_in_transformers: tuple[str, ...] = ("cls",)  # those that its classifier there computes
 
     epsilon = 1e-12  # LayerNorm's
     gelu = "tanh"  # or "erf"
@@ -45,10 +50,15 @@ class FamilyConfig(ABC):
 
     config_keys: Mapping[str, str] = {}  # Hugging Face's keys, where they differ from BERT's
     config_defaults: Mapping[str, Any] = {}  # by `Architecture`'s fields, where they differ
+    option_defaults: Mapping[str, float] = {}  # keys that only this family has: see `option`
     fixed_config: Mapping[str, Any] = {}  # keys of which kjbert takes only one value
     first_position = 0  # the row of transformers' position table that a text starts at
     # Whether transformers adds one segment embedding to all tokens. kjbert has it in the positions.
     has_constant_segment = False
+
+    def option(self, arch: Architecture, name: str) -> float:
+        """Return a model's value for one of the `option_defaults`."""
+        return dict(arch.options).get(name, self.option_defaults[name])
 
     def parse(self, config: dict[str, Any], origin: str) -> Architecture:
         """Read Hugging Face's config. Refuse one for which kjbert would compute something else."""
@@ -99,7 +109,8 @@ class FamilyConfig(ABC):
         return self._read(config, {}, origin)
 
     def _numbers(self, arch: Architecture) -> dict[str, float]:
-        return ({"embedding_size": arch.hidden_size} if self.may_project else {}) | arch.numbers()
+        projection = {"embedding_size": arch.hidden_size} if self.may_project else {}
+        return {**self.option_defaults, **projection, **arch.numbers()}
 
     def _require(self, fixed: Mapping[str, Any], config: dict[str, Any], origin: str) -> None:
         for key, wanted in fixed.items():
@@ -119,10 +130,17 @@ class FamilyConfig(ABC):
         values: dict[str, Any] = {**self.config_defaults, **given, "family": self.name}
         for field in dataclasses.fields(Architecture):
             key = keys.get(field.name, field.name)
-            if field.type is not str and field.name not in given and config.get(key) is not None:
-                values[field.name] = _number(config[key], field, f"{origin}: {key}")
+            is_size = field.type in (int, int | None)
+            is_number = is_size or field.type in (float, float | None)
+            if is_number and field.name not in given and config.get(key) is not None:
+                values[field.name] = _number(config[key], is_size, f"{origin}: {key}")
             elif field.default is dataclasses.MISSING:
                 raise InputError(f"{origin} has no {key}. Is it a {self.title} config?")
+        values["options"] = [
+            (key, type(default)(_number(config[key], True, f"{origin}: {key}")))
+            for key, default in self.option_defaults.items()
+            if config.get(key) not in (None, default)
+        ]
         hidden, heads = values["hidden_size"], values["num_attention_heads"]
         if hidden % heads:
             raise InputError(
@@ -139,10 +157,10 @@ class FamilyConfig(ABC):
         return Architecture(**values, embedding_size=width if projects else None)
 
 
-def _number(value: Any, field: dataclasses.Field[Any], place: str) -> Any:
-    """Check a value of a config: a size for an integer field, and otherwise a rate."""
+def _number(value: Any, is_size: bool, place: str) -> Any:
+    """Check a value of a config: a size, or else a rate."""
     is_number = type(value) in (int, float) and math.isfinite(value)
-    if field.type in (int, int | None):
+    if is_size:
         if is_number and value >= 1 and value == int(value):
             return int(value)
         wanted = "a whole number, 1 or more"

@@ -21,17 +21,21 @@ class LayerCost(NamedTuple):
     weights: int  # of its dense layers, each of which takes one multiplication and one addition
     key_value_weights: int  # the part of them that runs for all tokens, however few the queries are
     saved_floats: int  # of activations, which the backward pass needs
+    repeated_weights: int = 0  # those that it multiplies again, for other inputs than the tokens
 
 
 class Family(FamilyConfig):
     """A kind of encoder. Its forward pass is written once, on `Ops`."""
 
     names: Names  # It may also name a head's layers, where they differ from BERT's.
+    names_head_by_task = True  # whether the task decides transformers' name for the output layer
+    has_relative_positions = False  # whether attention depends on the distance between two tokens
     shares_layers = False  # whether every layer has the first one's weights
     pooler_activation = TANH
     drops_pooler_input = False  # whether the pooler's input has dropout, like its output
     encoder_has_pooler = False  # whether a model has the pooler's weights whatever its head
     pretrains_pooler = False  # whether transformers has the pooler in the encoder, not in the head
+    pooler_serves_every_head = False  # If so, it is pretrained, and also applied to single tokens.
 
     # The weights
 
@@ -106,7 +110,10 @@ class Family(FamilyConfig):
         """Return a layer's cost. `saved_floats` sizes the micro-batches, so it affects rounding."""
         shapes, hidden = self.layer_shapes(arch, arch.num_hidden_layers - 1), arch.hidden_size
         weights = sum(math.prod(shapes[name]) for name in shapes if name.endswith("/kernel"))
-        return LayerCost(weights, 2 * hidden * hidden, 8 * hidden + arch.intermediate_size)
+        at_all_tokens = 3 if self.has_relative_positions else 2  # keys and values, and then queries
+        return LayerCost(
+            weights, at_all_tokens * hidden * hidden, 8 * hidden + arch.intermediate_size
+        )
 
     def attention_pairs(self, arch: Architecture, lengths: np.ndarray) -> np.ndarray:
         """Return how many pairs of a query and a key an average layer scores, for each length."""

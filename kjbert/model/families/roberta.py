@@ -28,7 +28,9 @@ class Roberta(Bert):
             "embeddings/position": "token_and_position_embedding/position_embedding",
         },
     )
-    keras_nlp = KerasNlpClasses("Roberta", "roberta", BACKBONE_ARGUMENTS_WITHOUT_SEGMENTS)
+    keras_nlp: KerasNlpClasses | None = KerasNlpClasses(
+        "Roberta", "roberta", BACKBONE_ARGUMENTS_WITHOUT_SEGMENTS
+    )
     tokenizer_kind = "BPE"
     epsilon, gelu = 1e-5, "erf"
     has_segments, has_constant_segment = False, True

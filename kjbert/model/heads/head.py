@@ -24,7 +24,6 @@ class Head(ABC):
     ties_word_embeddings = False  # If so, every word's row has a gradient in each step.
     is_pretrained = False  # whether pretrained models carry it. Such a head depends on no labels.
     in_keras_nlp = False  # whether KerasNLP's text classifier computes it
-    in_transformers = True  # whether a class of transformers computes it
 
     @abstractmethod
     def weight_shapes(self, arch: Architecture, num_outputs: int) -> Shapes:

@@ -29,7 +29,10 @@ _TF1_VARIABLES = {
 
 
 class MaskedLmHead(Head):
-    """A dense layer, GELU and LayerNorm, and then the product with the word embeddings."""
+    """A dense layer, GELU and LayerNorm, and then the product with the word embeddings.
+
+    A pooler that serves every head takes the place of the first three.
+    """
 
     names, tf1_variables = _NAMES, _TF1_VARIABLES
     per_token = ties_word_embeddings = is_pretrained = True
@@ -37,6 +40,7 @@ class MaskedLmHead(Head):
     def weight_shapes(self, arch: Architecture, num_outputs: int) -> Shapes:
         width = arch.embedding_size or arch.hidden_size
         shapes = dense_shapes("lm_dense", arch.hidden_size, width) | norm_shapes("lm_norm", width)
+        shapes = {} if family_of(arch).pooler_serves_every_head else shapes
         return shapes | {"lm_output/bias": (arch.vocab_size,)}
 
     def count_outputs(self, shapes: Shapes) -> int:
@@ -47,8 +51,10 @@ class MaskedLmHead(Head):
 
     def logits(self, context: ForwardContext) -> Array:
         ops, rows, family = context.ops, context.inputs.head_rows, family_of(context.architecture)
-        x = ops.gelu(rows, context.dense("lm_dense", rows, encode_selected(context)), family.gelu)
-        x = ops.norm(rows, x, *context.norm_weights("lm_norm"), family.epsilon)
+        x = encode_selected(context)
+        if not family.pooler_serves_every_head:
+            x = ops.gelu(rows, context.dense("lm_dense", rows, x), family.gelu)
+            x = ops.norm(rows, x, *context.norm_weights("lm_norm"), family.epsilon)
         words = ops.transposed(context.weights[WORD_EMBEDDINGS])
         logits = ops.exact_dense(rows, x, words, context.weights["lm_output/bias"])
         targets = context.inputs.targets

@@ -77,8 +77,6 @@ class ClsHead(PooledHead):
 class MeanHead(PooledHead):
     """Reads the mean of each example's tokens, as sentence encoders do."""
 
-    in_transformers = False
-
     def summary(self, context: ForwardContext) -> Array:
         tokens = family_of(context.architecture).encode(context, context.all_tokens)
         return context.ops.mean_tokens(context.inputs.head_rows, context.inputs.rows, tokens)

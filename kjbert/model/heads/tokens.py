@@ -25,10 +25,13 @@ class TokenHead(DenseHead):
 
 
 def encode_selected(context: ForwardContext) -> Array:
-    """Run the encoder, and return [selected positions, hidden]."""
+    """Run the encoder, and any pooler that serves every head. Return [selected positions,
+    hidden]."""
     rows, selected = context.inputs.head_rows, context.inputs.selected
 
     def select(tokens: Array) -> Array:
         return tokens if selected is None else context.ops.look_up(rows, tokens, selected)
 
-    return family_of(context.architecture).encode(context, Queries(rows, select))
+    family = family_of(context.architecture)
+    x = family.encode(context, Queries(rows, select))
+    return family.pool(context, x) if family.pooler_serves_every_head else x

@@ -104,6 +104,7 @@ class StepWork:
         layers = self.layers - cls_only
         cost = family_of(arch).layer_cost(arch)
         weights = layers * cost.weights + (cost.key_value_weights if cls_only else 0)
+        weights += self.layers * cost.repeated_weights
         # In int8, the weights' gradient takes int16, at half the speed.
         passes = 1 + kept.input_rows + kept.weight_rows * (2 if self.precision == "int8" else 1)
         pairs = float(family_of(arch).attention_pairs(arch, self.batches).sum(1).mean())

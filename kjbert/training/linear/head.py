@@ -35,13 +35,13 @@ def fit_head(
     known: Collection[int],
     scale: tuple[float, float],
     seed: int,
-    activation: Activation,
+    activation: Activation | None,
 ) -> Weights:
     """Fit the head on the frozen encoder, and return the weights that change.
 
     `features_of` is `SnapshotScorer.features` for these `weights`. The head's columns for the
     `known` outputs stay as they are. `scale` is the labels' centre and unit, and `activation` is
-    the pooler's.
+    the pooler's, or None for a pretrained pooler that must stay.
     """
     kernel, bias = weights[KERNEL].astype(float), weights[BIAS].astype(float)
     free = np.setdiff1d(np.arange(task.num_outputs), list(known))
@@ -52,11 +52,11 @@ def fit_head(
     rows = np.random.default_rng([seed, size]).permutation(len(train))[:size]
     sample = train.take(np.repeat(rows, min(_MAX_DRAWS, size // len(rows))))
 
-    # The pooler is kept only under a head that was trained on it. Any other is untrained, as in
+    # A pooler is kept under a head that was trained on it. Otherwise BERT's is untrained, as in
     # sentence encoders, or was trained for next-sentence prediction, and loses information. It is
     # replaced by one that only centres and scales.
-    changed, features = {}, features_of(sample, bool(known)).astype(float)
-    if not known:
+    changed, features = {}, features_of(sample, bool(known) or not activation).astype(float)
+    if activation and not known:
         factor = _NEAR_LINEAR / _spread(features)
         changed["pooler/kernel"] = np.eye(features.shape[1]) * factor
         changed["pooler/bias"] = -features.mean(0) * factor + activation.linear_at

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from onnx import TensorProto, helper, numpy_helper, save_model
 
 from kjbert.model.context import ModelInputs
+from kjbert.model.dropout import Dropout
 from kjbert.model.forward import ForwardPass
 from kjbert.model.heads import head_of
-from kjbert.model.ops import Ops
+from kjbert.model.ops import NO_RELATIVE_POSITIONS, ByDistance, Ops, RelativePositions
 from kjbert.model.spec import TrainedModel
 from kjbert.model.weights import weight_shapes
 from kjbert.weights.huggingface import write_all_but_weights
@@ -19,6 +21,7 @@ INPUTS = ("input_ids", "attention_mask", "token_type_ids")  # as Hugging Face's 
 OPSET = 20  # the first with Gelu
 IR_VERSION = 9  # opset 20's own; onnxruntime refuses one newer than itself
 LARGEST_SINGLE_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+_MASKED = -1e9  # the score of a key that is not attended to
 
 
 class OnnxOps(Ops):
@@ -37,9 +40,12 @@ class OnnxOps(Ops):
         self.nodes.append(helper.make_node(kind, names, [name], name, **attributes))
         return name
 
-    def _constant(self, value: float | list[int]) -> str:
-        name = f"constant_{len(self.constants)}"
-        self.constants[name] = np.asarray(value, "f4" if isinstance(value, float) else "i8")
+    def _constant(self, value: float | list[int] | np.ndarray) -> str:
+        array = np.asarray(value)
+        array = array.astype("f4" if array.dtype.kind == "f" else "i8")
+        content = f"{array.dtype}{array.shape}".encode() + array.tobytes()
+        name = f"constant_{xxhash.xxh3_64_hexdigest(content)}"
+        self.constants[name] = array  # Equal ones, such as each layer's rotations, are stored once.
         return name
 
     def look_up(self, rows: str, table: str, indices: str) -> str:
@@ -51,8 +57,24 @@ class OnnxOps(Ops):
     def mean_tokens(self, head_rows: None, rows: str, x: str) -> str:
         return self.op("MatMul", self.op("Softmax", self.op("Squeeze", rows, [1]), axis=-1), x)
 
-    def add(self, a: str, b: str) -> str:
-        return self.op("Add", a, b)
+    def map_indices(self, mapping: np.ndarray, indices: str) -> str:
+        return self.op("Unsqueeze", self.op("Gather", mapping, indices), [0])  # a batch of one
+
+    def rotate(self, x: str, positions: str, table: np.ndarray) -> str:
+        size, half = table.shape[1], table.shape[1] // 2
+        turns = self.op("Unsqueeze", self.op("Gather", table, positions), [1])
+        heads = self.op("Reshape", x, [0, 0, self._hidden // size, size])
+        cosines, sines, a, b = (
+            self.op("Slice", both, [start], [start + half], [-1])
+            for both in (turns, heads)
+            for start in (0, half)
+        )
+        first = self.op("Sub", self.op("Mul", a, cosines), self.op("Mul", b, sines))
+        second = self.add(self.op("Mul", b, cosines), self.op("Mul", a, sines))
+        return self.op("Reshape", self.op("Concat", first, second, axis=-1), [0, 0, self._hidden])
+
+    def add(self, a: str, b: str | None) -> str:
+        return self.op("Add", a, b) if b else a  # A dense layer may have no bias.
 
     def transposed(self, matrix: str) -> str:
         return self.op("Transpose", matrix)
@@ -69,25 +91,70 @@ class OnnxOps(Ops):
     def gelu(self, rows: str, x: str, form: str) -> str:
         return self.op("Gelu", x, approximate="tanh" if form == "tanh" else "none")
 
+    def gated_gelu(self, rows: str, gate: str, x: str, form: str) -> str:
+        return self.op("Mul", self.gelu(rows, gate, form), x)
+
     def add_norm(
         self, rows: str, x: str, residual: str, gamma: str, beta: str, epsilon: float, *_: Any
     ) -> str:
-        return self.op("LayerNormalization", self.add(residual, x), gamma, beta, epsilon=epsilon)
+        weights = filter(None, (gamma, beta))
+        return self.op("LayerNormalization", self.add(residual, x), *weights, epsilon=epsilon)
 
     def attention(
-        self, query_rows: Any, rows: str, q: str, k: str, v: str, heads: int, *_: Any
+        self,
+        query_rows: Any,
+        rows: str,
+        q: str,
+        k: str,
+        v: str,
+        heads: int,
+        longest: int,
+        dropout: Dropout,
+        relative: RelativePositions = NO_RELATIVE_POSITIONS,
     ) -> str:
-        size = self._hidden // heads
+        size, mask, by_head, transposed = self._hidden // heads, rows, [0, 2, 1, 3], [0, 2, 3, 1]
 
         def split(x: str, order: list[int]) -> str:
             # A 0 keeps that axis: [batch, tokens, heads, head size], then in the given order.
             return self.op("Transpose", self.op("Reshape", x, [0, 0, heads, size]), perm=order)
 
-        scores = self.op("MatMul", split(q, [0, 2, 1, 3]), split(k, [0, 2, 3, 1]))
-        weights = self.op("Softmax", self.add(self.op("Mul", scores, size**-0.5), rows), axis=-1)
-        context = self.op("MatMul", weights, split(v, [0, 2, 1, 3]))
-        context = self.op("Transpose", context, perm=[0, 2, 1, 3])
+        def table(term: ByDistance) -> str:
+            return self.op("Concat", term.behind, term.ahead, axis=1)
+
+        def products(x: str, term: ByDistance, indices: str) -> str:
+            """Return the product of each row of `x` with the term's vector at each of its
+            indices."""
+            with_all = self.op("MatMul", split(x, by_head), split(table(term), transposed))
+            indices = self.op("Expand", indices, self.op("Shape", scores))
+            return self.op("GatherElements", with_all, indices, axis=-1)
+
+        scores = self.op("MatMul", split(q, by_head), split(k, transposed))
+        if relative != NO_RELATIVE_POSITIONS:
+            distances, table_rows = self._distances(rows)
+        if relative.keys and relative.queries:
+            by_key = products(k, relative.queries, self.op("Transpose", table_rows))
+            by_query = products(q, relative.keys, table_rows)
+            scores = self.add(
+                scores, self.add(by_query, self.op("Transpose", by_key, perm=[0, 1, 3, 2]))
+            )
+        if relative.bias:
+            biases = self.op("Gather", table(relative.bias), table_rows, axis=1)
+            mask = self.add(mask, self.op("Transpose", biases, perm=[0, 3, 1, 2]))
+        if relative.window:
+            mask = self.op("Where", self.op("Greater", distances, relative.window), _MASKED, mask)
+        scores = self.op("Mul", scores, (size * (3 if relative.keys else 1)) ** -0.5)
+        weights = self.op("Softmax", self.add(scores, mask), axis=-1)
+        context = self.op("Transpose", self.op("MatMul", weights, split(v, by_head)), perm=by_head)
         return self.op("Reshape", context, [0, 0, self._hidden])
+
+    def _distances(self, rows: str) -> tuple[str, str]:
+        """Return [queries, keys] twice: their distance, and its row in `behind` followed by
+        `ahead`."""
+        length = self.op("Gather", self.op("Shape", rows), 3)
+        positions = self.op("Range", 0, length, 1)
+        offsets = self.op("Sub", positions, self.op("Unsqueeze", positions, [1]))
+        distances, is_behind = self.op("Abs", offsets), self.op("Less", offsets, 0)
+        return distances, self.op("Where", is_behind, distances, self.add(distances, length))
 
 
 def write_onnx(model: TrainedModel, folder: Path, ops: OnnxOps | None = None) -> None:
@@ -155,5 +222,5 @@ def _inputs(ops: OnnxOps) -> ModelInputs:
     ids, mask, segments = INPUTS
     positions = ops.op("Range", 0, ops.op("Gather", ops.op("Shape", ids), 1), 1)
     padding = ops.op("Sub", 1.0, ops.op("Cast", mask, to=TensorProto.FLOAT))
-    bias = ops.op("Unsqueeze", ops.op("Mul", padding, -1e9), [1, 2])  # [batch, 1, 1, length]
+    bias = ops.op("Unsqueeze", ops.op("Mul", padding, _MASKED), [1, 2])  # [batch, 1, 1, length]
     return ModelInputs(ids, positions, segments, bias)

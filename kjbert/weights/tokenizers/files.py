@@ -9,8 +9,9 @@ from google.protobuf.message import DecodeError
 
 from kjbert.data.tokenizers.tokenizer import overlap_of
 from kjbert.errors import InputError
-from kjbert.model.families import family_of
-from kjbert.model.spec import TrainedModel, Vocabulary, special_tokens
+from kjbert.model.families import Family, family_of
+from kjbert.model.spec import TrainedModel, Vocabulary
+from kjbert.tasks.special_tokens import special_tokens
 from kjbert.weights.textfiles import read_json, read_optional_json, read_text, write_json
 from kjbert.weights.tokenizers import tokenizer_json
 from kjbert.weights.tokenizers.tokenizer_json import Json, model_type, wordpiece_rules
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 # Each has Hugging Face's names for the file, and last a preset's.
 _WORDPIECE = ("vocab.txt", "vocabulary.txt")
 _BYTE_PAIRS = ("vocab.json", "vocabulary.json")  # with merges.txt
-_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "vocabulary.spm")
+_SENTENCEPIECE = ("spiece.model", "sentencepiece.bpe.model", "spm.model", "vocabulary.spm")
 VOCABULARY_FILES = ("tokenizer.json", *_WORDPIECE, *_BYTE_PAIRS, *_SENTENCEPIECE)  # one is enough
 _TOKEN_LISTS = ("added_tokens.json", "special_tokens_map.json")
 FURTHER_FILES = ("tokenizer_config.json", "merges.txt", *_TOKEN_LISTS)
@@ -34,7 +35,7 @@ _MATCHING = ("single_word", "lstrip", "rstrip", "normalized")  # the options of 
 
 
 def read_tokenizer_files(
-    folder: Path, config: Json | None = None
+    folder: Path, family: Family, config: Json | None = None
 ) -> tuple[StoredTokenizer | None, bool | None]:
     """Return the tokenizer in a folder, if any, and whether its files say that it lower-cases.
 
@@ -42,10 +43,14 @@ def read_tokenizer_files(
     """
     config_file = folder / "tokenizer_config.json"
     config = config or read_optional_json(config_file)
+    config = {
+        **family.tokenizer_defaults,
+        **{k: v for k, v in config.items() if v is not None or k in _NORMALIZER_OPTIONS},
+    }
     rules = read_optional_json(folder / "tokenizer.json")
     try:
         if stored := _read_tokenizer(folder, config, rules):
-            stored = replace(stored, added=_added_tokens(folder, config, rules, stored.tokens))
+            stored = _with_added(stored, _added_tokens(folder, config, rules, stored.tokens))
     except (AttributeError, KeyError, TypeError, ValueError, DecodeError) as error:
         raise InputError(
             f"The tokenizer in {folder} cannot be read ({error!r}). Copy the model again, or load "
@@ -126,7 +131,8 @@ def write_assets(vocabulary: Vocabulary, kind: str, folder: Path) -> Json | None
         (folder / "merges.txt").write_bytes("".join(f"{pair}\n" for pair in merges).encode())
         by_kind["BPE"] = {"add_prefix_space": bool(splitting.get("add_prefix_space"))}
     is_complete = special_tokens(vocabulary.tokens).keys() >= {"pad_token", "mask_token"}
-    return by_kind.get(kind) if is_complete and not rules.get("added_tokens") else None
+    adds_words = any(not token["special"] for token in rules.get("added_tokens") or ())
+    return by_kind.get(kind) if is_complete and not adds_words else None
 
 
 def _wordpiece_options(vocabulary: Vocabulary, rules: Json) -> Json | None:
@@ -155,7 +161,8 @@ def _read_tokenizer(folder: Path, config: Json, rules: Json) -> StoredTokenizer 
     vocab_txt, vocab_json, spiece = map(find, (_WORDPIECE, _BYTE_PAIRS, _SENTENCEPIECE))
     proto = spiece.read_bytes() if spiece else None
     if vocab_txt and (not rules or model_type(rules.get("model") or {}) == "WordPiece"):
-        return replace(read_tokens(vocab_txt), wordpiece_rules=_stated_rules(config, rules))
+        stored = read_tokens(vocab_txt)
+        return replace(stored, wordpiece_rules=_stated_rules(config, rules, stored.tokens))
     if rules:
         origin = folder / "tokenizer.json"
     elif vocab_json:
@@ -170,14 +177,16 @@ def _read_tokenizer(folder: Path, config: Json, rules: Json) -> StoredTokenizer 
         return None
     tokens = tokenizer_json.tokens_by_id(rules["model"]["vocab"])
     if model_type(rules["model"]) == "WordPiece":
-        return StoredTokenizer(tokens, str(origin), wordpiece_rules=_stated_rules(config, rules))
+        return StoredTokenizer(
+            tokens, str(origin), wordpiece_rules=_stated_rules(config, rules, tokens)
+        )
     if proto and tokenizer_json.lower_cases(rules):
         proto = tokenizer_json.with_case_folding(proto)
     rules = tokenizer_json.for_plain_text(rules, tokens)
     return StoredTokenizer(tokens, str(origin), rules=rules, sentencepiece=proto)
 
 
-def _stated_rules(config: Json, rules: Json) -> Json:
+def _stated_rules(config: Json, rules: Json, tokens: tuple[str, ...]) -> Json:
     """Return the parts of a tokenizer.json that say how a WordPiece model prepares its text.
 
     As in transformers, the options in tokenizer_config.json beat those of a BertNormalizer.
@@ -189,6 +198,8 @@ def _stated_rules(config: Json, rules: Json) -> Json:
         stated["normalizer"] = normalizer | options
     if (rules.get("model") or {}).get("continuing_subword_prefix", "##") != "##":
         stated["model"] = rules["model"]
+    if "<s>" in str(config.get("cls_token")) and {"<s>", "</s>"}.issubset(tokens):  # as MPNet has
+        stated["post_processor"] = tokenizer_json.template(tokens, "<s>")
     return stated
 
 
@@ -215,10 +226,21 @@ def _added_tokens(
     by_id |= {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
     built_in = special_tokens(tokens)
     roles = (special_tokens([token["content"] for token in by_id.values()]) | built_in).values()
-    added = tuple(
+    return tuple(
         {"id": i, "content": str(token["content"]), "special": token["content"] in roles}
         | {option: bool(token.get(option)) for option in _MATCHING}
         for i, token in sorted(by_id.items())
         if token["content"] not in built_in.values()
     )
-    return () if all(token["special"] for token in added) else added
+
+
+def _with_added(stored: StoredTokenizer, added: tuple[Json, ...]) -> StoredTokenizer:
+    """Return the tokenizer with its `added` tokens, where they change any id.
+
+    DeBERTa's [MASK] and all of ModernBERT's special tokens are added ones, and so join `tokens`.
+    """
+    size = len(stored.tokens)
+    later = [token["content"] for token in added if token["id"] >= size]
+    if stored.rules and special_tokens(later) and added[-1]["id"] == size + len(later) - 1:
+        return replace(stored, tokens=(*stored.tokens, *later), added=added)
+    return stored if all(token["special"] for token in added) else replace(stored, added=added)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from kjbert.model.spec import special_tokens
+from kjbert.tasks.special_tokens import special_tokens
 
 Json = dict[str, Any]
 
@@ -23,7 +23,7 @@ def wordpiece_rules(tokens: Sequence[str], lower_case: bool) -> Json:
     return {
         "normalizer": normalizer | {"strip_accents": None, "lowercase": lower_case},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": _template(tokens),
+        "post_processor": template(tokens, "[CLS]" if "[CLS]" in tokens else None),
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
         "model": {
             "type": "WordPiece",
@@ -40,20 +40,24 @@ def byte_pair_rules(ids: dict[str, int], merges: Sequence[str], prefix_space: bo
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True}
     return {
         "pre_tokenizer": byte_level,
-        "post_processor": _template(tokens_by_id(ids)),
+        "post_processor": template(tokens_by_id(ids)),
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": ids, "merges": list(merges)},
     }
 
 
 def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> Json:
-    """Convert ALBERT's or XLM-R's SentencePiece as transformers does. The options are ALBERT's."""
+    """Convert ALBERT's, DeBERTa's or XLM-R's SentencePiece as transformers does."""
     messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
     model = messages.ModelProto.FromString(proto)
     if model.trainer_spec.model_type != messages.TrainerSpec.UNIGRAM:
         raise ValueError("its SentencePiece model is not a unigram one")
     pieces, steps = [[piece.piece, piece.score] for piece in model.pieces], list[Json]()
-    if any(piece == "[CLS]" for piece, _ in pieces):
+    known = {piece for piece, _ in pieces}
+    if "[UNK]" in known:  # DeBERTa's, whose [MASK] follows the pieces
+        steps += [{"type": "Lowercase"}] if lower_case else []
+        pieces += [] if "[MASK]" in known else [["[MASK]", 0.0]]
+    elif "[CLS]" in known:  # ALBERT's
         steps += [{"type": "Replace", "pattern": {"String": q}, "content": '"'} for q in _QUOTES]
         steps += [] if keep_accents else [{"type": "NFKD"}, {"type": "StripAccents"}]
         steps += [{"type": "Lowercase"}] if lower_case else []
@@ -69,9 +73,13 @@ def sentencepiece_rules(proto: bytes, lower_case: bool, keep_accents: bool) -> J
     return {
         "normalizer": {"type": "Sequence", "normalizers": steps},
         "pre_tokenizer": _sequence({"type": "WhitespaceSplit"}, spaces),
-        "post_processor": _template(tokens),
+        "post_processor": template(tokens),
         "decoder": spaces,
-        "model": {"type": "Unigram", "unk_id": tokens.index("<unk>"), "vocab": pieces},
+        "model": {
+            "type": "Unigram",
+            "unk_id": tokens.index(special_tokens(tokens)["unk_token"]),
+            "vocab": pieces,
+        },
     }
 
 
@@ -149,10 +157,13 @@ def _sequence(*pre_tokenizers: Json) -> Json:
     return {"type": "Sequence", "pretokenizers": list(pre_tokenizers)}
 
 
-def _template(tokens: Sequence[str]) -> Json:
-    """Return the post-processor that puts the special tokens around a text or a pair."""
-    special = special_tokens(tokens)
-    start, end = special["cls_token"], special["sep_token"]
+def template(tokens: Sequence[str], start: str | None = None) -> Json:
+    """Return the post-processor that puts the special tokens around a text or a pair.
+
+    `start` is the first of them, "[CLS]" or "<s>". Without it, the vocabulary decides.
+    """
+    start = start or special_tokens(tokens)["cls_token"]
+    end = "[SEP]" if start == "[CLS]" else "</s>"
 
     def pieces(segment: int, *names: str) -> list[Json]:
         kinds = ["Sequence" if name in ("A", "B") else "SpecialToken" for name in names]

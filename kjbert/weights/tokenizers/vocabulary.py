@@ -78,7 +78,7 @@ def settle_vocabulary(
     if normalizer["strip_accents"] == is_uncased == lower_case:  # Unset, it follows the casing too.
         normalizer["strip_accents"] = None
     rules = default | stored.wordpiece_rules | {"normalizer": normalizer}
-    if rules == default and not stored.added:
+    if rules == default and "[CLS]" in tokens and not stored.added:
         return Vocabulary(tokens, lower_case)
     return Vocabulary(tokens, lower_case, json.dumps(completed(rules, stored.added)))
 
@@ -91,7 +91,8 @@ def _checked_size(stored: StoredTokenizer, vocab_size: int) -> int:
             f"{stored.unsupported}, which kjbert lacks. To split them as Google's BERT does, which "
             f"gives other tokens than in pre-training, set --vocab_file={origin}."
         )
-    for special in ("[UNK]", "[CLS]", "[SEP]"):
+    has_template = "post_processor" in stored.wordpiece_rules
+    for special in ("[UNK]",) if has_template else ("[UNK]", "[CLS]", "[SEP]"):
         if not stored.rules and special not in tokens:
             raise InputError(
                 f"{origin} has no token {special}. Give BERT's vocab.txt, "
