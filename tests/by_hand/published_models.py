@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.inference.predictor import Predictor
@@ -21,6 +20,7 @@ from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.source import open_source
 from tests.families.test_transformers import their_gradient
+from tests.peers import transformers_python
 from tests.steps import TASK, first_step
 
 MODELS = (
@@ -61,7 +61,7 @@ def check(name, folder):
     task = source.task or TASK
     model = TrainedModel(arch, source.load(task, 0), task, source.vocabulary)
     write_huggingface(model, folder)
-    command = [peers_python(None), "-I", "-c", RUN, name, str(folder)]
+    command = [transformers_python(), "-I", "-c", RUN, name, str(folder)]
     subprocess.run(command, check=True, input=json.dumps(ROWS), text=True)
 
     examples = Tokenizer(model.vocabulary, 512).encode(ROWS).examples

@@ -18,7 +18,7 @@ from kjbert.weights.export import write_format, write_own_format
 from kjbert.weights.source import open_source
 from tests.commands import metrics, toy_rows, train_here, weights
 from tests.families.toys import RELATIVE, model_of, vocabulary_of
-from tests.steps import assert_close, first_step
+from tests.steps import Run, assert_close, first_step
 
 each_family = pytest.mark.parametrize("name", RELATIVE)
 
@@ -69,6 +69,15 @@ def test_the_native_gradient_equals_jaxs_under_dropout(name):
     _, plain_loss, plain_gradient = first_step(EXAMPLES, arch, kernels="xla")
     assert loss == pytest.approx(plain_loss, abs=1e-6)
     assert_close(gradient, plain_gradient, atol=2e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["deberta-v2", "modernbert"])
+def test_cached_frozen_layers_give_the_losses_of_the_keras_model(name):
+    arch = model_of(name, num_hidden_layers=3).architecture
+    settings = {"devices": 1, "freeze_layers": 1, "max_steps": 3, "warmup_proportion": 0.0}
+    native, plain = (Run(EXAMPLES, arch, pack=pack, **settings).train() for pack in (True, False))
+    assert native[2] < native[0]
+    np.testing.assert_allclose(native, plain, atol=1e-5)
 
 
 @each_family

@@ -6,7 +6,6 @@ import subprocess
 import numpy as np
 import pytest
 
-from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.examples import Examples
 from kjbert.data.tokenizers.tokenizer import Tokenizer
@@ -16,8 +15,8 @@ from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.huggingface import tensor_name, write_huggingface
 from kjbert.weights.source import open_source
-from tests import conftest
 from tests.families.toys import OPTIONS, OTHERS, model_of, write_tokenizer
+from tests.peers import transformers_python
 from tests.steps import assert_close, first_step
 
 pytestmark = pytest.mark.peer
@@ -67,9 +66,7 @@ for folder in sys.argv[1:]:
 def peer_folder(tmp_path_factory):
     """For each family: its model, that model's export, and the export of a toy of kjbert's."""
     root = tmp_path_factory.mktemp("peer")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(conftest._user_cache))
-        python = peers_python(None)
+    python = transformers_python()
     for name in OTHERS:
         (root / name).mkdir()
         write_tokenizer(name, root / name)

@@ -5,9 +5,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from kjbert.benchmark.environment import peers_python
 from kjbert.model.spec import TrainedModel
 from kjbert.weights.huggingface import tensor_name, write_huggingface
+from tests.peers import transformers_python
 from tests.steps import STILL, TASK, assert_close, first_step, padded_inputs, random_examples
 from tests.toys import toy_vocabulary
 
@@ -37,7 +37,7 @@ def test_logits_and_gradients_equal_transformers(tmp_path, users_cache):
     write_huggingface(TrainedModel(STILL, run.initial, TASK, toy_vocabulary()), tmp_path / "model")
     inputs = padded_inputs(examples, np.arange(30))
     np.savez(tmp_path / "inputs.npz", labels=examples.labels, **inputs)
-    subprocess.run([peers_python(None), "-I", "-c", PEER], cwd=tmp_path, check=True)
+    subprocess.run([transformers_python(), "-I", "-c", PEER], cwd=tmp_path, check=True)
 
     with np.load(tmp_path / "outputs.npz") as theirs:
         np.testing.assert_allclose(run.logits(run.initial), theirs["logits"], atol=2e-6)

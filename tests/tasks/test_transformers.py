@@ -8,7 +8,6 @@ import onnxruntime
 import pytest
 
 from kjbert import tasks
-from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizers.tokenizer import Tokenizer
@@ -20,8 +19,8 @@ from kjbert.tasks.tagging import Sentence, Tagging
 from kjbert.weights.export import write_format
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.source import open_source
-from tests import conftest
-from tests.families.toys import model_of, vocabulary_of
+from tests.families.toys import RELATIVE, model_of, vocabulary_of
+from tests.peers import transformers_python
 
 pytestmark = pytest.mark.peer
 
@@ -30,7 +29,7 @@ TAGS = ("O", "B-X", "I-X")
 CASES = [
     (problem, family)
     for problem in ("tagging", "question_answering", "masked_lm")
-    for family in ("bert", "distilbert", "roberta", "albert", "electra")
+    for family in ("bert", "distilbert", "roberta", "albert", "electra", *RELATIVE)
 ]
 
 RUN = """
@@ -69,7 +68,9 @@ def peer_folder(tmp_path_factory):
         model, examples = case(problem, family)
         write_huggingface(model, root / f"{problem}-{family}")
         given = {"input_ids": examples.token_ids}
-        given |= {"token_type_ids": examples.segment_ids} if family != "distilbert" else {}
+        given |= (
+            {"token_type_ids": examples.segment_ids} if model.architecture.type_vocab_size else {}
+        )
         if problem == "question_answering":
             given["start_positions"], given["end_positions"] = answer_ends(examples.targets).argmax(
                 0
@@ -78,9 +79,7 @@ def peer_folder(tmp_path_factory):
             given["labels"] = np.where(examples.targets < 0, -100, examples.targets)
         given = {name: value.tolist() for name, value in given.items()}
         cases[f"{problem}-{family}"] = model.task.transformers_class, given
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(conftest._user_cache))
-        command = [peers_python(None), "-I", "-c", RUN]
+    command = [transformers_python(), "-I", "-c", RUN]
     subprocess.run(command, cwd=root, check=True, input=json.dumps(cases), text=True)
     return root
 

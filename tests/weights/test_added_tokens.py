@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
@@ -13,6 +12,7 @@ from kjbert.model.spec import TrainedModel
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
+from tests.peers import transformers_python
 from tests.toys import toy_vocabulary
 from tests.weights.reference import toy_model
 
@@ -86,6 +86,6 @@ print([each(input())["input_ids"] for each in (tokenizer, AutoTokenizer.from_pre
 def test_their_ids_equal_transformers(tmp_path, users_cache):
     write_again(write_model(tmp_path / "old", LAYOUTS[0]), write_huggingface, tmp_path / "export")
     given, text = write_model(tmp_path / "given", {}), TEXT.removesuffix("[SEP]")
-    command = [peers_python(None), "-I", "-c", PEER]
+    command = [transformers_python(), "-I", "-c", PEER]
     printed = subprocess.check_output(command, cwd=tmp_path, input=f"{text}\n{TEXT}", text=True)
     assert json.loads(printed) == [own_ids(given, text), IDS]

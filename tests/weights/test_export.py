@@ -10,7 +10,6 @@ import pytest
 import tokenizers
 from scipy.special import softmax
 
-from kjbert.benchmark.environment import peers_python
 from kjbert.data.examples import Examples
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
@@ -23,6 +22,7 @@ from kjbert.weights.preset import write_preset
 from kjbert.weights.tokenizers.files import write_tokenizer_files
 from tests.conftest import ROOT
 from tests.families.toys import model_of
+from tests.peers import transformers_python
 from tests.weights import examples, tensorflow_side
 from tests.weights.reference import COLOURS, random_batch, reference_logits, toy_model
 
@@ -101,7 +101,7 @@ def test_the_onnx_example_goes_from_texts_to_labels(tmp_path, capsys, name, leas
 def test_the_hugging_face_example(tmp_path, users_cache):
     write_format("huggingface", model := toy_model(), tmp_path)
     code = examples.example("Hugging Face", tmp_path) + "print(*(a['score'] for a in answers))"
-    command = [peers_python(None), "-I", "-X", "utf8", "-c", code]
+    command = [transformers_python(), "-I", "-X", "utf8", "-c", code]
     labels, scores = subprocess.check_output(command, encoding="utf-8").splitlines(True)
     logits, printed = examples.expected(model)
     assert labels == printed

@@ -6,7 +6,6 @@ import subprocess
 import pytest
 import tokenizers
 
-from kjbert.benchmark.environment import peers_python
 from kjbert.config.settings import ModelSettings
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
@@ -16,6 +15,7 @@ from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.preset import write_preset
 from kjbert.weights.source import open_source
 from tests.commands import train_here
+from tests.peers import transformers_python
 from tests.toys import toy_vocabulary
 from tests.weights.reference import toy_model
 from tests.weights.test_published import edit_json, publish
@@ -102,5 +102,7 @@ def test_transformers_gives_the_same_tokens(tmp_path, users_cache):
         "print(json.dumps([t.AutoTokenizer.from_pretrained(f)(sys.argv[1]).input_ids "
         "for f in sys.argv[2:]]))"
     )
-    found = json.loads(subprocess.check_output([peers_python(None), "-c", program, TEXT, *folders]))
+    found = json.loads(
+        subprocess.check_output([transformers_python(), "-c", program, TEXT, *folders])
+    )
     assert list(map(spelt, found)) == [case[-1] for case in CASES.values() for _ in range(2)]
