@@ -40,12 +40,6 @@ def eight_devices():
     start_runtime(CoreSettings(num_devices=8), toy_architecture(), None)
 
 
-@pytest.fixture
-def users_cache(monkeypatch):
-    """For what is too large to install for each run of the tests."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(_user_cache))
-
-
 @pytest.fixture(scope="session")
 def shared_data():
     """The folder of real GLUE sets, TFRecords and checkpoints."""

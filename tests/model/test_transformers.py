@@ -31,7 +31,7 @@ np.savez("outputs.npz", logits=result.logits.detach(), loss=result.loss.detach()
 
 
 @pytest.mark.peer
-def test_logits_and_gradients_equal_transformers(tmp_path, users_cache):
+def test_logits_and_gradients_equal_transformers(tmp_path):
     examples = random_examples(30)
     run, loss, gradient = first_step(examples, STILL)
     write_huggingface(TrainedModel(STILL, run.initial, TASK, toy_vocabulary()), tmp_path / "model")

@@ -83,7 +83,7 @@ print([each(input())["input_ids"] for each in (tokenizer, AutoTokenizer.from_pre
 
 
 @pytest.mark.peer
-def test_their_ids_equal_transformers(tmp_path, users_cache):
+def test_their_ids_equal_transformers(tmp_path):
     write_again(write_model(tmp_path / "old", LAYOUTS[0]), write_huggingface, tmp_path / "export")
     given, text = write_model(tmp_path / "given", {}), TEXT.removesuffix("[SEP]")
     command = [transformers_python(), "-I", "-c", PEER]

@@ -98,7 +98,7 @@ def test_the_onnx_example_goes_from_texts_to_labels(tmp_path, capsys, name, leas
 
 
 @pytest.mark.peer
-def test_the_hugging_face_example(tmp_path, users_cache):
+def test_the_hugging_face_example(tmp_path):
     write_format("huggingface", model := toy_model(), tmp_path)
     code = examples.example("Hugging Face", tmp_path) + "print(*(a['score'] for a in answers))"
     command = [transformers_python(), "-I", "-X", "utf8", "-c", code]

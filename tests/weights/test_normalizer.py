@@ -92,7 +92,7 @@ def test_a_word_splitter_that_kjbert_lacks_is_refused(tmp_path):
 
 
 @pytest.mark.peer
-def test_transformers_gives_the_same_tokens(tmp_path, users_cache):
+def test_transformers_gives_the_same_tokens(tmp_path):
     folders = []
     for name, (*changes, _) in CASES.items():
         folders += [write_model(tmp_path / name, *changes), tmp_path / f"{name}, exported"]
