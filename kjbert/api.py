@@ -212,7 +212,7 @@ class Model:
         predictor = self._predictor
         if flags:
             _check_keywords(
-                "predict", flags, ("top_k", "min_confidence", *predictor.task.own_flags)
+                "predict", flags, ("top_k", "min_confidence", *predictor.task.flag_names)
             )
             flags = dict(_data_settings(flags).task_flags)
         selection = Selection.of(predictor.task, top_k, min_confidence, flags)
@@ -238,7 +238,7 @@ class Model:
         task = self._predictor.task
         if not task.has_head:
             task.check_predicts()
-        _check_keywords("evaluate", flags, (*model_flags.TABLE_READING, *task.own_flags))
+        _check_keywords("evaluate", flags, (*model_flags.TABLE_READING, *task.flag_names))
         if isinstance(labels, str):
             raise InputError(
                 f"labels is one string. To name a column, pass label_column={labels!r}."

@@ -175,7 +175,7 @@ def _find_sources(reader: Reader, stages: Stages) -> dict[str, Source]:
 
 
 def _refuse_unused_flags(settings: DataSettings, task: Task) -> None:
-    unused = [flag for flag in settings.task_flags if flag not in task.own_flags]
+    unused = [flag for flag in settings.task_flags if flag not in task.flag_names]
     if task.problem_type != "tagging":
         unused.append("offset_unit")
     if task.per_token:
@@ -248,7 +248,7 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
     examples = {
         k: replace(s.tokens, labels=s.labels) for k, s in used.items() if s.tokens is not None
     }
-    if predicts_eval and not (stages.evaluate and task.own_files):  # which validation writes
+    if predicts_eval and not (stages.evaluate and task.answer_files):  # which validation writes
         labels = examples["eval"].labels if task.per_token else None
         examples["test"] = replace(examples["eval"], labels=labels, weights=None)
     if not stages.evaluate:

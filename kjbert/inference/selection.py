@@ -30,14 +30,14 @@ class Selection:
     def of(
         cls, task: Task, top_k: int | None, min_confidence: float | None, flags: Mapping[str, Any]
     ) -> "Selection":
-        """Check the options against the task. `flags` override the task's `own_flags`."""
+        """Check the options against the task. `flags` override the task's `flag_names`."""
         task.check_predicts()
         k, minimum = top_k, min_confidence
         if k is not None and not (isinstance(k, Integral) and k >= 1):
             raise InputError(f"top_k={k!r}, but it must be a whole number, 1 or more.")
         if minimum is not None and not (isinstance(minimum, Real) and 0 <= minimum <= 1):
             raise InputError(f"min_confidence={minimum!r}, but it must be a number from 0 to 1.")
-        unsupported = [*flags.keys() - task.own_flags]
+        unsupported = [*flags.keys() - task.flag_names]
         if k is not None and not task.has_probabilities:
             unsupported.append("top_k")
         if minimum is not None and not task.has_confidence:
@@ -48,7 +48,7 @@ class Selection:
                 "Leave it out."
             )
         if flags:
-            task = task.fitted("", (), flags)
+            task = task.with_flags("", (), flags)
         return cls(task, k and min(k, len(task.labels)), minimum)
 
     def predict(

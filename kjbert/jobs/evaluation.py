@@ -64,7 +64,7 @@ def scores_of(predictor: Predictor, settings: DataSettings) -> dict[str, Any]:
         seed=0,
     )
     examples = data.evals["eval"]
-    if data.task.own_flags:  # they may differ from the predictor's, and change the answers
+    if data.task.flag_names:  # they may differ from the predictor's, and change the answers
         outcomes = data.task.outcomes(examples.truth, predictor.logits(examples))
     else:
         outcomes = predictor.outcomes(examples)

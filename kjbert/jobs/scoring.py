@@ -93,7 +93,7 @@ def has_scores_of(
         return False
     own_rows = record.content[VALIDATION]
     stored = metrics.get("scored_checksum") if "scored_on" in metrics else own_rows
-    same_flags = all(getattr(data.task, n) == getattr(task, n, None) for n in data.task.own_flags)
+    same_flags = all(getattr(data.task, n) == getattr(task, n, None) for n in data.task.flag_names)
     if stored == validation_fingerprint(data.evals) and same_flags:
         return True
     raise InputError(

@@ -23,7 +23,7 @@ class KeptRows(NamedTuple):
     dy: Buffer
     factors: Buffer  # each row's factor in the gradient, and 0 where there is no row
     kernel: WeightMatrix
-    bias: str
+    bias: str | None
     precision: str
 
 
@@ -80,10 +80,10 @@ class KeptRowOps(TrainingOps):
         dy: Buffer,
         factors: Buffer,
         kernel: WeightMatrix,
-        bias: str,
+        bias: str | None,
         precision: str,
     ) -> None:
-        names = {kernel.name, bias}
+        names = {kernel.name, bias or kernel.name}
         # The gradient of a tied or shared matrix has other terms too, so it is always summed.
         is_only_use = self._uses[kernel.name] == 1 and not kernel.transposed
         rows, shape = self._capacity[str(x.rows)], self.shapes[kernel.name]

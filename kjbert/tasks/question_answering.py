@@ -85,15 +85,15 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
     num_outputs, output_names, usual_length = 2, ("start_logits", "end_logits"), 384
     batch_metric = "exact_match"
     prediction_fields = ("answer", "start", "end", "confidence")
-    own_files = ("predictions.json", "nbest_predictions.json", "null_odds.json")
-    predictions_file = own_files[0]
-    own_flags = tuple(flag.name for flag in flags_of(QuestionAnsweringFlags()))
+    answer_files = ("predictions.json", "nbest_predictions.json", "null_odds.json")
+    predictions_file = answer_files[0]
+    flag_names = tuple(flag.name for flag in flags_of(QuestionAnsweringFlags()))
 
     @classmethod
     def of_head(cls, labels: tuple[str, ...], **fields: Any) -> Self:
         return replace(cls(**fields), num_texts=2, text_columns=("question", "context"))
 
-    def fitted(self, name: str, passages: Sequence[Question], flags: Mapping[str, Any]) -> Self:
+    def with_flags(self, name: str, passages: Sequence[Question], flags: Mapping[str, Any]) -> Self:
         task = replace(self, **flags)
         unanswered = next((question for question in passages if not question.answers), None)
         if unanswered and not task.version_2_with_negative:
@@ -249,7 +249,7 @@ class QuestionAnswering(QuestionAnsweringFlags, TokenTask):
                 for candidate, probability in _with_probabilities(candidates)
             ]
         contents = [answers, best, odds] if self.version_2_with_negative else [answers, best]
-        return {n: json.dumps(c) + "\n" for n, c in zip(self.own_files, contents, strict=False)}
+        return {n: json.dumps(c) + "\n" for n, c in zip(self.answer_files, contents, strict=False)}
 
     @property
     def _columns(self) -> int:

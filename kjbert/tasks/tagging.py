@@ -189,7 +189,7 @@ class Tagging(TokenTask):
         kinds = sorted({parsed(tag)[1] for tag in inside})
         return cls((OUTSIDE, *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")), **fields)
 
-    def fitted(self, name: str, passages: Sequence[Sentence], flags: Mapping[str, Any]) -> Self:
+    def with_flags(self, name: str, passages: Sequence[Sentence], flags: Mapping[str, Any]) -> Self:
         if not 1 < len(self.labels) <= _MAX_TAGS:
             raise InputError(
                 f"{name} has {count(len(self.labels), 'different tag')}, and tagging takes 2 to "

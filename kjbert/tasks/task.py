@@ -46,8 +46,8 @@ class Task(ABC):
     in_transformers: ClassVar[str | None] = None  # its problem_type in transformers' config.json
     transformers_head: ClassVar[str | None] = None  # its layer's name there, if not the family's
     output_names: ClassVar[tuple[str, ...]] = ("logits",)  # in exports: one for all, or one each
-    own_flags: ClassVar[tuple[str, ...]] = ()  # flags that set the fields of the same names
-    own_files: ClassVar[tuple[str, ...]] = ()  # the files that `validation_files` may write
+    flag_names: ClassVar[tuple[str, ...]] = ()  # flags that set the fields of the same names
+    answer_files: ClassVar[tuple[str, ...]] = ()  # the files that `validation_files` may write
     predictions_file: ClassVar[str] = TEST_RESULTS  # the first file that `test_files` writes
     prediction_key: ClassVar[str]  # the key of the answer in a prediction
     fewest_labels: ClassVar[int]  # the minimum number of label names; 0 if it needs none
@@ -112,8 +112,8 @@ class Task(ABC):
         """Return the task of another program's model, whose outputs have these names."""
         return cls(**fields)
 
-    def fitted(self, name: str, passages: Sequence[Any], flags: Mapping[str, Any]) -> Self:
-        """Apply values for `own_flags`, and check the labelled rows of the file `name`."""
+    def with_flags(self, name: str, passages: Sequence[Any], flags: Mapping[str, Any]) -> Self:
+        """Apply values for `flag_names`, and check the labelled rows of the file `name`."""
         return dataclasses.replace(self, **flags)
 
     def to_json(self) -> dict[str, Any]:

@@ -69,8 +69,8 @@ def read_passages(
     if task is None:
         task = kind.kind.of_data(passages, tokens, **fields)
         kind.check_task(name, task, is_confirmed=bool(settings.problem_type or settings.legacy))
-    given = {flag: value for flag, value in settings.task_flags.items() if flag in task.own_flags}
-    task = task.fitted(name, passages if labelled else (), given)
+    given = {flag: value for flag, value in settings.task_flags.items() if flag in task.flag_names}
+    task = task.with_flags(name, passages if labelled else (), given)
     if labelled and (first := list(itertools.islice(kind.preview(passages, task), _PREVIEWED))):
         log.info("The first annotations of %s, as read: %s.", name, "; ".join(first))
     return Split(name, object_array(passages), TextRows(*columns_read)), task

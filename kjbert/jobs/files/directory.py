@@ -69,8 +69,10 @@ class JobDirectory(Folder):
                 self.remove(name)
 
     def task_files(self) -> list[str]:
-        """Return the names of a task's `own_files`, if at least its first two exist."""
-        present = (t.own_files for t in TASKS.values() if all(map(self.exists, t.own_files[:2])))
+        """Return the names of a task's `answer_files`, if at least its first two exist."""
+        present = (
+            t.answer_files for t in TASKS.values() if all(map(self.exists, t.answer_files[:2]))
+        )
         return [name for names in present for name in names]
 
     def record(self) -> JobRecord | None:

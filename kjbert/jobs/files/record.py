@@ -65,7 +65,7 @@ class JobRecord:
     ) -> "JobRecord":
         """Return the record of a run that has not begun, given its initial `weights`."""
         values, task = flag_values(settings), data.task
-        task_values = [getattr(task, flag) for flag in task.own_flags]
+        task_values = [getattr(task, flag) for flag in task.flag_names]
         task_values += [data.teacher] if data.teacher else []
         encoder_names = [f"embeddings/{name}" for name in _EMBEDDINGS]
         for layer in range(architecture.num_hidden_layers):

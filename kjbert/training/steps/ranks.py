@@ -81,7 +81,7 @@ class MultiRankStep(NativeStep):
         shares = dict.fromkeys(summed, (host.rank, host.size))
         pieces = []  # of the gradient, whose squares this rank adds to the norm
         for layer in ops.kept_rows:
-            for name in (layer.kernel.name, layer.bias):
+            for name in filter(None, (layer.kernel.name, layer.bias)):
                 part = summed.pop(name)
                 del shares[name]
                 if group.rank in self._receivers[layer.kernel.name]:
