@@ -133,7 +133,7 @@ def test_a_gradient_that_is_not_finite_leaves_the_state_alone(library, spoiled, 
 def test_a_device_that_cannot_allocate_releases_the_others(library):
     """Device 1 is told of an example whose attention would need 500 TB."""
     x, starts = np.zeros((1, 1 << 14), np.float32), Argument("starts", 1)
-    how = {"heads": 1, "salt": 0, "threshold": 0, "scale": 1}
+    how = {"heads": 1, "window": 0, "relative_arrays": 0, "salt": 0, "threshold": 0, "scale": 1}
     instructions = [
         Instruction("attention", [starts, starts, x, x, x, x, x], how),
         Instruction("barrier", []),
