@@ -28,7 +28,7 @@ RELEASED_DEFAULTS = {
     "text_columns": "", "label_column": "", "id_column": "", "problem_type": "",
     "label_separator": "", "validation_fraction": "0.1", "class_weights": "", "truncation": "",
     "skip_bad_rows": "false", "encoding": "", "sheet": "", "recipe": "classic", "pooling": "",
-    "num_folds": "", "old_classes": "drop",
+    "num_folds": "", "old_classes": "drop", "offset_unit": "",
     "num_train_epochs": "3.0", "max_steps": "", "train_batch_size": "32", "learning_rate": "5e-05",
     "end_lr": "0.0", "warmup_proportion": "0.1", "optimizer": "adamw", "weight_decay": "0.01",
     "max_grad_norm": "1.0", "dropout_rate": "", "freeze_layers": "0.0", "frozen_cache_gb": "2.0",

@@ -25,11 +25,15 @@ def computed(monkeypatch):
     """The examples that go through a forward program: in training, the frozen layers'."""
     seen = []
 
-    def counting(real):
-        return lambda *given: seen.extend(given[-1].tolist()) or real(*given)
+    def counting(runner_of):
+        def counted_runner_of(*arguments, **keywords):
+            run = runner_of(*arguments, **keywords)
+            return lambda examples, indices: seen.extend(indices.tolist()) or run(examples, indices)
+
+        return counted_runner_of
 
     for engine in (NativeModel, CompiledModel):
-        monkeypatch.setattr(engine, "_run", counting(engine._run))
+        monkeypatch.setattr(engine, "runner_of", counting(engine.runner_of))
     return seen
 
 

@@ -217,8 +217,8 @@ def test_other_weights_are_named_and_not_even_downloaded(hub, file, message):
 
 def test_another_kind_of_model_is_refused_before_its_weights(hub):
     write_format("huggingface", toy_model(), hub.folder)
-    (hub.folder / "config.json").write_text('{"model_type": "deberta-v2"}')
-    with pytest.raises(InputError, match=r"'deberta-v2'.*BERT, DistilBERT"):
+    (hub.folder / "config.json").write_text('{"model_type": "deberta"}')
+    with pytest.raises(InputError, match=r"'deberta'.*BERT, DistilBERT"):
         open_source(ModelSettings("toys/bert"))
     assert all(path.endswith("/config.json") for path in hub.requests)
 

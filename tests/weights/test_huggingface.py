@@ -124,7 +124,7 @@ def test_tokenizer_json_alone_gives_the_vocabulary(folder):
         ("hidden_act", "relu"),
         ("layer_norm_eps", 1e-5),
         ("position_embedding_type", "relative_key"),
-        ("model_type", "mpnet"),
+        ("model_type", "deberta"),
         ("is_decoder", True),
         ("hidden_size", "16"),
         ("num_attention_heads", 3),

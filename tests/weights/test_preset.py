@@ -137,7 +137,7 @@ def test_a_cut_file_is_named(tmp_path):
         ("kjbert.json", {"format_version": 99}, "Upgrade kjbert"),
         ("kjbert.json", {"labels": ["one", "two"]}, "names 2 outputs"),
         ("kjbert.json", {"task": None}, "damaged"),
-        ("config.json", {"class_name": "DebertaV3Backbone"}, "DebertaV3Backbone.*: BERT"),
+        ("config.json", {"class_name": "FNetBackbone"}, "FNetBackbone.*: BERT"),
     ],
 )
 def test_files_that_do_not_fit_are_refused(tmp_path, file, change, message):
