@@ -19,7 +19,7 @@ EXAMPLES = random_examples(26)  # In batches of 24, the last leaves some devices
 # Whether kept rows travel, and the settings. The wide model's update is divided within a weight.
 CASES = {
     "rows": (True, {"gradients": "sampled"}),
-    "rows without biases": (True, {"arch": replace(DROPPING, family="modernbert")}),
+    "rows without biases": (True, {"arch": replace(DROPPING, family="modernbert", hidden_size=24)}),
     "gradient": (False, {"arch": replace(DROPPING, intermediate_size=300)}),
 }
 
