@@ -13,7 +13,8 @@ from kjbert.tasks.entities import OUTSIDE, parsed
 from kjbert.tasks.multi_label import UNANNOTATED, MultiLabel
 from kjbert.tasks.partly_tagged import PartlyTagged, PartlyTaggedSentence, unannotated_in
 from kjbert.tasks.single_label import SingleLabel
-from kjbert.tasks.tagging import Sentence, Tagging, Words
+from kjbert.tasks.tagged_text import Sentence, Words
+from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.task import Task
 from kjbert.tasks.tokens import object_array
 

@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 
 from kjbert.tasks.entities import OUTSIDE, parsed
-from kjbert.tasks.tagging import Sentence, Tagging
+from kjbert.tasks.tagged_text import Sentence
+from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.task import UNANNOTATED_WEIGHT, Array, log_softmax
 
 

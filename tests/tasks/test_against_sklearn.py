@@ -9,7 +9,8 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from kjbert.tasks import TASKS, MultiLabel, Regression, SingleLabel, statistics
 from kjbert.tasks.masked_lm import MaskedLm, Text
 from kjbert.tasks.question_answering import Question, QuestionAnswering
-from kjbert.tasks.tagging import Sentence, Tagging, Words
+from kjbert.tasks.tagged_text import Sentence, Words
+from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import object_array
 
 ROWS = 60

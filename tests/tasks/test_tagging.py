@@ -9,7 +9,8 @@ from seqeval import metrics as seqeval
 
 from kjbert.errors import InputError
 from kjbert.tasks.entities import entities_of, prefixes_of
-from kjbert.tasks.tagging import Sentence, Tagging, Words
+from kjbert.tasks.tagged_text import Sentence, Words
+from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import UNREAD, object_array
 from tests.tasks.toys import conll, jsonl, read, saved, sentences
 

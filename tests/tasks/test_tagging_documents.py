@@ -8,7 +8,8 @@ import pytest
 
 import kjbert
 from kjbert.tasks.sentences import sentence_starts
-from kjbert.tasks.tagging import Sentence, Tagging, Words
+from kjbert.tasks.tagged_text import Sentence, Words
+from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import object_array
 from tests.commands import metrics, train_here
 from tests.tasks.toys import conll, jsonl, read, saved, sentences

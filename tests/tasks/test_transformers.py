@@ -15,7 +15,8 @@ from kjbert.inference.predictor import Predictor
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks.question_answering import Question, QuestionAnswering, answer_ends
-from kjbert.tasks.tagging import Sentence, Tagging
+from kjbert.tasks.tagged_text import Sentence
+from kjbert.tasks.tagging import Tagging
 from kjbert.weights.export import write_format
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.source import open_source

@@ -23,7 +23,8 @@ from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.tasks.entities import entities_of
 from kjbert.tasks.sentences import is_blank
-from kjbert.tasks.tagging import Sentence, Tagging, Words
+from kjbert.tasks.tagged_text import Sentence, Words
+from kjbert.tasks.tagging import Tagging
 from kjbert.wording import count, listing, shorten
 
 log = logging.getLogger(__name__)

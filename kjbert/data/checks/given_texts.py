@@ -6,7 +6,7 @@ from typing import Any
 from kjbert.data.annotations import line_is
 from kjbert.errors import InputError
 from kjbert.tasks import Task
-from kjbert.tasks.tagging import Words
+from kjbert.tasks.tagged_text import Words
 
 _KINDS = {1: "a string", 2: "a pair of strings", None: "a string or a pair of strings"}
 

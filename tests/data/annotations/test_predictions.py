@@ -13,7 +13,8 @@ from kjbert.inference.files.predict import PredictRequest, predict_file
 from kjbert.inference.files.writers import OutputRow, Writer
 from kjbert.inference.selection import Selection
 from kjbert.tasks import statistics
-from kjbert.tasks.tagging import Sentence, Tagging, Words
+from kjbert.tasks.tagged_text import Sentence, Words
+from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import object_array
 from tests.toys import toy_vocabulary
 

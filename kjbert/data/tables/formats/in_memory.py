@@ -14,7 +14,7 @@ from kjbert.data.tables.formats.records import table_from_records
 from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
 from kjbert.tasks import Task
-from kjbert.tasks.tagging import Words
+from kjbert.tasks.tagged_text import Words
 from kjbert.wording import listing
 
 _FORMS = "a DataFrame, a Hugging Face dataset, a list of dicts or a dict of columns"
