@@ -8,8 +8,8 @@ from pathlib import Path
 
 from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
-from kjbert.kernels.backward import Sampling
 from kjbert.kernels.build import INSTRUCTION_SETS, InstructionSet, library_path, this_machine
+from kjbert.kernels.tape import Sampling
 from kjbert.runtime.planning.cores import processor_features
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from kjbert.kernels.backward import Sampling
 from kjbert.kernels.build import INSTRUCTION_SETS, library_path
+from kjbert.kernels.tape import Sampling
 from tests.kernels.cases import CASES, draw, run_native
 
 # Of the error's norm over the result's. A last bit can move an operand to the next integer.

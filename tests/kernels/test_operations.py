@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from kjbert.kernels.backward import Sampling
 from kjbert.kernels.jax_ops import JaxOps
 from kjbert.kernels.program import SELECTED, TOKENS
+from kjbert.kernels.tape import Sampling
 from kjbert.model.ops import RowLayout
 from tests.kernels.cases import CASES, dense, draw, has_rows, run_native
 from tests.kernels.conftest import AMX, INSTRUCTION_SETS, WIDE

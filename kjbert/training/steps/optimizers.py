@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from kjbert.config.settings import TrainingSettings
-from kjbert.kernels.backward import PackedWeights, TrainingOps
+from kjbert.kernels.backward import TrainingOps
 from kjbert.kernels.program import BARRIER, Argument, Instruction, Operand
+from kjbert.kernels.tape import PackedWeights
 from kjbert.model.dropout import Array
 from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.runtime.keras_import import import_keras
