@@ -61,10 +61,10 @@ def ranks(harness: Harness) -> dict[str, Any]:
 def _prediction(harness: Harness, launcher: list[str]) -> dict[str, Any]:
     """Time `kjbert predict` on a large file, and on one row for its start-up."""
     data, folder, contestants = harness.settings().data, harness.folder("rows"), []
-    rows, count = datasets.glue_rows(data, "train"), harness.rows or _ROWS
+    count = harness.rows or _ROWS
     for size in (1, count):
-        repeated = [rows[number % len(rows)] for number in range(size)]
-        path = datasets.write_glue(folder / f"{size}.tsv", data, "test", repeated)
+        rows = datasets.glue_rows(data, "test", size)
+        path = datasets.write_glue(folder / f"{size}.tsv", data, "test", rows)
         for name, words in ((f"one_{size}", []), (f"two_{size}", launcher)):
             flags = f"--model={harness.job_dir('model')}", f"--input={path}", "--num_cores=1"
             run = harness.module(name, "kjbert.predict", *flags, f"--output={folder / name}.jsonl")
