@@ -100,7 +100,10 @@ class ForwardContext:
         )
 
     def by_distance(self, table: str, ahead: np.ndarray, behind: np.ndarray) -> ByDistance:
-        """Look up a `table` of relative positions, whose row for each distance is given."""
+        """Look up the embedding of each distance between a query and a key in the weight `table`.
+
+        `ahead[p]` is the table's row for a key p tokens after its query, and `behind[p]` before it.
+        """
         rows, positions = self.inputs.rows, self.inputs.positions
         indices = (self.ops.map_indices(mapping, positions) for mapping in (ahead, behind))
         return ByDistance(*(self.ops.look_up(rows, self.weights[table], each) for each in indices))

@@ -25,7 +25,10 @@ class Tensor:
     transposed: bool = False  # whether it is a kernel stored as [outputs, inputs]
 
     def part(self, number: int, count: int) -> "Tensor":
-        """Return one of `count` equal runs of its rows, or if there are none such, the whole."""
+        """Split the tensor's rows into `count` equal parts, and return the one with that `number`.
+
+        A tensor that does not divide is returned whole, so that the check of its shape reports it.
+        """
         if count == 1 or not self.shape or self.shape[0] % count:
             return self
         shape = self.shape[0] // count, *self.shape[1:]

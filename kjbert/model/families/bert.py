@@ -159,7 +159,8 @@ class Bert(Family):
     ) -> Array:
         """Attend from `x`, the queries' rows of `tokens`, and apply the output projection."""
         layer, rows = self.layer_name(number), context.inputs.rows
-        # A relative position needs a query at every token. The others' results are then dropped.
+        # The kernels take a query's position from its row, so with relative positions every token
+        # gets a query. Only the results at `queries` are kept.
         is_relative = self.has_relative_positions
         query_rows, x = (rows, tokens) if is_relative else (queries.rows, x)
         query = context.dense(f"{layer}/query", query_rows, x)
