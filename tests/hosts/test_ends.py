@@ -1,5 +1,6 @@
 """How ranks start and end together. The ranks run this file, and load no model."""
 
+import atexit
 import os
 import signal
 import time
@@ -21,6 +22,8 @@ def main(argv):
     (event,) = argv
     if event == "die" and os.fork():  # The launcher notices nothing, and so acts as srun does.
         time.sleep(600)
+    if event == "linger":  # This runs after MPI has shut down.
+        atexit.register(lambda: time.sleep(0.5) or print("The last rank is alive."))
     with joined() as group:
         if event == "far":  # As on another host, only its silence shows that a rank is gone.
             from kjbert.distributed import supervisor
@@ -44,6 +47,10 @@ def main(argv):
 def test_a_job_on_one_machine_listens_on_loopback_only():
     output = run(__name__, ["listen"], ["listen"], launcher=GFORKER)
     assert set(output.replace("at", "").split()) <= {"127.0.0.1"}
+
+
+def test_the_first_rank_to_exit_does_not_kill_the_others():
+    assert run(__name__, ["sum"], ["linger"]) == "The last rank is alive.\n"
 
 
 @pytest.mark.parametrize(
