@@ -16,12 +16,12 @@ from kjbert.data.annotations import line_is
 from kjbert.data.checks.given_texts import text_rows
 from kjbert.data.tables.formats.in_memory import in_memory_table, is_table, table_texts
 from kjbert.errors import InputError, renaming
-from kjbert.inference.embedding import Embedder, embedding_task
+from kjbert.inference.embedding import Embedder
 from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.selection import Selection
 from kjbert.jobs.quality.quantization_check import report_precision
 from kjbert.tasks import Task
-from kjbert.weights.sentence_encoder import Embedding, own_embedding
+from kjbert.tasks.embedding import Embedding
 from kjbert.wording import listing
 
 _Path = str | os.PathLike[str]
@@ -127,10 +127,9 @@ def load(
     path = os.path.expanduser(path)
     with renaming({"initial_checkpoint": "path"}):
         source = open_model(ModelSettings(initial_checkpoint=path))
-    embedding, architecture = own_embedding(source, path), source.architecture
-    task = source.head_task
+    embedding, task = source.own_embedding, source.head_task
     if task is None or not source.head_trained:
-        task = embedding_task(None, embedding, architecture.hidden_size)
+        task = embedding
     if length:
         task = replace(task, max_seq_length=length)
         embedding = replace(embedding, max_seq_length=length)
@@ -174,7 +173,7 @@ class Model:
 
     def __init__(self, predictor: Predictor, embedding: Embedding) -> None:
         self._predictor, self._embedding = predictor, embedding
-        self._embedders: dict[Embedding, Embedder] = {}
+        self._embedders: dict[tuple[Embedding, str], Embedder] = {}
 
     @property
     def labels(self) -> list[str]:
@@ -266,15 +265,19 @@ class Model:
         self,
         texts: Iterable[Any],
         *,
+        prompt: str | None = None,
         pooling: Literal["mean", "cls"] | None = None,
         normalize: bool | None = None,
     ) -> np.ndarray:
-        """Return float32 vectors as [texts, width]. An option left None is the model's own."""
-        embedding = self._embedding.changed(pooling=pooling, normalize=normalize)
-        if embedding not in self._embedders:
-            self._embedders[embedding] = Embedder(self._predictor, embedding)
-        embedder = self._embedders[embedding]
-        return embedder.embed(_text_rows(texts, embedder.task, "embed"))
+        """Return float32 vectors as [texts, width]. An option left None is the model's own.
+
+        `prompt` is a name of the model's, such as "query" or "document", or else a prefix.
+        """
+        task = replace(self._embedding, encoder=self._embedding.encoder.changed(pooling, normalize))
+        key = task, task.encoder.prefix(prompt)
+        if key not in self._embedders:
+            self._embedders[key] = Embedder(self._predictor, *key)
+        return self._embedders[key].embed(_text_rows(texts, task, "embed"))
 
 
 def _text_rows(texts: Any, task: Task, function: str) -> list[tuple[str, ...]]:

@@ -19,7 +19,11 @@ _SUMMARY = "Turn the rows of a file into vectors: one row out for each row in, i
 _FORMATS = ("jsonl", "parquet", "npy")
 # fmt: off
 _VECTOR_FLAGS = (
-    Flag("pooling", "choice", "Take the mean of the last layer's tokens, or its first token.",
+    Flag("prompt", "string", "Put a prefix before each text: the model's prompt of this name, such "
+         "as query or document, or else this text itself.",
+         default_text="the model's default prompt, else none", topic="vectors"),
+    Flag("pooling", "choice", "Take the mean of the last layer's tokens, or its first token, in "
+         "place of the model's own pooling and dense layers.",
          choices=("mean", "cls"), default_text="the model's own, else mean", topic="vectors"),
     Flag("normalize", "boolean", "Scale each vector to length 1.",
          default_text="the model's own, else false", topic="vectors"),
@@ -43,11 +47,10 @@ def main(argv: list[str]) -> None:
 def _embed(argv: list[str], group: ProcessGroup) -> None:
     parsed = parse_command(argv, "embed", _SUMMARY, _FLAGS, model_flags.CORES)
     from kjbert.data.tables.columns.choice import ColumnFlags
-    from kjbert.inference.embedding import Embedder, embedding_task
+    from kjbert.inference.embedding import Embedder
     from kjbert.inference.files.predict import PredictRequest, check_request, stream
     from kjbert.inference.predictor import Predictor, open_model
     from kjbert.inference.runners.ranks import on_all_ranks
-    from kjbert.weights.sentence_encoder import own_embedding
 
     values = dict(parsed.values)
     model, precision = values.pop("model"), values.pop("precision")
@@ -63,13 +66,22 @@ def _embed(argv: list[str], group: ProcessGroup) -> None:
     group.divide_cpus(parsed.settings.cores.num_cores)
     with group.stop("raise"):  # leaving by an exception removes the unfinished output
         source = open_model(ModelSettings(initial_checkpoint=model))
-        embedding = own_embedding(source, model).changed(**overrides)
-        task = embedding_task(source.task, embedding, source.architecture.hidden_size)
+        prompt = overrides.pop("prompt")
+        task = source.embedding_task(overrides.pop("pooling"), overrides.pop("normalize"))
+        task = replace(task, **{name: value for name, value in overrides.items() if value})
+        encoder, prefix = task.encoder, task.encoder.prefix(prompt)
         predictor = Predictor.of(source, task, parsed.settings.cores, precision)
-        embedder = Embedder(predictor, embedding)
-        log.info("Each vector has %s numbers: %s.", task.num_outputs, embedding)
+        embedder = Embedder(predictor, task, prefix)
+        log.info(
+            f"Each vector has {encoder.dimensions} numbers, from up to {task.max_seq_length:,} "
+            f"tokens: {encoder}."
+        )
+        if prefix:
+            log.info("Each text follows the prompt %r.", prefix)
+        elif prompt is None and (encoder.query_prompt or encoder.document_prompt):
+            log.info("For search, this model needs --prompt=query or --prompt=document.")
         work = partial(stream, embedder.tokenizer, embedder.vectors, embedder, request, file_format)
-        on_all_ranks(group, predictor, embedding.pooling, work)
+        on_all_ranks(group, predictor, None, work)
 
 
 if __name__ == "__main__":

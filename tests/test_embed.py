@@ -74,8 +74,8 @@ def test_each_format_holds_the_vectors_and_a_bad_row_keeps_its_place(encoder, tm
 
 def test_a_pooling_that_kjbert_lacks_is_not_replaced_unasked(encoder):
     expected = kjbert.load(encoder).embed(TEXTS)
-    (encoder / "1_Pooling/config.json").write_text('{"pooling_mode": "max"}')
+    (encoder / "1_Pooling/config.json").write_text('{"pooling_mode": "median"}')
     model = kjbert.load(encoder)
-    with pytest.raises(InputError, match="the pooling max"):
+    with pytest.raises(InputError, match="the pooling median"):
         model.embed(TEXTS)
     np.testing.assert_array_equal(model.embed(TEXTS, pooling="mean"), expected)

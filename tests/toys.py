@@ -5,8 +5,10 @@ import string
 
 import numpy as np
 
-from kjbert.model.spec import Architecture, Vocabulary
+from kjbert.model.spec import Architecture, TrainedModel, Vocabulary
 from kjbert.model.weights import weight_shapes
+from kjbert.tasks.embedding import Embedding
+from kjbert.tasks.sentence_encoder import SentenceEncoder
 
 
 def toy_vocabulary():
@@ -30,3 +32,10 @@ def random_weights(arch, num_outputs=None, seed=0):
         name: (rng.normal(0, 0.2, shape) + name.endswith("gamma")).astype(np.float32)
         for name, shape in weight_shapes(arch, num_outputs).items()
     }
+
+
+def toy_encoder(**fields):
+    """A sentence encoder of one layer that reads 16 tokens, with these fields."""
+    task = Embedding(encoder=SentenceEncoder(16, **fields), max_seq_length=16)
+    arch = toy_architecture(num_hidden_layers=1).for_task(task)
+    return TrainedModel(arch, random_weights(arch, task.num_outputs), task, toy_vocabulary())

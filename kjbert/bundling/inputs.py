@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from kjbert.config.flagfile import FOLDER_MARK
@@ -19,7 +20,8 @@ from kjbert.data.tfrecord.file import expand_paths
 from kjbert.errors import InputError
 from kjbert.jobs.files.directory import RECORD, REPLAY, job_of
 from kjbert.storage import paths
-from kjbert.weights.hubs import fetch, fetch_sentence_files, pinned_name
+from kjbert.weights.hubs import fetch, fetch_files, pinned_name
+from kjbert.weights.sentence_encoder import fetch_modules
 from kjbert.weights.source import open_source
 from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 
@@ -30,7 +32,7 @@ _HUBS = ("hf://", "kaggle://")
 _MODEL_FILES = (
     *("*.json", "*.safetensors", "*.weights.h5"),
     *("vocab.txt", "merges.txt", "*.model", "assets/tokenizer/*"),
-    "[0-9]*_*/config.json",  # a sentence encoder's modules, such as 1_Pooling
+    *("[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"),  # modules, such as 1_Pooling
 )
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "model.weights.h5")
 
@@ -73,7 +75,7 @@ class InputPacker:
         if name.startswith(_HUBS) or not paths.is_dir(name):
             source = fetch(name)
             if pinned := pinned_name(name, source):
-                fetch_sentence_files(pinned)
+                fetch_modules(source, partial(fetch_files, pinned, source))
         else:
             source = paths.local(_model_folder(name))
         # Kaggle's handles end in a version, and a job's model is always in model/.

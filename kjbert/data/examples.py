@@ -28,6 +28,8 @@ class Examples:
     labels: np.ndarray | None = None
     weights: np.ndarray | None = None  # float32 [examples]; multiplies each example's loss
     targets: np.ndarray | None = None  # int32 [tokens], for a `TokenTask`
+    # int32 [examples]: how many tokens at the start a sentence encoder leaves out of its pooling
+    prompt_lengths: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -52,7 +54,8 @@ class Examples:
         weights = None if self.weights is None else self.weights[indices]
         targets = None if self.targets is None else self.targets[tokens]
         ids, segments = self.token_ids[tokens], self.segment_ids[tokens]
-        return Examples(ids, segments, offsets, labels, weights, targets)
+        prompts = None if self.prompt_lengths is None else self.prompt_lengths[indices]
+        return Examples(ids, segments, offsets, labels, weights, targets, prompts)
 
     def followed_by(self, other: "Examples") -> "Examples":
         """Append the tokens of `other`, whose examples get the weight 1. Labels are dropped."""
@@ -62,7 +65,13 @@ class Examples:
         weights = self.weights
         if weights is not None:
             weights = np.pad(weights, (0, len(other)), constant_values=1)
-        return Examples(ids, segments, offsets, weights=weights)
+        prompts = None
+        if self.prompt_lengths is not None or other.prompt_lengths is not None:
+            prompts = np.concatenate([self._prompt_lengths(), other._prompt_lengths()])
+        return Examples(ids, segments, offsets, weights=weights, prompt_lengths=prompts)
+
+    def _prompt_lengths(self) -> np.ndarray:
+        return np.zeros(len(self), np.int32) if self.prompt_lengths is None else self.prompt_lengths
 
     def in_windows(self, task: Task) -> tuple["Examples", np.ndarray]:
         """Like `split` for a token-level task. For any other, each example stays whole."""

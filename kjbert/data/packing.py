@@ -92,6 +92,8 @@ def lay_out(
     positions = positions % window if window else positions
     starts = np.append(np.flatnonzero(positions == 0), len(owners))
     selected, targets = starts[:-1], np.zeros(len(starts) - 1)
+    if examples.prompt_lengths is not None:  # Pooling starts at an example's selected token.
+        selected = selected + examples.prompt_lengths[indices]
     if examples.targets is not None:
         selected = np.flatnonzero(examples.targets[source] != UNREAD)
         targets = examples.targets[source[selected]]

@@ -183,8 +183,9 @@ class Predictor:
 
 
 def stored_model(source: Source, task: Task) -> TrainedModel:
-    """Load the weights of `source` as they are stored, with its head if it has one."""
-    return TrainedModel(source.architecture, source.load(None, 0), task, source.vocabulary)
+    """Load the weights of `source` with its stored head, or for a `task` that embeds."""
+    weights = source.load(None if task.has_head else task, 0)
+    return TrainedModel(source.architecture, weights, task, source.vocabulary)
 
 
 def warn_of_unused_devices(cores: CoreSettings) -> None:

@@ -11,7 +11,7 @@ from kjbert.keras_bridge.forward_layer import ForwardLayer
 from kjbert.model.families import family_of, family_of_backbone
 from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture, Weights
-from kjbert.model.weights import name_in_format, weight_shapes
+from kjbert.model.weights import keras_nlp_classes, name_in_format, weight_shapes
 from kjbert.runtime.background import background
 from kjbert.runtime.keras_import import import_keras, import_keras_nlp
 
@@ -23,8 +23,9 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
     """Maps token ids, segments and a padding mask to logits.
 
     It has the layers of KerasNLP's text classifier, whose own `fit` would need TensorFlow or grain.
-    Where KerasNLP lacks the family, the `backbone` is kjbert's `ForwardLayer`, which includes the
-    head. The other arguments are fields of `Architecture` that a KerasNLP backbone does not hold.
+    For a sentence encoder, and where KerasNLP lacks the family, the `backbone` is kjbert's
+    `ForwardLayer`, which includes the head. The other arguments are fields of `Architecture` that a
+    KerasNLP backbone does not hold.
     """
 
     def __init__(
@@ -64,8 +65,8 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         attention = architecture.attention_probs_dropout_prob
 
         def build() -> Any:
-            if family.keras_nlp:
-                kind = getattr(import_keras_nlp().models, family.keras_nlp.backbone_class)
+            if classes := keras_nlp_classes(architecture):
+                kind = getattr(import_keras_nlp().models, classes.backbone_class)
                 # A Dropout of rate 0 has no seed generator, and could not be given a rate later.
                 arguments = family.backbone_arguments(architecture)
                 backbone = kind(**arguments | {"dropout": hidden or attention}, dtype="float32")
@@ -97,7 +98,7 @@ class Classifier(keras.Model):  # type: ignore[name-defined]
         A KerasNLP backbone takes one rate where a config has two, and no public attribute leads to
         these layers. Only a call of the Keras model reads the rates.
         """
-        if not (classes := family_of(self.architecture).keras_nlp):
+        if not (classes := keras_nlp_classes(self.architecture)):
             self.backbone.frozen = frozen
             return
         hidden = self.architecture.hidden_dropout_prob

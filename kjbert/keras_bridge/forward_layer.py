@@ -1,5 +1,6 @@
-"""A whole model as one Keras layer, for the families that KerasNLP has no backbone for."""
+"""A whole model as one Keras layer, for sentence encoders and the families that KerasNLP lacks."""
 
+from dataclasses import asdict
 from typing import Any
 
 import jax
@@ -69,5 +70,5 @@ class ForwardLayer(keras.layers.Layer):  # type: ignore[name-defined]
         return keras.KerasTensor((*axes, head.logit_count(self.architecture, self.num_outputs)))
 
     def get_config(self) -> dict[str, Any]:
-        config = {"architecture": vars(self.architecture), "num_outputs": self.num_outputs}
+        config = {"architecture": asdict(self.architecture), "num_outputs": self.num_outputs}
         return super().get_config() | config

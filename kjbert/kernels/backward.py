@@ -1,6 +1,7 @@
 """The gradient of each native operation, as calls of kernels that go on the tape."""
 
 import zlib
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -56,11 +57,19 @@ class TrainingOps(TapeOps):
 
         return self._record(y, [gate, x], differentiate)
 
-    def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
-        y = super().mean_tokens(head_rows, rows, x)
+    def pool_tokens(
+        self,
+        head_rows: RowLayout,
+        rows: RowLayout,
+        x: Buffer,
+        modes: Sequence[str],
+        firsts: Argument | None = None,
+    ) -> Buffer:
+        y = super().pool_tokens(head_rows, rows, x, modes, firsts)
+        layout, saved = self.instructions[-1].operands[:3], [x] if "max" in modes else []
 
         def differentiate() -> None:
-            self.emit("mean_pool_gradient", rows.starts, self._gradient(y), self._accumulator(x))
+            self.emit("pool_gradient", *layout, self._gradient(y), self._accumulator(x), *saved)
 
         return self._record(y, [x], differentiate)
 

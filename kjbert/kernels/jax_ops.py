@@ -5,6 +5,7 @@ hold anything, NaN included, in results and in gradients: no real row and no wei
 depends on them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,10 +31,37 @@ class JaxOps(Ops):
     def first_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Array) -> Array:
         return self.look_up(head_rows, x, rows.starts[:-1])
 
-    def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Array) -> Array:
-        owners = (np.arange(len(x))[:, None] >= rows.starts[1:]).sum(1)
-        sums = jax.ops.segment_sum(x, owners, len(rows.starts) - 1, indices_are_sorted=True)
-        return sums / jnp.maximum(jnp.diff(rows.starts), 1)[:, None]
+    def pool_tokens(
+        self,
+        head_rows: RowLayout,
+        rows: RowLayout,
+        x: Array,
+        modes: Sequence[str],
+        firsts: Array = None,
+    ) -> Array:
+        numbers, examples = np.arange(len(x))[:, None], len(rows.starts) - 1
+        owners = (numbers >= rows.starts[1:]).sum(1)
+        firsts = rows.starts if firsts is None else firsts
+        start, first, stop = (
+            jnp.take(bounds, owners, mode="clip")[:, None]
+            for bounds in (rows.starts, firsts, rows.starts[1:])
+        )
+        owners = jnp.where(numbers >= first, owners[:, None], examples)[
+            :, 0
+        ]  # The rest is dropped.
+        x = _only_real(rows, x)
+
+        def pool(mode: str) -> Array:
+            if mode == "max":
+                return _only_real(head_rows, jax.ops.segment_max(x, owners, examples))
+            special = {"cls": numbers == first, "lasttoken": numbers == stop - 1}
+            special["weightedmean"] = numbers - start + 1
+            weights = special.get(mode, np.ones_like(numbers)).astype(x.dtype)
+            sums, total = (jax.ops.segment_sum(a, owners, examples) for a in (x * weights, weights))
+            total = jnp.maximum(total, 1)
+            return sums / (jnp.sqrt(total) if mode == "mean_sqrt_len_tokens" else total)
+
+        return jnp.concatenate(list(map(pool, modes)), axis=1)
 
     def dense(self, rows: RowLayout, x: Array, kernel: Array, bias: Array) -> Array:
         # The weights may have an axis for the attention heads, as in Keras.

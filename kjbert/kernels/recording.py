@@ -4,7 +4,7 @@ A weight is given by its name, and an activation is a `Buffer`.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from kjbert.kernels.program import (
 from kjbert.model.context import ModelInputs
 from kjbert.model.dropout import Dropout
 from kjbert.model.ops import NO_RELATIVE_POSITIONS, Ops, RelativePositions, RowLayout
+from kjbert.tasks.sentence_encoder import POOLING_MODES
 
 PRECISIONS = ("float32", "int16", "int8", "bfloat16")  # in the order of c/packing.h
 ACTIVATIONS = ("identity", "gelu_tanh", "gelu_erf", "tanh", "relu")  # as in c/kernel.h
@@ -94,8 +95,17 @@ class RecordingOps(Ops):
     def first_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
         return self.look_up(head_rows, x, rows.starts)
 
-    def mean_tokens(self, head_rows: RowLayout, rows: RowLayout, x: Buffer) -> Buffer:
-        self.emit("mean_pool", rows.starts, x, y := Buffer(head_rows.count, x.width))
+    def pool_tokens(
+        self,
+        head_rows: RowLayout,
+        rows: RowLayout,
+        x: Buffer,
+        modes: Sequence[str],
+        firsts: Argument | None = None,
+    ) -> Buffer:
+        codes = np.array(list(map(POOLING_MODES.index, modes)), np.int32)
+        y = Buffer(head_rows.count, len(modes) * x.width)
+        self.emit("pool", codes, rows.starts, firsts or rows.starts, x, y)
         return y
 
     def add(self, a: Buffer, b: Buffer) -> Buffer:

@@ -6,6 +6,7 @@ the mask that attention adds to its scores to hide the padding.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -65,10 +66,6 @@ class Ops(ABC):
         """Return each example's first row of `x`. `head_rows` is the result's layout."""
 
     @abstractmethod
-    def mean_tokens(self, head_rows: Any, rows: Any, x: Array) -> Array:
-        """Return the mean of each example's rows of `x`. `head_rows` is the result's layout."""
-
-    @abstractmethod
     def dense(self, rows: Any, x: Array, kernel: Array, bias: Array) -> Array:
         """Return `x @ kernel + bias`, multiplied at the backend's precision. `bias` may be None."""
 
@@ -118,6 +115,20 @@ class Ops(ABC):
     def add(self, a: Array, b: Array) -> Array:
         """Add two values of the same layout."""
         return a + b
+
+    def mean_tokens(self, head_rows: Any, rows: Any, x: Array) -> Array:
+        """Return the mean of each example's rows of `x`. `head_rows` is the result's layout."""
+        return self.pool_tokens(head_rows, rows, x, ("mean",))
+
+    def pool_tokens(
+        self, head_rows: Any, rows: Any, x: Array, modes: Sequence[str], firsts: Array = None
+    ) -> Array:
+        """Pool each example's rows of `x` by each of the `POOLING_MODES`, and concatenate.
+
+        `firsts` has each example's first row to pool, if that may not be its first of all.
+        TensorFlow's export lacks this, and has only `mean_tokens`.
+        """
+        raise NotImplementedError
 
     def norm(self, rows: Any, x: Array, gamma: Array, beta: Array, epsilon: float) -> Array:
         """Return LayerNorm(x), which equals the norm of x + x at four times the epsilon."""

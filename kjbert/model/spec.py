@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from kjbert.tasks import Task
+from kjbert.tasks.sentence_encoder import SentenceEncoder
 
 # Float32 arrays under the names of `weight_shapes`.
 Weights = dict[str, np.ndarray]
@@ -31,15 +32,18 @@ class Architecture:
     head: str = "pooled"  # a key of `HEADS`, or "pooled" for the head that `pooling` names
     # The family's own numbers, by name, where they differ from its `option_defaults`.
     options: tuple[tuple[str, float], ...] = ()
+    encoder: SentenceEncoder | None = None  # what the "vector" head computes
 
     def __post_init__(self) -> None:
         # JSON turns the pairs into lists.
         object.__setattr__(self, "options", tuple(sorted(map(tuple, self.options))))
+        object.__setattr__(self, "encoder", self.encoder and SentenceEncoder.of(self.encoder))
 
     def for_task(self, task: Task | type[Task]) -> "Architecture":
         """Return the same encoder with the head that `task` needs."""
         pooling = "cls" if task.per_token else self.pooling
-        return replace(self, head=task.head, pooling=pooling)
+        encoder = task.sentence_encoder if isinstance(task, Task) else None
+        return replace(self, head=task.head, pooling=pooling, encoder=encoder)
 
     @property
     def head_dropout(self) -> float:

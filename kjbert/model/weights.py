@@ -5,6 +5,7 @@ import math
 import re
 
 from kjbert.model.families import family_of
+from kjbert.model.families.config import KerasNlpClasses
 from kjbert.model.heads import PRETRAINED_HEADS, head_of
 from kjbert.model.names import Shapes
 from kjbert.model.spec import Architecture
@@ -21,9 +22,14 @@ def weight_shapes(arch: Architecture, num_outputs: int | None = None) -> Shapes:
     return shapes if num_outputs is None else shapes | head.weight_shapes(arch, num_outputs)
 
 
+def keras_nlp_classes(arch: Architecture) -> KerasNlpClasses | None:
+    """Return the classes of the Keras model's backbone, or None if it has none of KerasNLP's."""
+    return family_of(arch).keras_nlp if head_of(arch).has_keras_layers else None
+
+
 def keras_shape(arch: Architecture, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return a weight's shape in Keras, where attention's weights have an axis for the heads."""
-    classes, heads = family_of(arch).keras_nlp, arch.num_attention_heads
+    classes, heads = keras_nlp_classes(arch), arch.num_attention_heads
     layer, part = name.split("/")[-2:]
     if not (classes and layer in classes.layers_with_heads):
         return shape
@@ -34,8 +40,8 @@ def keras_shape(arch: Architecture, name: str, shape: tuple[int, ...]) -> tuple[
 
 def unused_weights(arch: Architecture) -> Shapes:
     """Return the weights that the encoder carries although the model's head never reads them."""
-    family = family_of(arch)
-    is_used = head_of(arch).uses_pooler or family.pooler_serves_every_head
+    family, head = family_of(arch), head_of(arch)
+    is_used = head.uses_pooler or (head.per_token and family.pooler_serves_every_head)
     return family.pooler_shapes(arch) if family.encoder_has_pooler and not is_used else {}
 
 

@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from kjbert.tasks.embedding import Embedding
 from kjbert.tasks.masked_lm import MaskedLm
 from kjbert.tasks.multi_label import MultiLabel
 from kjbert.tasks.pooled import PooledTask
@@ -22,7 +23,15 @@ __all__ = ["MultiLabel", "PooledTask", "Regression", "SingleLabel", "Task", "Tok
 
 TASKS: dict[str, type[Task]] = {
     task.problem_type: task
-    for task in (SingleLabel, MultiLabel, Regression, Tagging, QuestionAnswering, MaskedLm)
+    for task in (
+        SingleLabel,
+        MultiLabel,
+        Regression,
+        Tagging,
+        QuestionAnswering,
+        MaskedLm,
+        Embedding,
+    )
 }
 
 

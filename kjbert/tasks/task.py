@@ -21,6 +21,7 @@ from kjbert.tasks.review import Review
 
 if TYPE_CHECKING:
     from kjbert.tasks.pooled import PooledTask
+    from kjbert.tasks.sentence_encoder import SentenceEncoder
 
 Array = Any  # NumPy's or JAX's
 
@@ -105,6 +106,11 @@ class Task(ABC):
     @property
     def linear_task(self) -> "PooledTask | None":
         """This task if a linear model can learn it, on a bag of words or on a frozen encoder."""
+        return None
+
+    @property
+    def sentence_encoder(self) -> "SentenceEncoder | None":
+        """How a text becomes a vector, in a task whose outputs are vectors."""
         return None
 
     @classmethod

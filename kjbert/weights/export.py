@@ -12,6 +12,7 @@ from kjbert.extras import require
 from kjbert.model.families import family_of
 from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture, TrainedModel
+from kjbert.tasks.sentence_encoder import SentenceEncoder
 from kjbert.weights.huggingface import write_huggingface
 from kjbert.weights.preset import write_preset
 from kjbert.weights.tensorflow.process import run_with_tensorflow
@@ -37,7 +38,9 @@ def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
             raise InputError(
                 f"--export_formats: there is no format {name!r}. Choose from {', '.join(_FORMATS)}."
             )
-        if name == "huggingface" and architecture.pooling not in family.poolings_in_transformers:
+        if architecture.encoder:
+            _check_encoder_format(name, architecture.encoder)
+        elif name == "huggingface" and architecture.pooling not in family.poolings_in_transformers:
             raise InputError(
                 f"--export_formats=huggingface cannot hold --pooling={architecture.pooling}: "
                 "transformers' classifier reads [CLS]. Export to onnx, "
@@ -50,6 +53,19 @@ def check_formats(formats: Sequence[str], architecture: Architecture) -> None:
             )
         for package in _FORMATS[name]:
             require(package, _FORMATS[name][0], f"The {name} export (--export_formats)")
+
+
+def _check_encoder_format(name: str, encoder: SentenceEncoder) -> None:
+    if name in ("saved_model", "onnx_int8"):
+        raise InputError(
+            f"--export_formats: kjbert writes no {name} of a sentence encoder. Export to "
+            "huggingface or onnx, or run it with kjbert's own --precision=int8."
+        )
+    if name == "onnx" and not encoder.include_prompt and any(dict(encoder.prompts).values()):
+        raise InputError(
+            "--export_formats: this encoder leaves its prompts out of the pooling, and an ONNX "
+            "graph cannot see where a prompt ends. Export to huggingface."
+        )
 
 
 def write_format(name: str, model: TrainedModel, folder: Path) -> None:
@@ -73,8 +89,12 @@ def write_format(name: str, model: TrainedModel, folder: Path) -> None:
 def write_own_format(model: TrainedModel, folder: Path) -> str:
     """Write a job's `model/`, and return the name of its format, for the log.
 
-    That is a KerasNLP preset, or a Hugging Face folder where KerasNLP lacks the family.
+    That is a KerasNLP preset, or a Hugging Face folder for a sentence encoder and where KerasNLP
+    lacks the family.
     """
+    if model.architecture.encoder:
+        write_huggingface(model, folder)
+        return "a sentence-transformers folder"
     family, head = family_of(model.architecture), head_of(model.architecture)
     if not family.keras_nlp:
         write_huggingface(model, folder)

@@ -16,12 +16,12 @@ from kjbert.storage.downloads import short_http_timeouts
 from kjbert.weights.description import DESCRIPTION_FILE
 from kjbert.weights.huggingface import (
     INDEX_FILE,
-    SENTENCE_CONFIG,
     WEIGHTS_FILE,
     refuse_other_weights,
     shard_names,
 )
 from kjbert.weights.preset import ASSETS
+from kjbert.weights.sentence_encoder import SENTENCE_CONFIG, SENTENCE_FILES
 from kjbert.weights.textfiles import read_json
 from kjbert.weights.tokenizers.files import FURTHER_FILES, VOCABULARY_FILES
 
@@ -32,8 +32,6 @@ _OFFLINE = (
     "and give that folder in place of the name."
 )
 _VOCABULARIES = [f"{place}{file}" for place in ("", f"{ASSETS}/") for file in VOCABULARY_FILES]
-_MODULE_CONFIGS = ("sentence_bert_config.json", "1_Pooling/config.json")
-SENTENCE_FILES = ("modules.json", *_MODULE_CONFIGS, SENTENCE_CONFIG)
 _TASK_FILES = ("task.json", "task.weights.h5", DESCRIPTION_FILE)
 # Few models have these, so they count as missing only if the cache lists them for the model.
 _RARE_FILES = ("tokenizer.json", "added_tokens.json", *_TASK_FILES)
@@ -67,16 +65,12 @@ def pinned_name(name: str, fetched: Path) -> str | None:
     return f"{name.partition('@')[0]}@{fetched.name}" if _COMMIT.fullmatch(fetched.name) else None
 
 
-def fetch_sentence_files(pinned: str) -> Path:
-    """Return the folder of a `pinned_name`, with every sentence-transformers file that it has.
+def fetch_files(pinned: str, folder: Path, files: Iterable[str]) -> None:
+    """Add those of `files` that a `pinned_name` has to the `folder` that `fetch` gave for it.
 
     Another program, such as transformers, may have filled the cache without them.
     """
-    folder, repo = fetch(pinned), pinned.removeprefix("hf://").partition("@")[0]
-    _complete(repo, folder, SENTENCE_FILES[:1])
-    if (folder / SENTENCE_FILES[0]).is_file():
-        _complete(repo, folder, SENTENCE_FILES)
-    return folder
+    _complete(pinned.removeprefix("hf://").partition("@")[0], folder, files)
 
 
 def _fetch_preset(name: str) -> Path:

@@ -17,9 +17,11 @@ from kjbert.model.names import WORD_EMBEDDINGS
 from kjbert.model.spec import Architecture, TrainedModel
 from kjbert.model.weights import name_in_format, unused_weights, weight_shapes
 from kjbert.tasks import Task
+from kjbert.tasks.embedding import Embedding
 from kjbert.tasks.special_tokens import special_tokens
 from kjbert.weights import stored
 from kjbert.weights.description import read_description, write_description
+from kjbert.weights.sentence_encoder import MODULES, SENTENCE_CONFIG, read_modules, write_modules
 from kjbert.weights.tensors import Tensor, open_safetensors, save_safetensors, transpose
 from kjbert.weights.textfiles import read_json, read_optional_json, write_json
 from kjbert.weights.tokenizers.files import read_tokenizer_files, write_tokenizer_files
@@ -30,7 +32,6 @@ NO_PICKLES = (
     "kjbert does not load pickles such as pytorch_model.bin, because they can run code. If you "
     "trust the model, load it in transformers and call save_pretrained, which writes safetensors."
 )
-SENTENCE_CONFIG = "config_sentence_transformers.json"
 _ACTIVATIONS = {"identity": "torch.nn.Identity", "sigmoid": "torch.nn.Sigmoid"}
 _POSITION, _SEGMENT = "embeddings/position", "embeddings/segment"
 _REMEDIES = {  # for the files of the formats that kjbert does not read
@@ -57,6 +58,11 @@ def tensor_name(arch: Architecture, name: str, task: type[Task] = tasks.SingleLa
     if name in head_of(arch).label_weights and family_of(arch).names_head_by_task:
         module = task.transformers_head or module
     return f"{module}.{'bias' if part in ('bias', 'beta') else 'weight'}"
+
+
+def _prefix(arch: Architecture) -> str:
+    """Return what the encoder's tensor names start with in a model with a head: "bert."."""
+    return tensor_name(arch, WORD_EMBEDDINGS).split(".")[0] + "."
 
 
 def _tensor_parts(
@@ -88,8 +94,11 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None) -> stor
     arch = parse_architecture(config, config_file)
     # Only the class tells which task a head is for: several kinds are all called "classifier".
     classes = str(config.get("architectures") or [tasks.SingleLabel.transformers_class])
-    named = next((t for t in tasks.TASKS.values() if t.transformers_class in classes), None)
-    description = read_description(folder) if named else None
+    with_heads = (task for task in tasks.TASKS.values() if task.has_head)
+    named = next((task for task in with_heads if task.transformers_class in classes), None)
+    description = read_description(folder) if named or (folder / MODULES).is_file() else None
+    if description and description.task.has_head != bool(named):
+        description = None  # Another program has saved another kind of model over kjbert's.
     if description:
         arch = dataclasses.replace(arch, pooling=description.pooling)
     elif named and head_of(arch.for_task(named)).is_pretrained:
@@ -104,7 +113,12 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None) -> stor
     tensors = _find_tensors(folder, origin, arch, kind)
     tensors = {name: tensor for name, tensor in tensors.items() if name not in ignored}
     task = description.task if description else None
-    if (outputs := head_of(arch).count_outputs(stored.shapes_of(tensors))) is None:
+    if isinstance(task, Embedding) and (modules := read_modules(folder, origin, arch)):
+        # These files overrule kjbert.json, so that an edit has the same effect in both libraries.
+        encoder, length = modules.encoder, modules.max_seq_length
+        task = dataclasses.replace(task, encoder=encoder, max_seq_length=length)
+        arch, tensors = arch.for_task(task), tensors | modules.tensors
+    if (outputs := head_of(arch).count_outputs(arch, stored.shapes_of(tensors))) is None:
         task = None
     elif task is None:
         task = _read_task(kind, config, config_file, outputs, folder, arch)
@@ -113,15 +127,21 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None) -> stor
     return stored.StoredModel(
         *("huggingface", origin, arch, config_file, tensors, key_of, task, tokenizer, lower_case),
         described=bool(description),
+        folder=folder,
     )
 
 
 def write_huggingface(model: TrainedModel, folder: Path) -> None:
-    """Write a folder that transformers' `AutoModel` for the task loads."""
+    """Write a folder that transformers' `AutoModel` for the task loads.
+
+    sentence-transformers loads it too, if it is a sentence encoder or a reranker.
+    """
     arch, task, family = model.architecture, model.task, family_of(model.architecture)
     folder.mkdir(parents=True, exist_ok=True)
-    weights = {name: model.weights[name] for name in weight_shapes(arch, task.num_outputs)}
-    if not family.pretrains_pooler:
+    outputs = task.num_outputs if task.has_head else None
+    weights = {name: model.weights[name] for name in weight_shapes(arch, outputs)}
+    # A bare ModernBERT has no place for its pooler, which is a part of its heads.
+    if not family.pretrains_pooler or family.pooler_serves_every_head:
         for name in unused_weights(arch):
             del weights[name]
     if family.has_constant_segment:
@@ -132,6 +152,9 @@ def write_huggingface(model: TrainedModel, folder: Path) -> None:
     for key, names in _tensor_parts(arch, weights, type(task)).items():
         value = np.hstack([weights[name] for name in names]) if names[1:] else weights[names[0]]
         tensors[key] = transpose(value) if names[0].endswith("/kernel") else value
+    if arch.encoder:
+        tensors = {key.removeprefix(_prefix(arch)): value for key, value in tensors.items()}
+        write_modules(model, folder)
     save_safetensors(tensors, folder / WEIGHTS_FILE)
     write_all_but_weights(model, folder)
 
@@ -161,7 +184,7 @@ def _task_config(task: Task) -> dict[str, Any]:
         if task.num_texts == 2:  # or CrossEncoder would put a sigmoid on any score
             config["sentence_transformers"] = {"activation_fn": _ACTIVATIONS[activation]}
         if activation == "sigmoid":  # which a pipeline leaves out for a regression
-            del config["problem_type"]
+            config.pop("problem_type", None)
     if labels:
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: i for i, label in enumerate(labels)}
@@ -179,8 +202,7 @@ def _find_tensors(
         refuse_other_weights(origin, lambda file: (folder / file).is_file())
         remedy = NO_PICKLES if any(folder.glob("*.pt")) else "Copy the whole model."
         raise InputError(f"{origin} has no {WEIGHTS_FILE}. {remedy}")
-    by_key, family = {}, family_of(arch)
-    prefix = tensor_name(arch, WORD_EMBEDDINGS).split(".")[0] + "."
+    by_key, family, prefix = {}, family_of(arch), _prefix(arch)
     for file in files:
         for key, tensor in open_safetensors(folder / file).items():
             # A bare encoder has no prefix, and early conversions kept Google's gamma and beta.

@@ -95,7 +95,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
     if not description:  # kjbert's own presets have all their rules among the assets
         config |= _normalizer_options(options, folder / ASSETS / "vocabulary.txt")
     tokenizer, lower_case = read_tokenizer_files(folder / ASSETS, family, config)
-    outputs = head_of(arch).count_outputs(shapes_of(tensors))
+    outputs = head_of(arch).count_outputs(arch, shapes_of(tensors))
     return StoredModel(
         "preset",
         origin,

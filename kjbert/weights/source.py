@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from kjbert.config.settings import ModelSettings
@@ -14,10 +15,13 @@ from kjbert.model.spec import Architecture, Vocabulary, Weights
 from kjbert.model.weights import parameter_count, weight_shapes
 from kjbert.storage import paths
 from kjbert.tasks import TASKS, Task, numbered
+from kjbert.tasks.embedding import Embedding
+from kjbert.tasks.sentence_encoder import SentenceEncoder
 from kjbert.weights import huggingface
 from kjbert.weights.head import draw, head_columns, is_unnamed, known_columns
-from kjbert.weights.hubs import fetch, pinned_name
+from kjbert.weights.hubs import fetch, fetch_files, pinned_name
 from kjbert.weights.preset import read_preset
+from kjbert.weights.sentence_encoder import Modules, fetch_modules, read_modules
 from kjbert.weights.stored import StoredModel, check_tensors
 from kjbert.weights.tensorflow import checkpoint as tf_checkpoint
 from kjbert.weights.textfiles import read_json
@@ -40,7 +44,7 @@ class Source:
     def __init__(self, stored: StoredModel) -> None:
         self._stored = stored
         self.kind, self.pinned = stored.kind, stored.pinned
-        self.architecture = replace(stored.architecture, head=Architecture.head)
+        self.architecture = replace(stored.architecture, head=Architecture.head, encoder=None)
         self.vocabulary: Vocabulary | None = None
         self.task = stored.task  # if the model's files state one
         self.head_outputs = None if stored.kind == "random" else check_tensors(stored)
@@ -79,6 +83,50 @@ class Source:
             return self.task
         return numbered(self.head_outputs, max_seq_length=self.architecture.max_position_embeddings)
 
+    @cached_property
+    def _modules(self) -> Modules | None:
+        """The files of a published sentence encoder. Only a command that embeds needs them."""
+        stored, pinned = self._stored, self.pinned
+        if stored.folder is None or self.head_trained:
+            return None
+        if pinned:
+            fetch_modules(stored.folder, partial(fetch_files, pinned, stored.folder))
+        return read_modules(stored.folder, pinned or stored.origin, self.architecture)
+
+    @property
+    def is_sentence_encoder(self) -> bool:
+        """Whether the model was trained to embed, by kjbert or by sentence-transformers."""
+        return isinstance(self.task, Embedding) or bool(self._modules)
+
+    @property
+    def own_embedding(self) -> Embedding:
+        """How the model embeds a text, even if kjbert cannot run that: see `embedding_task`.
+
+        A classifier gives what its head reads. A model that states nothing gets mean pooling.
+        """
+        arch, task = self.architecture, self.head_task
+        if isinstance(task, Embedding):
+            return task
+        embedding = Embedding(
+            encoder=SentenceEncoder(arch.hidden_size), max_seq_length=arch.max_position_embeddings
+        )
+        if modules := self._modules:
+            return Embedding(encoder=modules.encoder, max_seq_length=modules.max_seq_length)
+        if not (task and self.head_trained):
+            return embedding
+        if task.per_token:
+            return replace(embedding, max_seq_length=task.max_seq_length)
+        kept = ("max_seq_length", "truncation", "name", "text_columns", "id_column")
+        encoder = SentenceEncoder(arch.hidden_size, (arch.pooling,))
+        return Embedding(encoder=encoder, **{name: getattr(task, name) for name in kept})
+
+    def embedding_task(
+        self, pooling: str | None = None, normalize: bool | None = None
+    ) -> Embedding:
+        """Return `own_embedding` with the user's options, or refuse one that kjbert cannot run."""
+        own = self.own_embedding
+        return replace(own, encoder=own.encoder.changed(pooling, normalize))
+
     def can_score(self, problem_type: str | None) -> bool:
         """Return whether the model has a trained head, or the pretrained one for that problem."""
         head = self._head_for(TASKS[problem_type]) if problem_type else None
@@ -114,17 +162,20 @@ class Source:
         kept: dict[int, int] = {}  # from an output of the new head to a column of the stored one
         if task and to_probe:
             kept = self.known_outputs(task)
-        elif task:
+        elif task and task.has_head:
             self._announce_head(task, self._columns(task))
             kept = dict(enumerate(self._columns(task) or ()))
         redrawn = set(head.label_weights if task else ())
         if head.is_pretrained and not stored.has_pretrained(head):
             redrawn.update(head.weight_shapes(arch, 0))
 
+        tensors = stored.tensors
+        if arch.encoder and arch.encoder.dense and self._modules:
+            tensors = tensors | self._modules.tensors
         weights, outputs = {}, task.num_outputs if task else self.head_outputs
         for name, shape in weight_shapes(arch, outputs).items():
-            if name in stored.tensors and name not in redrawn:
-                weights[name] = stored.tensors[name].as_float32(origin).reshape(shape)
+            if name in tensors and name not in redrawn:
+                weights[name] = tensors[name].as_float32(origin).reshape(shape)
                 continue
             weights[name] = draw(name, shape, arch.initializer_range, seed)
             if kept and name in head.label_weights:
@@ -143,7 +194,8 @@ class Source:
         return head_of(self.architecture.for_task(task))
 
     def _announce_head(self, task: Task, columns: list[int] | None) -> None:
-        if columns is None and (not self.head_outputs or self._head_for(task).is_pretrained):
+        has_head = self.head_outputs and not isinstance(self.task, Embedding)
+        if columns is None and (not has_head or self._head_for(task).is_pretrained):
             log.info("The head is new, drawn at random for %s.", _describe(task))
         elif columns is None:
             old = _describe(self.task) if self.task else f"{self.head_outputs} outputs"
@@ -270,7 +322,8 @@ def _open_folder(folder: Path, origin: str, config_file: str | None) -> StoredMo
 def _with_config(stored: StoredModel, config_file: str) -> StoredModel:
     """Let --bert_config_file set the dropout rates of a model that has its own config."""
     arch = parse_architecture(read_json(config_file), config_file)
-    arch = replace(arch, pooling=stored.architecture.pooling, head=stored.architecture.head)
+    own = stored.architecture
+    arch = replace(arch, pooling=own.pooling, head=own.head, encoder=own.encoder)
     configured = replace(stored, architecture=arch, config_origin=config_file)
     if arch.family == stored.architecture.family:
         check_tensors(configured)

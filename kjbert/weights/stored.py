@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from kjbert.errors import InputError
@@ -31,6 +32,7 @@ class StoredModel:
     lower_case: bool | None = None
     pinned: str | None = None  # its name on Hugging Face, with the commit
     described: bool = False  # whether it has a kjbert.json, which states its task
+    folder: Path | None = None  # of a Hugging Face model, which may hold a sentence encoder's files
 
     def has_pretrained(self, head: Head) -> bool:
         """Return whether `head` is one of pretraining, and all its weights are here and fit."""
@@ -64,7 +66,7 @@ def check_tensors(model: StoredModel) -> int | None:
     """Refuse missing, misshapen or surplus tensors. Return the head's size, if there is one."""
     arch, tensors = model.architecture, model.tensors
     head, pooler = head_of(arch), family_of(arch).pooler_shapes(arch)
-    outputs = head.count_outputs(shapes_of(tensors))
+    outputs = head.count_outputs(arch, shapes_of(tensors))
     shapes = weight_shapes(arch, outputs)
     needs_pooler = outputs is not None and head.uses_pooler
     if not (needs_pooler or pooler.keys() & tensors.keys()):

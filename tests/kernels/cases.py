@@ -17,6 +17,7 @@ from kjbert.kernels.program import (
 )
 from kjbert.model.dropout import Dropout
 from kjbert.model.ops import ByDistance, RelativePositions, RowLayout
+from kjbert.tasks.sentence_encoder import POOLING_MODES
 
 DROPOUT = Dropout.at(3, 0.25)
 
@@ -168,6 +169,13 @@ def pooling(name, width):
     return Case(name, apply, [(TOKENS, width)], (SELECTED, width))
 
 
+def every_pooling(width):
+    def apply(ops, rows, selected, ids, x):
+        return ops.pool_tokens(selected, rows, x, POOLING_MODES)
+
+    return Case("pool_tokens", apply, [(TOKENS, width)], (SELECTED, len(POOLING_MODES) * width))
+
+
 def add_norm(width, epsilon, dropout):
     shape = (TOKENS, width)
     return Case(
@@ -249,6 +257,7 @@ CASES = [
     by_row("residual", 21, lambda ops, rows, x: ops.add(x, ops.relu(ops.add(x, x)))),
     pooling("first_tokens", 19),
     pooling("mean_tokens", 19),
+    every_pooling(19),
     add_norm(7, 1e-5, Dropout()),
     add_norm(_RANDOM[4], 1e-12, DROPOUT),
     look_up(11, _RANDOM[5]),

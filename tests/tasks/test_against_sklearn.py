@@ -136,7 +136,7 @@ def masked_lm(rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("problem", ["binary", *TASKS])
+@pytest.mark.parametrize("problem", ["binary", *(n for n in TASKS if TASKS[n].has_head)])
 def test_metrics_match(problem, seed):
     scores, expected = globals()[problem](np.random.default_rng(seed))
     assert scores == pytest.approx({"examples": ROWS, **expected}, abs=1e-6)

@@ -75,7 +75,9 @@ class Writer:
         columns = [*self._fixed_columns(), *names]
         if self.format == "npy":
             rows = ([(row.record or {}).get(predicted[0]) for row in chunk] for chunk in chunks)
-            yield from npy_pieces(rows, self.layout.task.num_outputs)
+            encoder = self.layout.task.sentence_encoder
+            assert encoder, "Only vectors are written as .npy."
+            yield from npy_pieces(rows, encoder.dimensions)
         elif self.format == "parquet":
             yield from parquet_pieces(columns, predicted, ([*map(self._cells, c)] for c in chunks))
         elif self.format == "jsonl":

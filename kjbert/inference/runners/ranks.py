@@ -12,7 +12,7 @@ from kjbert.distributed.group import ProcessGroup
 from kjbert.inference.predictor import Predictor
 from kjbert.inference.runners.gathering import Parts, Runner
 
-_FIELDS = ("token_ids", "segment_ids", "offsets", "targets")
+_FIELDS = ("token_ids", "segment_ids", "offsets", "targets", "prompt_lengths")
 
 
 def on_all_ranks(
@@ -30,7 +30,8 @@ def on_all_ranks(
     for name in sorted(weights):
         checksum.update(np.ascontiguousarray(weights[name]).data)
     del weights  # so that packing can free them
-    options = {"--precision": predictor.precision, "--pooling": pooling or ""}
+    encoder = predictor.architecture.encoder
+    options = {"--precision": predictor.precision, "--pooling": pooling or str(encoder or "")}
     group.check_same(options | {"--max_seq_length": str(predictor.task.max_seq_length)})
     group.check_same({"the model": checksum.hexdigest()}, quote=False)
     local = predictor.runner(pooling)

@@ -108,29 +108,3 @@ KERNEL(embedding_gradient) {
   long parts = ceil_div(d_table->rows, ceil_div(TABLE_PART_FLOATS, d_table->width));
   team_for(call->device, parts, sum_into_table_rows, call);
 }
-
-static void average_examples(const void *context, long start, long stop) {
-  const Array *arrays = ((const Call *)context)->arrays, *x = arrays + 1, *means = arrays + 2;
-  const int32_t *starts = integers(arrays);
-  for (long e = start; e < stop; e++) {
-    float *mean = memset(row_of(means, e), 0, 4 * x->width);
-    for (long i = starts[e]; i < starts[e + 1]; i++) add_scaled(mean, row_of(x, i), 1, x->width);
-    for (long j = 0; j < x->width; j++) mean[j] /= starts[e + 1] - starts[e];
-  }
-}
-
-// starts, x -> the mean of each example's rows
-KERNEL(mean_pool) { parallel_for(call->device, call->arrays[2].rows, 1, average_examples, call); }
-
-static void spread_over_examples(const void *context, long start, long stop) {
-  const Array *arrays = ((const Call *)context)->arrays, *d_means = arrays + 1, *dx = arrays + 2;
-  const int32_t *starts = integers(arrays);
-  for (long e = start; e < stop; e++) {
-    for (long i = starts[e]; i < starts[e + 1] && d_means->present[e]; i++) {
-      add_to_row(dx, i, row_of(d_means, e), 1.0f / (starts[e + 1] - starts[e]));
-    }
-  }
-}
-
-// starts, the gradient of the means -> the sparse gradient of x, which is added to
-KERNEL(mean_pool_gradient) { parallel_for(call->device, call->arrays[1].rows, 1, spread_over_examples, call); }

@@ -4,12 +4,13 @@ from kjbert.model.heads.head import Head
 from kjbert.model.heads.masked_lm import MaskedLmHead
 from kjbert.model.heads.pooled import ClsHead, MeanHead, PooledHead
 from kjbert.model.heads.tokens import TokenHead
+from kjbert.model.heads.vector import VectorHead
 from kjbert.model.spec import Architecture
 
 # For tasks with one answer an example, by `Architecture.pooling`.
 POOLINGS: dict[str, PooledHead] = {"cls": ClsHead(), "mean": MeanHead()}
 # For the other tasks, by `Architecture.head`.
-HEADS: dict[str, Head] = {"tokens": TokenHead(), "words": MaskedLmHead()}
+HEADS: dict[str, Head] = {"tokens": TokenHead(), "words": MaskedLmHead(), "vector": VectorHead()}
 PRETRAINED_HEADS = [head for head in HEADS.values() if head.is_pretrained]
 
 

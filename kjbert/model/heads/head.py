@@ -24,13 +24,14 @@ class Head(ABC):
     ties_word_embeddings = False  # If so, every word's row has a gradient in each step.
     is_pretrained = False  # whether pretrained models carry it. Such a head depends on no labels.
     in_keras_nlp = False  # whether KerasNLP's text classifier computes it
+    has_keras_layers = True  # If not, the Keras model is one layer that runs the forward pass.
 
     @abstractmethod
     def weight_shapes(self, arch: Architecture, num_outputs: int) -> Shapes:
         """Return the shape of each of its weights, by name."""
 
     @abstractmethod
-    def count_outputs(self, shapes: Shapes) -> int | None:
+    def count_outputs(self, arch: Architecture, shapes: Shapes) -> int | None:
         """Return the `num_outputs` of stored weights, or None if they do not include this head."""
 
     @abstractmethod

@@ -43,7 +43,7 @@ class MaskedLmHead(Head):
         shapes = {} if family_of(arch).pooler_serves_every_head else shapes
         return shapes | {"lm_output/bias": (arch.vocab_size,)}
 
-    def count_outputs(self, shapes: Shapes) -> int:
+    def count_outputs(self, arch: Architecture, shapes: Shapes) -> int:
         return 0  # It has no labels.
 
     def logit_count(self, arch: Architecture, num_outputs: int) -> int:

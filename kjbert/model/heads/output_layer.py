@@ -23,7 +23,7 @@ class DenseHead(Head):
     def weight_shapes(self, arch: Architecture, num_outputs: int) -> Shapes:
         return dense_shapes("head", arch.hidden_size, num_outputs)
 
-    def count_outputs(self, shapes: Shapes) -> int | None:
+    def count_outputs(self, arch: Architecture, shapes: Shapes) -> int | None:
         if KERNEL in shapes:
             return (shapes[KERNEL] or (1,))[-1]  # A damaged file may hold a scalar.
         return math.prod(shapes[BIAS]) if BIAS in shapes else None

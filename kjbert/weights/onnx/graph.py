@@ -1,6 +1,7 @@
 """Writes ONNX node by node, because Keras's exporter cannot leave the length open on JAX."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,29 @@ class OnnxOps(Ops):
 
     def mean_tokens(self, head_rows: None, rows: str, x: str) -> str:
         return self.op("MatMul", self.op("Softmax", self.op("Squeeze", rows, [1]), axis=-1), x)
+
+    def pool_tokens(
+        self, head_rows: None, rows: str, x: str, modes: Sequence[str], firsts: None = None
+    ) -> str:
+        bias = self.op("Squeeze", rows, [1])  # [batch, 1, length]
+        is_real = self.op("Cast", self.op("Greater", bias, -1.0), to=TensorProto.FLOAT)
+
+        def pool(mode: str) -> str:
+            if mode == "cls":
+                return self.first_tokens(head_rows, rows, x)
+            if mode == "max":
+                masked = self.add(x, self.op("Transpose", bias, perm=[0, 2, 1]))
+                return self.op("ReduceMax", masked, [1])
+            weights = is_real
+            if mode in ("weightedmean", "lasttoken"):
+                weights = self.op("Mul", self.op("CumSum", is_real, 2), is_real)
+            if mode == "lasttoken":
+                weights = self.op("Hardmax", weights, axis=-1)
+            total = self.op("ReduceSum", weights, [2])
+            total = self.op("Sqrt", total) if mode == "mean_sqrt_len_tokens" else total
+            return self.op("Div", self.op("MatMul", weights, x), total)
+
+        return self.op("Concat", *map(pool, modes), axis=-1)
 
     def map_indices(self, mapping: np.ndarray, indices: str) -> str:
         return self.op("Unsqueeze", self.op("Gather", mapping, indices), [0])  # a batch of one
@@ -186,6 +210,10 @@ def onnx_model(model: TrainedModel, ops: OnnxOps | None = None) -> Any:
     if not head.per_token:
         logits = ops.op("Squeeze", logits, [1])
         shape.remove("length")
+    if encoder := arch.encoder:  # as in `SentenceEncoder.finish`
+        logits = ops.op("LpNormalization", logits, axis=-1) if encoder.normalize else logits
+        ops.op("Slice", logits, [0], [encoder.dimensions], [-1])
+        shape[-1] = encoder.dimensions
     if len(results) == 1:
         ops.nodes[-1].output[0] = results[0]
     else:  # Each column of the logits is an output of its own.
