@@ -22,7 +22,7 @@ _SHORTEST = 5  # as for --max_seq_length
 def open_keras_model(settings: JobSettings, num_labels: int) -> Any:
     """Return a Keras classifier with the pretrained weights, and with a `tokenize` method."""
     training, source = settings.training, open_source(settings.model)
-    choose_arithmetic(training)  # to refuse early
+    choose_arithmetic(training, source.architecture)  # to refuse early
     task = source.task
     if task is None or task.per_token or task.num_outputs != num_labels:
         task = tasks.numbered(num_labels)

@@ -1,4 +1,4 @@
-"""Resolves `auto` for --kernels, --precision and --gradients from the processor's features."""
+"""Resolves `auto` for --kernels, --precision and --gradients from the processor and the model."""
 
 import ctypes
 import logging
@@ -10,6 +10,8 @@ from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
 from kjbert.kernels.build import INSTRUCTION_SETS, InstructionSet, library_path, this_machine
 from kjbert.kernels.tape import Sampling
+from kjbert.model.families import family_of
+from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cores import processor_features
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,9 @@ def choose_library(kernels: str, pack: bool = True) -> Path | None:
     return library_path(instruction_set) if instruction_set else None
 
 
-def choose_precision(requested: str, instruction_set: InstructionSet | None) -> str:
+def choose_precision(
+    requested: str, instruction_set: InstructionSet | None, architecture: Architecture
+) -> str:
     """Resolve a value of --precision, and refuse one that these kernels lack."""
     if requested in ("int8", "int16") and instruction_set is None:
         raise InputError(
@@ -55,7 +59,10 @@ def choose_precision(requested: str, instruction_set: InstructionSet | None) -> 
         )
     if requested != "auto":
         return requested
-    return "int8" if instruction_set and instruction_set.needs & {"avx2", "asimddp"} else "float32"
+    features = instruction_set.needs if instruction_set else set()
+    if family_of(architecture).tolerates_int8 and features & {"avx2", "asimddp"}:
+        return "int8"
+    return "int16" if "avx2" in features else "float32"  # ARM gains nothing by int16.
 
 
 def choose_gradients(requested: str, instruction_set: InstructionSet | None) -> str:
@@ -69,10 +76,10 @@ def choose_gradients(requested: str, instruction_set: InstructionSet | None) -> 
     return "sampled" if instruction_set else "exact"
 
 
-def choose_arithmetic(training: TrainingSettings) -> TrainingSettings:
+def choose_arithmetic(training: TrainingSettings, architecture: Architecture) -> TrainingSettings:
     """Return the settings with `auto` resolved for the precision and the gradients."""
     instruction_set = choose_instruction_set(training.kernels, training.pack)
-    precision = choose_precision(training.precision, instruction_set)
+    precision = choose_precision(training.precision, instruction_set, architecture)
     gradients = choose_gradients(training.gradients, instruction_set)
     return replace(training, precision=precision, gradients=gradients)
 

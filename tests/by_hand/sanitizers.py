@@ -39,7 +39,7 @@ def main(folder):
         KJBERT_TEST_KERNELS=str(folder),
         LD_PRELOAD=" ".join(path.strip() for path in found),
         # Python and XLA do not free all at exit, and a stack for each allocation slows them.
-        ASAN_OPTIONS="detect_leaks=0:malloc_context_size=0",
+        ASAN_OPTIONS="detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
     )
     tests = [f"tests/kernels/test_{name}.py" for name in ("operations", "update", "prediction")]
     # A report ends the process, and would be lost if pytest had captured it.

@@ -28,7 +28,7 @@ from tests.commands import (
     weights,
 )
 from tests.steps import assert_close
-from tests.toys import toy_vocabulary
+from tests.toys import toy_architecture, toy_vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_a_job_learns_and_says_what_it_did(finished):
     assert sum(phases) == pytest.approx(time["total"], abs=0.01)
     assert "2 XLA host devices" in done.stderr.splitlines()[0]
     form = choice.choose_instruction_set("native")
-    precision = choice.choose_precision("auto", form)
+    precision = choice.choose_precision("auto", form, toy_architecture())
     start = done.stderr.partition("Step ")[0]
     assert f"Kernels: native, for {form.name}. Precision: {precision}." in start
     assert (result["train"]["kernels"], result["train"]["precision"]) == ("native", precision)

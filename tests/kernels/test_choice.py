@@ -5,7 +5,10 @@ import pytest
 from kjbert.errors import InputError
 from kjbert.kernels import choice
 from kjbert.kernels.build import INSTRUCTION_SETS
+from kjbert.model.families import FAMILIES
+from tests.toys import toy_architecture
 
+BERT = toy_architecture()
 AVX2 = "sse2 avx avx2 fma bmi2 f16c movbe"
 AVX512 = f"{AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
 EVERY_FORM = [instruction_set.name for instruction_set in INSTRUCTION_SETS]
@@ -52,9 +55,9 @@ def test_auto_follows_the_processor(pretend, flags, family, machine, name, preci
     pretend(flags, family, machine)
     instruction_set = choice.choose_instruction_set("auto")
     assert choice.describe(instruction_set) == f"native, for {name}"
-    assert choice.choose_precision("auto", instruction_set) == precision
+    assert choice.choose_precision("auto", instruction_set, BERT) == precision
     assert choice.choose_gradients("auto", instruction_set) == "sampled"
-    assert [choice.choose_precision(p, instruction_set) for p in ("int16", "float32")] == [
+    assert [choice.choose_precision(p, instruction_set, BERT) for p in ("int16", "float32")] == [
         "int16",
         "float32",
     ]
@@ -71,7 +74,16 @@ def test_the_fallback_is_announced_in_one_line(pretend, caplog, lack):
     assert [choice.choose_instruction_set("auto") for _ in range(2)] == [None, None]
     [line] = caplog.text.splitlines()
     assert "XLA's slower ones" in line and "launch/setup.sh" in line
-    assert choice.choose_precision("auto", None) == "float32"
+    assert choice.choose_precision("auto", None, BERT) == "float32"
+
+
+@pytest.mark.parametrize(("name", "otherwise"), [("avx2", "int16"), ("neon_dotprod", "float32")])
+def test_auto_is_int8_only_for_the_families_that_tolerate_it(name, otherwise):
+    (instruction_set,) = (each for each in INSTRUCTION_SETS if each.name == name)
+    for family in FAMILIES:
+        chosen = choice.choose_precision("auto", instruction_set, toy_architecture(family=family))
+        is_int8 = family in ("bert", "distilbert", "mpnet", "deberta-v2")
+        assert chosen == ("int8" if is_int8 else otherwise), family
 
 
 def test_what_needs_native_kernels_is_refused_without_them(pretend):
@@ -79,7 +91,7 @@ def test_what_needs_native_kernels_is_refused_without_them(pretend):
     with pytest.raises(InputError, match="--kernels=native, but none are built"):
         choice.choose_instruction_set("native")
     with pytest.raises(InputError, match="int16, which needs the native kernels"):
-        choice.choose_precision("int16", None)
+        choice.choose_precision("int16", None, BERT)
     with pytest.raises(InputError, match="gradients, which needs the native kernels"):
         choice.choose_gradients("sampled", None)
     assert choice.choose_gradients("auto", None) == "exact"

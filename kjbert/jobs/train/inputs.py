@@ -79,13 +79,13 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
         log.info("Not given, and so as the job in %s has them: %s", directory.path, flags)
     settings = as_given(given, kept).as_legacy(legacy)
     training = settings.training
-    choose_arithmetic(training)  # to refuse early
     if training.scale_loss:
         log.info(
             "--scale_loss changes nothing: each loss is always divided by the global batch size."
         )
     source = open_source(settings.model)
     architecture = training.applied_to(source.architecture)
+    choose_arithmetic(training, architecture)  # to refuse early
     exports = wanted_exports(settings.output, source.kind, architecture)
     batch_size = training.train_batch_size
     counts = group.process_counts

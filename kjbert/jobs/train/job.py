@@ -93,7 +93,8 @@ def _with_teacher(job: Job, process: Process) -> tuple[Job, dict[str, Any]]:
 
 def _with_arithmetic(job: Job, arithmetic: dict[str, Any]) -> Job:
     """Return the job with the precision and the gradients that its record names."""
-    training = choose_arithmetic(dataclasses.replace(job.settings.training, **arithmetic))
+    training = dataclasses.replace(job.settings.training, **arithmetic)
+    training = choose_arithmetic(training, job.architecture)
     kernels = describe(choose_instruction_set(training.kernels, training.pack), training.pack)
     precision, gradients = training.precision, training.gradients
     log.info("Kernels: %s. Precision: %s. Gradients: %s.", kernels, precision, gradients)

@@ -9,6 +9,7 @@ class Albert(Bert):
     """Only the published form is supported: one group of one layer."""
 
     name, title, class_prefix = "albert", "ALBERT", "Albert"
+    tolerates_int8 = False
     names = renamed(
         Bert.names,
         "albert",

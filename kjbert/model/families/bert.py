@@ -96,6 +96,7 @@ class Bert(Family):
     """Absolute position embeddings, and a LayerNorm after each residual connection."""
 
     name, title, class_prefix = "bert", "BERT", "Bert"
+    tolerates_int8 = True
     names = _NAMES
     encoder_has_pooler = pretrains_pooler = True
     has_absolute_positions = True  # whether an embedding of each position is added to the word's

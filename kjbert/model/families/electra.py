@@ -18,6 +18,7 @@ class Electra(Bert):
     """The KerasNLP backbone's pooler was never trained, and holds the classifier's first layer."""
 
     name, title, class_prefix = "electra", "ELECTRA", "Electra"
+    tolerates_int8 = False
     names = renamed(Bert.names, "electra", huggingface=_HUGGINGFACE_NAMES)
     keras_nlp = KerasNlpClasses(
         "Electra",

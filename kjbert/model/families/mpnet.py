@@ -28,6 +28,7 @@ class MpNet(Roberta):
     """It keeps absolute positions too. KerasNLP has no such backbone."""
 
     name, title, class_prefix = "mpnet", "MPNet", "MPNet"
+    tolerates_int8 = True
     names, keras_nlp = {"huggingface": _HUGGINGFACE_NAMES}, None
     tokenizer_kind, tokenizer_defaults = "WordPiece", {"cls_token": "<s>"}
     has_constant_segment, has_relative_positions = False, True

@@ -9,6 +9,7 @@ class Roberta(Bert):
     """BERT's layers, with a tokenizer of byte pairs."""
 
     name, title, class_prefix = "roberta", "RoBERTa", "Roberta"
+    tolerates_int8 = False
     names = renamed(
         Bert.names,
         "roberta",

@@ -174,7 +174,7 @@ class TrialBuilder:
         hashed = json.dumps([flags, inputs.identity], sort_keys=True).encode()
         training, digest = job.training, xxhash.xxh3_64_hexdigest(hashed)
         avoids_int8 = self._auto_keeps_best and training.precision != "int8"
-        if avoids_int8 and choose_arithmetic(training).precision == "int8":
+        if avoids_int8 and choose_arithmetic(training, source.architecture).precision == "int8":
             job = replace(job, training=replace(training, precision="int16"))
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 

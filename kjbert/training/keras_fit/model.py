@@ -69,7 +69,9 @@ class _TrainFunction:
         plan, instruction_set = running_plan(), choice.choose_instruction_set(model.kernels)
         plan = dataclasses.replace(plan, devices=model.num_devices or plan.devices)
         self._model, self._mesh = model, local_mesh(plan.devices)
-        self._precision = choice.choose_precision(model.precision, instruction_set)
+        self._precision = choice.choose_precision(
+            model.precision, instruction_set, model.architecture
+        )
         self._gradients = choice.choose_gradients(model.gradients, instruction_set)
         self._library = instruction_set and library_path(instruction_set)
         self._team = self._library and Team(self._library, plan.devices, plan.threads_per_device)
