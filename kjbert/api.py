@@ -229,10 +229,13 @@ class Model:
         examples = predictor.tokenizer.encode(_text_rows(texts, task, "predict_proba")).examples
         return task.probabilities(predictor.logits(examples))
 
-    def evaluate(self, data: Any, labels: Any = None, **flags: Any) -> dict[str, Any]:
+    def evaluate(
+        self, data: Any, labels: Any = None, *, against: "Model | _Path | None" = None, **flags: Any
+    ) -> dict[str, Any]:
         """Score a table, a path, or texts and their `labels`, and return the metrics by name.
 
-        The keywords are the flags that say how a table is read, such as `label_column`.
+        With an older `Model` or its path to compare `against`, the result also has `difference`.
+        The other keywords are the flags that say how a table is read, such as `label_column`.
         """
         task = self._predictor.task
         if not task.has_head:
@@ -258,8 +261,18 @@ class Model:
         )
         from kjbert.jobs.evaluation import scores_of
 
-        with renaming({"eval_dataset_path": "data"}):
-            return scores_of(self._predictor, given)
+        with renaming({"eval_dataset_path": "data", "against": "against"}):
+            return scores_of(self._predictor, given, self._old_model(against))
+
+    def _old_model(self, against: "Model | _Path | None") -> tuple[str, Predictor] | None:
+        if against is None:
+            return None
+        if isinstance(against, Model):
+            return "the old model", against._predictor
+        if not isinstance(against, str | os.PathLike):
+            raise InputError("against takes a model from kjbert.load, or the path of one.")
+        precision: Any = self._predictor.precision
+        return os.fspath(against), load(against, precision=precision)._predictor
 
     def embed(
         self,

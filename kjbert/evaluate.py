@@ -20,8 +20,10 @@ _FLAGS = (
     model_flags.PRECISION,
     Flag("input", "paths", "Labelled data in any format of train; - is standard input.",
          topic="files"),
-    Flag("output_dir", "path", "The folder for metrics.json, report.html and mistakes.csv.",
-         topic="files"),
+    Flag("against", "source", "An older model of the same task, to compare with row by row.",
+         topic="model"),
+    Flag("output_dir", "path", "The folder for metrics.json, report.html, mistakes.csv and, with "
+         "--against, changes.csv.", topic="files"),
     model_flags.from_train("overwrite", "files", help="Replace the scores that output_dir holds."),
 )
 _TRAIN_FLAGS = (
@@ -49,7 +51,7 @@ def main(argv: list[str]) -> None:
     from kjbert.runtime.signals import Stop
 
     with Stop("raise", command=True), renaming(_RENAMED):
-        scores = evaluation(settings, values["precision"])
+        scores = evaluation(settings, values["precision"], values["against"])
     sys.stdout.write(json.dumps(scores) + "\n")
 
 

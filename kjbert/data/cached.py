@@ -153,7 +153,7 @@ def _write(path: Path, data: JobData, lines: list[LogLine]) -> None:
     rows = {key: list(map(list, source.columns)) for key, source in data.rows.items()}
     arrays["rows"] = np.frombuffer(json.dumps(rows).encode(), np.uint8)
     if sum(array.nbytes for array in arrays.values()) <= MOST_BYTES:
-        manifest = {"task": data.task.to_json(), "log": lines}
+        manifest = {"task": data.task.to_json(), "log": lines, "name": data.name}
         manifest |= {"recipe": data.recipe, "findings": data.findings}
         array_file.write(Folder(path.parent), path.name, arrays, manifest)
 
@@ -176,7 +176,7 @@ def _read(path: Path) -> tuple[JobData, list[LogLine]] | None:
     findings = tuple(map(Finding._make, manifest["findings"]))
     task = tasks.stored(manifest["task"])
     data = JobData(task, rows=rows, recipe=manifest["recipe"], findings=findings)
-    return data.with_splits(splits), manifest["log"]
+    return replace(data, name=manifest["name"]).with_splits(splits), manifest["log"]
 
 
 def _trim(folder: Path) -> None:

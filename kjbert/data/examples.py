@@ -107,6 +107,7 @@ class JobData:
     teacher: str | None = None  # the teacher model's fingerprint
     soft_targets: np.ndarray | None = None  # the teacher's targets for `training_examples`
     rows: dict[str, TextRows] = field(default_factory=dict)  # by split, where the texts are kept
+    name: str = ""  # of the training data or else the first split, as messages give it
     recipe: str = "classic"
     findings: tuple[Finding, ...] = ()
     # For a job that trains on from another: see `kjbert.data.replay.old_classes`.

@@ -255,8 +255,9 @@ def _tokenized(reader: Reader, task: Task, splits: dict[str, Split], stages: Sta
         examples.pop("eval", None)
     rows = {key: s.rows for key, s in used.items() if s.rows.texts and key != "test"}
     # Only the first split's findings are kept, since the others would mostly repeat them.
-    findings = tuple(next(iter(used.values())).findings)
-    return JobData(task, rows=rows, findings=findings).with_splits(examples)
+    first = next(iter(used.values()))
+    data = JobData(task, rows=rows, name=first.name, findings=tuple(first.findings))
+    return data.with_splits(examples)
 
 
 def _with_tokens(reader: Reader, task: Task, split: Split) -> Split:

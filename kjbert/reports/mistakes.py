@@ -14,32 +14,31 @@ from kjbert.tasks import Task
 from kjbert.tasks.review import MISTAKES_SHOWN, ClassCounts, HighlightedText, Review, top_indices
 from kjbert.wording import elide
 
-MAX_CLASSES = 30  # shown at once, in the matrix and in the table of classes
+_MAX_CLASSES = 20  # that the table of classes shows at once
+_MAX_MATRIX = 30  # classes
+_SPARSEST_MATRIX = 0.25  # the share of its cells that must be filled for a matrix to be drawn
+_FIRST_ROWS = 10  # of a long table. The others are folded away.
 _MAX_TEXT, _MAX_LABEL, _MAX_HEADING = 320, 120, 24  # characters
 
 Texts = Sequence[tuple[str, ...]] | None
 
 
-def mistake_sections(
-    task: Task, labels: np.ndarray, outcomes: np.ndarray, texts: Texts
-) -> list[Markup]:
+def mistake_sections(task: Task, labels: np.ndarray, review: Review, texts: Texts) -> list[Markup]:
     """Return the sections that apply to the task. `texts` are the examples' texts, if known."""
-    review = task.review(labels, outcomes)
     names = [elide(name, _MAX_LABEL) for name in review.kinds or task.labels]
-    sections = []
+    title, blocks = "Largest errors", _examples(review, texts)
+    if review.right is not None:
+        title = "Most confident mistakes"
+        blocks.insert(0, _share_wrong(len(review.worst), len(labels)))
+    sections = [page.section(review.title or title, *blocks)]
     if review.values is not None:
         sections.append(_against_true(labels, review.values))
     if review.class_counts:
-        correct, predicted, actual = review.class_counts
-        if review.classes is not None:
-            errors = predicted + actual - 2 * correct
-            sections.append(_confusion(names, labels, review.classes, errors))
         noun = "type" if review.kinds else "label" if task.several_labels else "class"
         sections.append(_by_class(noun, names, review.class_counts))
-    if review.right is None:
-        return [*sections, page.section("Largest errors", *_examples(review, texts))]
-    listed = _share_wrong(len(review.worst), len(labels)), *_examples(review, texts)
-    return [*sections, page.section("Most confident mistakes", *listed)]
+    if review.classes is not None and (blocks := _confusions(names, labels, review.classes)):
+        sections.append(page.section("Confusions", *blocks))
+    return sections
 
 
 def _against_true(labels: np.ndarray, values: np.ndarray) -> Markup:
@@ -58,37 +57,32 @@ def _against_true(labels: np.ndarray, values: np.ndarray) -> Markup:
     return page.section("Predicted against true", page.paragraph(text), page.plots(plot))
 
 
-def _confusion(
-    names: Sequence[str], labels: np.ndarray, predicted: np.ndarray, errors: np.ndarray
-) -> Markup:
-    """Draw the confusion matrix. `errors` [classes] counts the mistakes that involve each class."""
-    shown = np.sort(top_indices(errors, MAX_CLASSES))
-    titles = [elide(names[k], _MAX_HEADING) for k in shown]
-    text = "Rows are true classes and columns predicted ones. Shading is the share of the row."
-    is_cut = len(shown) < len(names)
-    if is_cut:
-        titles.append("(all others)")
-        text += f" Of {len(names):,} classes, these {len(shown)} are part of the most mistakes."
-    position = np.full(len(names), len(shown))
-    position[shown] = range(len(shown))
-    counts = np.zeros((len(titles), len(titles)), int)
-    np.add.at(counts, (position[labels], position[predicted]), 1)
-    zero = "" if len(titles) > 8 else 0
+def _confusions(names: Sequence[str], labels: np.ndarray, predicted: np.ndarray) -> list[Markup]:
+    """Return the confusion matrix if it is dense enough to read, and the repeated confusions."""
+    pairs, times = np.unique(np.column_stack([labels, predicted]), axis=0, return_counts=True)
+    classes, blocks = np.unique(pairs), []
+    if len(classes) <= _MAX_MATRIX and len(pairs) >= _SPARSEST_MATRIX * len(classes) ** 2:
+        counts = np.zeros((len(classes), len(classes)), int)
+        counts[tuple(np.searchsorted(classes, pairs).T)] = times
+        text = "Rows are true classes and columns predicted ones. Shading is the share of the row."
+        blocks += [page.paragraph(text), _matrix([names[k] for k in classes], counts)]
+    repeated = np.flatnonzero((pairs[:, 0] != pairs[:, 1]) & (times > 1))
+    if len(repeated) and (len(classes) > 8 or not blocks):
+        frequent = repeated[top_indices(times[repeated], _FIRST_ROWS)]
+        rows = [(*(names[k] for k in pairs[i]), int(times[i])) for i in frequent]
+        caption = "The most frequent confusions"
+        blocks.append(page.table(["True", "Predicted", "Examples"], rows, caption=caption))
+    return blocks
+
+
+def _matrix(names: Sequence[str], counts: np.ndarray) -> Markup:
+    titles, zero = [elide(name, _MAX_HEADING) for name in names], "" if len(names) > 8 else 0
     rows: list[list[page.Value]] = []
     for i, row in enumerate(counts.tolist()):
         total = max(sum(row), 1)
         cells = (Cell(n or zero, strong=i == k, shade=n / total) for k, n in enumerate(row))
         rows.append([titles[i], *cells])
-    if is_cut:
-        rows[-1][-1] = Cell(None)  # it would mix right answers with wrong ones
-    blocks = [page.paragraph(text), page.matrix(["", *titles], rows)]
-    if len(names) > 8 and errors.any():
-        pairs = np.column_stack([labels, predicted])[labels != predicted]
-        pairs, times = np.unique(pairs, axis=0, return_counts=True)
-        common = [(*(names[k] for k in pairs[i]), int(times[i])) for i in top_indices(times, 10)]
-        caption = "The most frequent confusions"
-        blocks.append(page.table(["True", "Predicted", "Examples"], common, caption=caption))
-    return page.section("Confusion matrix", *blocks)
+    return page.matrix(["", *titles], rows)
 
 
 def _by_class(noun: str, names: Sequence[str], class_counts: ClassCounts) -> Markup:
@@ -103,12 +97,12 @@ def _by_class(noun: str, names: Sequence[str], class_counts: ClassCounts) -> Mar
         for name, values, count in zip(names, scores.tolist(), counts, strict=True)
     ]
     title = f"Scores by {noun}"
-    if len(rows) <= MAX_CLASSES:
+    if len(rows) <= _MAX_CLASSES:
         return page.section(title, page.table(header, rows))
-    weakest = [rows[k] for k in np.lexsort((-actual, scores[:, 2]))[:MAX_CLASSES]]
+    weakest = [rows[k] for k in np.lexsort((-actual, scores[:, 2]))[:_FIRST_ROWS]]
     return page.section(
         title,
-        page.table(header, weakest, caption=f"The {MAX_CLASSES} with the lowest F1"),
+        page.table(header, weakest, caption=f"The {_FIRST_ROWS} with the lowest F1"),
         page.folded(f"All {len(rows):,}", page.table(header, rows)),
     )
 
@@ -142,8 +136,13 @@ def _examples(review: Review, texts: Texts) -> list[Markup]:
         [i + 1, *(elide(" ".join(text.split()), _MAX_TEXT) for text in pair), *row]
         for i, pair, row in zip(indices, shown, rows, strict=True)
     ]
-    note = "Examples are numbered from 1, in the order of the validation set."
-    note += " mistakes.csv lists all, with their ids and lines."
+    header = ["Example", *columns, *header]
+    blocks = [page.table(header, lines[:_FIRST_ROWS])]
+    if more := lines[_FIRST_ROWS:]:
+        blocks.append(page.folded(f"{len(more)} more", page.table(header, more)))
+    note = (
+        " lists all, with their ids and lines. Examples are numbered from 1, in the data's order."
+    )
     if texts is None:
         note += " It came as tokens, so there are no texts to show."
-    return [page.table(["Example", *columns, *header], lines), page.paragraph(note)]
+    return [*blocks, page.paragraph(page.link("mistakes.csv"), note)]

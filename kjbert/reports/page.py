@@ -8,6 +8,7 @@ Every string is escaped; only what these functions and the plots return counts a
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import numpy as np
 
@@ -24,6 +25,8 @@ max-width:1060px;margin:0 auto;padding:16px 20px 48px}
 h1{font-size:26px;margin:12px 0}
 h2{font-size:19px;margin:30px 0 10px;padding-bottom:4px;border-bottom:1px solid var(--rule)}
 h1,h2,p,li{overflow-wrap:anywhere}
+.lead{font-size:17px}
+ol{padding-left:24px}li{margin:6px 0}li pre{margin:6px 0;padding:8px 12px}
 .warning{background:var(--warn);border-left:4px solid #e69f00;padding:8px 12px}
 .plots{display:flex;flex-wrap:wrap;gap:12px;align-items:flex-start;margin:12px 0}
 svg{max-width:100%;height:auto;border:1px solid var(--rule);border-radius:6px}
@@ -78,14 +81,29 @@ def section(title: str, *blocks: Markup) -> Markup:
     return element("section", element("h2", title), *blocks)
 
 
-def paragraph(text: str) -> Markup:
-    """Return a paragraph of plain text."""
-    return element("p", text)
+def paragraph(*parts: Markup | str) -> Markup:
+    """Return a paragraph of plain text and links."""
+    return element("p", *parts)
 
 
 def warning(text: str) -> Markup:
     """Return a paragraph that stands out as a warning."""
     return element("p", element("strong", "Warning: "), text, class_="warning")
+
+
+def lead(text: str) -> Markup:
+    """Return the paragraph that a reader should see first."""
+    return element("p", text, class_="lead")
+
+
+def link(name: str) -> Markup:
+    """Return a link to the file of this name that lies beside the page."""
+    return element("a", name, href=quote(name))
+
+
+def numbered(items: Iterable[Sequence[Markup | str]]) -> Markup:
+    """Return a numbered list. Each item is a sequence of texts and blocks."""
+    return element("ol", *(element("li", *item) for item in items))
 
 
 def preformatted(text: str) -> Markup:
@@ -107,7 +125,7 @@ def folded(summary: str, *blocks: Markup) -> Markup:
 
 
 def plots(*figures: Markup) -> Markup:
-    """Set plots side by side, as many as fit."""
+    """Set plots or small tables side by side, as many as fit."""
     return element("div", *figures, class_="plots")
 
 

@@ -78,7 +78,7 @@ def line_plot(
     for i, (one, rows) in enumerate(zip(series, points, strict=True)):
         lap, k = divmod(sum(not other.faint for other in series[:i]), len(COLOURS))
         x, y = x_axis.place(rows[:, 0], left, _RIGHT), y_axis.place(rows[:, 1:], _BOTTOM, _TOP)
-        if one.low is not None or x_scale == "category":
+        if x_scale == "category" or (one.low is not None and not any(s.faint for s in series)):
             # Side by side, so that one series' error bars do not hide another's.
             x += (i - (len(series) - 1) / 2) * min(6, 30 / len(series))
         colour, dash = _FAINT if one.faint else COLOURS[k], _DASHES[lap % len(_DASHES)]

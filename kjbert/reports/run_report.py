@@ -1,18 +1,30 @@
-"""A run's `report.html`: its scores, its curves, its mistakes and its time."""
+"""A run's `report.html`: the verdict and the next step first, and the training curves last."""
 
+import re
 from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
 
 from kjbert.data.examples import JobData
 from kjbert.reports import page
+from kjbert.reports.confidence import confidence_section
 from kjbert.reports.markup import Markup
 from kjbert.reports.mistakes import mistake_sections
+from kjbert.reports.next_steps import RunFiles, next_steps
 from kjbert.reports.plots import Series, bar_plot, line_plot
-from kjbert.reports.summary import NO_FINDINGS, chose_the_model, old_class_scores, teacher_speeds
+from kjbert.reports.summary import (
+    NO_FINDINGS,
+    chose_the_model,
+    describe_difference,
+    model_name,
+    old_class_scores,
+    teacher_speeds,
+)
 from kjbert.tasks import Task
-from kjbert.wording import count, duration
+from kjbert.tasks.task import CONFIDENCE
+from kjbert.wording import count, duration, elide
 
 _METRICS = {
     "f1": "F1",
@@ -20,6 +32,10 @@ _METRICS = {
     "micro_f1": "Micro F1",
     "mcc": "MCC",
     "mse": "Mean squared error",
+    "ndcg_at_10": "nDCG@10",
+    "mrr_at_10": "MRR@10",
+    "recall_at_10": "Recall@10",
+    "map": "MAP",
 }
 _SPLITS = {"eval": "Validation", "eval_mismatched": "Validation, mismatched"}
 _PHASES = {
@@ -42,70 +58,94 @@ def render_report(
     flags: str,
     data: JobData,
     outcomes: np.ndarray | None,
+    files: RunFiles,
 ) -> str:
     """Return the page for metrics.json, history.jsonl, run.flags and any validation `outcomes`."""
     task, rows = data.task, data.rows.get("eval")
-    blocks = [_summary(metrics, task)]
-    if curves := _training_curves(history) + _validation_curves(history, metrics, task):
-        blocks.append(page.section("Curves", page.plots(*curves)))
+    blocks = [_verdict(metrics, task)]
+    if difference := metrics.get("difference"):
+        blocks.append(_comparison(difference))
+    blocks.append(next_steps(task, metrics, files))
     if outcomes is not None:
         labels = data.evals["eval"].truth
-        blocks += mistake_sections(task, labels, outcomes, rows.texts if rows else None)
-    if metrics.get("calibration"):
-        blocks.append(_calibration(metrics))
+        review = task.review(labels, outcomes)
+        blocks += mistake_sections(task, labels, review, rows.texts if rows else None)
+        if metrics.get("calibration"):
+            blocks.append(confidence_section(metrics, review, outcomes[:, CONFIDENCE]))
+    facts = [page.table([], _facts(metrics, task))]
     if "time" in metrics:
-        blocks.append(_time(metrics["time"]))
-    blocks.append(page.section("Flags", page.folded("run.flags", page.preformatted(flags))))
-    return page.render_page(f"kjbert run: {task.name}" if task.name else "kjbert run", *blocks)
+        facts.append(_time(metrics["time"]))
+    facts.append(page.folded("run.flags", page.preformatted(flags)))
+    blocks.append(page.section("About this run", *facts))
+    if curves := _training_curves(history) + _validation_curves(history, metrics, task):
+        blocks.append(page.section("Training curves", page.plots(*curves)))
+    return page.render_page(_title(metrics, data, files), *blocks)
 
 
-def _summary(metrics: dict[str, Any], task: Task) -> Markup:
-    blocks = [page.warning(finding["message"]) for finding in metrics.get("findings", ())]
-    if "eval" in metrics:
-        if metrics.get("findings") == []:
-            blocks.append(page.paragraph(NO_FINDINGS))
-        names = list(dict.fromkeys([*task.headline, *task.metric_names[1:], "loss"]))
-        rows: list[list[page.Value]] = []
-        titles = {**_SPLITS, "teacher": "Teacher", "baseline": "Bag of words"}
-        titles["majority"] = _baseline(task)
-        titles |= {"eval": "Cross-validation"} if metrics.get("out_of_fold") else {}
-        titles |= {"eval": "Validation, which chose the model"} if chose_the_model(metrics) else {}
-        for key, title in titles.items():
-            if scores := metrics.get(key):
-                strong = names[0] if key == "eval" else None
-                cells = (page.Cell(scores.get(name), 4, strong=name == strong) for name in names)
-                rows.append([title, *cells, scores.get("examples")])
-            if key == "eval":
-                rows += _spreads(metrics, names)
-        blocks.append(page.table(["", *map(_metric, names), "Examples"], rows))
-    else:
-        blocks.append(page.paragraph("This run had no validation set, so it has no scores."))
-    return page.section("Summary", *blocks, page.table([], _facts(metrics, task)))
+def _title(metrics: dict[str, Any], data: JobData, files: RunFiles) -> str:
+    """Name the model and the data, as in "all-MiniLM-L6-v2 trained on tickets.csv"."""
+    is_trained = data.train is not None
+    model = model_name(metrics["model"]) if is_trained else files.model
+    model = PurePosixPath(re.sub(r"@\w{40}$|/model/?$", "", model)).name or model
+    path = PurePosixPath(data.name)
+    # A name such as train.csv says nothing without its folder.
+    is_split = re.match(r"(train|dev|val|eval|test)", path.name)
+    name = str(PurePosixPath(path.parent.name, path.name)) if is_split else path.name
+    return f"{elide(model, 60)} {'trained' if is_trained else 'scored'} on {elide(name, 60)}"
 
 
-def _spreads(metrics: dict[str, Any], names: Sequence[str]) -> list[list[page.Value]]:
+def _verdict(metrics: dict[str, Any], task: Task) -> Markup:
+    warnings = [page.warning(finding["message"]) for finding in metrics.get("findings", ())]
+    if "eval" not in metrics:
+        no_scores = page.lead("This run had no validation set, so it has no scores.")
+        return page.section("Verdict", no_scores, *warnings)
+    name, scores = task.headline[0], metrics["eval"]
+    rows = count(scores["examples"], "example")
+    text = f"{_metric(name)} is {scores[name]:.3f} on {rows}"
+    text += ", by cross-validation" if metrics.get("out_of_fold") else ""
+    if intervals := metrics.get("intervals"):
+        text += " (95% interval: {:.3f} to {:.3f})".format(*intervals[name])
+    text += f". {NO_FINDINGS}" if metrics.get("findings") == [] else "."
+    return page.section("Verdict", page.lead(text), *warnings, _scores(metrics, task))
+
+
+def _scores(metrics: dict[str, Any], task: Task) -> Markup:
+    """Return the table of the model's scores, beside those that it is compared with."""
+    names = list(dict.fromkeys([*task.headline, *task.metric_names[1:], "loss"]))
+    titles = {**_SPLITS, "before": "Before training", "teacher": "Teacher"}
+    lexical = task.lexical_baseline
+    titles |= {"baseline": lexical[0].upper() + lexical[1:], "majority": _baseline(task)}
+    titles |= {"eval": "Cross-validation"} if metrics.get("out_of_fold") else {}
+    titles |= {"eval": "Validation, which chose the model"} if chose_the_model(metrics) else {}
     rows: list[list[page.Value]] = []
-    if ends := metrics.get("intervals"):
-        for side, title in enumerate(("95% interval, from", "95% interval, to")):
-            rows.append([title, *(page.Cell(ends[name][side], 4) for name in names), None])
-    if folds := metrics.get("folds"):
-        for part, title in (("mean", "Folds, mean"), ("std", "Folds, standard deviation")):
-            rows.append([title, *(page.Cell(folds[name][part], 4) for name in names), None])
-    return rows
+    for key, title in titles.items():
+        if scores := metrics.get(key):
+            strong = names[0] if key == "eval" else None
+            cells = (page.Cell(scores.get(name), 4, strong=name == strong) for name in names)
+            rows.append([title, *cells])
+        if key == "eval" and (ends := metrics.get("intervals")):
+            rows.append(["95% interval", *("{:.3f} to {:.3f}".format(*ends[n]) for n in names)])
+        if key == "eval" and (folds := metrics.get("folds")):
+            spreads = ("{mean:.3f} ± {std:.3f}".format(**folds[name]) for name in names)
+            rows.append(["Over the folds", *spreads])
+    return page.table(["", *map(_metric, names)], rows)
 
 
-def _calibration(metrics: dict[str, Any]) -> Markup:
-    text = (
-        f"Confidence and accuracy are {metrics['eval']['calibration_error']:.1%} apart on average "
-        "(the expected calibration error). Trusting only the confident answers gives:"
+def _comparison(difference: dict[str, Any]) -> Markup:
+    rows: list[list[page.Value]] = [
+        [
+            _metric(name),
+            *(page.Cell(v, 4) for v in (m["old"], m["new"], m["value"], *m["interval"])),
+        ]
+        for name, m in difference["metrics"].items()
+    ]
+    header = ["", "Old", "New", "Difference", "95% interval, from", "to"]
+    return page.section(
+        "Against the old model",
+        page.lead(describe_difference(difference)),
+        page.table(header, rows),
+        page.paragraph(page.link("changes.csv"), " lists the rows that changed, the worse first."),
     )
-    rows = [[page.Cell(value, 3) for value in row.values()] for row in metrics["calibration"]]
-    headings = ["Confidence at least", "Share of rows", "Accuracy on them"]
-    if "entities" in metrics["eval"]:
-        text = "With --min_confidence, only the entities of at least that confidence are kept:"
-        headings[1:] = "Share of predicted entities", "Precision on them"
-    table = page.table(headings, rows)
-    return page.section("Confidence", page.paragraph(text), table)
 
 
 def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
@@ -134,7 +174,9 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
         counts = (count(cores[f"{noun}s"], noun) for noun in ("core", "device", "thread"))
         facts.append(("Processor", ", ".join(counts)))
     if time := metrics.get("time"):
-        facts.append(("Time", _duration(time["total"])))
+        use = time.get("core_use")
+        busy = "" if use is None else f"; the cores were busy for {use:.0%} of it"
+        facts.append(("Time", _duration(time["total"]) + busy))
     return facts
 
 
@@ -184,15 +226,12 @@ def _time(time: dict[str, Any]) -> Markup:
     def named(seconds: dict[str, Any]) -> dict[str, float]:
         return {title: round(seconds[key], 2) for key, title in _PHASES.items() if key in seconds}
 
-    text = f"The run took {_duration(time['total'])}"
-    if time.get("core_use") is not None:
-        text += f", and its cores were busy for {time['core_use']:.0%} of that"
     figures = [bar_plot(named(time), title="Main thread", x_title="Seconds")]
     background = named(time.get("background") or {})
     if any(background.values()):
         title = "Meanwhile, in the background"
         figures.append(bar_plot(background, title=title, x_title="Seconds"))
-    return page.section("Where the time went", page.paragraph(f"{text}."), page.plots(*figures))
+    return page.folded("Where the time went", page.plots(*figures))
 
 
 def _metric(name: str) -> str:

@@ -1,10 +1,11 @@
 """A job's results in a few lines of text."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from kjbert.tasks import Task
-from kjbert.wording import duration
+from kjbert.wording import count, duration
 
 NO_FINDINGS = "The checks of the model and its data found nothing wrong."
 
@@ -12,6 +13,27 @@ NO_FINDINGS = "The checks of the model and its data found nothing wrong."
 def describe_scores(task: Task, scores: Mapping[str, float]) -> str:
     """Return the task's leading metrics and its loss as one line."""
     return ", ".join(f"{name} {scores[name]:.4f}" for name in (*task.headline, "loss"))
+
+
+def model_name(description: str) -> str:
+    """Return the name or the path in `model` of metrics.json, without the format and the size."""
+    return re.sub(r" \([^()]*weights\)$", "", description)
+
+
+def describe_difference(difference: Mapping[str, Any]) -> str:
+    """Say whether a model is better than an old one, given the `difference` of their scores."""
+    old, (low, high) = difference["against"], difference["interval"]
+    verdict = {
+        "new": f"This model is better than {old}",
+        "old": f"This model is worse than {old}",
+        None: f"This model differs from {old} by no more than chance could explain",
+    }[difference["winner"]]
+    return (
+        f"{verdict}: {difference['metric']} {difference['new']:.4f} against "
+        f"{difference['old']:.4f}, a difference of {difference['value']:+.4f} (95% interval: "
+        f"{low:+.4f} to {high:+.4f}). {count(difference['changed'], 'row')} changed: "
+        f"{difference['better']:,} for the better, and {difference['worse']:,} for the worse."
+    )
 
 
 def chose_the_model(metrics: Mapping[str, Any]) -> bool:
@@ -49,6 +71,8 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
             f"{title} ({metrics[split]['examples']:,} examples): {', '.join(scores)}, "
             f"loss {metrics[split]['loss']:.4f}"
         )
+    if difference := metrics.get("difference"):
+        lines.append(describe_difference(difference))
     if old_scores := old_class_scores(metrics):
         lines.append(f"The old classes: {old_scores}.")
     if speeds := teacher_speeds(metrics):
@@ -82,7 +106,7 @@ def _score_with_baselines(task: Task, metrics: Mapping[str, Any], split: str, na
     if majority and (majority[name] or not task.per_token):  # A tagger's 0 would say nothing.
         notes.append(f"{task.baseline.replace('the majority', 'majority')}: {majority[name]:.4f}")
     if split == "eval" and "baseline" in metrics:
-        notes.append(f"bag of words: {metrics['baseline'][name]:.4f}")
+        notes.append(f"{task.lexical_baseline}: {metrics['baseline'][name]:.4f}")
     if split == "eval" and "intervals" in metrics:
         notes.append("95% interval: {:.3f} to {:.3f}".format(*metrics["intervals"][name]))
     return f"{name} {metrics[split][name]:.4f}" + (f" ({'; '.join(notes)})" if notes else "")

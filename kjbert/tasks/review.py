@@ -40,6 +40,7 @@ class Review:
     worst: np.ndarray  # the indices of all examples with a mistake, the worst first
     columns: dict[str, list[Any]]  # the report's table of the first mistakes, by heading
     digits: int = 3  # the decimals of the numbers in that table
+    title: str = ""  # of that table's section, in place of the usual one
     right: np.ndarray | None = None  # whether each example's answer is right; None in regression
     class_counts: ClassCounts | None = None
     classes: np.ndarray | None = None  # each example's predicted class, for a confusion matrix

@@ -1,5 +1,6 @@
 """Statistics that accompany the scores: confidence intervals, scores by class and calibration."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from kjbert.tasks.task import CONFIDENCE, Task, higher_is_better
 
 _Z = 1.96  # for 95%
 _RESAMPLES, _RESAMPLED_CELLS, _RESAMPLED_ROWS = 200, 200_000, 5000
+_PAIRED_RESAMPLES = 600
 _SIGNED = ("mcc", "pearson", "spearman")  # These range from -1 to 1.
 _BINS = 10
 
@@ -22,15 +24,14 @@ def intervals(
     gets Wilson's interval for that error, which stays within the bounds and has a width even at a
     perfect score.
     """
-    rows, rng = len(labels), np.random.default_rng(0)
-    size = min(rows, _RESAMPLED_ROWS, max(200, _RESAMPLED_CELLS // labels[:1].size))
+    rows, (parts, scale) = len(labels), _resamples(labels, _RESAMPLES)
     samples = [
         task.score(outcomes[part], labels[part], None if weights is None else weights[part])
-        for part in rng.integers(rows, size=(_RESAMPLES, size))
+        for part in parts
     ]
     scores, result = task.score(outcomes, labels, weights), {}
     for name in task.metric_names:
-        error = float(np.std([sample[name] for sample in samples])) * (size / rows) ** 0.5
+        error = float(np.std([sample[name] for sample in samples])) * scale
         if higher_is_better(name):
             width = 2 if name in _SIGNED else 1
             ends = _wilson((scores[name] + width - 1) / width, error / width, rows)
@@ -39,6 +40,32 @@ def intervals(
             lowest = 1.0 if name == "perplexity" else 0.0
             result[name] = [max(lowest, scores[name] - _Z * error), scores[name] + _Z * error]
     return result
+
+
+def paired_differences(
+    scores: Callable[[Any], Sequence[dict[str, float]]], labels: np.ndarray, names: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """Return two models' scores, their difference and its 95% interval, for each metric.
+
+    `scores` takes an index into the examples, and returns the old and the new model's metrics on
+    them. The bootstrap draws the same examples for both, so that their difficulty cancels out.
+    """
+    parts, scale = _resamples(labels, _PAIRED_RESAMPLES)
+    samples, (old, new), result = list(map(scores, parts)), scores(slice(None)), {}
+    for name in names:
+        variance = np.var([after[name] - before[name] for before, after in samples]) * scale**2
+        if higher_is_better(name):
+            # As if one more row had changed each way. Otherwise four rows would prove a gain.
+            variance += 2 / len(labels) ** 2
+        value, radius = new[name] - old[name], _Z * float(variance) ** 0.5
+        interval = [value - radius, value + radius]
+        result[name] = {"old": old[name], "new": new[name], "value": value, "interval": interval}
+    return result
+
+
+def wilson_interval(share: float, rows: int) -> list[float]:
+    """Return the 95% interval [low, high] for a `share` of independent `rows`."""
+    return _wilson(share, 0.0, rows)
 
 
 def details(task: Task, outcomes: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
@@ -74,6 +101,16 @@ def coverage(task: Task, outcomes: np.ndarray, labels: np.ndarray) -> list[dict[
         for level, (answers, right) in zip(CONFIDENCE_LEVELS, counts, strict=False)
         if answers
     ]
+
+
+def _resamples(labels: np.ndarray, count: int) -> tuple[np.ndarray, float]:
+    """Return `count` bootstrap samples of indices, and the factor for their standard error.
+
+    The factor is below 1 where the samples are smaller than the set.
+    """
+    rows, rng = len(labels), np.random.default_rng(0)
+    size = min(rows, _RESAMPLED_ROWS, max(200, _RESAMPLED_CELLS // labels[:1].size))
+    return rng.integers(rows, size=(count, size)), (size / rows) ** 0.5
 
 
 def _per_class(names: tuple[str, ...], class_counts: ClassCounts) -> dict[str, dict[str, float]]:

@@ -55,6 +55,7 @@ class Task(ABC):
     several_labels: ClassVar[bool] = False  # whether one example can have several labels
     label_dtype: ClassVar[type] = np.float32  # of a label array that holds numbers
     baseline: ClassVar[str] = "the majority class"  # what a model that ignores the text predicts
+    lexical_baseline: ClassVar[str] = "bag of words"  # what `baseline` in metrics.json scores
     batch_metric: ClassVar[str] = "accuracy"  # the metric that `position_metrics` computes
     baseline_metric: ClassVar[str | None] = None  # to compare with `baseline`, if not the main one
     usual_length: ClassVar[int] = 128  # the default of --max_seq_length

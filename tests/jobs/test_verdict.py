@@ -92,3 +92,9 @@ def test_thresholds_are_tuned_on_rows_that_are_neither_trained_on_nor_scored(tmp
     data = load(train_dataset_path=write_table(tmp_path / "rows.jsonl", rows))
     texts = [set(data.rows[key].texts) for key in ("train", "eval", "tuning")]
     assert list(map(len, texts)) == [405, 50, 45] and len(set.union(*texts)) == 500
+
+
+def test_a_glue_task_takes_folds(toy, tmp_path):
+    found = metrics(train_here(tmp_path, *toy, "--num_folds=2", "--max_steps=2"))
+    assert found["folds"]["accuracy"].keys() >= {"mean", "std"}
+    assert (found["train"]["examples"], found["eval"]["examples"]) == (100, 37)

@@ -4,6 +4,7 @@ import numpy as np
 
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.rows import TextRows
+from kjbert.reports.next_steps import RunFiles
 
 
 def report_inputs(task, labels, logits, texts=None, steps=100):
@@ -31,7 +32,7 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
     phases |= {"validation": 0.8, "saves": 0.1, "export": 0.6}
     signs = task.signs_of_no_learning(outcomes, labels, task.baseline_scores(labels, labels))
     summary = {
-        "model": "BERT with 2 layers, 128 wide",
+        "model": f"maker/tiny@{'a' * 40} (Hugging Face; 2 layers, 128 wide, 4.4M weights)",
         "train": {"examples": 3200, "steps": steps, "tokens_per_second": 41234.5},
         "eval": scores,
         "majority": task.baseline_scores(labels, labels),
@@ -44,7 +45,8 @@ def report_inputs(task, labels, logits, texts=None, steps=100):
     return {
         "metrics": summary,
         "history": history,
-        "data": JobData(task, evals={"eval": examples}, rows=rows),
+        "data": JobData(task, examples, {"eval": examples}, rows=rows, name="data/pets.csv"),
+        "files": RunFiles("my runs/out"),
         "outcomes": outcomes,
         "flags": "--learning_rate=5e-05\n--seed=1\n",
     }

@@ -1,10 +1,12 @@
 import re
+import shlex
 
 import numpy as np
 import pytest
 
+from kjbert.reports.next_steps import RunFiles
 from kjbert.reports.run_report import render_report
-from kjbert.tasks import TASKS, MultiLabel, Regression, SingleLabel
+from kjbert.tasks import TASKS, MultiLabel, Regression, SingleLabel, statistics
 from tests import browser
 from tests.browser import parse, tables, text_of
 from tests.reports.runs import report_inputs
@@ -23,10 +25,15 @@ def plot_titles(document):
 
 def test_single_label():
     document = parse(render_report(**pets()))
-    scores = tables(document, "Summary")[0]
+    assert document.findtext("head/title") == "tiny trained on pets.csv"
+    assert [heading.text for heading in document.iter("h2")] == [
+        *("Verdict", "What to do next", "Most confident mistakes", "Scores by class"),
+        *("Confusions", "About this run", "Training curves"),
+    ]
+    scores = tables(document, "Verdict")[0]
     assert [row[1] for row in scores] == ["Accuracy", "0.4000", "0.6000"]
     assert "no better than always predicting" in text_of(document.find(".//p[@class='warning']"))
-    assert tables(document, "Confusion matrix")[0][1:] == [
+    assert tables(document, "Confusions")[0][1:] == [
         ["cat", "1", "2", "0"],
         ["dog", "0", "1", "0"],
         ["eel", "1", "0", "0"],
@@ -42,13 +49,49 @@ def test_single_label():
         ["2", "b", "cat", "dog", "0.600"],
     ]
     assert plot_titles(document) == [
+        "Main thread",
+        "Meanwhile, in the background",
         "Training loss",
         "Learning rate",
         "Validation scores",
         "Validation loss",
-        "Main thread",
-        "Meanwhile, in the background",
     ]
+
+
+def commands(document):
+    return [shlex.split(block.text) for block in document.iterfind(".//li/pre")]
+
+
+def test_the_next_steps_follow_the_verdict_and_the_lists_of_rows():
+    inputs = pets()
+    (compare,) = commands(parse(render_report(**inputs)))  # it has not learnt
+    assert compare[1] == "evaluate" and "--against=my runs/out" in compare
+    inputs["metrics"]["findings"] = []
+    inputs["files"] = RunFiles("it's", {"suspects.csv": 0, "to_label.csv": 7})
+    document = parse(render_report(**inputs))
+    assert [words[1:3] for words in commands(document)][-2:] == [
+        ["predict", "--model=it's"],
+        ["serve", "--model=it's"],
+    ]
+    assert [link.get("href") for link in document.iter("a")] == ["to_label.csv", "mistakes.csv"]
+    assert "7 unlabelled rows" in text_of(document)
+
+
+def test_the_reliability_plot_has_a_point_for_each_full_bin():
+    # Of 20 rows at 0.65 all are right, and of 20 at 0.95 half. Three at 0.75 join the latter.
+    confidence = np.repeat([0.65, 0.75, 0.95], [20, 3, 20])
+    labels = np.repeat([1, 0], [33, 10])
+    task, logits = SingleLabel(("a", "b")), np.log(np.column_stack([1 - confidence, confidence]))
+    inputs = report_inputs(task, labels, logits)
+    inputs["metrics"]["eval"] |= statistics.details(task, inputs["outcomes"], labels)
+    inputs["metrics"]["calibration"] = statistics.coverage(task, inputs["outcomes"], labels)
+    plot = parse(render_report(**inputs)).find(".//svg[title='Reliability']")
+    (origin, end), model = (
+        np.array([point.split(",") for point in line.get("points").split()], float)
+        for line in plot.iter("polyline")
+    )
+    expected = [[0.65, 1], [confidence[20:].mean(), 13 / 23]]
+    np.testing.assert_allclose((model - origin) / (end - origin), expected, atol=0.002)
 
 
 def test_multi_label_without_texts():
@@ -80,9 +123,7 @@ def test_a_large_run_gives_a_small_page_that_shows_the_worst_classes():
     html = render_report(**report_inputs(task, labels, logits, [("x" * 10**6,)] * 2000, 200_000))
     assert len(html) < 400_000
     document = parse(html)
-    matrix, common = tables(document, "Confusion matrix")
-    assert len(matrix) == 32
-    assert matrix[matrix[0].index("c700")][matrix[0].index("c900")] == "2"
+    (common,) = tables(document, "Confusions")  # and no matrix, which would be nearly empty
     assert common[1:] == [["c700", "c900", "2"]]
     weakest, everything = tables(document, "Scores by class")
     assert [row[0] for row in weakest[1:3]] == ["c700", "c900"]
@@ -108,7 +149,7 @@ def test_a_run_without_validation():
     del inputs["metrics"]["eval"], inputs["metrics"]["majority"]
     document = parse(render_report(**inputs))
     assert "no validation set" in text_of(document)
-    assert plot_titles(document)[:3] == ["Training loss", "Learning rate", "Main thread"]
+    assert plot_titles(document)[-2:] == ["Training loss", "Learning rate"]
 
 
 def test_a_run_without_training():
@@ -116,8 +157,8 @@ def test_a_run_without_training():
     inputs["metrics"]["eval_mismatched"] = inputs["metrics"]["eval"] | {"accuracy": 0.25}
     del inputs["metrics"]["train"]
     document = parse(render_report(**inputs))
-    assert tables(document, "Summary")[0][2][:2] == ["Validation, mismatched", "0.2500"]
-    assert "Curves" not in [heading.text for heading in document.iter("h2")]
+    assert tables(document, "Verdict")[0][2][:2] == ["Validation, mismatched", "0.2500"]
+    assert "Training curves" not in [heading.text for heading in document.iter("h2")]
 
 
 def test_scripts_stay_text_in_a_browser(tmp_path):
@@ -125,18 +166,18 @@ def test_scripts_stay_text_in_a_browser(tmp_path):
     text = f"</td>{script}<img src=x onerror=\"document.title='ran'\">"
     task = SingleLabel(("plain", script))
     inputs = report_inputs(task, [0, 1], [[0, 1], [0, 1]], [(text,), ("b",)])
-    html = render_report(**inputs | {"flags": f"</pre>{script}"})
+    html = render_report(**inputs | {"flags": f"</pre>{script}", "files": RunFiles(script)})
 
     def load(source):
         (tmp_path / "report.html").write_text(source, encoding="utf-8")
         return browser.load(tmp_path / "report.html")
 
     document = load(html)
-    assert document.findtext("head/title") == "kjbert run"
+    assert document.findtext("head/title") == "tiny trained on pets.csv"
     assert not {"script", "img"} & {node.tag for node in document.iter()}
     assert tables(document, "Most confident mistakes")[0][1][1:4] == [text, "plain", script]
 
     # The policy is a second guard: it stops a script that does get in, and which runs without it.
     unescaped = html.replace("</body>", f"{script}</body>")
-    assert load(unescaped).findtext("head/title") == "kjbert run"
+    assert load(unescaped).findtext("head/title") == "tiny trained on pets.csv"
     assert load(unescaped.replace("Content-Security-Policy", "")).findtext("head/title") == "ran"

@@ -56,7 +56,8 @@ def _refuse_unused_flags(settings: DataSettings, reader: type[Reader]) -> None:
     # --data_dir defaults to $GLUE_DIR, which the user did not ask for in this job.
     defaults = vars(DataSettings(data_dir=os.path.expanduser(os.getenv("GLUE_DIR", ""))))
     for flag in reader.unused_flags:
-        if getattr(settings, flag) not in (defaults[flag], None, ""):
+        # A --validation_fraction of 0, which --num_folds implies, holds for every reader.
+        if getattr(settings, flag) not in (defaults[flag], None, "", 0):
             raise InputError(
                 f"--{flag} has no effect when the data is {reader.reads}. Leave it out."
             )

@@ -16,8 +16,9 @@ from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files.directory import HISTORY, MISTAKES, REPORT, SUMMARIES, JobDirectory, Metrics
 from kjbert.jobs.quality.baseline import Baseline
 from kjbert.jobs.quality.verdict import score_findings
+from kjbert.reports.next_steps import SUSPECTS, TO_LABEL, RunFiles
 from kjbert.reports.run_report import render_report
-from kjbert.reports.summary import NO_FINDINGS, summary_lines
+from kjbert.reports.summary import NO_FINDINGS, model_name, summary_lines
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import Task, statistics
 from kjbert.tasks.review import top_indices
@@ -118,7 +119,10 @@ def write_report(
     has_history = trained and directory.exists(HISTORY)
     lines = directory.read_text(HISTORY).splitlines() if has_history else []
     history, flags = list(map(json.loads, lines)), directory.flags() or ""
-    directory.write_text(REPORT, render_report(metrics, history, flags, data, outcomes))
+    lists = filter(directory.exists, (SUSPECTS, TO_LABEL) if trained else ())
+    listed_rows = {name: _row_count(directory.read_bytes(name)) for name in lists}
+    files = RunFiles(directory.path if trained else model_name(metrics["model"]), listed_rows)
+    directory.write_text(REPORT, render_report(metrics, history, flags, data, outcomes, files))
     if outcomes is None:
         return
     labels = data.evals["eval"].truth
@@ -127,6 +131,11 @@ def write_report(
     directory.write_bytes(MISTAKES, mistakes)
     if data.test is None:
         _write_predictions(directory, data.task.validation_files(outcomes, labels), len(outcomes))
+
+
+def _row_count(table: bytes) -> int:
+    """Count the rows below a CSV file's header. A line break between quotes ends no row."""
+    return max(b"".join(table.split(b'"')[::2]).count(b"\n") - 1, 0)
 
 
 def write_predictions(directory: JobDirectory, predictor: Predictor, test: Examples) -> None:

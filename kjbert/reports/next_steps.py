@@ -1,0 +1,57 @@
+"""The section of a run's report that says what to do next, with the commands for it."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kjbert.reports import page
+from kjbert.reports.markup import Markup
+from kjbert.tasks import Task
+from kjbert.wording import count
+
+SUSPECTS, TO_LABEL = "suspects.csv", "to_label.csv"
+_POOR = {"not_learnt", "below_baseline"}  # the findings with which a model is not worth using
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    """Where a run's model is, and which lists of rows lie beside its report."""
+
+    model: str  # as --model takes it
+    # The number of rows in `SUSPECTS` and `TO_LABEL`, by the file's name, if it exists.
+    listed_rows: Mapping[str, int] = field(default_factory=dict)
+
+
+def next_steps(task: Task, metrics: Mapping[str, Any], files: RunFiles) -> Markup:
+    """Return the steps that the verdict and the job's lists of rows call for, in order."""
+    model, steps = files.model, list[list[Markup | str]]()
+    kinds = {finding["kind"] for finding in metrics.get("findings", ())}
+    if rows := files.listed_rows.get(SUSPECTS):
+        text = f", which lists {count(rows, 'training row')} whose label may be wrong."
+        steps.append(["Check ", page.link(SUSPECTS), text, " Correct those in your own file."])
+    if rows := files.listed_rows.get(TO_LABEL):
+        text = f", which lists the {count(rows, 'unlabelled row')} that would teach the model most."
+        steps.append(["Fill in the labels of ", page.link(TO_LABEL), text, " Then train again."])
+    if kinds & {*_POOR, "undertrained"}:
+        text = (
+            "Train again in another --job-dir, with the remedy that the verdict gives. Then "
+            "compare the two models on rows that neither was trained on:"
+        )
+        command = _command("evaluate", model="NEW_JOB", against=model, input="test.csv")
+        steps.append([text, command])
+    if not task.needs_labels:
+        flags = {"initial_checkpoint": model, "train_dataset_path": "labelled.csv"}
+        steps.append(["Fine-tune the model:", _command("train", **flags, **{"job-dir": "NEW_JOB"})])
+    elif not kinds & _POOR:
+        output = "predictions.jsonl" if task.per_token else "predictions.csv"
+        predict = _command("predict", model=model, input="new.csv", output=output)
+        steps.append(
+            ["Use the model on a file, or serve it:", predict, _command("serve", model=model)]
+        )
+    return page.section("What to do next", page.numbered(steps))
+
+
+def _command(name: str, **flags: str) -> Markup:
+    words = (f"--{flag}={shlex.quote(value)}" for flag, value in flags.items())
+    return page.preformatted(" ".join(["kjbert", name, *words]))
