@@ -190,7 +190,7 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
          f"is above the peak, --learning_rate={training.learning_rate}. Lower it"),
         ("precision", training.precision not in ("auto", "float32") and padded,
          "does not apply to --nopack, which is float32. Remove one"),
-        ("precision", training.precision in ("int16", "int8") and on_xla,
+        ("precision", training.precision.startswith("int") and on_xla,
          "needs the native kernels, not --kernels=xla. Remove one"),
         ("gradients", training.gradients == "sampled" and (on_xla or padded),
          "needs the native kernels, not --kernels=xla or --nopack. Remove one"),

@@ -172,7 +172,8 @@ class TrainingSettings:
         "Train without padding. --nopack trains the stock BertBackbone on padded batches.")
     precision: str = flag_field("training", "choice", "auto",
         "The operand type of training's large matmuls. auto is the fastest that suits the "
-        "processor and the model.", choices=("auto", "float32", "int16", "int8", "bfloat16"),
+        "processor and the model.", choices=("auto", "float32", "int16", "int8",
+        "int8_backward", "bfloat16"),
         first_default="float32")
     gradients: str = flag_field("training", "choice", "auto",
         "sampled leaves most tokens with a small gradient out of the backward pass, without bias. "

@@ -176,7 +176,7 @@ class TrainingOps(TapeOps):
     ) -> Buffer:
         y = super()._dense(rows, x, activation, kernel, bias, exact)
         x_squares = self.instructions[-1].operands[1]
-        precision = "float32" if exact else self.precision
+        precision = "float32" if exact else self.backward_precision
         # The activation's result is never stored, but it has a gradient.
         activated = x
         if activation != "identity":

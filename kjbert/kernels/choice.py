@@ -53,7 +53,7 @@ def choose_precision(
     requested: str, instruction_set: InstructionSet | None, architecture: Architecture
 ) -> str:
     """Resolve a value of --precision, and refuse one that these kernels lack."""
-    if requested in ("int8", "int16") and instruction_set is None:
+    if requested.startswith("int") and instruction_set is None:
         raise InputError(
             f"This job trains in {requested}, which needs the native kernels. {_NO_KERNELS}"
         )
@@ -62,7 +62,7 @@ def choose_precision(
     features = instruction_set.needs if instruction_set else set()
     if family_of(architecture).tolerates_int8 and features & {"avx2", "asimddp"}:
         return "int8"
-    return "int16" if "avx2" in features else "float32"  # ARM gains nothing by int16.
+    return "int8_backward" if "avx2" in features else "float32"  # ARM gains nothing by int16.
 
 
 def choose_gradients(requested: str, instruction_set: InstructionSet | None) -> str:

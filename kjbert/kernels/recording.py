@@ -47,7 +47,10 @@ class RecordingOps(Ops):
     def __init__(
         self, library: Path, precision: str, shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
-        self.library, self.precision, self.shapes = library, precision, shapes
+        self.library, self.shapes = library, shapes
+        # Of the forward product, and of the one for the input's gradient.
+        both = ("int16", "int8") if precision == "int8_backward" else (precision, precision)
+        self.precision, self.backward_precision = both
         self.instructions: list[Instruction] = []
         self._scope = ""
         self._allocate: Callable[[int], np.ndarray] = aligned_floats  # for packed weights
@@ -253,7 +256,8 @@ class InferenceOps(RecordingOps):
             matrix = self._weights[name] if transposed else self._weights.pop(name)
             packed = self._packed[kernel] = self._empty_packed(matrix.shape, transposed, precision)
             forms = [NOT_PACKED, packed] if transposed else [packed, NOT_PACKED]
-            attributes = {"precision": float(PRECISIONS.index(precision))}
+            code = float(PRECISIONS.index(precision))
+            attributes = {"columns_precision": code, "rows_precision": code}
             instructions = [Instruction("pack_weights", [matrix, *forms], attributes)]
             Program(self.library, instructions, MemoryPlan(())).run({}, self._threads)
         return self._packed[kernel]

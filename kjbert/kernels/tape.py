@@ -42,9 +42,10 @@ class Sampling(NamedTuple):
 class PackedWeights:
     """A matrix as the right operand of `x @ w` (its columns) and of `x @ w.T` (its rows)."""
 
-    precision: int  # an index of PRECISIONS
     columns: np.ndarray = field(default_factory=lambda: NOT_PACKED)
     rows: np.ndarray = field(default_factory=lambda: NOT_PACKED)
+    columns_precision: int = 0  # Both are indices of PRECISIONS.
+    rows_precision: int = 0
 
 
 class TapeOps(RecordingOps):
@@ -99,19 +100,20 @@ class TapeOps(RecordingOps):
         return self.gradient[self.gradient_slices[name]].reshape(-1, self.shapes[name][-1])
 
     def packed(self, kernel: WeightMatrix, precision: str) -> np.ndarray:
-        forms = self.packed_weights.setdefault(
-            kernel.name, PackedWeights(PRECISIONS.index(precision))
-        )
+        forms = self.packed_weights.setdefault(kernel.name, PackedWeights())
         form, shape = "rows" if kernel.transposed else "columns", self.shapes[kernel.name]
         if getattr(forms, form) is NOT_PACKED:
             setattr(forms, form, self._empty_packed(shape, kernel.transposed, precision))
+            setattr(forms, f"{form}_precision", PRECISIONS.index(precision))
         return getattr(forms, form)
 
     def packing_instructions(self) -> list[Instruction]:
         """Return the kernel calls that fill `packed_weights` from the weights."""
         return [
             Instruction(
-                "pack_weights", [self.weight(name), w.columns, w.rows], {"precision": w.precision}
+                "pack_weights",
+                [self.weight(name), w.columns, w.rows],
+                {"columns_precision": w.columns_precision, "rows_precision": w.rows_precision},
             )
             for name, w in self.packed_weights.items()
         ]

@@ -42,7 +42,7 @@ def main(flags):
     batch_size = job.settings.training.train_batch_size
     cores = start_runtime(job.settings.cores, job.architecture, batch_size)
     exact = gradients_of(job, cores, "int16", "exact")
-    for arithmetic in (("int8", "exact"), ("int16", "sampled"), ("int8", "sampled")):
+    for arithmetic in (("int8", "exact"), ("int8_backward", "exact"), ("int16", "sampled")):
         pairs = zip(gradients_of(job, cores, *arithmetic), exact, strict=True)
         error = np.mean([np.sum((ours - true) ** 2) / np.sum(true**2) for ours, true in pairs])
         print(*arithmetic, f"{error:.3f}", flush=True)

@@ -77,7 +77,9 @@ def test_the_fallback_is_announced_in_one_line(pretend, caplog, lack):
     assert choice.choose_precision("auto", None, BERT) == "float32"
 
 
-@pytest.mark.parametrize(("name", "otherwise"), [("avx2", "int16"), ("neon_dotprod", "float32")])
+@pytest.mark.parametrize(
+    ("name", "otherwise"), [("avx2", "int8_backward"), ("neon_dotprod", "float32")]
+)
 def test_auto_is_int8_only_for_the_families_that_tolerate_it(name, otherwise):
     (instruction_set,) = (each for each in INSTRUCTION_SETS if each.name == name)
     for family in FAMILIES:

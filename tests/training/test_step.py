@@ -87,9 +87,22 @@ def test_an_epoch_shows_every_example_once_in_a_new_order():
     assert set(first[:12]) != set(second[:12])
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "nadam"])
-def test_a_checkpoints_arrays_resume_to_the_bit_on_other_devices(optimizer):
-    settings = {"max_steps": 30, "optimizer": optimizer, **ARITHMETIC["default"]}
+def test_int8_backward_has_the_loss_of_int16_and_nearly_its_gradient():
+    def first_step(precision):
+        run = Run(EXAMPLES, DROPPING, precision=precision)
+        return run.train(1), run.learner.step.gradient.ops.gradient
+
+    (loss, gradient), (exact_loss, exact) = first_step("int8_backward"), first_step("int16")
+    assert loss == exact_loss
+    assert 0 < np.linalg.norm(gradient - exact) < 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "precision"), [("adamw", "int8"), ("nadam", "int8_backward")]
+)
+def test_a_checkpoints_arrays_resume_to_the_bit_on_other_devices(optimizer, precision):
+    settings = {"max_steps": 30, "optimizer": optimizer, "precision": precision}
+    settings["gradients"] = "sampled"
     first = Run(EXAMPLES, DROPPING, 2, **settings)
     first.train(24)
     second = Run(EXAMPLES, DROPPING, 3, saved=(24, first.arrays()), **settings)

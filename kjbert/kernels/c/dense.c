@@ -12,7 +12,8 @@ EXPORTED long kjbert_packed_size(long precision, long lines, long depth, bool is
 static void pack_weight_tiles(const void *context, long start, long stop) {
   const Call *call = context;
   const Array *matrix = call->arrays;
-  PackedMatrix packed = packed_matrix(attribute(call, "precision"), matrix, matrix + 1, matrix + 2);
+  PackedMatrix packed = packed_matrix(matrix, matrix + 1, attribute(call, "columns_precision"), matrix + 2,
+                                      attribute(call, "rows_precision"));
   _Alignas(64) float tile[BLOCK][BLOCK];  // The matrix's own rows would compete for a few sets of the cache.
   for (long n = start, across = ceil_div(matrix->width, BLOCK); n < stop; n++) {
     long row = n / across * BLOCK, column = n % across * BLOCK;

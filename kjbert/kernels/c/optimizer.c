@@ -29,7 +29,7 @@ enum { WEIGHT, FIRST_MOMENT, SECOND_MOMENT, GRADIENT, PACKED_COLUMNS, PACKED_ROW
 typedef struct {
   int32_t decays;
   int32_t is_lazy;  // Whether its rows that have no gradient stay as they are.
-  int32_t precision;  // of its packed forms
+  int32_t columns_precision, rows_precision;  // of its packed forms
   int32_t share, shares;  // Of so many shares of the weight, the one that this team updates.
 } Options;
 
@@ -113,7 +113,8 @@ static void update_parts(const void *context, long start, long stop) {
       }
     }
     if (!packs) continue;
-    PackedMatrix packed = packed_matrix(options.precision, arrays, arrays + PACKED_COLUMNS, arrays + PACKED_ROWS);
+    PackedMatrix packed = packed_matrix(arrays, arrays + PACKED_COLUMNS, options.columns_precision,
+                                        arrays + PACKED_ROWS, options.rows_precision);
     for (long j = 0; j < columns; j += BLOCK) pack_weight_tile(&packed, *tile + j, STEP, row, column + j);
   }
 }

@@ -13,9 +13,10 @@ typedef struct {
 } PackedMatrix;
 
 // An array of no rows stands for a form that is not wanted.
-INLINE PackedMatrix packed_matrix(Precision precision, const Array *matrix, const Array *columns, const Array *rows) {
-  return (PackedMatrix){matrix->rows, matrix->width, layout_of(precision, matrix->rows, 16),
-                        layout_of(precision, matrix->width, 16), columns->rows ? columns->data : NULL,
+INLINE PackedMatrix packed_matrix(const Array *matrix, const Array *columns, Precision columns_precision,
+                                  const Array *rows, Precision rows_precision) {
+  return (PackedMatrix){matrix->rows, matrix->width, layout_of(columns_precision, matrix->rows, 16),
+                        layout_of(rows_precision, matrix->width, 16), columns->rows ? columns->data : NULL,
                         rows->rows ? rows->data : NULL};
 }
 

@@ -31,8 +31,8 @@ class Family(FamilyConfig):
     names_head_by_task = True  # whether the task decides transformers' name for the output layer
     has_relative_positions = False  # whether attention depends on the distance between two tokens
     shares_layers = False  # whether every layer has the first one's weights
-    # Whether --precision=auto may be int8: only where that changes a pretrained model's gradient
-    # by less than a tenth of its squared norm. `tests.by_hand.gradient_error` measures it.
+    # Whether --precision=auto may run the forward pass in int8: only if that changes a pretrained
+    # model's gradient by under a tenth of its squared norm. See `tests.by_hand.gradient_error`.
     tolerates_int8 = False
     pooler_activation = TANH
     drops_pooler_input = False  # whether the pooler's input has dropout, like its output

@@ -23,7 +23,8 @@ NETWORK_BYTES = 1.25e9  # bytes a second, which is 10 Gb/s
 
 _LOOPS, _BARRIERS = 50, 2  # parallel loops and barriers in a layer's forward and backward pass
 _UPDATE_BYTES = 32  # the optimizer's memory traffic for one weight, apart from its packed copies
-_PACKED_BYTES = {"int8": 1, "int16": 2}  # a weight's size in each of its two packed copies; else 4
+# A weight's mean size in its two packed copies. In other precisions it is 4.
+_PACKED_BYTES = {"int8": 1, "int8_backward": 1.5, "int16": 2}
 _MAX_TOKENS = 8192  # in a micro-batch; more would not fit the caches
 _MIN_SPEEDUP = 1.02  # that justifies a plan with more cores or devices
 
@@ -60,7 +61,8 @@ class Rates(NamedTuple):
 
 def typical_rates(precision: str) -> Rates:
     """Return fixed, round rates, so that a plan never depends on a timing."""
-    return Rates({"int8": 250e9, "int16": 150e9}.get(precision, 90e9), 40e9, 0.5e9, 20e9)
+    matmul = {"int8": 250e9, "int8_backward": 170e9, "int16": 150e9}.get(precision, 90e9)
+    return Rates(matmul, 40e9, 0.5e9, 20e9)
 
 
 class KeptShares(NamedTuple):
@@ -119,7 +121,7 @@ class StepWork:
         )
 
     @property
-    def packed_bytes(self) -> int:
+    def packed_bytes(self) -> float:
         """The size of one packed copy of the trained dense weights."""
         return self.dense_weights * _PACKED_BYTES.get(self.precision, 4)
 

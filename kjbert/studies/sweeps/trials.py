@@ -173,8 +173,8 @@ class TrialBuilder:
         }
         hashed = json.dumps([flags, inputs.identity], sort_keys=True).encode()
         training, digest = job.training, xxhash.xxh3_64_hexdigest(hashed)
-        avoids_int8 = self._auto_keeps_best and training.precision != "int8"
-        if avoids_int8 and choose_arithmetic(training, source.architecture).precision == "int8":
+        avoids_int8 = self._auto_keeps_best and "int8" not in training.precision
+        if avoids_int8 and "int8" in choose_arithmetic(training, source.architecture).precision:
             job = replace(job, training=replace(training, precision="int16"))
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 

@@ -120,11 +120,12 @@ def update_instructions(
     by_weight: list[Operand] = []
     options = []
     for name, share in (shares or dict.fromkeys(ops.gradient_slices, (0, 1))).items():
-        weight, packed = ops.weight(name), ops.packed_weights.get(name, PackedWeights(0))
+        weight, packed = ops.weight(name), ops.packed_weights.get(name, PackedWeights())
         by_weight += [weight, *(replace(weight, name=f"{part}/{name}") for part in MOMENTS)]
         by_weight += [ops.gradient_of(name), packed.columns, packed.rows]
         is_lazy = settings.optimizer == "lazy_adam" and name == WORD_EMBEDDINGS
-        options.append([not name.endswith(_UNDECAYED), is_lazy, packed.precision, *share])
+        precisions = packed.columns_precision, packed.rows_precision
+        options.append([not name.endswith(_UNDECAYED), is_lazy, *precisions, *share])
     shared = squares, Argument("factors", 1, 4), np.array(options, np.int32), Argument("norm", 1)
     rule = {"beta_1": BETA_1, "beta_2": BETA_2, "epsilon": EPSILON}
     rule |= {"max_norm": settings.max_grad_norm, "adamax": settings.optimizer == "adamax"}
