@@ -34,13 +34,17 @@ def confidence_section(
     else:
         edges = np.array([*CONFIDENCE_LEVELS, 1])
         answers, middles = review.entities_by_level.sum(1), (edges[:-1] + edges[1:]) / 2
-        sums = np.column_stack([answers, answers * middles, review.entities_by_level[:, 1]])
+        sums = np.column_stack([answers, answers * middles, review.entities_by_level[:, 1]])[1:]
         headings, measure = ("Share of predicted entities", "Precision on them"), "Precision"
-        text = "The plot places each entity in the middle of its range of confidence."
+        text = (
+            "The plot has the entities from 0.5 up, each in the middle of its range in the table."
+        )
     text += " Where a point lies below the diagonal, the model is surer than it should be."
     rows = [[page.Cell(value, 3) for value in row.values()] for row in metrics["calibration"]]
     caption = "What --min_confidence would keep"
     table = page.table(["Confidence at least", *headings], rows, caption=caption)
+    if not sums.any():
+        return page.section("Confidence", table)
     plot = _reliability_plot(sums, measure)
     return page.section("Confidence", page.paragraph(text), page.plots(plot, table))
 
@@ -57,7 +61,7 @@ def _reliability_plot(sums: np.ndarray, measure: str) -> Markup:
     answers, confidence, right = np.transpose(points)
     low, high = zip(*map(wilson_interval, right / answers, answers), strict=True)
     series = [
-        Series("Confidence that is true", [0, 1], [0, 1], faint=True),
+        Series("Perfect calibration", [0, 1], [0, 1], faint=True),
         Series("The model, with 95% intervals", confidence / answers, right / answers, low, high),
     ]
     return line_plot(series, title="Reliability", x_title="Confidence", y_title=measure)

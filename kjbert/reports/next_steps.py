@@ -23,8 +23,11 @@ class RunFiles:
     listed_rows: Mapping[str, int] = field(default_factory=dict)
 
 
-def next_steps(task: Task, metrics: Mapping[str, Any], files: RunFiles) -> Markup:
-    """Return the steps that the verdict and the job's lists of rows call for, in order."""
+def next_steps(task: Task, metrics: Mapping[str, Any], files: RunFiles, data: str) -> Markup:
+    """Return the steps that the verdict and the job's lists of rows call for, in order.
+
+    `data` is the training data, as --train_dataset_path gave it.
+    """
     model, steps = files.model, list[list[Markup | str]]()
     kinds = {finding["kind"] for finding in metrics.get("findings", ())}
     if rows := files.listed_rows.get(SUSPECTS):
@@ -32,7 +35,10 @@ def next_steps(task: Task, metrics: Mapping[str, Any], files: RunFiles) -> Marku
         steps.append(["Check ", page.link(SUSPECTS), text, " Correct those in your own file."])
     if rows := files.listed_rows.get(TO_LABEL):
         text = f", which lists the {count(rows, 'unlabelled row')} that would teach the model most."
-        steps.append(["Fill in the labels of ", page.link(TO_LABEL), text, " Then train again."])
+        text += " Then train on both files, with any other flags that you gave:"
+        both = f"{data},{model.rstrip('/')}/{TO_LABEL}"
+        command = _command("train", train_dataset_path=both, **{"job-dir": "NEW_JOB"})
+        steps.append(["Fill in the labels of ", page.link(TO_LABEL), text, command])
     if kinds & {*_POOR, "undertrained"}:
         text = (
             "Train again in another --job-dir, with the remedy that the verdict gives. Then "
@@ -54,4 +60,4 @@ def next_steps(task: Task, metrics: Mapping[str, Any], files: RunFiles) -> Marku
 
 def _command(name: str, **flags: str) -> Markup:
     words = (f"--{flag}={shlex.quote(value)}" for flag, value in flags.items())
-    return page.preformatted(" ".join(["kjbert", name, *words]))
+    return page.command(["kjbert", name, *words])

@@ -6,6 +6,7 @@ Every string is escaped; only what these functions and the plots return counts a
 """
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -25,6 +26,7 @@ max-width:1060px;margin:0 auto;padding:16px 20px 48px}
 h1{font-size:26px;margin:12px 0}
 h2{font-size:19px;margin:30px 0 10px;padding-bottom:4px;border-bottom:1px solid var(--rule)}
 h1,h2,p,li{overflow-wrap:anywhere}
+.flag{white-space:nowrap}
 .lead{font-size:17px}
 ol{padding-left:24px}li{margin:6px 0}li pre{margin:6px 0;padding:8px 12px}
 .warning{background:var(--warn);border-left:4px solid #e69f00;padding:8px 12px}
@@ -88,7 +90,7 @@ def paragraph(*parts: Markup | str) -> Markup:
 
 def warning(text: str) -> Markup:
     """Return a paragraph that stands out as a warning."""
-    return element("p", element("strong", "Warning: "), text, class_="warning")
+    return element("p", element("strong", "Warning: "), *_with_whole_flags(text), class_="warning")
 
 
 def lead(text: str) -> Markup:
@@ -104,6 +106,11 @@ def link(name: str) -> Markup:
 def numbered(items: Iterable[Sequence[Markup | str]]) -> Markup:
     """Return a numbered list. Each item is a sequence of texts and blocks."""
     return element("ol", *(element("li", *item) for item in items))
+
+
+def command(words: Sequence[str]) -> Markup:
+    """Return a shell command to copy. Its lines break only between its words."""
+    return element("pre", *_with_whole_flags(" ".join(words)))
 
 
 def preformatted(text: str) -> Markup:
@@ -173,6 +180,12 @@ def _cell(cell: Cell, numeric: bool) -> Markup:
         dir=None if text.isascii() else "auto",
         style=f"background:rgba(var(--shade),{cell.shade:.2f})" if cell.shade else None,
     )
+
+
+def _with_whole_flags(text: str) -> list[Markup | str]:
+    """Keep a browser from breaking a line after the hyphens of a flag's name."""
+    parts = enumerate(re.split(r"(--[\w-]+)", text))
+    return [element("span", part, class_="flag") if i % 2 else part for i, part in parts]
 
 
 def _is_number(value: object) -> bool:

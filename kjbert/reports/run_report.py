@@ -65,7 +65,7 @@ def render_report(
     blocks = [_verdict(metrics, task)]
     if difference := metrics.get("difference"):
         blocks.append(_comparison(difference))
-    blocks.append(next_steps(task, metrics, files))
+    blocks.append(next_steps(task, metrics, files, data.name))
     if outcomes is not None:
         labels = data.evals["eval"].truth
         review = task.review(labels, outcomes)
@@ -166,8 +166,9 @@ def _facts(metrics: dict[str, Any], task: Task) -> list[tuple[str, str]]:
         if train.get("tokens_per_second"):
             text += f", at {train['tokens_per_second']:,.0f} tokens a second"
         facts.append(("Training", text + ("; stopped early" if train.get("stopped_early") else "")))
-        if metrics.get("exported_step") is not None:
-            facts.append(("Exported", f"The weights after step {metrics['exported_step']:,}"))
+        if (step := metrics.get("exported_step")) is not None:
+            frozen = "A linear model on the frozen encoder"
+            facts.append(("Exported", f"The weights after step {step:,}" if step else frozen))
     if trained_on := metrics.get("baseline_trained_on"):
         facts.append(("Bag of words", f"Words and character n-grams of {count(trained_on, 'row')}"))
     if cores := metrics.get("cores"):

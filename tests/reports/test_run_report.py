@@ -59,7 +59,7 @@ def test_single_label():
 
 
 def commands(document):
-    return [shlex.split(block.text) for block in document.iterfind(".//li/pre")]
+    return [shlex.split(text_of(block)) for block in document.iterfind(".//li/pre")]
 
 
 def test_the_next_steps_follow_the_verdict_and_the_lists_of_rows():
@@ -69,7 +69,8 @@ def test_the_next_steps_follow_the_verdict_and_the_lists_of_rows():
     inputs["metrics"]["findings"] = []
     inputs["files"] = RunFiles("it's", {"suspects.csv": 0, "to_label.csv": 7})
     document = parse(render_report(**inputs))
-    assert [words[1:3] for words in commands(document)][-2:] == [
+    assert [words[1:3] for words in commands(document)] == [
+        ["train", "--train_dataset_path=data/pets.csv,it's/to_label.csv"],
         ["predict", "--model=it's"],
         ["serve", "--model=it's"],
     ]
