@@ -20,8 +20,10 @@ from kjbert.inference.embedding import Embedder
 from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.selection import Selection
 from kjbert.jobs.quality.quantization_check import report_precision
+from kjbert.task_flags import PREDICTION_FLAGS
 from kjbert.tasks import Task
 from kjbert.tasks.embedding import Embedding
+from kjbert.tasks.ranking import Ranking
 from kjbert.wording import listing
 
 _Path = str | os.PathLike[str]
@@ -210,9 +212,8 @@ class Model:
         """
         predictor = self._predictor
         if flags:
-            _check_keywords(
-                "predict", flags, ("top_k", "min_confidence", *predictor.task.flag_names)
-            )
+            own = (name for name in predictor.task.flag_names if name in PREDICTION_FLAGS)
+            _check_keywords("predict", flags, ("top_k", "min_confidence", *own))
             flags = dict(_data_settings(flags).task_flags)
         selection = Selection.of(predictor.task, top_k, min_confidence, flags)
         return selection.predict(predictor, _text_rows(texts, predictor.task, "predict"))
@@ -238,9 +239,9 @@ class Model:
         The other keywords are the flags that say how a table is read, such as `label_column`.
         """
         task = self._predictor.task
-        if not task.has_head:
-            task.check_predicts()
-        _check_keywords("evaluate", flags, (*model_flags.TABLE_READING, *task.flag_names))
+        own = Ranking.flag_names if Ranking().shares_head_with(task) else task.flag_names
+        own = tuple(name for name in own if name != "hard_negatives")
+        _check_keywords("evaluate", flags, (*model_flags.TABLE_READING, *own))
         if isinstance(labels, str):
             raise InputError(
                 f"labels is one string. To name a column, pass label_column={labels!r}."

@@ -29,7 +29,8 @@ _FLAGS = (
 _TRAIN_FLAGS = (
     "bert_config_file", "vocab_file", "do_lower_case", "task_name", "data_dir", "tfds_name",
     "tfds_data_dir", "input_meta_data_path", "max_seq_length", "truncation", "problem_type",
-    *model_flags.TABLE_READING, *TASK_FLAGS, *model_flags.CORES,
+    *model_flags.TABLE_READING, *model_flags.CORES,
+    *(name for name in TASK_FLAGS if name != "hard_negatives"),
 )
 # fmt: on
 _RENAMED = model_flags.RENAMED | {"job-dir": "--output_dir", "eval_dataset_path": "--input"}

@@ -136,7 +136,7 @@ class Flag:
 
     def _list_value(self, items: list[str]) -> tuple[str, ...] | None:
         if not self.choices:
-            return tuple(items)
+            return tuple(items) if items or self.default is not None else None
         if items == ["auto"]:
             return self.default
         if items == ["none"]:

@@ -7,7 +7,7 @@ from kjbert.distributed.group import ProcessGroup
 from kjbert.distributed.launch import joined
 from kjbert.errors import renaming
 from kjbert.flag import Flag
-from kjbert.task_flags import TASK_FLAGS
+from kjbert.task_flags import PREDICTION_FLAGS
 
 _SUMMARY = "Label the rows of a file with a trained model: one row out for each row in, in order."
 # fmt: off
@@ -25,7 +25,7 @@ _FLAGS = (
     Flag("tfds_split", "string", "The split to read.", default_text="test", topic="tfds"),
 )
 # fmt: on
-_TRAIN_FLAGS = (*TASK_FLAGS, *model_flags.CORES)
+_TRAIN_FLAGS = (*PREDICTION_FLAGS, *model_flags.CORES)
 
 
 @renaming(model_flags.RENAMED)

@@ -11,7 +11,7 @@ from kjbert.config.parse import parse_command
 from kjbert.errors import InputError, renaming
 from kjbert.flag import Flag, flags_of
 from kjbert.serving.options import METRICS_ROUTE, OPENAPI_ROUTE, Options
-from kjbert.task_flags import TASK_FLAGS
+from kjbert.task_flags import PREDICTION_FLAGS
 
 _SUMMARY = (
     'Serve a trained model over HTTP: POST /predict takes {"instances": [...]} and gives '
@@ -32,7 +32,7 @@ _FLAGS = (
     *flags_of(Options()),
 )
 # fmt: on
-_TRAIN_FLAGS = (*TASK_FLAGS, *model_flags.CORES)
+_TRAIN_FLAGS = (*PREDICTION_FLAGS, *model_flags.CORES)
 
 
 @renaming(model_flags.RENAMED)

@@ -25,7 +25,44 @@ class QuestionAnsweringFlags:
         "Allow a question to have no answer.", default_text="detected")
     null_score_diff_threshold: float = flag_field("tasks", "float", 0.0,
         "Predict no answer if its score exceeds that of the best span by more than this.")
+
+
+@dataclass(frozen=True)
+class SearchFlags:
+    """How a sentence encoder or a reranker gets its negatives."""
+
+    hard_negatives: int | None = flag_field("tasks", "integer", None,
+        "Negatives to mine for each query: an encoder's with the starting model, and a reranker's "
+        "with BM25.", minimum=0, maximum=100,
+        default_text="0 if the data has negatives; else 4 for ranking, and the recipe's choice")
+
+
+@dataclass(frozen=True)
+class EmbeddingFlags(SearchFlags):
+    """What a sentence encoder is trained and scored with."""
+
+    embedding_sizes: tuple[str, ...] = flag_field("tasks", "list", (),
+        "Widths at which an encoder's vectors must still work when they are cut short.",
+        default_text="the model's own")
+    query_prompt: str | None = flag_field("tasks", "string", None,
+        "The prefix that an encoder puts before a query.", default_text="the model's own")
+    document_prompt: str | None = flag_field("tasks", "string", None,
+        "The prefix that an encoder puts before a document.", default_text="the model's own")
+
+
+@dataclass(frozen=True)
+class RankingFlags(SearchFlags):
+    """What a reranker is trained and scored with."""
+
+    rerank_depth: int = flag_field("tasks", "integer", 30,
+        "How many of a query's first results a reranker reorders.", minimum=1, maximum=1000)
 # fmt: on
 
 
-TASK_FLAGS = {flag.name: flag for flag in flags_of(QuestionAnsweringFlags())}
+# Those that change a model's predictions, and so belong to `predict` and `serve` too.
+PREDICTION_FLAGS = tuple(flag.name for flag in flags_of(QuestionAnsweringFlags()))
+TASK_FLAGS = {
+    flag.name: flag
+    for flags in (QuestionAnsweringFlags(), EmbeddingFlags(), RankingFlags())
+    for flag in flags_of(flags)
+}

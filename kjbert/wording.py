@@ -8,9 +8,9 @@ _PLAIN_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 _FORMULA = re.compile(r'[\t\r]|["\s]*[=+\-@＝＋－＠]')
 
 
-def count(number: int, noun: str) -> str:
+def count(number: int, noun: str, plural: str = "") -> str:
     """Return a number with its noun, such as "1 row" or "2,000 rows"."""
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+    return f"1 {noun}" if number == 1 else f"{number:,} {plural or noun + 's'}"
 
 
 def shorten(text: str, size: int = 60) -> str:

@@ -41,7 +41,7 @@ FLAGS = tuple(replace(flag, topic="bundle") for flag in (
 ))
 # fmt: on
 _OUTPUTS = ("job_dir", "model_export_path")
-_ROW = Flag("row", "list", "Quotes values as --sweep reads them.")
+_ROW = Flag("row", "list", "Quotes values as --sweep reads them.", default=())
 
 Places = Mapping[tuple[str, str | None], str]  # see `InputPacker.places`
 

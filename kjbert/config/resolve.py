@@ -183,7 +183,7 @@ def _check_together(settings: JobSettings, given: Mapping[str, Given]) -> None:
         ("label_column", data.label_column in data.text_columns,
          "is also in --text_columns. Remove it from there"),
         ("class_weights", is_regression or data.task_name == "stsb",
-         "does not apply to regression. Remove it"),
+         f"does not apply to {data.problem_type or 'regression'}. Remove it"),
         ("label_separator", task and not task.several_labels,
          f"does not apply to --problem_type={data.problem_type}. Remove one"),
         ("end_lr", training.end_lr > training.learning_rate,

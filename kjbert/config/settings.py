@@ -52,8 +52,9 @@ class DataSettings:
     tfds_data_dir: str | None = flag_field("data", "path", None,
         "Where TensorFlow Datasets keeps its prepared sets.")
     train_dataset_path: DataSource | None = flag_field("data", "paths", None,
-        "Training data: a table of text, a folder of classes, or TFRecords. Give a file, a glob or "
-        "a comma list.", aliases=("train_data_path", "training_data_path", "train_file"))
+        "Training data: a table of text, a folder of classes, a folder in BEIR's layout, or "
+        "TFRecords. Give a file, a glob or a comma list.",
+        aliases=("train_data_path", "training_data_path", "train_file"))
     eval_dataset_path: DataSource | None = flag_field("data", "paths", None,
         "Validation data, in the same forms.", aliases=("eval_data_path", "predict_file"))
     test_dataset_path: str | None = flag_field("data", "paths", None,
@@ -73,7 +74,8 @@ class DataSettings:
         "The column of ids.", default_text="detected")
     problem_type: str | None = flag_field("tables", "choice", None,
         "The kind of task.", default_text="detected", choices=(
-        "single_label", "multi_label", "regression", "tagging", "question_answering", "masked_lm"))
+        "single_label", "multi_label", "regression", "tagging", "question_answering", "masked_lm",
+        "embedding", "ranking"))
     label_separator: str | None = flag_field("tables", "string", None,
         "What stands between the labels of a multi-label row.")
     offset_unit: str | None = flag_field("tables", "string", None,

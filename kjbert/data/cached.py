@@ -1,7 +1,7 @@
 """A cache of tokenized data that the trials of a sweep share, keyed by the content of its inputs.
 
-A job outside a sweep does not use it, since nobody would read the entry. Token-level tasks are not
-cached either, because their labels are objects and not arrays.
+A job outside a sweep does not use it, since nobody would read the entry. Token-level and search
+tasks are not cached either, because their labels are objects and not arrays.
 """
 
 import json
@@ -53,8 +53,9 @@ def load_shared_data(settings: DataSettings, stages: Stages, **model: Any) -> Jo
         return entry[0]
     with _recording_log() as lines:
         data = load_job_data(settings, stages, **model)
+    has_objects = data.task.per_token or data.task.searches
     # A file that changed while it was read must not be stored under its old content.
-    if key and not data.task.per_token and key == _key(settings, stages, model):
+    if key and not has_objects and key == _key(settings, stages, model):
         # A cache that cannot be written only costs time.
         with suppress(OSError, InputError, RunError):
             _write(folder / key, data, lines)
@@ -77,6 +78,7 @@ def _key(settings: DataSettings, stages: Stages, model: dict[str, Any]) -> str |
     if not stages.train or model.keys() & {"replay", "history"}:  # another job's rows
         return None
     arguments = {**model, "seed": model["seed"] if seed_matters(settings) else None}
+    arguments.pop("encoder", None)  # a function, which only the search tasks call
     # Python's version stands for its Unicode tables, and the readers' source for their rules.
     digest = xxhash.xxh3_128(
         ascii((settings, stages, arguments, sys.version, np.__version__)).encode()
@@ -167,7 +169,7 @@ def _read(path: Path) -> tuple[JobData, list[LogLine]] | None:
         return None
     stored = json.loads(entry.arrays.pop("rows").tobytes())
     rows = {key: TextRows(list(map(tuple, texts)), *more) for key, (texts, *more) in stored.items()}
-    fields: dict[str, dict[str, np.ndarray]] = {}
+    fields: dict[str, dict[str, Any]] = {}
     for name, array in entry.arrays.items():
         key, field = name.split("/")
         fields.setdefault(key, {})[field] = array

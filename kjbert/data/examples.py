@@ -30,6 +30,9 @@ class Examples:
     targets: np.ndarray | None = None  # int32 [tokens], for a `TokenTask`
     # int32 [examples]: how many tokens at the start a sentence encoder leaves out of its pooling
     prompt_lengths: np.ndarray | None = None
+    # Where the examples are queries, with a `Query` each as labels: the texts that the model reads
+    # to rank documents for them. That is the corpus for an encoder, and pairs for a reranker.
+    documents: "Examples | None" = None
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -55,7 +58,7 @@ class Examples:
         targets = None if self.targets is None else self.targets[tokens]
         ids, segments = self.token_ids[tokens], self.segment_ids[tokens]
         prompts = None if self.prompt_lengths is None else self.prompt_lengths[indices]
-        return Examples(ids, segments, offsets, labels, weights, targets, prompts)
+        return Examples(ids, segments, offsets, labels, weights, targets, prompts, self.documents)
 
     def followed_by(self, other: "Examples") -> "Examples":
         """Append the tokens of `other`, whose examples get the weight 1. Labels are dropped."""
@@ -106,6 +109,7 @@ class JobData:
     unlabelled: Examples | None = None
     teacher: str | None = None  # the teacher model's fingerprint
     soft_targets: np.ndarray | None = None  # the teacher's targets for `training_examples`
+    before: np.ndarray | None = None  # in a search job, the starting model's outcomes on "eval"
     rows: dict[str, TextRows] = field(default_factory=dict)  # by split, where the texts are kept
     name: str = ""  # of the training data or else the first split, as messages give it
     recipe: str = "classic"
@@ -127,9 +131,30 @@ class JobData:
     def training_examples(self) -> Examples:
         """The examples that batches are drawn from: windows, unlabelled rows and soft targets."""
         assert self.train is not None
+        if self.train.documents is not None:
+            texts = self.train.followed_by(self.train.documents.take(self.training_documents))
+            return replace(texts, labels=np.zeros(len(texts), np.int32))
         pool = self.train.in_windows(self.task)[0]
         pool = pool.followed_by(self.unlabelled) if self.unlabelled else pool
         return pool if self.soft_targets is None else replace(pool, labels=self.soft_targets)
+
+    @cached_property
+    def training_documents(self) -> np.ndarray:
+        """The indices of the documents that follow an encoder's queries in `training_examples`."""
+        assert self.train is not None
+        used = (i for row in self.train.truth for i in (row.paired, *row.negatives, *row.mined))
+        return np.unique(np.fromiter(used, int))
+
+    @property
+    def epoch_size(self) -> int:
+        """How many items an epoch has: the training examples, or an encoder's rows of several."""
+        return len(self.train or ()) if self.task.couples_examples else len(self.training_examples)
+
+    @property
+    def all_examples(self) -> list[Examples]:
+        """Everything that the model may be run on: the splits, and their documents."""
+        splits = self.splits.values()
+        return [*splits, *(split.documents for split in splits if split.documents)]
 
     @property
     def splits(self) -> dict[str, Examples]:

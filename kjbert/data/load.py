@@ -1,6 +1,7 @@
 """Loads a job's data: reads, holds out, tokenizes, weighs and checks it, whatever the reader."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -28,12 +29,14 @@ from kjbert.data.replay.old_classes import (
 )
 from kjbert.data.replay.sample import Replay
 from kjbert.data.rows import RowHistory, TextRows
+from kjbert.data.search.load import search_data
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.model.spec import Architecture, Vocabulary
 from kjbert.tasks import Task
+from kjbert.tasks.embedding import Embedding
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -53,21 +56,22 @@ def load_job_data(
     replay: Replay | None = None,
     history: RowHistory | None = None,
     selects: bool = False,
+    encoder: Callable[[], Embedding] | None = None,
 ) -> JobData:
     """Read, tokenize and check the splits that `stages` need.
 
     `trained_task` is the task recorded with the starting model. A job that does not train takes
     its labels, length and truncation from it. `replay` has the stored rows of that model's job,
     and `history` tells which rows the model, or a teacher, has seen. If the job `selects` its best
-    model, --recipe=auto sets some training rows aside for that.
+    model, --recipe=auto sets some training rows aside for that. `encoder` says how the model
+    embeds, and is called only if that is the task.
     """
     inherited = None if stages.train else trained_task
     paths, task_name = _needed_paths(settings, stages), settings.task_name
     if inherited and lookup_task(inherited.name) and not (paths or settings.tfds_name):
         task_name = task_name or inherited.name
-    reader = open_reader(
-        ReadRequest(settings, paths, task_name, architecture, vocabulary, inherited, stages.train)
-    )
+    model = architecture, vocabulary, inherited
+    reader = open_reader(ReadRequest(settings, paths, task_name, *model, stages.train, encoder))
 
     splits, keeps_classes = _read_splits(
         reader, settings, stages, trained_task if stages.train else None, replay
@@ -77,6 +81,10 @@ def load_job_data(
     _refuse_unused_flags(settings, task)
     if stages.predict:
         task.check_predicts()
+    if task.searches:
+        data = search_data(reader, splits, settings, stages, seed)
+        check_tokenized(data, architecture, vocabulary)
+        return data
     _log_labels(task, splits)
     recipe = settings.recipe or ("auto" if reader.reads_user_rows else "classic")
     auto = recipe == "auto" and reader.reads_user_rows
@@ -148,7 +156,7 @@ def _read_splits(
     for key, read in _find_sources(reader, stages).items():
         split = splits[key] = read(key == "train" or (key != "test" and stages.evaluate))
         # Before the other splits are read, since they may have rows of the old classes.
-        if key == "train" and old:
+        if key == "train" and old and not reader.task().searches:
             joined = task_with_old_classes(settings, reader.task(), split, old, replay)
             if joined:
                 splits[key] = renumbered(split, reader.task(), joined)

@@ -12,6 +12,7 @@ from kjbert.data.checks.model import check_length
 from kjbert.data.examples import Examples, JobData
 from kjbert.data.passages import encode_rows
 from kjbert.data.rows import TextRows
+from kjbert.data.search.examples import ExampleMaker
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import FlagName, InputError
 from kjbert.inference.files.writers import delimited
@@ -19,8 +20,10 @@ from kjbert.inference.predictor import Predictor
 from kjbert.inference.runners.gathering import gather
 from kjbert.model.spec import Vocabulary
 from kjbert.tasks import Task, statistics
+from kjbert.tasks.embedding import Embedding
 from kjbert.tasks.named_labels import classes_of
-from kjbert.tasks.task import LOSS, gain
+from kjbert.tasks.search.task import SearchTask
+from kjbert.tasks.task import gain
 from kjbert.tasks.tokens import object_array
 from kjbert.weights.head import head_columns
 from kjbert.wording import listing
@@ -52,7 +55,8 @@ def check_comparable(
     task, problem = data.task, None
     classes = set(classes_of(task))
     shares_classes = classes.intersection(classes_of(old)) or _columns_in_order(task, old)
-    if old.problem_type != task.problem_type or (classes and not shares_classes):
+    is_same_kind = old.problem_type == task.problem_type or task.shares_head_with(old)
+    if not is_same_kind or (classes and not shares_classes):
         problem = f"predicts {old.description}, and the new one {task.description}"
     elif old.num_texts and task.num_texts and old.num_texts != task.num_texts:
         problem = f"reads {old.num_texts} text(s) in a row, and the new one {task.num_texts}"
@@ -75,6 +79,8 @@ def compare(
     task, labels = data.task, data.evals["eval"].truth
     old_task, old_labels, old_outcomes = _old_outcomes(data, old, task_flags)
     names = task.metric_names
+    if task.searches:  # They may differ in the widths of their vectors.
+        names = tuple(metric for metric in names if metric in old_task.metric_names)
     if task.labels and not _columns_in_order(task, old.task):  # Its loss would be infinite.
         names = tuple(metric for metric in task.headline if metric in old_task.metric_names)
         names = names or ("accuracy",)
@@ -108,6 +114,8 @@ _Side = tuple[Task, np.ndarray, np.ndarray]  # a model's task, the true labels a
 
 
 def _old_outcomes(data: JobData, old: Predictor, task_flags: Mapping[str, Any]) -> _Side:
+    if isinstance(data.task, SearchTask):
+        return _old_search_outcomes(data, data.task, old, task_flags)
     task, examples = old.task if data.task.needs_labels else data.task, data.evals["eval"]
     if task.per_token:
         task = task.with_flags(data.name, list(examples.truth), task_flags)
@@ -125,6 +133,18 @@ def _old_outcomes(data: JobData, old: Predictor, task_flags: Mapping[str, Any]) 
 
     outcomes = gather(task, run_with_all_classes if columns else run, examples, as_outcomes=True)
     return task, examples.truth, outcomes
+
+
+def _old_search_outcomes(
+    data: JobData, new: SearchTask, old: Predictor, task_flags: Mapping[str, Any]
+) -> _Side:
+    """Let the old model search the same corpus, or reorder the same candidates."""
+    task = replace(new, max_seq_length=old.task.max_seq_length, truncation=old.task.truncation)
+    if isinstance(old.task, Embedding):
+        task = replace(old.task.with_flags("", (), task_flags), scored_pairs=new.scored_pairs)
+    labels = data.evals["eval"].truth
+    examples = ExampleMaker(task, old.vocabulary).tokenized(data.name, list(labels))
+    return task, labels, gather(task, old.runner(None), examples, as_outcomes=True)
 
 
 def _tokenized_again(data: JobData, task: Task, tokenizer: Tokenizer) -> Examples:
@@ -158,11 +178,11 @@ def _columns_in_order(new: Task, old: Task) -> list[int] | None:
 
 
 def _changed_rows(rows: TextRows, old: _Side, new: _Side) -> tuple[list[str], list[list[Any]]]:
-    """Return a table of the rows whose answer changed: the worse first, by their rise in loss."""
+    """Return a table of the rows whose answer changed: the worse first, by their rise in error."""
     (task, _, outcomes), sides = new, (old, new)
     before, after = (list(each.answer_texts(truth, found)) for each, truth, found in sides)
     was_right, is_right = (each.review(truth, found).right for each, truth, found in sides)
-    rises = outcomes[:, LOSS] - old[2][:, LOSS]
+    rises = task.errors(outcomes) - task.errors(old[2])
     signs = -np.sign(rises) if is_right is None else is_right.astype(int) - was_right
     kinds = np.select([signs < 0, signs > 0], [0, 1], 2)  # indices into `_CHANGES`
     columns = ["row", "id", "file", "line"]

@@ -12,10 +12,11 @@ from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
 from kjbert.errors import InputError, renaming
 from kjbert.inference.predictor import Predictor, open_model, warn_of_unused_devices
+from kjbert.inference.runners.gathering import gather
 from kjbert.jobs.comparison import check_comparable, compare
 from kjbert.jobs.files import results
 from kjbert.jobs.files.directory import FLAGS, PREDICTIONS, REPORT, SCORES, JobDirectory
-from kjbert.jobs.scoring import ready_to_score
+from kjbert.jobs.scoring import check_can_score, ready_to_score
 from kjbert.model.spec import TrainedModel
 from kjbert.tasks import statistics
 from kjbert.weights.source import Source
@@ -34,11 +35,12 @@ def evaluation(settings: JobSettings, precision: str, against: str | None = None
     directory = JobDirectory(output.job_dir) if output.job_dir else None
     if directory:
         _results_to_replace(directory, output.overwrite)
-    source, old_source = _open_trained(settings.model, settings.data.problem_type), None
+    source, old_source = open_model(settings.model), None
+    if not settings.data.eval_dataset_path:  # A file may hold search data, which needs no head.
+        check_can_score(source, settings.data.problem_type)
     if against:
-        problem = source.task.problem_type if source.task else settings.data.problem_type
         with renaming({"initial_checkpoint": "--against"}):
-            old_source = _open_trained(ModelSettings(initial_checkpoint=against), problem)
+            old_source = open_model(ModelSettings(initial_checkpoint=against))
     log.info("Scoring the model: %s", source.description)
     model, data, cores = ready_to_score(settings, source)
     warn_of_unused_devices(settings.cores)
@@ -90,10 +92,8 @@ def scores_of(
     examples = data.evals["eval"]
     if against:
         check_comparable(data, predictor.vocabulary, against[1].task, against[1].vocabulary)
-    if data.task.flag_names:  # they may differ from the predictor's, and change the answers
-        outcomes = data.task.outcomes(examples.truth, predictor.logits(examples))
-    else:
-        outcomes = predictor.outcomes(examples)
+    # The data's task may have other flags than the predictor's, which change the answers.
+    outcomes = gather(data.task, predictor.runner(None), examples, as_outcomes=True)
     scores = data.scores({"eval": outcomes})["eval"]
     scores |= statistics.details(data.task, outcomes, examples.truth)
     if not against:
@@ -103,21 +103,13 @@ def scores_of(
     return scores | {"difference": found.difference | {"rows": rows}}
 
 
-def _open_trained(settings: ModelSettings, problem_type: str | None) -> Source:
-    source = open_model(settings)
-    if not source.can_score(problem_type):
-        raise InputError(
-            f"{settings.initial_checkpoint} has no trained head, so its scores would be "
-            "random. Fine-tune it with `kjbert train`, and give that job's directory."
-        )
-    return source
-
-
 def _old_predictor(
     source: Source, new: Predictor, data: JobData, settings: DataSettings
 ) -> Predictor:
     """Load the model of --against. It cuts texts in its own way, unless flags set that for both."""
+    check_can_score(source, data.task.problem_type)
     task = source.head_task if source.head_trained else data.task
+    task = task if data.task.has_head else source.embedding_task()
     assert task is not None
     check_comparable(data, new.model.vocabulary, task, source.vocabulary)
     length = settings.max_seq_length or task.max_seq_length

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from kjbert.config.render import flag_values, render_flags
 from kjbert.config.settings import DataSettings, JobSettings, Stages
@@ -17,6 +18,7 @@ from kjbert.jobs.files.record import VALIDATION, JobRecord, fingerprint, validat
 from kjbert.jobs.files.replay import as_trained
 from kjbert.jobs.quality.verdict import SCORE_FINDINGS
 from kjbert.model.spec import TrainedModel
+from kjbert.reports.summary import model_name
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
 from kjbert.storage import paths
@@ -27,7 +29,7 @@ from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
-_OTHER_MODELS = ("majority", "baseline", "teacher")  # other models' scores on the job's own rows
+_OTHER_MODELS = ("majority", "baseline", "before", "teacher")  # with scores on the job's own rows
 
 
 def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
@@ -116,6 +118,16 @@ def check_predictions_stay(directory: JobDirectory, record: JobRecord, data: Job
         )
 
 
+def check_can_score(source: Source, problem_type: str | None) -> None:
+    """Refuse a model that lacks the trained head which this problem needs."""
+    if not source.can_score(problem_type):
+        raise InputError(
+            f"{model_name(source.description)} has no trained head, so its scores would be random. "
+            "Fine-tune it with `kjbert train`, and give that job's directory. To score its vectors "
+            "on pairs of texts, set --problem_type=embedding."
+        )
+
+
 def ready_to_score(
     settings: JobSettings, source: Source, seed: int = 0, history: RowHistory | None = None
 ) -> tuple[TrainedModel, JobData, CorePlan]:
@@ -132,9 +144,11 @@ def ready_to_score(
         trained_task=trained_task,
         seed=seed,
         history=history,
+        encoder=partial(source.embedding_task, settings.training.pooling),
     )
     task = data.task
-    if not source.head_fits(task):
+    check_can_score(source, task.problem_type if task.searches else settings.data.problem_type)
+    if task.has_head and not source.head_fits(task):
         raise InputError(
             f"The model's head, with {source.head_outputs} outputs, was trained for another task "
             f"than this data's, with {task.num_outputs}. Give that task's data, or train first."

@@ -11,7 +11,7 @@ from kjbert.tasks import Task
 from kjbert.wording import count
 
 SUSPECTS, TO_LABEL = "suspects.csv", "to_label.csv"
-_POOR = {"not_learnt", "below_baseline"}  # the findings with which a model is not worth using
+_POOR = {"not_learnt", "worse", "below_baseline"}  # With these, a model is not worth using.
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,12 @@ def next_steps(task: Task, metrics: Mapping[str, Any], files: RunFiles, data: st
     if not task.needs_labels:
         flags = {"initial_checkpoint": model, "train_dataset_path": "labelled.csv"}
         steps.append(["Fine-tune the model:", _command("train", **flags, **{"job-dir": "NEW_JOB"})])
+    elif not kinds & _POOR and task.searches:
+        models = {"model": model} if not task.has_head else {"model": "ENCODER", "reranker": model}
+        search = _command("search", **models, corpus="documents.csv", query="a question")
+        steps.append(
+            ["Search with the model, or serve it:", search, _command("serve", model=model)]
+        )
     elif not kinds & _POOR:
         output = "predictions.jsonl" if task.per_token else "predictions.csv"
         predict = _command("predict", model=model, input="new.csv", output=output)

@@ -236,10 +236,14 @@ def _time(time: dict[str, Any]) -> Markup:
 
 
 def _metric(name: str) -> str:
+    if (parts := name.partition("_width_"))[2]:  # of a vector that is cut short
+        return f"{_metric(parts[0])}, {parts[2]} wide"
     return _METRICS.get(name, name.capitalize().replace("_", " "))
 
 
 def _baseline(task: Task) -> str:
+    if task.searches:
+        return task.baseline.capitalize()
     return f"Always {task.baseline.removesuffix(' class')}"
 
 

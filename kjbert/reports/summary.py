@@ -103,8 +103,11 @@ def teacher_speeds(metrics: Mapping[str, Any]) -> str | None:
 def _score_with_baselines(task: Task, metrics: Mapping[str, Any], split: str, name: str) -> str:
     notes = []
     majority = metrics.get(split.replace("eval", "majority"))
-    if majority and (majority[name] or not task.per_token):  # A tagger's 0 would say nothing.
+    # A tagger's 0 would say nothing, nor would the score of a random order.
+    if majority and not task.searches and (majority[name] or not task.per_token):
         notes.append(f"{task.baseline.replace('the majority', 'majority')}: {majority[name]:.4f}")
+    if split == "eval" and "before" in metrics:
+        notes.append(f"before: {metrics['before'][name]:.4f}")
     if split == "eval" and "baseline" in metrics:
         notes.append(f"{task.lexical_baseline}: {metrics['baseline'][name]:.4f}")
     if split == "eval" and "intervals" in metrics:

@@ -4,6 +4,7 @@ import resource
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from kjbert.config.settings import CoreSettings, JobSettings
@@ -41,7 +42,7 @@ class TimedJob:
     @property
     def batch_count(self) -> int:
         """The number of batches that a timer cycles through. A short last batch is left out."""
-        whole = len(self.data.training_examples) // self.settings.training.train_batch_size
+        whole = self.data.epoch_size // self.settings.training.train_batch_size
         return min(_BATCHES, max(1, whole))
 
 
@@ -54,6 +55,7 @@ def read_data(settings: JobSettings, source: Source) -> JobData:
         vocabulary=source.vocabulary,
         trained_task=source.task,
         seed=settings.training.seed,
+        encoder=partial(source.embedding_task, settings.training.pooling),
     )
 
 
@@ -105,7 +107,7 @@ class StepTimer:
 
         from kjbert.training.learner import Learner  # only now may JAX load
 
-        schedule = Schedule(training, len(job.data.training_examples))
+        schedule = Schedule(training, job.data.epoch_size)
         eval_batch = settings.validation.eval_batch_size
         learner = Learner(schedule, job.architecture, job.data, plan, eval_batch, self._group)
         learner.compile()

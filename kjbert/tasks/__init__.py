@@ -13,6 +13,7 @@ from kjbert.tasks.masked_lm import MaskedLm
 from kjbert.tasks.multi_label import MultiLabel
 from kjbert.tasks.pooled import PooledTask
 from kjbert.tasks.question_answering import QuestionAnswering
+from kjbert.tasks.ranking import Ranking
 from kjbert.tasks.regression import Regression
 from kjbert.tasks.single_label import SingleLabel
 from kjbert.tasks.tagging import Tagging
@@ -31,6 +32,7 @@ TASKS: dict[str, type[Task]] = {
         QuestionAnswering,
         MaskedLm,
         Embedding,
+        Ranking,
     )
 }
 

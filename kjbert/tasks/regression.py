@@ -84,11 +84,7 @@ class Regression(PooledTask):
         return [np.zeros(len(logits)), self._activate(logits)]  # Its confidence is always 0.
 
     def _measure(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, Any]:
-        return {
-            "pearson": _correlation(predicted, labels),
-            "spearman": _correlation(_ranks(predicted), _ranks(labels)),
-            "mse": ((predicted - labels) ** 2).mean(),
-        }
+        return correlations(predicted, labels) | {"mse": ((predicted - labels) ** 2).mean()}
 
     def _sole_prediction(self, label: float) -> str:
         return f"{label:.4g}"
@@ -101,6 +97,11 @@ class Regression(PooledTask):
 
     def _answers(self, logits: np.ndarray) -> list[float]:
         return [rounded(value) for value in self._activate(logits)[:, 0].tolist()]
+
+
+def correlations(x: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    """Return "pearson" and "spearman" for two arrays. They are 0 if either is constant."""
+    return {"pearson": _correlation(x, y), "spearman": _correlation(_ranks(x), _ranks(y))}
 
 
 def _correlation(x: np.ndarray, y: np.ndarray) -> float:

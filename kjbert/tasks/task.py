@@ -65,6 +65,8 @@ class Task(ABC):
     has_head: ClassVar[bool] = True  # False if the encoder's own vectors are its outputs
     needs_labels: ClassVar[bool] = True  # False if it makes its targets from the text
     masks_each_epoch: ClassVar[bool] = False  # whether `epoch_inputs` changes the inputs
+    searches: ClassVar[bool] = False  # whether it is scored on the documents found for queries
+    couples_examples: ClassVar[bool] = False  # whether its loss needs a whole batch at once
     supports_teacher: ClassVar[bool] = False  # whether it has `soft_targets`
     # If a prediction is a list of items, such as entities, the keys of each item.
     item_fields: ClassVar[tuple[str, ...]] = ()
@@ -195,6 +197,14 @@ class Task(ABC):
     @abstractmethod
     def answer_texts(self, labels: np.ndarray, outcomes: np.ndarray) -> Iterable[tuple[str, str]]:
         """Yield each example's true and predicted answer, as text for a table's cells."""
+
+    def errors(self, outcomes: np.ndarray) -> np.ndarray:
+        """Return a number for each example that is lower where its answer is better."""
+        return outcomes[:, LOSS]
+
+    def mistake_columns(self, outcomes: np.ndarray) -> dict[str, list[str]]:
+        """Return further columns of mistakes.csv for examples with these outcomes, by heading."""
+        return {}
 
     # Losses and scores
 

@@ -1,6 +1,6 @@
 """Makes each step's batch, as a function of the seed and the step alone."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -55,15 +55,18 @@ class BatchLayout:
         tokens: int,
         examples: int,
         longest: int,
+        divided_limit: int | None = None,
     ) -> Self:
         """Return the layout for batches of at most so many `tokens` and `examples`.
 
         No example has over `longest` tokens. `engine` is "native", "xla", or "stock" for KerasNLP's
-        own layers.
+        own layers. Where one micro-batch is not enough, `divided_limit` lowers their tokens.
         """
         window, share = (task.window, task.selected_share) if task else (None, 0)
         window = window if window and longest > window else None
         native, limit = engine == "native", micro_batch_tokens(architecture)
+        if divided_limit and tokens > limit:
+            limit = min(limit, divided_limit)
         count = -(-tokens // limit)
         if engine == "stock":
             count = -(-examples // (devices * max(1, STOCK_TILE_TOKENS // longest)))
@@ -80,6 +83,18 @@ class BatchLayout:
             tile = capacity(min(tokens, tokens // parts + longest), -(-examples // parts))
             whole = Capacity(*(devices * size for size in tile))
         return cls(native, devices, count, limit, whole, tile, window or longest, window)
+
+    def fitted_to(self, batches: Iterable[np.ndarray]) -> Self:
+        """Leave room only for as many examples as the micro-batches of these `batches` have.
+
+        Each is its examples' lengths. This matters where an example's logits are a whole vector.
+        """
+        if not self.native:  # There the examples are dealt out evenly.
+            return self
+        alone = replace(self, devices=1)
+        most = max(len(part) for lengths in batches for (part,) in alone.divide(lengths, lengths))
+        whole, tile = (Capacity.of(each.tokens, most, 0) for each in (self.whole, self.tile))
+        return replace(self, whole=whole, tile=tile)
 
     def divide(self, indices: np.ndarray, lengths: np.ndarray) -> list[list[np.ndarray]]:
         """Divide a batch's example `indices` by micro-batch, and then by device."""
@@ -155,13 +170,7 @@ class Batches:
         self._task, self._local = task, local
         self._counted = np.ones(len(examples), int)  # each example's positions in the loss
         self._lengths, self._epoch, self._order = examples.lengths, -1, np.zeros(0, int)
-        size = min(schedule.settings.train_batch_size, len(examples))
-        starts = range(0, len(examples), size)
-        epochs = range(-(-schedule.total // schedule.steps_per_epoch))
-        orders = (shuffled(len(examples), schedule.settings.seed, epoch) for epoch in epochs)
-        tokens = max(np.add.reduceat(self._lengths[order], starts).max() for order in orders)
-        sizes = {"tokens": int(tokens), "examples": size, "longest": int(self._lengths.max())}
-        self.layout = BatchLayout.plan(architecture, task, engine, devices, **sizes)
+        self.layout = self._plan(architecture, engine, devices)
 
     def indices(self, step: int) -> np.ndarray:
         """Return the indices of the examples of `step`, which counts from 1."""
@@ -199,6 +208,17 @@ class Batches:
                 upcoming = packer.submit(make_from, start)
                 yield from ready
                 ready = upcoming.result()
+
+    def _plan(self, architecture: Architecture, engine: str, devices: int) -> BatchLayout:
+        """Return a layout that holds the largest batch of the run."""
+        schedule, count = self._schedule, len(self._examples)
+        size = min(schedule.settings.train_batch_size, count)
+        epochs = range(-(-schedule.total // schedule.steps_per_epoch))
+        orders = (shuffled(count, schedule.settings.seed, epoch) for epoch in epochs)
+        starts = range(0, count, size)
+        tokens = max(np.add.reduceat(self._lengths[order], starts).max() for order in orders)
+        sizes = {"tokens": int(tokens), "examples": size, "longest": int(self._lengths.max())}
+        return BatchLayout.plan(architecture, self._task, engine, devices, **sizes)
 
     def _begin_epoch(self, epoch: int) -> None:
         """Shuffle, and let the task draw the epoch's inputs anew, as masked-LM does its masks."""

@@ -23,18 +23,21 @@ from kjbert.runtime.background import background
 from kjbert.runtime.mesh import local_mesh
 from kjbert.runtime.planning.machine import bind_to_nodes, read_machine
 from kjbert.runtime.planning.plan import CorePlan
+from kjbert.tasks.embedding import Embedding
+from kjbert.tasks.search.losses import batch_loss
 from kjbert.training.batches import Batches, HostBatch
 from kjbert.training.frozen import FrozenOutputs
 from kjbert.training.hooks.history import StepRecord
 from kjbert.training.schedule import Schedule
 from kjbert.training.snapshots import SnapshotScorer
 from kjbert.training.state import TrainState
-from kjbert.training.steps.common import Batch, Objective, TrainStep
+from kjbert.training.steps.common import GIVEN_GRADIENT, Batch, Objective, TrainStep
 from kjbert.training.steps.native import NativeStep
 from kjbert.training.steps.native_gradient import NativeGradient
 from kjbert.training.steps.optimizers import KerasUpdate
 from kjbert.training.steps.ranks import MultiRankStep, ops_for_ranks
 from kjbert.training.steps.xla import AutodiffGradient, PackedEncoder, XlaStep
+from kjbert.training.text_batches import TextBatches
 
 if TYPE_CHECKING:
     from kjbert.distributed.mpi import MpiGroup
@@ -82,10 +85,10 @@ class Learner:
         self.scorer = SnapshotScorer(state, architecture, data, settings, cores, eval_batch_size)
         engine = "native" if native else "xla" if settings.pack else "stock"
         word_rows, (devices, local) = state.vocabulary.trained_rows, group.devices(cores.devices)
-        self.batches = Batches(
-            task, self._examples, schedule, architecture, engine, word_rows, devices, local
-        )
+        plan = task, self._examples, schedule, architecture, engine, word_rows, devices, local
+        self.batches = TextBatches(data, *plan) if task.couples_examples else Batches(*plan)
         objective = Objective(task.losses, bool(self.batches.layout.window))
+        objective = GIVEN_GRADIENT if task.couples_examples else objective
         make_step = self._native_step if native else self._xla_step
         self.step: TrainStep | None = make_step(objective)
         self.compile = self.step.compile(state.values, state.frozen, self._first_batch())
@@ -121,30 +124,14 @@ class Learner:
     def train(self, host_batch: HostBatch, learning_rate: float) -> StepRecord:
         """Take one step and return its record. With several processes, all finish it or none."""
         started, state, settings = time.perf_counter(), self.state, self.schedule.settings
-        (step, counted, tokens), batch = map(int, host_batch.counts), host_batch.batch
+        (step, _, tokens), batch = map(int, host_batch.counts), host_batch.batch
         if self.frozen_outputs:
             epoch = self.schedule.steps_per_epoch
             needed_again = math.ceil(step / epoch) * epoch < self.schedule.total  # in a later epoch
             batch = self.frozen_outputs.add_to(host_batch, self.batches.layout.tile, needed_again)
         state.values.slots["learning_rate"] = np.array(learning_rate, np.float32)
-        assert self.step
-        state.values, result = self.step(state.values, state.frozen, batch)
-
-        real, task = host_batch.owners >= 0, self.data.task
-        logits = np.asarray(result.logits)
-        labels, logits = batch.targets.labels[real], logits[real[: len(logits)]]
-        with np.errstate(all="ignore"):
-            losses = task.losses(labels, logits)
-            loss = float((losses * batch.targets.weights[real]).sum(dtype=float))
-        if not (math.isfinite(loss) and np.isfinite(result.norm)):
-            raise DivergedError(
-                f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
-                f"{step}, so training stopped. Lower --learning_rate (now "
-                f"{settings.learning_rate:g}), and check the labels and the initial weights."
-            )
-        seen, owners = np.unique(host_batch.owners[real], return_inverse=True)
-        state.example_losses[seen, 0] += np.bincount(owners, losses).astype(np.float32)
-        state.example_losses[seen, 1] += 1
+        take_step = self._coupled_step if self.data.task.couples_examples else self._separable_step
+        loss, metric = take_step(host_batch._replace(batch=batch))
         if settings.gradients == "sampled":
             assert isinstance(self.step, NativeStep)
             counts = self.step.gradient.ops.kept_counts
@@ -153,7 +140,6 @@ class Learner:
         if settings.optimizer != "lazy_adam":
             state.idle_word_factor *= 1 - learning_rate * settings.weight_decay
         state.step += 1
-        metric = float(task.position_metrics(labels, logits).sum(dtype=float)) / counted
         return StepRecord(step, loss, learning_rate, tokens, time.perf_counter() - started, metric)
 
     def end_training(self) -> None:
@@ -170,6 +156,54 @@ class Learner:
             log.info(
                 "Device %d: %d examples of the first batch, with %d tokens. It %s of the weights.",
                 *(device, examples, tokens, holds),
+            )
+
+    def _separable_step(self, host_batch: HostBatch) -> tuple[float, float]:
+        """Run a step whose loss is a sum over examples. Return it, and the task's batch metric."""
+        state, batch, task = self.state, host_batch.batch, self.data.task
+        assert self.step
+        state.values, result = self.step(state.values, state.frozen, batch)
+        real, logits = host_batch.owners >= 0, np.asarray(result.logits)
+        labels, logits = batch.targets.labels[real], logits[real[: len(logits)]]
+        with np.errstate(all="ignore"):
+            losses = task.losses(labels, logits)
+            loss = float((losses * batch.targets.weights[real]).sum(dtype=float))
+        self._check_finite(loss, result.norm, host_batch)
+        seen, owners = np.unique(host_batch.owners[real], return_inverse=True)
+        state.example_losses[seen, 0] += np.bincount(owners, losses).astype(np.float32)
+        state.example_losses[seen, 1] += 1
+        metric = float(task.position_metrics(labels, logits).sum(dtype=float))
+        return loss, metric / int(host_batch.counts[1])
+
+    def _coupled_step(self, host_batch: HostBatch) -> tuple[float, float]:
+        """Run a step whose loss needs the vectors of the whole batch: see `GIVEN_GRADIENT`."""
+        state, task, owners = self.state, self.data.task, host_batch.owners
+        assert self.step and isinstance(self.batches, TextBatches) and isinstance(task, Embedding)
+        batch = self._with_room_for_gradient(host_batch.batch)
+        # In the order of their indices, the vectors are the same however the batch was divided.
+        places = tuple(np.argwhere(owners >= 0)[np.argsort(owners[owners >= 0])].T)
+        vectors = self.step.logits(state.values, state.frozen, batch)[places]
+        pairs = self.batches.pairs(int(host_batch.counts[0]))
+        with np.errstate(all="ignore"):
+            loss, batch.targets.labels[places] = batch_loss(vectors, pairs, task.trained_widths)
+        batch.targets.weights[places] = 1
+        state.values, result = self.step(state.values, state.frozen, batch)
+        self._check_finite(loss, result.norm, host_batch)
+        return loss, loss
+
+    def _with_room_for_gradient(self, batch: Batch) -> Batch:
+        """Return the batch with zeros for its weights, and for labels as wide as the logits."""
+        weights = np.zeros_like(batch.targets.weights)
+        labels = np.zeros((*weights.shape, self.data.task.num_outputs), np.float32)
+        return batch._replace(targets=batch.targets._replace(labels=labels, weights=weights))
+
+    def _check_finite(self, loss: float, norm: Any, host_batch: HostBatch) -> None:
+        if not (math.isfinite(loss) and np.isfinite(norm)):
+            rate = self.schedule.settings.learning_rate
+            raise DivergedError(
+                f"The {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step "
+                f"{int(host_batch.counts[0])}, so training stopped. Lower --learning_rate (now "
+                f"{rate:g}), and check the labels and the initial weights."
             )
 
     def _native_step(self, objective: Objective) -> NativeStep:
@@ -205,11 +239,14 @@ class Learner:
         weights, slots = map(list, state.variables)
         lazy = settings.optimizer == "lazy_adam"
         update = KerasUpdate(state.model.optimizer, weights, slots, lazy)
-        return XlaStep(gradient, update, self._mesh, state.values, self._group)
+        forward = gradient.forward if objective.is_given else None
+        return XlaStep(gradient, update, self._mesh, state.values, self._group, forward)
 
     def _first_batch(self) -> Batch:
         """Return a batch with the shapes that the step is compiled for."""
         batch = self.batches.make(1).batch
+        if self.data.task.couples_examples:
+            batch = self._with_room_for_gradient(batch)
         if not self._caches_frozen:
             return batch
         tokens, width = self.batches.layout.tile.tokens, self.state.architecture.hidden_size

@@ -39,7 +39,7 @@ class SnapshotScorer:
         if library := choose_library(self.settings.kernels, self.settings.pack):
             return NativeModel(model, library, precision, self.cores.threads)
         if self._compiled is None:
-            longest = max(int(split.lengths.max()) for split in self.data.splits.values())
+            longest = max(int(split.lengths.max()) for split in self.data.all_examples)
             empty, pack = dataclasses.replace(model, weights={}), self.settings.pack
             self._compiled = CompiledModel(
                 empty, pack, self.cores.devices, self.batch_size, longest

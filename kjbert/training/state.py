@@ -59,7 +59,7 @@ class TrainState:
 
         is_whole = bool(frozen) or not settings.pack or head_of(architecture).ties_word_embeddings
         self.vocabulary = words = TrainedVocabulary(
-            architecture.vocab_size, examples, data.splits.values(), is_whole
+            architecture.vocab_size, examples, data.all_examples, is_whole
         )
         self.architecture = dataclasses.replace(architecture, vocab_size=len(words.trained_ids))
         self.shapes = weight_shapes(self.architecture, self._num_outputs)

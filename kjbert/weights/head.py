@@ -17,7 +17,7 @@ def head_columns(outputs: int | None, stored: Task | None, task: Task) -> list[i
     in_order = list(range(task.num_outputs))
     if stored is None:
         return in_order
-    if stored.problem_type != task.problem_type:
+    if not task.shares_head_with(stored):
         return None
     if stored.name and task.name and stored.name != task.name:
         return None  # CoLA's 0 and 1 are not MRPC's

@@ -254,7 +254,7 @@ def _read_task(
         if not kind.fits_length:  # question answering has the same windows in transformers
             length = min(length, kind.usual_length)
         return kind.of_head(_labels(config, origin, outputs), max_seq_length=length)
-    by_problem_type = {task.in_transformers: task for task in tasks.TASKS.values()}
+    by_problem_type = {task.in_transformers: task for task in reversed(tasks.TASKS.values())}
     kind = by_problem_type.get(str(config.get("problem_type")), tasks.SingleLabel)
     stated = _stated_activation(config, folder, origin)
     fields: dict[str, Any] = {"max_seq_length": length, "num_texts": 2 if stated else None}

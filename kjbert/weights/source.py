@@ -128,7 +128,9 @@ class Source:
         return replace(own, encoder=own.encoder.changed(pooling, normalize))
 
     def can_score(self, problem_type: str | None) -> bool:
-        """Return whether the model has a trained head, or the pretrained one for that problem."""
+        """Return whether the model has a trained head, or all that that problem needs."""
+        if problem_type and not TASKS[problem_type].has_head:
+            return True
         head = self._head_for(TASKS[problem_type]) if problem_type else None
         return self.head_trained or bool(head and self._stored.has_pretrained(head))
 

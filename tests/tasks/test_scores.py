@@ -134,7 +134,7 @@ def warnings(task, logits, labels):
 
 
 def test_the_flag_offers_every_task():
-    assert TRAIN_FLAGS["problem_type"].choices == tuple(n for n in TASKS if TASKS[n].has_head)
+    assert TRAIN_FLAGS["problem_type"].choices == tuple(TASKS)
 
 
 def test_warnings():

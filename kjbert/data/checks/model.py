@@ -32,7 +32,8 @@ def check_tokenized(
     """Refuse token or segment ids that the model has no embedding for. JAX would not notice."""
     tokens = vocabulary.tokens if vocabulary and vocabulary.rules else ()
     start = special_tokens(tokens).get("cls_token")
-    for name, examples in data.splits.items():
+    documents = [(name, split.documents) for name, split in data.splits.items() if split.documents]
+    for name, examples in (*data.splits.items(), *documents):
         first = examples.token_ids[0]
         # Other tools write TFRecords with BERT's WordPiece, whose ids mean other words here.
         if start and "cls_token" not in special_tokens(tokens[first : first + 1]):

@@ -9,14 +9,17 @@ from kjbert.wording import count
 
 _MAX_TRUNCATED, _MAX_UNKNOWN = 0.1, 0.03  # shares of all tokens
 _NAMED_COPIES = 3
+_USE_WINDOWS = "Read long texts whole with --truncation=windows."
 
 
-def token_findings(name: str, encoded: Encoded, tokenizer: Tokenizer) -> list[Finding]:
+def token_findings(
+    name: str, encoded: Encoded, tokenizer: Tokenizer, remedy: str = _USE_WINDOWS
+) -> list[Finding]:
     """Return a finding if much of the split `name` is truncated, and one if much is [UNK]."""
     findings, ids = [], encoded.examples.token_ids
     lost = encoded.lost_tokens / (encoded.lost_tokens + len(ids))
     if lost > _MAX_TRUNCATED:
-        limit, remedy = tokenizer.max_seq_length, "Read long texts whole with --truncation=windows."
+        limit = tokenizer.max_seq_length
         if tokenizer.truncation == "windows":
             limit, remedy = MOST_WINDOWED_TOKENS, "Split the longest texts into several rows."
         message = f"{lost:.0%} of the text of {name} is cut off, at {limit:,} tokens. {remedy}"

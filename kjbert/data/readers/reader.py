@@ -16,6 +16,7 @@ from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.model.spec import Architecture, Vocabulary
 from kjbert.tasks import Task
+from kjbert.tasks.embedding import Embedding
 
 TABLE_FLAGS = (
     *("text_columns", "label_column", "id_column", "sheet"),
@@ -34,6 +35,7 @@ class ReadRequest:
     vocabulary: Vocabulary | None
     inherited: Task | None  # the model's task, in a job that only scores the model
     trains: bool = True
+    encoder: Callable[[], Embedding] | None = None  # says how the model embeds, for that task
 
     def tokenizer(self) -> Tokenizer:
         """Return a tokenizer with the length and truncation of the flags, or else of the model."""

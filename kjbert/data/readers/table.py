@@ -13,6 +13,9 @@ from kjbert.config.settings import DataSettings
 from kjbert.data.annotations import AnnotationFormat, form_of, line_is
 from kjbert.data.readers.passages import read_passages
 from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
+from kjbert.data.search.beir import is_beir
+from kjbert.data.search.columns import HEADER_NAMES
+from kjbert.data.search.reader import SearchReader
 from kjbert.data.tables.columns.choice import ColumnFlags, choose_columns
 from kjbert.data.tables.formats.folders import find_tables
 from kjbert.data.tables.formats.sources import STANDARD_STREAM
@@ -50,7 +53,8 @@ class TableReader(Reader):
         self._settings = settings = request.settings
         self.tokenizer, self._task = request.tokenizer(), request.inherited
         self._positions = request.architecture.max_position_embeddings
-        if self._task:
+        self._search = SearchReader(request)
+        if self._task and not _searches(settings.problem_type):  # Any model can embed.
             self._task.check_problem(settings.problem_type, "the model, which was trained as")
             self._task = self._task.with_separator(settings.label_separator)
         given = [getattr(settings, f"{key}_dataset_path") for key in _KEYS]
@@ -97,16 +101,23 @@ class TableReader(Reader):
     def _read(self, key: str, tables: Tables, labelled: bool) -> Split:
         known = self.task() if key == "test" else self._task
         labelled = labelled or known is None
-        settings = self._settings
+        settings, search = self._settings, self._search
+        if key != "test" and is_beir(folder := getattr(settings, f"{key}_dataset_path")):
+            self._adopt_search(search.task_of_folder(folder, known))
+            return search.read_folder(key, folder)
         flags = ColumnFlags.of(settings, labelled)
         expected, names = [*flags.expected(known), settings.label_column], known and known.labels
         problem = known.problem_type if known else settings.problem_type
+        expected += HEADER_NAMES if _searches(settings.problem_type or problem) else ()
         needs_label = labelled and line_is(problem) != "text"
         hints = Hints(expected, names or (), needs_label, key, settings.encoding, settings.sheet)
         hints = dataclasses.replace(hints, line_is=line_is(problem), legacy=settings.legacy)
         opened = self._opened(key, tables, hints)
         peeked = next(opened)
         opened = itertools.chain([peeked], opened)
+        if key != "test" and (search_task := search.task_of_table(peeked, known)):
+            self._adopt_search(search_task)
+            return search.read_tables(tables.name, opened)
         if form := form_of(peeked, flags, problem):
             return self._read_passages(form, tables.name, opened, labelled)
         parts, task = self._load_tables(tables.name, opened, flags, expected, known, labelled)
@@ -148,6 +159,10 @@ class TableReader(Reader):
                 self._task = dataclasses.replace(task, labels=plain)
         labelling.check_matrix_size(tables.name, len(texts), task)
         return Split(tables.name, task.label_array(labels), rows, findings=findings)
+
+    def _adopt_search(self, task: Task) -> None:
+        self._task, tokenizer = task, self.tokenizer
+        tokenizer.max_seq_length, tokenizer.truncation = task.max_seq_length, task.truncation
 
     def _opened(self, key: str, tables: Tables, hints: Hints) -> Iterator[Table]:
         has_sheet = False
@@ -210,6 +225,10 @@ class TableReader(Reader):
             stated = stated or SingleLabel
         kind, separator = infer_problem(name, counts, stated, self._settings.label_separator)
         return dataclasses.replace(kind(**vars(task)), label_separator=separator)
+
+
+def _searches(problem_type: str | None) -> bool:
+    return problem_type is not None and tasks.TASKS[problem_type].searches
 
 
 def _share_class_names(table: Table, column: str, classes: tuple[str, ...]) -> None:

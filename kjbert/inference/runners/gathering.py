@@ -7,6 +7,7 @@ import numpy as np
 
 from kjbert.data.examples import Examples
 from kjbert.data.passages import inference_windows
+from kjbert.inference.runners.retrieval import Outputs, retrieve
 from kjbert.tasks import Task
 from kjbert.tasks.tokens import UNREAD, object_array
 
@@ -27,7 +28,10 @@ def gather(
 
     indices = np.arange(len(examples))
     parts: Parts
-    if examples.targets is None:
+    if examples.documents is not None:
+        empty = object_array(())
+        parts = retrieve(task, outputs_of(task, run), examples, indices[own])
+    elif examples.targets is None:
         empty = np.zeros((0, task.num_outputs), np.float32)
         parts = run(examples, indices[own])
     else:
@@ -37,6 +41,18 @@ def gather(
     for batch, logits in parts:
         result[batch] = converted(batch, logits)
     return result
+
+
+def outputs_of(task: Task, run: Runner) -> Outputs:
+    """Return a function that gives the logits of the examples at some ascending indices."""
+
+    def outputs(examples: Examples, indices: np.ndarray) -> np.ndarray:
+        result = np.zeros((len(indices), task.num_outputs), np.float32)
+        for batch, logits in run(examples, indices):
+            result[indices.searchsorted(batch)] = logits
+        return result
+
+    return outputs
 
 
 def _join_windows(task: Task, run: Runner, examples: Examples, subset: slice) -> Parts:

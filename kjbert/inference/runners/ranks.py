@@ -3,6 +3,7 @@
 import queue
 from collections.abc import Callable
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -38,7 +39,7 @@ def on_all_ranks(
     if not group.leads:
         while request := group.receive(0):
             indices = request.pop("indices")
-            order, rows = zip(*local(Examples(**request), indices), strict=True)
+            order, rows = zip(*local(Examples(**cast(Any, request)), indices), strict=True)
             group.send(0, {"indices": np.concatenate(order), "rows": np.concatenate(rows)})
         return
     free = queue.SimpleQueue[int]()

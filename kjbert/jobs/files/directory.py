@@ -31,12 +31,12 @@ CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", TES
 SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
 METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
 FOLDS, SUSPECTS, TEACHER = "fold_scores", "suspects.csv", "teacher_scores.safetensors"
-REPLAY = "replay.json"
+REPLAY, BEFORE = "replay.json", "starting_model.safetensors"
 # Any other file is the user's, and is left alone. The record is first, so that it is removed
 # first: whatever a killed process leaves behind is then not mistaken for a whole run.
 OUTPUTS = (
     *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
-    *(SUSPECTS, TEACHER, REPLAY, *SCORES),
+    *(SUSPECTS, TEACHER, BEFORE, REPLAY, *SCORES),
 )
 
 Metrics = dict[str, Any]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,7 @@ class JobRecord:
             config += [architecture.family, architecture.embedding_size, *architecture.options]
         if architecture.head_dropout != architecture.hidden_dropout_prob:
             config.append({"classifier_dropout": architecture.head_dropout})
+        config += [asdict(task.sentence_encoder)] if task.sentence_encoder else []
         content = {
             "the training data": fingerprint([data.train, data.tuning, data.unlabelled]),
             VALIDATION: validation_fingerprint(data.evals),
@@ -136,7 +137,8 @@ class JobRecord:
 
 def fingerprint(splits: Iterable[Examples | None]) -> str:
     """Return a checksum of the tokens, labels and weights of the splits that are not None."""
-    arrays = [getattr(split, name) for split in splits if split is not None for name in _EXAMPLES]
+    parts = (each for split in splits if split is not None for each in (split, split.documents))
+    arrays = [getattr(part, name) for part in parts if part is not None for name in _EXAMPLES]
     present = (array for array in arrays if array is not None)
     return _checksum(_text(*(p.truth for p in a)) if a.dtype == object else a for a in present)
 

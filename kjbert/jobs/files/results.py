@@ -22,6 +22,7 @@ from kjbert.reports.summary import NO_FINDINGS, model_name, summary_lines
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.tasks import Task, statistics
 from kjbert.tasks.review import top_indices
+from kjbert.tasks.search.task import SearchTask
 from kjbert.tasks.task import CONFIDENCE
 from kjbert.training.hooks.history import History
 
@@ -49,6 +50,11 @@ def validation_metrics(data: JobData, scores: Mapping[str, Any], outcomes: np.nd
         known = split if data.train is None else data.train
         majority = task.baseline_scores(known.truth, split.truth, split.weights)
         metrics[name.replace("eval", "majority")] = majority
+    if isinstance(task, SearchTask):
+        metrics |= (
+            {} if data.before is None else {"before": task.score(data.before, examples.truth)}
+        )
+        metrics["baseline"] = task.bm25_scores(examples.truth)
     return metrics | {
         "intervals": statistics.intervals(task, outcomes, examples.truth, examples.weights),
         "calibration": statistics.coverage(task, outcomes, examples.truth),
@@ -193,9 +199,11 @@ def _csv(
     if task.labels:
         numbers = {"confidence": outcomes[:, CONFIDENCE], **numbers}
     texts = ("text", "second_text")[: len(rows.texts[0]) if rows.texts else 0]
-    lines = [["row", "id", "file", "line", *texts, "label", "predicted", *numbers]]
+    more = {name: [f"{v:.4f}" for v in values] for name, values in numbers.items()}
+    more |= task.mistake_columns(outcomes)
+    lines = [["row", "id", "file", "line", *texts, "label", "predicted", *more]]
     answers = task.answer_texts(labels, outcomes)
-    for i, pair, *values in zip(indices.tolist(), answers, *numbers.values(), strict=True):
+    for i, pair, *values in zip(indices.tolist(), answers, *more.values(), strict=True):
         cells = [i + 1, *rows.origin(i), *(rows.texts[i] if texts else ())]
-        lines.append([*map(str, cells), *pair, *(f"{v:.4f}" for v in values)])
+        lines.append([*map(str, cells), *pair, *values])
     return delimited(lines, ",").encode(errors="replace")

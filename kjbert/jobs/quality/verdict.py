@@ -21,7 +21,7 @@ from kjbert.training.hooks.history import History
 from kjbert.weights.source import Source
 from kjbert.wording import count, listing
 
-SCORE_FINDINGS = ("not_learnt", "below_baseline", "selected")
+SCORE_FINDINGS = ("not_learnt", "worse", "below_baseline", "selected")
 _LARGE_GAIN = 0.01  # in the leading metric
 _LARGE_FALL = 0.1  # as a share of the loss
 _NEARLY_PERFECT = 0.98
@@ -43,15 +43,27 @@ def score_findings(
             "rows a sentence encoder, such as sentence-transformers/all-MiniLM-L6-v2, and on many "
             "a larger one."
         )
+    if task.searches:
+        remedy = "Add pairs, check those in mistakes.csv, or start from a larger model."
     findings = []
     if signs := task.signs_of_no_learning(outcomes, labels, metrics["majority"]):
         findings.append(Finding("not_learnt", " ".join([*signs, remedy])))
     name = task.headline[0]
+    if "before" in metrics and metrics["eval"][name] < (before := metrics["before"][name]):
+        message = (
+            f"Training made the model worse: {name} {metrics['eval'][name]:.4f} against "
+            f"{before:.4f} before"
+        )
+        if before <= metrics["intervals"][name][1]:
+            message += ", though by so little that it may be chance"
+        advice = "Keep the starting model, or check the pairs and lower --learning_rate."
+        findings.append(Finding("worse", f"{message}. {advice}"))
     if "baseline" in metrics:
         score, baseline = metrics["eval"][name], metrics["baseline"][name]
         if gain(name, baseline, score) < 0:
             low, high = metrics["intervals"][name]
-            message = f"A bag of words does better: {name} {baseline:.4f} against {score:.4f}"
+            other = task.lexical_baseline if task.searches else "A bag of words"
+            message = f"{other} does better: {name} {baseline:.4f} against {score:.4f}"
             if low <= baseline <= high:
                 message += ", though by so little that it may be chance"
             findings.append(Finding("below_baseline", f"{message}. {remedy}"))

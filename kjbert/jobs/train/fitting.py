@@ -42,7 +42,7 @@ def start(job: Job, process: Process, weights: Weights, checkpoint: Checkpoint |
     if data.tuning is not None and selects_on_tuning_rows(job):
         data = dataclasses.replace(data, evals=data.evals | {"tuning": data.tuning})
         validation = dataclasses.replace(validation, best_metric=data.task.selection_metric)
-    schedule = Schedule(training, len(data.training_examples), validation.num_eval_per_epoch)
+    schedule = Schedule(training, data.epoch_size, validation.num_eval_per_epoch)
     with process.clock.phase("compilation"):
         learner = Learner(
             schedule, job.architecture, data, job.cores, validation.eval_batch_size, process.group

@@ -3,6 +3,7 @@
 import importlib
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from kjbert.jobs.files.replay import earlier_rows
 from kjbert.jobs.train import hosts
 from kjbert.jobs.train.planning import Planner
 from kjbert.jobs.train.recipe import DataSummary, apply_recipe, as_texts
+from kjbert.jobs.train.search import check_search_job
 from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
 from kjbert.model.spec import Architecture, TrainedModel, Weights
@@ -86,7 +88,6 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     source = open_source(settings.model)
     architecture = training.applied_to(source.architecture)
     choose_arithmetic(training, architecture)  # to refuse early
-    exports = wanted_exports(settings.output, source.kind, architecture)
     batch_size = training.train_batch_size
     counts = group.process_counts
     if settings.validation.num_folds:  # Each rank trains whole models by itself.
@@ -118,6 +119,7 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
             settings, architecture = given, given.training.applied_to(source.architecture)
             del data, weights
             settings, data, weights, record = _read(settings, source, architecture)
+    exports = wanted_exports(settings.output, source.kind, architecture.for_task(data.task))
     if record.chosen:
         log.info("--recipe=auto chose %s", _as_flags(as_texts(record.chosen)))
     for finding in data.findings:  # now, so that the user need not wait for the verdict
@@ -180,8 +182,11 @@ def _read(
         trained_task=source.task,
         seed=settings.training.seed,
         selects=settings.leaves_selection_open,
+        encoder=partial(source.embedding_task, settings.training.pooling),
         **earlier_rows(settings, source),
     )
+    if data.task.searches:
+        check_search_job(settings, data)
     data = with_teacher(settings, data)
     metric, known = settings.validation.best_metric, data.task.metric_names
     if metric and metric not in known:

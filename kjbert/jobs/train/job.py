@@ -15,6 +15,7 @@ from kjbert.jobs.train.finalize import finalize
 from kjbert.jobs.train.folds import cross_validate
 from kjbert.jobs.train.inputs import Job, read_inputs
 from kjbert.jobs.train.resume import complete_finished_job, start_or_resume
+from kjbert.jobs.train.search import with_starting_model
 from kjbert.jobs.train.teacher import load_or_teach
 from kjbert.jobs.train.training_log import TrainingLog
 from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set, describe
@@ -41,7 +42,7 @@ def training_job(settings: JobSettings, process: Process) -> Metrics:
         from kjbert.training.hooks.checkpointing import Checkpointing
 
         job = _with_arithmetic(job, record.arithmetic)
-        job, teacher = _with_teacher(job, process)
+        job, teacher = _with_teacher(with_starting_model(job, weights, process), process)
         with _noting_divergence(job, record):
             await_folds, training = None, process
             if job.settings.validation.num_folds:
@@ -65,7 +66,8 @@ def _follow(settings: JobSettings, process: Process) -> Metrics:
     finished, arithmetic = process.group.from_leader(None)
     if finished:
         return {}
-    job, _ = _with_teacher(_with_arithmetic(job, arithmetic), process)
+    job = with_starting_model(_with_arithmetic(job, arithmetic), weights, process)
+    job, _ = _with_teacher(job, process)
     if job.settings.validation.num_folds:
         cross_validate(job, process, weights)
     else:

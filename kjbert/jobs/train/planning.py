@@ -76,7 +76,8 @@ class Planner:
 def step_work(architecture: Architecture, data: JobData, training: TrainingSettings) -> StepWork:
     """Describe a step for the cost model. `training` must have no `auto` left in its arithmetic."""
     arch, examples = architecture.for_task(data.task), data.training_examples
-    frozen, size = training.frozen_blocks(arch), min(training.train_batch_size, len(examples))
+    frozen, size = training.frozen_blocks(arch), min(training.train_batch_size, data.epoch_size)
+    size = size * len(examples) // data.epoch_size  # An encoder's rows have several texts each.
     batches = np.random.default_rng(0).integers(len(examples), size=(_SAMPLED_BATCHES, size))
     trained_words, batch_words = _count_words(examples), _count_words(examples.take(batches[0]))
     if frozen or head_of(arch).ties_word_embeddings:  # No embedding is trained, or all are.

@@ -11,8 +11,10 @@ from kjbert.config.defaults import as_given
 from kjbert.config.settings import JobSettings, TrainingSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.examples import JobData
+from kjbert.jobs.train.search import search_rules
 from kjbert.model.spec import Architecture
 from kjbert.tasks import Task
+from kjbert.tasks.search.task import SearchTask
 from kjbert.training.schedule import Schedule
 
 _RATE, _RATES_WIDTH, _HIGHEST_RATE = 5e-4, 128, 1e-3  # the rate falls with the width to the 1.3
@@ -36,7 +38,7 @@ class DataSummary(NamedTuple):
     @classmethod
     def of(cls, data: JobData) -> "DataSummary":
         """Summarize a job's data."""
-        sizes = len(data.training_examples), len(data.training_examples.token_ids)
+        sizes = data.epoch_size, len(data.training_examples.token_ids)
         is_sample = data.replay_is_sample and 2 * data.replayed > len(data.train or ())
         return cls(data.recipe, data.task, *sizes, is_sample)
 
@@ -46,7 +48,9 @@ def apply_recipe(
 ) -> tuple[JobSettings, dict[str, Any]]:
     """Apply the recipe to the unset flags. Return the new settings and the values that it chose."""
     rules, unset = {}, settings.unset
-    if data.recipe == "auto":
+    if data.recipe == "auto" and isinstance(data.task, SearchTask):
+        rules = search_rules(settings, architecture.hidden_size, data.task, data.examples)
+    elif data.recipe == "auto":
         rules = _rules(settings.training, unset, architecture.hidden_size, data)
     chosen = {name: value for name, value in rules.items() if name in unset}
     return as_given(settings, as_texts(chosen) | {"recipe": data.recipe}), chosen

@@ -8,7 +8,7 @@ from kjbert.config.render import render_flags
 from kjbert.errors import InputError, RunError
 from kjbert.inference.predictor import stored_model
 from kjbert.jobs.files import results
-from kjbert.jobs.files.directory import FLAGS, FOLDS, METRICS, RECORD, TEACHER, Metrics
+from kjbert.jobs.files.directory import BEFORE, FLAGS, FOLDS, METRICS, RECORD, TEACHER, Metrics
 from kjbert.jobs.files.exports import check_export_path, is_written, write_exports, write_model
 from kjbert.jobs.files.record import ARITHMETIC, JobRecord, fingerprint
 from kjbert.jobs.quality.quantization_check import report_onnx
@@ -50,7 +50,7 @@ def start_or_resume(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkp
     training = choose_arithmetic(training, job.architecture)
     record = replace(record, precision=training.precision, gradients=training.gradients)
     if checkpoint is None:
-        directory.clear(keep=(RECORD, FOLDS, TEACHER) if same else ())
+        directory.clear(keep=(RECORD, FOLDS, TEACHER, BEFORE) if same else ())
     # Exports are recorded before they are written, so that a run killed meanwhile knows its own.
     record = replace(record, written=job.exports, pinned=job.source.pinned)
     directory.write_record(record)

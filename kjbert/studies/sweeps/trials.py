@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import xxhash
@@ -192,6 +193,7 @@ class TrialBuilder:
             trained_task=source.task,
             seed=job.training.seed,
             selects=selects,
+            encoder=partial(source.embedding_task, job.training.pooling),
             **earlier_rows(job, source),
         )
         if not data.evals:
@@ -208,9 +210,11 @@ class TrialBuilder:
         return TrialInputs(
             data.task,
             source.architecture,
-            examples=len(data.training_examples),
+            examples=data.epoch_size,
             train_tokens=len(data.training_examples.token_ids),
-            eval_tokens=sum(len(split.token_ids) for split in data.evals.values()),
+            eval_tokens=sum(
+                len((split.documents or split).token_ids) for split in data.evals.values()
+            ),
             eval_examples=sum(map(len, data.evals.values())),
             content={name: content[name] for name in _CONTENT},
             identity=json.dumps(parts, sort_keys=True),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from kjbert.model.dropout import Array
@@ -86,6 +87,12 @@ class TrainStep(Protocol):
     def __call__(self, state: StepState, frozen: Arrays, batch: Batch) -> StepOutput:
         """Take one step. Only the returned state may be used afterwards."""
 
+    def logits(self, state: StepState, frozen: Arrays, batch: Batch) -> np.ndarray:
+        """Run the forward pass of a step whose objective is `GIVEN_GRADIENT`, just before it.
+
+        Returns the logits of all processes, as [micro-batches in use, selected, outputs].
+        """
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -93,6 +100,7 @@ class Objective:
 
     losses: Callable[[Array, Array], Array]  # of each label, from the labels and their logits
     averages_windows: bool = False  # whether an example's logits are the mean of its windows'
+    is_given: bool = False  # see `GIVEN_GRADIENT`
 
     def __call__(self, logits: Array, targets: Targets) -> tuple[Array, Array]:
         """Return the loss and each label's logits. If it is not finite, its gradient is NaN."""
@@ -104,6 +112,19 @@ class Objective:
             logits = sums / jnp.maximum(counts, 1)[:, None]
         loss = (self.losses(targets.labels, logits) * targets.weights).sum()
         return loss * jnp.where(jnp.isfinite(loss), 1, jnp.nan), logits
+
+
+# For a loss that couples the examples of a whole batch, as in-batch negatives do. The caller first
+# gets all `TrainStep.logits`, and gives the loss's gradient for them as the labels. The step then
+# runs each micro-batch again, with the same dropout, so its memory does not grow with the batch.
+GIVEN_GRADIENT = Objective(lambda gradient, logits: (gradient * logits).sum(-1), is_given=True)
+
+
+def logits_in_turn(forward: Callable[[Array], Array], batch: Batch) -> np.ndarray:
+    """Stack the logits that `forward` gives for each micro-batch's number. The first runs last."""
+    with ONE_STEP_AT_A_TIME:
+        numbers = reversed(np.arange(batch.micro_batches, dtype=np.int32))
+        return np.stack([np.array(forward(number)) for number in numbers][::-1])
 
 
 def over_micro_batches(

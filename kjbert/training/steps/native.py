@@ -18,7 +18,7 @@ from kjbert.kernels.xla_call import XlaCall
 from kjbert.model.dropout import Array
 from kjbert.runtime.mesh import AXIS, REPLICATED, on_each_device
 from kjbert.training.steps import common
-from kjbert.training.steps.common import Arrays, Batch, StepResult, StepState
+from kjbert.training.steps.common import Arrays, Batch, MicroBatch, StepResult, StepState
 from kjbert.training.steps.native_gradient import NativeGradient
 from kjbert.training.steps.optimizers import advance, moments_of, update_instructions
 
@@ -52,6 +52,7 @@ class NativeStep:
     def __init__(self, gradient: NativeGradient, settings: TrainingSettings, mesh: Mesh) -> None:
         self.gradient, self._settings, self._mesh = gradient, settings, mesh
         self._step: Any = None
+        self._forward: Any = None
         self.update = gradient.call_of(update_instructions(gradient.ops, settings), "norm")
 
     @property
@@ -69,7 +70,17 @@ class NativeStep:
         lowered = self._lowered(
             step, (REPLICATED, REPLICATED, REPLICATED, common.BATCH_SPECS), arguments
         )
-        return lambda: setattr(self, "_step", lowered.compile())
+        first = self.gradient.objective.is_given and self._lowered_forward(arguments[0], batch)
+
+        def compile_all() -> None:
+            self._forward, self._step = first and first.compile(), lowered.compile()
+
+        return compile_all
+
+    def logits(self, state: StepState, frozen: Arrays, batch: Batch) -> np.ndarray:
+        logits = common.logits_in_turn(partial(self._forward, state.weights | frozen, batch), batch)
+        self.gradient.team.check()
+        return logits
 
     def __call__(
         self, state: StepState, frozen: Arrays, batch: Batch
@@ -82,6 +93,16 @@ class NativeStep:
 
     def _run(self, weights: Arrays, moments: Arrays, factors: Array, batch: Batch) -> StepResult:
         return jax.block_until_ready(self._step(weights, moments, factors, batch))
+
+    def _lowered_forward(self, weights: Arrays, batch: Batch) -> Any:
+        """Trace the forward pass of one micro-batch, whose number is the third argument."""
+
+        def forward(weights: Arrays, batch: Batch, number: Array) -> Array:
+            device = jax.lax.axis_index(AXIS)
+            return self.gradient.forward(device, weights, MicroBatch.of(batch, number))[1]
+
+        specs = REPLICATED, common.BATCH_SPECS, REPLICATED
+        return self._lowered(forward, specs, (weights, batch, np.int32(0)))
 
     def _lowered(self, function: Callable[..., Any], specs: Any, arguments: Any) -> Any:
         everywhere = on_each_device(function, self._mesh, specs, REPLICATED)

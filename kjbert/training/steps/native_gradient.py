@@ -7,6 +7,7 @@ kernels. They leave the weights' gradient in one array, which the process's devi
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kjbert.kernels.backward import TrainingOps
@@ -40,16 +41,16 @@ class NativeGradient:
         frozen: int = 0,
         reads_features: bool = False,
     ) -> None:
-        self.ops, self.team, self._objective = ops, team, objective
+        self.ops, self.team, self.objective = ops, team, objective
         inputs = recorded_inputs()
         if reads_features:
             features = Argument("features", inputs.rows.count, architecture.hidden_size)
             inputs = inputs._replace(features=ops.copy(features))
         names = {name: name for name in ops.shapes}
         logits = ForwardPass(architecture, ops, names, inputs, True, frozen).logits()
-        self._logits_shape = layout.whole.selected, logits.width
+        self.logits_shape = layout.whole.selected, logits.width
         local = Argument("logits", logits.rows, logits.width, is_shared=True)
-        gather = Instruction("all_gather", [logits, local, Argument("logits", *self._logits_shape)])
+        gather = Instruction("all_gather", [logits, local, Argument("logits", *self.logits_shape)])
         forward, backward = [*ops.instructions, BARRIER, gather], ops.backward(logits)
         deferred, kept = ops.deferred()
         self._plan = plan = MemoryPlan([*forward, *backward, *deferred], kept={logits, *kept})
@@ -80,7 +81,7 @@ class NativeGradient:
 
     def forward(self, device: Array, weights: Arrays, micro_batch: MicroBatch) -> Sequence[Array]:
         """Return the device, and the logits [selected, outputs], with 0 for other processes."""
-        return self._forward(device, weights | micro_batch._asdict(), self._logits_shape)
+        return self._forward(device, weights | micro_batch._asdict(), self.logits_shape)
 
     def backward(
         self, device: Array, weights: Arrays, micro_batch: MicroBatch, logits: Array
@@ -89,7 +90,7 @@ class NativeGradient:
 
         Return the device, and the logits of each label.
         """
-        d_logits, logits = jax.grad(self._objective, has_aux=True)(logits, micro_batch.targets)
+        d_logits, logits = jax.grad(self.objective, has_aux=True)(logits, micro_batch.targets)
         given = {"d_logits": d_logits, "tile": micro_batch.tile, "micro_batch": micro_batch.number}
         return self._backward(device, weights | micro_batch.targets._asdict() | given)[0], logits
 
@@ -100,7 +101,18 @@ class NativeGradient:
             device, logits = self.forward(device, weights, micro_batch)
             return self.backward(device, weights, micro_batch, logits)
 
-        return over_micro_batches(run, batch, device, self._logits_shape[1])
+        if not self.objective.is_given:
+            return over_micro_batches(run, batch, device, self.logits_shape[1])
+        # `TrainStep.logits` has left the first micro-batch's activations, and all logits are known.
+        unread = jnp.zeros(self.logits_shape)
+        device, _ = self.backward(device, weights, MicroBatch.of(batch, 0), unread)
+        device = jax.lax.fori_loop(
+            1,
+            batch.micro_batches,
+            lambda n, device: run(MicroBatch.of(batch, n), device)[0],
+            device,
+        )
+        return device, jnp.zeros(())
 
     def __call__(self, weights: Arrays, frozen: Arrays, batch: Batch) -> tuple[Arrays, Array]:
         """Act as a `DeviceGradient`. XLA then updates the weights, so each call packs them."""

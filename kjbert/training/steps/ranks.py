@@ -114,9 +114,6 @@ class MultiRankStep(NativeStep):
     def compile(self, state: StepState, frozen: Arrays, batch: Batch) -> Callable[[], None]:
         gradient, device = self.gradient, partial(jax.lax.axis_index, AXIS)
 
-        def forward(weights: Arrays, batch: Batch, number: Array) -> Array:
-            return gradient.forward(device(), weights, MicroBatch.of(batch, number))[1]
-
         def backward(weights: Arrays, batch: Batch, number: Array, logits: Array) -> Any:
             return gradient.backward(device(), weights, MicroBatch.of(batch, number), logits)
 
@@ -131,7 +128,7 @@ class MultiRankStep(NativeStep):
 
         weights, number, two = state.weights | frozen, np.int32(0), (REPLICATED, REPLICATED)
         arguments, specs = (weights, batch, number), (REPLICATED, BATCH_SPECS, REPLICATED)
-        first = self._lowered(forward, specs, arguments)
+        first = self._lowered_forward(weights, batch)
         lowered = [
             first,
             self._lowered(backward, (*specs, REPLICATED), (*arguments, first.out_info)),
@@ -146,6 +143,10 @@ class MultiRankStep(NativeStep):
 
         return compile_all
 
+    def logits(self, state: StepState, frozen: Arrays, batch: Batch) -> np.ndarray:
+        self._group.exchange(None)
+        return self._group.sum(super().logits(state, frozen, batch))
+
     def _run(self, weights: Arrays, moments: Arrays, factors: Array, batch: Batch) -> StepResult:
         group, team, results = self._group, self.gradient.team, []
         tiles = self._tile.tile_of(np.asarray(batch.tiles))
@@ -157,7 +158,10 @@ class MultiRankStep(NativeStep):
         last = int(batch.micro_batches) - 1
         for number in map(np.int32, range(last + 1)):
             spans = np.array(extents)[:, number]  # [ranks, kinds of rows, start and stop]
-            logits = np.array(self._forward(weights, batch, number))
+            if number == 0 and self.gradient.objective.is_given:  # `logits` left its activations
+                logits = np.zeros(self.gradient.logits_shape, np.float32)
+            else:
+                logits = np.array(self._forward(weights, batch, number))
             team.check()
             arguments = weights, batch, number, group.sum(logits)
             passed, transfers = team.wait_for_barriers(0), group.transfers()

@@ -57,16 +57,22 @@ class AutodiffGradient:
     capacity: Capacity  # of a tile
     outputs: int
 
+    def forward(self, weights: Arrays, batch: Batch, number: Array) -> Array:
+        """Return the logits of all of this process's devices for one micro-batch."""
+        return jax.lax.psum(self._logits(weights, MicroBatch.of(batch, number)), AXIS)
+
+    def _logits(self, weights: Arrays, micro_batch: MicroBatch) -> Array:
+        tile, count = self.capacity.tile_of(micro_batch.tile), len(micro_batch.targets.examples)
+        local = self.encoder.logits(weights, tile, True, micro_batch.features)
+        # The other devices' logits are zeros here, which does not change this one's gradient.
+        start, stop = tile.extents[2, :2]  # of its logits
+        rows = start + np.arange(len(local))
+        rows = jnp.where(rows < stop, rows, count)
+        return jnp.zeros((count, self.outputs)).at[rows].set(local, mode="drop")
+
     def __call__(self, weights: Arrays, frozen: Arrays, batch: Batch) -> tuple[Arrays, Array]:
         def loss(weights: Arrays, micro_batch: MicroBatch) -> tuple[Array, Array]:
-            tile, targets = self.capacity.tile_of(micro_batch.tile), micro_batch.targets
-            local = self.encoder.logits(weights | frozen, tile, True, micro_batch.features)
-            # The other devices' logits are zeros here, which does not change this one's gradient.
-            (start, stop), count = tile.extents[2, :2], len(targets.examples)  # of its logits
-            rows = start + np.arange(len(local))
-            rows = jnp.where(rows < stop, rows, count)
-            logits = jnp.zeros((count, self.outputs)).at[rows].set(local, mode="drop")
-            return self.objective(logits, targets)
+            return self.objective(self._logits(weights | frozen, micro_batch), micro_batch.targets)
 
         def add_gradient(micro_batch: MicroBatch, total: Arrays) -> tuple[Arrays, Array]:
             gradient, logits = jax.grad(loss, has_aux=True)(weights, micro_batch)
@@ -81,7 +87,8 @@ class AutodiffGradient:
 class XlaStep:
     """A `TrainStep` for the shapes of `state`.
 
-    With several processes it is two programs, between which the host sums the gradient.
+    With several processes it is two programs, between which the host sums the gradient. For
+    `logits` it needs `forward`, which is `AutodiffGradient.forward`.
     """
 
     def __init__(
@@ -91,6 +98,7 @@ class XlaStep:
         mesh: Mesh,
         state: StepState,
         group: ProcessGroup,
+        forward: Callable[[Arrays, Batch, Array], Array] | None = None,
     ) -> None:
         replicated, self._group = NamedSharding(mesh, REPLICATED), group
         slots = {
@@ -112,6 +120,10 @@ class XlaStep:
 
         jit = partial(jax.jit, out_shardings=(layout, replicated), donate_argnums=0)
         self._gradient: Any = None
+        self._forward: Any = forward and jax.jit(
+            on_each_device(forward, mesh, (REPLICATED, common.BATCH_SPECS, REPLICATED), REPLICATED),
+            in_shardings=(replicated, batch, replicated),
+        )
         self.program: Any = jit(train_step, in_shardings=(layout, replicated, batch))
         if group.size > 1:
             self._gradient = jax.jit(everywhere, in_shardings=(replicated, replicated, batch))
@@ -121,10 +133,18 @@ class XlaStep:
         first = self._gradient and self._gradient.lower(state.weights, frozen, batch)
         lowered = self.program.lower(state, *(first.out_info if first else (frozen, batch)))
 
+        forward = self._forward and self._forward.lower(state.weights | frozen, batch, np.int32(0))
+
         def compile_all() -> None:
+            self._forward = forward and forward.compile()
             self._gradient, self.program = first and first.compile(), lowered.compile()
 
         return compile_all
+
+    def logits(self, state: StepState, frozen: Arrays, batch: Batch) -> np.ndarray:
+        self._group.exchange(None)
+        forward = partial(self._forward, state.weights | frozen, batch)
+        return self._group.sum(common.logits_in_turn(forward, batch))
 
     def __call__(self, state: StepState, frozen: Arrays, batch: Batch) -> StepOutput:
         arguments: Any = frozen, batch

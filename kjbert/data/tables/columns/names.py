@@ -44,7 +44,7 @@ EXAMPLES = _keys("text texts sentences patterns examples utterances samples phra
 VERDICTS = frozenset(("accept", "reject", "ignore", "unanswered", "disputed"))
 PLAIN_ID = _keys("id idx index guid uuid uid # row row_id no nr key pair_id unnamed:0")
 TOTALS = ("total", "totals", "sum", "grand total")
-KNOWN = TEXT | LABEL | PLAIN_ID | {name for pair in PAIRS for name in pair}
+KNOWN = TEXT | LABEL | PLAIN_ID | {"anchor", *(name for pair in PAIRS for name in pair)}
 
 
 def is_label_id(name: str) -> bool:

@@ -1,0 +1,1 @@
+"""Reads queries and documents, and turns them into the data of `embedding` and `ranking`."""

@@ -1,0 +1,1 @@
+"""What the two search tasks, `Embedding` and `Ranking`, are made of."""
