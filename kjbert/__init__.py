@@ -5,10 +5,19 @@ from typing import TYPE_CHECKING, Any
 from kjbert.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from kjbert.api import Model, fine_tune, keras_model, load
+    from kjbert.api import Index, Model, fine_tune, keras_model, load
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "Model", "RunError", "__version__", "fine_tune", "keras_model", "load"]
+__all__ = [
+    "Index",
+    "InputError",
+    "Model",
+    "RunError",
+    "__version__",
+    "fine_tune",
+    "keras_model",
+    "load",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,10 +14,12 @@ from kjbert.config.settings import CoreSettings, DataSettings, DataSource, Model
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.annotations import line_is
 from kjbert.data.checks.given_texts import text_rows
+from kjbert.data.corpus import TableOptions, list_documents, read_documents
 from kjbert.data.tables.formats.in_memory import in_memory_table, is_table, table_texts
 from kjbert.errors import InputError, renaming
 from kjbert.inference.embedding import Embedder
 from kjbert.inference.predictor import Predictor, open_model
+from kjbert.inference.search import CorpusVectors, check_encoder, check_options, check_reranker
 from kjbert.inference.selection import Selection
 from kjbert.jobs.quality.quantization_check import report_precision
 from kjbert.task_flags import PREDICTION_FLAGS
@@ -26,6 +28,7 @@ from kjbert.tasks.embedding import Embedding
 from kjbert.tasks.ranking import Ranking
 from kjbert.wording import listing
 
+_SINGLE_TEXTS = Embedding(num_texts=1)
 _Path = str | os.PathLike[str]
 _DATA_FLAGS = {
     f"{split}_data": f"{split}_dataset_path" for split in ("train", "eval", "unlabelled")
@@ -171,7 +174,7 @@ def keras_model(
 
 
 class Model:
-    """A model from `kjbert.load`, to predict, evaluate and embed with. Threads may share it."""
+    """A model from `kjbert.load`, to predict, evaluate, embed and search with in any thread."""
 
     def __init__(self, predictor: Predictor, embedding: Embedding) -> None:
         self._predictor, self._embedding = predictor, embedding
@@ -292,6 +295,89 @@ class Model:
         if key not in self._embedders:
             self._embedders[key] = Embedder(self._predictor, *key)
         return self._embedders[key].embed(_text_rows(texts, task, "embed"))
+
+    def index(
+        self,
+        corpus: Any,
+        *,
+        text_columns: str | Sequence[str] | None = None,
+        id_column: str | None = None,
+        keep_columns: str | Sequence[str] = (),
+        query_prompt: str | None = None,
+        document_prompt: str | None = None,
+    ) -> "Index":
+        """Embed a corpus once, for any number of searches.
+
+        `corpus` is a list of texts, whose ids are their indices, or a table or a path. The keywords
+        are the flags of `kjbert search`.
+        """
+        with renaming({"reranker": "reranker"}):
+            check_encoder(self._predictor.task)
+        encoder = self._embedding.encoder.changed().with_prompts(query_prompt, document_prompt)
+        texts, kept = (
+            (names,) if isinstance(names, str) else tuple(names or ())
+            for names in (text_columns, keep_columns)
+        )
+        options = TableOptions(texts, id_column, kept)
+        if is_table(corpus) or isinstance(corpus, str | os.PathLike):
+            documents = read_documents(_data_source("corpus", corpus), options)
+        elif options != TableOptions():
+            raise InputError("corpus is a list of texts, which has no columns. Name none.")
+        else:
+            documents = list_documents([t for (t,) in text_rows(corpus, _SINGLE_TEXTS, "corpus")])
+        task = replace(self._embedding, encoder=encoder)
+        return Index(CorpusVectors(self._predictor, task, documents))
+
+    def search(
+        self,
+        queries: Iterable[str],
+        corpus: Any,
+        *,
+        top_k: int = 10,
+        reranker: "Model | _Path | None" = None,
+        rerank_depth: int | None = None,
+        **flags: Any,
+    ) -> list[list[dict[str, Any]]]:
+        """Return the best documents for each query, as `index(corpus, **flags).search` does."""
+        texts, predictor = _search_request(queries, top_k, reranker, rerank_depth)
+        vectors = self.index(corpus, **flags)._vectors
+        return list(vectors.search(texts, top_k, predictor, rerank_depth))
+
+
+class Index:
+    """A corpus with its vectors in memory, from `Model.index`. Threads may share it."""
+
+    def __init__(self, vectors: CorpusVectors) -> None:
+        self._vectors = vectors
+
+    def search(
+        self,
+        queries: Iterable[str],
+        *,
+        top_k: int = 10,
+        reranker: "Model | _Path | None" = None,
+        rerank_depth: int | None = None,
+    ) -> list[list[dict[str, Any]]]:
+        """Return the `top_k` best documents for each query: dicts of rank, id, score and text.
+
+        A `reranker`, which is a `Model` or what `load` takes, scores the best `rerank_depth` again.
+        """
+        texts, predictor = _search_request(queries, top_k, reranker, rerank_depth)
+        return list(self._vectors.search(texts, top_k, predictor, rerank_depth))
+
+
+def _search_request(
+    queries: Any, top_k: int, reranker: Model | _Path | None, rerank_depth: int | None
+) -> tuple[list[str], Predictor | None]:
+    """Check the arguments of a search, and return the queries and the reranker."""
+    texts = [text for (text,) in _text_rows(queries, _SINGLE_TEXTS, "search")]
+    model = reranker if reranker is None or isinstance(reranker, Model) else load(reranker)
+    predictor = model._predictor if model else None
+    with renaming({name: name for name in ("reranker", "rerank_depth")}):
+        check_options(top_k, rerank_depth, reranks=bool(predictor))
+        if predictor:
+            check_reranker(predictor.task)
+    return texts, predictor
 
 
 def _text_rows(texts: Any, task: Task, function: str) -> list[tuple[str, ...]]:

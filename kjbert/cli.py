@@ -28,6 +28,7 @@ COMMANDS = {
     "predict": "label the rows of a file with a trained model",
     "evaluate": "score a trained model on a labelled file",
     "embed": "turn the rows of a file into vectors",
+    "search": "find the best rows of a corpus for each query",
     "export": "write a trained model for other runtimes",
     "serve": "answer prediction requests over HTTP",
     "prepare": "write data as TFRecords for Model Garden",

@@ -1,4 +1,4 @@
-"""`kjbert serve`: answer AI Platform's online prediction requests with a trained model."""
+"""`kjbert serve`: answer requests for predictions, vectors or rankings over HTTP."""
 
 import os
 import re
@@ -15,7 +15,8 @@ from kjbert.task_flags import PREDICTION_FLAGS
 
 _SUMMARY = (
     'Serve a trained model over HTTP: POST /predict takes {"instances": [...]} and gives '
-    '{"predictions": [...]}. AIP_PREDICT_ROUTE and AIP_HEALTH_ROUTE add routes.'
+    '{"predictions": [...]}. A sentence encoder also answers /embed and /v1/embeddings, and a '
+    "reranker /rerank. AIP_PREDICT_ROUTE and AIP_HEALTH_ROUTE add routes."
 )
 _TOKEN_VARIABLE = "KJBERT_SERVE_TOKEN"
 # fmt: off
@@ -24,6 +25,10 @@ _PORT = Flag("port", "integer", "The port; 0 takes a free one.", minimum=0, maxi
              default_text="$AIP_HTTP_PORT, or 8080", topic="network")
 _FLAGS = (
     _MODEL, model_flags.PRECISION, model_flags.MAX_SEQ_LENGTH, *model_flags.SELECTION,
+    Flag("prompt", "string", "A sentence encoder's prompt for requests that name none: a name of "
+         "the model's, or a prefix.", default_text="the model's default prompt, else none",
+         topic="model"),
+    *(model_flags.from_train(name, "model") for name in ("query_prompt", "document_prompt")),
     Flag("host", "string", "The address to listen on. A container needs 0.0.0.0.",
          default="127.0.0.1", topic="network"),
     _PORT,
@@ -51,20 +56,12 @@ def main(argv: list[str]) -> None:
         token=_token(values["token_file"]),
         **{flag.name: values[flag.name] for flag in flags_of(Options())},
     )
-    from kjbert.inference.predictor import Predictor
-    from kjbert.inference.selection import Selection
-    from kjbert.jobs.quality.quantization_check import report_precision
-    from kjbert.serving.instances import Service
+    from kjbert.serving.opening import open_service
     from kjbert.serving.server import listen, serve
 
     with listen(values["host"], port) as listener:
-        predictor = Predictor.load(
-            model, parsed.settings.cores, values["precision"], values["max_seq_length"]
-        )
-        flags = parsed.settings.data.task_flags
-        selection = Selection.of(predictor.task, values["top_k"], values["min_confidence"], flags)
-        report_precision(model, predictor)
-        serve(Service(predictor, selection), options, listener)
+        service, routes = open_service(model, values, parsed.settings)
+        serve(service, options, listener, routes)
 
 
 def _from_environment(name: str, flag: Flag, default: Any = None) -> Any:

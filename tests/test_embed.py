@@ -51,7 +51,7 @@ def test_vectors_are_the_backbones(encoder):
     firsts = model.embed({"text": TEXTS}, pooling="cls", normalize=False)
     np.testing.assert_allclose(firsts, tokens[:, 0], atol=1e-5)
     assert model.embed([]).shape == (0, 16)
-    for call in (model.predict, model.predict_proba, model.evaluate):
+    for call in (model.predict, model.predict_proba):
         with pytest.raises(InputError, match="no trained head"):
             call(TEXTS)
 

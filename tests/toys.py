@@ -7,6 +7,7 @@ import numpy as np
 
 from kjbert.model.spec import Architecture, TrainedModel, Vocabulary
 from kjbert.model.weights import weight_shapes
+from kjbert.tasks import Regression
 from kjbert.tasks.embedding import Embedding
 from kjbert.tasks.sentence_encoder import SentenceEncoder
 
@@ -39,3 +40,10 @@ def toy_encoder(**fields):
     task = Embedding(encoder=SentenceEncoder(16, **fields), max_seq_length=16)
     arch = toy_architecture(num_hidden_layers=1).for_task(task)
     return TrainedModel(arch, random_weights(arch, task.num_outputs), task, toy_vocabulary())
+
+
+def toy_reranker():
+    """A cross-encoder of one layer that reads 32 tokens, and ends in a sigmoid."""
+    arch = toy_architecture(num_hidden_layers=1)
+    task = Regression(activation="sigmoid", num_texts=2, max_seq_length=32)
+    return TrainedModel(arch, random_weights(arch, 1), task, toy_vocabulary())

@@ -27,6 +27,7 @@ TORCH = "torch==2.13.0"
 PACKAGES = (
     *("transformers==5.27.1", "accelerate==1.16.0", "jax==0.10.2", "keras==3.15.1"),
     *("grain==0.2.19", "kagglehub==1.0.2", "kagglesdk==0.1.28", "sentencepiece", "regex"),
+    "sentence-transformers==6.3.0",
 )
 # Their declared dependencies would bring TensorFlow, which only slows KerasNLP's start.
 BARE_PACKAGES = ("keras-hub==0.32.0", "keras-nlp==0.32.0")
@@ -35,7 +36,10 @@ OPENVINO_PACKAGES = (
     *("openvino==2026.5.1", "nncf==3.4.0", "networkx", "pydot", "pyparsing", "tabulate"),
     *("scikit-learn", "joblib", "threadpoolctl", "narwhals"),
 )
-_REPORTED = ("jax", "jaxlib", "keras", "keras-hub", "tokenizers", "torch", "transformers")
+_REPORTED = (
+    *("jax", "jaxlib", "keras", "keras-hub"),
+    *("tokenizers", "torch", "transformers", "sentence-transformers"),
+)
 
 _VERSIONS = """
 import importlib.metadata as metadata, json, platform, sys

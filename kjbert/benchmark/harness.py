@@ -83,9 +83,9 @@ class Harness:
         "runs once untimed, which leaves downloads and converted checkpoints there.",
         choices=("cold", "warm"))
     rows: int | None = flag_field("benchmark", "integer", None,
-        "Rows in the smaller file of the suites read and predict, or in all for serve and "
-        "onnxruntime.", minimum=10, default_text="100,000 to read or serve; the task's test set to "
-        "predict; its validation set for onnxruntime")
+        "Rows in the smaller file of the suites read and predict, or in all for serve, embed and "
+        "onnxruntime.", minimum=10, default_text="100,000 to read or serve; 8,000 to embed; the "
+        "task's test set to predict; its validation set for onnxruntime")
     trials: int | None = flag_field("benchmark", "integer", None,
         "Learning rates in the suite sweep.", minimum=1, default_text="8")
     turn_seconds: float = flag_field("benchmark", "float", 1.0,

@@ -14,6 +14,7 @@ ROWS = (
     ("step_seconds", "a step, s", "{:.3f}"),
     ("rows_per_second", "rows a second", "{:,.1f}"),
     ("speed_ratio", "  times {baseline}", "{:.2f}"),
+    ("lowest_cosine", "lowest cosine to {baseline}'s vector", "{:.6f}"),
     ("sent_mb", "sent by a rank in a step, MB", "{:.1f}"),
     ("int8_ratio", "  times the fastest peer in int8", "{:.2f}"),
     ("latency_ms", "one text, median, ms", "{:.2f}"),

@@ -80,12 +80,14 @@ class Predictor:
         cores: CoreSettings | None = None,
         precision: str = "float32",
         max_seq_length: int | None = None,
+        source: Source | None = None,
     ) -> "Predictor":
         """Open a job directory, its `model/`, or any checkpoint with a trained head.
 
-        Texts are cut at `max_seq_length` tokens, or by default at the model's own length.
+        Texts are cut at `max_seq_length` tokens, or by default at the model's own length. Give
+        its `source` if the model is open already.
         """
-        source = open_model(ModelSettings(initial_checkpoint=path))
+        source = source or open_model(ModelSettings(initial_checkpoint=path))
         task = source.head_task
         if task is None or not source.head_trained:
             raise InputError(

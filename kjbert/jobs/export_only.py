@@ -26,9 +26,9 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
     """Write `model/` and the exports. Replacing another model needs --overwrite."""
     directory, output = JobDirectory(settings.output.job_dir), settings.output
     source, flags = _open(settings, directory)
-    wanted = exports.wanted_exports(output, source.kind, source.architecture)
     task, seed = _task(settings.data, source), settings.training.seed
-    if not (source.head_trained and source.head_fits(task)):
+    wanted = exports.wanted_exports(output, source.kind, source.architecture.for_task(task))
+    if task.has_head and not (source.head_trained and source.head_fits(task)):
         log.warning("The exported head is not trained, so its predictions are random.")
         task = replace(task, trained=False)
     weights = source.load(task, seed)
@@ -105,6 +105,8 @@ def _task(data: DataSettings, source: Source) -> Task:
         longest = min(meta.max_seq_length, architecture.max_position_embeddings)
         task = numbered(meta.num_labels, max_seq_length=longest, truncation=meta.truncation)
         task = replace(task, labels=meta.labels or task.labels, num_texts=meta.num_texts)
+    elif source.is_sentence_encoder:
+        task = source.embedding_task()
     task = task or numbered(2, max_seq_length=length)
     check_length(data.max_seq_length or 0, architecture)
     length = data.max_seq_length or task.max_seq_length

@@ -1,12 +1,13 @@
-"""Implements AI Platform's prediction protocol as an ASGI application."""
+"""The ASGI application, which applies the same token, limits and metrics to every model's route."""
 
 import asyncio
 import functools
 import hmac
 import json
 import logging
+import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import prometheus_client
@@ -18,26 +19,20 @@ from starlette.types import Receive, Scope, Send
 from kjbert.errors import InputError, RunError
 from kjbert.serving import options as limits
 from kjbert.serving.batcher import Answer, Batcher
-from kjbert.serving.instances import Prediction, Service
+from kjbert.serving.instances import Service
 from kjbert.serving.openapi import describe
 from kjbert.serving.options import Options
+from kjbert.serving.routes import HttpError, PredictRoute, Route
 from kjbert.wording import listing, shorten
 
 log = logging.getLogger(__name__)
 
 _Handler = Callable[[Request], Awaitable[Response]]
+# A call of Python code for each vector lets the event loop take the GIL from a thread that encodes.
+_ENCODER = json.JSONEncoder(default=lambda vector: vector.tolist())
 _RETRY = {"retry-after": "1"}
 _CLIENT_GONE = 499  # nginx's status for a client that has disconnected
-# The protocol's fields other than "instances" are accepted only with these default values.
-_DEFAULT_FIELDS = {"parameters": (None, {}), "signature_name": (None, "serving_default")}
-
-
-class HttpError(Exception):
-    """Ends a request with this status and the body {"error": message}."""
-
-    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status, self.headers = status, headers
+_FEW_VECTORS = 16  # The JSON of more is written in a thread, so that other requests need not wait.
 
 
 class _Metrics:
@@ -66,57 +61,76 @@ class _Metrics:
 
 
 class App:
-    """Routes and answers requests. It has no middleware, which would slow a small model down."""
+    """Routes and answers requests. It has no middleware, which would slow a small model down.
 
-    def __init__(self, service: Service, options: Options) -> None:
-        self._service, self._options = service, options
+    `service` answers /predict. `routes` has the model's further routes, by their paths.
+    """
+
+    def __init__(
+        self, service: Service, options: Options, routes: Mapping[str, Route] | None = None
+    ) -> None:
+        self._about, self._options = f"Predicts {service.task.description}.", options
         self._metrics = _Metrics(lambda: self._queued)
-        self._batcher = Batcher(service, self._metrics.batches.observe)
         self._queued = self._queued_bytes = 0
+        paths = options.predict_route, Options.predict_route
+        self._model_routes = {**(routes or {}), **dict.fromkeys(paths, PredictRoute(service))}
+        models = {route.model for route in self._model_routes.values()}
+        self._batchers = {model: Batcher(model, self._metrics.batches.observe) for model in models}
         self._routes: dict[tuple[str, str], _Handler] = {
-            ("POST", Options.predict_route): self._predict,
-            ("POST", options.predict_route): self._predict,
-            ("GET", limits.METRICS_ROUTE): self._prometheus_metrics,
-            ("GET", limits.OPENAPI_ROUTE): self._describe,
+            ("POST", path): functools.partial(self._run_model, route)
+            for path, route in self._model_routes.items()
         }
-        for route in (Options.health_route, options.health_route):
-            self._routes["GET", route] = self._routes["HEAD", route] = self._health
-        self._example: list[Prediction] = []  # the answer of `warm_up`, once that has ended
+        self._routes["GET", limits.METRICS_ROUTE] = self._prometheus_metrics
+        self._routes["GET", limits.OPENAPI_ROUTE] = self._describe
+        for path in (Options.health_route, options.health_route):
+            self._routes["GET", path] = self._routes["HEAD", path] = self._health
+        self._examples: dict[Route, Any] = {}  # the answers of `warm_up`, once that has ended
 
     async def warm_up(self) -> None:
-        """Run the model once. Until that has ended, requests get status 503."""
-        self._example = await self._batcher.submit(self._service.rows([self._service.example]), 1)
+        """Run each route's example. Until that has ended, requests get status 503."""
+        examples = {}
+        for route in dict.fromkeys(self._model_routes.values()):
+            call = route.parse(route.example, sys.maxsize)
+            results = await self._batchers[route.model].submit(call.rows, 1)
+            examples[route] = json.loads(_encoded(call.answer(results)))
+        self._examples = examples
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, request = time.perf_counter(), Request(scope, receive)
         handler = self._routes.get((scope["method"], scope["path"]), self._unknown_route)
+        route = self._model_routes.get(scope["path"]) if scope["method"] == "POST" else None
         try:
             if self._options.token and handler != self._health:
                 _check_token(request, self._options.token)
             response = await handler(request)
         except HttpError as refusal:
-            response = _json({"error": str(refusal)}, refusal.status, refusal.headers)
+            response = _refusal(route, refusal.status, str(refusal), refusal.headers)
         except InputError as error:
-            response = _json({"error": str(error)}, 400)
+            response = _refusal(route, 400, str(error))
         except ClientDisconnect:
             response = Response(status_code=_CLIENT_GONE)
         except Exception as error:
             known = isinstance(error, RunError)
             log.error("A request failed: %s", error, exc_info=not known)
-            response = _json({"error": str(error) if known else "See the server's log."}, 500)
-        if handler == self._predict:
+            response = _refusal(route, 500, str(error) if known else "See the server's log.")
+        if route:
             self._metrics.requests(response.status_code).inc()
             self._metrics.seconds.observe(time.perf_counter() - started)
         await response(scope, receive, send)
 
-    async def _predict(self, request: Request) -> Response:
+    async def _run_model(self, route: Route, request: Request) -> Response:
         self._check_warm()
         options = self._options
         body = await _read_body(request, options.max_request_bytes)
-        size, instances = len(body), _parse_instances(body, options.max_instances)
-        rows = self._service.rows(instances)
+        rows, answer, repeated = route.parse(_parse_json(body), options.max_instances)
+        if (size := len(body) + repeated) > options.max_request_bytes:
+            raise HttpError(
+                413,
+                f"With the query once for each text, the request is over "
+                f"{options.max_request_bytes:,} bytes (--max_request_bytes). Send fewer texts.",
+            )
         if not rows:
-            return _json({"predictions": []})
+            return _json(answer([]))
         # An empty queue takes any request, or else trying again would never help.
         if self._queued and (
             self._queued + len(rows) > options.max_queue
@@ -127,11 +141,14 @@ class App:
         self._queued += len(rows)
         self._queued_bytes += size
         try:
-            predictions = await _unless_client_leaves(request, self._batcher.submit(rows, size))
+            submitted = self._batchers[route.model].submit(rows, size)
+            results = await _unless_client_leaves(request, submitted)
+            if len(rows) <= _FEW_VECTORS or not route.gives_vectors:
+                return _json(answer(results))
+            return await asyncio.to_thread(lambda: _json(answer(results)))
         finally:
             self._queued -= len(rows)
             self._queued_bytes -= size
-        return _json({"predictions": self._service.with_ids(instances, predictions)})
 
     async def _health(self, request: Request) -> Response:
         self._check_warm()
@@ -143,7 +160,7 @@ class App:
 
     async def _describe(self, request: Request) -> Response:
         self._check_warm()
-        return _json(describe(self._service, self._options, self._example))
+        return _json(describe(self._about, self._model_routes, self._options, self._examples))
 
     async def _unknown_route(self, request: Request) -> Response:
         path = request.scope["path"]
@@ -154,11 +171,11 @@ class App:
         raise HttpError(404, f"There is no route {shorten(path)}. The routes are {known}.")
 
     def _check_warm(self) -> None:
-        if not self._example:
+        if not self._examples:
             raise HttpError(503, "The model is warming up. Try again.", _RETRY)
 
 
-async def _unless_client_leaves(request: Request, answer: Answer) -> list[Prediction]:
+async def _unless_client_leaves(request: Request, answer: Answer) -> list[Any]:
     """Wait for the answer to a request whose body has been read. Cancel it if the client leaves."""
 
     async def watch() -> None:
@@ -179,7 +196,17 @@ async def _unless_client_leaves(request: Request, answer: Answer) -> list[Predic
 
 def _json(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     # Starlette's JSONResponse fails on a lone surrogate, which a request's JSON can hold.
-    return Response(json.dumps(content).encode(), status, headers, "application/json")
+    return Response(_encoded(content), status, headers, "application/json")
+
+
+def _encoded(content: Any) -> bytes:
+    return _ENCODER.encode(content).encode()
+
+
+def _refusal(
+    route: Route | None, status: int, message: str, headers: dict[str, str] | None = None
+) -> Response:
+    return _json(route.error(status, message) if route else {"error": message}, status, headers)
 
 
 def _check_token(request: Request, token: str) -> None:
@@ -208,18 +235,8 @@ async def _read_body(request: Request, limit: int) -> bytearray:
     return body
 
 
-def _parse_instances(body: bytearray, limit: int) -> list[Any]:
+def _parse_json(body: bytearray) -> Any:
     try:
-        content = json.loads(body)
+        return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The body is not JSON in UTF-8: {shorten(str(error), 200)}.") from None
-    instances = content.pop("instances", None) if isinstance(content, dict) else None
-    if not isinstance(instances, list):
-        raise InputError('The body must be an object with a list, as in {"instances": ["a text"]}.')
-    for name, value in content.items():
-        if value not in _DEFAULT_FIELDS.get(name, ()):
-            raise InputError(f"This server has no use for {shorten(name)!r}. Leave it out.")
-    if len(instances) > limit:
-        message = f"{len(instances):,} instances are over the {limit:,} of --max_instances."
-        raise HttpError(413, f"{message} Send fewer.")
-    return instances

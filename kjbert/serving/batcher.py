@@ -13,15 +13,25 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from kjbert.serving.instances import Prediction, Service
+from kjbert.inference.predictor import Scheduler
 from kjbert.serving.options import QUEUED_BODIES
 
 BATCH_ROWS, BATCH_BYTES = 256, 32 << 10  # a batch is full at either limit
 SMALL_BYTES = 8 << 10  # a request with a larger body, or with more rows than a batch, is large
 
-Answer = asyncio.Future[list[Prediction]]
+Answer = asyncio.Future[list[Any]]
+
+
+class BatchedModel(Protocol):
+    """Computes a result for each row of a batch."""
+
+    def predict(self, rows: Sequence[Any], halved: bool) -> list[Any]:
+        """Return the result of each row. With `halved`, use only half of the threads."""
+
+    def predict_in_steps(self, rows: Sequence[Any], schedule: Scheduler) -> list[Any]:
+        """Return the same as `predict`, with the work divided into steps that `schedule` runs."""
 
 
 class _QueuedRequest(NamedTuple):
@@ -31,13 +41,13 @@ class _QueuedRequest(NamedTuple):
 
 
 class Batcher:
-    """Runs a service's model for concurrent requests. Only the event loop's thread may call it.
+    """Runs a model for concurrent requests. Only the event loop's thread may call it.
 
     `on_batch` is called with the number of rows in each batch, and in each large request.
     """
 
-    def __init__(self, service: Service, on_batch: Callable[[int], None]) -> None:
-        self._service, self._on_batch = service, on_batch
+    def __init__(self, model: BatchedModel, on_batch: Callable[[int], None]) -> None:
+        self._model, self._on_batch = model, on_batch
         self._waiting: deque[_QueuedRequest] = deque()
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="predict")
         self._workers: set[asyncio.Task[Any] | None] = set()
@@ -75,7 +85,7 @@ class Batcher:
 
         self._on_batch(len(rows))
         answer = asyncio.get_running_loop().run_in_executor(
-            self._large_threads, self._service.predict_in_steps, rows, schedule
+            self._large_threads, self._model.predict_in_steps, rows, schedule
         )
         self._large.add(answer)
         answer.add_done_callback(on_done)
@@ -102,7 +112,7 @@ class Batcher:
         self._on_batch(len(rows))
         loop = asyncio.get_running_loop()
         try:
-            results = await loop.run_in_executor(self._threads, self._service.predict, rows, halved)
+            results = await loop.run_in_executor(self._threads, self._model.predict, rows, halved)
         except Exception as error:
             if len(batch) > 1:  # so that only the request at fault fails
                 for request in batch:

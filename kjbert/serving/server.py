@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+from collections.abc import Mapping
 
 import httptools
 import uvicorn
@@ -16,6 +17,7 @@ from kjbert.serving import options as limits
 from kjbert.serving.app import App
 from kjbert.serving.instances import Service
 from kjbert.serving.options import Options
+from kjbert.serving.routes import Route
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -33,9 +35,14 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def serve(service: Service, options: Options, listener: socket.socket) -> None:
+def serve(
+    service: Service,
+    options: Options,
+    listener: socket.socket,
+    routes: Mapping[str, Route] | None = None,
+) -> None:
     """Serve until SIGTERM or SIGINT. Requests that have begun then get `shutdown_seconds`."""
-    app = App(service, options)
+    app = App(service, options, routes)
     config = uvicorn.Config(
         app,
         http=Connection,
@@ -61,7 +68,8 @@ def serve(service: Service, options: Options, listener: socket.socket) -> None:
 
     async def warm_up() -> None:
         await app.warm_up()
-        log.info("Serving at %s%s", address, options.predict_route)
+        others = "".join(f", {path}" for path in routes or () if path != "/")
+        log.info("Serving at %s%s%s", address, options.predict_route, others)
 
     async def run() -> None:
         serving, warming = map(asyncio.create_task, (server.serve([listener]), warm_up()))

@@ -215,7 +215,10 @@ def write_modules(model: TrainedModel, folder: Path) -> None:
     (folder / MODULES).write_text(json.dumps(modules, indent=2) + "\n", encoding="ascii")
     transformer = {"max_seq_length": model.task.max_seq_length, "do_lower_case": encoder.lower_case}
     write_json(folder / _TRANSFORMER, transformer)
-    settings = {"prompts": dict(encoder.prompts), "default_prompt_name": encoder.default_prompt}
+    # Version 6 takes either of these for an empty prefix if it is missing, whatever else is there.
+    roles = {"query": encoder.query_prompt, "document": encoder.document_prompt}
+    prompts = dict(encoder.prompts) | {name: prefix for name, prefix in roles.items() if prefix}
+    settings = {"prompts": prompts, "default_prompt_name": encoder.default_prompt}
     truncation = {"truncate_dim": encoder.truncate_dim} if encoder.truncate_dim else {}
     write_json(
         folder / SENTENCE_CONFIG, settings | {"similarity_fn_name": encoder.similarity} | truncation

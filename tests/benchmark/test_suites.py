@@ -26,7 +26,7 @@ from kjbert.runtime.planning.plan import CorePlan
 from kjbert.weights.huggingface import write_huggingface
 from tests.benchmark.test_figures import WARM_UP, record_of
 from tests.steps import random_examples
-from tests.toys import random_weights, toy_architecture, toy_vocabulary
+from tests.toys import random_weights, toy_architecture, toy_encoder, toy_vocabulary
 from tests.weights.reference import toy_model
 
 RTE = find_task("rte")
@@ -196,6 +196,17 @@ def test_the_onnxruntime_suite_scores_the_same_model_in_every_form(flags, tmp_pa
     peer, own = (programs[name] for name in ("ort_int8", "int8"))
     assert own["int8_ratio"] == pytest.approx(own["rows_per_second"] / peer["rows_per_second"])
     assert "one text, median" in capsys.readouterr().out
+
+
+def test_the_embed_suite_compares_the_vectors_of_each_precision(flags, tmp_path):
+    write_huggingface(toy_encoder(), tmp_path / "encoder")
+    flags = [*flags, "--suite=embed", "--programs=kjbert", "--rows=30"]
+    with pytest.raises(InputError, match="needs a sentence encoder"):
+        bench.main(flags)
+    bench.main([*flags, f"--initial_checkpoint={tmp_path}/encoder"])
+    programs = figures_of(tmp_path)["programs"]
+    assert [row["rows"] for row in programs.values()] == [30] * 3
+    assert 0.99 < programs["int8"]["lowest_cosine"] < programs["int16"]["lowest_cosine"]
 
 
 def test_the_fused_graph_is_the_same_function(tmp_path):

@@ -11,6 +11,7 @@ from kjbert import cli
 from kjbert.data.packing import lay_out
 from kjbert.distributed.launch import joined
 from kjbert.tasks.search.losses import batch_loss
+from kjbert.tasks.sentence_encoder import POOLING_MODES, Dense
 from kjbert.training.steps.optimizers import BETA_1
 from kjbert.training.steps.xla import PackedEncoder
 from tests.hosts.processes import run
@@ -62,6 +63,24 @@ def test_the_step_has_the_gradient_of_the_whole_batch(
     assert loss == pytest.approx(expected_loss, rel=1e-5)
     assert np.abs(gradient["layer_0/query/kernel"]).max() > 0.01
     assert_close(gradient, {name: expected[name] for name in gradient}, atol=5e-5)
+
+
+def test_the_gradient_passes_through_every_pooling_and_dense_module(table):
+    dense = Dense(9, "gelu", False, True), Dense(9, residual=True)
+    prompts = ("query", "is a: "), ("document", "the ")
+    modules = {"poolings": POOLING_MODES, "dense": dense, "prompts": prompts}
+    data = load(table, "--validation_fraction=0", arch=DROPPING, include_prompt=False, **modules)
+    assert set(data.training_examples.prompt_lengths) == {4, 2}
+    training = EncoderRun(data, 2, max_grad_norm=0.0)
+    tile, _ = lay_out(data.training_examples, np.sort(training.batches.indices(1)), seed=0, step=1)
+    encoder = PackedEncoder(DROPPING.for_task(data.task), "float32", 40)
+    vectors, backward = jax.vjp(jax.jit(lambda w: encoder.logits(w, tile, True)), training.initial)
+    (expected,) = backward(batch_loss(np.asarray(vectors), training.batches.pairs(1), (9,))[1])
+    training.train(1)
+    for name in ("dense_0_residual/kernel", "dense_0/kernel", "dense_1/bias", "layer_0/key/kernel"):
+        gradient = training.arrays()[f"first_moment/{name}"] / (1 - BETA_1)
+        assert np.abs(gradient).max() > 1e-3
+        np.testing.assert_allclose(gradient, expected[name], atol=5e-5)
 
 
 def test_the_devices_change_no_bit(table, monkeypatch):

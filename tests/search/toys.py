@@ -63,8 +63,8 @@ def write_beir(folder, splits=(("train", 120), ("test", 30))):
     return folder
 
 
-def load(path, *flags, arch=None):
-    """The data of a training job on `path`, for a toy model."""
+def load(path, *flags, arch=None, **modules):
+    """The data of a training job on `path`, for a toy model with these `SentenceEncoder` fields."""
     arch = arch or toy_architecture()
     settings = parse_train(
         [
@@ -81,5 +81,7 @@ def load(path, *flags, arch=None):
         vocabulary=toy_vocabulary(),
         trained_task=None,
         seed=settings.training.seed,
-        encoder=lambda: Embedding(encoder=SentenceEncoder(arch.hidden_size), max_seq_length=40),
+        encoder=lambda: Embedding(
+            encoder=SentenceEncoder(arch.hidden_size, **modules), max_seq_length=40
+        ),
     )

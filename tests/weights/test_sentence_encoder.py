@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import erf
 
 import kjbert
-from kjbert import embed
+from kjbert import embed, export
 from kjbert.config.settings import ModelSettings, TrainingSettings
 from kjbert.data.packing import lay_out
 from kjbert.data.tokenizers.prompted import PromptedTokenizer
@@ -34,7 +34,7 @@ WHOLE = {
     "dense": DENSE,
     "normalize": True,
     "truncate_dim": 5,
-    "prompts": (("query", "is a: "), ("passage", "the ")),
+    "prompts": (("query", "is a: "), ("document", "the ")),
 }
 
 
@@ -94,6 +94,21 @@ def test_a_stored_encoder_is_read_back_whole_and_can_start_a_classifier(tmp_path
     assert source.load(SingleLabel(("a", "b")), 1)["head/kernel"].shape == (16, 2)
     loaded = kjbert.load(tmp_path)
     np.testing.assert_array_equal(loaded.embed(TEXTS), loaded.embed(TEXTS, prompt="query"))
+
+
+def test_exporting_a_published_encoder_keeps_it_an_encoder(tmp_path):
+    write_format("huggingface", toy_encoder(**WHOLE), tmp_path / "model")
+    (tmp_path / "model/kjbert.json").unlink()
+    flags = f"--model={tmp_path}/model", f"--output_dir={tmp_path}/out"
+    with pytest.raises(InputError, match="no onnx_int8 of a sentence encoder"):
+        export.main([*flags, "--export_formats=onnx_int8"])
+    assert not (tmp_path / "out/model").exists()
+    export.main([*flags, "--export_formats=huggingface"])
+    first, *copies = (
+        kjbert.load(tmp_path / name).embed(TEXTS, prompt="query")
+        for name in ("model", "out", "out/export/huggingface")
+    )
+    np.testing.assert_array_equal(copies, [first, first])
 
 
 def test_onnx_gives_the_finished_vectors_and_other_exports_are_refused(tmp_path):

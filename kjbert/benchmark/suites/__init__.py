@@ -18,6 +18,7 @@ PEER_SCRIPTS = {
     "hf_default": "run_trainer.py",
     "hf_grouped": "run_trainer.py",
     "hf_pipeline": "run_pipeline.py",
+    "st_encode": "run_sentence_encoder.py",
 }
 _TRAINERS, _TRAINING_FLAGS = ("keras_nlp", "hf_default", "hf_grouped"), ("variant", "cache")
 SUITES = {
@@ -34,6 +35,7 @@ SUITES = {
     ),
     "read": Suite("files:read", "reading large tables", flags=("rows",)),
     "predict": Suite("files:predict", "prediction", ("hf_pipeline",), ("rows",)),
+    "embed": Suite("embedding:embed", "a sentence encoder's vectors", ("st_encode",), ("rows",)),
     "sweep": Suite("sweeps:sweep", "a sweep", ("hf_grouped",), ("trials",)),
     "search": Suite("sweeps:search", "an adaptive search beside a grid"),
     "onnxruntime": Suite(

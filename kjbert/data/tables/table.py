@@ -136,3 +136,13 @@ class Hints:
     def keys(self) -> frozenset[str]:
         """The expected column names, normalized by `name_key`."""
         return frozenset(name_key(n) for n in self.names if n and not n.strip().isdecimal())
+
+
+def json_value(cell: Cell) -> Any:
+    """Return a cell as the JSON value that its file held."""
+    if isinstance(cell, tuple):
+        return [json_value(item) for item in cell]
+    if isinstance(cell, JsonLiteral) and len(cell) < 100:
+        value = json.loads(cell)
+        return value if abs(value) != float("inf") else cell
+    return cell

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from kjbert.data.tokenizers.splitter import ID_BYTES
-from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
+from kjbert.data.tokenizers.tokenizer import KEEP_END, Encoded, Tokenizer
 from kjbert.errors import InputError
 from kjbert.model.spec import Vocabulary
 from kjbert.tasks.embedding import Embedding
@@ -28,6 +28,8 @@ class PromptedTokenizer(Tokenizer):
             raise InputError(
                 "A prompt would be only in a text's first window. Use another --truncation."
             )
+        if task.truncation == KEEP_END:
+            raise InputError("Truncating on the left would cut the prompt off. Do so on the right.")
         start, _, end, _ = self.splitter.marks
         prompt_ids = next(self.splitter.split(iter([self._cased(prompt)])))
         self._prompt_length = len(start + prompt_ids) // ID_BYTES

@@ -17,6 +17,7 @@ from kjbert.wording import count
 log = logging.getLogger(__name__)
 
 TRUNCATIONS = ("head", "head_tail", "windows")
+KEEP_END = "tail"  # a further truncation, which only a request to the server can ask for
 MOST_WINDOWED_TOKENS = 16_384  # An example's activations must all fit in memory at once.
 
 _Pair = tuple[bytes, bytes]
@@ -40,7 +41,7 @@ class Tokenizer:
     """Turns rows of one or two texts into the likes of `[CLS] a [SEP] b [SEP]`."""
 
     def __init__(self, vocabulary: Vocabulary, max_seq_length: int, truncation: str = "head"):
-        if truncation not in TRUNCATIONS:
+        if truncation not in (*TRUNCATIONS, KEEP_END):
             raise InputError(f"--truncation={truncation} is unknown. Use one of {TRUNCATIONS}.")
         if max_seq_length < 3:
             raise InputError(f"--max_seq_length={max_seq_length} is too short. Use 3 or more.")
@@ -126,7 +127,7 @@ class Tokenizer:
     def _truncate(self, ids: bytes, keep: int) -> bytes:
         if len(ids) <= keep * ID_BYTES:
             return ids
-        tail = keep // 2 if self.truncation == "head_tail" else 0
+        tail = {"head_tail": keep // 2, KEEP_END: keep}.get(self.truncation, 0)
         return ids[: (keep - tail) * ID_BYTES] + ids[len(ids) - tail * ID_BYTES :]
 
 

@@ -25,6 +25,7 @@ def parquet_pieces(
     entity = {"label": text, "start": integer, "end": integer, "text": text, "confidence": number}
     types = entity | {
         "score": number,
+        "rank": integer,
         "abstained": pa.bool_(),
         "truncated": pa.bool_(),
         "labels": pa.list_(text),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from kjbert.data.tables.formats.records import scalar_text
-from kjbert.data.tables.table import Cell, JsonLiteral, cell_text
+from kjbert.data.tables.table import Cell, cell_text, json_value
 from kjbert.data.tokenizers.tokenizer import Encoded
 from kjbert.inference.files.binary import npy_pieces, parquet_pieces
 from kjbert.tasks import Task
@@ -122,12 +122,10 @@ class Writer:
         return names
 
     def _json_line(self, row: OutputRow, kept_names: Sequence[str]) -> str:
-        line = {"id": _json_value(row.id)} if self.has_id else {}
+        line = {"id": json_value(row.id)} if self.has_id else {}
         line.update(row.record or {self.layout.keys[0]: None, "error": row.error})
-        line.update(zip(kept_names, map(_json_value, row.kept), strict=True))
-        text = json.dumps(line, ensure_ascii=False, default=_shortest)
-        # Some readers of lines also break at these.
-        return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+        line.update(zip(kept_names, map(json_value, row.kept), strict=True))
+        return json_line(line)
 
     def _cells(self, row: OutputRow) -> list[Any]:
         layout = self.layout
@@ -163,14 +161,11 @@ def delimited(rows: Iterable[Sequence[str]], delimiter: str) -> str:
     return "".join(lines)
 
 
-def _json_value(cell: Cell) -> Any:
-    """Return a cell as the JSON value that its file held."""
-    if isinstance(cell, tuple):
-        return [_json_value(item) for item in cell]
-    if isinstance(cell, JsonLiteral) and len(cell) < 100:
-        value = json.loads(cell)
-        return value if abs(value) != float("inf") else cell
-    return cell
+def json_line(value: Any) -> str:
+    """Return a value as one line of JSON Lines, with its line end."""
+    text = json.dumps(value, ensure_ascii=False, default=_shortest)
+    # Some readers of lines also break at these.
+    return re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
 def _shortest(vector: np.ndarray) -> list[float]:
