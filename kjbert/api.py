@@ -199,7 +199,9 @@ class Model:
         if not predictor.task.has_head:
             self.embed(["a"])
         else:
-            predictor.logits(predictor.encode([("a",) * (predictor.task.num_texts or 1)]).examples)
+            example = predictor.encode([("a",) * (predictor.task.num_texts or 1)]).examples
+            predictor.logits(example)
+            predictor.outputs(example)
 
     def predict(
         self,
@@ -207,6 +209,7 @@ class Model:
         *,
         top_k: int | None = None,
         min_confidence: float | None = None,
+        max_unfamiliarity: float | None = None,
         **flags: Any,
     ) -> list[dict[str, Any]]:
         """Return a dict for each text or pair: the line that `kjbert predict` writes as JSONL.
@@ -216,9 +219,10 @@ class Model:
         predictor = self._predictor
         if flags:
             own = (name for name in predictor.task.flag_names if name in PREDICTION_FLAGS)
-            _check_keywords("predict", flags, ("top_k", "min_confidence", *own))
+            _check_keywords("predict", flags, (*(f.name for f in model_flags.SELECTION), *own))
             flags = dict(_data_settings(flags).task_flags)
         selection = Selection.of(predictor.task, top_k, min_confidence, flags)
+        selection = selection.for_model(predictor, max_unfamiliarity)
         return selection.predict(predictor, _text_rows(texts, predictor.task, "predict"))
 
     def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:

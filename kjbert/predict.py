@@ -57,7 +57,9 @@ def _predict(argv: list[str], group: ProcessGroup) -> None:
     with group.stop("raise"):  # leaving by an exception removes the unfinished output
         predictor = Predictor.load(model, parsed.settings.cores, precision, length)
         report_precision(model, predictor)
-        on_all_ranks(group, predictor, None, lambda: predict_file(predictor, request))
+        on_all_ranks(
+            group, predictor, predictor.output_name, lambda: predict_file(predictor, request)
+        )
 
 
 if __name__ == "__main__":

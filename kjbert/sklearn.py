@@ -6,6 +6,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -173,7 +174,7 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
         texts, model = self._texts(X, reset=False), self._stored.opened
         # The model lacks a label that no row of a multi-label y had.
         probabilities = np.zeros((len(texts), len(self.classes_)))
-        known = [int(name.removeprefix("class_")) for name in model.labels]
+        known = [int(name.split()[0].removeprefix("class_")) for name in model.labels]
         probabilities[:, known] = model.predict_proba(texts.tolist())
         return probabilities
 
@@ -186,13 +187,22 @@ class TextClassifier(ClassifierMixin, _TextEstimator):
         names = list(map(self._class_name, self.classes_))
         return np.array([[name in line["labels"] for name in names] for line in lines], int)
 
+    def unfamiliarity(self, X: Any) -> np.ndarray:
+        """Return, for each row, the share of rows like those of `fit` that are more familiar."""
+        texts = self._texts(X, reset=False).tolist()
+        lines = self._stored.opened.predict(texts, top_k=1, max_unfamiliarity=1)
+        return np.array([line["unfamiliarity"] for line in lines])
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
 
     def _class_name(self, position: int) -> str:
-        return f"class_{position:0{len(str(len(self.classes_) - 1))}}"
+        """Return a unique name. A class's own words follow, since they help with few rows."""
+        label = self.classes_[position]
+        words = re.findall(r"[^\W_]+", label) if isinstance(label, str) else []
+        return " ".join([f"class_{position:0{len(str(len(self.classes_) - 1))}}", *words])
 
     def _weights(self) -> Any:
         weights = self.get_params()["class_weights"]

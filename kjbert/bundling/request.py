@@ -10,9 +10,10 @@ from kjbert.bundling.target import Target, archive_target
 from kjbert.config import flagfile, foreign
 from kjbert.config.parse import take_values, train_given
 from kjbert.config.reader import FlagReader, Given
+from kjbert.config.render import flag_values
 from kjbert.config.resolve import build_settings
 from kjbert.config.settings import JobSettings
-from kjbert.config.table import TRAIN_FLAGS
+from kjbert.config.table import TRAIN_FLAGS, with_flag
 from kjbert.config.usage import answer_help
 from kjbert.errors import InputError
 from kjbert.flag import PATH_KINDS, Flag
@@ -78,7 +79,7 @@ def parse_request(argv: Sequence[str]) -> BundleRequest:
     flags = train_given(occurrences)
     sweep_flags = {f.name: occurrences[f.name][-1] for f in sweep.FLAGS if f.name in occurrences}
     if not sweep_flags:
-        return request("train", flags, {}, [build_settings(flags)])
+        return _with_models(request("train", flags, {}, [build_settings(flags)]))
 
     # `sweep` itself reads these flags, so that both commands agree on which of them win.
     occurrences.setdefault("job_dir", [sweep.swept(TRAIN_FLAGS["job_dir"], "unused")])
@@ -91,7 +92,25 @@ def parse_request(argv: Sequence[str]) -> BundleRequest:
         flags.pop("num_seeds", None)
         if seeds != _consecutive_seeds(flags) or not axes:
             axes["seed"] = parsed.seeds
-    return request("sweep", flags, axes, jobs)
+    return _with_models(request("sweep", flags, axes, jobs))
+
+
+def _with_models(request: BundleRequest) -> BundleRequest:
+    """Choose the model now if no flag names one, since the server could not download it."""
+    if not any(job.leaves_model_open for job in request.jobs):
+        return request
+    from kjbert.jobs.train.model_choice import with_chosen_model  # --help need not wait for it
+
+    by_data = {job.data: job for job in request.jobs}
+    chosen = [flag_values(with_chosen_model(job)) for job in by_data.values()]
+    values = {name: chosen[0][name] for name in ("initial_checkpoint", "old_classes")}
+    if any(each[name] != values[name] for each in chosen for name in values):
+        raise InputError("These data sets call for different models. Give --initial_checkpoint.")
+    flags = request.flags | {name: sweep.swept(TRAIN_FLAGS[name], v) for name, v in values.items()}
+    jobs = [
+        with_flag(job, "initial_checkpoint", values["initial_checkpoint"]) for job in request.jobs
+    ]
+    return replace(request, flags=flags, jobs=jobs)
 
 
 def _minor_version(name: str, text: str, major: int, minimum: int) -> int:

@@ -34,6 +34,9 @@ SELECTION = (
          minimum=1, default_text="all", topic="answers"),
     Flag("min_confidence", "float", "Abstain where the confidence is below this.", minimum=0,
          maximum=1, topic="answers"),
+    Flag("max_unfamiliarity", "float", "Abstain where the text is more unfamiliar than this. 0.95 "
+         "keeps about 95% of the texts that are like the training rows.", minimum=0, maximum=1,
+         topic="answers"),
 )
 INPUT = Flag("input", "path", "A table in any format of train, or a folder; - is standard input.",
              topic="files")

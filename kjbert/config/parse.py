@@ -5,7 +5,12 @@ from typing import Any, NamedTuple
 
 from kjbert.config import foreign
 from kjbert.config.reader import FlagReader, Given, Occurrences
-from kjbert.config.resolve import build_settings, check_complete, drop_overridden
+from kjbert.config.resolve import (
+    build_settings,
+    check_complete,
+    drop_overridden,
+    with_default_job_dir,
+)
 from kjbert.config.settings import JobSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.config.usage import answer_help
@@ -27,8 +32,8 @@ class ParsedCommand(NamedTuple):
 def parse_train(argv: Sequence[str], ranks: int = 1) -> JobSettings:
     """Return the settings of a whole job. `--help` prints and raises SystemExit."""
     parsed = parse_command(argv, "train", _SUMMARY, flags=(), train_flags=True, ranks=ranks)
-    check_complete(parsed.settings)
-    return parsed.settings
+    check_complete(settings := with_default_job_dir(parsed.settings))
+    return settings
 
 
 def settings_from_values(values: Mapping[str, object], *, complete: bool = True) -> JobSettings:

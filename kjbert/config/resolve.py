@@ -1,12 +1,13 @@
 """Turns the given flags into a job's settings, and refuses flags that contradict each other."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from kjbert.config.reader import Given
-from kjbert.config.settings import GLUE_TASKS, JobSettings, Stages
+from kjbert.config.settings import GLUE_TASKS, JobSettings, Stages, is_path
 from kjbert.config.table import SECTION_OF, with_flag
 from kjbert.errors import InputError
 
@@ -81,6 +82,20 @@ def build_settings(given: Mapping[str, Given], ranks: int = 1) -> JobSettings:
     return settings
 
 
+def with_default_job_dir(settings: JobSettings) -> JobSettings:
+    """Name the job's folder after its training file, if no flag names one: runs/tickets.
+
+    With several files their number follows, so that a run with a further file gets a new folder.
+    """
+    source = settings.data.train_dataset_path
+    if settings.output.job_dir or not (settings.stages.train and is_path(source)):
+        return settings
+    files = [source] if os.path.exists(source) else source.split(",")
+    stem = re.sub(r"[^\w-]+", "", os.path.basename(files[0].rstrip("/")).partition(".")[0])
+    name = (stem.strip("-") or "job") + (f"-{len(files)}" if files[1:] else "")
+    return with_flag(settings, "job_dir", os.path.join("runs", name))
+
+
 def check_complete(settings: JobSettings) -> None:
     """Refuse a job that lacks its folder, its model or its data."""
     stages, data, model = settings.stages, settings.data, settings.model
@@ -89,7 +104,8 @@ def check_complete(settings: JobSettings) -> None:
             "--job-dir is required: it names the folder where everything is written, as in "
             "--job-dir=out. --help starts with the flags for a first run."
         )
-    if stages.train and not (model.initial_checkpoint or model.bert_config_file):
+    has_model = model.initial_checkpoint or model.bert_config_file or settings.leaves_model_open
+    if stages.train and not has_model:
         raise InputError(
             "There is no model to train. Give --initial_checkpoint, for example "
             "--initial_checkpoint=google-bert/bert-base-uncased."

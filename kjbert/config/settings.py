@@ -101,9 +101,9 @@ class DataSettings:
     unlabelled_dataset_path: DataSource | None = flag_field("tasks", "paths", None,
         "More texts for the teacher to label.")
     recipe: str | None = flag_field("training", "choice", None,
-        "auto chooses the learning rate, the epochs and the length where they are not given, and "
-        "fits the head first. classic uses AI Platform's defaults, which are those listed here, "
-        "with a random head.", choices=("auto", "classic"),
+        "auto chooses the model, the rate, the epochs and the length where they are not given, "
+        "fits the head first, and calibrates it last. classic uses AI Platform's defaults, which "
+        "are those listed here, with a random head.", choices=("auto", "classic"),
         default_text="classic for TFRecords and task_name, else auto", first_default="classic")
     old_classes: str = flag_field("training", "choice", "auto",
         "What becomes of the classes of a fine-tuned initial_checkpoint. auto keeps them by "
@@ -123,7 +123,7 @@ class ModelSettings:
     initial_checkpoint: str | None = flag_field("model", "source", None,
         "The model to start from: a Hugging Face name, NAME@REVISION or folder, a KerasNLP preset "
         "name or folder, a TF1 or TF2 checkpoint, or an earlier job's model/.",
-        aliases=("init_checkpoint",))
+        aliases=("init_checkpoint",), default_text="chosen for your own table")
     bert_config_file: str | None = flag_field("model", "path", None,
         "The model's sizes, for a checkpoint that has no config. Alone, it means random weights.")
     vocab_file: str | None = flag_field("model", "path", None,
@@ -160,7 +160,7 @@ class TrainingSettings:
     pooling: str | None = flag_field("training", "choice", None,
         "What the head reads: the [CLS] token, or the mean of all tokens. The huggingface export "
         "cannot hold mean.", choices=("cls", "mean"),
-        default_text="the trained model's own, else cls")
+        default_text="the trained model's own; on few rows a sentence encoder's; else cls")
     freeze_layers: float = flag_field("training", "float", 0.0,
         "Freeze the embeddings and this many of the lowest layers. Below 1 it is a share of the "
         "layers, rounded down; 0 trains everything.", minimum=0)
@@ -260,7 +260,7 @@ class ValidationSettings:
         above=0, decides=True)
     num_folds: int | None = flag_field("validation", "integer", None,
         "Cross-validate in this many folds, and then train on all rows.", minimum=2, maximum=100,
-        decides=True)
+        decides=True, default_text="with --recipe=auto, 3 or 5 on few rows")
     best_metric: str | None = flag_field("validation", "string", None,
         "Export the model that validates best by this metric, rather than the last. Its validation "
         "score is then optimistic, and is marked so.", decides=True)
@@ -274,7 +274,8 @@ class OutputSettings:
     """What a job writes, and where."""
 
     job_dir: str = flag_field("job", "path", "", "The folder where everything is written.",
-        spelling="job-dir", aliases=("model_dir", "output_dir"), default_text="required")
+        spelling="job-dir", aliases=("model_dir", "output_dir"),
+        default_text="runs/NAME, after the training file")
     save_checkpoints_steps: int = flag_field("saving", "integer", 1000,
         "Steps between checkpoints.", minimum=1)
     keep_checkpoints: int = flag_field("saving", "integer", 2,
@@ -319,6 +320,14 @@ class JobSettings:
         """Whether no flag says which model to export, so that the recipe may choose the best."""
         chosen = self.validation.best_metric or self.validation.early_stopping_patience
         return not (chosen or self.data.legacy)
+
+    @property
+    def leaves_model_open(self) -> bool:
+        """Whether the job trains on a user's own rows with no model named, for kjbert to choose."""
+        data, model = self.data, self.model
+        is_own = (data.train_dataset_path or data.tfds_name) and not data.task_name
+        is_named = model.initial_checkpoint or model.bert_config_file or model.vocab_file
+        return bool(self.stages.train and is_own and data.recipe != "classic" and not is_named)
 
     def as_legacy(self, legacy: bool) -> "JobSettings":
         """Return the settings with `legacy` set for the data and the model.

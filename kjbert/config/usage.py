@@ -16,13 +16,13 @@ _FLAGFILE = (
     "Read flags from a file, one a line. It is looked for as given, beside the file that names it, "
     "then among the shipped files. Later flags win."
 )
-_FIRST_FLAGS = """To start, these five flags are enough:
+_FIRST_FLAGS = """To start, the first of these flags is enough:
   --train_dataset_path=tickets.csv
       Your table of texts and labels: CSV, TSV, JSON, Parquet or xlsx.
   --initial_checkpoint=sentence-transformers/all-MiniLM-L6-v2
-      The pretrained model: a Hugging Face name, or a folder.
+      The pretrained model: a Hugging Face name, or a folder. By default kjbert chooses.
   --job-dir=out
-      The folder that gets the trained model, its scores and report.html.
+      The folder that gets the trained model, its scores and report.html: runs/tickets.
   --text_columns=subject,body
   --label_column=topic
       Only where kjbert cannot tell which columns hold the text and the label.

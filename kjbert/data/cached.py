@@ -34,6 +34,15 @@ from kjbert.storage.folder import Folder
 
 SHARING = "KJBERT_SHARE_DATA"  # set in the environment of a trial
 MOST_BYTES = 2 << 30
+# The fields of `JobData` that are plain values.
+_FACTS = (
+    "name",
+    "holds_out",
+    "has_few_rows",
+    "num_folds",
+    "num_unlabelled",
+    "tuning_only_calibrates",
+)
 
 LogLine = tuple[str, int, str]  # the logger's name, the level, the message
 
@@ -155,8 +164,9 @@ def _write(path: Path, data: JobData, lines: list[LogLine]) -> None:
     rows = {key: list(map(list, source.columns)) for key, source in data.rows.items()}
     arrays["rows"] = np.frombuffer(json.dumps(rows).encode(), np.uint8)
     if sum(array.nbytes for array in arrays.values()) <= MOST_BYTES:
-        manifest = {"task": data.task.to_json(), "log": lines, "name": data.name}
+        manifest = {"task": data.task.to_json(), "log": lines}
         manifest |= {"recipe": data.recipe, "findings": data.findings}
+        manifest["facts"] = {name: getattr(data, name) for name in _FACTS}
         array_file.write(Folder(path.parent), path.name, arrays, manifest)
 
 
@@ -178,7 +188,8 @@ def _read(path: Path) -> tuple[JobData, list[LogLine]] | None:
     findings = tuple(map(Finding._make, manifest["findings"]))
     task = tasks.stored(manifest["task"])
     data = JobData(task, rows=rows, recipe=manifest["recipe"], findings=findings)
-    return replace(data, name=manifest["name"]).with_splits(splits), manifest["log"]
+    data = replace(data, **manifest["facts"])
+    return data.with_splits(splits), manifest["log"]
 
 
 def _trim(folder: Path) -> None:

@@ -121,6 +121,11 @@ class JobData:
     old_eval: Examples | None = None  # the other job's validation rows
     history: RowHistory = field(default_factory=RowHistory)  # of the starting model and the teacher
     split_by_history: bool = False  # whether `history` decided which rows were held out
+    holds_out: bool = False  # whether the validation rows come from the training file
+    has_few_rows: bool = False  # see `holdout.are_few`
+    num_folds: int = 0  # if --recipe=auto has chosen to cross-validate
+    num_unlabelled: int = 0  # rows of the training file. `rows["to_label"]` has a sample of them.
+    tuning_only_calibrates: bool = False  # whether `tuning` is too small to choose a model
 
     @property
     def probes(self) -> bool:

@@ -17,6 +17,23 @@ log = logging.getLogger(__name__)
 _TUNING_SHARE, _FEWEST_TUNING, _MAX_TUNING_ROWS = 0.1, 30, 4000
 # For choosing the model to export alone. On less data, training on these rows is worth as much.
 _SELECTION_SHARE, _FEWEST_SELECTION = 0.05, 750
+# For the temperature alone, which is a single number.
+_CALIBRATION_SHARE, FEWEST_CALIBRATION_ROWS, _MAX_CALIBRATION_ROWS = 0.05, 50, 200
+# With fewer rows, a tenth would be under 100 rows, or under two for each class.
+_FEW_ROWS, _FEW_ROWS_A_CLASS, _MOST_FEW_ROWS = 1000, 20, 2000
+_MOST_ROWS_FOR_5_FOLDS = 500
+
+
+def are_few(rows: int, task: Task) -> bool:
+    """Return whether a held-out part of so many labelled rows would be too small to score on."""
+    limit = np.clip(_FEW_ROWS_A_CLASS * len(task.labels), _FEW_ROWS, _MOST_FEW_ROWS)
+    return task.linear_task is not None and bool(rows < limit)
+
+
+def folds_for(rows: TextRows) -> int:
+    """Return the number of folds in which to cross-validate few rows, or 0 if they are too few."""
+    distinct = len(np.unique(rows.keys))
+    return 0 if distinct < 5 else 5 if distinct <= _MOST_ROWS_FOR_5_FOLDS else 3
 
 
 def hold_out(
@@ -72,6 +89,24 @@ def hold_out_for_selection(split: Split, task: Task) -> dict[str, Split]:
         return {}
     mask = _mask_keeping_copies(split, task, min(_SELECTION_SHARE, _MAX_TUNING_ROWS / rows), 0)
     return _divided(split, mask, "tuning", "choosing the model") if mask.any() else {}
+
+
+def hold_out_for_calibration(split: Split, task: Task) -> dict[str, Split]:
+    """Divide a classifier's rows into "train" and "tuning", on which its temperature is fitted."""
+    rows = len(split.rows.texts)
+    if not task.labels or rows * _CALIBRATION_SHARE < FEWEST_CALIBRATION_ROWS:
+        return {}
+    share = min(_CALIBRATION_SHARE, _MAX_CALIBRATION_ROWS / rows)
+    mask = _mask_keeping_copies(split, task, share, 0)
+    if mask.sum() < FEWEST_CALIBRATION_ROWS:
+        return {}
+    return _divided(split, mask, "tuning", "calibrating the probabilities")
+
+
+def only_calibrates(tuning: Split | None, task: Task) -> bool:
+    """Return whether there are tuning rows, but too few for choosing the model to export."""
+    is_small = tuning is not None and 2 * len(tuning.rows.texts) < _FEWEST_SELECTION
+    return is_small and not task.several_labels
 
 
 def deal_folds(task: Task, labels: np.ndarray, rows: TextRows, folds: int, seed: int) -> np.ndarray:

@@ -1,22 +1,29 @@
 """Loads a job's data: reads, holds out, tokenizes, weighs and checks it, whatever the reader."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from kjbert.config.settings import DataSettings, DataSource, Stages
+from kjbert.data import to_label
 from kjbert.data.checks.model import check_tokenized, follow_trained_task
 from kjbert.data.checks.texts import leak_findings, token_findings
 from kjbert.data.class_weights import apply_class_weights
 from kjbert.data.examples import JobData
 from kjbert.data.glue.tasks import lookup_task
 from kjbert.data.holdout import (
+    are_few,
+    folds_for,
     hold_out,
     hold_out_by_history,
+    hold_out_for_calibration,
     hold_out_for_selection,
     hold_out_for_thresholds,
+    only_calibrates,
 )
 from kjbert.data.passages import encode_rows
 from kjbert.data.readers import open_reader
@@ -30,13 +37,15 @@ from kjbert.data.replay.old_classes import (
 from kjbert.data.replay.sample import Replay
 from kjbert.data.rows import RowHistory, TextRows
 from kjbert.data.search.load import search_data
+from kjbert.data.search.reader import SearchSplit
 from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.data.unlabelled import read_unlabelled
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.model.spec import Architecture, Vocabulary
-from kjbert.tasks import Task
+from kjbert.tasks import SingleLabel, Task
 from kjbert.tasks.embedding import Embedding
+from kjbert.tasks.sentence_encoder import SentenceEncoder
 from kjbert.wording import count
 
 log = logging.getLogger(__name__)
@@ -57,14 +66,16 @@ def load_job_data(
     history: RowHistory | None = None,
     selects: bool = False,
     encoder: Callable[[], Embedding] | None = None,
+    folds: Literal["given", "if_few"] | None = None,
 ) -> JobData:
     """Read, tokenize and check the splits that `stages` need.
 
     `trained_task` is the task recorded with the starting model. A job that does not train takes
     its labels, length and truncation from it. `replay` has the stored rows of that model's job,
     and `history` tells which rows the model, or a teacher, has seen. If the job `selects` its best
-    model, --recipe=auto sets some training rows aside for that. `encoder` says how the model
-    embeds, and is called only if that is the task.
+    model, --recipe=auto sets some training rows aside for that. With `folds` it sets none aside to
+    calibrate on, and with "if_few" it decides on `JobData.num_folds` itself. `encoder` says how the
+    model embeds, and is called only if that is the task.
     """
     inherited = None if stages.train else trained_task
     paths, task_name = _needed_paths(settings, stages), settings.task_name
@@ -88,9 +99,18 @@ def load_job_data(
     _log_labels(task, splits)
     recipe = settings.recipe or ("auto" if reader.reads_user_rows else "classic")
     auto = recipe == "auto" and reader.reads_user_rows
+    train = splits.get("train", Split("", None))
+    has_few_rows = auto and not keeps_classes and are_few(len(train.rows.texts), task)
+    # A model that has seen some of the rows would flatter every fold.
+    num_folds = folds_for(train.rows) if has_few_rows and folds == "if_few" and not history else 0
+    has_folds = folds == "given" or bool(num_folds)
+    pool = TextRows()
+    if stages.train and train.unlabelled.texts:
+        known = (split.rows for key, split in splits.items() if key != "test")
+        pool = to_label.candidates(train.unlabelled, known)
     # Whatever the stages, so that a job that only evaluates never scores rows that were trained on.
     by_history: dict[str, Split] = {}
-    if (share := reader.held_out_share) and "train" in splits:
+    if (share := 0 if num_folds else reader.held_out_share) and "train" in splits:
         if history:
             by_history = hold_out_by_history(splits["train"], task, share, seed, history)
         splits |= by_history or hold_out(splits["train"], task, share, seed, auto)
@@ -98,9 +118,12 @@ def load_job_data(
     # By the flags and not the stages, so that a job which validates later has the same rows.
     validates = settings.validation_fraction or settings.eval_dataset_path
     if auto and stages.train and task.several_labels:
-        splits |= hold_out_for_thresholds(splits["train"], task)
+        if keeps_classes or not has_folds:
+            splits |= hold_out_for_thresholds(splits["train"], task)
     elif auto and stages.train and selects and validates and not task.per_token:
         splits |= hold_out_for_selection(splits["train"], task)
+        if not (share or has_folds or keeps_classes or "tuning" in splits):
+            splits |= hold_out_for_calibration(splits["train"], task)
     replayed = 0
     if keeps_classes and trained_task and replay:
         splits, replayed = with_replay(splits, task, trained_task, replay)
@@ -115,7 +138,12 @@ def load_job_data(
 
     data = _tokenized(reader, task, splits, stages)
     data = replace(data, recipe=recipe, findings=(*data.findings, *leaks))
-    data = replace(data, history=history, split_by_history=bool(by_history))
+    data = replace(data, history=history, split_by_history=bool(by_history), holds_out=bool(share))
+    data = replace(data, has_few_rows=has_few_rows, num_folds=num_folds)
+    data = replace(data, tuning_only_calibrates=only_calibrates(splits.get("tuning"), task))
+    data = replace(data, num_unlabelled=len(train.unlabelled.texts))
+    if pool.texts:
+        data = replace(data, rows=data.rows | {"to_label": pool})
     if keeps_classes and replay:
         data = replace(
             data, keeps_classes=True, replayed=replayed, replay_is_sample=replay.is_sample
@@ -130,6 +158,23 @@ def load_job_data(
         data = replace(data, train=weighted)
     check_tokenized(data, architecture, vocabulary)
     return data
+
+
+def peek_training_rows(settings: DataSettings) -> tuple[Task, Sequence[tuple[str, ...]]]:
+    """Return the task and the texts of the training data, before there is a model to read it."""
+    stages = Stages(evaluate=False)
+    stand_in = Vocabulary(("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a"), lower_case=True)
+    architecture = Architecture(1 << 30, 1, 1, 1, 1, max_position_embeddings=1 << 30)
+    paths = _needed_paths(settings, stages)
+    encoder = partial(Embedding, encoder=SentenceEncoder(1))
+    request = ReadRequest(settings, paths, None, architecture, stand_in, None, encoder=encoder)
+    reader = open_reader(request)
+    if not reader.reads_user_rows:
+        return SingleLabel(), ()
+    split = _find_sources(reader, stages)["train"](True)
+    if isinstance(split, SearchSplit):  # Queries are often bare keywords, which show no language.
+        return reader.task(), [(text,) for text in split.judged.documents.values()]
+    return reader.task(), split.rows.texts
 
 
 def _needed_paths(settings: DataSettings, stages: Stages) -> dict[str, DataSource]:

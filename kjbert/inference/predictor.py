@@ -20,6 +20,7 @@ from kjbert.inference.runners.gathering import Parts, Runner, gather, over_windo
 from kjbert.inference.runners.native import NativeModel
 from kjbert.kernels.build import library_path
 from kjbert.kernels.choice import choose_instruction_set
+from kjbert.model.forward import WITH_FAMILIARITY
 from kjbert.model.spec import TrainedModel, Vocabulary
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.runtime.start import start_runtime
@@ -58,6 +59,8 @@ class Predictor:
         self.task, self.architecture, self.cores = model.task, model.architecture, cores
         self.model = model  # Its weights are dropped at the first call, to free their memory.
         self._batch_size = batch_size
+        # What `runner` takes to compute the rows of `outputs`.
+        self.output_name = WITH_FAMILIARITY if model.familiarity else None
         self._instruction_set = choose_instruction_set(settings.kernels, settings.pack)
         self._pack, self.precision = settings.pack, precision
         if precision not in PRECISIONS:
@@ -133,22 +136,40 @@ class Predictor:
             return np.zeros((0, self.task.num_outputs), np.float32)
         return gather(self.task, self.runner(None, halved), examples)
 
+    def outputs(self, examples: Examples, halved: bool = False) -> np.ndarray:
+        """Return `logits`, and in one more column each unfamiliarity, if the model has that."""
+        if not self.output_name:
+            return self.logits(examples, halved)
+        return self._with_unfamiliarity(self.runner(self.output_name, halved), examples)
+
     def logits_in_slices(self, examples: Examples, schedule: Scheduler) -> np.ndarray:
-        """Return the same as `logits`, computed a bounded number of tokens at a time.
+        """Return the same as `outputs`, computed a bounded number of tokens at a time.
 
         Even one long example is divided, between its windows. Each slice runs through `schedule`,
         which may let other work go first, or raise an exception to drop the rest.
         """
 
         def run_slice(windows: Examples, indices: np.ndarray, halved: bool) -> list[Any]:
-            return list(self.runner(None, halved)(windows, indices))
+            return list(self.runner(self.output_name, halved)(windows, indices))
 
         def run(windows: Examples, indices: np.ndarray) -> Parts:
             numbers = windows.lengths[indices].cumsum() // (_SLICE_TOKENS * self.cores.threads)
             for part in np.split(indices, np.flatnonzero(np.diff(numbers)) + 1):
                 yield from schedule(partial(run_slice, windows, part))
 
+        if self.output_name:
+            return self._with_unfamiliarity(over_windows(run, self.task.window), examples)
         return gather(self.task, over_windows(run, self.task.window), examples)
+
+    def _with_unfamiliarity(self, run: Runner, examples: Examples) -> np.ndarray:
+        familiarity, width = self.model.familiarity, self.task.num_outputs
+        assert familiarity is not None
+        result = np.zeros((len(examples), width + 1), np.float32)
+        for indices, rows in run(examples, np.arange(len(examples))):
+            logits, *parts = np.hsplit(rows, [width, width + self.architecture.hidden_size])
+            result[indices, :width] = logits
+            result[indices, width] = familiarity.unfamiliarity(familiarity.similarities(*parts))
+        return result
 
     def outcomes(self, examples: Examples) -> np.ndarray:
         """Return the outcomes of labelled examples, which `Task.score` takes."""
@@ -176,18 +197,22 @@ class Predictor:
             return self._runners[pooling, halved]
 
     def _open(self) -> "NativeModel | CompiledModel":
+        model = self.model
+        if model.familiarity:
+            model = replace(model, weights=model.weights | model.familiarity.weights)
         if self._instruction_set:
             library = library_path(self._instruction_set)
-            return NativeModel(self.model, library, self.precision, self.cores.threads)
+            return NativeModel(model, library, self.precision, self.cores.threads)
         from kjbert.inference.runners.xla import CompiledModel
 
-        return CompiledModel(self.model, self._pack, self.cores.devices, self._batch_size)
+        return CompiledModel(model, self._pack, self.cores.devices, self._batch_size)
 
 
 def stored_model(source: Source, task: Task) -> TrainedModel:
     """Load the weights of `source` with its stored head, or for a `task` that embeds."""
     weights = source.load(None if task.has_head else task, 0)
-    return TrainedModel(source.architecture, weights, task, source.vocabulary)
+    familiarity = source.familiarity if task.has_head else None
+    return TrainedModel(source.architecture, weights, task, source.vocabulary, familiarity)
 
 
 def warn_of_unused_devices(cores: CoreSettings) -> None:

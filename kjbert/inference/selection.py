@@ -1,10 +1,11 @@
-"""Applies --top_k and --min_confidence, for the command, the Python API and the server."""
+"""Applies --top_k, --min_confidence and --max_unfamiliarity, wherever a model predicts."""
 
 import functools
 import heapq
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,6 +18,8 @@ from kjbert.inference.files.writers import TRUNCATED, Record, mark_truncated
 from kjbert.inference.predictor import Predictor
 from kjbert.tasks import Task
 
+UNFAMILIARITY = "unfamiliarity"
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -25,6 +28,8 @@ class Selection:
     task: Task
     top_k: int | None = None
     min_confidence: float | None = None
+    has_unfamiliarity: bool = False  # whether the outputs end in it: see `Predictor.outputs`
+    max_unfamiliarity: float | None = None
 
     @classmethod
     def of(
@@ -51,16 +56,35 @@ class Selection:
             task = task.with_flags("", (), flags)
         return cls(task, k and min(k, len(task.labels)), minimum)
 
+    def for_model(self, model: Predictor, max_unfamiliarity: float | None) -> "Selection":
+        """Return this selection for the `outputs` of `model`, with its unfamiliarity if any."""
+        limit, has_it = max_unfamiliarity, model.output_name is not None
+        if limit is not None and not (isinstance(limit, Real) and 0 <= limit <= 1):
+            raise InputError(f"max_unfamiliarity={limit!r}, but it must be a number from 0 to 1.")
+        if limit is not None and not has_it:
+            raise InputError(
+                "max_unfamiliarity needs a classifier that this version of kjbert has trained on a "
+                "table, with the familiarity.safetensors in its folder. Train one, or leave it out."
+            )
+        return replace(self, has_unfamiliarity=has_it, max_unfamiliarity=limit)
+
     def predict(
         self, model: Predictor, texts: Sequence[tuple[str, ...]], halved: bool = False
     ) -> list[Record]:
         """Tokenize and run rows of one or two texts, and return a record for each."""
         encoded = encode_rows(self.task, model.tokenizer, texts)
-        return self.records(model.logits(encoded.examples, halved), encoded)
+        return self.records(model.outputs(encoded.examples, halved), encoded)
 
-    def records(self, logits: np.ndarray, encoded: Encoded) -> list[Record]:
-        predictions = self.task.predictions(logits, encoded.examples.labels)
+    def records(self, outputs: np.ndarray, encoded: Encoded) -> list[Record]:
+        predictions = self.task.predictions(self.logits_in(outputs), encoded.examples.labels)
+        if self.has_unfamiliarity:
+            for prediction, share in zip(predictions, outputs[:, -1].tolist(), strict=True):
+                prediction[UNFAMILIARITY] = round(share, 4)
         return mark_truncated(list(map(self._selected, predictions)), encoded)
+
+    def logits_in(self, outputs: np.ndarray) -> np.ndarray:
+        """Return the columns of `Predictor.outputs` that are logits."""
+        return outputs[:, :-1] if self.has_unfamiliarity else outputs
 
     @property
     def keys(self) -> list[str]:
@@ -87,13 +111,17 @@ class Selection:
         added = ["confidence"] if self.task.has_probabilities else []
         if not self.task.abstains:  # a tagger reads every word, and never abstains
             return added
-        return added + ([TRUNCATED] if self.min_confidence is None else ["abstained", TRUNCATED])
+        added += (
+            [] if (self.min_confidence, self.max_unfamiliarity) == (None, None) else ["abstained"]
+        )
+        return [*added, TRUNCATED, *[UNFAMILIARITY] * self.has_unfamiliarity]
 
     def _selected(self, record: Record) -> Record:
         if self.top_k:
             probabilities = record["probabilities"]
             best = heapq.nlargest(self.top_k, probabilities, key=probabilities.__getitem__)
             record["probabilities"] = {name: probabilities[name] for name in best}
-        if self.min_confidence is None:
-            return record
-        return self.task.if_confident(record, self.min_confidence)
+        minimum = self.min_confidence
+        if self.max_unfamiliarity is not None:  # No confidence is enough for an unfamiliar text.
+            minimum = math.inf if record[UNFAMILIARITY] > self.max_unfamiliarity else minimum or 0
+        return record if minimum is None else self.task.if_confident(record, minimum)

@@ -11,7 +11,7 @@ from kjbert.data.glue.tasks import find_task
 from kjbert.data.tfrecord.metadata import read_metadata
 from kjbert.errors import FlagName, InputError, RunError
 from kjbert.jobs.files import exports
-from kjbert.jobs.files.directory import FLAGS, MODEL, RECORD, JobDirectory, job_of
+from kjbert.jobs.files.directory import FLAGS, MODEL, RECORD, TO_LABEL, JobDirectory, job_of
 from kjbert.jobs.quality.quantization_check import report_onnx
 from kjbert.model.spec import TrainedModel
 from kjbert.runtime.signals import Stop
@@ -32,7 +32,8 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
         log.warning("The exported head is not trained, so its predictions are random.")
         task = replace(task, trained=False)
     weights = source.load(task, seed)
-    model = TrainedModel(source.architecture, weights, task, source.vocabulary)
+    familiarity = source.familiarity if task.trained else None
+    model = TrainedModel(source.architecture, weights, task, source.vocabulary, familiarity)
 
     def score(graph: Path) -> None:
         given = settings.model.initial_checkpoint
@@ -51,6 +52,8 @@ def export_job(settings: JobSettings, stop: Stop) -> None:
                 FlagName("initial_checkpoint"),
                 " and the flags that name a task.",
             )
+        if TO_LABEL in replaced:
+            directory.refuse_to_lose_labels()
         exports.check_export_path(wanted, [], output.overwrite, model)
         stop.respond("raise")
         has_saved_model = is_same and exports.is_written(directory, "saved_model", ())

@@ -42,6 +42,11 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
     if is_own and record:
         data_settings, seed = as_trained(settings.data, record)
         settings, history = replace(settings, data=data_settings), directory.split_history()
+        if _is_cross_validated(settings, directory, record):
+            log.info("The job held no rows out. These are the scores of its cross-validation.")
+            assert source.task is not None
+            results.log_summary(source.task, metrics := directory.metrics())
+            return metrics
     log.info("Scoring %s: %s", "the job's own model" if is_own else "the model", source.description)
     model, data, cores = ready_to_score(settings, source, seed, history)
     task, validation = data.task, settings.validation
@@ -82,6 +87,14 @@ def scoring_job(settings: JobSettings, clock: Clock) -> Metrics:
                 metrics = evaluate(directory, predictor, data, settings.data, metrics, clock)
             results.log_summary(task, {k: v for k, v in metrics.items() if k != "train"})
         return metrics
+
+
+def _is_cross_validated(settings: JobSettings, directory: JobDirectory, record: JobRecord) -> bool:
+    """Return whether a job is asked for its own scores, and has only those of its folds."""
+    if settings.stages.predict or settings.data.eval_dataset_path or record.validated:
+        return False
+    is_own_data = flag_values(settings)["train_dataset_path"] == record.flags["train_dataset_path"]
+    return is_own_data and directory.exists(METRICS) and "out_of_fold" in directory.metrics()
 
 
 def has_scores_of(

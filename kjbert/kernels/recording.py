@@ -241,10 +241,10 @@ class InferenceOps(RecordingOps):
         self._packed: dict[WeightMatrix, np.ndarray] = {}
         self._threads = threads
 
-    def program(self, result: Buffer) -> Program:
+    def program(self, *results: Buffer) -> Program:
         """Return the instructions so far as a program. The next shares their packed weights."""
         instructions, self.instructions = self.instructions, []
-        return Program(self.library, instructions, MemoryPlan(instructions, [result]))
+        return Program(self.library, instructions, MemoryPlan(instructions, results))
 
     def weight(self, name: str) -> np.ndarray:
         return self._weights[name]

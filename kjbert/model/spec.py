@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
+from kjbert.model.familiarity import Familiarity
 from kjbert.tasks import Task
 from kjbert.tasks.sentence_encoder import SentenceEncoder
 
@@ -75,6 +76,7 @@ class TrainedModel:
     weights: Weights  # the head's included
     task: Task
     vocabulary: Vocabulary | None
+    familiarity: Familiarity | None = None  # of a classifier that was trained on a user's rows
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "architecture", self.architecture.for_task(self.task))

@@ -50,8 +50,15 @@ def summary_lines(task: Task, metrics: Mapping[str, Any]) -> list[str]:
             f"Trained {train['steps']:,} steps in {duration(train['seconds'])}, at "
             f"{train['tokens_per_second']:,.0f} tokens/s{early}. Last loss {train['loss']:.4f}."
         )
-        if (step := metrics["exported_step"]) != train["steps"]:
+        if (step := metrics["exported_step"]) not in (0, train["steps"]):
             lines.append(f"The best model, which is exported, is step {step}'s.")
+    if kept := metrics.get("recipe", {}).get("kept"):
+        frozen = "a linear model on the frozen encoder"
+        lines.append(
+            f"In cross-validation, fine-tuning has {task.headline[0]} {kept['fine_tuned']:.4f}, "
+            f"and {frozen} {kept['frozen']:.4f}. The "
+            f"{'linear' if kept['model'] == 'frozen' else 'fine-tuned'} model is exported."
+        )
     thresholds = metrics.get("recipe", {}).get("thresholds", {})
     if set(thresholds.values()) - {0.5}:
         lines.append(
@@ -84,10 +91,10 @@ def old_class_scores(metrics: Mapping[str, Any]) -> str | None:
     """Describe the model's score on the rows of the job that it started from, if there is one."""
     old = metrics.get("old_classes", {})
     if "metric" not in old:
-        return "not checked, for lack of the earlier job's validation rows" if old else None
+        return None
     return (
         f"{old['metric']} {old['after']:.4f}, against {old['before']:.4f} before, on "
-        f"{old['examples']:,} validation rows of the earlier job"
+        f"{old['examples']:,} {old.get('rows', 'validation')} rows of the earlier job"
     )
 
 

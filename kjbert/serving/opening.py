@@ -37,6 +37,7 @@ def open_service(
     )
     task_flags = settings.data.task_flags
     selection = Selection.of(predictor.task, flags["top_k"], flags["min_confidence"], task_flags)
+    selection = selection.for_model(predictor, flags["max_unfamiliarity"])
     report_precision(path, predictor)
     routes = reranker_routes(OutputModel(predictor)) if is_reranker(predictor.task) else {}
     return Service(predictor, selection), routes
@@ -45,7 +46,7 @@ def open_service(
 def _open_encoder(
     source: Source, flags: Mapping[str, Any], settings: JobSettings
 ) -> tuple[Service, dict[str, Route]]:
-    given = {name: flags[name] for name in ("top_k", "min_confidence")}
+    given = {name: flags[name] for name in ("top_k", "min_confidence", "max_unfamiliarity")}
     for name, value in (*given.items(), *settings.data.task_flags.items()):
         if value is not None:
             raise InputError(f"--{name} has no meaning for a sentence encoder. Leave it out.")

@@ -17,6 +17,8 @@ from kjbert.model.spec import Architecture, TrainedModel, Weights
 from kjbert.runtime.planning.plan import CorePlan
 from kjbert.training.state import TrainState
 
+_MOST_KEPT_LOGITS = 1 << 22
+
 
 @dataclasses.dataclass(eq=False)
 class SnapshotScorer:
@@ -52,14 +54,24 @@ class SnapshotScorer:
         part: slice = slice(None),
         check: Callable[[], None] = lambda: None,
         precision: str = "float32",
+        logits: dict[str, np.ndarray] | None = None,
     ) -> dict[str, np.ndarray]:
         """Return each validation set's outcomes [examples, columns], computed for `part` of it.
 
-        `check` is called between batches, and may raise to cancel the work.
+        `check` is called between batches, and may raise to cancel the work. The dict `logits` gets
+        those of each set, if they are a classifier's and small enough to keep.
         """
         run = self._renumbering(self._model(snapshot, precision).runner(None), check)
         task, splits = self.data.task, self.data.evals.items()
-        return {name: gather(task, run, split, part, as_outcomes=True) for name, split in splits}
+        outcomes = {}
+        for name, split in splits:
+            is_small = task.linear_task and len(split) * task.num_outputs <= _MOST_KEPT_LOGITS
+            if logits is not None and is_small:
+                logits[name] = gather(task, run, split)
+                outcomes[name] = task.outcomes_in_parts(split.truth, logits[name].__getitem__)
+            else:
+                outcomes[name] = gather(task, run, split, part, as_outcomes=True)
+        return outcomes
 
     def logits(self, snapshot: Weights, examples: Examples) -> np.ndarray:
         """Return the logits of some of the job's examples, computed in float32."""

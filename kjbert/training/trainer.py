@@ -36,6 +36,7 @@ class Trainer:
         self.history = History(learner.schedule)
         self.validation = Validation(learner, settings, process, self._after_validation)
         self.batches: Iterator[HostBatch] = iter(())
+        self.initial_head: Weights = {}  # if this process has fitted one on the frozen encoder
         self.learner, self._process = learner, process
         self._compiling = background(process.clock.in_background("compilation")(learner.compile))
 

@@ -5,16 +5,20 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 from kjbert import formats, tasks
 from kjbert.errors import InputError
+from kjbert.model.familiarity import Familiarity
 from kjbert.model.heads import POOLINGS
 from kjbert.model.spec import TrainedModel
 from kjbert.tasks import Task
+from kjbert.weights.tensors import open_safetensors, save_safetensors
 from kjbert.weights.textfiles import read_json, write_json
 
 DESCRIPTION_FILE = "kjbert.json"
+FAMILIARITY_FILE = "familiarity.safetensors"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +29,15 @@ class Description:
     lower_case: bool | None
     numbers: dict[str, Any]  # see `Architecture.numbers`
     pooling: str
+    familiarity: Familiarity | None = None
 
 
 def write_description(model: TrainedModel, folder: Path) -> None:
-    """Write kjbert.json into `folder`, with the checksums of the HDF5 files that are there."""
+    """Write kjbert.json and any `familiarity` into `folder`, with checksums of its HDF5 files."""
+    checked = sorted(folder.glob("*.weights.h5"))
+    if model.familiarity:
+        save_safetensors(vars(model.familiarity), folder / FAMILIARITY_FILE)
+        checked.append(folder / FAMILIARITY_FILE)
     task, thresholds = model.task.to_json(), model.task.decision_thresholds
     task.pop("thresholds", None)  # they stand beside the labels, for programs without kjbert
     content = {
@@ -39,7 +48,7 @@ def write_description(model: TrainedModel, folder: Path) -> None:
         "do_lower_case": model.vocabulary.lower_case if model.vocabulary else None,
         "architecture": model.architecture.numbers(),
         "pooling": model.architecture.pooling,
-        "checksums": {file.name: _checksum(file) for file in sorted(folder.glob("*.weights.h5"))},
+        "checksums": {file.name: _checksum(file) for file in checked},
     }
     write_json(folder / DESCRIPTION_FILE, content)
 
@@ -62,7 +71,10 @@ def read_description(folder: Path) -> Description | None:
             raise KeyError("max_seq_length")
         if (pooling := content.get("pooling", "cls")) not in POOLINGS:
             raise KeyError("pooling")
-        for name, checksum in dict(content.get("checksums", {})).items():
+        checksums = dict(content.get("checksums", {}))
+        if not (folder / FAMILIARITY_FILE).is_file():  # The model predicts without it.
+            checksums.pop(FAMILIARITY_FILE, None)
+        for name, checksum in checksums.items():
             if not (folder / name).is_file() or _checksum(folder / name) != checksum:
                 raise InputError(
                     f"{folder / name} is damaged: it does not have the checksum in "
@@ -70,9 +82,15 @@ def read_description(folder: Path) -> Description | None:
                     "command again, which rebuilds it from the last checkpoint."
                 )
         lower_case = content.get("do_lower_case")
-        return Description(task, lower_case, dict(content["architecture"]), pooling)
+        familiarity = _read_familiarity(folder) if FAMILIARITY_FILE in checksums else None
+        return Description(task, lower_case, dict(content["architecture"]), pooling, familiarity)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy the model again.") from None
+
+
+def _read_familiarity(folder: Path) -> Familiarity:
+    tensors = open_safetensors(folder / FAMILIARITY_FILE)
+    return Familiarity(**{name: np.array(tensor.read()) for name, tensor in tensors.items()})
 
 
 def _checksum(path: Path) -> str:

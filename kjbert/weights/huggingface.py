@@ -128,6 +128,7 @@ def read_huggingface(folder: Path, origin: str, config_file: str | None) -> stor
         *("huggingface", origin, arch, config_file, tensors, key_of, task, tokenizer, lower_case),
         described=bool(description),
         folder=folder,
+        familiarity=description.familiarity if description else None,
     )
 
 

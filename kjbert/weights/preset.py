@@ -107,6 +107,7 @@ def read_preset(folder: Path, origin: str) -> StoredModel:
         tokenizer=tokenizer,
         lower_case=lower_case,
         described=bool(description),
+        familiarity=description.familiarity if description else None,
     )
 
 

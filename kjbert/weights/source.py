@@ -47,6 +47,7 @@ class Source:
         self.architecture = replace(stored.architecture, head=Architecture.head, encoder=None)
         self.vocabulary: Vocabulary | None = None
         self.task = stored.task  # if the model's files state one
+        self.familiarity = stored.familiarity
         self.head_outputs = None if stored.kind == "random" else check_tensors(stored)
         if self.task and self.task.num_outputs != self.head_outputs:
             kernel = stored.key_of(head_of(stored.architecture).label_weights[0])

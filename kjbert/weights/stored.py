@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from kjbert.errors import InputError
+from kjbert.model.familiarity import Familiarity
 from kjbert.model.families import family_of
 from kjbert.model.heads import PRETRAINED_HEADS, head_of
 from kjbert.model.heads.head import Head
@@ -33,6 +34,7 @@ class StoredModel:
     pinned: str | None = None  # its name on Hugging Face, with the commit
     described: bool = False  # whether it has a kjbert.json, which states its task
     folder: Path | None = None  # of a Hugging Face model, which may hold a sentence encoder's files
+    familiarity: Familiarity | None = None
 
     def has_pretrained(self, head: Head) -> bool:
         """Return whether `head` is one of pretraining, and all its weights are here and fit."""

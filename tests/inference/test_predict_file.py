@@ -34,6 +34,8 @@ TASK = SingleLabel(
 class WordCounter:
     """A model whose logits are the counts of "bad" and of "good"."""
 
+    output_name = None
+
     def __init__(self, task=TASK):
         self.task = task
         self.tokenizer = Tokenizer(toy_vocabulary(), task.max_seq_length)
@@ -44,6 +46,8 @@ class WordCounter:
         words = [toy_vocabulary().tokens.index(word) for word in ("bad", "good", "red")]
         hits = (examples.token_ids[:, None] == words[: self.task.num_outputs]).astype(np.float32)
         return np.add.reduceat(hits, examples.offsets[:-1])
+
+    outputs = logits
 
 
 @pytest.fixture

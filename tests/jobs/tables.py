@@ -11,8 +11,9 @@ COLOURS = ["blue", "green", "red"]
 
 
 def without_data(toy, *also):
-    """The toy's flags, without its data and without those that start as `also`."""
-    return [flag for flag in toy if not flag.startswith(("--data_dir", "--task_name", *also))]
+    """The toy's flags, without its data and those that start as `also`. They hold rows out."""
+    kept = [flag for flag in toy if not flag.startswith(("--data_dir", "--task_name", *also))]
+    return [*kept, "--num_folds="]
 
 
 def read_csv(path):

@@ -98,7 +98,8 @@ def test_the_validation_rows_choose_nothing_unless_asked_and_then_it_is_said(mod
     best = tmp_path / "best"
     said = said_here(best, *flags, "--best_metric=loss")
     found = metrics(best)
-    assert found["eval"]["loss"] == min(curve) and "halves" not in found
+    assert found["exported_step"] == min(validations(best)) and curve[0] == min(curve)
+    assert "halves" not in found
     assert found["selected"] == {"metric": "loss", "among": 4}
     assert "selected" in [finding["kind"] for finding in found["findings"]]
     for text in (said, (best / "report.html").read_text()):

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from kjbert.tasks import MultiLabel, Regression, SingleLabel, statistics
-from kjbert.training.linear.head import platt_scaling
+from kjbert.training.linear.calibration import calibrate
 
 BINARY = SingleLabel(("no", "yes"))
 
@@ -43,7 +43,7 @@ def test_platt_scaling_undoes_overconfidence():
     rng = np.random.default_rng(0)
     true_logits = rng.normal(-1, 2, (20_000, 2))
     labels = (rng.random(true_logits.shape) < 1 / (1 + np.exp(-true_logits))).astype(np.float32)
-    found = platt_scaling(MultiLabel(("a", "b")), labels, 2 * true_logits + 1)
+    found = calibrate(MultiLabel(("a", "b")), labels, 2 * true_logits + 1)[1:]
     assert found == pytest.approx((0.5, -0.5), abs=0.04)
 
 

@@ -60,6 +60,7 @@ class Split:
     rows: TextRows = field(default_factory=TextRows)
     tokens: Examples | None = None
     findings: Sequence[Finding] = ()  # such as a column that was guessed
+    unlabelled: TextRows = field(default_factory=TextRows)  # its other rows, whose label is blank
 
 
 # A function that reads one split. Its argument says whether the job needs the labels.

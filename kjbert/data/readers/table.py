@@ -13,6 +13,7 @@ from kjbert.config.settings import DataSettings
 from kjbert.data.annotations import AnnotationFormat, form_of, line_is
 from kjbert.data.readers.passages import read_passages
 from kjbert.data.readers.reader import Reader, ReadRequest, Source, Split
+from kjbert.data.rows import TextRows
 from kjbert.data.search.beir import is_beir
 from kjbert.data.search.columns import HEADER_NAMES
 from kjbert.data.search.reader import SearchReader
@@ -126,6 +127,9 @@ class TableReader(Reader):
         order = tables.label_order or self._classes
         task = known or self._with_problem(tables.name, task, parts, bool(order))
         assert isinstance(task, PooledTask)
+        unlabelled = TextRows()
+        if key == "train" and not task.several_labels:  # There, a blank means that none applies.
+            unlabelled = _without_labels(tables.name, parts)
         labels = [label for part in parts if labelled for label in part.parse_labels(task)]
         for part in parts:
             size, described = count(len(part.texts), "row"), part.columns.describe(part.table)
@@ -158,7 +162,7 @@ class TableReader(Reader):
             if len(set(plain)) == len(plain):
                 self._task = dataclasses.replace(task, labels=plain)
         labelling.check_matrix_size(tables.name, len(texts), task)
-        return Split(tables.name, task.label_array(labels), rows, findings=findings)
+        return Split(tables.name, task.label_array(labels), rows, None, findings, unlabelled)
 
     def _adopt_search(self, task: Task) -> None:
         self._task, tokenizer = task, self.tokenizer
@@ -229,6 +233,22 @@ class TableReader(Reader):
 
 def _searches(problem_type: str | None) -> bool:
     return problem_type is not None and tasks.TASKS[problem_type].searches
+
+
+def _without_labels(name: str, parts: list[LoadedTable]) -> TextRows:
+    """Take the rows whose label is blank out of the training tables, and return them."""
+    unlabelled = concatenate_rows([part.take_unlabelled() for part in parts])
+    labelled, others = sum(len(part.texts) for part in parts), len(unlabelled.texts)
+    if others and not labelled:
+        raise InputError(
+            f"No row of {name} has a label. Label a few rows of each class, and leave the others "
+            "blank. Until then, `kjbert predict --labels=a,b,c` sorts rows by the classes' names."
+        )
+    if others:
+        message = "Of %s, %s a label. The other %s, from %s on, are not trained on."
+        have = "1 has" if labelled == 1 else f"{labelled:,} have"
+        log.info(message, count(labelled + others, "row"), have, f"{others:,}", unlabelled.place(0))
+    return unlabelled
 
 
 def _share_class_names(table: Table, column: str, classes: tuple[str, ...]) -> None:

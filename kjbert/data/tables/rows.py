@@ -1,5 +1,6 @@
 """Takes the texts, labels and ids out of a table's rows, and reports bad and empty rows."""
 
+import copy
 import itertools
 import logging
 import math
@@ -10,7 +11,9 @@ from kjbert.data.rows import TextRows
 from kjbert.data.tables.columns.choice import Columns
 from kjbert.data.tables.columns.names import TOTALS
 from kjbert.data.tables.labels import parser as labelling
+from kjbert.data.tables.labels.cells import split_cell
 from kjbert.data.tables.table import Cell, NotText, Row, Table, cell_text
+from kjbert.data.to_label import SUGGESTION, unescaped
 from kjbert.errors import InputError
 from kjbert.tasks import Task
 from kjbert.wording import count
@@ -102,6 +105,18 @@ class LoadedTable:
             if id_ is not None:
                 cell = cells[id_]
                 self.ids.append(cell if type(cell) is str else cell_text(cell))
+        if SUGGESTION in table.columns:  # a to_label.csv that was filled in
+            self.texts = [tuple(map(unescaped, texts)) for texts in self.texts]
+            self.cells = [unescaped(cell) if type(cell) is str else cell for cell in self.cells]
+
+    def take_unlabelled(self) -> "LoadedTable":
+        """Remove the rows whose label cell is blank, and return a table that has only those."""
+        blanks = {cell for cell in set(self.cells) if not split_cell(cell, None, loosely=False)}
+        is_blank, unlabelled = [cell in blanks for cell in self.cells if blanks], copy.copy(self)
+        unlabelled._keep(is_blank)
+        if blanks:
+            self._keep([not blank for blank in is_blank])
+        return unlabelled
 
     def _accepted(self) -> Iterator[Row]:
         refused = 0

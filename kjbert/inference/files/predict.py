@@ -65,6 +65,7 @@ class PredictRequest:
     sheet: str | None = None
     top_k: int | None = None
     min_confidence: float | None = None
+    max_unfamiliarity: float | None = None
     task_flags: Mapping[str, Any] = field(default_factory=dict)
     ranks: int = 1  # how many chunks the model can work on at once
 
@@ -87,7 +88,8 @@ def check_request(request: PredictRequest, formats: Sequence[str] = PREDICTION_F
     if request.encoding and is_binary:
         raise InputError("--encoding has no effect, since the input is no text file. Leave it out.")
     if request.glue_submission:
-        for flag in ("keep_columns", "skip_bad_rows", "output_format", "top_k", "min_confidence"):
+        answers = "top_k", "min_confidence", "max_unfamiliarity"
+        for flag in ("keep_columns", "skip_bad_rows", "output_format", *answers):
             if getattr(request, flag):
                 raise InputError(f"A GLUE submission has a fixed form. Leave --{flag} out.")
     if request.input and request.input != STANDARD_STREAM and not paths.exists(request.input):
@@ -106,7 +108,8 @@ def predict_file(model: Predictor, request: PredictRequest) -> FileSummary:
         )
     task = model.task.with_separator(request.label_separator)
     selection = Selection.of(task, request.top_k, request.min_confidence, request.task_flags)
-    return stream(model.tokenizer, model.logits, selection, request, file_format)
+    selection = selection.for_model(model, request.max_unfamiliarity)
+    return stream(model.tokenizer, model.outputs, selection, request, file_format)
 
 
 def stream(
@@ -270,7 +273,10 @@ class _FileRun:
             known = [i for i, passage in enumerate(passages) if passage.truth is not None]
             self.scores.keep(passages[known], logits[known])
         elif self.scores:
-            self.scores.add([*chunk.labelled.values()], logits[[*chunk.labelled]])
+            # An unfamiliarity may follow the logits.
+            self.scores.add(
+                [*chunk.labelled.values()], logits[[*chunk.labelled], : self._task.num_outputs]
+            )
         self.rows += len(chunk.rows)
         remaining = iter(records)
         return [row if row.error else row._replace(record=next(remaining)) for row in chunk.rows]

@@ -14,7 +14,7 @@ from kjbert.inference.runners.gathering import Parts, Runner, over_windows
 from kjbert.kernels.program import Buffer
 from kjbert.kernels.recording import InferenceOps, recorded_inputs
 from kjbert.model.families import family_of
-from kjbert.model.forward import ForwardPass
+from kjbert.model.forward import ForwardPass, output_named
 from kjbert.model.spec import TrainedModel
 
 # A smaller tile reads the weights too often, and a larger one does not fit the caches.
@@ -38,28 +38,31 @@ class NativeModel:
 
         With `halved` it uses half of the threads, so that two requests can run side by side.
         """
-        output = partial(ForwardPass.vectors, pooling=pooling) if pooling else ForwardPass.logits
         threads = -(-self._threads // 2) if halved else self._threads
-        return over_windows(self.runner_of(output, threads=threads), self._task.window)
+        return over_windows(
+            self.runner_of(output_named(pooling), threads=threads), self._task.window
+        )
 
     def runner_of(
         self,
-        output: Callable[[ForwardPass], Buffer],
+        output: Callable[[ForwardPass], Buffer | tuple[Buffer, ...]],
         dropout_seed: int | None = None,
         frozen: int = 0,
         threads: int = 0,
     ) -> Runner:
         """Return a runner for any `output` of the forward pass, on examples that fit the encoder.
 
-        With a `dropout_seed` it applies dropout, except in the first `frozen` blocks.
+        With a `dropout_seed` it applies dropout, except in the first `frozen` blocks. Several
+        outputs are joined side by side.
         """
         result = output(replace(self._forward, training=dropout_seed is not None, frozen=frozen))
-        program = self._ops.program(result)
+        results = result if isinstance(result, tuple) else (result,)
+        program = self._ops.program(*results)
 
         def run_tile(examples: Examples, threads: int, batch: np.ndarray) -> tuple[np.ndarray, ...]:
             tile, _ = lay_out(examples, batch, seed=dropout_seed)
-            rows = program.run(tile._asdict(), threads)[program.plan.slots[result]]
-            return batch, rows.reshape(-1, result.width).copy()
+            memory, slots = program.run(tile._asdict(), threads), program.plan.slots
+            return batch, np.hstack([memory[slots[r]].reshape(-1, r.width) for r in results])
 
         return partial(self._run, run_tile, threads or self._threads)
 

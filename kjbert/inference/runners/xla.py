@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from kjbert.keras_bridge.stock import STOCK_TILE_TOKENS, StockEncoder
 from kjbert.kernels.jax_ops import JaxOps
 from kjbert.model.context import NamedArrays
 from kjbert.model.dropout import Array
-from kjbert.model.forward import ForwardPass
+from kjbert.model.forward import ForwardPass, output_named
 from kjbert.model.spec import TrainedModel, Weights
 from kjbert.runtime.mesh import REPLICATED, SHARDED, local_mesh, on_each_device, place
 
@@ -49,8 +48,7 @@ class CompiledModel:
 
     def runner(self, pooling: str | None, halved: bool = False) -> Runner:
         """See `NativeModel.runner`. XLA manages its own threads, so `halved` has no effect."""
-        output = partial(ForwardPass.vectors, pooling=pooling) if pooling else ForwardPass.logits
-        return over_windows(self.runner_of(output), self._task.window)
+        return over_windows(self.runner_of(output_named(pooling)), self._task.window)
 
     def runner_of(self, output: Output, dropout_seed: int | None = None, frozen: int = 0) -> Runner:
         """See `NativeModel.runner_of`. Each kind of output is compiled once."""
@@ -83,7 +81,8 @@ class CompiledModel:
 
         def function(weights: NamedArrays, tile: Tile) -> Array:
             inputs = tile.model_inputs(longest)
-            return output(ForwardPass(arch, JaxOps(), weights, inputs, training, frozen))
+            result = output(ForwardPass(arch, JaxOps(), weights, inputs, training, frozen))
+            return jax.numpy.hstack(result) if isinstance(result, tuple) else result
 
         run: Any = function
         if not self._pack and output is ForwardPass.logits:

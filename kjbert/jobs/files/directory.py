@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from kjbert import formats
 from kjbert.config.settings import ModelSettings
@@ -31,12 +32,12 @@ CHECKPOINTS, MODEL, EXPORTS, PREDICTIONS = "checkpoints", "model", "export", TES
 SCORES = "metrics.json", "eval_results.txt", "report.html", "mistakes.csv"
 METRICS, EVAL_RESULTS, REPORT, MISTAKES = SCORES
 FOLDS, SUSPECTS, TEACHER = "fold_scores", "suspects.csv", "teacher_scores.safetensors"
-REPLAY, BEFORE = "replay.json", "starting_model.safetensors"
+REPLAY, BEFORE, TO_LABEL = "replay.json", "starting_model.safetensors", "to_label.csv"
 # Any other file is the user's, and is left alone. The record is first, so that it is removed
 # first: whatever a killed process leaves behind is then not mistaken for a whole run.
 OUTPUTS = (
     *(RECORD, CHECKPOINTS, FOLDS, MODEL, EXPORTS, SUMMARIES, HISTORY, FLAGS, PREDICTIONS),
-    *(SUSPECTS, TEACHER, BEFORE, REPLAY, *SCORES),
+    *(SUSPECTS, TEACHER, BEFORE, REPLAY, TO_LABEL, *SCORES),
 )
 
 Metrics = dict[str, Any]
@@ -67,6 +68,20 @@ class JobDirectory(Folder):
         for name in (*OUTPUTS, *self.task_files()):
             if name not in keep:
                 self.remove(name)
+
+    def refuse_to_lose_labels(self) -> None:
+        """Raise an InputError if there is a to_label.csv that is not as the job wrote it."""
+        if self.exists(TO_LABEL):
+            record = self.record()
+            if not record or record.to_label != xxhash.xxh3_128_hexdigest(
+                self.read_bytes(TO_LABEL)
+            ):
+                raise InputError(
+                    f"{self.url(TO_LABEL)} has been edited, and would be lost with its labels. "
+                    "Move it out of that folder, or choose another ",
+                    FlagName("job-dir"),
+                    ".",
+                )
 
     def task_files(self) -> list[str]:
         """Return the names of a task's `answer_files`, if at least its first two exist."""

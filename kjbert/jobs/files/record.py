@@ -58,6 +58,7 @@ class JobRecord:
     diverged: bool = False  # then it cannot go on, and any other run may replace it
     pinned: str | None = None  # the starting model's name on Hugging Face, with its commit
     legacy: bool = False  # see `JobSettings.as_legacy`
+    to_label: str | None = None  # the checksum of to_label.csv, as the job wrote it
 
     @classmethod
     def of(

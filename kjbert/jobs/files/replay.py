@@ -2,12 +2,13 @@
 
 import logging
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from kjbert.config.parse import settings_from_values
-from kjbert.config.settings import DataSettings, JobSettings, Stages, is_path
+from kjbert.config.settings import DataSettings, DataSource, JobSettings, Stages, is_path
 from kjbert.config.table import SECTION_OF
 from kjbert.data.examples import JobData
 from kjbert.data.load import load_job_data
@@ -59,9 +60,11 @@ def _rebuild_replay(record: JobRecord, source: Source) -> Replay:
     selects = not (record.legacy or flags["best_metric"] or is_patient)
     settings, stages = replace(settings, test_dataset_path=None), Stages(evaluate=record.validated)
     with suppress(InputError):
-        data = read_again(
-            path, settings, stages, source, trained_task=None, seed=seed, selects=selects
-        )
+        keywords = {
+            "selects": selects,
+            "folds": "given" if selects and flags["num_folds"] else None,
+        }
+        data = read_again(path, settings, stages, source, trained_task=None, seed=seed, **keywords)
         checksum = fingerprint([data.train, data.tuning, data.unlabelled])
         if checksum == record.content["the training data"] and "train" in data.rows:
             return Replay.of(data)
@@ -88,14 +91,22 @@ def read_again(
     path: str, settings: DataSettings, stages: Stages, model: Source | TrainedModel, **keywords: Any
 ) -> JobData:
     """Call `load_job_data` without its log, unless `path` is a pipe, which would be waited for."""
-    local = filter(os.path.exists, expand_paths(path, ""))
-    if not all(os.path.isfile(file) or os.path.isdir(file) for file in local):
-        raise InputError(f"{path} is neither a file nor a folder.")
     keywords |= {"architecture": model.architecture, "vocabulary": model.vocabulary}
+    with reading_again(path):
+        return load_job_data(settings, stages, **keywords)
+
+
+@contextmanager
+def reading_again(source: DataSource | None, remedy: str = "") -> Iterator[None]:
+    """Silence the log of data that is read twice, and refuse a `source` that can be read once."""
+    names = expand_paths(source, "train_dataset_path") if is_path(source) and source != "-" else []
+    local = filter(os.path.exists, names)
+    if source == "-" or not all(os.path.isfile(file) or os.path.isdir(file) for file in local):
+        raise InputError(f"{source} is neither a file nor a folder. {remedy}".strip())
     logger = logging.getLogger("kjbert.data")
     level = logger.level
     logger.setLevel(logging.ERROR)
     try:
-        return load_job_data(settings, stages, **keywords)
+        yield
     finally:
         logger.setLevel(level)

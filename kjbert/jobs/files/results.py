@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from kjbert.inference.files.writers import delimited
 from kjbert.inference.predictor import Predictor
 from kjbert.jobs.files.directory import HISTORY, MISTAKES, REPORT, SUMMARIES, JobDirectory, Metrics
 from kjbert.jobs.quality.baseline import Baseline
+from kjbert.jobs.quality.suspects import Suspects
 from kjbert.jobs.quality.verdict import score_findings
 from kjbert.reports.next_steps import SUSPECTS, TO_LABEL, RunFiles
 from kjbert.reports.run_report import render_report
@@ -27,7 +28,6 @@ from kjbert.tasks.task import CONFIDENCE
 from kjbert.training.hooks.history import History
 
 log = logging.getLogger(__name__)
-_SUSPECTED_SHARE, _FEWEST_SUSPECTS, _MOST_SUSPECTS = 0.05, 10, 200
 
 
 def base_metrics(task: Task, model: str, cores: CorePlan) -> Metrics:
@@ -133,7 +133,7 @@ def write_report(
         return
     labels = data.evals["eval"].truth
     worst = data.task.review(labels, outcomes).worst
-    mistakes = _csv(data, "eval", worst, labels[worst], outcomes[worst], {})
+    mistakes = _csv(_table(data, "eval", worst, labels[worst], outcomes[worst], {}))
     directory.write_bytes(MISTAKES, mistakes)
     if data.test is None:
         _write_predictions(directory, data.task.validation_files(outcomes, labels), len(outcomes))
@@ -169,31 +169,29 @@ def log_summary(task: Task, metrics: Metrics) -> None:
         log.info("%s", NO_FINDINGS)
 
 
-def suspects_csv(data: JobData, losses: np.ndarray, logits_of: Callable[[Examples], Any]) -> bytes:
-    """Return the content of suspects.csv: the training rows with the highest mean loss.
-
-    `losses` [training examples, 2] holds the sum and the count of each example's losses. A model
-    learns a wrong label late, if at all, because similar rows contradict it.
-    """
-    assert data.train is not None
-    _, first_windows = data.train.in_windows(data.task)
-    by_window = losses[:, 0] / np.maximum(losses[:, 1], 1)
-    means = np.add.reduceat(by_window[: first_windows[-1]], first_windows[:-1])
-    size = int(np.clip(_SUSPECTED_SHARE * len(means), _FEWEST_SUSPECTS, _MOST_SUSPECTS))
-    worst = top_indices(means, min(size, max(1, int(np.count_nonzero(means)))))
-    examples = data.train.take(worst)
-    outcomes = data.task.outcomes(examples.truth, logits_of(examples))
-    return _csv(data, "train", worst, examples.truth, outcomes, {"mean_loss": means[worst]})
+def suspects_csv(data: JobData, found: list[Suspects]) -> bytes:
+    """Return the content of suspects.csv, with the rows of all splits by their falling loss."""
+    header, lines = [], []
+    for split, indices, outcomes, losses in found:
+        labels = data.splits[split].truth[indices]
+        header, *rows = _table(data, split, indices, labels, outcomes, {"mean_loss": losses})
+        lines += [row if split == "train" else ["", *row[1:]] for row in rows]  # no training rows
+    order = top_indices(np.concatenate([each.losses for each in found]))
+    return _csv([header, *(lines[i] for i in order)])
 
 
-def _csv(
+def _csv(lines: list[list[str]]) -> bytes:
+    return delimited(lines, ",").encode(errors="replace")
+
+
+def _table(
     data: JobData,
     split: str,
     indices: np.ndarray,
     labels: np.ndarray,
     outcomes: np.ndarray,
     numbers: dict[str, np.ndarray],
-) -> bytes:
+) -> list[list[str]]:
     """Format the rows `indices` of a split. The other arrays have one entry for each of them."""
     task, rows = data.task, data.rows.get(split, TextRows())
     if task.labels:
@@ -206,4 +204,4 @@ def _csv(
     for i, pair, *values in zip(indices.tolist(), answers, *more.values(), strict=True):
         cells = [i + 1, *rows.origin(i), *(rows.texts[i] if texts else ())]
         lines.append([*map(str, cells), *pair, *values])
-    return delimited(lines, ",").encode(errors="replace")
+    return lines

@@ -28,7 +28,7 @@ _NEARLY_PERFECT = 0.98
 _FEWEST_STEPS = 20  # in which the training loss can show a trend
 _MAX_FORGETTING = 0.03  # of the leading metric, on the classes of the job that this one began from
 _FEWEST_ROWS = 10  # with which a single class can be judged
-_RESAMPLES = 200
+_RESAMPLES, _MOST_TRAINING_ROWS = 200, 1000
 
 
 def score_findings(
@@ -123,6 +123,7 @@ def check_old_classes(
 ) -> tuple[dict[str, Any], list[Finding]]:
     """Score the starting model and the new one on the earlier job's validation rows.
 
+    If that job had none, as after cross-validation, some of its replayed training rows stand in.
     Returns `old_classes` of metrics.json, and a finding if the new model has lost too much.
 
     Raises:
@@ -130,8 +131,11 @@ def check_old_classes(
     """
     task, rows = model.task, data.old_eval
     metrics: dict[str, Any] = {"replayed_rows": data.replayed}
+    if rows is None and data.train and data.replayed:
+        replayed = np.arange(len(data.train) - data.replayed, len(data.train))
+        rows, metrics["rows"] = data.train.take(replayed[:_MOST_TRAINING_ROWS]), "training"
     if rows is None:
-        return metrics if data.replayed else {}, []
+        return {}, []
     # The starting model gets an output for each new class, which it never predicts.
     weights = source.load(data.task, 0, to_probe=True)
     weights = output_layer.restricted(weights, source.known_outputs(data.task))
@@ -158,8 +162,9 @@ def check_old_classes(
     fallen = (kind for kind, drop in f1_drops.items() if drop > _MAX_FORGETTING)
     worst = sorted(fallen, key=lambda kind: -f1_drops[kind])
     shown = (f"{kind} ({old[kind]['f1']:.2f} to {new[kind]['f1']:.2f})" for kind in worst)
+    size = count(len(rows), f"{metrics.get('rows', 'validation')} row")
     message = (
-        f"The model has lost some of what it knew. On {count(len(rows), 'validation row')} of the "
+        f"The model has lost some of what it knew. On {size} of the "
         f"job that it started from, {name} went from {then:.4f} to {now:.4f}. F1 fell for "
         f"{listing(shown, quote=False, most=20)}. Add rows of these classes, or lower "
         "--learning_rate"

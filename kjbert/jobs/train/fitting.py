@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from kjbert.jobs.train.familiar_rows import vectors_of
 from kjbert.jobs.train.inputs import Job
 from kjbert.model.families import family_of
-from kjbert.model.heads import output_layer
+from kjbert.model.families.activations import Activation
 from kjbert.model.spec import Weights
 from kjbert.storage.checkpoints import Checkpoint
 from kjbert.tasks import Task
@@ -30,6 +31,7 @@ class FittedModel(NamedTuple):
     outcomes: dict[str, np.ndarray]  # by validation set; at least the first one's, if there is one
     scores: dict[str, dict[str, float]]
     task: Task  # with the thresholds that were tuned for these weights
+    logits: Mapping[str, np.ndarray]  # by split, those that validation has kept
 
 
 def start(job: Job, process: Process, weights: Weights, checkpoint: Checkpoint | None) -> "Trainer":
@@ -53,6 +55,7 @@ def start(job: Job, process: Process, weights: Weights, checkpoint: Checkpoint |
     if job.data.probes and checkpoint is None:
         with process.clock.phase("head"):
             changed = _initial_head(job, trainer, weights) if process.group.leads else {}
+            trainer.initial_head = changed
             weights = weights | process.group.arrays_from_leader(changed)
     trainer.load(weights, checkpoint)
     return trainer
@@ -64,7 +67,8 @@ def selects_on_tuning_rows(job: Job) -> bool:
     On many rows with noisy labels, the last epochs often cost a few points.
     """
     data = job.data
-    return data.tuning is not None and bool(data.evals) and job.settings.leaves_selection_open
+    is_enough = data.tuning is not None and not data.tuning_only_calibrates
+    return is_enough and bool(data.evals) and job.settings.leaves_selection_open
 
 
 def loop_of(job: Job) -> Callable[["Trainer"], None]:
@@ -85,19 +89,36 @@ def finish(job: Job, trainer: "Trainer") -> FittedModel:
     task = data.task.linear_task
     if data.tuning is None or task is None or task.decision_thresholds is None:
         scores = {name: chosen.scores[name] for name in data.evals} if chosen else {}
-        return FittedModel(weights, {"eval": chosen.outcomes} if chosen else {}, scores, data.task)
+        outcomes, kept = ({"eval": chosen.outcomes}, chosen.logits) if chosen else ({}, {})
+        return FittedModel(weights, outcomes, scores, data.task, kept)
     logits = learner.scorer.logits(weights, data.tuning)
-    if not job.settings.data.legacy:  # an older job ends with the decisions that it would have had
-        from kjbert.training.linear.head import platt_scaling  # SciPy is slow to import
+    if job.settings.data.legacy:  # an older job ends with the decisions that it would have had
+        task = task.with_tuned_thresholds(data.tuning.truth, logits)
+    else:
+        from kjbert.training.linear.calibration import calibrate  # SciPy is slow to import
 
-        scale, shift = platt_scaling(task, data.tuning.truth, logits)
-        weights, logits = output_layer.scaled(weights, scale, shift), logits * scale + shift
-    task = task.with_tuned_thresholds(data.tuning.truth, logits)
+        calibration = calibrate(task, data.tuning.truth, logits)
+        weights, task = calibration.applied_to(weights), calibration.task
     outcomes = {
         name: task.outcomes_in_parts(split.truth, learner.scorer.logits(weights, split).__getitem__)
         for name, split in data.evals.items()
     }
-    return FittedModel(weights, outcomes, data.scores(outcomes), task)
+    return FittedModel(weights, outcomes, data.scores(outcomes), task, {})
+
+
+def logits_of(job: Job, fitted: FittedModel, split: str) -> Callable[[np.ndarray], np.ndarray]:
+    """Return a function from the indices of a split's rows to the logits of `fitted` for them."""
+    if split in fitted.logits:
+        return fitted.logits[split].__getitem__
+    predictor, examples = job.predictor(job.model(fitted.weights)), job.data.splits[split]
+    return lambda rows: predictor.logits(examples.take(rows))
+
+
+def frozen_model(job: Job, trainer: "Trainer") -> Weights:
+    """Return the weights from before the first step: the frozen encoder with its fitted head."""
+    seed, pooling = job.settings.training.seed, job.architecture.pooling
+    weights = job.source.load(job.data.task, seed, to_probe=True, pooling=pooling)
+    return weights | (trainer.initial_head or _initial_head(job, trainer, weights))
 
 
 def recipe_metrics(job: Job, chosen: dict[str, Any], scale: tuple[float, float]) -> dict[str, Any]:
@@ -125,4 +146,18 @@ def _initial_head(job: Job, trainer: "Trainer", weights: Weights) -> Weights:
     summaries = functools.partial(learner.scorer.features, weights)
     seed, family = job.settings.training.seed, family_of(job.architecture)
     activation = None if family.pooler_serves_every_head else family.pooler_activation
+    is_single_label = task.labels and not task.several_labels
+    if activation and is_single_label and job.architecture.pooling == job.sentence_pooling:
+        return _sentence_head(job, weights, activation)
     return fit_head(task, weights, train, summaries, known, learner.scale, seed, activation)
+
+
+def _sentence_head(job: Job, weights: Weights, activation: Activation) -> Weights:
+    from kjbert.training.linear.sentence_head import fit_sentence_head, name_texts
+
+    task, train = job.data.task.linear_task, job.data.train
+    assert train is not None and task is not None
+    predictor, texts = job.fast_predictor(job.model(weights)), name_texts(task.labels)
+    names = vectors_of(predictor, predictor.encode([(text,) for text in texts]).examples)
+    names[[not text for text in texts]] = 0
+    return fit_sentence_head(task, train, vectors_of(predictor, train), names, activation)

@@ -17,17 +17,24 @@ from kjbert.data.rows import TextRows
 from kjbert.distributed.group import ProcessGroup
 from kjbert.errors import InputError
 from kjbert.extras import IMPORT_LOCK
-from kjbert.inference.predictor import Predictor
-from kjbert.jobs.files.directory import OUTPUTS, JobDirectory
+from kjbert.inference.predictor import PRECISIONS, Predictor
+from kjbert.jobs.files.directory import OUTPUTS, TO_LABEL, JobDirectory
 from kjbert.jobs.files.exports import wanted_exports
 from kjbert.jobs.files.record import JobRecord
 from kjbert.jobs.files.replay import earlier_rows
 from kjbert.jobs.train import hosts
+from kjbert.jobs.train.model_choice import with_chosen_model
 from kjbert.jobs.train.planning import Planner
-from kjbert.jobs.train.recipe import DataSummary, apply_recipe, as_texts
+from kjbert.jobs.train.recipe import (
+    DataSummary,
+    apply_recipe,
+    as_texts,
+    folds_wanted,
+    sentence_pooling,
+)
 from kjbert.jobs.train.search import check_search_job
 from kjbert.jobs.train.teacher import with_teacher
-from kjbert.kernels.choice import choose_arithmetic
+from kjbert.kernels.choice import choose_arithmetic, choose_instruction_set
 from kjbert.model.spec import Architecture, TrainedModel, Weights
 from kjbert.runtime.background import background
 from kjbert.runtime.planning.machine import read_machine
@@ -39,7 +46,7 @@ from kjbert.weights.source import Source, open_source
 
 log = logging.getLogger(__name__)
 
-# The flags that a resume need not repeat. It must name the data and the model, which may move.
+# The flags that a resume need not repeat. It must name the data, which may move.
 _REMEMBERED = (
     *DECIDING,
     *("max_seq_length", "text_columns", "label_column", "id_column", "problem_type"),
@@ -66,12 +73,36 @@ class Job:
         batch_size = batch_size or self.settings.validation.eval_batch_size
         return Predictor(model, self.cores, batch_size, self.settings.training)
 
+    def fast_predictor(self, model: TrainedModel) -> Predictor:
+        """Return a predictor in the training precision, for results that are no reported score."""
+        training, size = self.settings.training, self.settings.validation.eval_batch_size
+        is_native = choose_instruction_set(training.kernels, training.pack)
+        precision = training.precision.replace("int8_backward", "int16")
+        precision = precision if is_native and precision in PRECISIONS else "float32"
+        return Predictor(model, self.cores, size, training, precision)
+
+    def model(self, weights: Weights) -> TrainedModel:
+        """Return the job's kind of model with these weights."""
+        return TrainedModel(self.architecture, weights, self.data.task, self.source.vocabulary)
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether rows that the model has not seen are used to improve its head."""
+        return self.data.probes and "train" in self.data.rows and not self.settings.data.legacy
+
+    @property
+    def sentence_pooling(self) -> str | None:
+        """The pooling with which the head is fitted as a sentence encoder's, if there is one."""
+        return None if self.settings.data.legacy else sentence_pooling(self.data, self.source)
+
 
 def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
     """Return the job and its initial weights, which are separate so that they can be freed."""
     directory = JobDirectory(given.output.job_dir)
     _refuse_own_outputs(given)
     earlier = directory.record() if group.leads else None
+    if is_chosen := given.leaves_model_open:
+        given = _with_model(given, earlier, group)
     kept, legacy = {}, False
     if earlier and not earlier.diverged:
         kept, legacy = _kept_values(given, earlier), earlier.legacy and _continues(given, earlier)
@@ -119,12 +150,18 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
             settings, architecture = given, given.training.applied_to(source.architecture)
             del data, weights
             settings, data, weights, record = _read(settings, source, architecture)
+    architecture = settings.training.applied_to(source.architecture)
+    if settings.validation.num_folds:
+        counts = counts._replace(in_job=1)
     exports = wanted_exports(settings.output, source.kind, architecture.for_task(data.task))
     if record.chosen:
         log.info("--recipe=auto chose %s", _as_flags(as_texts(record.chosen)))
     for finding in data.findings:  # now, so that the user need not wait for the verdict
         if finding.kind in ("leak", "unknown_tokens"):
             log.warning("%s", finding.message)
+    if is_chosen:
+        name = {"initial_checkpoint": settings.model.initial_checkpoint}
+        record = replace(record, chosen=name | record.chosen)
     hosts.check_same_job(group, settings, record)
     if is_automatic(cores):
         hosts_used = -(-counts.in_job // counts.on_host)
@@ -133,6 +170,20 @@ def read_inputs(given: JobSettings, group: ProcessGroup) -> tuple[Job, Weights]:
         )
         cores = planner.announce(cores, settings.cores)
     return Job(settings, source, architecture, cores, data, exports, record, directory), weights
+
+
+def _with_model(given: JobSettings, earlier: JobRecord | None, group: ProcessGroup) -> JobSettings:
+    """Return `given`, which names no model, with that of the run that it goes on, or a new one."""
+    values = {}
+    if earlier and not (earlier.diverged or given.output.overwrite):
+        names = "initial_checkpoint", "bert_config_file", "vocab_file", "old_classes"
+        values = {name: earlier.flags.get(name, "") for name in names}
+        values["initial_checkpoint"] = earlier.pinned or values["initial_checkpoint"]
+    elif group.leads:
+        chosen = flag_values(with_chosen_model(given))
+        values = {name: chosen[name] for name in ("initial_checkpoint", "old_classes")}
+    empty = replace(given, unset=given.unset | {"initial_checkpoint"})  # as after an empty value
+    return as_given(empty, group.from_leader(values))
 
 
 def _continues(given: JobSettings, earlier: JobRecord) -> bool:
@@ -183,6 +234,7 @@ def _read(
         seed=settings.training.seed,
         selects=settings.leaves_selection_open,
         encoder=partial(source.embedding_task, settings.training.pooling),
+        folds=folds_wanted(settings),
         **earlier_rows(settings, source),
     )
     if data.task.searches:
@@ -195,7 +247,9 @@ def _read(
         )
     if settings.training.pooling not in (None, "cls") and data.task.per_token:
         raise InputError(f"--pooling has no effect on {data.task.problem_type}. Leave it out.")
-    settings, chosen = apply_recipe(settings, architecture, DataSummary.of(data))
+    summary = DataSummary.of(data, None if settings.data.legacy else source)
+    settings, chosen = apply_recipe(settings, architecture, summary)
+    architecture = settings.training.applied_to(source.architecture)
     if folds := settings.validation.num_folds:
         fold_of_rows(data, folds, settings.training.seed)  # This refuses too many folds early.
     keeps_outputs = data.probes or data.keeps_classes
@@ -223,7 +277,11 @@ def _log_freezing(training: TrainingSettings, architecture: Architecture) -> Non
 
 
 def _refuse_own_outputs(settings: JobSettings) -> None:
-    job_dir = settings.output.job_dir
+    job_dir, table = settings.output.job_dir, flag_values(settings)["train_dataset_path"]
+    if paths.absolute(own := paths.join(job_dir, TO_LABEL)) in map(
+        paths.absolute, table.split(",")
+    ):
+        raise InputError(f"A new run in {job_dir} would replace {own}. Choose another --job-dir.")
     models = {"initial_checkpoint": settings.model.initial_checkpoint}
     for flag, model in (models | {"teacher": settings.data.teacher}).items():
         if model and (

@@ -8,7 +8,16 @@ from kjbert.config.render import render_flags
 from kjbert.errors import InputError, RunError
 from kjbert.inference.predictor import stored_model
 from kjbert.jobs.files import results
-from kjbert.jobs.files.directory import BEFORE, FLAGS, FOLDS, METRICS, RECORD, TEACHER, Metrics
+from kjbert.jobs.files.directory import (
+    BEFORE,
+    FLAGS,
+    FOLDS,
+    METRICS,
+    RECORD,
+    TEACHER,
+    TO_LABEL,
+    Metrics,
+)
 from kjbert.jobs.files.exports import check_export_path, is_written, write_exports, write_model
 from kjbert.jobs.files.record import ARITHMETIC, JobRecord, fingerprint
 from kjbert.jobs.quality.quantization_check import report_onnx
@@ -50,7 +59,10 @@ def start_or_resume(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkp
     training = choose_arithmetic(training, job.architecture)
     record = replace(record, precision=training.precision, gradients=training.gradients)
     if checkpoint is None:
-        directory.clear(keep=(RECORD, FOLDS, TEACHER, BEFORE) if same else ())
+        if not same:
+            directory.refuse_to_lose_labels()
+        directory.clear(keep=(RECORD, FOLDS, TEACHER, BEFORE, TO_LABEL) if same else ())
+    record = replace(record, to_label=same.to_label if same else None)
     # Exports are recorded before they are written, so that a run killed meanwhile knows its own.
     record = replace(record, written=job.exports, pinned=job.source.pinned)
     directory.write_record(record)

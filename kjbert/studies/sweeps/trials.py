@@ -12,13 +12,14 @@ import xxhash
 
 from kjbert.config.defaults import as_given
 from kjbert.config.render import flag_values
-from kjbert.config.settings import JobSettings, ModelSettings
+from kjbert.config.settings import DataSettings, JobSettings, ModelSettings
 from kjbert.config.table import TRAIN_FLAGS
 from kjbert.data.cached import load_shared_data, seed_matters
 from kjbert.errors import InputError
 from kjbert.jobs.files.exports import wanted_exports
 from kjbert.jobs.files.record import JobRecord, fingerprint
 from kjbert.jobs.files.replay import earlier_rows
+from kjbert.jobs.train.model_choice import with_chosen_model
 from kjbert.jobs.train.recipe import DataSummary, apply_recipe
 from kjbert.jobs.train.teacher import with_teacher
 from kjbert.kernels.choice import choose_arithmetic
@@ -114,7 +115,7 @@ def check_groups(request: Request, builder: "TrialBuilder") -> list[Comparison]:
         metric = request.rank_by or best_metric or task.headline[0]
         for _, trials in rows:
             _check_metric("rank_by", metric, trials[0].inputs.task)
-        data, model = job.data, job.model
+        data, model = job.data, rows[0][1][0].job.model
         title = (
             f"{data.task_name or data.tfds_name or data.train_dataset_path} with "
             f"{model.initial_checkpoint or model.bert_config_file}"
@@ -142,20 +143,27 @@ class TrialBuilder:
         self._auto_keeps_best = auto_keeps_best
         self._defaults = {**flag_values(JobSettings()), **defaults}
         self._sources: dict[ModelSettings, Source] = {}
+        self._chosen: dict[DataSettings, JobSettings] = {}
         self._inputs: dict[object, TrialInputs] = {}
         self._weights: dict[ModelSettings, dict[str, np.ndarray]] = {}
 
     def trial(self, job: JobSettings, values: dict[str, str]) -> Trial:
         """Check `job`, apply the recipe to it, and name it. `values` are its swept flags."""
+        if job.leaves_model_open:
+            if job.data not in self._chosen:
+                self._chosen[job.data] = with_chosen_model(job)
+            named = self._chosen[job.data]
+            job = replace(job, data=named.data, model=named.model)
         if job.model not in self._sources:
             self._sources[job.model] = open_source(job.model)
         source = self._sources[job.model]
         wanted_exports(job.output, source.kind, job.training.applied_to(source.architecture))
         key = (job.model, job.data, job.stages, seed_matters(job.data) and job.training.seed)
         selects = job.leaves_selection_open and not self._auto_keeps_best
-        if (key, selects) not in self._inputs:
-            self._inputs[key, selects] = self._read(job, source, selects)
-        inputs = self._inputs[key, selects]
+        has_folds = selects and bool(job.validation.num_folds)
+        if (key, selects, has_folds) not in self._inputs:
+            self._inputs[key, selects, has_folds] = self._read(job, source, selects, has_folds)
+        inputs = self._inputs[key, selects, has_folds]
         job, chosen = apply_recipe(job, source.architecture, inputs.facts)
         if self._auto_keeps_best and inputs.facts.recipe == "auto":
             job = as_given(job, {"best_metric": inputs.task.selection_metric})
@@ -179,7 +187,9 @@ class TrialBuilder:
             job = replace(job, training=replace(training, precision="int16"))
         return Trial(f"seed{job.training.seed}-{digest[:12]}", job, inputs, values)
 
-    def _read(self, job: JobSettings, source: Source, selects: bool) -> TrialInputs:
+    def _read(
+        self, job: JobSettings, source: Source, selects: bool, has_folds: bool
+    ) -> TrialInputs:
         for name in (f"{key}_dataset_path" for key in ("train", "eval", "test", "unlabelled")):
             path = getattr(job.data, name) or ""
             is_stream = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
@@ -194,6 +204,7 @@ class TrialBuilder:
             seed=job.training.seed,
             selects=selects,
             encoder=partial(source.embedding_task, job.training.pooling),
+            folds="given" if has_folds else None,
             **earlier_rows(job, source),
         )
         if not data.evals:
@@ -218,7 +229,7 @@ class TrialBuilder:
             eval_examples=sum(map(len, data.evals.values())),
             content={name: content[name] for name in _CONTENT},
             identity=json.dumps(parts, sort_keys=True),
-            facts=DataSummary.of(data),
+            facts=DataSummary.of(data, None if self._auto_keeps_best else source),
         )
 
 

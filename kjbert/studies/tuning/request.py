@@ -46,4 +46,6 @@ def parse_request(argv: list[str]) -> TuningRequest:
             "tune times training steps, and this job does not train. Give --mode=train_and_eval."
         )
     typed = any(re.match(r"--?(job|model|output)[-_]dir(=|$)", word) for word in argv)
-    return TuningRequest(parsed.settings, started, typed, **parsed.values)
+    from kjbert.jobs.train.model_choice import with_chosen_model  # --help need not wait for it
+
+    return TuningRequest(with_chosen_model(parsed.settings), started, typed, **parsed.values)

@@ -1,6 +1,6 @@
 """Scores snapshots of the weights while training goes on, and picks the model to export."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future, wait
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class ValidatedModel(NamedTuple):
     scores: Scores
     outcomes: np.ndarray  # on the first validation set
     weights: Weights | None  # kept only for the best model
+    logits: Mapping[str, np.ndarray] = {}  # by validation set, where they spare calibration a pass
 
 
 class Validation(Hook):
@@ -56,6 +57,7 @@ class Validation(Hook):
         self._patience = settings.early_stopping_patience
         self._overlap = settings.overlap_eval is not False
         self._outcomes: Future[dict[str, np.ndarray]] | None = None
+        self._logits: dict[str, np.ndarray] = {}
         self._closed = False
 
     @property
@@ -112,9 +114,11 @@ class Validation(Hook):
 
         def outcomes() -> dict[str, np.ndarray]:
             part = slice(process.group.rank, None, process.group.size)
+            kept = self._logits if needs_float32 and process.group.size == 1 else None
             with process.clock.in_background("validation"):
-                return self._learner.scorer.outcomes(snapshot.weights, part, check, precision)
+                return self._learner.scorer.outcomes(snapshot.weights, part, check, precision, kept)
 
+        self._logits = {}
         self.pending, self._outcomes = snapshot, background(outcomes)
 
     def _collect(self, block: bool) -> None:
@@ -144,7 +148,7 @@ class Validation(Hook):
         # The last digit of a score may depend on the processor, but all processes must agree.
         scores = self._process.group.from_leader(data.scores(outcomes))
         weights = self.pending.weights if self.metric else None
-        return ValidatedModel(step, scores, outcomes["eval"], weights)
+        return ValidatedModel(step, scores, outcomes["eval"], weights, self._logits)
 
     def _beats(self, new: ValidatedModel, old: ValidatedModel) -> bool:
         if self.metric is None:

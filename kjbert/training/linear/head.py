@@ -1,4 +1,4 @@
-"""Fits the head before fine-tuning (a linear probe), and calibrates it afterwards.
+"""Fits the head before fine-tuning (a linear probe).
 
 The probe is a linear model on centred and scaled features, folded back into the head. The features
 are taken with dropout: otherwise the head may rest on small differences that training's noise
@@ -24,7 +24,6 @@ _PENALTIES = 10.0 ** -np.arange(-1, 5, 0.75)  # L2 penalties on the mean loss, f
 _ITERATIONS = 20  # of L-BFGS for each penalty, starting from the solution for the one before
 _HOLD_OUT_ONE_IN = 5  # These rows choose the penalty.
 _NEAR_LINEAR = 0.3  # a standard deviation at which the pooler's activation is nearly linear
-_PLATT_PENALTY = 12.0  # on the summed loss, so that a few rows hardly move the head
 
 
 def fit_head(
@@ -55,17 +54,15 @@ def fit_head(
     # A pooler is kept under a head that was trained on it. Otherwise BERT's is untrained, as in
     # sentence encoders, or was trained for next-sentence prediction, and loses information. It is
     # replaced by one that only centres and scales.
-    changed, features = {}, features_of(sample, bool(known) or not activation).astype(float)
+    changed: Weights = {}
+    features = features_of(sample, bool(known) or not activation).astype(float)
     if activation and not known:
-        factor = _NEAR_LINEAR / _spread(features)
-        changed["pooler/kernel"] = np.eye(features.shape[1]) * factor
-        changed["pooler/bias"] = -features.mean(0) * factor + activation.linear_at
-        features = activation.function(features * factor + changed["pooler/bias"])
+        changed, features = scaling_pooler(features, activation)
 
     centre, unit = scale
     mean, spread = features.mean(0), _spread(features)
     kernel[:, free] = 0
-    problem = _LinearProblem(
+    problem = LinearProblem(
         task,
         np.column_stack([(features - mean) / spread, np.ones(len(sample))]),
         sample.truth if scale == (0, 1) else (sample.truth - centre) / unit,
@@ -80,16 +77,26 @@ def fit_head(
     return {name: value.astype(np.float32) for name, value in changed.items()}
 
 
+def scaling_pooler(features: np.ndarray, activation: Activation) -> tuple[Weights, np.ndarray]:
+    """Return a pooler that only centres and scales `features`, and its outputs for them."""
+    factor = _NEAR_LINEAR / _spread(features)
+    bias = -features.mean(0) * factor + activation.linear_at
+    weights = {"pooler/kernel": np.eye(features.shape[1]) * factor, "pooler/bias": bias}
+    return weights, activation.function(features * factor + bias)
+
+
 @dataclass(frozen=True)
-class _LinearProblem:
+class LinearProblem:
+    """A task's loss as a function of a linear model's weights, which are one flat vector."""
+
     task: PooledTask
-    features: np.ndarray  # [rows, features]; the last column is 1, for the bias
+    features: np.ndarray  # [rows, features]; a bias is the weight of a constant column
     labels: np.ndarray
     weights: np.ndarray
     offsets: np.ndarray  # the logits that the fit adds to
     free: np.ndarray  # the outputs that it may add to
 
-    def of_rows(self, rows: slice) -> "_LinearProblem":
+    def of_rows(self, rows: slice) -> "LinearProblem":
         parts = ("features", "labels", "weights", "offsets")
         return replace(self, **{name: getattr(self, name)[rows] for name in parts})
 
@@ -102,12 +109,13 @@ class _LinearProblem:
         loss = self.task.losses(self.labels, logits) @ shares + penalty / 2 * (flat @ flat)
         return loss, (self.features.T @ slopes).ravel() + penalty * flat
 
-    def solve(self, start: np.ndarray, penalty: float) -> np.ndarray:
-        options = {"maxiter": _ITERATIONS}
+    def solve(self, start: np.ndarray, penalty: float, iterations: int = _ITERATIONS) -> np.ndarray:
+        """Return the weights that minimize the mean loss with this L2 `penalty`."""
+        options = {"maxiter": iterations}
         return minimize(self.objective, start, (penalty,), "L-BFGS-B", True, options=options).x
 
 
-def _fit(problem: _LinearProblem) -> np.ndarray:
+def _fit(problem: LinearProblem) -> np.ndarray:
     """Return weights [features, free outputs]. The penalty falls while held-out rows gain."""
     aside = -(-len(problem.labels) // _HOLD_OUT_ONE_IN)
     held_out, fitting = problem.of_rows(slice(aside)), problem.of_rows(slice(aside, None))
@@ -124,23 +132,3 @@ def _fit(problem: _LinearProblem) -> np.ndarray:
 def _spread(features: np.ndarray) -> float:
     """Return one standard deviation for all features, which amplifies no nearly constant one."""
     return max(float(features.var(0).mean() ** 0.5), 1e-3)
-
-
-def platt_scaling(task: PooledTask, labels: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
-    """Return the scale and the shift, for all logits alike, that give these rows the lowest loss.
-
-    `labels` and `logits` are [rows, labels], of rows that the model was not trained on.
-    """
-    logits, unchanged = logits.astype(np.float64), np.array([1.0, 0.0])
-
-    def objective(values: np.ndarray) -> tuple[float, np.ndarray]:
-        scaled, change = values[0] * logits + values[1], values - unchanged
-        slopes = task.loss_gradients(labels, scaled) * task.num_outputs  # its loss is their mean
-        loss = (
-            task.losses(labels, scaled).sum() * task.num_outputs + _PLATT_PENALTY * change @ change
-        )
-        return loss, np.array([(slopes * logits).sum(), slopes.sum()]) + 2 * _PLATT_PENALTY * change
-
-    bounds = [(0.1, None), (None, None)]
-    scale, shift = minimize(objective, unchanged, jac=True, method="L-BFGS-B", bounds=bounds).x
-    return round(float(scale), 3), round(float(shift), 3)

@@ -63,7 +63,7 @@ def infer_problem(
         raise InputError(
             f"{name} has {count(empty, 'row')} with no label, and none with several. If having "
             "none is an answer, set --problem_type=multi_label; if those rows are not labelled "
-            "yet, set --problem_type=single_label --skip_bad_rows."
+            "yet, set --problem_type=single_label."
         )
     return _classes_or_scores(name, cells), None
 
