@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 TORCH = "torch==2.13.0"
 PACKAGES = (
+    "datasets==5.2.0",  # for the trainer of sentence-transformers
     *("transformers==5.27.1", "accelerate==1.16.0", "jax==0.10.2", "keras==3.15.1"),
     *("grain==0.2.19", "kagglehub==1.0.2", "kagglesdk==0.1.28", "sentencepiece", "regex"),
     "sentence-transformers==6.3.0",

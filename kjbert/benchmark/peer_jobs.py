@@ -41,9 +41,10 @@ _WINDOW_LABELS: dict[str, Callable[[np.ndarray], Any]] = {
 
 
 def arithmetic(peer: str) -> dict[str, str]:
-    """Return a peer's precision: the fastest for the grouped Trainer, and else the default."""
+    """Return a peer's precision: the fastest for the tuned trainers, and else the default."""
     has_bfloat16 = re.search(r"\b(amx_|avx512_)?bf16\b", processor_features())
-    return {"precision": "bfloat16" if peer == "hf_grouped" and has_bfloat16 else "float32"}
+    is_tuned = peer in ("hf_grouped", "st_trainer")
+    return {"precision": "bfloat16" if is_tuned and has_bfloat16 else "float32"}
 
 
 def plan_steps(settings: JobSettings, examples: int) -> tuple[int, list[int]]:
@@ -58,7 +59,7 @@ def describe_job(harness: Harness) -> dict[str, Any]:
     if not harness.peers:
         return {}
     settings, folder = harness.settings(), harness.folder("rows")
-    _refuse_unsupported_flags(settings)
+    refuse_unsupported_flags(settings)
     source, data = open_source(settings.model), settings.data
     if data.task_name or "keras_nlp" in harness.peers:
         glue = datasets.glue_task(data)
@@ -83,7 +84,7 @@ def describe_job(harness: Harness) -> dict[str, Any]:
     training, positions = settings.training, source.architecture.max_position_embeddings
     steps, validation_steps = plan_steps(settings, examples)
     return {
-        **_describe_model(source, settings.model.initial_checkpoint or "", harness.peers),
+        **describe_model(source, settings.model.initial_checkpoint or "", harness.peers),
         "head": head,
         "num_outputs": outputs,
         "train": files["train"],
@@ -101,7 +102,8 @@ def describe_job(harness: Harness) -> dict[str, Any]:
     }
 
 
-def _refuse_unsupported_flags(settings: JobSettings) -> None:
+def refuse_unsupported_flags(settings: JobSettings) -> None:
+    """Refuse a job with a flag that the peers would not follow."""
     for flag in _UNSUPPORTED_FLAGS:
         if (value := get_flag(settings, flag)) and value != TRAIN_FLAGS[flag].default:
             raise InputError(
@@ -110,7 +112,7 @@ def _refuse_unsupported_flags(settings: JobSettings) -> None:
             )
 
 
-def _describe_model(source: Source, name: str, peers: Sequence[str]) -> dict[str, Any]:
+def describe_model(source: Source, name: str, peers: Sequence[str]) -> dict[str, Any]:
     """Find the model in Hugging Face's layout, which is the one that all peers read."""
     folder, vocabulary, family = None, source.vocabulary, family_of(source.architecture)
     if source.kind == "huggingface":

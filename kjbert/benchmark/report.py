@@ -54,6 +54,7 @@ SUMMARY = (
     ("matmul_xla_gflops", "Matmul rate of XLA: {:.1f} GFLOP/s."),
     ("import_seconds", "Importing KerasNLP without TensorFlow: {:.1f} s."),
     ("shared_stretch", "All programs trained side by side for {:.0%} of the stretch."),
+    ("score_before", "The starting model scores {:.3f}."),
     ("read_ratio", "Ten times the rows take {:.1f} times as long."),
     ("memory_ratio", "The long file takes {:.2f} times the memory of the short one."),
     ("one_rank_rows_per_second", "One rank of one core predicts {:,.0f} rows a second."),

@@ -17,6 +17,7 @@ PEER_SCRIPTS = {
     "keras_nlp": "run_keras_nlp.py",
     "hf_default": "run_trainer.py",
     "hf_grouped": "run_trainer.py",
+    "st_trainer": "run_sentence_trainer.py",
     "hf_pipeline": "run_pipeline.py",
     "st_encode": "run_sentence_encoder.py",
 }
@@ -32,6 +33,9 @@ SUITES = {
         _TRAINERS,
         _TRAINING_FLAGS,
         variants=("--nooverlap_eval", "--overlap_eval"),
+    ),
+    "train_encoder": Suite(
+        "encoder_training:train_encoder", "a sentence encoder's job", ("st_trainer",), ("variant",)
     ),
     "read": Suite("files:read", "reading large tables", flags=("rows",)),
     "predict": Suite("files:predict", "prediction", ("hf_pipeline",), ("rows",)),

@@ -48,9 +48,7 @@ def validation(harness: Harness) -> dict[str, Any]:
 
 def train(harness: Harness) -> dict[str, Any]:
     """Time the job in kjbert, in its variants and in the peers, beside probes of the machine."""
-    variants = {f"variant_{number}": text for number, text in enumerate(harness.variant, 1)}
-    flags: dict[str, list[str]] = {"kjbert": []} if "kjbert" in (harness.programs or ()) else {}
-    flags |= {name: _split_flags(text) for name, text in variants.items()}
+    variants, flags = own_programs(harness)
     jobs = {name: harness.training_job(*flags.get(name, ())) for name in (*flags, *harness.peers)}
     models = {model: open_source(model).architecture for model in {j.model for j in jobs.values()}}
     for job in jobs.values():
@@ -110,6 +108,13 @@ def train(harness: Harness) -> dict[str, Any]:
 def keras_import(harness: Harness) -> turns.Contestant:
     """Describe a process that only imports KerasNLP, as a yardstick for start-up times."""
     return turns.Contestant("import", [sys.executable, "-c", _IMPORT], harness.scratch / "import")
+
+
+def own_programs(harness: Harness) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Return each variant's text, and the further flags of every kjbert contestant, by name."""
+    variants = {f"variant_{number}": text for number, text in enumerate(harness.variant, 1)}
+    flags: dict[str, list[str]] = {"kjbert": []} if "kjbert" in (harness.programs or ()) else {}
+    return variants, flags | {name: _split_flags(text) for name, text in variants.items()}
 
 
 def _split_flags(variant: str) -> list[str]:

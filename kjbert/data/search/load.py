@@ -22,7 +22,7 @@ from kjbert.wording import count
 log = logging.getLogger(__name__)
 
 # For each query, where the data has no negatives. A reranker cannot learn without any.
-_ENCODER_NEGATIVES, _RERANKER_NEGATIVES = 1, 4
+_ENCODER_NEGATIVES, _RERANKER_NEGATIVES = 0, 4
 
 
 def search_data(
