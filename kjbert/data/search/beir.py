@@ -10,6 +10,7 @@ from kjbert.data.tables.columns.choice import Columns
 from kjbert.data.tables.columns.lookup import find_column
 from kjbert.data.tables.formats.sources import open_table
 from kjbert.data.tables.labels.cells import number_readings
+from kjbert.data.tables.labels.parser import plain
 from kjbert.data.tables.rows import RowChecker
 from kjbert.data.tables.table import Cell, Hints, Table, cell_text
 from kjbert.errors import InputError
@@ -61,6 +62,9 @@ class BeirFolder:
                     checker.reject(row.number, row.problem)
                     continue
                 id_, document, grade = (cell_text(row.cells[i]).strip() for i in columns)
+                # A spreadsheet or pandas may have written the id 7 as 7.0.
+                id_ = id_ if id_ in self._queries else plain(id_)
+                document = document if document in self._documents else plain(document)
                 if problem := self._problem(id_, document, grade):
                     checker.reject(row.number, problem)
                     continue

@@ -8,7 +8,7 @@ from kjbert.data.tables.columns import names
 from kjbert.data.tables.columns.choice import ColumnFlags
 from kjbert.data.tables.columns.lookup import column_error, require_column
 from kjbert.data.tables.columns.profiles import ColumnProfile, profile_columns
-from kjbert.data.tables.labels.cells import as_list
+from kjbert.data.tables.labels.cells import as_list, is_number, parse_mark
 from kjbert.data.tables.table import Table
 from kjbert.errors import InputError
 from kjbert.wording import listing
@@ -128,13 +128,24 @@ def is_list(column: ColumnProfile) -> bool:
     return column.is_list or (bool(filled) and all(as_list(c, False) is not None for c in filled))
 
 
+def _items(column: ColumnProfile) -> list[str]:
+    """Return the sampled cells that are not blank, with lists replaced by their items."""
+    lists = (as_list(cell, False) or (cell or "",) for cell in column.cells)
+    return [item for items in lists for item in items if isinstance(item, str) and item.strip()]
+
+
 def _has_texts(column: ColumnProfile) -> bool:
     """Return whether the cells, or the items of their lists, are texts and not numbers or marks."""
-    lists = (as_list(cell, False) or (cell or "",) for cell in column.cells)
-    items = [item for items in lists for item in items if isinstance(item, str) and item.strip()]
+    items = _items(column)
     is_objects = all(item.startswith('{"') for item in items)  # Their keys are columns too.
     is_worded = any(character.isalpha() for item in items[:100] for character in item[:100])
     return is_worded and not (is_objects or column.is_binary)
+
+
+def _has_numbers(column: ColumnProfile) -> bool:
+    """Return whether most cells or items are numbers or marks. The others are then bad rows."""
+    items = _items(column)
+    return 2 * sum(is_number(item) or parse_mark(item) is not None for item in items) > len(items)
 
 
 def _named(columns: Sequence[ColumnProfile], name: re.Pattern[str]) -> list[ColumnProfile]:
@@ -149,7 +160,7 @@ def _candidates(columns: Sequence[ColumnProfile]) -> ColumnProfile | None:
     """Return the column that lists a query's candidates, if another says which are relevant."""
     lists = [p for p in _named(columns, _DOCUMENT) if is_list(p)]
     labels = [p for p in columns if _GRADE.fullmatch(p.key) or _INDEX.fullmatch(p.key)]
-    return lists[0] if lists and any(p.values and not _has_texts(p) for p in labels) else None
+    return lists[0] if lists and any(map(_has_numbers, labels)) else None
 
 
 def _text_columns(
@@ -166,13 +177,18 @@ def _text_columns(
     for pair in names.PAIRS:
         if by_key.keys() >= set(pair):
             return [by_key[key] for key in pair]
-    if len(texts) > 2 and table.has_header:
+    # A column of positives or negatives never stands in for a missing query or positive.
+    positives, negatives = _named(others, _POSITIVE), _named(others, _NEGATIVE)
+    ordered = [*queries, *(p for p in others if p not in (*positives, *negatives)), *positives]
+    if len(ordered) < 2 or ordered[0] in positives:
+        return []
+    if len(ordered) > 2 and table.has_header:
         raise column_error(
             table,
             "has several columns of text. Name the query, its positive, and then any negatives",
             "text_columns",
         )
-    return [p.index for p in (*queries, *others)]
+    return [p.index for p in (*ordered, *negatives)]
 
 
 def _label_column(table: Table, free: Sequence[ColumnProfile], for_lists: bool) -> int | None:

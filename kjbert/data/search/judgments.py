@@ -1,5 +1,6 @@
 """Search data as it was read: queries, documents, and the judgments that connect them."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -45,8 +46,9 @@ class SearchSet:
 
 
 def text_keys(texts: Iterable[str]) -> np.ndarray:
-    """Return a uint64 hash of each text, which ignores its case and its spaces."""
-    return TextRows([(text,) for text in texts]).keys
+    """Return a uint64 hash of each text, which ignores case, spaces and Unicode's forms."""
+    plain = ("".join(unicodedata.normalize("NFKC", text).split()) for text in texts)
+    return TextRows([(text,) for text in plain]).keys
 
 
 def text_ids(texts: Iterable[str]) -> list[str]:

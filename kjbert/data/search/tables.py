@@ -135,7 +135,8 @@ class _TableRows:
         if not any(texts):
             raise BadLabel(f"the document, {self._name(columns.judged)}, is empty. Fill it in")
         if columns.label_is_index:
-            relevant = {self._index(item, texts) for item in labels if item.strip()}
+            named = labels if cells[columns.label] else ()  # An empty cell names none.
+            relevant = {self._index(item, texts) for item in named}
             values = [float(index in relevant) for index in range(len(texts))]
         else:
             values = list(map(self._number, labels))
@@ -167,7 +168,7 @@ class _TableRows:
 
     def _index(self, item: str, texts: list[str]) -> int:
         """Return which of a row's documents a label names, by its position from 0 or its text."""
-        if item.strip() in texts and not item.strip().isdecimal():
+        if item.strip() and item.strip() in texts and not item.strip().isdecimal():
             return texts.index(item.strip())
         if (position := self._numbers.score(item)) not in range(len(texts)):
             raise BadLabel(
