@@ -91,6 +91,13 @@ def test_two_encoders_are_compared_query_by_query(encoder, toy, beir):
     assert kjbert.load(encoder).evaluate(beir) == scores
 
 
+def test_int8_is_checked_on_a_part_of_a_large_corpus(encoder, monkeypatch, caplog):
+    monkeypatch.setattr("kjbert.jobs.quality.quantization_check.MOST_TOKENS", 300)
+    with caplog.at_level("INFO", "kjbert"):
+        kjbert.load(encoder, precision="int8")
+    assert "int8 on a sample of the 40 validation rows and their documents" in caplog.text
+
+
 def test_a_stopped_job_resumes_to_the_bit_on_other_devices(encoder, flags, tmp_path, monkeypatch):
     train = Trainer.train
 
@@ -152,6 +159,10 @@ def test_a_reranker_learns_from_candidates_and_keeps_its_head_for_the_next_job(t
     pairs_to_score = [(rows[0]["question"], text) for text in rows[0]["candidates"]]
     scores = [each["score"] for each in kjbert.load(job).predict(pairs_to_score)]
     assert scores[1] > 0.5 > max(scores[::2]) > 0
+    labelled = [(*pair, 1) for pair in pairs_to_score]
+    table = write_csv(tmp_path / "pairs.csv", ["query", "text", "label"], labelled)
+    lines = run_here("predict", f"--model={job}", f"--input={table}").stdout.splitlines()
+    assert [json.loads(line)["score"] for line in lines] == scores
     said = said_here(tmp_path / "next", f"--initial_checkpoint={job}", *flags, "--max_steps=1")
     assert "head is kept" in said and metrics(tmp_path / "next")["before"] == metrics(job)["eval"]
 

@@ -214,7 +214,11 @@ def test_a_bad_row_of_a_beir_folder_is_named_or_skipped(tmp_path, file, line, me
         ([{"a": "x y", "b": "y z", "c": "z x"}] * 2, [], "several columns of text"),
         ([{"query": "", "pos": "a b", "neg": "c d"}] * 2, [], "needs a column of queries"),
         ([{"query": "a b", "pos": "", "neg": "c d"}] * 2, [], "needs a column of queries"),
-        ([{"query": "a", "docs": ["b"], "answers": [i]} for i in (0, None)], [], "line 2: the label"),
+        (
+            [{"query": "a", "docs": ["b"], "answers": [i]} for i in (0, None)],
+            [],
+            "line 2: the label",
+        ),
         ([{"text": "x y"}] * 2, [], "needs a column of queries and one of documents"),
         ([{"query": "a b", "pos": "c d"}] * 2, [], "too few different queries"),
         ([{"query": "a b", "pos": "c d"}] * 2, ["--embedding_sizes=99"], "have 16 dimensions"),

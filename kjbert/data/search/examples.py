@@ -16,6 +16,7 @@ from kjbert.data.tokenizers.tokenizer import Tokenizer
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.model.spec import Vocabulary
+from kjbert.tasks import Task
 from kjbert.tasks.embedding import Embedding
 from kjbert.tasks.ranking import Ranking
 from kjbert.tasks.search.corpus import Corpus, Query
@@ -27,6 +28,27 @@ log = logging.getLogger(__name__)
 
 _MOST_NEGATIVES = 7  # of those that the data gives, for one positive in one step of an encoder
 _CUT_REMEDY = "Split long documents into passages, or raise --max_seq_length if the model allows."
+
+
+def sample_of_queries(task: Task, queries: Examples, tokens: int) -> Examples:
+    """Return random validation queries for which a model reads about so many `tokens`.
+
+    An encoder then searches their relevant documents and some others, in place of a larger corpus.
+    """
+    assert queries.documents is not None
+    rng, documents = np.random.default_rng(0), queries.documents
+    share = tokens / (len(queries.token_ids) + len(documents.token_ids))
+    if share >= 1:
+        return queries
+    order = rng.permutation(len(queries))
+    if isinstance(task, Ranking) or queries.truth[0].candidates is not None:
+        return queries.take(order[: max(1, int(share * len(queries)))])
+    size = max(2, int(share * len(documents)))
+    sample = queries.take(order[: size // 2])
+    pool = {index for query in sample.truth for index in query.relevant}
+    pool.update(rng.permutation(len(documents))[: size // 2].tolist())
+    labels = (replace(q, candidates=tuple(sorted(pool - q.ignored))) for q in sample.truth)
+    return replace(sample, labels=object_array(labels))
 
 
 class ExampleMaker:

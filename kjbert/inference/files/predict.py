@@ -199,7 +199,7 @@ class _FileRun:
         known = _with_glue_columns(task, table)
         self.checker = rows_to_predict(table, request.columns, known, request.skip_bad_rows)
         self.columns = self.checker.columns
-        if not task.has_head:  # There are no answers to score.
+        if task.searches:  # Vectors have no scores, and a reranker needs whole queries for its own.
             self.columns = dataclasses.replace(self.columns, label=None, marks=(), verdict=None)
         self.kept = [require_column(table, name, "keep_columns") for name in request.keep_columns]
         label = self.columns.label

@@ -44,13 +44,14 @@ def gather(
 
 
 def outputs_of(task: Task, run: Runner) -> Outputs:
-    """Return a function that gives the logits of the examples at some ascending indices."""
+    """Return a function that gives the logits of the examples at some indices."""
 
     def outputs(examples: Examples, indices: np.ndarray) -> np.ndarray:
-        result = np.zeros((len(indices), task.num_outputs), np.float32)
-        for batch, logits in run(examples, indices):
-            result[indices.searchsorted(batch)] = logits
-        return result
+        wanted, places = np.unique(indices, return_inverse=True)
+        result = np.zeros((len(wanted), task.num_outputs), np.float32)
+        for batch, logits in run(examples, wanted):
+            result[wanted.searchsorted(batch)] = logits
+        return result[places]
 
     return outputs
 

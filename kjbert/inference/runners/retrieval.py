@@ -26,7 +26,7 @@ def retrieve(
     documents = queries.documents
     assert documents is not None
     if isinstance(task, Embedding) and len(indices):
-        corpus = outputs(documents, np.arange(len(documents)))
+        corpus = _corpus_vectors(outputs, queries.truth[indices], documents)
     for start in range(0, len(indices), _QUERIES_AT_A_TIME):
         part = indices[start : start + _QUERIES_AT_A_TIME]
         labels = queries.truth[part]
@@ -35,6 +35,17 @@ def retrieve(
         else:
             found = _rerank(outputs, labels, documents)
         yield part, object_array(found)
+
+
+def _corpus_vectors(outputs: Outputs, queries: Sequence[Query], documents: Examples) -> np.ndarray:
+    """Embed the documents that these queries are compared with. The others get zeros."""
+    if any(query.candidates is None for query in queries):
+        return outputs(documents, np.arange(len(documents)))
+    needed = np.unique([index for query in queries for index in query.reranked])
+    vectors = outputs(documents, needed)
+    corpus = np.zeros((len(documents), vectors.shape[1]), vectors.dtype)
+    corpus[needed] = vectors
+    return corpus
 
 
 def _search(

@@ -12,6 +12,7 @@ import xxhash
 from kjbert.config.resolve import MODES
 from kjbert.config.settings import DataSettings, is_path
 from kjbert.data.examples import Examples
+from kjbert.data.search.examples import sample_of_queries
 from kjbert.errors import InputError, RunError
 from kjbert.inference.predictor import Predictor
 from kjbert.inference.runners.gathering import gather
@@ -109,7 +110,10 @@ def _change(
     """Return the leading metric's loss by quantization, and a sentence with the scores."""
     task, kept = model.task, max(1, len(all_rows) * MOST_TOKENS // len(all_rows.token_ids))
     examples, rows = all_rows, count(len(all_rows), "validation row")
-    if kept < len(all_rows):
+    if task.searches:
+        examples = sample_of_queries(task, all_rows, MOST_TOKENS)
+        rows = rows if examples is all_rows else f"a sample of the {rows} and their documents"
+    elif kept < len(all_rows):
         chosen = np.random.default_rng(0).permutation(len(all_rows))[:kept]
         examples, rows = all_rows.take(chosen), f"{kept:,} of {rows}"
     exact, quantized = (

@@ -82,7 +82,7 @@ class Query:
 
     @property
     def reranked(self) -> tuple[int, ...]:
-        """The documents that a reranker reads with this query: the candidates, then `paired`."""
+        """The documents that are scored for it if it has candidates: those, then `paired`."""
         return (*(self.candidates or ()), *([] if self.paired is None else [self.paired]))
 
     def best_of(self, scores: np.ndarray, depth: int) -> np.ndarray:
