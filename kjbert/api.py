@@ -21,6 +21,8 @@ from kjbert.inference.embedding import Embedder
 from kjbert.inference.predictor import Predictor, open_model
 from kjbert.inference.search import CorpusVectors, check_encoder, check_options, check_reranker
 from kjbert.inference.selection import Selection
+from kjbert.inference.zero_shot.classes import read_classes
+from kjbert.inference.zero_shot.classifier import ZeroShotClassifier, check_sentence_encoder
 from kjbert.jobs.quality.quantization_check import report_precision
 from kjbert.task_flags import PREDICTION_FLAGS
 from kjbert.tasks import Task
@@ -142,7 +144,7 @@ def load(
         predictor = Predictor.of(source, task, cores, precision)
     if source.head_trained:
         report_precision(path, predictor)
-    return Model(predictor, embedding)
+    return Model(predictor, embedding, source.is_sentence_encoder)
 
 
 def keras_model(
@@ -176,7 +178,8 @@ def keras_model(
 class Model:
     """A model from `kjbert.load`, to predict, evaluate, embed and search with in any thread."""
 
-    def __init__(self, predictor: Predictor, embedding: Embedding) -> None:
+    def __init__(self, predictor: Predictor, embedding: Embedding, is_encoder: bool) -> None:
+        self._is_sentence_encoder = is_encoder
         self._predictor, self._embedding = predictor, embedding
         self._embedders: dict[tuple[Embedding, str], Embedder] = {}
 
@@ -210,20 +213,35 @@ class Model:
         top_k: int | None = None,
         min_confidence: float | None = None,
         max_unfamiliarity: float | None = None,
+        labels: Iterable[str] | Mapping[Any, str] | _Path | None = None,
+        explain: bool = False,
         **flags: Any,
     ) -> list[dict[str, Any]]:
         """Return a dict for each text or pair: the line that `kjbert predict` writes as JSONL.
 
-        Other keywords are the task's own flags, such as `max_answer_length`.
+        A sentence encoder sorts the texts into `labels`, which are names, or descriptions by name.
+        `explain` adds the words that mattered most. Other keywords are the task's own flags, such
+        as `max_answer_length`.
         """
-        predictor = self._predictor
+        predictor, zero_shot = self._predictor, None
+        if labels is not None:
+            with renaming({"labels": "labels"}):
+                check_sentence_encoder(self._is_sentence_encoder)
+                zero_shot = ZeroShotClassifier(predictor, read_classes(labels))
+        classifier = zero_shot or predictor
         if flags:
             own = (name for name in predictor.task.flag_names if name in PREDICTION_FLAGS)
-            _check_keywords("predict", flags, (*(f.name for f in model_flags.SELECTION), *own))
+            known = (*(flag.name for flag in model_flags.SELECTION), "labels", "explain", *own)
+            _check_keywords("predict", flags, known)
             flags = dict(_data_settings(flags).task_flags)
-        selection = Selection.of(predictor.task, top_k, min_confidence, flags)
+        selection = Selection.of(classifier.task, top_k, min_confidence, flags)
         selection = selection.for_model(predictor, max_unfamiliarity)
-        return selection.predict(predictor, _text_rows(texts, predictor.task, "predict"))
+        if explain:
+            selection = selection.explaining(classifier)
+        rows = _text_rows(texts, classifier.task, "predict")
+        if zero_shot:
+            zero_shot.fit(rows)
+        return selection.predict(classifier, rows)
 
     def predict_proba(self, texts: Iterable[Any]) -> np.ndarray:
         """Return the probabilities as [texts, labels], in the order of `labels`."""

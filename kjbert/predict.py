@@ -15,6 +15,10 @@ _FLAGS = (
     model_flags.MODEL, model_flags.PRECISION, model_flags.MAX_SEQ_LENGTH,
     model_flags.INPUT, *model_flags.INPUT_OPTIONS,
     *model_flags.output(model_flags.PREDICTION_FORMATS), *model_flags.SELECTION,
+    Flag("labels", "list", "For a sentence encoder, the classes to sort the rows into, each as "
+         "name or name=description; or a .txt or .json file of them.", topic="answers"),
+    Flag("explain", "boolean", "Add the words that mattered most to each answer.", default=False,
+         topic="answers"),
     Flag("glue_submission", "boolean", "Write the TSV file that GLUE's leaderboard takes.",
          default=False, topic="files"),
     model_flags.from_train("label_column", "columns", default_text="the job's",
@@ -39,9 +43,12 @@ def _predict(argv: list[str], group: ProcessGroup) -> None:
     parsed = parse_command(argv, "predict", _SUMMARY, _FLAGS, _TRAIN_FLAGS)
     from kjbert.data.tables.columns.choice import ColumnFlags
     from kjbert.inference.files.predict import PredictRequest, check_request, predict_file
+    from kjbert.inference.zero_shot.classes import read_classes
 
     values = dict(parsed.values)
     model, precision, length = map(values.pop, ("model", "precision", "max_seq_length"))
+    labels = values.pop("labels")
+    classes = None if labels is None else read_classes(labels)
     columns = ColumnFlags(*map(values.pop, ("text_columns", "label_column", "id_column")))
     request = PredictRequest(
         columns=columns, task_flags=parsed.settings.data.task_flags, ranks=group.size, **values
@@ -52,13 +59,20 @@ def _predict(argv: list[str], group: ProcessGroup) -> None:
 
     from kjbert.inference.predictor import Predictor
     from kjbert.inference.runners.ranks import on_all_ranks
+    from kjbert.inference.zero_shot.classifier import open_sentence_encoder
     from kjbert.jobs.quality.quantization_check import report_precision
 
     with group.stop("raise"):  # leaving by an exception removes the unfinished output
-        predictor = Predictor.load(model, parsed.settings.cores, precision, length)
-        report_precision(model, predictor)
+        if classes:
+            predictor = open_sentence_encoder(model, parsed.settings.cores, precision, length)
+        else:
+            predictor = Predictor.load(model, parsed.settings.cores, precision, length)
+            report_precision(model, predictor)
         on_all_ranks(
-            group, predictor, predictor.output_name, lambda: predict_file(predictor, request)
+            group,
+            predictor,
+            predictor.output_name,
+            lambda: predict_file(predictor, request, classes),
         )
 
 

@@ -92,6 +92,12 @@ class Predictor:
         """
         source = source or open_model(ModelSettings(initial_checkpoint=path))
         task = source.head_task
+        if source.is_sentence_encoder:
+            raise InputError(
+                f"{path} is a sentence encoder, which has no trained head and no classes of its "
+                "own. Fine-tune it with `kjbert train`, or give `kjbert predict` the classes, as "
+                "in --labels=billing,shipping."
+            )
         if task is None or not source.head_trained:
             raise InputError(
                 f"{path} has no trained head, so its predictions would be random. "

@@ -14,11 +14,13 @@ import numpy as np
 from kjbert.data.passages import encode_rows
 from kjbert.data.tokenizers.tokenizer import Encoded
 from kjbert.errors import InputError
+from kjbert.inference.explanation import Explainer
 from kjbert.inference.files.writers import TRUNCATED, Record, mark_truncated
 from kjbert.inference.predictor import Predictor
+from kjbert.inference.zero_shot.classifier import ZeroShotClassifier
 from kjbert.tasks import Task
 
-UNFAMILIARITY = "unfamiliarity"
+UNFAMILIARITY, EXPLANATION = "unfamiliarity", "explanation"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Selection:
     min_confidence: float | None = None
     has_unfamiliarity: bool = False  # whether the outputs end in it: see `Predictor.outputs`
     max_unfamiliarity: float | None = None
+    explainer: Explainer | None = None
 
     @classmethod
     def of(
@@ -68,12 +71,31 @@ class Selection:
             )
         return replace(self, has_unfamiliarity=has_it, max_unfamiliarity=limit)
 
+    def explaining(self, model: Predictor | ZeroShotClassifier) -> "Selection":
+        """Return this selection with the words that mattered most to `model` in each record."""
+        if self.task.per_token:
+            raise InputError(
+                f"explain has no meaning for a model that predicts {self.task.description}, whose "
+                "answer already points to words. Leave it out."
+            )
+        return replace(self, explainer=Explainer(self.task, model.tokenizer, model.logits))
+
+    def explained(self, records: list[Record], texts: Sequence[tuple[str, ...]]) -> list[Record]:
+        """Add to the record of each row of `texts` its explanation, if that was asked for."""
+        if self.explainer:
+            for record, row in zip(records, texts, strict=True):
+                record[EXPLANATION] = self.explainer.explain(row, record)
+        return records
+
     def predict(
-        self, model: Predictor, texts: Sequence[tuple[str, ...]], halved: bool = False
+        self,
+        model: Predictor | ZeroShotClassifier,
+        texts: Sequence[tuple[str, ...]],
+        halved: bool = False,
     ) -> list[Record]:
         """Tokenize and run rows of one or two texts, and return a record for each."""
         encoded = encode_rows(self.task, model.tokenizer, texts)
-        return self.records(model.outputs(encoded.examples, halved), encoded)
+        return self.explained(self.records(model.outputs(encoded.examples, halved), encoded), texts)
 
     def records(self, outputs: np.ndarray, encoded: Encoded) -> list[Record]:
         predictions = self.task.predictions(self.logits_in(outputs), encoded.examples.labels)
@@ -104,6 +126,9 @@ class Selection:
         by_label = record.get("probabilities", {})
         middle = itertools.chain(*by_label.items()) if self.top_k else by_label.values()
         answer = (record[key] for key in self.task.prediction_fields)
+        if self.explainer:
+            words = (f"{item['word']} ({item['weight']:g})" for item in record[EXPLANATION])
+            record = record | {EXPLANATION: "; ".join(words)}
         return [*answer, *middle, *(record.get(key, False) for key in self._extra_keys)]
 
     @functools.cached_property
@@ -114,7 +139,8 @@ class Selection:
         added += (
             [] if (self.min_confidence, self.max_unfamiliarity) == (None, None) else ["abstained"]
         )
-        return [*added, TRUNCATED, *[UNFAMILIARITY] * self.has_unfamiliarity]
+        added += [TRUNCATED, *[UNFAMILIARITY] * self.has_unfamiliarity]
+        return [*added, EXPLANATION] if self.explainer else added
 
     def _selected(self, record: Record) -> Record:
         if self.top_k:

@@ -46,7 +46,9 @@ def next_steps(task: Task, metrics: Mapping[str, Any], files: RunFiles, data: st
         )
         command = _command("evaluate", model="NEW_JOB", against=model, input="test.csv")
         steps.append([text, command])
-    if not task.needs_labels:
+    if (difference := metrics.get("difference")) and difference["winner"] == "old":
+        steps.append([f"Keep {difference['against']}, which does better on these rows."])
+    elif not task.needs_labels:
         flags = {"initial_checkpoint": model, "train_dataset_path": "labelled.csv"}
         steps.append(["Fine-tune the model:", _command("train", **flags, **{"job-dir": "NEW_JOB"})])
     elif not kinds & _POOR and task.searches:

@@ -65,7 +65,8 @@ def render_report(
     blocks = [_verdict(metrics, task)]
     if difference := metrics.get("difference"):
         blocks.append(_comparison(difference))
-    blocks.append(next_steps(task, metrics, files, data.name))
+    training_file = data.name if data.train is not None else "train.csv"
+    blocks.append(next_steps(task, metrics, files, training_file))
     if outcomes is not None:
         labels = data.evals["eval"].truth
         review = task.review(labels, outcomes)

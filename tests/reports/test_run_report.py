@@ -76,6 +76,12 @@ def test_the_next_steps_follow_the_verdict_and_the_lists_of_rows():
     ]
     assert [link.get("href") for link in document.iter("a")] == ["to_label.csv", "mistakes.csv"]
     assert "7 unlabelled rows" in text_of(document)
+    scores = {"old": 0.9, "new": 0.4, "value": -0.5, "interval": [-0.6, -0.4]}
+    counts = {"changed": 3, "better": 0, "worse": 3, "metrics": {"accuracy": scores}}
+    verdict = {"against": "v1", "metric": "accuracy", "winner": "old"}
+    inputs["metrics"]["difference"] = scores | counts | verdict
+    text = text_of(parse(render_report(**inputs)))
+    assert "worse than v1" in text and "Keep v1" in text and "kjbert serve" not in text
 
 
 def test_the_reliability_plot_has_a_point_for_each_full_bin():

@@ -87,6 +87,22 @@ class Tokenizer:
         )
         return Encoded(examples, truncated_rows, lost)
 
+    def text_read(self, row: tuple[str, ...]) -> tuple[str, ...]:
+        """Return the texts of `row` without the parts that truncation removes."""
+        spans = [self.splitter.with_spans(text)[1] for text in row]
+        # Each token's position stands in for its id.
+        first, second = [*(array("i", range(len(each))).tobytes() for each in spans), b""][:2]
+        start, between, end, _ = self.splitter.marks
+        budget = self.max_seq_length - len(start + end + between * bool(second)) // ID_BYTES
+        if len(first + second) <= budget * ID_BYTES:
+            return row
+        windows, texts = self._shorten(first, second, budget)[0], []
+        for side, (text, places) in enumerate(zip(row, spans, strict=True)):
+            kept = np.unique(np.frombuffer(b"".join(pair[side] for pair in windows), np.int32))
+            runs = filter(len, np.split(kept, np.flatnonzero(np.diff(kept) > 1) + 1))
+            texts.append(" ".join(text[places[run[0]][0] : places[run[-1]][1]] for run in runs))
+        return tuple(texts)
+
     def unknown_share(self, ids: np.ndarray) -> float:
         """Return the share of [UNK] among those of `ids` that are not special tokens."""
         marks = np.frombuffer(b"".join(self.splitter.marks[:3]), np.int32)

@@ -29,9 +29,11 @@ from kjbert.data.tokenizers.tokenizer import Encoded, Tokenizer
 from kjbert.errors import InputError
 from kjbert.inference.files.output import check_output, output_format, write_output
 from kjbert.inference.files.scores import FileScores
+from kjbert.inference.files.spool import read_twice
 from kjbert.inference.files.writers import OutputLayout, OutputRow, Writer
 from kjbert.inference.predictor import Predictor
 from kjbert.inference.selection import Selection
+from kjbert.inference.zero_shot.classifier import ZeroShotClassifier
 from kjbert.storage import paths
 from kjbert.tasks import Task
 from kjbert.wording import count
@@ -43,6 +45,7 @@ CHUNK_CHARACTERS = 4_000_000
 _PROGRESS_SECONDS = 30
 
 Forward = Callable[[Examples], np.ndarray]  # returns a row of logits, or a vector, for each example
+Fit = Callable[[Iterator[tuple[str, ...]]], None]
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class PredictRequest:
     top_k: int | None = None
     min_confidence: float | None = None
     max_unfamiliarity: float | None = None
+    explain: bool = False
     task_flags: Mapping[str, Any] = field(default_factory=dict)
     ranks: int = 1  # how many chunks the model can work on at once
 
@@ -88,7 +92,7 @@ def check_request(request: PredictRequest, formats: Sequence[str] = PREDICTION_F
     if request.encoding and is_binary:
         raise InputError("--encoding has no effect, since the input is no text file. Leave it out.")
     if request.glue_submission:
-        answers = "top_k", "min_confidence", "max_unfamiliarity"
+        answers = "top_k", "min_confidence", "max_unfamiliarity", "explain"
         for flag in ("keep_columns", "skip_bad_rows", "output_format", *answers):
             if getattr(request, flag):
                 raise InputError(f"A GLUE submission has a fixed form. Leave --{flag} out.")
@@ -99,17 +103,27 @@ def check_request(request: PredictRequest, formats: Sequence[str] = PREDICTION_F
     return output_format(request.output, chosen, formats)
 
 
-def predict_file(model: Predictor, request: PredictRequest) -> FileSummary:
-    """Write a prediction for each row of the input, in order."""
+def predict_file(
+    model: Predictor, request: PredictRequest, classes: Mapping[str, str] | None = None
+) -> FileSummary:
+    """Write a prediction for each row of the input, in order.
+
+    With the `classes` of --labels, `model` is a sentence encoder that sorts the rows into them.
+    """
     file_format = check_request(request)
     if request.glue_submission and lookup_task(model.task.name) is None:
         raise InputError(
             "--glue_submission needs a model that was trained with --task_name. Leave it out."
         )
-    task = model.task.with_separator(request.label_separator)
+    zero_shot = ZeroShotClassifier(model, classes) if classes else None
+    classifier = zero_shot or model
+    task = classifier.task.with_separator(request.label_separator)
     selection = Selection.of(task, request.top_k, request.min_confidence, request.task_flags)
     selection = selection.for_model(model, request.max_unfamiliarity)
-    return stream(model.tokenizer, model.outputs, selection, request, file_format)
+    if request.explain:
+        selection = selection.explaining(classifier)
+    fit = zero_shot.fit if zero_shot else None
+    return stream(classifier.tokenizer, classifier.outputs, selection, request, file_format, fit)
 
 
 def stream(
@@ -118,8 +132,12 @@ def stream(
     layout: OutputLayout,
     request: PredictRequest,
     file_format: str,
+    fit: Fit | None = None,
 ) -> FileSummary:
-    """Pass each chunk of the input through `forward`, write it, and score it if it has labels."""
+    """Pass each chunk of the input through `forward`, write it, and score it if it has labels.
+
+    If there is a `fit`, it sees the texts of the whole input first.
+    """
     with _open_input(request, layout.task) as table:
         if request.sheet and not table.is_sheet:
             raise InputError(NO_WORKBOOK)
@@ -130,7 +148,7 @@ def stream(
             run.first_number = 1  # The rows of one text's entities need an id in common.
         has_id = run.columns.id is not None or run.first_number is not None
         writer = Writer(file_format, layout, has_id, kept, request.skip_bad_rows)
-        write_output(request.output, writer.pieces(run.outputs(tokenizer, forward)))
+        write_output(request.output, writer.pieces(run.outputs(tokenizer, forward, fit)))
     run.checker.report()
     tokenizer.report_truncation(table.name, run.truncated, run.rows)
     place = "standard output" if request.output == STANDARD_STREAM else request.output
@@ -207,20 +225,24 @@ class _FileRun:
         self.rows = self.truncated = self.abstained = 0
         log.info("Reading %s: %s.", table.name, self.columns.describe(table, self.kept))
 
-    def outputs(self, tokenizer: Tokenizer, forward: Forward) -> Iterator[list[OutputRow]]:
+    def outputs(
+        self, tokenizer: Tokenizer, forward: Forward, fit: Fit | None
+    ) -> Iterator[list[OutputRow]]:
         """Yield chunks of output rows. The model works on one chunk while the next is read."""
         pool = ThreadPoolExecutor(self._ranks, thread_name_prefix="predict")
         running = deque[tuple[_Chunk, Encoded, Future[np.ndarray]]]()
-        reported = time.monotonic()
+        reported, chunks = time.monotonic(), self._chunks()
+        if fit:
+            chunks = read_twice(chunks, lambda each: fit(row for c in each for row in c.texts))
         try:
-            for chunk in self._chunks():
+            for chunk in chunks:
                 encoded = encode_rows(self._task, tokenizer, chunk.texts, chunk.passages)
                 self.truncated += encoded.truncated
                 future = pool.submit(forward, encoded.examples)
                 running.append((chunk, encoded, future))
                 if len(running) > 8 * self._ranks - 7:  # A quick rank need not wait for a slow one.
                     yield self._finished(*running.popleft())
-                if time.monotonic() > reported + _PROGRESS_SECONDS:
+                if self.rows and time.monotonic() > reported + _PROGRESS_SECONDS:
                     log.info("Predicted %s.", count(self.rows, "row"))
                     reported = time.monotonic()
             while running:
@@ -268,6 +290,8 @@ class _FileRun:
     ) -> list[OutputRow]:
         logits, passages = future.result(), encoded.examples.labels
         records = self._layout.records(logits, encoded)
+        if isinstance(self._layout, Selection):
+            records = self._layout.explained(records, chunk.texts)
         self.abstained += sum(record.get("abstained", 0) for record in records)
         if self.scores and passages is not None:
             known = [i for i, passage in enumerate(passages) if passage.truth is not None]

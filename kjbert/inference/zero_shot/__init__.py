@@ -1,0 +1,1 @@
+"""`predict --labels`: classifies rows with a sentence encoder, by the names of the classes."""
