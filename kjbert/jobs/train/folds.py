@@ -33,6 +33,7 @@ if TYPE_CHECKING:  # it imports SciPy, which is slow
 log = logging.getLogger(__name__)
 
 _CANDIDATES = ("fine_tuned", "frozen")  # A tie goes to the first.
+_CLEAR_LEAD = 0.01  # Within this of the leading metric, the loss decides: it is less noisy.
 
 
 class Decision(NamedTuple):
@@ -135,9 +136,11 @@ def _decide(
         usable = rows & (task.label_counts(labels)[labels] > 1)
     fits = {key: calibrate(task, labels[usable], logits[key][usable]) for key in _CANDIDATES}
     outcomes = {key: fit.outcomes(labels[rows], logits[key][rows]) for key, fit in fits.items()}
-    scores = {key: task.score(each, labels[rows])[name] for key, each in outcomes.items()}
-    best = max(scores, key=lambda key: gain(name, 0, scores[key]))
-    return Decision(best, fits[best], scores)
+    scores = {key: task.score(each, labels[rows]) for key, each in outcomes.items()}
+    leading = {key: each[name] for key, each in scores.items()}
+    deciding = name if np.ptp([*leading.values()]) > _CLEAR_LEAD else "loss"
+    best = max(scores, key=lambda key: gain(deciding, 0, scores[key][deciding]))
+    return Decision(best, fits[best], leading)
 
 
 def _fold_job(job: Job, is_held_out: np.ndarray) -> Job:
