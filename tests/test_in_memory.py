@@ -135,8 +135,8 @@ def test_class_labels_keep_their_names_and_order(flags, tmp_path):
     ("given", "message"),
     [
         (
-            {"train_data": FRAME[::-1].assign(mood=FRAME.mood.mask(FRAME.id == 7))},
-            "train_data, row 93 (index 7): ",
+            {"eval_data": FRAME[::-1].assign(mood=FRAME.mood.mask(FRAME.id == 7))},
+            "eval_data, row 93 (index 7): ",
         ),
         ({"train_data": [*ROWS[:3], 5, *ROWS]}, "train_data, row 4 (index 3): this is not"),
         ({"eval_data": [*ROWS, ROWS[0] | {"mood": "new"}]}, "eval_data, row 101 (index 100): "),

@@ -24,7 +24,7 @@ def test_a_table_is_learnt_and_idle_words_are_only_in_the_model(tmp_path, monkey
     table = tmp_path / "rows.csv"
     table.write_text("text,label\n" + "".join(f"{text},{y}\n" for text, y in toy_rows(200)))
     flags = [f"--initial_checkpoint={tmp_path / 'start'}", f"--train_dataset_path={table}"]
-    flags += ["--learning_rate=1e-2", "--num_train_epochs=8", "--num_devices=2"]
+    flags += ["--learning_rate=1e-2", "--num_train_epochs=8", "--num_devices=2", "--num_folds="]
     job = train_here(tmp_path / "job", *flags, "--num_eval_per_epoch=0.5", "--weight_decay=0.1")
     assert metrics(job)["eval"]["accuracy"] == 1
     predictions = kjbert.load(job).predict(["the film is good", "the film is bad"])

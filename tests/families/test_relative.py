@@ -87,6 +87,7 @@ def test_a_table_is_learnt_to_the_same_bits_on_any_devices(name, tmp_path):
     table.write_text("text,label\n" + "".join(f"{text},{y}\n" for text, y in toy_rows(200)))
     flags = [f"--initial_checkpoint={tmp_path / 'start'}", f"--train_dataset_path={table}"]
     flags += ["--learning_rate=1e-2", "--num_train_epochs=10", "--num_eval_per_epoch=0.1"]
+    flags += ["--num_folds="]
     one, three = (train_here(tmp_path / str(n), *flags, f"--num_devices={n}") for n in (1, 3))
     assert metrics(one)["eval"]["accuracy"] >= 0.9
     np.testing.assert_equal(weights(one), weights(three))

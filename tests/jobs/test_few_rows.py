@@ -11,14 +11,16 @@ from safetensors.numpy import load_file
 
 import kjbert
 from kjbert.config.parse import parse_train
-from kjbert.config.settings import JobSettings
+from kjbert.config.settings import JobSettings, TrainingSettings
 from kjbert.data.language import is_english
 from kjbert.errors import InputError
+from kjbert.inference.predictor import Predictor
 from kjbert.jobs.train import folds, model_choice
 from kjbert.model.familiarity import Familiarity
 from kjbert.model.families.activations import TANH
 from kjbert.model.spec import TrainedModel
 from kjbert.serving.opening import open_service
+from kjbert.sklearn import TextClassifier
 from kjbert.tasks import SingleLabel
 from kjbert.training.linear.calibration import calibrate
 from kjbert.training.linear.sentence_head import fit_sentence_head, name_texts
@@ -156,6 +158,45 @@ def test_the_frozen_model_is_kept_where_fine_tuning_does_harm(encoder, table, tm
         kjbert.load(job).evaluate(rows, text_columns="text", label_column="label")["accuracy"]
         > 0.85
     )
+
+
+def test_a_class_is_added_to_a_cross_validated_job(job, tmp_path):
+    rows = [{"message": "awful " * (2 + i), "team": "awful"} for i in range(12)]
+    data = f"--train_dataset_path={write_table(tmp_path / 'more.csv', rows)}"
+    further = train_here(tmp_path / "job", f"--initial_checkpoint={job}", data, "--num_devices=1")
+    old = metrics(further)["old_classes"]
+    assert (old["rows"], old["examples"]) == ("training", 60) and old["after"] > 0.95
+    lines = kjbert.load(further).predict([FOREIGN, "red the red"])
+    assert [line["label"] for line in lines] == ["awful", "red"]
+
+
+@pytest.mark.parametrize("problem", ["multi_label", "regression"])
+def test_other_problems_are_cross_validated_too(problem, encoder, tmp_path):
+    rows = labelled_rows(problem, 70, 0)
+    rows[60:] = [row | {"label": None} for row in rows[60:] if problem == "regression"]
+    flags = {"initial_checkpoint": encoder, "num_folds": 2, "num_devices": 1}
+    found = kjbert.fine_tune(train_data=rows, job_dir=tmp_path, **flags)
+    assert found["train"]["examples"] == found["eval"]["examples"] == 60
+    assert max(found["recipe"]["kept"]["frozen"], found["recipe"]["kept"]["fine_tuned"]) > 0.6
+    if problem == "regression":
+        assert len(read_csv(tmp_path / "to_label.csv")) == found["to_label"] == 10
+    else:
+        model = kjbert.load(tmp_path)
+        assert model.thresholds == list(found["recipe"]["thresholds"].values()) != [0.5] * 3
+        assert model.predict([FOREIGN], max_unfamiliarity=0.95)[0]["labels"] is None
+
+
+def test_the_estimator_and_xla_give_the_unfamiliarity_too(job, encoder):
+    rows = labelled_rows("single_label", 40, 0)
+    texts, labels = ([row[key] for row in rows] for key in ("text", "label"))
+    estimator = TextClassifier(initial_checkpoint=encoder, max_steps=2, num_devices=1)
+    seen, foreign = estimator.fit(texts, labels).unfamiliarity([texts[5], FOREIGN])
+    assert foreign > 0.9 > seen and estimator.metrics_["labels"][0] == "class_0 blue"
+
+    native = Predictor.load(str(job))
+    xla = Predictor(native.model, native.cores, settings=TrainingSettings(kernels="xla"))
+    examples = native.encode([(text,) for text in (*texts[20:24], FOREIGN)]).examples
+    np.testing.assert_allclose(xla.outputs(examples), native.outputs(examples), atol=5e-3)
 
 
 def test_no_fold_is_scored_by_a_choice_that_it_took_part_in():
