@@ -68,6 +68,8 @@ class SearchTask(SearchFlags, Task):
         documents = count(len(labels[0].corpus), "document")
         if labels[0].score is not None:
             return f"{count(len(labels), 'pair')} with scores, over {documents}"
+        if all(query.candidates for query in labels):
+            documents = count(sum(len(query.candidates) for query in labels), "candidate")
         relevant = count(sum(len(query.relevant) for query in labels), "relevant pair")
         return f"{count(len(labels), 'query', 'queries')} with {relevant}, over {documents}"
 
