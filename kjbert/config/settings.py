@@ -179,8 +179,8 @@ class TrainingSettings:
         first_default="float32")
     gradients: str = flag_field("training", "choice", "auto",
         "sampled leaves most tokens with a small gradient out of the backward pass, without bias. "
-        "auto samples wherever the native kernels run.", choices=("auto", "exact", "sampled"),
-        first_default="exact")
+        "auto samples on the native kernels, except for a large model on under 3,000 examples.",
+        choices=("auto", "exact", "sampled"), first_default="exact")
     kernels: str = flag_field("training", "choice", "auto",
         "native runs kjbert's C kernels, and stops if they are not built. xla runs the same "
         "operations in plain JAX. auto is native where possible.",

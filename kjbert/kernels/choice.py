@@ -1,7 +1,8 @@
-"""Resolves `auto` for --kernels, --precision and --gradients from the processor and the model."""
+"""Resolves `auto` for --kernels, --precision and --gradients from the processor and the job."""
 
 import ctypes
 import logging
+import math
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,9 @@ log = logging.getLogger(__name__)
 
 # With weight_rows=1.5, BERT-Tiny loses 0.2 to 0.3 points on STS-B and SST-2.
 _SAMPLING = Sampling(examples=1.0, input_rows=0.3, weight_rows=1.0)
+# So wide a model on so few examples is still learning when its job ends, and sampling's variance
+# holds it back: BERT-base loses score on RTE's 2,490.
+_WIDE_MODEL, _FEW_EXAMPLES = 768, 3000
 _REMEDY = "Install kjbert again (in a checkout, run launch/setup.sh)"
 _NO_KERNELS = f"Leave out --kernels=xla and --nopack if you gave them. Otherwise: {_REMEDY}."
 
@@ -76,11 +80,16 @@ def choose_gradients(requested: str, instruction_set: InstructionSet | None) -> 
     return "sampled" if instruction_set else "exact"
 
 
-def choose_arithmetic(training: TrainingSettings, architecture: Architecture) -> TrainingSettings:
-    """Return the settings with `auto` resolved for the precision and the gradients."""
+def choose_arithmetic(
+    training: TrainingSettings, architecture: Architecture, examples: float = math.inf
+) -> TrainingSettings:
+    """Resolve `auto` for the precision and the gradients, in a job of so many training examples."""
     instruction_set = choose_instruction_set(training.kernels, training.pack)
     precision = choose_precision(training.precision, instruction_set, architecture)
     gradients = choose_gradients(training.gradients, instruction_set)
+    is_short_of_data = architecture.hidden_size >= _WIDE_MODEL and examples < _FEW_EXAMPLES
+    if training.gradients == "auto" and is_short_of_data:
+        gradients = "exact"
     return replace(training, precision=precision, gradients=gradients)
 
 

@@ -63,9 +63,9 @@ def read_job(settings: JobSettings) -> TimedJob:
     """Open the job's model, decide its precision, and read its training examples."""
     source = open_source(settings.model)
     architecture = settings.training.applied_to(source.architecture)
-    settings = replace(settings, training=choose_arithmetic(settings.training, architecture))
     data = replace(read_data(settings, source), test=None, evals={}, tuning=None, rows={})
-    return TimedJob(settings, source.description, architecture, data)
+    training = choose_arithmetic(settings.training, architecture, data.epoch_size)
+    return TimedJob(replace(settings, training=training), source.description, architecture, data)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@ import types
 
 import pytest
 
+from kjbert.config.settings import TrainingSettings
 from kjbert.errors import InputError
 from kjbert.kernels import choice
 from kjbert.kernels.build import INSTRUCTION_SETS
@@ -86,6 +87,20 @@ def test_auto_is_int8_only_for_the_families_that_tolerate_it(name, otherwise):
         chosen = choice.choose_precision("auto", instruction_set, toy_architecture(family=family))
         is_int8 = family in ("bert", "distilbert", "mpnet", "deberta-v2")
         assert chosen == ("int8" if is_int8 else otherwise), family
+
+
+@pytest.mark.parametrize(
+    ("width", "examples", "requested", "gradients"),
+    [
+        (768, 2490, "auto", "exact"),
+        (768, 2490, "sampled", "sampled"),
+        (768, 3000, "auto", "sampled"),
+        (384, 2490, "auto", "sampled"),
+    ],
+)
+def test_a_wide_model_on_few_examples_gets_exact_gradients(width, examples, requested, gradients):
+    training, model = TrainingSettings(gradients=requested), toy_architecture(hidden_size=width)
+    assert choice.choose_arithmetic(training, model, examples).gradients == gradients
 
 
 def test_what_needs_native_kernels_is_refused_without_them(pretend):
