@@ -17,11 +17,16 @@ SUGGESTION = "model_suggests"  # the column by which the file is recognised
 _MOST_ROWS, _MOST_CHARACTERS = 20_000, 2_000_000
 
 
+def new_rows(rows: TextRows, known: np.ndarray) -> np.ndarray:
+    """Return the index of the first copy of each row whose key is not among the `known` ones."""
+    is_first = rows.originals() == np.arange(len(rows.texts))
+    return np.flatnonzero(is_first & ~np.isin(rows.keys, known))
+
+
 def candidates(unlabelled: TextRows, labelled: Iterable[TextRows]) -> TextRows:
     """Return a bounded sample of the different rows that have text, and no labelled copy."""
     known = np.concatenate([rows.keys for rows in labelled])
-    is_new = ~np.isin(unlabelled.keys, known)
-    rows = np.flatnonzero(is_new & (unlabelled.originals() == np.arange(len(is_new))))
+    rows = new_rows(unlabelled, known)
     # The seed changes as labels are added, so that each round sees another sample.
     rows = np.random.default_rng(len(known)).permutation(rows)[:_MOST_ROWS]
     sizes = np.array([len("".join(unlabelled.texts[i]).strip()) for i in rows.tolist()], int)

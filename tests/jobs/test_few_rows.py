@@ -141,7 +141,7 @@ def test_to_label_is_filled_in_by_a_spreadsheet_and_read_back(job, table, encode
     assert "has been edited" in said_here(job, *flags, one, "--overwrite", status=2)
     second = train_here(tmp_path / "second", *flags, both)
     assert metrics(second)["train"]["examples"] == 70
-    assert metrics(second)["to_label"] == len(rows) - 10
+    assert metrics(second)["to_label"] == metrics(second)["unlabelled_rows"] == len(rows) - 10
     assert FORMULA not in (second / "to_label.csv").read_text()
 
 

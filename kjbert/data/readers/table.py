@@ -25,6 +25,7 @@ from kjbert.data.tables.labels import parser as labelling
 from kjbert.data.tables.labels.problems import infer_problem
 from kjbert.data.tables.rows import LoadedTable, concatenate_rows
 from kjbert.data.tables.table import Cell, Hints, Table
+from kjbert.data.to_label import new_rows
 from kjbert.errors import InputError
 from kjbert.findings import Finding
 from kjbert.tasks import MultiLabel, PooledTask, SingleLabel, Task
@@ -238,6 +239,9 @@ def _searches(problem_type: str | None) -> bool:
 def _without_labels(name: str, parts: list[LoadedTable]) -> TextRows:
     """Take the rows whose label is blank out of the training tables, and return them."""
     unlabelled = concatenate_rows([part.take_unlabelled() for part in parts])
+    if unlabelled.texts and parts[1:]:  # The rows of a to_label.csv are in the first file too.
+        known = concatenate_rows(parts)
+        unlabelled = unlabelled.take(new_rows(unlabelled, known.keys))
     labelled, others = sum(len(part.texts) for part in parts), len(unlabelled.texts)
     if others and not labelled:
         raise InputError(

@@ -21,7 +21,7 @@ _FIRST_ROWS, _SMALLEST_YIELD = 64, 0.1  # The search ends where fewer of a batch
 _COSINE_SCALE = 10.0  # a first guess of the inverse temperature of cosines
 # Other tasks have no one rival answer. They list this share of the rows, by their loss.
 _SHARE, _FEWEST, _MOST = 0.05, 10, 200
-_NOTABLE_SHARE = 0.02
+_NOTABLE_SHARE = 0.05  # Below this, many of the suspects are merely hard rows.
 
 
 class Suspects(NamedTuple):
