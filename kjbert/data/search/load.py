@@ -21,8 +21,9 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-# For each query, where the data has no negatives. A reranker cannot learn without any.
-_ENCODER_NEGATIVES, _RERANKER_NEGATIVES = 0, 4
+# For each query, where the data has no negatives: a reranker cannot learn without any. An encoder
+# gets none unasked. One doubles its steps' cost, and gained BERT-Tiny only 0.005 on SciFact.
+_RERANKER_NEGATIVES = 4
 
 
 def search_data(
@@ -49,7 +50,7 @@ def search_data(
     if scored := validation or train:
         task = replace(task, scored_pairs=scored.has_scores)
     if train and stages.train:
-        task = _for_training(task, train, recipe)
+        task = _for_training(task, train)
 
     maker, examples, rows = ExampleMaker(task, reader.tokenizer.vocabulary), {}, {}
     if train and stages.train:
@@ -83,7 +84,7 @@ def _sides(
     return train.judged if train else None, validation, []
 
 
-def _for_training(task: SearchTask, train: SearchSet, recipe: str) -> SearchTask:
+def _for_training(task: SearchTask, train: SearchSet) -> SearchTask:
     """Settle the number of hard negatives, which is mined only where the data has no negatives."""
     if train.has_scores and task.hard_negatives:
         raise InputError(
@@ -92,10 +93,8 @@ def _for_training(task: SearchTask, train: SearchSet, recipe: str) -> SearchTask
     if task.hard_negatives is not None:
         return task
     has_negatives = any(grade <= 0 for query in train.queries for grade in query.grades.values())
-    if has_negatives or train.has_scores:
+    if has_negatives or train.has_scores or isinstance(task, Embedding):
         return replace(task, hard_negatives=0)
-    if isinstance(task, Embedding):
-        return replace(task, hard_negatives=_ENCODER_NEGATIVES if recipe == "auto" else 0)
     return replace(task, hard_negatives=_RERANKER_NEGATIVES)
 
 
