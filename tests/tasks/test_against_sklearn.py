@@ -14,6 +14,7 @@ from kjbert.tasks.tagging import Tagging
 from kjbert.tasks.tokens import object_array
 
 ROWS = 60
+SEARCH = ("embedding", "ranking")  # tests/search holds their metrics against pytrec_eval.
 
 
 def tied_logits(rng, *shape):
@@ -136,7 +137,7 @@ def masked_lm(rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("problem", ["binary", *(n for n in TASKS if TASKS[n].has_head)])
+@pytest.mark.parametrize("problem", ["binary", *(n for n in TASKS if n not in SEARCH)])
 def test_metrics_match(problem, seed):
     scores, expected = globals()[problem](np.random.default_rng(seed))
     assert scores == pytest.approx({"examples": ROWS, **expected}, abs=1e-6)

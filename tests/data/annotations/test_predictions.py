@@ -59,7 +59,8 @@ def test_entities_of_rows_without_ids_get_their_rows_numbers(tmp_path):
     def forward(examples):
         return object_array(np.eye(3)[[1] * len(row.spans)] for row in examples.labels)
 
-    model = SimpleNamespace(task=TASK, tokenizer=Tokenizer(toy_vocabulary(), 32), logits=forward)
+    model = SimpleNamespace(task=TASK, tokenizer=Tokenizer(toy_vocabulary(), 32))
+    model.outputs, model.output_name = forward, None
     predict_file(model, PredictRequest(str(tmp_path / "in.csv"), str(tmp_path / "out.csv")))
     rows = csv.DictReader(io.StringIO((tmp_path / "out.csv").read_text()))
     assert [(r["id"], r["text"]) for r in rows] == [("1", "red"), ("1", "film"), ("2", "is")]
