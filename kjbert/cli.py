@@ -6,7 +6,6 @@ rest of kjbert afterwards, so that `--help` and a mistyped flag are answered at 
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import importlib
 import logging
@@ -89,10 +88,6 @@ def run(main: Callable[[list[str]], None], argv: Sequence[str] | None = None) ->
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
     finally:
-        # MPICH takes leave of its launcher in a C exit handler. Without that, the launcher takes
-        # the first rank's exit for a crash, kills the others, and may report their signal.
-        if "mpi4py.MPI" in sys.modules:
-            ctypes.CDLL(None).exit(status)
         os._exit(status)
 
 

@@ -7,6 +7,7 @@ ranks as soon as one exits with an error, before rank 0 has saved the job or sai
 import atexit
 import json
 import os
+import select
 import signal
 import socket
 import threading
@@ -60,6 +61,9 @@ class Supervisor:
         self._sending: list[MPI.Request] = []
         self._abandoned: list[object] = []
         self._closing = threading.Event()
+        self._launcher: socket.socket | None = None  # its end of the PMI protocol, if it has one
+        with suppress(KeyError, ValueError, OSError):
+            self._launcher = socket.socket(fileno=os.dup(int(os.environ["PMI_FD"])))
         self._thread = threading.Thread(target=self._watch, name="kjbert-ranks", daemon=True)
 
     def __enter__(self) -> Self:
@@ -215,6 +219,19 @@ class Supervisor:
             for window in self.windows:
                 window.Free()
             MPI.Finalize()
+            self._tell_launcher()
+
+    def _tell_launcher(self) -> None:
+        """Say that this rank has finished, or mpiexec would kill the others when it exits.
+
+        MPICH says so only in a C exit handler. A command skips those, since they crash it while
+        another thread is in XLA. A library that has said it already has ended the connection.
+        """
+        if self._launcher:
+            with suppress(OSError):
+                self._launcher.sendall(b"cmd=finalize\n")
+                if select.select([self._launcher], [], [], 5)[0]:
+                    self._launcher.recv(1024)  # its answer
 
 
 class _OtherRankFailed(RunError):
