@@ -1,4 +1,7 @@
-"""Holds published models against transformers, in float32: token ids, logits and gradients.
+"""Holds published models against transformers: token ids, logits and gradients.
+
+kjbert runs in float32, and transformers in float64: its own float32 gradient of ModernBERT is off
+by 2e-4.
 
 Usage: python -m tests.by_hand.published_models [MODEL ...]
 """
@@ -38,7 +41,7 @@ import json, sys, numpy as np, safetensors.torch, torch, transformers
 name, export = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 kind = transformers.AutoModelForSequenceClassification
-model = kind.from_pretrained(name, num_labels=3, dtype=torch.float32).eval()
+model = kind.from_pretrained(name, num_labels=3, dtype=torch.float64).eval()
 stored = safetensors.torch.load_file(f"{export}/model.safetensors")
 head = {key: value for key, value in stored.items() if key.startswith("classifier.")}
 model.load_state_dict(head, strict=False)
@@ -78,7 +81,7 @@ def check(name, folder):
     largest = max(abs(a).max() for a in expected.values())
     print(f"{name}, at lengths {examples.lengths}: the logits differ by {logits_error:.1e},")
     print(f"and the gradient by {error:.1e}, where its largest entry is {largest:.1e}.")
-    assert logits_error < 1e-4 and error < 1e-4 * max(1, largest)
+    assert logits_error < 1e-4 and error < 1e-4
 
 
 if __name__ == "__main__":
