@@ -1,21 +1,25 @@
-"""The Python API. `kjbert` exports these names, and nothing else in the package is public."""
+"""A model that is loaded in Python, to predict, evaluate, embed and search with."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
 
+from kjbert.api.arguments import (
+    GivenPath,
+    check_keywords,
+    data_settings,
+    data_source,
+    rows_of_texts,
+)
 from kjbert.config import model_flags
-from kjbert.config.parse import settings_from_values
-from kjbert.config.settings import CoreSettings, DataSettings, DataSource, ModelSettings
-from kjbert.config.table import TRAIN_FLAGS
+from kjbert.config.settings import CoreSettings, ModelSettings
 from kjbert.data.annotations import line_is
 from kjbert.data.checks.given_texts import text_rows
 from kjbert.data.corpus import TableOptions, list_documents, read_documents
-from kjbert.data.tables.formats.in_memory import in_memory_table, is_table, table_texts
+from kjbert.data.tables.formats.in_memory import is_table
 from kjbert.errors import InputError, renaming
 from kjbert.inference.embedding import Embedder
 from kjbert.inference.predictor import Predictor, open_model
@@ -25,96 +29,14 @@ from kjbert.inference.zero_shot.classes import read_classes
 from kjbert.inference.zero_shot.classifier import ZeroShotClassifier, check_sentence_encoder
 from kjbert.jobs.quality.quantization_check import report_precision
 from kjbert.task_flags import PREDICTION_FLAGS
-from kjbert.tasks import Task
 from kjbert.tasks.embedding import Embedding
 from kjbert.tasks.ranking import Ranking
-from kjbert.wording import listing
 
 _SINGLE_TEXTS = Embedding(num_texts=1)
-_Path = str | os.PathLike[str]
-_DATA_FLAGS = {
-    f"{split}_data": f"{split}_dataset_path" for split in ("train", "eval", "unlabelled")
-}
-
-
-def fine_tune(
-    *,
-    train_data: Any = None,
-    eval_data: Any = None,
-    unlabelled_data: Any = None,
-    job_dir: _Path | None = None,
-    initial_checkpoint: _Path | None = None,
-    teacher: _Path | None = None,
-    flagfile: _Path | Sequence[_Path] | None = None,
-    text_columns: str | Sequence[str] | None = None,
-    label_column: str | None = None,
-    id_column: str | None = None,
-    problem_type: str | None = None,
-    validation_fraction: float | None = None,
-    class_weights: str | Mapping[Any, float] | None = None,
-    max_seq_length: int | None = None,
-    truncation: Literal["head", "head_tail", "windows"] | None = None,
-    skip_bad_rows: bool | None = None,
-    recipe: Literal["auto", "classic"] | None = None,
-    num_train_epochs: float | None = None,
-    max_steps: int | None = None,
-    train_batch_size: int | None = None,
-    learning_rate: float | None = None,
-    pooling: str | None = None,
-    freeze_layers: float | None = None,
-    seed: int | None = None,
-    num_folds: int | None = None,
-    best_metric: str | None = None,
-    early_stopping_patience: int | None = None,
-    num_cores: int | None = None,
-    export_formats: str | Sequence[str] | None = None,
-    overwrite: bool | None = None,
-    **flags: Any,
-) -> dict[str, Any]:
-    """Run what `kjbert train` runs with these flags, and return the content of metrics.json.
-
-    `train_data`, `eval_data` and `unlabelled_data` are each a pandas or polars DataFrame, a Hugging
-    Face dataset, a list of dicts, a dict of columns, or a path. Every other keyword is a flag of
-    `kjbert train`, and None leaves it unset.
-
-    >>> metrics = kjbert.fine_tune(
-    ...     train_data=frame, initial_checkpoint="google/bert_uncased_L-2_H-128_A-2", job_dir="out"
-    ... )
-    >>> metrics["eval"]["accuracy"]
-    """
-    named = {k: v for k, v in locals().items() if k != "flags" and v is not None}
-    tables = {}
-    for keyword, flag in _DATA_FLAGS.items():
-        if is_table(flags.get(flag)):
-            raise InputError(f"{flag} takes a path. Pass a table as {keyword}.")
-        if keyword in named:
-            for alias in (flag, *TRAIN_FLAGS[flag].aliases):
-                if flags.pop(alias, None) is not None:
-                    raise InputError(f"{keyword} and {alias} name the same data. Leave one out.")
-            tables[flag] = _data_source(keyword, named.pop(keyword))
-    settings = settings_from_values(named | flags | tables)
-    from kjbert.jobs.run import run_job
-
-    return run_job(settings)
-
-
-def _data_settings(flags: Mapping[str, Any]) -> DataSettings:
-    return settings_from_values({**flags, "mode": "eval"}, complete=False).data
-
-
-def _data_source(keyword: str, data: Any) -> DataSource:
-    is_path = isinstance(data, str | os.PathLike)
-    return os.path.expanduser(data) if is_path else in_memory_table(keyword, data)
-
-
-def _check_keywords(function: str, given: Iterable[str], known: Sequence[str]) -> None:
-    for name in set(given) - set(known):
-        takes = listing(known, quote=False, most=len(known))
-        raise InputError(f"{function} has no keyword {name} for this model. It takes {takes}.")
 
 
 def load(
-    path: _Path,
+    path: GivenPath,
     *,
     num_cores: int = 0,
     num_devices: int = 0,
@@ -126,7 +48,7 @@ def load(
     With `num_cores` or `num_devices` at 0, kjbert chooses that number. Texts are cut at
     `max_seq_length` tokens, or by default at the model's own length.
     """
-    length = _data_settings({"max_seq_length": max_seq_length}).max_seq_length
+    length = data_settings({"max_seq_length": max_seq_length}).max_seq_length
     for name, value in (("num_cores", num_cores), ("num_devices", num_devices)):
         if not isinstance(value, int) or value < 0:
             raise InputError(f"{name}={value!r}, but it must be a whole number, 0 or more.")
@@ -145,34 +67,6 @@ def load(
     if source.head_trained:
         report_precision(path, predictor)
     return Model(predictor, embedding, source.is_sentence_encoder)
-
-
-def keras_model(
-    initial_checkpoint: _Path,
-    num_labels: int,
-    *,
-    seed: int = 0,
-    precision: str = "auto",
-    gradients: str = "auto",
-    kernels: str = "auto",
-    num_cores: int = 0,
-    num_devices: int = 0,
-) -> Any:
-    """Return the `keras.Model` that kjbert trains, with its KerasNLP backbone as `.backbone`.
-
-    >>> model = kjbert.keras_model("google/bert_uncased_L-2_H-128_A-2", num_labels=2)
-    >>> model.compile("adamw", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    >>> model.fit(model.tokenize(["a great film", "awful"]), np.array([1, 0]))
-    """
-    if not isinstance(num_labels, Integral) or num_labels < 1:
-        raise InputError(f"num_labels={num_labels!r}, but it must be a whole number, 1 or more.")
-    flags: dict[str, Any] = {"precision": precision, "gradients": gradients, "kernels": kernels}
-    flags |= {"seed": seed, "num_cores": num_cores, "num_devices": num_devices}
-    flags |= {"initial_checkpoint": initial_checkpoint, "mode": "export_only"}
-    settings = settings_from_values(flags, complete=False)
-    from kjbert.jobs.for_keras import open_keras_model
-
-    return open_keras_model(settings, int(num_labels))
 
 
 class Model:
@@ -213,7 +107,7 @@ class Model:
         top_k: int | None = None,
         min_confidence: float | None = None,
         max_unfamiliarity: float | None = None,
-        labels: Iterable[str] | Mapping[Any, str] | _Path | None = None,
+        labels: Iterable[str] | Mapping[Any, str] | GivenPath | None = None,
         explain: bool = False,
         **flags: Any,
     ) -> list[dict[str, Any]]:
@@ -232,13 +126,13 @@ class Model:
         if flags:
             own = (name for name in predictor.task.flag_names if name in PREDICTION_FLAGS)
             known = (*(flag.name for flag in model_flags.SELECTION), "labels", "explain", *own)
-            _check_keywords("predict", flags, known)
-            flags = dict(_data_settings(flags).task_flags)
+            check_keywords("predict", flags, known)
+            flags = dict(data_settings(flags).task_flags)
         selection = Selection.of(classifier.task, top_k, min_confidence, flags)
         selection = selection.for_model(predictor, max_unfamiliarity)
         if explain:
             selection = selection.explaining(classifier)
-        rows = _text_rows(texts, classifier.task, "predict")
+        rows = rows_of_texts(texts, classifier.task, "predict")
         if zero_shot:
             zero_shot.fit(rows)
         return selection.predict(classifier, rows)
@@ -252,11 +146,16 @@ class Model:
                 f"This model predicts {task.description}, which has no probability for each "
                 "label. Call predict."
             )
-        examples = predictor.tokenizer.encode(_text_rows(texts, task, "predict_proba")).examples
+        examples = predictor.tokenizer.encode(rows_of_texts(texts, task, "predict_proba")).examples
         return task.probabilities(predictor.logits(examples))
 
     def evaluate(
-        self, data: Any, labels: Any = None, *, against: "Model | _Path | None" = None, **flags: Any
+        self,
+        data: Any,
+        labels: Any = None,
+        *,
+        against: "Model | GivenPath | None" = None,
+        **flags: Any,
     ) -> dict[str, Any]:
         """Score a table, a path, or texts and their `labels`, and return the metrics by name.
 
@@ -266,7 +165,7 @@ class Model:
         task = self._predictor.task
         own = Ranking.flag_names if Ranking().shares_head_with(task) else task.flag_names
         own = tuple(name for name in own if name != "hard_negatives")
-        _check_keywords("evaluate", flags, (*model_flags.TABLE_READING, *own))
+        check_keywords("evaluate", flags, (*model_flags.TABLE_READING, *own))
         if isinstance(labels, str):
             raise InputError(
                 f"labels is one string. To name a column, pass label_column={labels!r}."
@@ -274,7 +173,7 @@ class Model:
         if labels is not None:
             for name in flags.keys() & {"text_columns", "label_column"}:
                 raise InputError(f"{name} has no use beside labels. Leave one out.")
-            texts = zip(*_text_rows(data, task, "evaluate"), strict=False)
+            texts = zip(*rows_of_texts(data, task, "evaluate"), strict=False)
             columns = dict(zip(("text", "text_pair"), texts, strict=False))
             data = columns | {"label": labels}
             flags |= {"text_columns": list(columns), "label_column": "label"}
@@ -283,14 +182,14 @@ class Model:
                 raise InputError("evaluate takes a table with labels, a path, or texts and labels.")
             data = {"text": [text for text, *_ in text_rows(data, task, "evaluate")]}
         given = replace(
-            _data_settings(flags), eval_dataset_path=_data_source("data", data), data_dir=None
+            data_settings(flags), eval_dataset_path=data_source("data", data), data_dir=None
         )
         from kjbert.jobs.evaluation import scores_of
 
         with renaming({"eval_dataset_path": "data", "against": "against"}):
             return scores_of(self._predictor, given, self._old_model(against))
 
-    def _old_model(self, against: "Model | _Path | None") -> tuple[str, Predictor] | None:
+    def _old_model(self, against: "Model | GivenPath | None") -> tuple[str, Predictor] | None:
         if against is None:
             return None
         if isinstance(against, Model):
@@ -316,7 +215,7 @@ class Model:
         key = task, task.encoder.prefix(prompt)
         if key not in self._embedders:
             self._embedders[key] = Embedder(self._predictor, *key)
-        return self._embedders[key].embed(_text_rows(texts, task, "embed"))
+        return self._embedders[key].embed(rows_of_texts(texts, task, "embed"))
 
     def index(
         self,
@@ -342,7 +241,7 @@ class Model:
         )
         options = TableOptions(texts, id_column, kept)
         if is_table(corpus) or isinstance(corpus, str | os.PathLike):
-            documents = read_documents(_data_source("corpus", corpus), options)
+            documents = read_documents(data_source("corpus", corpus), options)
         elif options != TableOptions():
             raise InputError("corpus is a list of texts, which has no columns. Name none.")
         else:
@@ -356,7 +255,7 @@ class Model:
         corpus: Any,
         *,
         top_k: int = 10,
-        reranker: "Model | _Path | None" = None,
+        reranker: "Model | GivenPath | None" = None,
         rerank_depth: int | None = None,
         **flags: Any,
     ) -> list[list[dict[str, Any]]]:
@@ -377,7 +276,7 @@ class Index:
         queries: Iterable[str],
         *,
         top_k: int = 10,
-        reranker: "Model | _Path | None" = None,
+        reranker: "Model | GivenPath | None" = None,
         rerank_depth: int | None = None,
     ) -> list[list[dict[str, Any]]]:
         """Return the `top_k` best documents for each query: dicts of rank, id, score and text.
@@ -389,10 +288,10 @@ class Index:
 
 
 def _search_request(
-    queries: Any, top_k: int, reranker: Model | _Path | None, rerank_depth: int | None
+    queries: Any, top_k: int, reranker: Model | GivenPath | None, rerank_depth: int | None
 ) -> tuple[list[str], Predictor | None]:
     """Check the arguments of a search, and return the queries and the reranker."""
-    texts = [text for (text,) in _text_rows(queries, _SINGLE_TEXTS, "search")]
+    texts = [text for (text,) in rows_of_texts(queries, _SINGLE_TEXTS, "search")]
     model = reranker if reranker is None or isinstance(reranker, Model) else load(reranker)
     predictor = model._predictor if model else None
     with renaming({name: name for name in ("reranker", "rerank_depth")}):
@@ -400,9 +299,3 @@ def _search_request(
         if predictor:
             check_reranker(predictor.task)
     return texts, predictor
-
-
-def _text_rows(texts: Any, task: Task, function: str) -> list[tuple[str, ...]]:
-    if is_table(texts):
-        return table_texts(texts, task)
-    return text_rows(texts, task, function)
