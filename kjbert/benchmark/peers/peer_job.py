@@ -15,6 +15,21 @@ def read_job() -> dict[str, Any]:
     return json.loads(Path(sys.argv[1]).read_text(encoding="utf-8"))
 
 
+def trainer_arguments(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the job's settings as keywords of transformers' `TrainingArguments`."""
+    same = "learning_rate", "warmup_steps", "weight_decay", "max_grad_norm", "seed"
+    return {name: job[name] for name in same} | {
+        "output_dir": job["output"],
+        "use_cpu": True,
+        "bf16": job["precision"] == "bfloat16",
+        "max_steps": job["steps"],
+        "per_device_train_batch_size": job["train_batch_size"],
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def read_rows(path: str) -> tuple[list[list[str]], list[Any]]:
     """Return the one or two columns of text, and the labels."""
     with open(path, encoding="utf-8") as file:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from peer_job import ProgressFile, read_job
+from peer_job import ProgressFile, read_job, trainer_arguments
 from sentence_transformers import (
     SentenceTransformer,
     SentenceTransformerTrainer,
@@ -51,21 +51,9 @@ def _main() -> None:
     if len(job["widths"]) > 1:
         loss = losses.MatryoshkaLoss(model, loss, job["widths"])
     arguments = SentenceTransformerTrainingArguments(
-        output_dir=job["output"],
-        use_cpu=True,
-        bf16=job["precision"] == "bfloat16",
+        **trainer_arguments(job),
         optim="adamw_torch_fused",
         batch_sampler="batch_sampler" if has_scores else "no_duplicates",
-        max_steps=job["steps"],
-        per_device_train_batch_size=job["train_batch_size"],
-        learning_rate=job["learning_rate"],
-        warmup_steps=job["warmup_steps"],
-        weight_decay=job["weight_decay"],
-        max_grad_norm=job["max_grad_norm"],
-        seed=job["seed"],
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
     trainer = CountingTrainer(model, arguments, Dataset.from_dict(columns), loss=loss)
     trainer.add_callback(TrainerProgress(trainer, job["progress"]))

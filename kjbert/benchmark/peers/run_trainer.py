@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from peer_job import ProgressFile, read_job, read_rows, scores
+from peer_job import ProgressFile, read_job, read_rows, scores, trainer_arguments
 from transformers import (
     AutoTokenizer,
     DataCollatorForTokenClassification,
@@ -105,20 +105,8 @@ def _main() -> None:
 
     tuned = {"train_sampling_strategy": "group_by_length", "optim": "adamw_torch_fused"}
     arguments = TrainingArguments(
-        output_dir=job["output"],
-        use_cpu=True,
-        bf16=job["precision"] == "bfloat16",
-        max_steps=job["steps"],
-        per_device_train_batch_size=job["train_batch_size"],
+        **trainer_arguments(job),
         per_device_eval_batch_size=job["eval_batch_size"],
-        learning_rate=job["learning_rate"],
-        warmup_steps=job["warmup_steps"],
-        weight_decay=job["weight_decay"],
-        max_grad_norm=job["max_grad_norm"],
-        seed=job["seed"],
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
         prediction_loss_only=not has_texts,
         **(tuned if job["name"].startswith("hf_grouped") else {}),
     )
