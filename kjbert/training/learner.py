@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import jax
@@ -77,10 +78,10 @@ class Learner:
         self._library = choose_library(settings.kernels, settings.pack)
         self._caches_frozen = bool(self._frozen) and settings.pack and not task.masks_each_epoch
         self.frozen_outputs: FrozenOutputs | None = None
-        self._allocate: Callable[[int], np.ndarray] | None = None
+        self._shared_memory: Callable[[], dict[str, np.ndarray]] | None = None
 
         native = self._library is not None
-        state = TrainState(architecture, data, settings, self._mesh, native, self.scale)
+        state = TrainState(architecture, data, settings, self._mesh, self.scale)
         self.state = state
         self.scorer = SnapshotScorer(state, architecture, data, settings, cores, eval_batch_size)
         engine = "native" if native else "xla" if settings.pack else "stock"
@@ -99,7 +100,7 @@ class Learner:
         # Importing Keras takes seconds. The native step needs only the variables' memory, and so
         # starts meanwhile.
         building = background(state.build)
-        state.load(initial, saved, self._allocate)
+        state.load(initial, saved, self._shared_memory() if self._shared_memory else None)
         if isinstance(self.step, NativeStep):
             self.step.pack(state.host_weights())
 
@@ -145,7 +146,7 @@ class Learner:
     def end_training(self) -> None:
         """Free what only steps need: the activations, the gradient and the packed weights."""
         self._building.result()
-        self.step = self.frozen_outputs = None
+        self.step = self.frozen_outputs = self._shared_memory = None
         self.compile = lambda: None
 
     def log_placement(self) -> None:
@@ -216,12 +217,14 @@ class Learner:
         arguments = self._library, settings.precision, shapes, trained, capacity, sampling
         model = layout, state.architecture, objective, self._frozen, self._caches_frozen
         if self._group.size == 1:
+            # Clearing BERT-base's memory takes a second, in which the step is recorded and traced.
+            self._shared_memory = background(state.allocate).result
             ops = TrainingOps(*arguments, team.all_threads)
             return NativeStep(NativeGradient(ops, team, *model), settings, self._mesh)
         group = cast("MpiGroup", self._group)
         # A weight has two moments and two packed forms, none larger than itself.
         host = group.host(20 * sum(map(math.prod, shapes.values())))
-        self._allocate = host.allocate
+        self._shared_memory = partial(state.allocate, host.allocate)
         ops = ops_for_ranks(layout, settings.gradients, group, host, *arguments, team.all_threads)
         gradient = NativeGradient(ops, team, *model)
         return MultiRankStep(gradient, settings, self._mesh, layout, group, host)

@@ -31,7 +31,7 @@ class TrainState:
     """The `values` that the steps change, the `frozen` weights, and the run's counters.
 
     As in Keras's `fit()`, each step passes `values` to the next, and the Keras variables get them
-    only in `synchronize`. If they are `shared`, as on the native kernels, each value is one array
+    only in `synchronize`. If they are shared, as on the native kernels, each value is one array
     for all devices, which the steps change in place.
 
     The head is trained on labels that were standardized by `scale`, a centre and a unit. Snapshots
@@ -44,7 +44,6 @@ class TrainState:
         data: JobData,
         settings: TrainingSettings,
         mesh: Mesh,
-        shared: bool,
         scale: tuple[float, float],
     ) -> None:
         examples, self._num_outputs = data.training_examples, data.task.num_outputs
@@ -54,7 +53,7 @@ class TrainState:
         self.model: Any = None
         self.example_losses = np.zeros((len(examples), 2), np.float32)  # sums, and their counts
         self.kept_counts = np.zeros(5, np.int64)  # See `kept_shares`.
-        self._shared: dict[str, np.ndarray] | None = {} if shared else None  # by checkpoint key
+        self._shared: dict[str, np.ndarray] | None = None  # by checkpoint key
         self._frozen_blocks = frozen = settings.frozen_blocks(architecture)
 
         is_whole = bool(frozen) or not settings.pack or head_of(architecture).ties_word_embeddings
@@ -102,18 +101,26 @@ class TrainState:
         )
         model.compile(optimizer=optimizer, loss=None, jit_compile=False)
 
+    def allocate(self, zeros: Callable[[int], np.ndarray] = _zeros) -> dict[str, np.ndarray]:
+        """Return memory for shared values, by checkpoint key. `zeros` gives so many floats."""
+        return {
+            f"{part}/{name}": zeros(math.prod(self.shapes[name]))
+            for part in ("weights", *MOMENTS)
+            for name in self.values.weights
+        }
+
     def load(
         self,
         initial: Weights,
         saved: Mapping[str, np.ndarray] | None = None,
-        allocate: Callable[[int], np.ndarray] | None = None,
+        shared: dict[str, np.ndarray] | None = None,
     ) -> None:
         """Take the values from a checkpoint's `saved` arrays, or else start from `initial`.
 
         The frozen weights and the idle words are in no checkpoint, and always come from `initial`.
-        `allocate` returns the memory of a shared value: so many floats, all 0.
+        With the memory that `allocate` has returned, the values are `shared`.
         """
-        mesh, (weights, slots) = self._mesh, self.values
+        mesh, (weights, slots), self._shared = self._mesh, self.values, shared
         self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}
         self.vocabulary.keep_initial(initial[WORD_EMBEDDINGS])
         arrays = {n: self.frozen_weights[n].reshape(a.shape) for n, a in self.frozen.items()}
@@ -130,15 +137,14 @@ class TrainState:
         scalars = scalar_slots(self.step)
 
         def placed(key: str, shape: tuple[int, ...], spec: Any) -> Any:
-            if self._shared is None:
+            if shared is None:
                 array = scalars.get(key, saved.get(key, np.zeros(shape, np.float32)))
                 return place(array.reshape(shape), mesh, spec, writable=True)
             if key in scalars:
                 return scalars[key]
-            array = self._shared[key] = (allocate or _zeros)(math.prod(shape))
             if key in saved:
-                array[:] = saved[key].reshape(-1)
-            return share(array.reshape(shape), mesh)
+                shared[key][:] = saved[key].reshape(-1)
+            return share(shared[key].reshape(shape), mesh)
 
         self.values = StepState(
             {name: placed(f"weights/{name}", a.shape, REPLICATED) for name, a in weights.items()},
