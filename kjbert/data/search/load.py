@@ -21,9 +21,9 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-# For each query, where the data has no negatives: a reranker cannot learn without any. An encoder
-# gets none unasked. One doubles its steps' cost, and gained BERT-Tiny only 0.005 on SciFact.
-_RERANKER_NEGATIVES = 4
+# Hard negatives for each query, where the data has no negatives. A reranker cannot learn without.
+# For an encoder one doubles a step's cost, and pays where most of a corpus is in no batch.
+_RERANKER_NEGATIVES, _ENCODER_NEGATIVES = 4, 1
 
 
 def search_data(
@@ -93,9 +93,11 @@ def _for_training(task: SearchTask, train: SearchSet) -> SearchTask:
     if task.hard_negatives is not None:
         return task
     has_negatives = any(grade <= 0 for query in train.queries for grade in query.grades.values())
-    if has_negatives or train.has_scores or isinstance(task, Embedding):
+    is_encoder = isinstance(task, Embedding)
+    # All documents of a table of pairs are in-batch negatives already.
+    if has_negatives or train.has_scores or (is_encoder and train.is_table):
         return replace(task, hard_negatives=0)
-    return replace(task, hard_negatives=_RERANKER_NEGATIVES)
+    return replace(task, hard_negatives=_ENCODER_NEGATIVES if is_encoder else _RERANKER_NEGATIVES)
 
 
 def _answerable(judged: SearchSet) -> SearchSet:
