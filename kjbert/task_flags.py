@@ -34,7 +34,8 @@ class SearchFlags:
     hard_negatives: int | None = flag_field("tasks", "integer", None,
         "Negatives to mine for each query: an encoder's with the starting model, and a reranker's "
         "with BM25.", minimum=0, maximum=100,
-        default_text="4 for a reranker whose data has no negatives, else 0")
+        default_text="where the data has no negatives, 4 for a reranker and 1 for an encoder on "
+        "BEIR's layout; else 0")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from kjbert.errors import InputError
 from kjbert.kernels.build import INSTRUCTION_SETS, InstructionSet, library_path, this_machine
 from kjbert.kernels.tape import Sampling
 from kjbert.model.families import family_of
+from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cores import processor_features
 
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # With weight_rows=1.5, BERT-Tiny loses 0.2 to 0.3 points on STS-B and SST-2.
 _SAMPLING = Sampling(examples=1.0, input_rows=0.3, weight_rows=1.0)
+# With those thresholds, tagging and question answering lose 0.3 to 0.9 points.
+_SAMPLING_FOR_TOKENS = Sampling(examples=0.5, input_rows=0.15, weight_rows=0.5)
 # So wide a model on so few examples is still learning when its job ends, and sampling's variance
 # holds it back: BERT-base loses score on RTE's 2,490.
 _WIDE_MODEL, _FEW_EXAMPLES = 768, 3000
@@ -93,9 +96,11 @@ def choose_arithmetic(
     return replace(training, precision=precision, gradients=gradients)
 
 
-def sampling_for(gradients: str) -> Sampling | None:
+def sampling_for(gradients: str, architecture: Architecture) -> Sampling | None:
     """Return the sampling thresholds for a resolved --gradients, or None for exact gradients."""
-    return _SAMPLING if gradients == "sampled" else None
+    if gradients != "sampled":
+        return None
+    return _SAMPLING_FOR_TOKENS if head_of(architecture).per_token else _SAMPLING
 
 
 def describe(instruction_set: InstructionSet | None, pack: bool = True) -> str:

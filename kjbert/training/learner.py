@@ -213,7 +213,8 @@ class Learner:
         team = Team(self._library, self._cores.devices, self._cores.threads_per_device)
         bind_to_nodes(team.bind, read_machine(), self._cores)
         layout, shapes, trained = self.batches.layout, state.shapes, list(state.values.weights)
-        capacity, sampling = layout.whole._asdict(), sampling_for(settings.gradients)
+        capacity = layout.whole._asdict()
+        sampling = sampling_for(settings.gradients, state.architecture)
         arguments = self._library, settings.precision, shapes, trained, capacity, sampling
         model = layout, state.architecture, objective, self._frozen, self._caches_frozen
         if self._group.size == 1:

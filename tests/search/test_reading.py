@@ -152,6 +152,7 @@ def test_a_beir_folder_validates_on_dev_and_leaves_test_alone(tmp_path):
     (folder / "qrels" / "test.tsv").write_text("damaged")
     data = load(folder)
     assert (len(data.train), len(data.evals["eval"])) == (20, 7)
+    assert data.task.hard_negatives == 1  # since most of a corpus is no query's positive
     assert data.train.documents is data.evals["eval"].documents
     assert data.train.truth[0].corpus.texts[0].startswith("f ")  # the title of the greatest id
     assert len(load(folder / "qrels" / "dev.tsv", WHOLE).train) == 7

@@ -158,7 +158,7 @@ class _TrainFunction:
         gradient: DeviceGradient
         if (library := self._library) and (team := self._team):
             shapes, capacity = weight_shapes(arch, model.num_outputs), layout.whole._asdict()
-            sampling, threads = choice.sampling_for(self._gradients), team.all_threads
+            sampling, threads = choice.sampling_for(self._gradients, arch), team.all_threads
             ops = TrainingOps(
                 library, self._precision, shapes, self._weights, capacity, sampling, threads
             )
