@@ -15,12 +15,14 @@ from kjbert.model.families import family_of
 from kjbert.model.heads import head_of
 from kjbert.model.spec import Architecture
 from kjbert.runtime.planning.cores import processor_features
+from kjbert.tasks import Task
+from kjbert.tasks.embedding import Embedding
 
 log = logging.getLogger(__name__)
 
 # With weight_rows=1.5, BERT-Tiny loses 0.2 to 0.3 points on STS-B and SST-2.
 _SAMPLING = Sampling(examples=1.0, input_rows=0.3, weight_rows=1.0)
-# With those thresholds, tagging and question answering lose 0.3 to 0.9 points.
+# With those thresholds, tagging loses 0.3 to 0.6 points of F1 on CoNLL-2003.
 _SAMPLING_FOR_TOKENS = Sampling(examples=0.5, input_rows=0.15, weight_rows=0.5)
 # So wide a model on so few examples is still learning when its job ends, and sampling's variance
 # holds it back: BERT-base loses score on RTE's 2,490.
@@ -84,14 +86,19 @@ def choose_gradients(requested: str, instruction_set: InstructionSet | None) -> 
 
 
 def choose_arithmetic(
-    training: TrainingSettings, architecture: Architecture, examples: float = math.inf
+    training: TrainingSettings,
+    architecture: Architecture,
+    examples: float = math.inf,
+    task: Task | None = None,
 ) -> TrainingSettings:
     """Resolve `auto` for the precision and the gradients, in a job of so many training examples."""
     instruction_set = choose_instruction_set(training.kernels, training.pack)
     precision = choose_precision(training.precision, instruction_set, architecture)
     gradients = choose_gradients(training.gradients, instruction_set)
     is_short_of_data = architecture.hidden_size >= _WIDE_MODEL and examples < _FEW_EXAMPLES
-    if training.gradients == "auto" and is_short_of_data:
+    # With sampling, CoSENT loses all that it gains on STS-B.
+    uses_cosent = isinstance(task, Embedding) and task.scored_pairs
+    if training.gradients == "auto" and (is_short_of_data or uses_cosent):
         gradients = "exact"
     return replace(training, precision=precision, gradients=gradients)
 

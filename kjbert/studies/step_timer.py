@@ -64,7 +64,7 @@ def read_job(settings: JobSettings) -> TimedJob:
     source = open_source(settings.model)
     architecture = settings.training.applied_to(source.architecture)
     data = replace(read_data(settings, source), test=None, evals={}, tuning=None, rows={})
-    training = choose_arithmetic(settings.training, architecture, data.epoch_size)
+    training = choose_arithmetic(settings.training, architecture, data.epoch_size, data.task)
     return TimedJob(replace(settings, training=training), source.description, architecture, data)
 
 

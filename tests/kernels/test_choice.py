@@ -1,4 +1,5 @@
 import types
+from dataclasses import replace
 
 import pytest
 
@@ -7,6 +8,7 @@ from kjbert.errors import InputError
 from kjbert.kernels import choice
 from kjbert.kernels.build import INSTRUCTION_SETS
 from kjbert.model.families import FAMILIES
+from kjbert.tasks.embedding import Embedding
 from tests.toys import toy_architecture
 
 BERT = toy_architecture()
@@ -101,6 +103,18 @@ def test_auto_is_int8_only_for_the_families_that_tolerate_it(name, otherwise):
 def test_a_wide_model_on_few_examples_gets_exact_gradients(width, examples, requested, gradients):
     training, model = TrainingSettings(gradients=requested), toy_architecture(hidden_size=width)
     assert choice.choose_arithmetic(training, model, examples).gradients == gradients
+
+
+def test_cosent_gets_exact_gradients_and_tagging_samples_less():
+    def gradients(task):
+        return choice.choose_arithmetic(TrainingSettings(), BERT, 10_000, task).gradients
+
+    assert gradients(Embedding(scored_pairs=True)) == "exact"
+    assert gradients(Embedding()) == "sampled"
+    pooled, tokens = (
+        choice.sampling_for("sampled", a) for a in (BERT, replace(BERT, head="tokens"))
+    )
+    assert [2 * threshold for threshold in tokens] == list(pooled)
 
 
 def test_what_needs_native_kernels_is_refused_without_them(pretend):

@@ -39,7 +39,7 @@ class Planner:
         processes: int,
         hosts: int = 1,
     ) -> None:
-        training = choose_arithmetic(training, architecture, data.epoch_size)
+        training = choose_arithmetic(training, architecture, data.epoch_size, data.task)
         instruction_set = choose_instruction_set(training.kernels, training.pack)
         self._work = step_work(architecture, data, training)
         self._topology = Topology(len(machine.nodes), processes, hosts)

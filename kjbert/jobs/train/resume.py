@@ -56,7 +56,7 @@ def start_or_resume(job: Job, store: CheckpointStore) -> tuple[JobRecord, Checkp
         if checkpoint:  # it keeps the first choice of `auto`, whatever the processor
             training = replace(training, precision=same.precision, gradients=same.gradients)
             record = replace(record, flags=record.flags | {n: same.flags[n] for n in ARITHMETIC})
-    training = choose_arithmetic(training, job.architecture, job.data.epoch_size)
+    training = choose_arithmetic(training, job.architecture, job.data.epoch_size, job.data.task)
     record = replace(record, precision=training.precision, gradients=training.gradients)
     if checkpoint is None:
         if not same:
