@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 
 # With weight_rows=1.5, BERT-Tiny loses 0.2 to 0.3 points on STS-B and SST-2.
 _SAMPLING = Sampling(examples=1.0, input_rows=0.3, weight_rows=1.0)
-# With those thresholds, tagging loses 0.3 to 0.6 points of F1 on CoNLL-2003.
+# Tasks with a label for each token keep more rows. With the thresholds above, tagging would lose
+# 0.3 to 0.6 points of F1 on CoNLL-2003.
 _SAMPLING_FOR_TOKENS = Sampling(examples=0.5, input_rows=0.15, weight_rows=0.5)
 # So wide a model on so few examples is still learning when its job ends, and sampling's variance
 # holds it back: BERT-base loses score on RTE's 2,490.

@@ -102,7 +102,10 @@ class TrainState:
         model.compile(optimizer=optimizer, loss=None, jit_compile=False)
 
     def allocate(self, zeros: Callable[[int], np.ndarray] = _zeros) -> dict[str, np.ndarray]:
-        """Return memory for shared values, by checkpoint key. `zeros` gives so many floats."""
+        """Return a flat array for each trained weight and its two moments, by checkpoint key.
+
+        `zeros(n)` returns n floats that are all 0.
+        """
         return {
             f"{part}/{name}": zeros(math.prod(self.shapes[name]))
             for part in ("weights", *MOMENTS)
@@ -118,7 +121,7 @@ class TrainState:
         """Take the values from a checkpoint's `saved` arrays, or else start from `initial`.
 
         The frozen weights and the idle words are in no checkpoint, and always come from `initial`.
-        With the memory that `allocate` has returned, the values are `shared`.
+        `shared` is the result of `allocate`, whose arrays all devices then use without a copy.
         """
         mesh, (weights, slots), self._shared = self._mesh, self.values, shared
         self.frozen_weights = {name: aligned(initial[name]) for name in self.frozen}

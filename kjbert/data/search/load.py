@@ -21,8 +21,9 @@ from kjbert.wording import count
 
 log = logging.getLogger(__name__)
 
-# Hard negatives for each query, where the data has no negatives. A reranker cannot learn without.
-# For an encoder one doubles a step's cost, and pays where most of a corpus is in no batch.
+# These many hard negatives are mined for each query, where the data has no negatives. A reranker
+# cannot learn without any. For an encoder, one doubles the cost of a step. That is worth it for a
+# corpus whose documents are mostly no query's positive, since training would never see those.
 _RERANKER_NEGATIVES, _ENCODER_NEGATIVES = 4, 1
 
 
