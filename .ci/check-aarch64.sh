@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds an aarch64 bundle, installs it and trains a toy BERT on an emulated ARMv8.0 with no
 # network, on the NEON kernels, and compares the losses with this machine's. Then it compares
-# both ARM forms of the kernels with the portable one. Run it by hand; emulation takes minutes.
+# both ARM libraries of kernels with the portable one. Run it by hand; emulation takes minutes.
 #
 # Usage: .ci/check-aarch64.sh WORK_DIR
 # It needs x86-64 Debian 12 with qemu-user-static and iproute2. $PYTHON has kjbert's test extra.
@@ -77,7 +77,9 @@ np.testing.assert_allclose(arm, x86, atol=1e-5, rtol=0)
 END
 
 "$python" -m tests.by_hand.other_processor portable "$work"
-for form in neon:cortex-a57 neon_dotprod:cortex-a76; do
-  offline env PYTHONPATH="$PWD" ARM_CPU="${form#*:}" bundle/.venv/bin/python \
-    -m tests.by_hand.other_processor "${form%:*}" .
-done
+for pair in neon:cortex-a57 neon_dotprod:cortex-a76; do
+  offline env PYTHONPATH="$PWD" ARM_CPU="${pair#*:}" bundle/.venv/bin/python \
+    -m tests.by_hand.other_processor "${pair%:*}" .
+done | tee "$work/kernels.txt"
+test "$(grep -o 'digest .*' "$work/kernels.txt" | uniq | wc -l)" = 1
+echo "The dot product changes no bit."
