@@ -36,6 +36,7 @@ def ranks(harness: Harness) -> dict[str, Any]:
         settings.training.kernels, settings.training.pack
     ):
         raise InputError("--suite=ranks needs two cores, and the native kernels.")
+    rows = datasets.glue_rows(settings.data, "test", harness.rows or _ROWS)
     job = read_job(settings)
     harness.trained_model("", "--max_steps=1", "--nodo_eval")
     logger.info("Timing steps of one process and of two ranks, in turns.")
@@ -55,16 +56,15 @@ def ranks(harness: Harness) -> dict[str, Any]:
         }
     single.kill()
     result = {"model": job.model, "baseline": "one process on two cores", "programs": programs}
-    return result | _prediction(harness, launcher)
+    return result | _prediction(harness, launcher, rows)
 
 
-def _prediction(harness: Harness, launcher: list[str]) -> dict[str, Any]:
-    """Time `kjbert predict` on a large file, and on one row for its start-up."""
+def _prediction(harness: Harness, launcher: list[str], rows: list[datasets.Row]) -> dict[str, Any]:
+    """Time `kjbert predict` on a file of these rows, and on one row for its start-up."""
     data, folder, contestants = harness.settings().data, harness.folder("rows"), []
-    count = harness.rows or _ROWS
+    count = len(rows)
     for size in (1, count):
-        rows = datasets.glue_rows(data, "test", size)
-        path = datasets.write_glue(folder / f"{size}.tsv", data, "test", rows)
+        path = datasets.write_glue(folder / f"{size}.tsv", data, "test", rows[:size])
         for name, words in ((f"one_{size}", []), (f"two_{size}", launcher)):
             flags = f"--model={harness.job_dir('model')}", f"--input={path}", "--num_cores=1"
             run = harness.module(name, "kjbert.predict", *flags, f"--output={folder / name}.jsonl")
