@@ -179,7 +179,7 @@ class TrainingSettings:
         first_default="float32")
     gradients: str = flag_field("training", "choice", "auto",
         "sampled leaves most tokens with a small gradient out of the backward pass, without bias. "
-        "auto samples on the native kernels, except for a large model on under 3,000 examples, "
+        "auto samples on the native kernels, except for a large model on under 8,000 examples, "
         "and for an encoder on pairs with scores.",
         choices=("auto", "exact", "sampled"), first_default="exact")
     kernels: str = flag_field("training", "choice", "auto",

@@ -26,8 +26,9 @@ _SAMPLING = Sampling(examples=1.0, input_rows=0.3, weight_rows=1.0)
 # 0.3 to 0.6 points of F1 on CoNLL-2003.
 _SAMPLING_FOR_TOKENS = Sampling(examples=0.5, input_rows=0.15, weight_rows=0.5)
 # So wide a model on so few examples is still learning when its job ends, and sampling's variance
-# holds it back: BERT-base loses score on RTE's 2,490.
-_WIDE_MODEL, _FEW_EXAMPLES = 768, 3000
+# holds it back. BERT-base loses score on RTE's 2,490 examples, and RoBERTa-base on MRPC's 3,668.
+# The smallest set on which such a model stays within its seeds' spread is CoLA, with 8,551.
+_WIDE_MODEL, _FEW_EXAMPLES = 768, 8000
 _REMEDY = "Install kjbert again (in a checkout, run launch/setup.sh)"
 _NO_KERNELS = f"Leave out --kernels=xla and --nopack if you gave them. Otherwise: {_REMEDY}."
 

@@ -96,7 +96,8 @@ def test_auto_is_int8_only_for_the_families_that_tolerate_it(name, otherwise):
     [
         (768, 2490, "auto", "exact"),
         (768, 2490, "sampled", "sampled"),
-        (768, 3000, "auto", "sampled"),
+        (768, 3668, "auto", "exact"),
+        (768, 8551, "auto", "sampled"),
         (384, 2490, "auto", "sampled"),
     ],
 )
