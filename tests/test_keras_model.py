@@ -194,3 +194,17 @@ def test_what_the_step_cannot_honour_is_refused_and_harms_nothing(opened):
 
     with pytest.raises(kjbert.InputError, match="needs the native kernels"):
         opened(precision="int16", kernels="xla")
+
+
+def test_a_wide_model_samples_only_when_asked(opened, monkeypatch):
+    monkeypatch.setattr("kjbert.kernels.choice._WIDE_MODEL", ARCH.hidden_size)
+
+    def trained(gradients):
+        model = opened(gradients=gradients, num_devices=1)
+        model.compile(keras.optimizers.SGD(0.1), Sparse(from_logits=True))
+        model.fit(X, Y, **IN_ORDER)
+        return np.concatenate([each.ravel() for each in model.get_weights()])
+
+    auto = trained("auto")
+    np.testing.assert_array_equal(auto, trained("exact"))
+    assert not np.array_equal(auto, trained("sampled"))

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import math
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -76,31 +75,39 @@ def choose_precision(
     return "int8_backward" if "avx2" in features else "float32"  # ARM gains nothing by int16.
 
 
-def choose_gradients(requested: str, instruction_set: InstructionSet | None) -> str:
-    """Resolve a value of --gradients, and refuse one that these kernels lack."""
+def choose_gradients(
+    requested: str,
+    instruction_set: InstructionSet | None,
+    architecture: Architecture,
+    examples: int = 0,
+) -> str:
+    """Resolve a value of --gradients, and refuse one that these kernels lack.
+
+    A caller that does not know the number of training examples gets the choice for few of them.
+    """
     if requested == "sampled" and instruction_set is None:
         raise InputError(
             f"This job samples its gradients, which needs the native kernels. {_NO_KERNELS}"
         )
     if requested != "auto":
         return requested
-    return "sampled" if instruction_set else "exact"
+    is_short_of_data = architecture.hidden_size >= _WIDE_MODEL and examples < _FEW_EXAMPLES
+    return "sampled" if instruction_set and not is_short_of_data else "exact"
 
 
 def choose_arithmetic(
     training: TrainingSettings,
     architecture: Architecture,
-    examples: float = math.inf,
+    examples: int = 0,
     task: Task | None = None,
 ) -> TrainingSettings:
     """Resolve `auto` for the precision and the gradients, in a job of so many training examples."""
     instruction_set = choose_instruction_set(training.kernels, training.pack)
     precision = choose_precision(training.precision, instruction_set, architecture)
-    gradients = choose_gradients(training.gradients, instruction_set)
-    is_short_of_data = architecture.hidden_size >= _WIDE_MODEL and examples < _FEW_EXAMPLES
+    gradients = choose_gradients(training.gradients, instruction_set, architecture, examples)
     # With sampling, CoSENT loses all that it gains on STS-B.
     uses_cosent = isinstance(task, Embedding) and task.scored_pairs
-    if training.gradients == "auto" and (is_short_of_data or uses_cosent):
+    if training.gradients == "auto" and uses_cosent:
         gradients = "exact"
     return replace(training, precision=precision, gradients=gradients)
 

@@ -59,7 +59,7 @@ def test_auto_follows_the_processor(pretend, flags, family, machine, name, preci
     instruction_set = choice.choose_instruction_set("auto")
     assert choice.describe(instruction_set) == f"native, for {name}"
     assert choice.choose_precision("auto", instruction_set, BERT) == precision
-    assert choice.choose_gradients("auto", instruction_set) == "sampled"
+    assert choice.choose_gradients("auto", instruction_set, BERT) == "sampled"
     assert [choice.choose_precision(p, instruction_set, BERT) for p in ("int16", "float32")] == [
         "int16",
         "float32",
@@ -125,8 +125,8 @@ def test_what_needs_native_kernels_is_refused_without_them(pretend):
     with pytest.raises(InputError, match="int16, which needs the native kernels"):
         choice.choose_precision("int16", None, BERT)
     with pytest.raises(InputError, match="gradients, which needs the native kernels"):
-        choice.choose_gradients("sampled", None)
-    assert choice.choose_gradients("auto", None) == "exact"
+        choice.choose_gradients("sampled", None, BERT)
+    assert choice.choose_gradients("auto", None, BERT) == "exact"
 
 
 def test_xla_by_request_is_no_fallback(pretend, caplog):

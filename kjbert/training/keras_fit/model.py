@@ -72,7 +72,9 @@ class _TrainFunction:
         self._precision = choice.choose_precision(
             model.precision, instruction_set, model.architecture
         )
-        self._gradients = choice.choose_gradients(model.gradients, instruction_set)
+        self._gradients = choice.choose_gradients(
+            model.gradients, instruction_set, model.architecture
+        )
         self._library = instruction_set and library_path(instruction_set)
         self._team = self._library and Team(self._library, plan.devices, plan.threads_per_device)
         self._weights: Any = model.names_of(model.trainable_variables)
